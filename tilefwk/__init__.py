@@ -1,0 +1,1 @@
+"""Compile tensor programs with symbolic shapes to tiled kernels for Ascend NPUs."""

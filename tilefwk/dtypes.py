@@ -1,0 +1,113 @@
+"""Element types, storage formats and cache policies."""
+
+from __future__ import annotations
+
+import enum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tilefwk.errors import DTypeError
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class DataType(enum.Enum):
+    """The type of a tensor's elements."""
+
+    bool_ = "bool"
+    int8 = "int8"
+    uint8 = "uint8"
+    int16 = "int16"
+    int32 = "int32"
+    uint32 = "uint32"
+    int64 = "int64"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+    __hash__ = object.__hash__  # Enum's own hash runs Python code, and dtypes key many hot tables.
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"tw.{self.name}"
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype with the same bits."""
+        if self is DataType.bfloat16:
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.value)
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Bytes per element."""
+        return 2 if self is DataType.bfloat16 else self.numpy.itemsize
+
+    @cached_property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+
+bool_ = DataType.bool_
+int8 = DataType.int8
+uint8 = DataType.uint8
+int16 = DataType.int16
+int32 = DataType.int32
+uint32 = DataType.uint32
+int64 = DataType.int64
+float16 = DataType.float16
+bfloat16 = DataType.bfloat16
+float32 = DataType.float32
+
+_BY_NAME = {dtype.value: dtype for dtype in DataType}
+
+
+def as_dtype(spec: object) -> DataType:
+    """The DataType for one of ours, or for a NumPy, ml_dtypes or torch dtype."""
+    if isinstance(spec, DataType):
+        return spec
+    name = _dtype_name(spec)
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name == "float64":
+        raise DTypeError("Ascend has no float64; convert with x.astype(np.float32), or x.float() in torch")
+    raise DTypeError(f"{name} is not a dtype that tilefwk has; use one of {', '.join(_BY_NAME)}")
+
+
+def _dtype_name(spec: Any) -> str:
+    if type(spec).__module__ == "torch" or isinstance(spec, str):
+        return str(spec).removeprefix("torch.")
+    try:
+        return "None" if spec is None else str(np.dtype(spec).name)
+    except (TypeError, ValueError):
+        return repr(spec)
+
+
+def accumulator_of(dtype: DataType) -> DataType:
+    """What the cube sums products of `dtype` in."""
+    return float32 if dtype.is_float else int32
+
+
+class TileOpFormat(enum.Enum):
+    """How a tensor is stored: row-major, or in the cube's fractals over its last two axes."""
+
+    ND = "ND"
+    NZ = "NZ"
+
+
+class CachePolicy(enum.Enum):
+    """How a kernel argument uses the L2 cache."""
+
+    PREFETCH = "prefetch"
+    NONE_CACHEABLE = "none_cacheable"

@@ -1,0 +1,1 @@
+"""Tensors, ops and control flow: what a kernel is written in."""

@@ -1,0 +1,141 @@
+"""What the graph IR and the tile IR share: the calling convention, run-time scalars and guards."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
+from tilefwk.errors import BoundsError, CapacityError, Error, Location, ShapeError
+from tilefwk.symbolic import Expr, Symbol, ceil_div, product
+from tilefwk.target import FRACTAL_ROWS, block_elements
+
+MAX_RANK = 8
+
+Dims: TypeAlias = tuple[Expr, ...]
+
+
+def dense_strides(shape: Dims) -> Dims:
+    """Row-major strides, in elements."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DataType
+    shape: Dims
+    format: TileOpFormat = TileOpFormat.ND
+
+    @property
+    def stored_shape(self) -> Dims:
+        """The dense array in memory. NZ stores [..., R, C] as [..., C/C0, R/16, 16, C0], padded with zeros."""
+        if self.format is TileOpFormat.ND:
+            return self.shape
+        *batch, rows, cols = self.shape
+        width = block_elements(self.dtype)
+        return (*batch, ceil_div(cols, width), ceil_div(rows, FRACTAL_ROWS), FRACTAL_ROWS, width)
+
+    @property
+    def nbytes(self) -> Expr:
+        return product(self.stored_shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A dense tensor in global memory (GM) that crosses the program's boundary."""
+
+    name: str
+    type: TensorType
+    policy: CachePolicy | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class FloatArg:
+    """A float32 that is passed at run time."""
+
+    name: str
+
+
+# A number that an op or an instruction takes. It is converted to the dtype of the elements it meets.
+Scalar: TypeAlias = Expr | float | FloatArg
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A tensor whose elements are part of the program. `data` is contiguous, in the buffer's stored shape."""
+
+    buffer: Buffer
+    data: Array
+
+    def __hash__(self) -> int:
+        return hash(self.buffer)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant) or self.buffer != other.buffer:
+            return False
+        return self.data is other.data or np.array_equal(*(c.data.reshape(-1).view(np.uint8) for c in (self, other)))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a program is called. Buffers, symbols and float arguments all have distinct names.
+
+    The caller passes `params` in order, gives every symbol in `sizes` the value that the arguments' shapes imply, and
+    allocates `results`, whose shapes depend only on those symbols and on the int parameters. No two buffers overlap
+    if either is written.
+    """
+
+    name: str
+    params: tuple[Buffer | Symbol | FloatArg, ...]
+    sizes: tuple[Symbol, ...] = ()
+    results: tuple[Buffer, ...] = ()
+    written: tuple[str, ...] = ()  # The parameters that the program writes.
+    constants: tuple[Constant, ...] = ()
+    returns: str = "null"  # JSON: how the results nest in what a Python caller gets back.
+
+    @property
+    def arguments(self) -> tuple[Buffer, ...]:
+        return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (*self.arguments, *self.results, *(constant.buffer for constant in self.constants))
+
+    @property
+    def scalars(self) -> tuple[Symbol | FloatArg, ...]:
+        return (*self.sizes, *(param for param in self.params if not isinstance(param, Buffer)))
+
+
+class Failure(enum.Enum):
+    """What a failed guard raises."""
+
+    SHAPE = "shape"
+    BOUNDS = "bounds"
+    CAPACITY = "capacity"
+
+    @property
+    def error(self) -> type[Error]:
+        return {"shape": ShapeError, "bounds": BoundsError, "capacity": CapacityError}[self.value]
+
+
+@dataclass(frozen=True, slots=True)
+class Require:
+    """A guard. Each `{}` in the message stands for the next of `values`.
+
+    On the host a failed guard ends the program. A kernel cannot stop its partners, so on a device it records the
+    failure for the host to report and runs on; the compiler keeps the accesses that follow inside their buffers.
+    """
+
+    condition: Expr
+    failure: Failure
+    message: str
+    values: Dims = ()
+    location: Location | None = field(default=None, compare=False)
+
+    def error(self, values: list[int]) -> Error:
+        first, *pieces = self.message.split("{}", len(values))
+        text = first + "".join(f"{value}{piece}" for value, piece in zip(values, pieces, strict=False))
+        return self.failure.error(text, self.location)

@@ -1,0 +1,73 @@
+"""What the instruction table says about one instruction."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilefwk.dtypes import DataType
+from tilefwk.ir.tile import Operand
+from tilefwk.target import Pipe, Space
+
+
+class Role(enum.Enum):
+    """What an instruction does with an operand."""
+
+    READ = "read"
+    WRITE = "write"
+    UPDATE = "update"  # Read, then written.
+    SCRATCH = "scratch"  # Left holding junk, over its whole capacity.
+    SCALAR = "scalar"
+
+
+class Reach(enum.Enum):
+    """How much of a tile or window an instruction touches."""
+
+    VALID = "valid"
+    FRACTALS = "fractals"  # The valid extents, rounded up to whole fractals.
+    DEPTH = "depth"  # A cube operand: its valid m or n, and k rounded up to whole fractals.
+    CAPACITY = "capacity"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    role: Role
+    spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
+    reach: Reach = Reach.VALID
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A vector instruction takes `startup + per_repeat * repeats + per_row * rows` cycles, bank conflicts aside."""
+
+    per_repeat: float = 0
+    startup: float = 0
+    per_row: float = 0
+
+
+# A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator
+# applies `limits` to operands whose expressions it has replaced by their values.
+Rule: TypeAlias = Callable[[Sequence[Any]], str | None]
+
+
+@dataclass(frozen=True)
+class Record:
+    """The verifier, the synchroniser, the simulator and the code generator know an instruction only by this."""
+
+    name: str
+    pipe: Pipe
+    parameters: tuple[Parameter, ...]
+    dtypes: tuple[tuple[DataType, ...], ...]  # Each legal combination, over the tiles and windows other than scratch.
+    # Takes, for each operand but scratch, a number or the operand's reach as a 2-D array, then the mode if there is
+    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first.
+    meaning: Callable[..., object]
+    cpp: str  # The PTO-ISA call: {0}, {1}, ... are the operands and {mode} is the mode's value in `modes`.
+    modes: Mapping[str, str] | None = None
+    in_place: tuple[int, ...] = ()  # The operands that may be exactly the destination.
+    moves_only: bool = False  # It copies elements without looking at them.
+    scratch: Callable[[Sequence[Operand]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
+    rules: tuple[Rule, ...] = ()
+    limits: tuple[Rule, ...] = ()
+    cost: Cost = Cost()

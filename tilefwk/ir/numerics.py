@@ -1,0 +1,96 @@
+"""What converting a number means, in NumPy. Both IRs take their casts from here."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+import numpy as np
+
+from tilefwk.dtypes import Array, DataType, bool_
+
+
+class Rounding(enum.Enum):
+    RINT = "rint"  # To nearest, ties to even.
+    ROUND = "round"  # To nearest, ties away from zero.
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    ODD = "odd"  # An inexact result gets its last bit set; float32 to float16 only.
+
+
+def _round_half_away(x: Array) -> Array:
+    whole: Array = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+TO_WHOLE: dict[Rounding, Callable[[Array], Array]] = {
+    Rounding.RINT: np.rint,
+    Rounding.ROUND: _round_half_away,
+    Rounding.FLOOR: np.floor,
+    Rounding.CEIL: np.ceil,
+    Rounding.TRUNC: np.trunc,
+}
+
+
+def _is_float(x: Array) -> bool:
+    return x.dtype.kind not in "biu"  # bfloat16's kind is not "f".
+
+
+def widen(x: Array) -> Array:
+    """16-bit floats as float32. NumPy's own arithmetic on them is slow, and sums them in 16 bits."""
+    return x.astype(np.float32) if x.dtype.itemsize == 2 and _is_float(x) else x
+
+
+def cast(x: Array, dtype: DataType, rounding: Rounding | None = None) -> Array:
+    """`x` as `dtype`.
+
+    To a float, the default is RINT; an integer goes to a 16-bit float through float32. From a float to an integer, the
+    default is TRUNC, values out of range saturate and NaN gives 0. Integers wrap around. Whatever is not 0 is True.
+    """
+    with np.errstate(all="ignore"):
+        x = widen(x)
+        if dtype is bool_:
+            return np.asarray(x != 0)
+        if dtype.is_float:
+            if dtype.itemsize == 2 and not _is_float(x):
+                x = _to_float(x, DataType.float32, rounding or Rounding.RINT)
+            return _to_float(x, dtype, rounding or Rounding.RINT)
+        if not _is_float(x):
+            return x.astype(dtype.numpy)
+        limits = np.iinfo(dtype.numpy)
+        whole = np.asarray(TO_WHOLE[rounding or Rounding.TRUNC](x), np.float64)
+        too_high = whole >= float(limits.max)
+        inside = np.where(too_high | np.isnan(whole), 0, np.maximum(whole, limits.min)).astype(dtype.numpy)
+        return np.where(too_high, dtype.numpy.type(limits.max), inside)
+
+
+def _to_float(x: Array, dtype: DataType, rounding: Rounding) -> Array:
+    nearest = x.astype(dtype.numpy)
+    if rounding is Rounding.RINT:
+        return nearest
+    # The magnitude bits of a float count up with its value, so the two neighbours of x are one step apart.
+    size = np.abs(x.astype(np.longdouble))
+    bits = nearest.view(f"u{dtype.itemsize}")
+
+    def magnitude(pattern: Array) -> Array:
+        return np.asarray(np.abs(widen(np.asarray(pattern).view(dtype.numpy)).astype(np.longdouble)))
+
+    inner = bits - (magnitude(bits) > size).astype(bits.dtype)
+    inexact = magnitude(inner) < size
+    outer = inner + inexact.astype(bits.dtype)
+    outwards = {
+        Rounding.TRUNC: False,
+        Rounding.FLOOR: x < 0,
+        Rounding.CEIL: x > 0,
+        Rounding.ODD: inner % 2 == 0,
+        Rounding.ROUND: (bits == outer) | (size - magnitude(inner) == magnitude(outer) - size),
+    }[rounding]
+    return np.where(outwards, outer, inner).view(dtype.numpy)
+
+
+def fill(shape: tuple[int, ...], value: int | float, dtype: DataType) -> Array:
+    """An array of one Python number. Floats pass through float32, as they do on a device."""
+    with np.errstate(all="ignore"):
+        number = np.asarray(value, np.float32 if isinstance(value, float) or dtype.is_float else np.int64)
+    return np.full(shape, cast(number, dtype), dtype.numpy)

@@ -1,0 +1,291 @@
+"""The tile IR: what the simulator runs and the code generator prints.
+
+A program is a host part that launches kernels. A kernel has a cube part, a vector part or both, each a list of
+statements run by the core's scalar unit, which queues instructions on the pipes. Variables are int64 `Symbol`s.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
+from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, TensorType
+from tilefwk.symbolic import Expr, Symbol
+from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
+
+# A block is one vector core in a vector kernel, one cube core in a cube kernel, and a cube core with its two vector
+# cores in a mixed kernel, where SUBBLOCK tells those two apart. These names are reserved.
+BLOCK = Symbol("block", 0)
+BLOCKS = Symbol("blocks", 1)
+SUBBLOCK = Symbol("subblock", 0, VECTORS_PER_CUBE - 1)
+
+
+class Layout(enum.Enum):
+    """Where element (r, c) of an R x C matrix lies. C0 is a block's worth of elements, or 16 in L0C."""
+
+    ND = "ND"  # r*C + c
+    DN = "DN"  # c*R + r
+    NZ = "NZ"  # (c/C0)*R*C0 + r*C0 + c%C0
+    ZN = "ZN"  # (r/C0)*C*C0 + c*C0 + r%C0: the NZ of the transpose
+    ZZ = "ZZ"  # ((r/16)*(C/C0) + c/C0)*16*C0 + (r%16)*C0 + c%C0
+
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """`size` bytes of an on-chip buffer. A multi-buffered slot has several addresses, and `phase` picks one.
+
+    `phase` is evaluated at each instruction. Slots have no addresses until they are allocated.
+    """
+
+    name: str
+    space: Space
+    size: int
+    addresses: tuple[int, ...] = ()
+    phase: Expr = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """An on-chip operand: a matrix of static `capacity`, `offset` bytes into a slot, `valid` at its top left.
+
+    One slot may be seen through several tiles: a [1, R] ND row has the bytes of an [R, 1] DN column. Tiles in L0A, L0B
+    and L0C are compact: their fractals are spaced by the valid extents, rounded up, and not by the capacity.
+    """
+
+    slot: str
+    space: Space
+    dtype: DataType
+    capacity: tuple[int, int]
+    valid: tuple[Expr, Expr]
+    layout: Layout = Layout.ND
+    offset: Expr = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity[0] * self.capacity[1] * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A GM operand: a matrix `offset` elements into a buffer, whose bytes are read as `dtype`.
+
+    `stride` counts the elements between rows (ND), columns (DN) or strips of fractals (NZ, ZN). DMA has no inner stride.
+    """
+
+    buffer: str
+    dtype: DataType
+    offset: Expr
+    extents: tuple[Expr, Expr]
+    stride: Expr
+    layout: Layout = Layout.ND
+
+
+Operand: TypeAlias = Tile | Window | Scalar
+
+
+def _location() -> Location | None:
+    return field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """An entry of the instruction table, applied. The destination comes first and scratch last."""
+
+    name: str
+    operands: tuple[Operand, ...]
+    mode: str = ""  # A rounding or a comparison, for the instructions that take one.
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class SetFlag:
+    source: Pipe
+    target: Pipe
+    id: Expr
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class WaitFlag:
+    source: Pipe
+    target: Pipe
+    id: Expr
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class PipeBarrier:
+    pipe: Pipe
+    location: Location | None = _location()
+
+
+class Peers(enum.Enum):
+    """Whom a cross-core flag reaches, within one block. The value is the hardware's mode."""
+
+    VECTORS = 1  # Both vector cores set it; that releases one wait on each.
+    OTHER_KIND = 2  # The cube's set releases a wait on each vector core; the cube's wait takes a set from both.
+
+
+@dataclass(frozen=True, slots=True)
+class SetCrossFlag:
+    """Count a cross-core flag up once the earlier work of `pipe` is done."""
+
+    pipe: Pipe
+    peers: Peers
+    id: int
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class WaitCrossFlag:
+    """Stop the whole core from issuing until a cross-core flag is up, and count it down."""
+
+    id: int
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    """Set a variable. Variables may be set again, and live to the end of the kernel part or host program."""
+
+    variable: Symbol
+    value: Expr
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """Set a variable to one integer or bool element of GM.
+
+    The host first waits for the launches so far. In a kernel the scalar unit reads through a cache that DMA does not
+    update, so a buffer that the same launch writes needs `refresh`, which drops the cached line first. The read is
+    complete before the next statement issues.
+    """
+
+    variable: Symbol
+    buffer: str
+    dtype: DataType
+    offset: Expr
+    refresh: bool = False
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """Python's `range`, with a positive step."""
+
+    index: Symbol
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Body
+    unroll: int = 1
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class Iteration:
+    """Says which iteration of the author's distributed loops the statements that follow belong to.
+
+    It does nothing on a device. The simulator holds iterations to being independent: two with different `indices`
+    may not touch the same byte of `shared` if either writes it, even on one core.
+    """
+
+    indices: Dims
+    shared: tuple[str, ...]
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Host only: run a kernel on `blocks` blocks, after the launches before it. No blocks, no launch."""
+
+    kernel: str
+    blocks: Expr
+    buffers: tuple[str, ...]  # The program's buffers, one for each of the kernel's.
+    scalars: tuple[Expr | FloatArg, ...]
+    location: Location | None = _location()
+
+
+@dataclass(frozen=True, slots=True)
+class Print:
+    """Host only: show the dense tensor at the start of a buffer. Only the simulator does."""
+
+    label: str
+    buffer: str
+    type: TensorType
+    location: Location | None = _location()
+
+
+Sync: TypeAlias = SetFlag | WaitFlag | PipeBarrier | SetCrossFlag | WaitCrossFlag
+Statement: TypeAlias = Instruction | Sync | Assign | Read | Require | For | If | Iteration | Launch | Print
+Body: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Sees only its own parameters, BLOCK, BLOCKS and SUBBLOCK. A part that is None takes no core."""
+
+    name: str
+    buffers: tuple[str, ...]
+    scalars: tuple[Symbol | FloatArg, ...]
+    slots: tuple[Slot, ...]
+    cube: Body | None = None
+    vector: Body | None = None
+    location: Location | None = _location()
+
+    @property
+    def parts(self) -> dict[Core, Body]:
+        return {core: body for core, body in ((Core.CUBE, self.cube), (Core.VECTOR, self.vector)) if body is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Temporary:
+    """A buffer in the workspace. `offset` and `size` are bytes, known before the program starts.
+
+    Temporaries that are never live together share bytes.
+    """
+
+    name: str
+    offset: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    target: Target
+    signature: Signature
+    workspace_size: Expr
+    temporaries: tuple[Temporary, ...]
+    kernels: tuple[Kernel, ...]
+    host: Body
+
+    def __str__(self) -> str:
+        from tilefwk.ir.text import print_tiles  # The printer is built on this module.
+
+        return print_tiles(self)
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """Every statement, nested ones too, in program order."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For):
+            yield from walk(statement.body)
+        elif isinstance(statement, If):
+            yield from walk(statement.then)
+            yield from walk(statement.otherwise)

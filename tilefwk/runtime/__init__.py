@@ -1,0 +1,1 @@
+"""Kernels and programs as callables: argument binding, back ends and caches."""

@@ -1,0 +1,144 @@
+"""Expressions as Python and as C++, with Python's meaning of `//` and `%` in both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from typing import TypeAlias
+
+from tilefwk.symbolic import nodes
+from tilefwk.symbolic.expr import Expr, Formula, symbols_in, unwrap
+from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Node
+
+Namer: TypeAlias = Callable[[str], str]
+
+# What `to_cpp` calls. TW_INLINE is the includer's to define. A zero divisor gives 0 rather than a trap: programs
+# guard their divisions, and a kernel that has failed a guard runs on to its end.
+CPP_HELPERS = """\
+TW_INLINE int64_t floor_div(int64_t a, int64_t b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+TW_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+TW_INLINE int64_t max64(int64_t a, int64_t b) { return a < b ? b : a; }
+"""
+
+
+class _Binding(IntEnum):
+    """How tightly a piece of text holds together."""
+
+    CHOICE = 0
+    LOGIC = 1
+    COMPARISON = 2
+    SUM = 3
+    PRODUCT = 4
+    ATOM = 5
+
+
+_RELATIONS = {nodes.NonNegative: ">=", nodes.Zero: "==", nodes.NonZero: "!="}
+
+
+@dataclass(frozen=True)
+class _Printer:
+    name: Namer
+    cpp: bool
+
+    def text(self, node: Node, context: _Binding = _Binding.CHOICE) -> str:
+        text, binding = self._sum(nodes.terms(node))
+        return text if binding >= context else f"({text})"
+
+    def _sum(self, terms: Mapping[Node, int]) -> tuple[str, _Binding]:
+        if not terms:
+            return "0", _Binding.ATOM
+        if len(terms) == 1:
+            ((monomial, coefficient),) = terms.items()
+            if coefficient == 1 and len(nodes.factors(monomial)) == 1:
+                return self._atom(monomial)
+        ordered = sorted(terms.items(), key=lambda term: (term[0] is ONE, term[1] < 0))
+        if ordered[0][1] < 0:
+            ordered.sort(key=lambda term: term[1] < 0)
+        text = "".join(f" {'-' if c < 0 else '+'} {self._product(monomial, abs(c))}" for monomial, c in ordered)
+        text = text[3:] if ordered[0][1] > 0 else f"-{text[3:]}"
+        if len(ordered) > 1 or ordered[0][1] < 0:
+            return text, _Binding.SUM
+        return text, _Binding.ATOM if ordered[0][0] is ONE else _Binding.PRODUCT
+
+    def _product(self, monomial: Node, coefficient: int) -> str:
+        parts = [self.text(atom, _Binding.ATOM) for atom in nodes.factors(monomial)]
+        if self.cpp and parts and isinstance(nodes.factors(monomial)[0], nodes.Condition):
+            parts[0] = f"int64_t{parts[0]}"  # A C++ comparison is only an int.
+        return " * ".join(parts if coefficient == 1 and parts else [*parts, str(coefficient)])
+
+    def _atom(self, node: Node) -> tuple[str, _Binding]:
+        if isinstance(node, nodes.Variable):
+            return self.name(node.name), _Binding.ATOM
+        if isinstance(node, nodes.FloorDiv | nodes.Mod):
+            return self._division(node)
+        if isinstance(node, nodes.Min | nodes.Max):
+            function = "min" if isinstance(node, nodes.Min) else "max"
+            *rest, text = map(self.text, node.args)
+            if not self.cpp:
+                return f"{function}({', '.join([*rest, text])})", _Binding.ATOM
+            for argument in reversed(rest):
+                text = f"{function}64({argument}, {text})"
+            return text, _Binding.ATOM
+        if isinstance(node, nodes.Select):
+            condition, then, otherwise = (self.text(argument, _Binding.LOGIC) for argument in node.args)
+            if self.cpp:
+                return f"{condition} ? int64_t({then}) : {otherwise}", _Binding.CHOICE
+            return f"{then} if {condition} else {otherwise}", _Binding.CHOICE
+        if isinstance(node, nodes.All | nodes.Any_):
+            word = (("or", "and"), ("||", "&&"))[self.cpp][isinstance(node, nodes.All)]
+            return f" {word} ".join(self.text(argument, _Binding.COMPARISON) for argument in node.args), _Binding.LOGIC
+        return self._comparison(node), _Binding.COMPARISON
+
+    def _division(self, node: Node) -> tuple[str, _Binding]:
+        a, b = node.args
+        is_mod = isinstance(node, nodes.Mod)
+        if self.cpp and (nodes.interval(a)[0] < 0 or nodes.interval(b)[0] <= 0):
+            return f"floor_{'mod' if is_mod else 'div'}({self.text(a)}, {self.text(b)})", _Binding.ATOM
+        operator = "%" if is_mod else "/" if self.cpp else "//"
+        return f"{self.text(a, _Binding.PRODUCT)} {operator} {self.text(b, _Binding.ATOM)}", _Binding.PRODUCT
+
+    def _comparison(self, node: Node) -> str:
+        terms = dict(nodes.terms(node.args[0]))
+        relation = _RELATIONS[type(node)]
+        if relation == ">=" and terms.get(ONE) == -1:
+            relation = ">"
+            del terms[ONE]
+        left = {monomial: c for monomial, c in terms.items() if c > 0}
+        right = {monomial: -c for monomial, c in terms.items() if c < 0}
+        if set(left) <= {ONE}:
+            left, right, relation = right, left, relation.replace(">", "<")
+        sides = [text if binding >= _Binding.SUM else f"({text})" for text, binding in map(self._sum, (left, right))]
+        return f" {relation} ".join(sides)
+
+
+@lru_cache(CACHE_SIZE)
+def _plain_python(expr: Expr) -> str:
+    return _Printer(str, cpp=False).text(unwrap(expr))
+
+
+def to_python(expr: Expr, name: Namer | None = None) -> str:
+    """`expr` as Python. `name` turns a symbol's name, which may be any text, into an identifier."""
+    if isinstance(expr, int):
+        return str(int(expr))
+    return _plain_python(expr) if name is None else _Printer(name, cpp=False).text(expr.node)
+
+
+def to_cpp(expr: Expr, name: Namer = str) -> str:
+    """`expr` as C++ over int64_t variables and CPP_HELPERS."""
+    return str(int(expr)) if isinstance(expr, int) else _Printer(name, cpp=True).text(expr.node)
+
+
+@lru_cache(CACHE_SIZE)
+def _compiled(formula: Formula) -> Callable[[Mapping[str, int]], int]:
+    slots = {name: slot for slot, name in enumerate({symbol.name for symbol in symbols_in(formula)})}
+    source = to_python(formula, lambda name: f"values[names[{slots[name]}]]")
+    function: Callable[[Mapping[str, int]], int] = eval(f"lambda values: {source}", {"names": list(slots)})
+    return function
+
+
+def evaluate(expr: Expr, values: Mapping[str, int]) -> int:
+    """The value of `expr` given each symbol's by name. Runs compiled Python, never sympy."""
+    return expr if isinstance(expr, int) else int(_compiled(expr)(values))

@@ -1,0 +1,131 @@
+"""The hardware, as data: one frozen record per chip."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import UnsupportedError
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+BLOCK_BYTES = 32  # The unit of every on-chip address and of a plain tile's pitch.
+REPEAT_BYTES = 256  # What a vector instruction handles in one step.
+FRACTAL_ROWS = 16  # A fractal is 16 rows of one block.
+VECTORS_PER_CUBE = 2
+
+MAX_DMA_ROWS = 4095
+MAX_MATRIX_STRIDE = 65535  # In elements, of a GM matrix that is turned into fractals on its way to L1.
+FLAG_IDS = 6  # The hardware has 8 per pipe pair, but Ascend C keeps the last two.
+CROSS_FLAG_IDS = 11
+MAX_PENDING_CROSS_FLAGS = 15
+
+
+def block_elements(dtype: DataType) -> int:
+    """Elements in one 32-byte block, which is also a fractal's width (the vendor's C0)."""
+    return BLOCK_BYTES // dtype.itemsize
+
+
+class _Named(enum.Enum):
+    __hash__ = object.__hash__  # Enum's own hash runs Python code, and these key many hot tables.
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+class Core(_Named):
+    CUBE = "cube"
+    VECTOR = "vector"
+
+
+class Pipe(_Named):
+    """An instruction queue of a core. Pipes run side by side, ordered only by flags."""
+
+    S = "S"
+    V = "V"
+    M = "M"
+    MTE1 = "MTE1"
+    MTE2 = "MTE2"
+    MTE3 = "MTE3"
+    FIX = "FIX"
+
+
+class Space(_Named):
+    """An on-chip buffer."""
+
+    UB = "UB"
+    L1 = "L1"
+    L0A = "L0A"
+    L0B = "L0B"
+    L0C = "L0C"
+    BIAS = "BIAS"
+
+    @property
+    def core(self) -> Core:
+        return Core.VECTOR if self is Space.UB else Core.CUBE
+
+
+def _pairs(*names: str) -> frozenset[frozenset[Pipe]]:
+    return frozenset(frozenset(Pipe[pipe] for pipe in pair.split("-")) for pair in names)
+
+
+# The pipes that a flag can join, in either direction.
+FLAG_PAIRS = {
+    Core.VECTOR: _pairs("S-V", "S-MTE2", "S-MTE3", "V-MTE2", "V-MTE3", "MTE2-MTE3"),
+    Core.CUBE: _pairs(
+        "M-MTE1", "M-MTE2", "M-FIX", "MTE1-MTE2", "MTE1-MTE3", "MTE1-FIX", "MTE2-MTE3", "FIX-MTE2", "FIX-MTE3"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    space: Space
+    size: int  # Bytes that a kernel may use.
+    alignment: int
+
+
+_A2_MEMORIES = (
+    Memory(Space.UB, 184 * KIB, 32),  # Of 192 KiB: PTO-ISA uses the top 8 KiB as hidden scratch.
+    Memory(Space.L1, 512 * KIB, 32),
+    Memory(Space.L0A, 64 * KIB, 512),
+    Memory(Space.L0B, 64 * KIB, 512),
+    Memory(Space.L0C, 128 * KIB, 64),
+    Memory(Space.BIAS, 1 * KIB, 64),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    cube_cores: int
+    clock_mhz: int
+    l2_bytes: int
+    memories: tuple[Memory, ...] = _A2_MEMORIES
+
+    @property
+    def vector_cores(self) -> int:
+        return self.cube_cores * VECTORS_PER_CUBE
+
+    def memory(self, space: Space) -> Memory:
+        return next(memory for memory in self.memories if memory.space is space)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("910B1", cube_cores=24, clock_mhz=1850, l2_bytes=192 * MIB),
+        Target("910B2", cube_cores=24, clock_mhz=1800, l2_bytes=192 * MIB),
+        Target("910B3", cube_cores=20, clock_mhz=1800, l2_bytes=192 * MIB),
+        Target("910B4", cube_cores=20, clock_mhz=1500, l2_bytes=96 * MIB),
+        Target("A3", cube_cores=24, clock_mhz=1850, l2_bytes=192 * MIB),  # The 910_9391 and 910_9392.
+    )
+}
+
+
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise UnsupportedError(f"there is no target {name!r}; choose one of {', '.join(TARGETS)}")
+    return TARGETS[name]
