@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilefwk.dtypes import DataType
-from tilefwk.ir.tile import Operand
+from tilefwk.ir.tile import Layout, Operand
 from tilefwk.target import Pipe, Space
 
 
@@ -36,6 +36,7 @@ class Parameter:
     role: Role
     spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
     reach: Reach = Reach.VALID
+    layouts: tuple[Layout, ...] = (Layout.ND,)
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,14 @@ class Record:
     parameters: tuple[Parameter, ...]
     dtypes: tuple[tuple[DataType, ...], ...]  # Each legal combination, over the tiles and windows other than scratch.
     # Takes, for each operand but scratch, a number or the operand's reach as a 2-D array, then the mode if there is
-    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first.
+    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first. The caller
+    # silences NumPy's floating-point warnings.
     meaning: Callable[..., object]
     cpp: str  # The PTO-ISA call: {0}, {1}, ... are the operands and {mode} is the mode's value in `modes`.
     modes: Mapping[str, str] | None = None
     in_place: tuple[int, ...] = ()  # The operands that may be exactly the destination.
     moves_only: bool = False  # It copies elements without looking at them.
+    takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
     scratch: Callable[[Sequence[Operand]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()

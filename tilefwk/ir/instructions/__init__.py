@@ -1,0 +1,75 @@
+"""The instruction table: one record for each thing that a pipe can do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import UnsupportedError
+from tilefwk.ir.instructions import cube, transfer, vector
+from tilefwk.ir.instructions.record import Cost, Parameter, Reach, Record, Role
+from tilefwk.ir.instructions.vector import CONVERSIONS, mask_capacity, mask_valid
+from tilefwk.ir.tile import Instruction, Operand, Tile, Window
+
+__all__ = [
+    "CONVERSIONS",
+    "RECORDS",
+    "Cost",
+    "Parameter",
+    "Reach",
+    "Record",
+    "Role",
+    "accepts",
+    "form_of",
+    "mask_capacity",
+    "mask_valid",
+    "record_for",
+    "scratch_for",
+]
+
+RECORDS: tuple[Record, ...] = (*transfer.RECORDS, *cube.RECORDS, *vector.RECORDS)
+
+_BY_NAME = {record.name: [other for other in RECORDS if other.name == record.name] for record in RECORDS}
+
+
+def accepts(parameter: Parameter, operand: Operand) -> bool:
+    """Whether the operand is of the parameter's kind, space and layout."""
+    if isinstance(operand, Tile):
+        return operand.space in parameter.spaces and operand.layout in parameter.layouts
+    if isinstance(operand, Window):
+        return not parameter.spaces and parameter.role is not Role.SCALAR and operand.layout in parameter.layouts
+    return parameter.role is Role.SCALAR
+
+
+def record_for(instruction: Instruction) -> Record:
+    """Records that share a name are told apart by their operands' spaces and layouts."""
+    records = _BY_NAME.get(instruction.name)
+    if records is None:
+        raise UnsupportedError(f"there is no instruction {instruction.name!r}", instruction.location)
+    if len(records) == 1:
+        return records[0]
+    for record in records:
+        if all(map(accepts, record.parameters, instruction.operands)):
+            return record
+    raise UnsupportedError(
+        f"no form of {instruction.name} takes these spaces and layouts; it takes {' or '.join(map(form_of, records))}",
+        instruction.location,
+    )
+
+
+def form_of(record: Record) -> str:
+    """The operands that a record takes, for messages."""
+
+    def describe(parameter: Parameter) -> str:
+        if parameter.role is Role.SCALAR:
+            return "scalar"
+        layouts = "/".join(layout.name for layout in parameter.layouts)
+        return f"{'/'.join(map(str, parameter.spaces)) or 'GM'} {layouts}"
+
+    return f"({', '.join(map(describe, record.parameters))})"
+
+
+def scratch_for(name: str, operands: Sequence[Operand]) -> tuple[DataType, tuple[int, int]] | None:
+    """The dtype and capacity of the scratch tile to append to `operands`, if the instruction needs one."""
+    record = record_for(Instruction(name, tuple(operands)))
+    return record.scratch(operands) if record.scratch else None

@@ -1,0 +1,77 @@
+"""Conditions on operands that several instructions share. Each says what is wrong, or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilefwk.dtypes import DataType
+from tilefwk.ir.instructions.record import Rule
+from tilefwk.ir.tile import Tile
+from tilefwk.symbolic import Expr
+from tilefwk.target import FRACTAL_ROWS, block_elements
+
+Operands = Sequence[Any]
+
+ROWS, COLS = 0, 1
+_AXES = ("rows", "columns")
+
+
+def square_fractal(dtype: DataType) -> int:
+    """The side of the square that the cube's transposing load moves at once."""
+    return max(FRACTAL_ROWS, block_elements(dtype))
+
+
+def extents_of(operand: Any) -> tuple[Expr, Expr]:
+    """The valid extents of a tile, or the extents of a window."""
+    extents: tuple[Expr, Expr] = operand.valid if isinstance(operand, Tile) else operand.extents
+    return extents
+
+
+def same_extents(*positions: int) -> Rule:
+    first, *others = positions
+
+    def rule(operands: Operands) -> str | None:
+        expected = extents_of(operands[first])
+        for position in others:
+            if (found := extents_of(operands[position])) != expected:
+                return f"operand {position} has valid extents {found}, but operand {first} has {expected}"
+        return None
+
+    return rule
+
+
+def same_extent(first: int, first_axis: int, second: int, second_axis: int) -> Rule:
+    def rule(operands: Operands) -> str | None:
+        a, b = extents_of(operands[first])[first_axis], extents_of(operands[second])[second_axis]
+        if a == b:
+            return None
+        return f"operand {first} has {a} valid {_AXES[first_axis]}, but operand {second} has {b} {_AXES[second_axis]}"
+
+    return rule
+
+
+def extent_at_most(position: int, axis: int, limit: int) -> Rule:
+    def rule(operands: Operands) -> str | None:
+        extent = extents_of(operands[position])[axis]
+        return f"operand {position} has {extent} {_AXES[axis]}; the limit is {limit}" if extent > limit else None
+
+    return rule
+
+
+def capacity_at_most(position: int, axis: int, limit: int) -> Rule:
+    def rule(operands: Operands) -> str | None:
+        size = operands[position].capacity[axis]
+        return f"operand {position} has room for {size} {_AXES[axis]}; the limit is {limit}" if size > limit else None
+
+    return rule
+
+
+def single(position: int, axis: int) -> Rule:
+    """The operand is one row or one column."""
+
+    def rule(operands: Operands) -> str | None:
+        extent = extents_of(operands[position])[axis]
+        return None if extent == 1 else f"operand {position} has {extent} valid {_AXES[axis]}; it must have 1"
+
+    return rule
