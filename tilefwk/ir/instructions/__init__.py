@@ -29,7 +29,12 @@ __all__ = [
 
 RECORDS: tuple[Record, ...] = (*transfer.RECORDS, *cube.RECORDS, *vector.RECORDS)
 
-_BY_NAME = {record.name: [other for other in RECORDS if other.name == record.name] for record in RECORDS}
+_BY_NAME: dict[str, list[Record]] = {}
+_BY_DTYPES: dict[tuple[str, tuple[DataType, ...]], list[Record]] = {}
+for _record in RECORDS:
+    _BY_NAME.setdefault(_record.name, []).append(_record)
+    for _dtypes in _record.dtypes:
+        _BY_DTYPES.setdefault((_record.name, _dtypes[:2]), []).append(_record)
 
 
 def accepts(parameter: Parameter, operand: Operand) -> bool:
@@ -42,19 +47,19 @@ def accepts(parameter: Parameter, operand: Operand) -> bool:
 
 
 def record_for(instruction: Instruction) -> Record:
-    """Records that share a name are told apart by their operands' spaces and layouts."""
+    """Records that share a name are told apart by their operands' spaces, layouts and first two dtypes."""
     records = _BY_NAME.get(instruction.name)
     if records is None:
         raise UnsupportedError(f"there is no instruction {instruction.name!r}", instruction.location)
     if len(records) == 1:
         return records[0]
-    for record in records:
+    dtypes = tuple(operand.dtype for operand in instruction.operands if isinstance(operand, Tile | Window))
+    alike = _BY_DTYPES.get((instruction.name, dtypes[:2]), [])
+    for record in (*alike, *records):  # A record that fails only on dtypes is the verifier's to refuse.
         if all(map(accepts, record.parameters, instruction.operands)):
             return record
-    raise UnsupportedError(
-        f"no form of {instruction.name} takes these spaces and layouts; it takes {' or '.join(map(form_of, records))}",
-        instruction.location,
-    )
+    forms = " or ".join(dict.fromkeys(map(form_of, records)))
+    raise UnsupportedError(f"{instruction.name} takes {forms}", instruction.location)
 
 
 def form_of(record: Record) -> str:

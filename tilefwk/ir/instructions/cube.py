@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from tilefwk.dtypes import accumulator_of, float16, float32, int32
-from tilefwk.ir.instructions import meanings
+from tilefwk.ir.instructions import meanings, views
 from tilefwk.ir.instructions.record import Parameter, Reach, Record, Role, Rule
-from tilefwk.ir.instructions.rules import COLS, ROWS, Operands, same_extent, same_extents, single, square_fractal
+from tilefwk.ir.instructions.rules import (
+    COLS,
+    ROWS,
+    Operands,
+    same_capacity,
+    same_extent,
+    same_extents,
+    single,
+    square_fractal,
+)
 from tilefwk.ir.instructions.transfer import CUBE_INPUTS
 from tilefwk.ir.tile import Layout
 from tilefwk.target import Pipe, Space
@@ -51,6 +60,7 @@ def _extract(space: Space, layout: Layout) -> Record:
         meanings.extract,
         "TEXTRACT({0}, {1}, {2}, {3})",
         moves_only=True,
+        indices=True,
         limits=(_inside_source,),
     )
 
@@ -70,7 +80,8 @@ def _matmul(name: str, role: Role, meaning: meanings.Meaning, cpp: str, *, bias:
     )
     count = 4 if bias else 3
     dtypes = tuple((accumulator_of(dtype), dtype, dtype, accumulator_of(dtype))[:count] for dtype in CUBE_INPUTS)
-    return Record(name, Pipe.M, parameters[:count], dtypes, meaning, cpp, limits=limits)
+    rules = (same_capacity(0, ROWS, 1, ROWS), same_capacity(1, COLS, 2, ROWS), same_capacity(0, COLS, 2, COLS))
+    return Record(name, Pipe.M, parameters[:count], dtypes, meaning, cpp, rules=rules, limits=limits)
 
 
 RECORDS = (
@@ -86,13 +97,16 @@ RECORDS = (
         rules=(_whole_bias_blocks,),
         limits=(same_extents(0, 1),),
     ),
+    # A device zeroes the rows below the valid ones and the blocks to their right. The rest of each row's last block
+    # is zero already, from the load that wrote these valid extents.
     Record(
         "zero_pad",
         Pipe.MTE2,
         (Parameter(Role.UPDATE, (Space.L1,), Reach.CAPACITY, _FRACTAL),),
         tuple((dtype,) for dtype in CUBE_INPUTS),
         meanings.zero_pad,
-        "tw::zero_pad({0})",
+        "TFILLPAD({0}, {0})",
+        views=views.as_nz,
         moves_only=True,
         takes_valid=True,
     ),
@@ -102,7 +116,8 @@ RECORDS = (
         (Parameter(Role.WRITE, (Space.L1,), Reach.CAPACITY, _FRACTAL), _SCALAR),
         tuple((dtype,) for dtype in CUBE_INPUTS),
         meanings.fill,
-        "tw::zero_fill({0})",
+        "TEXPANDS({0}, {1})",
+        views=views.whole_tile,
         rules=(_is_zero,),
     ),
     _matmul("matmul", Role.WRITE, meanings.matmul, "TMATMUL({0}, {1}, {2})"),

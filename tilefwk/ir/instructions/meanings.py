@@ -34,6 +34,10 @@ def copy(dst: Array, src: Array) -> None:
     dst[...] = src
 
 
+def copy_to_corner(dst: Array, src: Array) -> None:
+    dst[: src.shape[0], : src.shape[1]] = src
+
+
 def extract(dst: Array, src: Array, row: int, col: int) -> None:
     dst[...] = src[row : row + dst.shape[0], col : col + dst.shape[1]]
 

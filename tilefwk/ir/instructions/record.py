@@ -37,6 +37,7 @@ class Parameter:
     spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
     reach: Reach = Reach.VALID
     layouts: tuple[Layout, ...] = (Layout.ND,)
+    spills: bool = False  # It is written in whole blocks, so each row's last block ends in junk.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ class Record:
     meaning: Callable[..., object]
     cpp: str  # The PTO-ISA call: {0}, {1}, ... are the operands and {mode} is the mode's value in `modes`.
     modes: Mapping[str, str] | None = None
+    views: Callable[[Sequence[Any]], Sequence[Operand]] | None = None  # The same bytes, as `cpp` needs to see them.
     in_place: tuple[int, ...] = ()  # The operands that may be exactly the destination.
     moves_only: bool = False  # It copies elements without looking at them.
     takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
+    indices: bool = False  # Its scalars are positions, not elements.
     scratch: Callable[[Sequence[Operand]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()

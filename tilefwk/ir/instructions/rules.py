@@ -9,11 +9,12 @@ from tilefwk.dtypes import DataType
 from tilefwk.ir.instructions.record import Rule
 from tilefwk.ir.tile import Tile
 from tilefwk.symbolic import Expr
-from tilefwk.target import FRACTAL_ROWS, block_elements
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, block_elements
 
 Operands = Sequence[Any]
 
 ROWS, COLS = 0, 1
+MAX_REPEATS = 255  # Of one vector instruction, and also its longest stride, in blocks.
 _AXES = ("rows", "columns")
 
 
@@ -75,3 +76,28 @@ def single(position: int, axis: int) -> Rule:
         return None if extent == 1 else f"operand {position} has {extent} valid {_AXES[axis]}; it must have 1"
 
     return rule
+
+
+def same_capacity(first: int, first_axis: int, second: int, second_axis: int) -> Rule:
+    def rule(operands: Operands) -> str | None:
+        a, b = operands[first].capacity[first_axis], operands[second].capacity[second_axis]
+        if a == b:
+            return None
+        return (
+            f"operand {first} has room for {a} {_AXES[first_axis]}, but operand {second} for {b} {_AXES[second_axis]}"
+        )
+
+    return rule
+
+
+def comparable_capacities(operands: Operands) -> str | None:
+    """PTO-ISA picks its loop from the destination's capacity, and that loop drops columns of a much larger source."""
+    dst, src = operands[:2]
+    if dst.capacity == src.capacity or dst.capacity[0] == src.capacity[0] == 1:
+        return None
+    if all(
+        rows <= MAX_REPEATS and cols * dst.dtype.itemsize <= MAX_REPEATS * BLOCK_BYTES
+        for rows, cols in (dst.capacity, src.capacity)
+    ):
+        return None
+    return f"capacities {dst.capacity} and {src.capacity} may differ only within {MAX_REPEATS} rows and blocks a row"

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32
-from tilefwk.ir.instructions import meanings
+from tilefwk.ir.instructions import meanings, views
 from tilefwk.ir.instructions.record import Parameter, Reach, Record, Role, Rule
-from tilefwk.ir.instructions.rules import COLS, ROWS, Operands, extent_at_most, same_extents, single
+from tilefwk.ir.instructions.rules import COLS, ROWS, Operands, capacity_at_most, same_extents
 from tilefwk.ir.tile import Layout
 from tilefwk.target import FRACTAL_ROWS, MAX_DMA_ROWS, MAX_MATRIX_STRIDE, Pipe, Space, block_elements
 
 CUBE_INPUTS = (float16, bfloat16, float32, int8)
 
 _MOVABLE = tuple(dtype for dtype in DataType if dtype is not bool_)
+_MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
 _MAX_GAP_BYTES = (1 << 32) - 1
 _MAX_BLOCK_GAP = 65535
+_MAX_DRAINED_COLUMNS = 4095
 
 
-def _lines(window: int, most: int | None, unit_bytes: bool = False) -> Rule:
-    """The rows of an ND window, or the columns of a DN one, do not overlap and are at most `most` apart."""
+def _lines(position: int, most: int | None = _MAX_STRIDE) -> Rule:
+    """The rows of an ND window, or the columns of a DN one, do not overlap and are at most `most` elements apart."""
 
     def rule(operands: Operands) -> str | None:
-        operand = operands[window]
-        count, length = operand.extents if operand.layout is Layout.ND else operand.extents[::-1]
+        window = operands[position]
+        count, length = window.extents if window.layout is Layout.ND else window.extents[::-1]
         if count == 1:
             return None
-        if operand.stride < length:
-            return f"the GM stride {operand.stride} is less than the {length} elements it steps over"
-        limit = most // operand.dtype.itemsize if most and unit_bytes else most
-        if limit and operand.stride > limit:
-            return f"the GM stride is {operand.stride} elements; the limit is {limit}"
+        if window.stride < length:
+            return f"the GM stride {window.stride} is less than the {length} elements it steps over"
+        if most and window.stride > (limit := min(most, _MAX_GAP_BYTES // window.dtype.itemsize)):
+            return f"the GM stride is {window.stride} elements; the limit is {limit}"
         return None
 
     return rule
@@ -45,65 +49,87 @@ def _strips(operands: Operands) -> str | None:
 
 
 def _load(
-    name: str,
-    space: Space,
-    layouts: tuple[Layout, Layout],
-    dtypes: tuple[DataType, ...],
-    cpp: str,
-    *limits: Rule,
-    reach: Reach = Reach.VALID,
+    name: str, tile: Parameter, window: Parameter, dtypes: tuple[DataType, ...], cpp: str, **fields: Any
 ) -> Record:
-    return Record(
-        name,
-        Pipe.MTE2,
-        (Parameter(Role.WRITE, (space,), reach, layouts[:1]), Parameter(Role.READ, (), reach, layouts[1:])),
-        tuple((dtype, dtype) for dtype in dtypes),
-        meanings.copy,
-        cpp,
-        moves_only=True,
-        limits=(same_extents(0, 1), *limits),
+    pairs = tuple((dtype, dtype) for dtype in dtypes)
+    limits = (same_extents(0, 1), *fields.pop("limits", ()))
+    return Record(name, Pipe.MTE2, (tile, window), pairs, meanings.copy, cpp, moves_only=True, limits=limits, **fields)
+
+
+def _fractal_loads(fractal: Layout, plain: Layout) -> tuple[Record, ...]:
+    tile = Parameter(Role.WRITE, (Space.L1,), layouts=(fractal,))
+    window = Parameter(Role.READ, layouts=(plain,))
+    packed_tile = Parameter(Role.WRITE, (Space.L1,), Reach.FRACTALS, (fractal,))
+    packed_window = Parameter(Role.READ, (), Reach.FRACTALS, (fractal,))
+    return (
+        _load("load", tile, window, CUBE_INPUTS, _TLOAD, limits=(_lines(1, MAX_MATRIX_STRIDE),)),
+        _load(
+            "load_rows",
+            tile,
+            window,
+            CUBE_INPUTS,
+            "tw::load_rows({0}, {1})",
+            views=views.as_nz,
+            limits=(_lines(1, None),),
+        ),
+        _load(
+            "load", packed_tile, packed_window, CUBE_INPUTS, _TLOAD, views=views.whole_nz_fractals, limits=(_strips,)
+        ),
     )
 
 
-_PLAIN = (Layout.ND, Layout.ND)
-_CONVERTING = ((Layout.NZ, Layout.ND), (Layout.ZN, Layout.DN))
-_FROM_GM = (extent_at_most(0, ROWS, MAX_DMA_ROWS), _lines(1, _MAX_GAP_BYTES, unit_bytes=True))
+_TLOAD = "TLOAD({0}, {1})"
+_SOURCE = Parameter(Role.READ)
+_DESTINATION = Parameter(Role.WRITE)
+_UB_LOAD = _load(
+    "load",
+    Parameter(Role.WRITE, (Space.UB,), spills=True),
+    _SOURCE,
+    _MOVABLE,
+    _TLOAD,
+    rules=(capacity_at_most(0, ROWS, MAX_DMA_ROWS),),
+    limits=(_lines(1),),
+)
 
 RECORDS = (
-    _load("load", Space.UB, _PLAIN, _MOVABLE, "TLOAD({0}, {1})", *_FROM_GM),
-    _load("prefetch", Space.UB, _PLAIN, _MOVABLE, "TPREFETCH({0}, {1})", *_FROM_GM),
-    *(
-        _load("load", Space.L1, pair, CUBE_INPUTS, "TLOAD({0}, {1})", _lines(1, MAX_MATRIX_STRIDE))
-        for pair in _CONVERTING
+    _UB_LOAD,
+    # A device packs the rows it prefetches, so any of the tile may be overwritten.
+    replace(
+        _UB_LOAD,
+        name="prefetch",
+        parameters=(Parameter(Role.WRITE, (Space.UB,), Reach.CAPACITY), _SOURCE),
+        meaning=meanings.copy_to_corner,
+        cpp="TPREFETCH({0}, {1})",
     ),
-    *(
-        _load("load_rows", Space.L1, pair, CUBE_INPUTS, "tw::load_rows({0}, {1})", _lines(1, None))
-        for pair in _CONVERTING
+    *_fractal_loads(Layout.NZ, Layout.ND),
+    *_fractal_loads(Layout.ZN, Layout.DN),
+    _load(
+        "load",
+        Parameter(Role.WRITE, (Space.L1,)),
+        _SOURCE,
+        (float32, int32, float16),
+        _TLOAD,
+        rules=(capacity_at_most(0, ROWS, 1),),
     ),
-    *(
-        _load(
-            "load", Space.L1, (layout, layout), CUBE_INPUTS, "tw::load_packed({0}, {1})", _strips, reach=Reach.FRACTALS
-        )
-        for layout in (Layout.NZ, Layout.ZN)
-    ),
-    _load("load", Space.L1, _PLAIN, (float32, int32, float16), "tw::load_bias({0}, {1})", single(0, ROWS)),
     Record(
         "store",
         Pipe.MTE3,
-        (Parameter(Role.WRITE), Parameter(Role.READ, (Space.UB,))),
+        (_DESTINATION, Parameter(Role.READ, (Space.UB,))),
         tuple((dtype, dtype) for dtype in _MOVABLE),
         meanings.copy,
         "TSTORE({0}, {1})",
         moves_only=True,
-        limits=(same_extents(0, 1), extent_at_most(1, ROWS, MAX_DMA_ROWS), _lines(0, _MAX_GAP_BYTES, unit_bytes=True)),
+        rules=(capacity_at_most(1, ROWS, MAX_DMA_ROWS),),
+        limits=(same_extents(0, 1), _lines(0)),
     ),
     Record(
         "store",
         Pipe.FIX,
-        (Parameter(Role.WRITE), Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,))),
+        (_DESTINATION, Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,))),
         ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
         meanings.copy,
         "TSTORE({0}, {1})",
-        limits=(same_extents(0, 1), extent_at_most(1, COLS, 4095), _lines(0, _MAX_GAP_BYTES)),
+        rules=(capacity_at_most(1, COLS, _MAX_DRAINED_COLUMNS),),
+        limits=(same_extents(0, 1), _lines(0)),
     ),
 )

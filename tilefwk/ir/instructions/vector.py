@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from tilefwk.dtypes import DataType, bfloat16, float16, float32, int8, int16, int32, int64, uint8, uint32
-from tilefwk.ir.instructions import meanings
+from tilefwk.ir.instructions import meanings, views
 from tilefwk.ir.instructions.record import Cost, Parameter, Reach, Record, Role
-from tilefwk.ir.instructions.rules import COLS, ROWS, Operands, same_extent, same_extents, single, square_fractal
+from tilefwk.ir.instructions.rules import (
+    COLS,
+    ROWS,
+    Operands,
+    capacity_at_most,
+    comparable_capacities,
+    same_capacity,
+    same_extent,
+    same_extents,
+    single,
+    square_fractal,
+)
 from tilefwk.ir.numerics import Rounding
 from tilefwk.ir.tile import Layout
 from tilefwk.symbolic import Expr, align_up, ceil_div
-from tilefwk.target import BLOCK_BYTES, Pipe, Space, block_elements
+from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Pipe, Space, block_elements
 
 Scratch = tuple[DataType, tuple[int, int]]
 
@@ -24,6 +36,7 @@ _WIDE = (*_ARITHMETIC, bfloat16, uint32)
 _ANY = (*_WIDE, int8, uint8)
 
 _OUT = Parameter(Role.WRITE, (Space.UB,))
+_BLOCKS_OUT = Parameter(Role.WRITE, (Space.UB,), spills=True)
 _IN = Parameter(Role.READ, (Space.UB,))
 _COLUMN_OUT = Parameter(Role.WRITE, (Space.UB,), layouts=(Layout.DN,))
 _COLUMN_IN = Parameter(Role.READ, (Space.UB,), layouts=(Layout.DN,))
@@ -66,6 +79,7 @@ def _unary(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], cost: Co
         meanings.elementwise(function),
         f"T{name.upper()}({{0}}, {{1}})",
         in_place=(1,),
+        rules=(comparable_capacities,),
         limits=(same_extents(0, 1),),
         cost=cost,
     )
@@ -94,34 +108,64 @@ def _with_scalar(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], co
         meanings.with_scalar(function),
         f"T{name.upper()}({{0}}, {{1}}, {{2}})",
         in_place=(1,),
+        rules=(comparable_capacities,),
         limits=(same_extents(0, 1),),
         cost=cost,
     )
 
 
-def _like(position: int) -> Callable[[Operands], Scratch]:
-    return lambda operands: (operands[position].dtype, operands[position].capacity)
+def _shift_count(operands: Operands) -> str | None:
+    bits = 8 * operands[0].dtype.itemsize
+    return None if 0 <= operands[2] < bits else f"a shift by {operands[2]} is outside 0 to {bits - 1}"
 
 
-def _row_reduction(name: str, function: np.ufunc, cost: Cost) -> Record:
-    return Record(
+def _shift_by_scalar(name: str, function: np.ufunc) -> Record:
+    record = _with_scalar(name, function, _INTEGERS, Cost(1, 24))
+    return replace(record, limits=(*record.limits, _shift_count))
+
+
+def _partial_results(halved: bool) -> Callable[[Operands], Scratch]:
+    """A row is folded down to one repeat: by pairs for a sum, and into a running result otherwise."""
+
+    def scratch(operands: Operands) -> Scratch:
+        src = operands[1]
+        (rows, cols), repeat = src.capacity, REPEAT_BYTES // src.dtype.itemsize
+        if cols <= repeat:
+            return _one_block(operands)
+        return src.dtype, (rows, repeat * (max(1, cols // repeat // 2) if halved else 1))
+
+    return scratch
+
+
+def _one_block(operands: Operands) -> Scratch:
+    return operands[0].dtype, (1, block_elements(operands[0].dtype))
+
+
+def _row_reductions(name: str, function: np.ufunc) -> tuple[Record, ...]:
+    call = f"TROW{name.upper()}({{0}}, {{1}}, {{2}})"
+    folding = Record(
         f"row_{name}",
         Pipe.V,
         (_COLUMN_OUT, _IN, _SCRATCH),
-        _uniform(_ARITHMETIC, 2),
+        _uniform(_FLOATS, 2),
         meanings.reduction(function, COLS),
-        f"TROW{name.upper()}({{0}}, {{1}}, {{2}})",
-        scratch=_like(1),
+        call,
+        scratch=_partial_results(halved=name == "sum"),
         limits=(single(0, COLS), same_extent(0, ROWS, 1, ROWS)),
-        cost=cost,
+        cost=Cost(1, 44, 6),
     )
+    # Integers and products go a block at a time, with a barrier after each, and finish on the scalar unit.
+    by_blocks = replace(folding, scratch=_one_block, cost=Cost(8 * 25, 0, 150))
+    if name == "prod":
+        return (replace(by_blocks, dtypes=_uniform(_ARITHMETIC, 2)),)
+    return folding, replace(by_blocks, dtypes=_uniform(_INTEGERS, 2), cpp=f"{call}; tw::finish_scalar_writes()")
 
 
 def _column_reduction(name: str, function: np.ufunc) -> Record:
     return Record(
         f"col_{name}",
         Pipe.V,
-        (_OUT, _IN),
+        (_BLOCKS_OUT, _IN),
         _uniform(_ARITHMETIC, 2),
         meanings.reduction(function, ROWS),
         f"TCOL{name.upper()}({{0}}, {{1}})",
@@ -159,6 +203,7 @@ def _with_row(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], cost:
         meanings.elementwise(function),
         f"TCOLEXPAND{name.upper()}({{0}}, {{1}}, {{2}})",
         in_place=(1,),
+        rules=(same_capacity(0, COLS, 1, COLS),),
         limits=(same_extents(0, 1), single(2, ROWS), same_extent(0, COLS, 2, COLS)),
         cost=cost,
     )
@@ -170,6 +215,48 @@ def _covers(mask: int, data: int) -> Callable[[Operands], str | None]:
         return None if needed == found else f"the mask has valid extents {found}, but its data needs {needed}"
 
     return rule
+
+
+def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Record, Record]:
+    of_tiles = Record(
+        "compare",
+        Pipe.V,
+        (_BLOCKS_OUT, _IN, _IN),
+        tuple((uint8, dtype, dtype) for dtype in dtypes),
+        meanings.compare,
+        "TCMP({0}, {1}, {2}, {mode})",
+        modes={name: f"CmpMode::{name.upper()}" for name in names},
+        rules=(same_capacity(1, ROWS, 2, ROWS), same_capacity(1, COLS, 2, COLS)),
+        limits=(same_extents(1, 2), _covers(0, 1)),
+        cost=Cost(1, 24, 1),
+    )
+    return of_tiles, replace(
+        of_tiles,
+        name="compares",
+        parameters=(_BLOCKS_OUT, _IN, _SCALAR),
+        dtypes=tuple((uint8, dtype) for dtype in dtypes),
+        meaning=meanings.compare_scalar,
+        cpp="TCMPS({0}, {1}, {2}, {mode})",
+        rules=(),
+        limits=(_covers(0, 1),),
+    )
+
+
+def _conversion(src: DataType, dst: DataType) -> Record:
+    # Saturation is the default only for wide results. Integers are left to wrap around.
+    saturation = ", SaturationMode::ON" if src.is_float and dst.is_integer and dst.itemsize < 4 else ""
+    return Record(
+        "convert",
+        Pipe.V,
+        (_OUT, _IN),
+        ((dst, src),),
+        meanings.convert,
+        f"TCVT({{0}}, {{1}}, {{mode}}{saturation})",
+        modes={rounding.value: f"RoundMode::CAST_{rounding.name}" for rounding in CONVERSIONS[src, dst]},
+        in_place=(1,) if src.itemsize == dst.itemsize else (),
+        limits=(same_extents(0, 1),),
+        cost=Cost(1, 32),
+    )
 
 
 def _transposed(operands: Operands) -> Scratch:
@@ -187,74 +274,43 @@ _BROADCASTING = (
 )
 _REDUCING = (("sum", np.add), ("max", np.maximum), ("min", np.minimum), ("prod", np.multiply))
 _SCALAR_LOOP = Cost(per_repeat=34 * 64)
-_COMPARISONS = {name: f"CmpMode::{name.upper()}" for name in meanings.COMPARISONS}
 
 RECORDS = (
     *(form(*entry) for form in (_binary, _with_column, _with_row) for entry in _BROADCASTING),
-    _binary("and", np.bitwise_and, _INTEGERS, Cost(1, 20)),
-    _binary("or", np.bitwise_or, _INTEGERS, Cost(1, 20)),
+    replace(_binary("and", np.bitwise_and, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+    replace(_binary("or", np.bitwise_or, _INTEGERS, Cost(1, 20)), views=views.halfwords),
     _binary("shl", np.left_shift, _INTEGERS, _SCALAR_LOOP),
     _binary("shr", np.right_shift, _INTEGERS, _SCALAR_LOOP),
     _with_scalar("adds", np.add, _ARITHMETIC, Cost(1, 31)),
     _with_scalar("muls", np.multiply, _ARITHMETIC, Cost(1, 26)),
     _with_scalar("maxs", np.maximum, _ARITHMETIC, Cost(1, 23)),
     _with_scalar("mins", np.minimum, _ARITHMETIC, Cost(1, 30)),
-    _with_scalar("shls", np.left_shift, _INTEGERS, Cost(1, 24)),
-    _with_scalar("shrs", np.right_shift, _INTEGERS, Cost(1, 24)),
-    _unary("not", np.invert, _INTEGERS, Cost(1, 20)),
+    _shift_by_scalar("shls", np.left_shift),
+    _shift_by_scalar("shrs", np.right_shift),
+    replace(_unary("not", np.invert, _INTEGERS, Cost(1, 20)), views=views.halfwords),
     _unary("abs", np.absolute, _FLOATS, Cost(1, 29)),
     _unary("exp", np.exp, _FLOATS, Cost(2, 31)),
     _unary("log", np.log, _FLOATS, Cost(2, 33)),
     _unary("sqrt", np.sqrt, _FLOATS, Cost(2, 39)),
-    *(_row_reduction(name, function, Cost(1, 44, 6)) for name, function in _REDUCING),
+    *(record for name, function in _REDUCING for record in _row_reductions(name, function)),
+    *(_conversion(*pair) for pair in CONVERSIONS),
+    *_comparisons(_FLOATS, meanings.COMPARISONS),
+    *_comparisons((int32,), ["eq"]),  # Any other mode compiles, and tests equality all the same.
     *(_column_reduction(name, function) for name, function in _REDUCING),
     Record(
         "move",
         Pipe.V,
-        (_OUT, _IN),
+        (_BLOCKS_OUT, _IN),
         _uniform(_ANY, 2),
         meanings.copy,
-        "TMOV({0}, {1})",
+        "tw::move({0}, {1})",
+        views=views.halfwords_if_unlike,
         in_place=(1,),
         moves_only=True,
         limits=(same_extents(0, 1),),
         cost=Cost(1, 24),
     ),
     Record("fill", Pipe.V, (_OUT, _SCALAR), _uniform(_WIDE, 1), meanings.fill, "TEXPANDS({0}, {1})", cost=Cost(1, 24)),
-    Record(
-        "convert",
-        Pipe.V,
-        (_OUT, _IN),
-        tuple((dst, src) for src, dst in CONVERSIONS),
-        meanings.convert,
-        "TCVT({0}, {1}, {mode})",
-        modes={rounding.value: f"RoundMode::CAST_{rounding.name}" for rounding in Rounding},
-        in_place=(1,),
-        limits=(same_extents(0, 1),),
-        cost=Cost(1, 32),
-    ),
-    Record(
-        "compare",
-        Pipe.V,
-        (_OUT, _IN, _IN),
-        tuple((uint8, dtype, dtype) for dtype in (*_FLOATS, int32)),
-        meanings.compare,
-        "TCMP({0}, {1}, {2}, {mode})",
-        modes=_COMPARISONS,
-        limits=(same_extents(1, 2), _covers(0, 1)),
-        cost=Cost(1, 24, 1),
-    ),
-    Record(
-        "compares",
-        Pipe.V,
-        (_OUT, _IN, _SCALAR),
-        tuple((uint8, dtype) for dtype in (*_FLOATS, int32)),
-        meanings.compare_scalar,
-        "TCMPS({0}, {1}, {2}, {mode})",
-        modes=_COMPARISONS,
-        limits=(_covers(0, 1),),
-        cost=Cost(1, 24, 1),
-    ),
     Record(
         "select",
         Pipe.V,
@@ -281,7 +337,7 @@ RECORDS = (
     Record(
         "col_expand",
         Pipe.V,
-        (_OUT, _IN),
+        (_BLOCKS_OUT, _IN),
         _uniform(_ANY, 2),
         meanings.copy,
         "TCOLEXPAND({0}, {1})",
@@ -292,7 +348,7 @@ RECORDS = (
     Record(
         "transpose",
         Pipe.V,
-        (_OUT, _IN, _SCRATCH),
+        (_BLOCKS_OUT, _IN, _SCRATCH),
         _uniform(_ANY, 2),
         meanings.transpose,
         "TTRANS({0}, {1}, {2})",
@@ -309,7 +365,7 @@ RECORDS = (
         meanings.iota,
         "tw::iota({0}, {1}, {2})",
         scratch=lambda operands: (float32, (1, 192)),
-        limits=(single(0, ROWS),),
+        rules=(capacity_at_most(0, ROWS, 1),),
         cost=Cost(1, 200),
     ),
     Record(
@@ -320,7 +376,8 @@ RECORDS = (
         meanings.gather,
         "TGATHER({0}, {1}, {2}, {3})",
         moves_only=True,
-        scratch=_like(2),
+        views=views.scratch_like_destination,
+        scratch=lambda operands: (int32, operands[0].capacity),
         limits=(same_extents(0, 2),),
         cost=Cost(14, 20, 47),
     ),
