@@ -23,12 +23,23 @@ from tilefwk.ir.graph import (
     Value,
     Variable,
 )
+from tilefwk.ir.ops import Op
 from tilefwk.symbolic import Expr, Formula, Symbol, bounds, symbols_in
 
 
 def verify_graph(graph: Graph) -> None:
     """Raise at the first broken rule: ShapeError, DTypeError or CapacityError for a type, ParseError for the rest."""
     _Verifier().graph(graph)
+
+
+def result_type(op: Op, inputs: Sequence[Value]) -> TensorType:
+    """The op's type rule, on inputs that may not even be of the right number."""
+    try:
+        return op.infer(*(value.type for value in inputs))
+    except Error as error:
+        _broken("types", error.message, type(error))
+    except (ValueError, LookupError):  # A rule unpacks its inputs, and looks its attributes up.
+        _broken("arity", f"{op} is not an op that takes {len(inputs)} inputs")
 
 
 def _broken(rule: str, message: str, error: type[Error] = ParseError) -> NoReturn:
@@ -176,12 +187,7 @@ class _Verifier:
     def _apply(self, node: Apply) -> None:
         attributes = _leaves(tuple(getattr(node.op, entry.name) for entry in fields(node.op)))
         self._use(*node.inputs, *(item for item in attributes if isinstance(item, Formula | FloatArg)))
-        try:
-            inferred = node.op.infer(*(value.type for value in node.inputs))
-        except Error as error:
-            _broken("types", error.message, type(error))
-        except (ValueError, LookupError):  # A rule unpacks its inputs, and looks its attributes up.
-            _broken("arity", f"{node.op} is not an op that takes {len(node.inputs)} inputs")
+        inferred = result_type(node.op, node.inputs)
         _check_match("types", node.output.name, node.output.type, inferred)
         if node.output.type.format is not inferred.format:
             _broken("types", f"{node.output.name} is declared NZ, but the result of an op is ND")

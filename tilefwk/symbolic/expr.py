@@ -130,6 +130,11 @@ def static_upper(expr: Expr) -> int | None:
     return None if math.isinf(high) else int(high)
 
 
+def measure(expr: Expr) -> tuple[int, int]:
+    """How many parts `expr` has when written out, and how deeply they nest."""
+    return nodes.measure(expr.node) if isinstance(expr, Formula) else (1, 0)
+
+
 def symbols_in(*exprs: Expr) -> frozenset[Symbol]:
     return frozenset().union(*(_symbols_in(expr) for expr in exprs if isinstance(expr, Formula)))
 

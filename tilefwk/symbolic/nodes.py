@@ -138,6 +138,12 @@ def variables(node: Node) -> frozenset[Node]:
 
 
 @lru_cache(CACHE_SIZE)
+def measure(node: Node) -> tuple[int, int]:
+    parts = [measure(part) for part in (factors(node) if node.is_Pow else node.args)]
+    return 1 + sum(size for size, _ in parts), max((depth + 1 for _, depth in parts), default=0)
+
+
+@lru_cache(CACHE_SIZE)
 def interval(node: Node) -> Interval:
     """The least and greatest value, from the declared ranges alone."""
     if isinstance(node, Variable):
