@@ -1,0 +1,61 @@
+"""Giving symbols their values, from the shapes that actual tensors have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tilefwk.errors import ShapeError
+from tilefwk.frontend.scalar import check_range
+from tilefwk.ir.common import Dims
+from tilefwk.symbolic import Expr, Symbol, evaluate, split_linear, symbols_in
+
+
+def solvable_for(size: Expr, known: Iterable[str]) -> Symbol | None:
+    """The one symbol of `size` that is not `known`, if `size` is linear in it."""
+    names = set(known)
+    unknown = [symbol for symbol in symbols_in(size) if symbol.name not in names]
+    if len(unknown) != 1 or unknown[0] in symbols_in(*split_linear(size, unknown[0])):
+        return None
+    return unknown[0]
+
+
+def match_shapes(tensors: Sequence[tuple[str, Dims, tuple[int, ...]]], values: dict[str, int]) -> None:
+    """Check each (name, declared shape, actual shape), and add the values that they imply to `values`."""
+    pending = []
+    for name, declared, actual in tensors:
+        if len(declared) != len(actual):
+            raise ShapeError(f"{name} must have rank {len(declared)}, {list(declared)}, but has shape {list(actual)}")
+        pending += [(name, declared, actual, axis) for axis in range(len(actual))]
+    pending.sort(key=lambda entry: not isinstance(entry[1][entry[3]], Symbol))
+    sources: dict[str, str] = {}
+    while pending:
+        waiting = []
+        for name, declared, actual, axis in pending:
+            size = declared[axis]
+            if unknown := solvable_for(size, values):
+                scale, rest = (_value(part, values) for part in split_linear(size, unknown))
+                if scale:
+                    values[unknown.name] = (actual[axis] - rest) // scale
+                    sources[unknown.name] = f" (from axis {axis} of {name})"
+            if any(symbol.name not in values for symbol in symbols_in(size)):
+                waiting.append((name, declared, actual, axis))
+            elif _value(size, values) != actual[axis]:
+                given = sorted(f"{each} = {values[each.name]}{sources.get(each.name, '')}" for each in symbols_in(size))
+                where = f", where {' and '.join(given)}" if given and not unknown else ""
+                raise ShapeError(f"{name} must have shape {list(declared)}{where}, but has {list(actual)}")
+            elif unknown:
+                check_range(unknown, values[unknown.name], sources[unknown.name])
+        if len(waiting) == len(pending):
+            name, declared, _, axis = waiting[0]
+            raise ShapeError(
+                f"the symbols in {declared[axis]}, a size of {name}, cannot be told from these shapes; "
+                "let each stand alone in some annotation, or pass it as an int argument"
+            )
+        pending = waiting
+
+
+def _value(size: Expr, values: dict[str, int]) -> int:
+    try:
+        return evaluate(size, values)
+    except ZeroDivisionError:
+        raise ShapeError(f"the size {size} divides by zero at {values}; declare its divisor with min=1") from None

@@ -1,0 +1,272 @@
+"""The graph under construction: a stack of open regions, and the memory that the kernel's tensors name.
+
+A kernel mutates tensors and the graph does not. Each piece of memory is a `Cell`, and each open region knows the
+value that a cell has there. A loop that touches a cell from outside gets a carry for it on the spot, so a body is
+traced once; the carries that turn out unchanged are pruned afterwards.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from types import FrameType
+from typing import Any
+
+from tilefwk.dtypes import Array
+from tilefwk.errors import CapacityError, Location, TraceError
+from tilefwk.frontend.location import here
+from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
+from tilefwk.ir.graph import Apply, Node, Tiling, Value
+from tilefwk.ir.ops import Op
+from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK
+from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
+
+MAX_OPS = 200_000
+MAX_NESTING = 64
+RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
+
+ESCAPED = (
+    "{} was made inside a run-time loop or branch, or in another kernel, and is used outside it; "
+    "assign it to a plain variable that has a value before the loop, or on both sides of the branch"
+)
+AMBIGUOUS_WRITE = (
+    "this writes a tensor that may or may not share memory with another one, depending on run-time values, and the "
+    "other is used afterwards or is an argument; take a copy with .copy() before the loop, branch or reshape that "
+    "links them"
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The trips of a loop: `range(start, stop, step)` with a positive step."""
+
+    index: Symbol
+    start: Expr
+    stop: Expr
+    step: Expr
+
+    @property
+    def last(self) -> Expr:
+        return self.start + (self.stop - self.start - 1) // self.step * self.step
+
+
+@dataclass(eq=False)
+class Scope:
+    """A region: the kernel's body, a loop's (with a `span`) or one side of a branch (with a `condition`)."""
+
+    facts: Facts = field(default_factory=Facts)
+    span: Span | None = None
+    condition: Expr = 1
+    nodes: list[Node] = field(default_factory=list)
+    values: dict[Cell, Value] = field(default_factory=dict)
+    carries: dict[Cell, Value] = field(default_factory=dict)  # What cells from outside hold as a trip begins.
+    guarded: set[Expr] = field(default_factory=set)
+    views: dict[tuple[Op, Value], Value] = field(default_factory=dict)
+    elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Origin:
+    """One allocation, as eager execution would make it."""
+
+    scope: Scope
+    writes: list[tuple[int, Cell, Location | None]] = field(default_factory=list)
+    last_read: int = -1
+
+
+@dataclass(eq=False)
+class Cell:
+    """Memory that tensors are views of.
+
+    After `y = a if n else b`, which memory `y` is depends on the run. It gets a cell of its own that lists all the
+    `origins` it could be. That is exact until one of the cells that share an origin is written; the others are then
+    stale, and using them is an error.
+    """
+
+    type: TensorType
+    origin: Origin
+    origins: frozenset[Origin]
+    born: int
+    frozen: str = ""  # Why it may not be written.
+
+
+class Trace:
+    def __init__(self, entry: FrameType | None = None) -> None:
+        self.entry = entry
+        self.scopes = [Scope()]
+        self.tiling = Tiling()
+        self.clock = 0
+        self.homes: dict[Symbol, Scope] = {}
+        self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
+        self.used: set[Symbol] = set()
+        self.floats: list[FloatArg] = []
+        self.constants: list[Constant] = []
+        self.captured: dict[object, tuple[Array, Array, Cell]] = {}
+        self.unbound: dict[str, str] = {}  # Why a variable has no value.
+        self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
+        self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
+        self._names = set(RESERVED_NAMES)
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @property
+    def in_loop(self) -> bool:
+        return any(scope.span for scope in self.scopes)
+
+    def location(self) -> Location | None:
+        return here(self.entry)
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def open(self, scope: Scope) -> None:
+        if len(self.scopes) > MAX_NESTING:
+            raise CapacityError(f"loops and branches nest more than {MAX_NESTING} deep; is a recursion unbounded?")
+        self.scopes.append(scope)
+
+    # Names
+
+    def reserve(self, name: str) -> None:
+        self._names.add(name)
+
+    def name(self, hint: str) -> str:
+        """A name that nothing else in the graph has."""
+        name = stem = re.sub(r"\W", "_", hint, flags=re.ASCII) or "v"
+        while name in self._names or name == "v":
+            self._counts[stem] += 1
+            name = f"{stem}{self._counts[stem]}"
+        self._names.add(name)
+        return name
+
+    def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
+        """A new symbol, defined in the current region."""
+        symbol = Symbol(self.name(hint), low, high, multiple_of)
+        self.homes[symbol] = self.scope
+        if from_data:
+            self.from_data.add(symbol)
+        return symbol
+
+    def is_visible(self, *exprs: Expr) -> bool:
+        return all(self.homes.get(symbol) in self.scopes for symbol in symbols_in(*exprs))
+
+    def use(self, *exprs: Expr) -> None:
+        """Check that the current region can see every symbol in `exprs`."""
+        for symbol in symbols_in(*exprs):
+            if symbol not in self.homes:
+                raise TraceError(
+                    f"the symbol {symbol} is not a size of any argument of this kernel, so it has no value; "
+                    "use it in an argument's annotation, or pass it as an int argument"
+                )
+            if self.homes[symbol] not in self.scopes:
+                raise TraceError(ESCAPED.format(f"the scalar {symbol}"))
+            self.used.add(symbol)
+
+    # Nodes
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        if self.tick() > MAX_OPS * 4:  # An op ticks about four times: for itself, its result and its operands.
+            raise CapacityError(f"the kernel has more than about {MAX_OPS} ops; turn long Python loops into tw.loop")
+        self.use(*formulas_of(op))
+        output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
+        self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
+        return output
+
+    def emit_view(self, op: Op, source: Value) -> Value:
+        """`emit`, once for each region that reads the view."""
+        if (op, source) not in self.scope.views:
+            self.scope.views[op, source] = self.emit(op, source)
+        return self.scope.views[op, source]
+
+    def constant(self, type_: TensorType, data: Array, hint: str = "") -> Value:
+        buffer = Buffer(self.name(hint or "constant"), type_)
+        self.constants.append(Constant(buffer, data))
+        return Value(buffer.name, type_)
+
+    # Memory
+
+    def allocate(self, value: Value, may_be: Iterable[Origin] = (), scope: Scope | None = None) -> Cell:
+        origin = Origin(scope or self.scope)
+        cell = Cell(value.type, origin, frozenset((origin, *may_be)), self.tick())
+        origin.scope.values[cell] = value
+        return cell
+
+    def check_fresh(self, cell: Cell) -> None:
+        for origin in cell.origins:
+            for time, writer, location in reversed(origin.writes):
+                if time < cell.born:
+                    break
+                if writer is not cell:
+                    raise TraceError(AMBIGUOUS_WRITE, location)
+
+    def load(self, cell: Cell) -> Value:
+        self.check_fresh(cell)
+        now = self.tick()
+        for origin in cell.origins:
+            origin.last_read = now
+        return self.value_of(cell)
+
+    def value_of(self, cell: Cell, depth: int | None = None) -> Value:
+        """What `cell` holds in the open region at `depth`, or in the innermost."""
+        depth = len(self.scopes) - 1 if depth is None else depth
+        if depth < 0:
+            raise TraceError(ESCAPED.format("this tensor"))
+        scope = self.scopes[depth]
+        if cell in scope.values:
+            return scope.values[cell]
+        outer = self.value_of(cell, depth - 1)
+        if scope.span is None or cell.frozen:
+            return outer
+        scope.values[cell] = scope.carries[cell] = Value(self.name(outer.name.rstrip("0123456789")), outer.type)
+        return scope.carries[cell]
+
+    def store(self, cell: Cell, value: Value) -> None:
+        if cell.frozen:
+            raise TraceError(cell.frozen)
+        self.value_of(cell)
+        self.scope.values[cell] = value
+        self.note_write(cell, cell.origins, here(self.entry, library=False))
+
+    def note_write(self, cell: Cell, origins: Iterable[Origin], location: Location | None) -> None:
+        now = self.tick()
+        for origin in origins:
+            origin.writes.append((now, cell, location))
+
+
+def formulas_of(op: Op) -> list[Formula]:
+    values = [getattr(op, entry.name) for entry in fields(op)]
+    parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
+    return [part for part in parts if isinstance(part, Formula)]
+
+
+class Eager:
+    """Stands in for a Trace while the eager back end runs a kernel."""
+
+
+_running: ContextVar[Trace | Eager | None] = ContextVar("running", default=None)
+
+
+def current() -> Trace | None:
+    """The trace that this thread is recording."""
+    state = _running.get()
+    return state if isinstance(state, Trace) else None
+
+
+def in_kernel() -> bool:
+    return _running.get() is not None
+
+
+@contextmanager
+def running(state: Trace | Eager) -> Iterator[Any]:
+    token = _running.set(state)
+    try:
+        yield state
+    finally:
+        _running.reset(token)
