@@ -1,0 +1,246 @@
+"""Runs a tile program on data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from tilefwk.dtypes import Array
+from tilefwk.errors import BoundsError, HazardError, Location
+from tilefwk.ir.common import TensorType
+from tilefwk.ir.tile import Print, Read, TileProgram
+from tilefwk.sim.chip import Action, Chip
+from tilefwk.sim.ordering import BlockOrder, Moment
+from tilefwk.sim.sharing import Sharing
+from tilefwk.sim.steps import Memo, Step, element_access
+from tilefwk.sim.unwritten import UNWRITTEN, ChipShadows, Shadows
+from tilefwk.sim.walk import Block, Extents, Launched, Observer, Pool, Walker
+
+_POISON = 0xFF  # NaN in every float type.
+
+# Limits on what is kept between runs, and on what a run remembers of its earlier blocks.
+_KEPT_STEPS = 50_000
+_KEPT_TAPES = 64
+_KEPT_CALLS = 1_000_000
+
+Call: TypeAlias = tuple[Action, str | None, int]  # With the GM buffer and the offset that the action takes, if any.
+
+
+@dataclass(frozen=True)
+class _Tape:
+    """The calls of a run that passed without looking at its data. Another with the same scalars makes the same."""
+
+    extents: Extents
+    calls: list[Call]
+
+
+class Machine:
+    """A program, prepared. One thread uses it at a time."""
+
+    def __init__(self, program: TileProgram) -> None:
+        signature = program.signature
+        self.walker = Walker(program)
+        self.chip = Chip(program.target, _POISON)
+        self.shadow_chip = Chip(program.target, UNWRITTEN)
+        self.actions: Memo[Step, Call] = Memo(self._bind)
+        self.indices: list[Array] = []  # What has steered each move of the current block.
+        self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
+        self._constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
+        self._tapes: dict[tuple[bool, tuple[int, ...]], _Tape] = {}
+
+    def _bind(self, step: Step) -> Call:
+        action = self.chip.action(step)
+        if step.indices:
+            action = partial(_steered, step, action, self.chip.matrix(step, step.indices), self.indices)
+        return action, None, 0
+
+    def memory(self, arrays: Mapping[str, Array], extents: Extents, *, poisoned: bool) -> dict[str, Array]:
+        memory = {name: _bytes(arrays[name]) for name in self._given} | self._constants
+        if extents.temporaries:
+            workspace = np.empty(extents.workspace, np.uint8)
+            if poisoned:
+                workspace.fill(_POISON)
+            for name, offset in extents.temporaries.items():
+                memory[name] = workspace[offset : offset + extents.sizes[name]]
+        return memory
+
+    def run(self, arrays: Mapping[str, Array], scalars: Mapping[str, int | float], check: bool) -> None:
+        values = self.walker.values(scalars)
+        if tape := self._tapes.get((check, values)):
+            play(tape.calls, self.memory(arrays, tape.extents, poisoned=not check))
+            self.indices.clear()
+            return
+        extents = self.walker.extents(values)
+        run = (CheckedRun if check else Run)(self, self.memory(arrays, extents, poisoned=True), extents)
+        self.walker.walk(values, extents, run)
+        if (calls := run.finish()) is not None:
+            self._tapes[check, values] = _Tape(extents, calls)
+            while len(self._tapes) > _KEPT_TAPES or sum(len(tape.calls) for tape in self._tapes.values()) > _KEPT_CALLS:
+                del self._tapes[next(iter(self._tapes))]
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _steered(step: Step, action: Action, indices: Array, log: list[Array]) -> None:
+    steering = indices.copy()
+    try:
+        action()
+    except IndexError as error:
+        raise BoundsError(f"{step.name}: {error}", step.location) from None
+    log.append(steering)
+
+
+def play(calls: list[Call], memory: dict[str, Array]) -> None:
+    for action, buffer, offset in calls:
+        if buffer is None:
+            action()
+        else:
+            action(memory[buffer], offset)
+
+
+def _show(label: str, type: TensorType, memory: Array, offset: int) -> None:
+    shape = tuple(extent for extent in type.shape if isinstance(extent, int))
+    print(f"{label}: {np.ndarray(shape, type.dtype.numpy, memory, offset)}")
+
+
+class Run(Observer):
+    """Computes, and checks only what the walk does."""
+
+    def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
+        self._machine, self._memory = machine, memory
+        self._tape: list[Call] | None = []
+        self._steps_done = self._transfers_done = 0  # Of the current block.
+        machine.indices.clear()
+
+    def _play(self, calls: list[Call]) -> None:
+        play(calls, self._memory)
+        if self._tape is not None:
+            self._tape += calls
+            if len(self._tape) > _KEPT_CALLS:
+                self._tape = None
+
+    def compute(self, block: Block) -> None:
+        steps, transfers = block.steps[self._steps_done :], iter(block.transfers[self._transfers_done :])
+        self._steps_done, self._transfers_done = len(block.steps), len(block.transfers)
+        actions = self._machine.actions
+        calls: list[Call] = []
+        for step in steps:
+            if step.window:
+                _, buffer, offset, _ = next(transfers)
+                if step.tiles:
+                    calls.append((actions[step][0], buffer, offset))
+            elif step.tiles:
+                calls.append(actions[step])
+        self._play(calls)
+
+    def block(self, block: Block) -> None:
+        self._steps_done = self._transfers_done = 0
+        self._machine.indices.clear()
+
+    def show(self, statement: Print, shape: tuple[int, ...]) -> None:
+        type = TensorType(statement.type.dtype, shape)
+        self._play([(partial(_show, statement.label, type), statement.buffer, 0)])
+
+    def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
+        self._tape = None
+        return int(np.ndarray((), statement.dtype.numpy, self._memory[buffer], offset))
+
+    def finish(self) -> list[Call] | None:
+        """The calls that were made, if they do not depend on the data."""
+        return self._tape
+
+
+class CheckedRun(Run):
+    """Blocks often take the very same steps, which need the same verdict on chip only once."""
+
+    def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
+        super().__init__(machine, memory, extents)
+        self._shadows = Shadows(machine.walker.signature, extents)
+        self._on_chip = ChipShadows(machine.shadow_chip, self._shadows)
+        self._moments: dict[tuple[Step, ...], list[Moment]] = {}
+        self._repeatable: set[tuple[Step, ...]] = set()
+        self._remembered = 0
+        self._last: Location | None = None
+
+    def begin(self, launch: Launched) -> None:
+        self._launch, self._sharing, self._last = launch, Sharing(launch), launch.statement.location
+        self._unwritten: HazardError | None = None
+        self._shadows.begin(launch)
+        self._on_chip.new_kernel()
+
+    def block(self, block: Block) -> None:
+        self._check(block)
+        super().block(block)
+
+    def _check(self, block: Block) -> None:
+        steps = tuple(block.steps)
+        if (moments := self._moments.get(steps)) is None:
+            order = BlockOrder(self._launch.shape, steps)
+            order.check_flags_cleared()
+            if self._remembered > _KEPT_CALLS:
+                self._moments, self._repeatable, self._remembered = {}, set(), 0
+            moments = self._moments[steps] = order.moments
+            self._remembered += len(steps)
+        self._sharing.add(block, moments)
+        if self._unwritten or (steps in self._repeatable and self._on_chip.repeat(block.transfers)):
+            return
+        try:
+            if self._on_chip.follow(block, iter(self._machine.indices)):
+                self._repeatable.add(steps)
+        except HazardError as error:
+            self._unwritten = error  # It may be only the symptom of a race with a block that is yet to run.
+
+    def end(self) -> None:
+        self._sharing.check()
+        if self._unwritten:
+            raise self._unwritten
+        self._shadows.end(self._launch)
+
+    def interrupted(self, block: Block) -> None:
+        try:
+            self._sharing.add(block, BlockOrder(self._launch.shape, block.steps).moments)
+            self._sharing.check()
+            if self._unwritten:
+                raise self._unwritten
+            self._on_chip.follow(block, iter(self._machine.indices))
+        except HazardError as error:
+            raise error from None
+
+    def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
+        if on_host:
+            self._shadows.check_read(statement, element_access(statement), buffer, offset)
+        return super().read(statement, buffer, offset, on_host=on_host)
+
+    def finish(self) -> list[Call] | None:
+        self._shadows.check_outputs(self._last)
+        return None if self._on_chip.looked_at_data else self._tape
+
+
+_MACHINES = Pool(Machine)
+
+
+def run(
+    program: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str, int | float], check: bool = True
+) -> None:
+    """Run `program`, writing its results and written arguments in `arrays`. If it raises, the arguments are unchanged.
+
+    Bounds, limits and guards are always checked; races, flags and unwritten bytes only with `check`.
+    """
+    machine = _MACHINES.take(program)
+    originals = {name: arrays[name].copy() for name in program.signature.written}
+    try:
+        with np.errstate(all="ignore"):
+            machine.run(arrays, scalars, check)
+    except BaseException:
+        for name, original in originals.items():
+            arrays[name][...] = original
+        raise
+    finally:
+        if len(machine.walker.made) < _KEPT_STEPS:
+            _MACHINES.give_back(program, machine)

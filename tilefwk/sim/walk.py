@@ -1,0 +1,244 @@
+"""Runs a tile program's control flow and hands each block's steps to an observer.
+
+No flag joins two blocks, so they are walked one after another. The cores of a block take turns, each running until it
+waits for another; the steps come out in an order that the device could have run them in.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeAlias, TypeVar
+
+from tilefwk.errors import BoundsError, Error, HazardError, Location
+from tilefwk.ir.common import FloatArg
+from tilefwk.ir.tile import Iteration, Launch, Peers, Print, Read, SetCrossFlag, TileProgram, WaitCrossFlag
+from tilefwk.sim.steps import Access, KernelShape, Memo, Processor, Step, element_access, float_bits
+from tilefwk.sim.translate import translate_core, translate_host
+from tilefwk.symbolic import evaluate
+from tilefwk.target import Core
+
+State = TypeVar("State")
+
+Turn: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
+Transfer: TypeAlias = tuple[Step, str, int, Turn]  # A step's window: the program's buffer and the offset in bytes.
+Channel: TypeAlias = tuple[Processor, Processor, int]  # A cross-core counter: the setter, the waiter and the id.
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Where the buffers of one run lie, in bytes."""
+
+    sizes: dict[str, int]
+    temporaries: dict[str, int]  # The offset of each in the workspace.
+    workspace: int
+
+
+@dataclass(frozen=True)
+class Launched:
+    statement: Launch
+    shape: KernelShape
+    blocks: int
+    buffers: dict[str, str]  # The program's buffer for each of the kernel's.
+
+    @property
+    def written(self) -> set[str]:
+        return {self.buffers[name] for name in self.shape.written}
+
+
+@dataclass
+class Block:
+    index: int
+    steps: list[Step] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)  # One for each step that has a window.
+
+
+class Observer:
+    """What a walk reports to."""
+
+    def begin(self, launch: Launched) -> None:
+        """A launch starts."""
+
+    def compute(self, block: Block) -> None:
+        """Run the block's steps so far, if there is data."""
+
+    def block(self, block: Block) -> None:
+        """A block has ended."""
+
+    def end(self) -> None:
+        """The launch has ended."""
+
+    def interrupted(self, block: Block) -> None:
+        """A block has raised. An observer that knows an earlier fault raises that instead."""
+
+    def show(self, statement: Print, shape: tuple[int, ...]) -> None:
+        """The host prints a tensor."""
+
+    def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
+        """The element at a byte offset."""
+        raise NotImplementedError
+
+
+def channels_of_set(step: Step, processors: list[Processor]) -> list[Channel]:
+    assert isinstance(step.statement, SetCrossFlag)
+    among_vectors = step.statement.peers is Peers.VECTORS
+    kind = Core.VECTOR if among_vectors or step.processor.core is Core.CUBE else Core.CUBE
+    return [(step.processor, peer, step.statement.id) for peer in processors if peer.core is kind]
+
+
+def channels_of_wait(step: Step, processors: list[Processor], is_up: Callable[[Channel], object]) -> list[Channel]:
+    """The counters that a wait takes from, or none if it has to go on waiting."""
+    assert isinstance(step.statement, WaitCrossFlag)
+    for kind in Core:
+        channels = [(peer, step.processor, step.statement.id) for peer in processors if peer.core is kind]
+        if channels and all(map(is_up, channels)):
+            return channels
+    return []
+
+
+class Walker:
+    """A tile program as Python. It keeps no reference to the program, so a cache of walkers does not keep it alive."""
+
+    def __init__(self, program: TileProgram) -> None:
+        self.signature = program.signature
+        self.target = target = program.target
+        self.made: list[Step] = []
+        self._temporaries, self._workspace_size = program.temporaries, program.workspace_size
+        self._host = translate_host(program.host, self.signature.scalars)
+        self._scalars = [(scalar.name, isinstance(scalar, FloatArg)) for scalar in self.signature.scalars]
+        self._sizes = {buffer.name: buffer.type.nbytes for buffer in self.signature.buffers}
+        kernels, made = {kernel.name: kernel for kernel in program.kernels}, self.made
+
+        def translate(name: str) -> tuple[KernelShape, list[Callable[..., Generator[Step]]]]:
+            shape = KernelShape(kernels[name], target)
+            return shape, [translate_core(shape, processor, made) for processor in shape.processors]
+
+        self._kernels = Memo(translate)
+
+    def values(self, scalars: Mapping[str, int | float]) -> tuple[int, ...]:
+        """The scalars in the signature's order, as the walk takes them."""
+        return tuple([float_bits(scalars[name]) if real else int(scalars[name]) for name, real in self._scalars])
+
+    def extents(self, values: tuple[int, ...]) -> Extents:
+        known = {name: value for (name, _), value in zip(self._scalars, values, strict=True)}
+        sizes = {name: evaluate(size, known) for name, size in self._sizes.items()}
+        offsets, workspace = {}, max(0, evaluate(self._workspace_size, known))
+        for temporary in self._temporaries:
+            # Sizes may be nonsense where a guard is about to fail.
+            offset, size = evaluate(temporary.offset, known), max(0, evaluate(temporary.size, known))
+            offsets[temporary.name] = offset = min(max(0, offset), workspace)
+            sizes[temporary.name] = min(size, workspace - offset)
+        return Extents(sizes, offsets, workspace)
+
+    def walk(self, values: tuple[int, ...], extents: Extents, observer: Observer) -> None:
+        def read(statement: Read, offset: int) -> int:
+            start, size = offset * statement.dtype.itemsize, extents.sizes[statement.buffer]
+            if not 0 <= start <= size - statement.dtype.itemsize:
+                access = element_access(statement)
+                raise _outside("scalar read", access, statement.buffer, offset, size, statement.location)
+            return observer.read(statement, statement.buffer, start, on_host=True)
+
+        for statement, arguments in self._host(read, *values):
+            if isinstance(statement, Print):
+                observer.show(statement, arguments)
+            elif arguments[0] > 0:
+                shape, parts = self._kernels[statement.kernel]
+                buffers = dict(zip(shape.kernel.buffers, statement.buffers, strict=True))
+                launch = Launched(statement, shape, int(arguments[0]), buffers)
+                observer.begin(launch)
+                for index in range(launch.blocks):
+                    block = Block(index)
+                    try:
+                        _walk_block(launch, parts, arguments[1:], block, extents.sizes, observer)
+                        observer.compute(block)
+                    except Error:
+                        observer.interrupted(block)
+                        raise
+                    observer.block(block)
+                observer.end()
+
+
+def _outside(name: str, window: Access, buffer: str, offset: int, size: int, location: Location | None) -> Error:
+    itemsize = window.placement.dtype.itemsize
+    last = offset + window.footprint.end // itemsize - 1
+    covered = f"elements {offset} to {last}" if last > offset else f"element {offset}"
+    return BoundsError(f"{name} touches {covered} of '{buffer}', which has {size // itemsize}", location)
+
+
+def _walk_block(
+    launch: Launched,
+    parts: list[Callable[..., Generator[Step]]],
+    scalars: tuple[int, ...],
+    block: Block,
+    sizes: dict[str, int],
+    observer: Observer,
+) -> None:
+    emit, record, buffers = block.steps.append, block.transfers.append, launch.buffers
+
+    def transfer(step: Step, offset: int, turn: Turn) -> None:
+        window = step.window
+        assert window
+        buffer, start = buffers[window.name], offset * window.placement.dtype.itemsize
+        if start < 0 or start + step.span > sizes[buffer]:
+            raise _outside(step.name, window, buffer, offset, sizes[buffer], step.location)
+        emit(step)
+        record((step, buffer, start, turn))
+
+    def read(step: Step, offset: int, turn: Turn) -> int:
+        assert isinstance(step.statement, Read)
+        transfer(step, offset, turn)
+        observer.compute(block)
+        return observer.read(step.statement, *block.transfers[-1][1:3], on_host=False)
+
+    processors = launch.shape.processors
+    cores = [
+        part(emit, transfer, read, block.index, launch.blocks, processor.subblock, *scalars)
+        for part, processor in zip(parts, processors, strict=True)
+    ]
+    stopped = {core: step for core in cores if (step := next(core, None))}
+    counters: Counter[Channel] = Counter()
+    while stopped:
+        before = len(block.steps)
+        for core in list(stopped):
+            at: Step | None = stopped[core]
+            while at:
+                if isinstance(at.statement, SetCrossFlag):
+                    counters.update(channels_of_set(at, processors))
+                elif channels := channels_of_wait(at, processors, counters.get):
+                    counters.subtract(channels)
+                else:
+                    stopped[core] = at
+                    break
+                emit(at)
+                at = next(core, None)
+            else:
+                del stopped[core]
+        if len(block.steps) == before:
+            waits = list(stopped.values())
+            stuck = "; ".join(f"{wait.processor} is stuck in {wait}" for wait in waits)
+            raise HazardError(f"deadlock in block {block.index}: {stuck}, and no core will set it", waits[0].location)
+
+
+class Pool(Generic[State]):
+    """Keeps what is prepared for a program object while that lives. Each thread that runs it takes its own copy."""
+
+    def __init__(self, prepare: Callable[[TileProgram], State]) -> None:
+        self._prepare = prepare
+        self._idle: dict[int, list[State]] = {}
+        self._lock = threading.Lock()
+
+    def take(self, program: TileProgram) -> State:
+        try:
+            return self._idle[id(program)].pop()
+        except (KeyError, IndexError):
+            with self._lock:
+                if id(program) not in self._idle:
+                    self._idle[id(program)] = []
+                    weakref.finalize(program, self._idle.pop, id(program))
+            return self._prepare(program)
+
+    def give_back(self, program: TileProgram, state: State) -> None:
+        self._idle[id(program)].append(state)
