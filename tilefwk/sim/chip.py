@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -37,10 +37,10 @@ class Chip:
         """A view of a tile that is not in fractals."""
         return _plain(tile.placement)(self.memory(step, tile), tile.placement.start)
 
-    def action(self, step: Step, arguments: list[Any] | None = None) -> Action:
-        """The step's meaning, bound to its operands, or to other `arguments` in their place."""
+    def action(self, step: Step) -> Action:
+        """The step's meaning, bound to its operands."""
         assert step.meaning
-        arguments = list(arguments or step.arguments)
+        arguments = list(step.arguments)
         if step.meaning is meanings.copy and _same_blocks(arguments[0].placement, arguments[1].placement):
             return self._block_copy(step, *arguments)
         before: list[tuple[Array, Array]] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -46,13 +46,15 @@ class Machine:
         self.walker = Walker(program)
         self.chip = Chip(program.target, _POISON)
         self.shadow_chip = Chip(program.target, UNWRITTEN)
-        self.actions: Memo[Step, Call] = Memo(self._bind)
+        self.actions = {check: Memo(partial(self._bind, check)) for check in (False, True)}
         self.indices: list[Array] = []  # What has steered each move of the current block.
         self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
         self._constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
         self._tapes: dict[tuple[bool, tuple[int, ...]], _Tape] = {}
 
-    def _bind(self, step: Step) -> Call:
+    def _bind(self, check: bool, step: Step) -> Call:
+        if check and step.depth and step.depth % step.tiles[1].placement.width:
+            step = replace(step, meaning=partial(_padded_with_zeros, step))
         action = self.chip.action(step)
         if step.indices:
             action = partial(_steered, step, action, self.chip.matrix(step, step.indices), self.indices)
@@ -96,6 +98,19 @@ def _steered(step: Step, action: Action, indices: Array, log: list[Array]) -> No
     log.append(steering)
 
 
+def _padded_with_zeros(step: Step, result: Array, a: Array, b: Array, *bias: Array) -> None:
+    """What an earlier tile left in the padding of K is written, and still wrong."""
+    for padding, tile in ((a[:, step.depth :], step.tiles[1]), (b[step.depth :], step.tiles[2])):
+        if padding.any():
+            raise HazardError(
+                f"{step.name} has a valid K of {step.depth} but consumes {len(b)}, and {tile.space} slot '{tile.name}' "
+                "holds stale data there; the padding of K must be zeroed in both operands",
+                step.location,
+            )
+    assert step.meaning
+    step.meaning(result, a, b, *bias)
+
+
 def play(calls: list[Call], memory: dict[str, Array]) -> None:
     for action, buffer, offset in calls:
         if buffer is None:
@@ -111,6 +126,8 @@ def _show(label: str, type: TensorType, memory: Array, offset: int) -> None:
 
 class Run(Observer):
     """Computes, and checks only what the walk does."""
+
+    _checked = False
 
     def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
         self._machine, self._memory = machine, memory
@@ -128,7 +145,7 @@ class Run(Observer):
     def compute(self, block: Block) -> None:
         steps, transfers = block.steps[self._steps_done :], iter(block.transfers[self._transfers_done :])
         self._steps_done, self._transfers_done = len(block.steps), len(block.transfers)
-        actions = self._machine.actions
+        actions = self._machine.actions[self._checked]
         calls: list[Call] = []
         for step in steps:
             if step.window:
@@ -158,6 +175,8 @@ class Run(Observer):
 
 class CheckedRun(Run):
     """Blocks often take the very same steps, which need the same verdict on chip only once."""
+
+    _checked = True
 
     def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
         super().__init__(machine, memory, extents)

@@ -70,7 +70,7 @@ class Sharing:
 def _check_buffer(buffer: str, visits: list[_Visit]) -> None:
     numbers: dict[tuple[int, int, int, int], int] = {}
     visited = [numbers.setdefault((visit.start, *visit.window.footprint[1:]), len(numbers)) for visit in visits]
-    pairs = set(_overlapping(list(numbers)))
+    pairs = set(overlapping(list(numbers)))
     if not pairs and len(numbers) == len(visits):
         return
     areas = [_Area() for _ in numbers]
@@ -96,7 +96,7 @@ def _check_buffer(buffer: str, visits: list[_Visit]) -> None:
             others.append(visit)
 
 
-def _overlapping(footprints: list[tuple[int, int, int, int]]) -> Iterator[tuple[int, int]]:
+def overlapping(footprints: list[tuple[int, int, int, int]]) -> Iterator[tuple[int, int]]:
     """The pairs of footprints that share a byte, by a sweep over all their runs."""
     if len(footprints) < 2:
         return

@@ -102,6 +102,7 @@ class Step:
     arguments: list[Any] = field(default_factory=list)  # What `meaning` takes, with an Access for each matrix.
     tiles: list[Access] = field(default_factory=list)
     window: Access | None = None
+    depth: int = 0  # A matmul's valid K.
     span: int = 0  # From the window's first byte to the end of its last.
 
     @property
@@ -221,6 +222,8 @@ class KernelShape:
                 placement = self._place(step, operand, valid, offset, value(self.slots[operand.slot].phase), reach)
                 argument = Access(parameter.role, operand.slot, operand.space, placement, placement.footprint)
                 tiles[position] = argument
+                if reach is Reach.DEPTH and operand.space is Space.L0A:
+                    step.depth = valid[1]
                 operands.append(replace(operand, valid=valid, offset=offset))
             elif isinstance(operand, Window):
                 extents, stride = (value(operand.extents[0]), value(operand.extents[1])), value(operand.stride)

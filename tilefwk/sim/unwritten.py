@@ -7,6 +7,7 @@ compute with it, or to leave it in a buffer that the caller gets.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -189,7 +190,7 @@ class ChipShadows:
                     return False  # The block was cut short here.
                 if not whole:
                     self.looked_at_data, repeatable = True, False
-                    self._chip.action(step, [*step.arguments[:2], steering])()
+                    self._chip.action(replace(step, arguments=[*step.arguments[:2], steering]))()
                     _spoil(plan.results, _origin(plan.carried[0]))
             elif not whole:
                 self._moves[step]()
