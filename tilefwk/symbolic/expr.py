@@ -7,12 +7,19 @@ sympy. `==` compares structure; `equal`, `less` and their kin build conditions, 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from tilefwk.errors import CapacityError
 from tilefwk.symbolic import nodes
 from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Interval, Node
+
+# Limits on one expression as written out. Sharing lets a few steps build one too large to ever print or evaluate.
+MAX_SIZE = 10_000
+MAX_DEPTH = 100
 
 
 class Formula:
@@ -30,8 +37,8 @@ class Formula:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Formula) and self._hash == other._hash and self.node == other.node)
 
-    def __reduce__(self) -> tuple[Callable[[Node], Expr], tuple[Node]]:
-        return wrap, (self.node,)  # String hashes differ between processes.
+    def __reduce__(self) -> tuple[Callable[..., Expr], tuple[Any, ...]]:
+        return _rebuilt, (type(self.node), *operands(self))  # sympy's own pickling would reorder the terms.
 
     def __bool__(self) -> bool:
         raise TypeError(f"the truth of {self} is not known at compile time")
@@ -42,7 +49,7 @@ class Formula:
         return to_python(self)
 
     def __add__(self, other: Expr) -> Expr:
-        return self if other == 0 else _add(self, other)
+        return self if other == 0 else _add(self, other, 1)
 
     def __mul__(self, other: Expr) -> Expr:
         return self if other == 1 else 0 if other == 0 else _multiply(self, other)
@@ -54,10 +61,10 @@ class Formula:
         return _multiply(self, -1)
 
     def __sub__(self, other: Expr) -> Expr:
-        return self + -other
+        return self if other == 0 else _add(self, other, -1)
 
     def __rsub__(self, other: Expr) -> Expr:
-        return -self + other
+        return _add(other, self, -1)
 
     def __floordiv__(self, other: Expr) -> Expr:
         return _floor_divide(self, other)
@@ -78,7 +85,10 @@ class Symbol(Formula):
     __slots__ = ()
 
     def __init__(self, name: str, low: float = -math.inf, high: float = math.inf, multiple_of: int = 1) -> None:
-        super().__init__(nodes.Variable(name, low, high, multiple_of))
+        super().__init__(_variable(name, low, high, multiple_of))
+
+    def __reduce__(self) -> tuple[Callable[..., Expr], tuple[Any, ...]]:
+        return Symbol, (self.name, self.node.low, self.node.high, self.multiple_of)
 
     @property
     def name(self) -> str:
@@ -91,6 +101,8 @@ class Symbol(Formula):
 
 Expr: TypeAlias = int | Formula
 
+_variable = lru_cache(CACHE_SIZE)(nodes.Variable)
+
 
 @lru_cache(CACHE_SIZE)
 def wrap(node: Node) -> Expr:
@@ -98,11 +110,24 @@ def wrap(node: Node) -> Expr:
         return int(node)
     if isinstance(node, nodes.Variable):
         return Symbol(node.name, node.low, node.high, node.multiple_of)
+    _check_limits(*nodes.measure(node))
     return Formula(node)
 
 
+def _check_limits(size: int, depth: int = 0) -> None:
+    if size > MAX_SIZE or depth > MAX_DEPTH:
+        raise CapacityError(
+            f"an integer expression grew past the limit of {MAX_SIZE} parts, nested {MAX_DEPTH} deep; "
+            "simplify it, or build it up in a tw.loop"
+        )
+
+
+def _rebuilt(kind: type, *arguments: Expr) -> Expr:
+    return wrap(nodes.build(kind, *map(unwrap, arguments)))
+
+
 def unwrap(expr: Expr) -> Node:
-    return expr.node if isinstance(expr, Formula) else nodes.integer(int(expr))
+    return expr.node if isinstance(expr, Formula) else nodes.integer(operator.index(expr))
 
 
 def operands(expr: Formula) -> list[Expr]:
@@ -115,7 +140,7 @@ def _is(expr: Expr, kind: type | tuple[type, ...]) -> bool:
 
 
 def _atom(kind: type, *arguments: Expr) -> Expr:
-    node = kind(*map(unwrap, arguments))
+    node = nodes.build(kind, *map(unwrap, arguments))
     low, high = nodes.interval(node)
     return int(low) if low == high else wrap(node)
 
@@ -128,11 +153,6 @@ def bounds(expr: Expr) -> Interval:
 def static_upper(expr: Expr) -> int | None:
     high = bounds(expr)[1]
     return None if math.isinf(high) else int(high)
-
-
-def measure(expr: Expr) -> tuple[int, int]:
-    """How many parts `expr` has when written out, and how deeply they nest."""
-    return nodes.measure(expr.node) if isinstance(expr, Formula) else (1, 0)
 
 
 def symbols_in(*exprs: Expr) -> frozenset[Symbol]:
@@ -154,7 +174,7 @@ def terms_of(expr: Expr) -> tuple[tuple[int, Expr], ...]:
 def split_linear(expr: Expr, atom: Formula) -> tuple[Expr, Expr]:
     """`(a, b)` such that `expr == a * atom + b`, where no term of `b` has `atom` as a factor."""
     quotient, rest = _divide_terms(unwrap(expr), 1, (atom.node,))
-    return wrap(quotient), wrap(rest)
+    return _settled(quotient), _settled(rest)
 
 
 def _divide_terms(node: Node, scale: int, atoms: tuple[Node, ...]) -> tuple[Node, Node]:
@@ -171,20 +191,24 @@ def _divide_terms(node: Node, scale: int, atoms: tuple[Node, ...]) -> tuple[Node
     return nodes.from_terms(quotient), nodes.from_terms(rest)
 
 
-@lru_cache(CACHE_SIZE)
-def _add(a: Expr, b: Expr) -> Expr:
-    total = nodes.add([unwrap(a), unwrap(b)])
+@lru_cache(CACHE_SIZE, typed=True)
+def _add(a: Expr, b: Expr, scale: int) -> Expr:
+    return _settled(nodes.add(unwrap(a), unwrap(b), scale))
+
+
+def _settled(total: Node) -> Expr:
+    """A sum in normal form. Every sum is built through here, so that the form does not depend on the route."""
     coefficients = nodes.terms(total)
     for atom, sign in coefficients.items():
         # min(s + 128, n) - s becomes min(128, n - s), whose interval shows that it fits a tile.
         if isinstance(atom, nodes.Min | nodes.Max) and abs(sign) == 1 and _cancels(atom, sign, coefficients):
-            rest = wrap(total - sign * atom)
+            rest = nodes.add(total, atom, -sign)
             choose = minimum if isinstance(atom, nodes.Min) == (sign > 0) else maximum
-            return choose(*(sign * wrap(argument) + rest for argument in atom.args))
+            return choose(*(_settled(nodes.add(rest, argument, sign)) for argument in atom.args))
     return wrap(total)
 
 
-def _cancels(atom: Node, sign: int, coefficients: dict[Node, int]) -> bool:
+def _cancels(atom: Node, sign: int, coefficients: Mapping[Node, int]) -> bool:
     return any(
         monomial is not ONE and coefficients.get(monomial) == -sign * coefficient
         for argument in atom.args
@@ -192,11 +216,11 @@ def _cancels(atom: Node, sign: int, coefficients: dict[Node, int]) -> bool:
     )
 
 
-@lru_cache(CACHE_SIZE)
+@lru_cache(CACHE_SIZE, typed=True)
 def _multiply(a: Expr, b: Expr) -> Expr:
-    result = wrap(nodes.multiply(unwrap(a), unwrap(b)))
-    # A product can bring terms into the shape that `_add` rewrites; the normal form must not depend on the route.
-    return _add(result, 0) if isinstance(result, Formula) and result.node.is_Add else result
+    left, right = unwrap(a), unwrap(b)
+    _check_limits(len(nodes.terms(left)) * len(nodes.terms(right)))
+    return _settled(nodes.multiply(left, right))
 
 
 def product(exprs: Iterable[Expr]) -> Expr:
@@ -234,7 +258,7 @@ def _take_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return 0, a
     ((monomial, scale),) = divisor.items()
     quotient, rest = _divide_terms(unwrap(a), scale, nodes.factors(monomial))
-    return wrap(quotient), wrap(rest)
+    return _settled(quotient), _settled(rest)
 
 
 def _is_remainder(a: Expr, b: Expr) -> bool:
@@ -300,10 +324,12 @@ def _extreme(kind: type, exprs: tuple[Expr, ...]) -> Expr:
             return True
         if isinstance(low, int) or isinstance(high, int) or symbols_in(low).isdisjoint(symbols_in(high)):
             return False
-        return nodes.interval(high.node - low.node)[0] >= 0
+        return nodes.interval(nodes.add(high.node, low.node, -1))[0] >= 0
 
+    candidates = _flatten(kind, exprs)
+    _check_limits(len(candidates) ** 2)
     kept: list[Expr] = []
-    for expr in sorted(_flatten(kind, exprs), key=repr):
+    for expr in sorted(candidates, key=lambda expr: nodes.order(unwrap(expr))):
         if not any(beats(other, expr) for other in kept):
             kept = [*(other for other in kept if not beats(expr, other)), expr]
     return kept[0] if len(kept) == 1 else _atom(kind, *kept)
@@ -326,7 +352,8 @@ def equal(a: Expr, b: Expr) -> Expr:
         return 0
     if low == high:
         return 1
-    return _atom(nodes.Zero, min(gap, -gap, key=lambda side: (repr(side).startswith("-"), repr(side))))
+    leading = next(coefficient for coefficient, monomial in terms_of(gap) if monomial != 1)
+    return _atom(nodes.Zero, gap if leading > 0 else -gap)
 
 
 def not_equal(a: Expr, b: Expr) -> Expr:
@@ -382,7 +409,6 @@ _BUILDERS: dict[type, Callable[..., Expr]] = {
     nodes.Mod: lambda a, b: a % b,
     nodes.Min: minimum,
     nodes.Max: maximum,
-    nodes.Select: select,
     nodes.NonNegative: lambda a: less_equal(0, a),
     nodes.Zero: lambda a: equal(a, 0),
     nodes.NonZero: lambda a: not_equal(a, 0),
@@ -395,14 +421,34 @@ def map_operands(formula: Formula, rewrite: Callable[[Expr], Expr]) -> Expr:
     """`formula` rebuilt from its rewritten parts: an atom's arguments, or the atoms of a sum of products."""
     if isinstance(formula, Symbol):
         return formula
-    if isinstance(formula.node, nodes.Select) and isinstance(chosen := rewrite(operands(formula)[0]), int):
-        return rewrite(operands(formula)[1 if chosen else 2])  # The other side may divide by zero.
+    if isinstance(formula.node, nodes.Select):
+        return _map_choice(rewrite, *operands(formula))
+    if isinstance(formula.node, nodes.All | nodes.Any_):
+        first, *rest = operands(formula)
+        rewritten = [rewrite(first)]
+        with suppress(ZeroDivisionError):  # Such a condition must never be reached, and so neither are those after it.
+            for condition in rest:
+                rewritten.append(rewrite(condition))
+        return _BUILDERS[type(formula.node)](*rewritten)
     if isinstance(formula.node, nodes.Inert):
         return _BUILDERS[type(formula.node)](*map(rewrite, operands(formula)))
     return sum(
         coefficient * product(rewrite(wrap(atom)) for atom in nodes.factors(monomial))
         for monomial, coefficient in nodes.terms(formula.node).items()
     )
+
+
+def _map_choice(rewrite: Callable[[Expr], Expr], condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """Only the chosen side is evaluated, so a side that comes to divide by zero is the one not chosen."""
+    if isinstance(condition := rewrite(condition), int):
+        return rewrite(then if condition else otherwise)
+    try:
+        then = rewrite(then)
+    except ZeroDivisionError:
+        return rewrite(otherwise)
+    with suppress(ZeroDivisionError):
+        return select(condition, then, rewrite(otherwise))
+    return then
 
 
 def substitute(expr: Expr, values: Mapping[Symbol, Expr]) -> Expr:

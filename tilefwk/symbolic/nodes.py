@@ -2,13 +2,17 @@
 
 sympy supplies sums and products. Its own floor, Mod, Min and Max are slow to build and wrong on tiling arithmetic
 (in 1.14, `(8*(x % 4)) % 64` at 2 gives 32), so those are inert nodes of ours that sympy never looks into.
+
+Sums and products are built with their terms already collected and in order. Left to do that itself, sympy imports its
+tensor algebra (70 ms) and asks each term about infinities and signs, which is most of the cost of a compile.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache, reduce
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import sympy
@@ -17,6 +21,7 @@ Node: TypeAlias = Any  # A sympy expression, always expanded into a sum of produ
 Interval: TypeAlias = tuple[float, float]  # Exact ints, or infinities.
 
 CACHE_SIZE = 1 << 16
+_HUGE = 1 << 160  # Bounds stop here: an int too large for a float cannot be added to an infinity.
 
 
 class Variable(sympy.AtomicExpr):
@@ -37,8 +42,6 @@ class Variable(sympy.AtomicExpr):
 
     def _hashable_content(self) -> tuple[str, float, float, int]:
         return self.name, self.low, self.high, self.multiple_of
-
-    __getnewargs__ = _hashable_content
 
 
 class Inert(sympy.Expr):
@@ -91,43 +94,75 @@ class Any_(Condition):
     """Python's `or` of conditions."""
 
 
+@lru_cache(CACHE_SIZE)
 def integer(value: int) -> Node:
     return sympy.Integer(value)
 
 
-def add(nodes: Iterable[Node]) -> Node:
-    return sympy.Add(*nodes)
-
-
-def multiply(a: Node, b: Node) -> Node:
-    return sympy.Add(*(x * y for x in sympy.Add.make_args(a) for y in sympy.Add.make_args(b)))
+ONE = integer(1)
+_KINDS = (FloorDiv, Mod, Min, Max, Select, NonNegative, Zero, NonZero, All, Any_, sympy.Mul, sympy.Add)
 
 
 @lru_cache(CACHE_SIZE)
-def terms(node: Node) -> dict[Node, int]:
+def build(kind: Any, *arguments: Node) -> Node:
+    """A node, as given. Equal nodes are mostly one object, which makes comparing them quick."""
+    is_arithmetic = kind is sympy.Add or kind is sympy.Mul
+    return kind._from_args(arguments, is_commutative=True) if is_arithmetic else kind(*arguments)
+
+
+@lru_cache(CACHE_SIZE)
+def order(node: Node) -> tuple[Any, ...]:
+    """A sort key that is the same in every process: numbers, symbols by name, then the rest."""
+    if node.is_Integer:
+        return 0, int(node)
+    if isinstance(node, Variable):
+        return 1, *node._hashable_content()
+    return 2 + _KINDS.index(type(node)), *map(order, node.args)
+
+
+@lru_cache(CACHE_SIZE)
+def terms(node: Node) -> Mapping[Node, int]:
     """The coefficient of each product in a sum. The constant is the coefficient of ONE."""
-    pairs = (term.as_coeff_Mul() for term in sympy.Add.make_args(node))
-    return {monomial: int(coefficient) for coefficient, monomial in pairs if coefficient}
+    if node.is_Add:
+        return {monomial: coefficient for term in node.args for monomial, coefficient in terms(term).items()}
+    if node.is_Integer:
+        return {ONE: int(node)} if int(node) else {}
+    if node.is_Mul and node.args[0].is_Integer:
+        return {from_factors(node.args[1:]): int(node.args[0])}
+    return {node: 1}
 
 
-@lru_cache(CACHE_SIZE)
 def factors(monomial: Node) -> tuple[Node, ...]:
-    """The atoms of a product, with powers written out."""
-    if monomial is ONE:
-        return ()
-    powers = (factor.args if factor.is_Pow else (factor, 1) for factor in sympy.Mul.make_args(monomial))
-    return tuple(base for base, exponent in powers for _ in range(int(exponent)))
+    """The atoms of a product that has no coefficient. A power is its atom, repeated."""
+    return monomial.args if monomial.is_Mul else () if monomial is ONE else (monomial,)
 
 
 def from_factors(atoms: Iterable[Node]) -> Node:
-    return sympy.Mul(*atoms)
+    return build(sympy.Mul, *sorted(atoms, key=order))
 
 
-def from_terms(coefficients: dict[Node, int]) -> Node:
-    return sympy.Add(*(monomial * coefficient for monomial, coefficient in coefficients.items()))
+def from_terms(coefficients: Mapping[Node, int]) -> Node:
+    return build(sympy.Add, *(_scaled(m, coefficients[m]) for m in sorted(coefficients, key=order) if coefficients[m]))
 
 
-ONE = integer(1)
+def _scaled(monomial: Node, coefficient: int) -> Node:
+    return monomial if coefficient == 1 else build(sympy.Mul, integer(coefficient), *factors(monomial))
+
+
+def add(a: Node, b: Node, scale: int = 1) -> Node:
+    """`a + scale * b`."""
+    total = dict(terms(a))
+    for monomial, coefficient in terms(b).items():
+        total[monomial] = total.get(monomial, 0) + scale * coefficient
+    return from_terms(total)
+
+
+def multiply(a: Node, b: Node) -> Node:
+    total: Counter[Node] = Counter()
+    for left, x in terms(a).items():
+        for right, y in terms(b).items():
+            total[from_factors((*factors(left), *factors(right)))] += x * y
+    return from_terms(total)
 
 
 @lru_cache(CACHE_SIZE)
@@ -139,7 +174,8 @@ def variables(node: Node) -> frozenset[Node]:
 
 @lru_cache(CACHE_SIZE)
 def measure(node: Node) -> tuple[int, int]:
-    parts = [measure(part) for part in (factors(node) if node.is_Pow else node.args)]
+    """How many parts a node has when written out, and how deeply they nest."""
+    parts = [measure(part) for part in node.args]
     return 1 + sum(size for size, _ in parts), max((depth + 1 for _, depth in parts), default=0)
 
 
@@ -152,13 +188,21 @@ def interval(node: Node) -> Interval:
         return 0, 1
     if isinstance(node, Inert):
         return _atom_interval(node)
-    parts = [reduce(_times, map(interval, factors(monomial)), (c, c)) for monomial, c in terms(node).items()]
-    return sum(low for low, _ in parts), sum(high for _, high in parts)
+    if node.is_Integer:
+        return _limited(int(node), int(node))
+    first, *rest = map(interval, node.args)
+    for part in rest:
+        first = _limited(first[0] + part[0], first[1] + part[1]) if node.is_Add else _times(first, part)
+    return first
+
+
+def _limited(low: float, high: float) -> Interval:
+    return -math.inf if low < -_HUGE else min(low, _HUGE), math.inf if high > _HUGE else max(high, -_HUGE)
 
 
 def _times(a: Interval, b: Interval) -> Interval:
     corners = [x * y if x and y else 0 for x in a for y in b]
-    return min(corners), max(corners)
+    return _limited(min(corners), max(corners))
 
 
 def _atom_interval(node: Node) -> Interval:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import TypeAlias
 
+from tilefwk.errors import CapacityError
 from tilefwk.symbolic import nodes
 from tilefwk.symbolic.expr import Expr, Formula, symbols_in, unwrap
 from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Node
@@ -18,7 +19,7 @@ Namer: TypeAlias = Callable[[str], str]
 # guard their divisions, and a kernel that has failed a guard runs on to its end.
 CPP_HELPERS = """\
 TW_INLINE int64_t floor_div(int64_t a, int64_t b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b ? a % b + (a % b != 0 && (a < 0) != (b < 0)) * b : 0; }
 TW_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 TW_INLINE int64_t max64(int64_t a, int64_t b) { return a < b ? b : a; }
 """
@@ -47,9 +48,16 @@ class _Printer:
         text, binding = self._sum(nodes.terms(node))
         return text if binding >= context else f"({text})"
 
+    def number(self, value: int) -> str:
+        if self.cpp and not -(1 << 63) <= value < 1 << 63:
+            raise CapacityError(f"{value} does not fit in the 64 bits that a device computes indices in")
+        # C++ has no negative literals, and 2^63 is not an int64_t.
+        return "(-9223372036854775807 - 1)" if self.cpp and value == -(1 << 63) else str(value)
+
     def _sum(self, terms: Mapping[Node, int]) -> tuple[str, _Binding]:
-        if not terms:
-            return "0", _Binding.ATOM
+        if set(terms) <= {ONE}:
+            constant = terms.get(ONE, 0)
+            return self.number(constant), _Binding.SUM if constant < 0 else _Binding.ATOM
         if len(terms) == 1:
             ((monomial, coefficient),) = terms.items()
             if coefficient == 1 and len(nodes.factors(monomial)) == 1:
@@ -61,13 +69,13 @@ class _Printer:
         text = text[3:] if ordered[0][1] > 0 else f"-{text[3:]}"
         if len(ordered) > 1 or ordered[0][1] < 0:
             return text, _Binding.SUM
-        return text, _Binding.ATOM if ordered[0][0] is ONE else _Binding.PRODUCT
+        return text, _Binding.PRODUCT
 
     def _product(self, monomial: Node, coefficient: int) -> str:
         parts = [self.text(atom, _Binding.ATOM) for atom in nodes.factors(monomial)]
         if self.cpp and parts and isinstance(nodes.factors(monomial)[0], nodes.Condition):
             parts[0] = f"int64_t{parts[0]}"  # A C++ comparison is only an int.
-        return " * ".join(parts if coefficient == 1 and parts else [*parts, str(coefficient)])
+        return " * ".join(parts if coefficient == 1 and parts else [*parts, self.number(coefficient)])
 
     def _atom(self, node: Node) -> tuple[str, _Binding]:
         if isinstance(node, nodes.Variable):
@@ -106,10 +114,12 @@ class _Printer:
         if relation == ">=" and terms.get(ONE) == -1:
             relation = ">"
             del terms[ONE]
+        # The constant goes on the right, where comparing a symbol with it cannot overflow.
+        constant = terms.pop(ONE, 0)
+        if all(c < 0 for c in terms.values()):
+            terms, constant, relation = {m: -c for m, c in terms.items()}, -constant, relation.replace(">", "<")
         left = {monomial: c for monomial, c in terms.items() if c > 0}
-        right = {monomial: -c for monomial, c in terms.items() if c < 0}
-        if set(left) <= {ONE}:
-            left, right, relation = right, left, relation.replace(">", "<")
+        right = {monomial: -c for monomial, c in {**terms, ONE: constant}.items() if c < 0 or (c and monomial is ONE)}
         sides = [text if binding >= _Binding.SUM else f"({text})" for text, binding in map(self._sum, (left, right))]
         return f" {relation} ".join(sides)
 
@@ -128,7 +138,7 @@ def to_python(expr: Expr, name: Namer | None = None) -> str:
 
 def to_cpp(expr: Expr, name: Namer = str) -> str:
     """`expr` as C++ over int64_t variables and CPP_HELPERS."""
-    return str(int(expr)) if isinstance(expr, int) else _Printer(name, cpp=True).text(expr.node)
+    return _Printer(name, cpp=True).text(unwrap(expr))
 
 
 @lru_cache(CACHE_SIZE)

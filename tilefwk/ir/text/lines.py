@@ -18,7 +18,7 @@ Syntax: TypeAlias = Any  # A lark Tree or Token.
 
 MAX_TEXT_CHARACTERS = 1 << 30
 MAX_CODE_CHARACTERS = 1 << 24  # These two do not count what is in quotes, which is where large constants are.
-MAX_LINE_CHARACTERS = 1 << 16
+MAX_LINE_CHARACTERS = 1 << 17
 MAX_LINES = 200_000
 MAX_BLOCK_DEPTH = 64
 

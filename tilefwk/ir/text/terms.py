@@ -17,6 +17,7 @@ from lark import Token
 
 from tilefwk import symbolic
 from tilefwk.dtypes import DataType
+from tilefwk.errors import CapacityError
 from tilefwk.ir.common import Dims, FloatArg, TensorType
 from tilefwk.ir.graph import Value
 from tilefwk.ir.text.lines import Line, Syntax, excerpt
@@ -26,8 +27,7 @@ from tilefwk.symbolic import Expr, Formula, Symbol
 from tilefwk.target import Space
 
 MAX_DIGITS = 60
-MAX_TERM_DEPTH = 100
-MAX_EXPRESSION_SIZE = 4096  # Symbols, numbers and operators, once every product of sums is multiplied out.
+MAX_TERM_DEPTH = 150  # Above the limit on expressions, whose signs take no level of their own.
 
 T = TypeVar("T")
 
@@ -247,7 +247,7 @@ class Terms:
         if kind in ("sum", "product", "comparison"):
             total = self.expression(term.children[0], depth + 1)
             for sign, operand in zip(term.children[1::2], term.children[2::2], strict=True):
-                total = self._combine(sign, total, self.expression(operand, depth + 1))
+                total = self._built(sign, _OPERATORS[sign], total, self.expression(operand, depth + 1))
             return total
         if kind in _FORMS:
             build, parts = _FORMS[kind], term.children
@@ -255,25 +255,15 @@ class Terms:
             build, parts = _FUNCTIONS[term.children[0]], term.children[1].children
         else:
             self.fail(f"expected {_describe(Formula)}", term)
-        self._check_size(len(parts) ** 2, term)  # The operands of min and max are compared in pairs.
-        return self._checked(build(*(self.expression(part, depth + 1) for part in parts)), term)
+        return self._built(term, build, *(self.expression(part, depth + 1) for part in parts))
 
-    def _combine(self, sign: Syntax, a: Expr, b: Expr) -> Expr:
-        if sign == "*":
-            self._check_size(len(symbolic.terms_of(a)) * len(symbolic.terms_of(b)), sign)
-        if sign in ("//", "%") and b == 0:
-            self.fail("this divides by zero", sign)
-        return self._checked(_OPERATORS[sign](a, b), sign)
-
-    def _checked(self, expr: Expr, at: Syntax) -> Expr:
-        size, depth = symbolic.measure(expr)
-        self._check_size(size, at)
-        if depth > MAX_TERM_DEPTH:
-            self.fail(f"the expression is nested deeper than the limit of {MAX_TERM_DEPTH}", at)
+    def _built(self, at: Syntax, build: Callable[..., Expr], *operands: Expr) -> Expr:
+        try:
+            expr = build(*operands)
+        except ZeroDivisionError:
+            self.fail("this divides by zero", at)
+        except CapacityError as error:
+            self.fail(error.message, at)
         if any(abs(coefficient) >= 10**MAX_DIGITS for coefficient, _ in symbolic.terms_of(expr)):
             self.fail(f"this gives a number past the limit of {MAX_DIGITS} digits", at)
         return expr
-
-    def _check_size(self, size: int, at: Syntax) -> None:
-        if size > MAX_EXPRESSION_SIZE:
-            self.fail(f"the expression grows past the limit of {MAX_EXPRESSION_SIZE} parts; simplify it", at)

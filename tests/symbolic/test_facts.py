@@ -1,0 +1,61 @@
+"""What Facts proves is true wherever the facts hold, and it proves what tiling needs."""
+
+import random
+
+from tests.symbolic.generate import COMPARISONS, LOGIC, SYMBOLS, point, sample
+from tilefwk import symbolic as s
+
+
+def situations(seed, count):
+    """Facts over a few symbols, and points at which they hold."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        symbols = rng.sample(SYMBOLS, rng.randint(2, 3))
+        roots = COMPARISONS[:2] * 4 + COMPARISONS + LOGIC
+        assumed = [sample(rng, rng.randint(1, 3), symbols, root=roots) for _ in range(rng.randint(1, 3))]
+        points = [at for at in (point(rng) for _ in range(40)) if all(fact.at(at) for fact in assumed)]
+        if points:
+            yield s.Facts().assume(*(fact.expr for fact in assumed)), symbols, points, rng
+
+
+def test_what_is_proved_is_true(seed=0, count=400):
+    proved = 0
+    for facts, symbols, points, rng in situations(seed, count):
+        for goal in (sample(rng, rng.randint(1, 3), symbols, root=COMPARISONS + LOGIC) for _ in range(8)):
+            if not isinstance(goal.expr, int) and facts.proves(goal.expr):
+                proved += 1
+                assert all(goal.at(at) != 0 for at in points), (facts, goal.expr)
+    assert proved > count // 8
+
+
+def test_simplifying_keeps_the_value(seed=1, count=300):
+    changed = 0
+    for facts, symbols, points, rng in situations(seed, count):
+        for case in (sample(rng, 3, symbols) for _ in range(4)):
+            if defined := [at for at in points if case.at(at) is not None]:
+                simple = facts.simplify(case.expr)
+                changed += simple != case.expr
+                assert all(s.evaluate(simple, at) == case.at(at) for at in defined), (facts, case.expr)
+    assert changed > count // 10
+
+
+def test_an_upper_bound_is_never_exceeded(seed=2, count=400):
+    found = 0
+    for facts, symbols, points, rng in situations(seed, count):
+        for case in (sample(rng, 3, symbols) for _ in range(4)):
+            if (bound := facts.upper_bound(case.expr, symbols[1:])) is not None:
+                found += bound != case.expr
+                assert s.symbols_in(bound) <= set(symbols[1:])
+                defined = (at for at in points if case.at(at) is not None)
+                assert all(case.at(at) <= s.evaluate(bound, at) for at in defined), (facts, case.expr, bound)
+    assert found > count // 4
+
+
+def test_the_tail_of_a_tiled_loop():
+    size, i = s.Symbol("size", 0), s.Symbol("i", 0)
+    facts = s.Facts().assume(s.less(i, s.ceil_div(size, 128)))
+    rows = s.minimum(128, size - i * 128)
+    assert facts.proves(s.less(0, rows)) and facts.proves(s.less_equal(i * 128 + rows, size))
+    assert not facts.proves(s.equal(rows, 128))
+    assert facts.simplify(s.maximum(rows, 0)) == rows
+    assert facts.upper_bound(rows, []) == 128
