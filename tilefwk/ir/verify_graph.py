@@ -23,7 +23,7 @@ from tilefwk.ir.graph import (
     Value,
     Variable,
 )
-from tilefwk.ir.ops import Op
+from tilefwk.ir.ops import Empty, Full, Iota, Op
 from tilefwk.symbolic import Expr, Formula, Symbol, bounds, symbols_in
 
 
@@ -34,6 +34,8 @@ def verify_graph(graph: Graph) -> None:
 
 def result_type(op: Op, inputs: Sequence[Value]) -> TensorType:
     """The op's type rule, on inputs that may not even be of the right number."""
+    if inputs and isinstance(op, Full | Empty | Iota):
+        _broken("arity", f"{op} takes no inputs")
     try:
         return op.infer(*(value.type for value in inputs))
     except Error as error:
