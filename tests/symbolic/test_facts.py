@@ -59,3 +59,9 @@ def test_the_tail_of_a_tiled_loop():
     assert not facts.proves(s.equal(rows, 128))
     assert facts.simplify(s.maximum(rows, 0)) == rows
     assert facts.upper_bound(rows, []) == 128
+
+
+def test_a_bound_does_not_take_a_division_from_behind_its_guard():
+    i, n = s.Symbol("i", 0), s.Symbol("n", 0)
+    bound = s.Facts().upper_bound(s.select(s.less(i, n), 100 // n, 1), [n])
+    assert s.evaluate(bound, {"n": 0}) >= 1

@@ -93,7 +93,9 @@ class Facts:
             yield from map(bound, operands(expr))
         elif isinstance(expr.node, nodes.Min | nodes.Max | nodes.Select):
             parts = _complete([bound(part) for part in operands(expr)[isinstance(expr.node, nodes.Select) :]])
-            yield (maximum if side > 0 else minimum)(*parts) if parts else None
+            # The bound evaluates both sides of a choice, without the condition that may guard a division in one.
+            if parts and not (isinstance(expr.node, nodes.Select) and any(map(_may_divide_by_zero, parts))):
+                yield (maximum if side > 0 else minimum)(*parts)
         elif isinstance(expr.node, nodes.FloorDiv):
             dividend, divisor = operands(expr)
             if symbols_in(divisor) <= over and bounds(divisor)[0] > 0 and (limit := bound(dividend)) is not None:
@@ -116,6 +118,15 @@ class Facts:
 def _complete(parts: list[Expr | None]) -> list[Expr] | None:
     found = [part for part in parts if part is not None]
     return found if len(found) == len(parts) else None
+
+
+def _may_divide_by_zero(expr: Expr) -> bool:
+    if isinstance(expr, int):
+        return False
+    parts = operands(expr)
+    if isinstance(expr.node, nodes.FloorDiv | nodes.Mod) and bounds(parts[1])[0] <= 0 <= bounds(parts[1])[1]:
+        return True
+    return any(map(_may_divide_by_zero, parts))
 
 
 def _slacks(condition: Expr) -> Iterator[Expr]:
