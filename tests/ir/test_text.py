@@ -5,18 +5,21 @@ import random
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.ir.samples import GRAPH, TILES
+from tilefwk import sim
 from tilefwk.dtypes import DataType, float32
 from tilefwk.errors import Location, ParseError
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
 from tilefwk.ir.graph import Apply, Graph, Region, Show, Value
-from tilefwk.ir.ops import Full
+from tilefwk.ir.interpret import interpret
+from tilefwk.ir.ops import OPS, Full
 from tilefwk.ir.text import parse_text, print_graph, print_tiles
 from tilefwk.symbolic import Symbol
 
@@ -264,3 +267,17 @@ def test_mutated_text_is_refused_or_round_trips(text, rounds=300, seed=0):
             accepted += 1
             assert str(parse_text(str(program))) == str(program)
     assert 0 < accepted < rounds
+
+
+def test_the_manual_is_true():
+    page = (Path(__file__).parents[2] / "docs/ir.md").read_text(encoding="utf-8")
+    graph_text, tiles_text = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    x = np.arange(20 * 64, dtype=np.float32).reshape(20, 64)
+    arrays = {"x": x[:3, :4].copy(), "keep": np.int32([1, 0, 2]), "total": np.empty((1, 4), np.float32)}
+    interpret(parse_text(graph_text), arrays, {"M": 3})
+    assert np.array_equal(arrays["total"][0], x[0, :4] + x[2, :4])
+    sim.run(parse_text(tiles_text), {"x": (halved := x.copy())}, {"M": 20})
+    assert np.array_equal(halved, x / 2)
+    for name, op in OPS.items():
+        (row,) = (line for line in page.splitlines() if re.match(rf"\| (`\w+`, )?`{name}`", line))
+        assert all(f"`{entry.name}`" in row for entry in fields(op))
