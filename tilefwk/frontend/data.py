@@ -15,7 +15,7 @@ from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.scalar import as_expr, scalar_kind
 from tilefwk.frontend.storage import static, value_of
 from tilefwk.frontend.tensor import Tensor, host_array
-from tilefwk.frontend.trace import current
+from tilefwk.frontend.trace import current, current_run
 from tilefwk.ir.graph import Show
 from tilefwk.symbolic import less
 
@@ -78,6 +78,8 @@ def print_tensor(label: str, t: Operand) -> None:
     if not isinstance(label, str):
         raise TraceError("print_tensor takes a label first: tw.print_tensor('x', x)")
     source = full((), as_expr(t), as_dtype("int64")) if scalar_kind(t) is int else as_tensor(t)
+    if run := current_run():
+        run.has_effect = True
     if trace := current():
         trace.scope.nodes.append(Show(label, value_of(trace, source.held), trace.location()))
     else:

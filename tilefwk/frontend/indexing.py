@@ -58,9 +58,9 @@ def _stretch(key: slice, size: Expr) -> tuple[Expr, Expr, int]:
     high = size if stop is None else _by_sign(stop, stop + size, minimum(stop, size))
     extent = extent_from(low, high)
     # Whatever the signs turn out to be, x[s : s + 128] has at most 128 elements.
-    if stop is not None and static_upper(extent) is None and (limit := static_upper(stop - start)) is not None:
-        if facts().at_most(start, stop) or facts().at_most(0, stop):
-            extent = minimum(extent, max(limit, 0))
+    limit = None if stop is None else static_upper(stop - start)
+    if stop is not None and limit is not None and (facts().at_most(start, stop) or facts().at_most(0, stop)):
+        extent = minimum(extent, max(limit, 0))
     return low, ceil_div(extent, step), step
 
 

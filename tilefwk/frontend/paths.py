@@ -68,7 +68,10 @@ def _before_unit_reshape(before: Dims, after: Dims, axes: list[tuple[Expr, Expr,
 
 
 def read(trace: Trace, cell: Cell, path: Path) -> Value:
-    value = trace.load(cell)
+    return follow(trace, trace.load(cell), path)
+
+
+def follow(trace: Trace, value: Value, path: Path) -> Value:
     for step in path:
         value = trace.emit_view(step, value)
     return value

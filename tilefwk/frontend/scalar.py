@@ -14,11 +14,19 @@ from tilefwk import symbolic
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.guards import proves, require, simplify
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.trace import RESERVED_NAMES, current
+from tilefwk.frontend.trace import RESERVED_NAMES, current, current_run
 from tilefwk.ir.common import Dims, dense_strides
 from tilefwk.symbolic import Expr, Formula, Symbol
 
 _MAX_POWER = 16
+_PYTHON: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+}
 
 
 def _arithmetic(
@@ -28,9 +36,9 @@ def _arithmetic(
         if scalar_kind(other) is None:
             is_array = isinstance(other, np.ndarray)
             return PROVIDED[name](*((other, self) if reflected else (self, other))) if is_array else NotImplemented
-        a, b = (other, self) if reflected else (self, other)
+        a, b = map(resolved, (other, self) if reflected else (self, other))
         if on_ints is None or float in (scalar_kind(a), scalar_kind(b)):
-            return SymbolicFloat(name, a, b)
+            return _PYTHON[name](a, b) if _is_known(a, b) else SymbolicFloat(name, a, b)
         return from_expr(on_ints(as_expr(a), as_expr(b)))
 
     return method
@@ -92,6 +100,8 @@ class _Symbolic:
     def __pow__(self, power: Any) -> Any:
         if scalar_kind(power) is None:
             return NotImplemented
+        if _is_known(resolved(self), resolved(power)):
+            return resolved(self) ** resolved(power)
         if float in (scalar_kind(self), scalar_kind(power)) or (isinstance(power, int) and power < 0):
             return SymbolicFloat("pow", self, power)
         if not isinstance(power, int) or power > _MAX_POWER:
@@ -99,6 +109,8 @@ class _Symbolic:
         return math.prod([self] * power)
 
     def __rpow__(self, base: Any) -> Any:
+        if _is_known(resolved(self)):
+            return base ** resolved(self)
         if float not in (scalar_kind(self), scalar_kind(base)):
             raise TraceError(f"{base} ** {self} is not index arithmetic; use a float base, or double a carried value")
         return SymbolicFloat("pow", base, self)
@@ -116,17 +128,34 @@ class _Symbolic:
             "say); index a tensor instead (tw.stack the list, tw.asarray the array), or use range() with constants"
         )
 
-    __index__ = __int__ = __float__ = __array__ = _refuse
+    __array__ = _refuse
 
 
 class SymbolicScalar(_Symbolic):
     """An int64 expression: a size, a loop index, an int argument or an element read from a tensor."""
 
-    __slots__ = ("expr", "is_bool")
+    __slots__ = ("_expr", "_is_declared", "is_bool")
 
-    def __init__(self, expr: Expr, is_bool: bool = False) -> None:
-        self.expr = expr
+    def __init__(self, expr: Expr, is_bool: bool = False, is_declared: bool = False) -> None:
+        self._expr = expr
+        self._is_declared = is_declared or current() is None
         self.is_bool = is_bool
+
+    @property
+    def expr(self) -> Expr:
+        """In a kernel, a symbol that was declared outside stands for whatever the arguments bind its name to."""
+        if not self._is_declared or (run := current_run()) is None:
+            return self._expr
+        bound = {each: run.sizes[each.name] for each in symbolic.symbols_in(self._expr) if each.name in run.sizes}
+        return symbolic.substitute(self._expr, bound)
+
+    def __index__(self) -> int:
+        return value if isinstance(value := self.expr, int) else self._refuse()
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(self.__index__())
 
     def __repr__(self) -> str:
         return repr(self.expr)
@@ -219,6 +248,28 @@ class SymbolicFloat(_Symbolic):
     def __abs__(self) -> SymbolicFloat:
         return SymbolicFloat("abs", self)
 
+    __index__ = __int__ = __float__ = _Symbolic._refuse
+
+    def _rounded(self, function: str) -> Any:
+        if self.function != "divide" or float in map(scalar_kind, self.operands) or function == "round":
+            return PROVIDED["as_tensor"](SymbolicFloat(function, self)).astype("int32").item()
+        a, b = self.operands  # A ratio of integers rounds exactly.
+        if function == "trunc":
+            return where(a * b >= 0, a // b, ceil_div(a, b))
+        return a // b if function == "floor" else ceil_div(a, b)
+
+    def __floor__(self) -> Any:
+        return self._rounded("floor")
+
+    def __ceil__(self) -> Any:
+        return self._rounded("ceil")
+
+    def __trunc__(self) -> Any:
+        return self._rounded("trunc")
+
+    def __round__(self) -> Any:
+        return self._rounded("round")
+
 
 Index: TypeAlias = int | SymbolicScalar
 Number: TypeAlias = int | float | SymbolicScalar | SymbolicFloat
@@ -251,6 +302,13 @@ def as_expr(value: object) -> Expr:
     return int(operator.index(value))
 
 
+def resolved(value: Any) -> Any:
+    """`value`, or the plain number that a declared symbol stands for here."""
+    if isinstance(value, SymbolicScalar) and isinstance(expr := value.expr, int):
+        return bool(expr) if value.is_bool else expr
+    return value
+
+
 def from_expr(expr: Expr) -> Index:
     return expr if isinstance(expr, int) else SymbolicScalar(expr)
 
@@ -269,7 +327,7 @@ def symbol(name: str, min: int | None = 0, max: int | None = None, multiple_of: 
     high = math.inf if max is None else operator.index(max)
     if low > high or operator.index(multiple_of) < 1:
         raise ShapeError(f"{name} needs min <= max and multiple_of >= 1, but has {min}, {max} and {multiple_of}")
-    return SymbolicScalar(Symbol(name, low, high, int(multiple_of)))
+    return SymbolicScalar(Symbol(name, low, high, int(multiple_of)), is_declared=True)
 
 
 def check_range(size: Symbol, value: int, source: str = "") -> None:

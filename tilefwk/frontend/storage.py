@@ -14,7 +14,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import nz, paths
 from tilefwk.frontend.scalar import Shape
-from tilefwk.frontend.trace import ESCAPED, Cell, Trace, current, formulas_of
+from tilefwk.frontend.trace import ESCAPED, Cell, Trace, current, current_run, formulas_of
 from tilefwk.ir.common import MAX_RANK, Dims, FloatArg, TensorType, dense_strides
 from tilefwk.ir.graph import Value
 from tilefwk.ir.ops import Broadcast, Empty, Full, IndexMap, Op, Reshape, Scatter, Slice
@@ -219,6 +219,8 @@ def check_writable(target: LogicalTensor) -> None:
 def write(target: LogicalTensor, source: LogicalTensor) -> None:
     """Replace every element of `target`. The two have one dtype, and sizes that guards have shown to be equal."""
     check_writable(target)
+    if run := current_run():
+        run.has_effect = True
     if trace := current():
         cell = cell_of(trace, target)
         if (cell, target.path) != (source.cell, source.path):  # `x[i] += 1` ends by writing `x[i]` over itself.

@@ -19,7 +19,7 @@ from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.scalar import Index, Shape, SymbolicFloat, as_expr, scalar_kind, symbol
 from tilefwk.frontend.sizes import match_shapes
 from tilefwk.frontend.storage import LogicalTensor, checked, compute, static
-from tilefwk.frontend.trace import current, in_kernel
+from tilefwk.frontend.trace import current, current_run
 from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.ops import Empty
 from tilefwk.symbolic import Expr, Symbol, less_equal
@@ -149,7 +149,7 @@ class Tensor:
         if dtype is None or shape is None:
             raise ShapeError("Tensor takes a dtype and a shape; to wrap an array, use tw.from_dlpack(array)")
         type_ = _declared_type(dtype, shape, format)
-        if data is not None or not in_kernel():
+        if data is not None or current_run() is None:
             self._storage = LogicalTensor(type_)
         elif type_.format is TileOpFormat.NZ:
             raise UnsupportedError("a temporary cannot be NZ; leave out the format")

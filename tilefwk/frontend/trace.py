@@ -91,17 +91,29 @@ class Cell:
     origin: Origin
     origins: frozenset[Origin]
     born: int
+    touched: int = -1  # When it was last read or written.
     frozen: str = ""  # Why it may not be written.
 
 
-class Trace:
+class Run:
+    """A kernel's function being run: eagerly, or for a Trace."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, Expr] = {}  # What the symbols of the kernel's annotations stand for.
+        self.has_effect = False
+
+
+class Trace(Run):
     def __init__(self, entry: FrameType | None = None) -> None:
+        super().__init__()
         self.entry = entry
         self.scopes = [Scope()]
         self.tiling = Tiling()
         self.clock = 0
+        self.is_broken = False  # An error has left a region half traced.
         self.homes: dict[Symbol, Scope] = {}
         self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
+        self.unchanged: dict[Value, Value] = {}  # Carries that always equal their initial value.
         self.used: set[Symbol] = set()
         self.floats: list[FloatArg] = []
         self.constants: list[Constant] = []
@@ -131,6 +143,15 @@ class Trace:
         if len(self.scopes) > MAX_NESTING:
             raise CapacityError(f"loops and branches nest more than {MAX_NESTING} deep; is a recursion unbounded?")
         self.scopes.append(scope)
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Add to a region that is not open."""
+        self.open(scope)
+        try:
+            yield
+        finally:
+            self.scopes.pop()
 
     # Names
 
@@ -172,8 +193,8 @@ class Trace:
     # Nodes
 
     def emit(self, op: Op, *inputs: Value) -> Value:
-        if self.tick() > MAX_OPS * 4:  # An op ticks about four times: for itself, its result and its operands.
-            raise CapacityError(f"the kernel has more than about {MAX_OPS} ops; turn long Python loops into tw.loop")
+        if self._counts["v"] > MAX_OPS:
+            raise CapacityError(f"the kernel has more than {MAX_OPS} ops; turn long Python loops into tw.loop")
         self.use(*formulas_of(op))
         output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
         self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
@@ -208,7 +229,7 @@ class Trace:
 
     def load(self, cell: Cell) -> Value:
         self.check_fresh(cell)
-        now = self.tick()
+        now = cell.touched = self.tick()
         for origin in cell.origins:
             origin.last_read = now
         return self.value_of(cell)
@@ -230,7 +251,7 @@ class Trace:
     def store(self, cell: Cell, value: Value) -> None:
         if cell.frozen:
             raise TraceError(cell.frozen)
-        self.value_of(cell)
+        self.load(cell)
         self.scope.values[cell] = value
         self.note_write(cell, cell.origins, here(self.entry, library=False))
 
@@ -246,27 +267,20 @@ def formulas_of(op: Op) -> list[Formula]:
     return [part for part in parts if isinstance(part, Formula)]
 
 
-class Eager:
-    """Stands in for a Trace while the eager back end runs a kernel."""
-
-
-_running: ContextVar[Trace | Eager | None] = ContextVar("running", default=None)
+_running: ContextVar[Run | None] = ContextVar("running", default=None)
+current_run = _running.get
 
 
 def current() -> Trace | None:
     """The trace that this thread is recording."""
-    state = _running.get()
-    return state if isinstance(state, Trace) else None
-
-
-def in_kernel() -> bool:
-    return _running.get() is not None
+    run = _running.get()
+    return run if isinstance(run, Trace) else None
 
 
 @contextmanager
-def running(state: Trace | Eager) -> Iterator[Any]:
-    token = _running.set(state)
+def running(run: Run | None) -> Iterator[None]:
+    token = _running.set(run)
     try:
-        yield state
+        yield
     finally:
         _running.reset(token)
