@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from typing import NamedTuple
 
+_LONGEST_QUOTE = 200
+
 
 class Location(NamedTuple):
     """A line of the author's source."""
@@ -18,7 +20,8 @@ class Location(NamedTuple):
     @property
     def text(self) -> str:
         """The line itself, or nothing where the source is not at hand."""
-        return linecache.getline(self.file, self.line).strip()
+        line = linecache.getline(self.file, self.line).strip()
+        return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
 
 class Error(Exception):

@@ -341,7 +341,9 @@ class Reshape(IndexMap):
 
 
 @dataclass(frozen=True)
-class Flip(IndexMap):
+class Flip(Op):
+    """Not an IndexMap: DMA cannot step backwards."""
+
     axes: tuple[int, ...]
 
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -351,10 +353,6 @@ class Flip(IndexMap):
 
     def reference(self, *inputs: Array) -> Array:
         return np.asarray(np.flip(inputs[0], self.axes))
-
-    def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims]:
-        offset = sum((shape[axis] - 1) * strides[axis] for axis in self.axes)
-        return offset, tuple(-stride if axis in self.axes else stride for axis, stride in enumerate(strides))
 
 
 @dataclass(frozen=True)
@@ -472,6 +470,8 @@ class Matmul(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b, *bias = inputs
+        if len(bias) > 1:
+            raise ShapeError(f"matmul takes at most one bias, not {len(bias)}")
         _check_dtype("matmul", a.dtype, float16, bfloat16, float32, int8)
         _check_dtype("matmul", b.dtype, a.dtype)
         _check_dtype(f"the result of a {a.dtype} matmul", self.dtype, *(FLOATS if a.dtype.is_float else (int32,)))

@@ -1,6 +1,7 @@
 """The schedule: the form between the two IRs, in which fused stages read and write buffers in GM.
 
-A stage is one iteration space on one kind of core. Stages run in order, each as if all its loads came before its stores.
+A stage is one iteration space on one kind of core. Stages run in order, each as if all its loads came before its
+stores.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.ops import Bitcast, Cast, Map, Reduction, Where
 from tilefwk.ir.tile import Assign, Print
-from tilefwk.symbolic import Expr, Symbol
+from tilefwk.symbolic import Expr, Facts, Symbol, ceil_div, less, less_equal, maximum, negate
 from tilefwk.target import Target
 
 
@@ -251,6 +252,15 @@ Stage: TypeAlias = VectorStage | CubeStage
 
 
 @dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Pull the first `size` elements of a buffer into L2."""
+
+    access: Access
+    size: Expr
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Fetch:
     """Read one element into a variable."""
 
@@ -272,6 +282,13 @@ class Loop:
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
 
+    @property
+    def trips(self) -> Expr:
+        return maximum(0, ceil_div(self.stop - self.start, self.step))
+
+    def facts_inside(self, facts: Facts) -> Facts:
+        return facts.assume(less_equal(self.start, self.index), less(self.index, self.stop))
+
 
 @dataclass(frozen=True, slots=True)
 class Branch:
@@ -291,7 +308,7 @@ class Call:
     location: Location | None = field(default=None, compare=False)
 
 
-Step: TypeAlias = Stage | Fetch | Assign | Require | Print | Loop | Branch | Call
+Step: TypeAlias = Stage | Prefetch | Fetch | Assign | Require | Print | Loop | Branch | Call
 Steps: TypeAlias = tuple[Step, ...]
 
 
@@ -305,7 +322,6 @@ class Task:
     grid: tuple[Loop, ...]  # Nested loops of independent iterations, outermost first, without their bodies.
     body: Steps
     private: tuple[tuple[str, Expr], ...] = ()  # The buffers that each block has its own part of, and its bytes.
-    prefetches: tuple[tuple[str, Expr], ...] = ()  # The buffers to pull into L2, and their bytes.
     location: Location | None = field(default=None, compare=False)
 
 
@@ -329,6 +345,22 @@ def walk(steps: Steps) -> Iterator[Step]:
             yield from walk(step.otherwise)
 
 
+def walk_with_facts(steps: Steps, facts: Facts) -> Iterator[tuple[Step, Facts]]:
+    """Every step, with what the loops and branches around it establish."""
+    for step in steps:
+        yield step, facts
+        if isinstance(step, Loop):
+            yield from walk_with_facts(step.body, step.facts_inside(facts))
+        elif isinstance(step, Branch):
+            yield from walk_with_facts(step.then, facts.assume(step.condition))
+            yield from walk_with_facts(step.otherwise, facts.assume(negate(step.condition)))
+
+
+def variables_set_in(steps: Steps) -> set[Symbol]:
+    setters = (step for step in walk(steps) if isinstance(step, Assign | Fetch | Loop))
+    return {step.index if isinstance(step, Loop) else step.variable for step in setters}
+
+
 def map_bodies(step: Step, rewrite: Callable[[Steps], Steps]) -> Step:
     if isinstance(step, Loop):
         return replace(step, body=rewrite(step.body))
@@ -341,7 +373,7 @@ def reads_of(step: Step) -> list[Access]:
     """What the step itself reads, nested steps aside."""
     if isinstance(step, Print):
         return [Access(step.buffer, step.type.dtype, 0, ())]
-    if isinstance(step, Fetch):
+    if isinstance(step, Fetch | Prefetch):
         return [step.access]
     return step.reads if isinstance(step, VectorStage | CubeStage) else []
 

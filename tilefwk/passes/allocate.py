@@ -1,0 +1,187 @@
+"""Addresses: on chip for slots, and in the workspace for temporaries. Whatever is never live together shares bytes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from tilefwk.errors import CapacityError
+from tilefwk.ir.instructions import Role, record_for
+from tilefwk.ir.tile import (
+    Body,
+    For,
+    If,
+    Instruction,
+    Kernel,
+    Launch,
+    Print,
+    Read,
+    Slot,
+    Statement,
+    Tile,
+    TileProgram,
+    walk,
+)
+from tilefwk.passes.effects import effects_of
+from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, evaluate, maximum, symbols_in
+from tilefwk.target import Pipe, Space, Target
+
+GM_ALIGNMENT = 512  # DMA runs fastest from whole L2 lines.
+
+# UB's 16 bank groups repeat every 512 bytes. Two sources at the same place in that period halve an instruction's rate.
+_BANK_PERIOD = 512
+_TYPICAL_SIZE = 256  # Stands for a symbol when temporaries are ranked by size. Any value gives a correct layout.
+
+_Lifetime = tuple[int, int]
+
+
+class Overflow(CapacityError):
+    """A kernel's slots do not fit in one of the on-chip buffers."""
+
+    def __init__(self, space: Space, needed: int, available: int) -> None:
+        super().__init__(f"these tiles need {needed} bytes of {space}, which has {available}")
+        self.space, self.needed, self.available = space, needed, available
+
+
+def _lifetimes(body: Body, touched: Callable[[Statement], Iterable[str]], lasting: bool) -> dict[str, _Lifetime]:
+    """First and last positions. What a loop finds already live stays so to the loop's end.
+
+    If `lasting`, what is first touched in a loop may also carry over from one trip to the next.
+    """
+    lifetimes: dict[str, _Lifetime] = {}
+    clock = 0
+
+    def visit(block: Body) -> set[str]:
+        nonlocal clock
+        seen = set()
+        for statement in block:
+            clock += 1
+            start = clock
+            if isinstance(statement, For):
+                names = visit(statement.body)
+                names_kept = [name for name in names if lasting or lifetimes[name][0] < start]
+                lifetimes.update((name, (min(lifetimes[name][0], start), clock)) for name in names_kept)
+            elif isinstance(statement, If):
+                names = visit(statement.then) | visit(statement.otherwise)
+            else:
+                names = set(listed := list(touched(statement)))
+                lifetimes.update((name, (lifetimes.get(name, (clock,))[0], clock)) for name in listed)
+            seen |= names
+        return seen
+
+    visit(body)
+    return lifetimes
+
+
+def _overlap(a: _Lifetime, b: _Lifetime) -> bool:
+    return a[0] <= b[1] and b[0] <= a[1]
+
+
+def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
+    """Each ring gets a stretch of its own for each copy, and the other slots share one. Pinned slots keep theirs."""
+    lifetimes: dict[str, _Lifetime] = {}
+    for body in kernel.parts.values():
+        lifetimes |= _lifetimes(body, _slots_of, lasting=False)
+    groups: defaultdict[tuple[Space, object], list[Slot]] = defaultdict(list)
+    for slot in kernel.slots:
+        is_pinned = slot.phase == 0 and bool(slot.addresses)
+        if slot.name in lifetimes:
+            groups[slot.space, slot.name if is_pinned else slot.phase].append(slot)
+
+    shifted = _shifted_slots(kernel)
+    placed: dict[str, Slot] = {}
+    ends: defaultdict[Space, int] = defaultdict(int)
+    for (space, _), slots in groups.items():
+        alignment = target.memory(space).alignment
+        offsets = _pack(slots, lifetimes, alignment, shifted)
+        period = _BANK_PERIOD if not shifted.keys().isdisjoint(offsets) else alignment
+        base, size = (
+            align_up(ends[space], period),
+            align_up(max(offsets[slot.name] + slot.size for slot in slots), period),
+        )
+        copies = max(1, len(slots[0].addresses))
+        for slot in slots:
+            placed[slot.name] = replace(
+                slot, addresses=tuple(base + k * size + offsets[slot.name] for k in range(copies))
+            )
+        ends[space] = base + copies * size
+    for space, end in ends.items():
+        if end > target.memory(space).size:
+            raise Overflow(space, end, target.memory(space).size)
+    return replace(kernel, slots=tuple(placed[slot.name] for slot in kernel.slots if slot.name in placed))
+
+
+def _slots_of(statement: Statement) -> list[str]:
+    return [effect.slot for effect in effects_of(statement)] if isinstance(statement, Instruction) else []
+
+
+def _shifted_slots(kernel: Kernel) -> dict[str, bool]:
+    """For the slots that are read side by side, whether each sits half a bank period along."""
+    shifted: dict[str, bool] = {}
+    for statement in walk(kernel.vector or ()):
+        if isinstance(statement, Instruction) and (record := record_for(statement)).pipe is Pipe.V:
+            sources = [
+                operand.slot
+                for parameter, operand in zip(record.parameters, statement.operands, strict=True)
+                if isinstance(operand, Tile) and parameter.role is Role.READ and operand.nbytes >= _BANK_PERIOD
+            ]
+            if len(sources) >= 2 and sources[-2] != sources[-1]:
+                a, b = sorted(sources[-2:], key=lambda name: name not in shifted)
+                shifted.setdefault(b, not shifted.setdefault(a, False))
+    return shifted
+
+
+def _pack(
+    slots: list[Slot], lifetimes: dict[str, _Lifetime], alignment: int, shifted: dict[str, bool]
+) -> dict[str, int]:
+    """First fit, in order of birth."""
+    offsets: dict[str, int] = {}
+    live: list[Slot] = []
+    for slot in sorted(slots, key=lambda slot: (lifetimes[slot.name][0], -slot.size)):
+        live = [other for other in live if _overlap(lifetimes[other.name], lifetimes[slot.name])]
+        period = _BANK_PERIOD if slot.name in shifted else alignment
+        offset = shift = _BANK_PERIOD // 2 if shifted.get(slot.name) else 0
+        for other in sorted(live, key=lambda other: offsets[other.name]):
+            if offset + slot.size <= offsets[other.name]:
+                break
+            offset = max(offset, align_up(offsets[other.name] + other.size - shift, period) + shift)
+        offsets[slot.name] = offset
+        live.append(slot)
+    return offsets
+
+
+def allocate_workspace(program: TileProgram) -> TileProgram:
+    """Temporaries go into cells, largest first. A cell is as large as its largest tenant turns out to be."""
+    lifetimes = _lifetimes(program.host, _buffers_of, lasting=True)
+    cells: list[list[str]] = []
+    sizes = {temporary.name: temporary.size for temporary in program.temporaries}
+    for name in sorted(sizes, key=lambda name: -_typical(sizes[name])):
+        free = (cell for cell in cells if not any(_overlap(lifetimes[name], lifetimes[other]) for other in cell))
+        if (cell := next(free, None)) is None:
+            cells.append(cell := [])
+        cell.append(name)
+
+    offsets: dict[str, Expr] = {}
+    end: Expr = 0
+    for cell in cells:
+        offsets.update(dict.fromkeys(cell, end))
+        end = end + ceil_div(maximum(*{sizes[name]: None for name in cell}), GM_ALIGNMENT) * GM_ALIGNMENT
+    temporaries = tuple(replace(temporary, offset=offsets[temporary.name]) for temporary in program.temporaries)
+    return replace(program, workspace_size=end, temporaries=temporaries)
+
+
+def _buffers_of(statement: Statement) -> tuple[str, ...]:
+    if isinstance(statement, Launch):
+        return statement.buffers
+    return (statement.buffer,) if isinstance(statement, Read | Print) else ()
+
+
+def _typical(size: Expr) -> int:
+    values = {
+        symbol.name: int(min(max(_TYPICAL_SIZE, bounds(symbol)[0]), bounds(symbol)[1])) for symbol in symbols_in(size)
+    }
+    try:
+        return evaluate(size, values)
+    except ZeroDivisionError:
+        return 0

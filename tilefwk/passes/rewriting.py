@@ -1,0 +1,86 @@
+"""Looking through and rewriting whole trees of IR dataclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tilefwk.ir.common import FloatArg
+from tilefwk.ir.graph import Graph
+from tilefwk.ir.tile import Print
+from tilefwk.passes.stages import Access
+from tilefwk.symbolic import Expr, Formula, Symbol, bounds, substitute, symbols_in
+
+Tree = TypeVar("Tree")
+
+
+@cache
+def _fields_of(kind: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in fields(kind) if entry.compare) if is_dataclass(kind) else ()
+
+
+def _field_names(part: Any) -> tuple[str, ...]:
+    """The fields that are part of a dataclass's meaning."""
+    return _fields_of(part.__class__)
+
+
+def find(tree: object, kind: type[Tree] | tuple[type[Tree], ...]) -> Iterator[Tree]:
+    """Everything of `kind` in a tree of dataclasses and tuples, in order."""
+    stack = [tree]
+    while stack:
+        part = stack.pop()
+        if isinstance(part, kind):
+            yield part
+        elif isinstance(part, tuple):
+            stack.extend(reversed(part))
+        else:
+            stack.extend(getattr(part, name) for name in reversed(_field_names(part)))
+
+
+def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Tree:
+    """The tree with `change` applied to everything of `kind`."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, kind):
+            return change(part)
+        if type(part) is tuple:
+            items = tuple(map(visit, part))
+            return part if all(new is old for new, old in zip(items, part, strict=True)) else items
+        changed = {}
+        for name in _field_names(part):
+            if (new := visit(old := getattr(part, name))) is not old:
+                changed[name] = new
+        return replace(part, **changed) if changed else part
+
+    result: Tree = visit(tree)
+    return result
+
+
+def scalars_of(tree: object) -> list[Symbol | FloatArg]:
+    """The symbols and float arguments in a tree, in order of first appearance."""
+    found: dict[Symbol | FloatArg, None] = {}
+    parts: Iterator[Formula | FloatArg] = find(tree, (Formula, FloatArg))
+    for part in dict.fromkeys(parts):
+        found.update(dict.fromkeys([part] if isinstance(part, FloatArg) else sorted(symbols_in(part), key=repr)))
+    return list(found)
+
+
+def symbols_of_graph(graph: Graph) -> list[str]:
+    return [scalar.name for scalar in (*graph.signature.scalars, *scalars_of(graph.body))]
+
+
+def substitute_all(tree: Tree, values: Mapping[Symbol, Expr]) -> Tree:
+    return rewrite(tree, Formula, lambda formula: substitute(formula, values)) if values else tree
+
+
+def rename_buffers(tree: Tree, names: Mapping[str, str]) -> Tree:
+    def change(user: Access | Print) -> Access | Print:
+        return replace(user, buffer=names[user.buffer]) if user.buffer in names else user
+
+    return rewrite(tree, (Access, Print), change) if names else tree
+
+
+def renamed(symbol: Symbol, name: str) -> Symbol:
+    return Symbol(name, *bounds(symbol), symbol.multiple_of)

@@ -1,0 +1,203 @@
+"""Tile a matmul: GM to L1 in long stretches of K, L1 to L0A and L0B in short ones, summed in L0C."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.ir.common import Dims
+from tilefwk.ir.instructions.rules import square_fractal
+from tilefwk.ir.tile import Layout, Tile, Window
+from tilefwk.passes.stages import Access, CubeStage, Matrix
+from tilefwk.passes.tile.builder import Builder, Span, Workers, tile_count
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    align_up,
+    all_of,
+    bounds,
+    equal,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    product,
+    static_upper,
+)
+from tilefwk.target import MAX_MATRIX_STRIDE, Space, Target, block_elements
+
+_TILE_M, _TILE_N = 128, 256  # Fills L0C, and asks least of L0B's path, which is the narrower.
+_MAX_DEPTH = 512
+_L1_SPARE = 4096  # For a bias.
+_ROWS_PER_BAND = 16  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
+
+
+@dataclass(frozen=True)
+class CubePlan:
+    stage: CubeStage
+    m: int
+    n: int
+    k_l1: int
+    k_l0: int
+    facts: Facts
+
+    @property
+    def counts(self) -> Dims:
+        return (*self.stage.batch, tile_count(self.stage.m, self.m), tile_count(self.stage.n, self.n))
+
+
+def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int) -> CubePlan:
+    stage = _batch_as_rows(stage)
+    dtype = stage.a.access.dtype
+    side = square_fractal(dtype)
+
+    def at_most(limit: int, extent: Expr) -> int:
+        return min(limit // side * side, align_up(max(1, static_upper(extent) or limit), side))
+
+    if stage.tiling.cube:
+        m, n, k_l0 = (align_up(size, side) for size in stage.tiling.cube)
+    else:
+        n = at_most(_TILE_N, stage.n)
+        m = at_most(_TILE_M * (_TILE_N // n if n > _TILE_M else 2), stage.m)
+        k_l0 = at_most(min(target.memory(Space.L0A).size // 2 // (max(m, n) * dtype.itemsize), _MAX_DEPTH), stage.k)
+    room = (target.memory(Space.L1).size - _L1_SPARE) // copies // ((m + n) * dtype.itemsize)
+    k_l1 = k_l0
+    while 2 * k_l1 <= min(room, _MAX_DEPTH) and k_l1 < bounds(stage.k)[1]:
+        k_l1 *= 2
+    return CubePlan(stage, m, n, k_l1, k_l0, facts)
+
+
+def _batch_as_rows(stage: CubeStage) -> CubeStage:
+    """A batch of matrices that follow one another and meet the same B is one taller matrix."""
+    while stage.batch and stage.a.format is TileOpFormat.ND and not stage.a.transposed:
+        (*_, a_next, a_row, _), (*_, out_next, out_row, _) = stage.a.access.strides, stage.out.strides
+        if stage.m == 1:
+            a_row, out_row = a_next, out_next
+        follows = (a_next, out_next) == (a_row * stage.m, out_row * stage.m) and a_row != 0
+        if stage.batch[-1] == 1:
+            a_row, out_row = stage.a.access.strides[-2], stage.out.strides[-2]
+        elif not follows or stage.b.access.strides[-3] != 0:
+            break
+
+        def merged(access: Access, row: Expr) -> Access:
+            return replace(access, strides=(*access.strides[:-3], row, access.strides[-1]))
+
+        stage = replace(
+            stage,
+            batch=stage.batch[:-1],
+            m=stage.batch[-1] * stage.m,
+            a=replace(stage.a, access=merged(stage.a.access, a_row)),
+            b=replace(stage.b, access=merged(stage.b.access, stage.b.access.strides[-2])),
+            out=merged(stage.out, out_row),
+        )
+    return stage
+
+
+def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
+    stage = plan.stage
+    builder.location = stage.location
+    *batch_counts, row_tiles, col_tiles = (builder.let("tiles", count) for count in plan.counts)
+    with builder.loop("tile", workers.index, product([*batch_counts, row_tiles, col_tiles]), workers.count) as flat:
+        *batch, within = builder.unflatten(flat, [*batch_counts, row_tiles * col_tiles])
+        batch = [builder.let("batch", index) for index in batch]
+        row, col = _place_in_band(builder, within, row_tiles, col_tiles)
+        rows = builder.span("row", row * plan.m, stage.m, plan.m)
+        cols = builder.span("col", col * plan.n, stage.n, plan.n)
+        _OutputTile(builder, plan, batch, rows, cols).emit()
+
+
+def _place_in_band(builder: Builder, flat: Expr, row_tiles: Expr, col_tiles: Expr) -> list[Expr]:
+    if bounds(row_tiles)[1] <= _ROWS_PER_BAND or col_tiles == 1:
+        return builder.unflatten(flat, [col_tiles, row_tiles])[::-1]
+    top = builder.let("band", flat // (_ROWS_PER_BAND * col_tiles) * _ROWS_PER_BAND)
+    height = builder.let("band_rows", minimum(_ROWS_PER_BAND, row_tiles - top), 1)
+    within = builder.let("in_band", flat - top * col_tiles)
+    return [top + within % height, within // height]
+
+
+@dataclass(frozen=True)
+class _OutputTile:
+    builder: Builder
+    plan: CubePlan
+    batch: list[Expr]
+    rows: Span
+    cols: Span
+
+    def emit(self) -> None:
+        builder, plan, stage = self.builder, self.plan, self.plan.stage
+        dtype, m, n = stage.a.access.dtype, self.rows.length, self.cols.length
+        total = builder.tile("acc", Space.L0C, accumulator_of(dtype), (plan.m, plan.n), (m, n), Layout.NZ)
+        bias = self._bias(stage.bias) if stage.bias else None
+
+        # With K = 0 the result is zeros, or the bias: one step on zero-filled operands gives that.
+        has_depth = plan.facts.simplify(less(0, stage.k))
+        depth = builder.let("depth", stage.k if has_depth == 1 else maximum(1, stage.k), 1)
+        with builder.loop("k", 0, depth, plan.k_l1, plan.k_l1) as outer_start:
+            outer = builder.span("k", outer_start, depth, plan.k_l1)
+            a = self._staged("a", stage.a, (plan.m, plan.k_l1), (m, outer.length))
+            b = self._staged("b", stage.b, (plan.k_l1, plan.n), (outer.length, n))
+            with builder.block() as loads:
+                self._load(a, stage.a, self.rows, outer)
+                self._load(b, stage.b, outer, self.cols)
+                # The cube consumes K in whole fractals, and junk times zero can be NaN.
+                with builder.when(all_of(*(not_equal(k % square_fractal(dtype), 0) for k in (stage.k, outer.length)))):
+                    builder.emit("zero_pad", a)
+                    builder.emit("zero_pad", b)
+            with builder.block() as zeros:
+                builder.emit("fill", a, 0)
+                builder.emit("fill", b, 0)
+            builder.choose(has_depth, loads, zeros)
+
+            with builder.loop("step", 0, outer.length, plan.k_l0, plan.k_l0) as inner_start:
+                inner = builder.span("step", inner_start, outer.length, plan.k_l0)
+                left = builder.tile("left", Space.L0A, dtype, (plan.m, plan.k_l0), (m, inner.length), Layout.ZZ)
+                right = builder.tile("right", Space.L0B, dtype, (plan.k_l0, plan.n), (inner.length, n), Layout.ZN)
+                builder.emit("extract", left, a, 0, inner.start)
+                builder.emit("extract", right, b, inner.start, 0)
+                with builder.block() as first:
+                    builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
+                with builder.block() as later:
+                    builder.emit("matmul_acc", total, left, right)
+                builder.choose(equal(outer.start + inner.start, 0), first, later)
+
+        row_stride = stage.out.strides[-2]
+        corner = self._batch_offset(stage.out) + self.rows.start * row_stride + self.cols.start
+        builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+
+    def _batch_offset(self, access: Access) -> Expr:
+        return sum(index * stride for index, stride in zip(self.batch, access.strides, strict=False))
+
+    def _bias(self, access: Access) -> Tile:
+        builder, valid = self.builder, (1, self.cols.length)
+        capacity = (1, align_up(self.plan.n, 2 * block_elements(access.dtype)))
+        staged = builder.tile("bias_l1", Space.L1, access.dtype, capacity, valid)
+        bias = builder.tile("bias", Space.BIAS, accumulator_of(access.dtype), capacity, valid)
+        builder.emit("load", staged, builder.window(access, self.cols.start, valid, self.cols.length))
+        builder.emit("move", bias, staged)
+        return bias
+
+    def _staged(self, stem: str, matrix: Matrix, capacity: tuple[int, int], valid: tuple[Expr, Expr]) -> Tile:
+        layout = Layout.ZN if matrix.transposed else Layout.NZ
+        return self.builder.tile(f"{stem}_l1", Space.L1, matrix.access.dtype, capacity, valid, layout)
+
+    def _load(self, tile: Tile, matrix: Matrix, rows: Span, cols: Span) -> None:
+        builder, access = self.builder, matrix.access
+        line, along = matrix.origin[0] + rows.start, matrix.origin[1] + cols.start
+        stride = access.strides[-1 if matrix.transposed else -2]
+        if matrix.transposed:
+            line, along = along, line
+
+        def window(offset: Expr, layout: Layout) -> Window:
+            return builder.window(access, self._batch_offset(access) + offset, tile.valid, stride, layout)
+
+        if matrix.format is TileOpFormat.NZ:
+            width = block_elements(access.dtype)
+            builder.emit("load", tile, window(along // width * stride + line * width, tile.layout))
+            return
+        source = window(line * stride + along, Layout.DN if matrix.transposed else Layout.ND)
+        with builder.block() as at_once:
+            builder.emit("load", tile, source)
+        with builder.block() as by_rows:
+            builder.emit("load_rows", tile, source)
+        builder.choose(less_equal(stride, MAX_MATRIX_STRIDE), at_once, by_rows)
