@@ -341,8 +341,8 @@ class Reshape(IndexMap):
 
 
 @dataclass(frozen=True)
-class Flip(Op):
-    """Not an IndexMap: DMA cannot step backwards."""
+class Flip(IndexMap):
+    """DMA cannot step backwards, so the compiler expands this one into copies."""
 
     axes: tuple[int, ...]
 
@@ -353,6 +353,10 @@ class Flip(Op):
 
     def reference(self, *inputs: Array) -> Array:
         return np.asarray(np.flip(inputs[0], self.axes))
+
+    def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims]:
+        offset = sum((shape[axis] - 1) * strides[axis] for axis in self.axes)
+        return offset, tuple(-stride if axis in self.axes else stride for axis, stride in enumerate(strides))
 
 
 @dataclass(frozen=True)

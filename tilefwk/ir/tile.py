@@ -75,7 +75,8 @@ class Tile:
 class Window:
     """A GM operand: a matrix `offset` elements into a buffer, whose bytes are read as `dtype`.
 
-    `stride` counts the elements between rows (ND), columns (DN) or strips of fractals (NZ, ZN). DMA has no inner stride.
+    `stride` counts the elements between rows (ND), columns (DN) or strips of fractals (NZ, ZN). DMA has no inner
+    stride.
     """
 
     buffer: str
@@ -89,10 +90,6 @@ class Window:
 Operand: TypeAlias = Tile | Window | Scalar
 
 
-def _location() -> Location | None:
-    return field(default=None, compare=False)
-
-
 @dataclass(frozen=True, slots=True)
 class Instruction:
     """An entry of the instruction table, applied. The destination comes first and scratch last."""
@@ -100,7 +97,7 @@ class Instruction:
     name: str
     operands: tuple[Operand, ...]
     mode: str = ""  # A rounding or a comparison, for the instructions that take one.
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +105,7 @@ class SetFlag:
     source: Pipe
     target: Pipe
     id: Expr
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,13 +113,13 @@ class WaitFlag:
     source: Pipe
     target: Pipe
     id: Expr
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class PipeBarrier:
     pipe: Pipe
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 class Peers(enum.Enum):
@@ -139,7 +136,7 @@ class SetCrossFlag:
     pipe: Pipe
     peers: Peers
     id: int
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +144,7 @@ class WaitCrossFlag:
     """Stop the whole core from issuing until a cross-core flag is up, and count it down."""
 
     id: int
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +153,7 @@ class Assign:
 
     variable: Symbol
     value: Expr
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +170,7 @@ class Read:
     dtype: DataType
     offset: Expr
     refresh: bool = False
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,7 +183,7 @@ class For:
     step: Expr
     body: Body
     unroll: int = 1
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +191,7 @@ class If:
     condition: Expr
     then: Body
     otherwise: Body = ()
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +204,7 @@ class Iteration:
 
     indices: Dims
     shared: tuple[str, ...]
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,7 +215,7 @@ class Launch:
     blocks: Expr
     buffers: tuple[str, ...]  # The program's buffers, one for each of the kernel's.
     scalars: tuple[Expr | FloatArg, ...]
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,7 +225,7 @@ class Print:
     label: str
     buffer: str
     type: TensorType
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
 
 Sync: TypeAlias = SetFlag | WaitFlag | PipeBarrier | SetCrossFlag | WaitCrossFlag
@@ -246,7 +243,7 @@ class Kernel:
     slots: tuple[Slot, ...]
     cube: Body | None = None
     vector: Body | None = None
-    location: Location | None = _location()
+    location: Location | None = field(default=None, compare=False)
 
     @property
     def parts(self) -> dict[Core, Body]:

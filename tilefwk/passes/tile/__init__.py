@@ -6,9 +6,7 @@ stage [M, N]: y = exp(x)     =>     for tile in range(block, tiles, blocks):
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilefwk.ir.tile import Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
 from tilefwk.passes import stages as s
