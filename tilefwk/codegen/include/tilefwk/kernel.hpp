@@ -1,0 +1,177 @@
+// Short names for PTO-ISA's types, and the few steps that take more than one of its calls.
+#ifndef TILEFWK_KERNEL_HPP
+#define TILEFWK_KERNEL_HPP
+
+#define TW_INLINE AICORE inline
+
+namespace tw {
+namespace device {
+using namespace pto;
+#include "integers.inc"
+} // namespace device
+
+using namespace pto;
+
+// Valid extents are always set at run time. With static ones, some of PTO-ISA's loops overrun a wide or tall tile.
+template <TileType Space, class T, int R, int C, BLayout Outer, SLayout Inner = SLayout::NoneBox>
+using Tile = pto::Tile<Space, T, R, C, Outer, DYNAMIC, DYNAMIC, Inner, 512>;
+template <class T, int R, int C> using Vec = Tile<TileType::Vec, T, R, C, BLayout::RowMajor>;
+template <class T, int R, int C> using Column = Tile<TileType::Vec, T, R, C, BLayout::ColMajor>;
+template <class T, int R, int C> using MatND = Tile<TileType::Mat, T, R, C, BLayout::RowMajor>;
+template <class T, int R, int C> using MatNZ = Tile<TileType::Mat, T, R, C, BLayout::ColMajor, SLayout::RowMajor>;
+template <class T, int R, int C> using MatZN = Tile<TileType::Mat, T, R, C, BLayout::RowMajor, SLayout::ColMajor>;
+template <class T, int R, int C> using Bias = Tile<TileType::Bias, T, R, C, BLayout::RowMajor>;
+template <class T, int R, int C> using Left = pto::TileLeftCompact<T, R, C, DYNAMIC, DYNAMIC>;
+template <class T, int R, int C> using Right = pto::TileRightCompact<T, R, C, DYNAMIC, DYNAMIC>;
+template <class T, int R, int C> using Acc = pto::TileAccCompact<T, R, C, DYNAMIC, DYNAMIC>;
+
+// Put a tile in one of the buffers of a multi-buffered slot.
+template <uintptr_t First, uintptr_t... Rest, class T> TW_INLINE void assign(T &tile, int64_t phase) {
+    if constexpr (sizeof...(Rest) > 0) {
+        if (phase != 0) return assign<Rest...>(tile, phase - 1);
+    }
+    TASSIGN<First>(tile);
+}
+
+template <int64_t First, int64_t... Rest> TW_INLINE int64_t pick(int64_t phase) {
+    if constexpr (sizeof...(Rest) > 0) {
+        if (phase != 0) return pick<Rest...>(phase - 1);
+    }
+    return First;
+}
+
+// Windows of GM. A single line may have any stride, which the DMA limits would otherwise apply to.
+template <class T> TW_INLINE auto nd(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+    using Shape = pto::Shape<1, 1, 1, DYNAMIC, DYNAMIC>;
+    using Stride = pto::Stride<1, 1, 1, DYNAMIC, 1>;
+    return pto::GlobalTensor<T, Shape, Stride>((__gm__ T *)buffer + offset, Shape(rows, cols),
+                                               Stride(rows == 1 ? cols : stride));
+}
+
+template <class T> TW_INLINE auto dn(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+    using Shape = pto::Shape<1, 1, 1, DYNAMIC, DYNAMIC>;
+    using Stride = pto::Stride<1, 1, 1, 1, DYNAMIC>;
+    return pto::GlobalTensor<T, Shape, Stride, pto::Layout::DN>((__gm__ T *)buffer + offset, Shape(rows, cols),
+                                                                Stride(cols == 1 ? rows : stride));
+}
+
+template <class T> TW_INLINE auto nz(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+    constexpr int64_t width = 32 / sizeof(T);
+    using Shape = pto::Shape<1, DYNAMIC, DYNAMIC, 16, width>;
+    using Stride = pto::Stride<1, DYNAMIC, 16 * width, width, 1>;
+    return pto::GlobalTensor<T, Shape, Stride, pto::Layout::NZ>(
+        (__gm__ T *)buffer + offset, Shape(cols / width, rows / 16), Stride(cols == width ? rows * width : stride));
+}
+
+// The scalar unit cannot convert to bfloat16, so that rounding is done on the bits.
+template <class T> TW_INLINE T element(float value) {
+    if constexpr (std::is_same_v<T, bfloat16_t>) {
+        union { float value; uint32_t bits; } wide = {value};
+        const uint32_t rounded = wide.bits + 0x7fff + (wide.bits >> 16 & 1);
+        union { uint16_t bits; T value; } narrow = {uint16_t(value != value ? 0x7fc0 : rounded >> 16)};
+        return narrow.value;
+    } else {
+        return T(value);
+    }
+}
+
+template <class Dst, class Src> TW_INLINE void move(Dst &dst, Src &src) {
+    if constexpr (std::is_same_v<Dst, Src>) TMOV(dst, src);
+    else TOR(dst, src, src);
+}
+
+// A converting load whose GM stride is past the 16 bits that the instruction has for it.
+template <class Dst, class Src> TW_INLINE void load_rows(Dst &dst, Src &src) {
+    using T = typename Dst::DType;
+    const int64_t cols = dst.GetValidCol(), stride = src.GetStride(pto::GlobalTensorDim::DIM_3);
+    for (int64_t r = 0; r < dst.GetValidRow(); ++r) {
+        Dst row(1, cols);
+        row.data() = dst.data() + r * (32 / sizeof(T));
+        auto line = nd<T>((__gm__ uint8_t *)src.data(), r * stride, 1, cols, cols);
+        TLOAD(row, line);
+    }
+}
+
+#ifndef __CPU_SIM
+#ifndef TW_ON_CUBE
+#ifdef TW_CUBE
+#define TW_ON_CUBE true
+#else
+#define TW_ON_CUBE false
+#endif
+#endif
+TW_INLINE bool on_cube() { return TW_ON_CUBE; }
+TW_INLINE int64_t group() { return get_block_idx(); }
+TW_INLINE int64_t subblock() { return on_cube() ? 0 : get_subblockid(); }
+
+TW_INLINE void reset_mask() {
+#ifdef TW_VECTOR
+    set_mask_norm();
+    set_vector_mask(-1, -1);
+#endif
+}
+
+// A kernel inherits the modes that the last one left. CTRL[48] makes 16-bit floats keep infinities and NaNs.
+TW_INLINE uint64_t enter() {
+    const uint64_t control = get_ctrl();
+    set_ctrl(sbitset1(control, 48));
+    set_atomic_none();
+    reset_mask();
+    return control;
+}
+
+TW_INLINE void leave(uint64_t control) {
+    pipe_barrier(PIPE_ALL);
+    set_ctrl(control);
+}
+
+TW_INLINE void flush(__gm__ void *address) { dcci(address, SINGLE_CACHE_LINE); }
+TW_INLINE void check_access(__gm__ const void *, int64_t) {}
+
+template <pipe_t Pipe> TW_INLINE void set_cross_flag(int mode, int id) {
+    ffts_cross_core_sync(Pipe, 1 | mode << 4 | id << 8);
+}
+#endif
+
+TW_INLINE event_t event(int64_t id) { return (event_t)id; }
+
+// Integer row reductions write their results from the scalar unit, where flags set by the vector pipe would miss them.
+TW_INLINE void finish_scalar_writes() {
+    set_flag(PIPE_S, PIPE_V, EVENT_ID0);
+    wait_flag(PIPE_S, PIPE_V, EVENT_ID0);
+}
+
+// The vector form of TCI leaves the mask set.
+template <class Dst, class Scratch> TW_INLINE void iota(Dst &dst, int32_t start, [[maybe_unused]] Scratch &scratch) {
+#ifdef __CPU_SIM
+    pto::TCI<Dst, int32_t, 0>(dst, start);
+#else
+    pto::TCI<Dst, Scratch, int32_t, 0>(dst, start, scratch);
+    reset_mask();
+#endif
+}
+
+// The scalar unit reads GM through a cache that DMA does not update.
+template <class T> TW_INLINE int64_t read(__gm__ uint8_t *buffer, int64_t offset, bool refresh = false) {
+    __gm__ T *address = (__gm__ T *)buffer + offset;
+    check_access(address, sizeof(T));
+    if (refresh) flush(address);
+    return *(volatile __gm__ T *)address;
+}
+
+// Records the first guard that fails on this core.
+template <class... Values>
+TW_INLINE void fail(__gm__ uint8_t *status, bool &failed, int64_t guard, Values... values) {
+    if (failed) return;
+    failed = true;
+    const int64_t core = group() * (1 + VECTORS_PER_CUBE) + (on_cube() ? 0 : 1 + subblock());
+    __gm__ int64_t *record = (__gm__ int64_t *)status + core % STATUS_RECORDS * STATUS_WORDS;
+    int64_t words = 0;
+    record[words++] = guard + 1;
+    ((record[words++] = values), ...);
+    for (int64_t word = 0; word < words; word += 8) flush(record + word);
+}
+} // namespace tw
+
+#undef TW_INLINE
+#endif

@@ -1,0 +1,78 @@
+"""The C interface of a program: what the code generator declares and the back ends call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilefwk.codegen.text import Names, Writer, comment, identifier
+from tilefwk.ir.common import Buffer, Failure, FloatArg, Require, Signature
+from tilefwk.ir.tile import TileProgram, walk
+from tilefwk.symbolic import Symbol, bounds, equal, less_equal
+
+
+@dataclass(frozen=True)
+class Field:
+    """A member of the struct of arguments. The workspace and its size follow the last."""
+
+    member: str
+    value: Buffer | Symbol | FloatArg
+
+
+@dataclass(frozen=True)
+class Interface:
+    """`<prefix>_run` and `<prefix>_workspace_size` take a `<prefix>_args`. A failure gives an index into `guards`."""
+
+    prefix: str
+    fields: tuple[Field, ...]
+    range_guards: tuple[Require, ...]
+    guards: tuple[Require, ...]
+
+
+def interface_of(program: TileProgram) -> Interface:
+    signature, names = program.signature, Names()
+    values: tuple[Buffer | Symbol | FloatArg, ...] = (*signature.buffers, *signature.scalars)
+    ranges = tuple(_range_guards(signature))
+    bodies = (program.host, *(body for kernel in program.kernels for body in kernel.parts.values()))
+    guards = (statement for body in bodies for statement in walk(body) if isinstance(statement, Require))
+    prefix = identifier(signature.name).rstrip("_")
+    return Interface(
+        prefix, tuple(Field(names.fresh(value.name), value) for value in values), ranges, (*ranges, *guards)
+    )
+
+
+def _range_guards(signature: Signature) -> Iterator[Require]:
+    """The compiler has relied on each symbol's declared range, and a C caller has nobody to check it."""
+    for symbol in signature.scalars:
+        if isinstance(symbol, FloatArg):
+            continue
+        value, (low, high) = Symbol(symbol.name), bounds(symbol)
+        if math.isfinite(low):
+            yield Require(less_equal(int(low), value), Failure.SHAPE, f"{symbol.name} is {{}}, below {low}", (value,))
+        if math.isfinite(high):
+            yield Require(less_equal(value, int(high)), Failure.SHAPE, f"{symbol.name} is {{}}, above {high}", (value,))
+        if (step := symbol.multiple_of) > 1:
+            message = f"{symbol.name} is {{}}, not a multiple of {step}"
+            yield Require(equal(value % step, 0), Failure.SHAPE, message, (value,))
+
+
+def declare_arguments(out: Writer, signature: Signature, interface: Interface) -> None:
+    """The struct of arguments, in C."""
+    prefix = interface.prefix
+    roles = dict.fromkeys((buffer.name for buffer in signature.arguments), "input")
+    roles |= dict.fromkeys(signature.written, "written")
+    roles |= dict.fromkeys((buffer.name for buffer in signature.results), "result")
+    out.line("/* Tensors are dense arrays in device memory. None may overlap one that is written. */")
+    with out.block(f"typedef struct {prefix}_args", f"}} {prefix}_args;"):
+        for field in interface.fields:
+            value = field.value
+            if isinstance(value, Buffer):
+                role = roles.get(value.name, "weight")
+                shape = ", ".join(map(str, value.type.stored_shape))
+                note = comment(f"{role} {value.name}: {value.type.dtype} [{shape}] {value.type.format.name}")
+                out.line(f"{'' if role in ('written', 'result') else 'const '}void *{field.member}; /* {note} */")
+            else:
+                out.line(f"{'float' if isinstance(value, FloatArg) else 'int64_t'} {field.member};")
+        out.line("void *workspace; /* Device memory that is the program's until its launches end. */")
+        out.line("int64_t workspace_size;")

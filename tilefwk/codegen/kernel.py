@@ -1,0 +1,211 @@
+"""One kernel as PTO-ISA C++."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tilefwk.codegen.control import ControlWriter, element_type, variables_set_in
+from tilefwk.codegen.interface import Interface
+from tilefwk.codegen.text import Names, Writer, comment, place
+from tilefwk.dtypes import DataType, float32
+from tilefwk.errors import UnsupportedError
+from tilefwk.ir.common import FloatArg, Require, Scalar
+from tilefwk.ir.instructions import record_for
+from tilefwk.ir.tile import (
+    BLOCK,
+    BLOCKS,
+    SUBBLOCK,
+    Assign,
+    Body,
+    For,
+    Instruction,
+    Kernel,
+    Layout,
+    PipeBarrier,
+    Read,
+    SetCrossFlag,
+    SetFlag,
+    Statement,
+    Tile,
+    WaitCrossFlag,
+    WaitFlag,
+    Window,
+    walk,
+)
+from tilefwk.symbolic import Expr, Formula, symbols_in
+from tilefwk.target import Core, Space
+
+_TILE_TYPES = {
+    (Space.UB, Layout.ND): "Vec",
+    (Space.UB, Layout.DN): "Column",
+    (Space.L1, Layout.ND): "MatND",
+    (Space.L1, Layout.NZ): "MatNZ",
+    (Space.L1, Layout.ZN): "MatZN",
+    (Space.L0A, Layout.ZZ): "Left",
+    (Space.L0B, Layout.ZN): "Right",
+    (Space.L0C, Layout.NZ): "Acc",
+    (Space.BIAS, Layout.ND): "Bias",
+}
+
+
+def kind_of(kernel: Kernel) -> str:
+    """The kernel's `tw::Kind`."""
+    return "MIXED" if len(kernel.parts) > 1 else next(iter(kernel.parts)).name
+
+
+def has_guards(kernel: Kernel) -> bool:
+    return any(isinstance(statement, Require) for body in kernel.parts.values() for statement in walk(body))
+
+
+def write_kernel(out: Writer, interface: Interface, kernel: Kernel, symbol: str) -> None:
+    _KernelWriter(out, interface, kernel).write(symbol)
+
+
+def float_literal(value: float) -> str:
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if math.isnan(single):
+        return '__builtin_nanf("")'
+    return f"{'-' if single < 0 else ''}__builtin_inff()" if math.isinf(single) else f"{single!s}f"
+
+
+class _KernelWriter(ControlWriter):
+    def __init__(self, out: Writer, interface: Interface, kernel: Kernel) -> None:
+        super().__init__(out, interface, Names())
+        self._kernel = kernel
+        self._slots = {slot.name: slot for slot in kernel.slots}
+        for symbol in (BLOCK, BLOCKS, SUBBLOCK, *kernel.scalars):
+            self.variable(symbol.name)
+        self._buffers = {name: self.names.fresh(f"{name}_gm") for name in kernel.buffers}
+        # The objects declared for operands that are still in scope and up to date, with the variables they depend on.
+        self._objects: dict[Tile | Window, tuple[str, set[str]]] = {}
+
+    def write(self, symbol: str) -> None:
+        kernel, kind = self._kernel, kind_of(self._kernel)
+        parameters = ["int64_t blocks", *(f"__gm__ uint8_t *{name}" for name in self._buffers.values())]
+        parameters += [
+            f"{'float' if isinstance(s, FloatArg) else 'int64_t'} {self.variable(s.name)}" for s in kernel.scalars
+        ]
+        parameters += ["uint64_t ffts"] * (kind == "MIXED") + ["__gm__ uint8_t *status"] * has_guards(kernel)
+        origin = f", from {place(kernel.location)}" if kernel.location else ""
+        self.out.line(f"// {comment(f'{kind.capitalize()} kernel {kernel.name}{origin}')}")
+        with self.out.block(f"TW_KERNEL void {symbol}({', '.join(parameters)})"):
+            for core, body in kernel.parts.items():
+                self.out.line(f"#ifdef TW_{core.name}")
+                self._part(core, body, kind)
+                self.out.line("#endif")
+
+    def _part(self, core: Core, body: Body, kind: str) -> None:
+        if kind == "VECTOR":
+            head = "block = tw::group() * tw::VECTORS_PER_CUBE + tw::subblock(), subblock = 0; block < blocks"
+        else:
+            head = f"block = tw::group(), subblock = tw::subblock(); {'!' * (core is Core.VECTOR)}tw::on_cube()"
+        with self.out.block(f"if ([[maybe_unused]] const int64_t {head})"):
+            self.out.line("using namespace tw::device;")
+            self.out.line("const uint64_t control = tw::enter();")
+            if kind == "MIXED":
+                self.out.line("set_ffts_base_addr(ffts);")
+            if any(isinstance(statement, Require) for statement in walk(body)):
+                self.out.line("bool failed = false;")
+            self.declare_variables(body)
+            self.body(body)
+            self.out.line("tw::leave(control);")
+
+    def body(self, body: Body) -> None:
+        outer = {name for name, _ in self._objects.values()}
+        super().body(body)
+        self._objects = {operand: entry for operand, entry in self._objects.items() if entry[0] in outer}
+
+    def statement(self, statement: Statement) -> None:
+        if isinstance(statement, Assign | Read | For) and (changed := variables_set_in((statement,))):
+            self._objects = {key: entry for key, entry in self._objects.items() if entry[1].isdisjoint(changed)}
+        super().statement(statement)
+
+    def failure(self, guard: int, values: list[str]) -> str:
+        return f"tw::fail({', '.join(['status', 'failed', str(guard), *values])})"
+
+    def other(self, statement: Statement) -> None:
+        match statement:
+            case Instruction():
+                text = self._call(statement)
+            case SetFlag(source, target, flag) | WaitFlag(source, target, flag):
+                event = f"EVENT_ID{flag}" if isinstance(flag, int) else f"tw::event({self.expr(flag)})"
+                text = (
+                    f"{'set' if isinstance(statement, SetFlag) else 'wait'}_flag(PIPE_{source}, PIPE_{target}, {event})"
+                )
+            case PipeBarrier(pipe):
+                text = f"pipe_barrier(PIPE_{pipe})"
+            case SetCrossFlag(pipe, peers, flag):
+                text = f"tw::set_cross_flag<PIPE_{pipe}>(/*mode=*/{peers.value}, /*id=*/{flag})"
+            case WaitCrossFlag(flag):
+                text = f"wait_flag_dev({flag})"
+            case Read(variable, buffer, dtype, offset, refresh):
+                arguments = f"{self._buffers[buffer]}, {self.expr(offset)}{', /*refresh=*/true' * refresh}"
+                text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"
+            case _:
+                raise UnsupportedError(f"{type(statement).__name__} belongs on the host", statement.location)
+        self.out.line(f"{text};")
+
+    def _call(self, instruction: Instruction) -> str:
+        record = record_for(instruction)
+        operands = record.views(instruction.operands) if record.views else instruction.operands
+        dtype, texts = None, []
+        for operand in operands:
+            if isinstance(operand, Tile | Window):
+                dtype = operand.dtype  # A scalar takes the dtype of the operand before it.
+                texts.append(self._object(operand))
+            else:
+                texts.append(self._scalar(operand, None if record.indices else dtype))
+        return record.cpp.format(*texts, mode=record.modes[instruction.mode] if record.modes else "")
+
+    def _scalar(self, value: Scalar, dtype: DataType | None) -> str:
+        if isinstance(value, FloatArg):
+            text = self.variable(value.name)
+        elif isinstance(value, float) or (isinstance(value, int) and dtype and dtype.is_float):
+            text = float_literal(value)
+        elif dtype is None:
+            return self.expr(value)
+        else:
+            text = f"{'float' if dtype.is_float else element_type(dtype)}({self.expr(value)})"
+        if dtype is None or dtype is float32 or not dtype.is_float:
+            return text
+        return f"tw::element<{element_type(dtype)}>({text})"
+
+    def _object(self, operand: Tile | Window) -> str:
+        """The name of a C++ object for the operand, which is declared if there is none."""
+        if operand not in self._objects:
+            name, exprs = self._tile(operand) if isinstance(operand, Tile) else self._window(operand)
+            self._objects[operand] = name, {symbol.name for symbol in symbols_in(*exprs)}
+        return self._objects[operand][0]
+
+    def _window(self, window: Window) -> tuple[str, tuple[Expr, ...]]:
+        name = self.names.fresh(f"{window.buffer}_window")
+        exprs = window.offset, *window.extents, window.stride
+        arguments = ", ".join([self._buffers[window.buffer], *map(self.expr, exprs)])
+        self.out.line(f"auto {name} = tw::{window.layout.name.lower()}<{element_type(window.dtype)}>({arguments});")
+        return name, exprs
+
+    def _tile(self, tile: Tile) -> tuple[str, tuple[Expr, ...]]:
+        slot = self._slots[tile.slot]
+        if not slot.addresses:
+            raise UnsupportedError(f"slot {slot.name} has no address; allocate it first", self._kernel.location)
+        name = self.names.fresh(f"{slot.name}_{tile.space.name.lower()}")
+        choices = (slot.addresses[slot.phase],) if isinstance(slot.phase, int) else slot.addresses
+        addresses = ", ".join(
+            hex(address + (0 if isinstance(tile.offset, Formula) else tile.offset)) for address in choices
+        )
+        if isinstance(tile.offset, Formula):
+            base = addresses if len(choices) == 1 else f"tw::pick<{addresses}>({self.expr(slot.phase)})"
+            assign = f"TASSIGN({name}, {base} + ({self.expr(tile.offset)}));"
+        elif len(choices) == 1:
+            assign = f"TASSIGN<{addresses}>({name});"
+        else:
+            assign = f"tw::assign<{addresses}>({name}, {self.expr(slot.phase)});"
+        if tile.space in (Space.L0A, Space.L0B):
+            # A transposing extract pads float32's k to 16 and not 8. A matmul cannot tell, so they all do.
+            assign += f" {name}.SetKAligned({str(tile.dtype is float32).lower()});"
+        kind = f"{_TILE_TYPES[tile.space, tile.layout]}<{element_type(tile.dtype)}, {tile.capacity[0]}, {tile.capacity[1]}>"
+        self.out.line(f"tw::{kind} {name}({', '.join(map(self.expr, tile.valid))}); {assign}")
+        return name, (*tile.valid, tile.offset, slot.phase)

@@ -1,0 +1,98 @@
+"""Users' names and words as C and C++ text. Whatever they hold, they stay names, comments and strings."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
+from tilefwk.errors import Location
+
+_RESERVED = frozenset(
+    """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl
+    concept const const_cast consteval constexpr constinit continue decltype default delete do double dynamic_cast else
+    enum explicit export extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return short signed
+    sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
+    typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
+    aicore complex errno h_errno half host i386 imaginary linux math_errhandling noreturn stderr stdin stdout unix I
+    block_idx block_num floor_div floor_mod max64 min64 pipe_barrier pto set_ffts_base_addr set_flag std tw wait_flag
+    wait_flag_dev args control error failed ffts guards run status stream workspace workspace_size
+    """.split()  # noqa: SIM905
+)
+# Lower-case words and single capitals are safe from the system's and the vendor's macros, bar these families.
+_PLAIN = re.compile(r"(?!(tw|sa|si|st|sigev|sched)_)(?!.*_t$)[a-z]\w*|[A-Z]", re.ASCII)
+
+
+class Names:
+    """Distinct identifiers, as close to the wishes as is safe."""
+
+    def __init__(self, *taken: str) -> None:
+        self._taken = set(taken)
+
+    def fresh(self, wish: str) -> str:
+        stem = name = identifier(wish)
+        count = 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem.rstrip('_')}_{count}"
+        self._taken.add(name)
+        return name
+
+
+def identifier(wish: str) -> str:
+    word = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:64]
+    if not word[:1].isalpha():
+        word = f"v{word}"
+    return word if _PLAIN.fullmatch(word) and word not in _RESERVED else f"{word.rstrip('_')}_"
+
+
+def comment(text: str) -> str:
+    """`text` on one line that can neither end a comment nor carry it on to the next line."""
+    shown = "".join("?" if unicodedata.category(char)[0] == "C" else char for char in " ".join(text.split()))
+    return re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", shown).rstrip("\\ ")
+
+
+def string(text: str) -> str:
+    """A string literal, in ASCII."""
+    escaped = (
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+        for byte in text.replace("\0", " ").encode(errors="replace")
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def place(location: Location) -> str:
+    """Only the file's base name, so that the source does not depend on where the author keeps it."""
+    return f"{PurePath(location.file).name}:{location.line}"
+
+
+class Writer:
+    """Indented lines."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._indent = ""
+
+    def line(self, text: str = "") -> None:
+        self._lines.append(text if text[:1] in ("", "#") else self._indent + text)
+
+    @contextmanager
+    def indented(self) -> Iterator[None]:
+        outer = self._indent
+        self._indent += "    "
+        yield
+        self._indent = outer
+
+    @contextmanager
+    def block(self, head: str, tail: str = "}") -> Iterator[None]:
+        self.line(f"{head} {{")
+        with self.indented():
+            yield
+        self.line(tail)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines) + "\n"
