@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -18,7 +20,7 @@ from tilefwk.sim.ordering import BlockOrder, Moment
 from tilefwk.sim.sharing import Sharing
 from tilefwk.sim.steps import Memo, Step, element_access
 from tilefwk.sim.unwritten import UNWRITTEN, ChipShadows, Shadows
-from tilefwk.sim.walk import Block, Extents, Launched, Observer, Pool, Walker
+from tilefwk.sim.walk import Block, Extents, Launched, Observer, Walker
 
 _POISON = 0xFF  # NaN in every float type.
 
@@ -49,7 +51,7 @@ class Machine:
         self.actions = {check: Memo(partial(self._bind, check)) for check in (False, True)}
         self.indices: list[Array] = []  # What has steered each move of the current block.
         self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
-        self._constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
+        self.constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
         self._tapes: dict[tuple[bool, tuple[int, ...]], _Tape] = {}
 
     def _bind(self, check: bool, step: Step) -> Call:
@@ -61,7 +63,7 @@ class Machine:
         return action, None, 0
 
     def memory(self, arrays: Mapping[str, Array], extents: Extents, *, poisoned: bool) -> dict[str, Array]:
-        memory = {name: _bytes(arrays[name]) for name in self._given} | self._constants
+        memory = {name: _bytes(arrays[name]) for name in self._given} | self.constants
         if extents.temporaries:
             workspace = np.empty(extents.workspace, np.uint8)
             if poisoned:
@@ -241,7 +243,30 @@ class CheckedRun(Run):
         return None if self._on_chip.looked_at_data else self._tape
 
 
-_MACHINES = Pool(Machine)
+class _Machines:
+    """Keeps machines for a program object while that lives. Each thread that runs it gets its own."""
+
+    def __init__(self) -> None:
+        self._idle: dict[int, list[Machine]] = {}
+
+    @contextmanager
+    def borrow(self, program: TileProgram) -> Iterator[Machine]:
+        if id(program) not in self._idle:
+            weakref.finalize(program, self._idle.pop, id(program), None)
+        idle = self._idle.setdefault(id(program), [])
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = None
+        machine = machine or Machine(program)
+        try:
+            yield machine
+        finally:
+            if len(machine.walker.made) < _KEPT_STEPS:
+                idle.append(machine)
+
+
+MACHINES = _Machines()
 
 
 def run(
@@ -251,15 +276,11 @@ def run(
 
     Bounds, limits and guards are always checked; races, flags and unwritten bytes only with `check`.
     """
-    machine = _MACHINES.take(program)
     originals = {name: arrays[name].copy() for name in program.signature.written}
     try:
-        with np.errstate(all="ignore"):
+        with MACHINES.borrow(program) as machine, np.errstate(all="ignore"):
             machine.run(arrays, scalars, check)
     except BaseException:
         for name, original in originals.items():
             arrays[name][...] = original
         raise
-    finally:
-        if len(machine.walker.made) < _KEPT_STEPS:
-            _MACHINES.give_back(program, machine)

@@ -6,12 +6,10 @@ waits for another; the steps come out in an order that the device could have run
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from tilefwk.errors import BoundsError, Error, HazardError, Location
 from tilefwk.ir.common import FloatArg
@@ -20,8 +18,6 @@ from tilefwk.sim.steps import Access, KernelShape, Memo, Processor, Step, elemen
 from tilefwk.sim.translate import translate_core, translate_host
 from tilefwk.symbolic import evaluate
 from tilefwk.target import Core
-
-State = TypeVar("State")
 
 Turn: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
 Transfer: TypeAlias = tuple[Step, str, int, Turn]  # A step's window: the program's buffer and the offset in bytes.
@@ -220,25 +216,3 @@ def _walk_block(
             waits = list(stopped.values())
             stuck = "; ".join(f"{wait.processor} is stuck in {wait}" for wait in waits)
             raise HazardError(f"deadlock in block {block.index}: {stuck}, and no core will set it", waits[0].location)
-
-
-class Pool(Generic[State]):
-    """Keeps what is prepared for a program object while that lives. Each thread that runs it takes its own copy."""
-
-    def __init__(self, prepare: Callable[[TileProgram], State]) -> None:
-        self._prepare = prepare
-        self._idle: dict[int, list[State]] = {}
-        self._lock = threading.Lock()
-
-    def take(self, program: TileProgram) -> State:
-        try:
-            return self._idle[id(program)].pop()
-        except (KeyError, IndexError):
-            with self._lock:
-                if id(program) not in self._idle:
-                    self._idle[id(program)] = []
-                    weakref.finalize(program, self._idle.pop, id(program))
-            return self._prepare(program)
-
-    def give_back(self, program: TileProgram, state: State) -> None:
-        self._idle[id(program)].append(state)

@@ -1,0 +1,167 @@
+"""Holds the timing model to published device measurements.
+
+    python -m benchmarks.calibration          the table
+    python -m benchmarks.calibration --fit    the rates that suit the rows marked "fit"; needs scipy
+
+published.csv has each figure, its source and its half. The halves alternate down the file, and were fixed before the
+first row was modelled.
+"""
+
+import argparse
+import csv
+import math
+import statistics
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.schedules import L1, UB, add, adds, attention, gemm, loads, panels, swizzled
+from tilefwk import sim
+from tilefwk.dtypes import float32
+from tilefwk.ir.tile import Layout
+from tilefwk.target import Rates
+
+BIG, RAGGED, SHARED = (12288, 12288), (12288, 12287), (6144, 512)
+SINGLE = [(0, 0x8000, 0x10000)]
+DOUBLE = [*SINGLE, (0x18000, 0x20000, 0x28000)]
+STAGGERED = [(0, 0x7F00, 0x20000), (0x10000, 0x17F00, 0x27F00)]
+CUBED, TILE = (8192, 8192, 8192), (128, 256, 64)
+WIDE, FLAT, ROW, SHORT = (1024, 576, 6144), (20, 6144, 16384), (1, 768, 5120), (160, 6144, 2048)
+
+
+def pto_gemm(n):
+    return gemm((n, n, n), TILE, (256, 256), panels(n // 4, n // 6, rows_first=True), "A3", out=float32)
+
+
+def ascend_c_gemm(rounds=1, **options):
+    order = panels(2048 // rounds, 1536, rows_first=False, rounds=rounds)
+    return gemm(CUBED, TILE, (512, 256), order, "910B1", **options)
+
+
+def catlass(size, tile, depth, group=3, target="910B3", **options):
+    return gemm(size, tile, (depth, depth), swizzled(group), target, **options)
+
+
+PRELOAD = {"b_layout": Layout.NZ, "shuffled": True}
+SCHEDULES = {
+    "dma-01": partial(loads, UB, (BIG[0] // 64, BIG[1]), (1, 64)),
+    "dma-02": partial(loads, UB, BIG, (64, 64)),
+    "dma-03": partial(loads, UB, BIG, (64, 1024)),
+    "dma-04": partial(loads, UB, RAGGED, (64, 1024)),
+    "dma-05": partial(loads, UB, BIG, (64, 1024), passes=4),
+    "dma-06": partial(loads, UB, BIG, (64, 1024), passes=4, parts=4),
+    "dma-07": partial(loads, UB, SHARED, (128, 64), everyone="in step"),
+    "dma-08": partial(loads, UB, SHARED, (128, 64), everyone="staggered"),
+    "dma-09": partial(loads, L1, BIG, (64, 64)),
+    "dma-10": partial(loads, L1, BIG, (64, 256)),
+    "dma-11": partial(loads, L1, RAGGED, (64, 256)),
+    "dma-12": partial(loads, L1, BIG, (64, 1024), passes=4),
+    "dma-13": partial(loads, L1, BIG, (64, 1024), passes=4, parts=4),
+    "dma-14": partial(loads, L1, SHARED, (256, 64), everyone="in step"),
+    "dma-15": partial(loads, L1, SHARED, (256, 64), everyone="staggered"),
+    "vec-03": partial(add, 1, 4096, SINGLE),
+    "vec-04": partial(add, 48, 4096, SINGLE),
+    "vec-05": partial(add, 48, 16384, SINGLE),
+    "vec-06": partial(add, 48, 16384, DOUBLE),
+    "vec-07": partial(add, 48, 16384, DOUBLE, bypass=True),
+    "vec-08": partial(add, 48, 16256, STAGGERED, bypass=True),
+    "instr-01": partial(adds, 0, 0x10100, 0x20000),
+    "instr-02": partial(adds, 0, 0x4000, 0x10000),
+    "instr-03": partial(adds, 0, 0x10100, 0x4020),
+    "instr-04": partial(adds, 0, 0x10100, 0x10100),
+    "gemm-01": partial(pto_gemm, 1536),
+    "gemm-03": partial(pto_gemm, 6144),
+    "gemm-14": ascend_c_gemm,
+    "gemm-15": partial(ascend_c_gemm, rounds=2),
+    "gemm-16": partial(catlass, WIDE, TILE, 256, shuffled=True),
+    "gemm-17": partial(catlass, WIDE, (256, 128, 64), 256, shuffled=True),
+    "gemm-18": partial(catlass, FLAT, TILE, 256, **PRELOAD),
+    "gemm-19": partial(catlass, FLAT, (32, 320, 32), 128, **PRELOAD),
+    "gemm-20": partial(catlass, FLAT, TILE, 256, b_layout=Layout.ND),
+    "gemm-21": partial(catlass, FLAT, (32, 320, 32), 128, b_layout=Layout.ND),
+    "gemm-22": partial(catlass, ROW, (128, 128, 64), 256, target="910B2", dtype=float32, out=float32),
+    "gemm-23": partial(catlass, ROW, (16, 32, 256), 1024, target="910B2", dtype=float32, out=float32),
+    "gemm-24": partial(catlass, SHORT, TILE, 256, **PRELOAD),
+    "gemm-25": partial(catlass, SHORT, TILE, 256, group=4, **PRELOAD),
+    "gemm-43": partial(ascend_c_gemm, out=float32),
+}
+for number, queries in zip((15, 19, 23, 27), (128, 256, 512, 1024), strict=True):
+    SCHEDULES[f"fa-{number}"] = partial(attention, queries, 4096, "910B1")
+    SCHEDULES[f"fa-{number + 1}"] = partial(attention, queries, 8192, "910B1")
+for number in (29, 30, 31, 33, 34, 35, 36, 37, 38, 40, 41, 42, 43, 44, 45, 48):
+    doublings = divmod(number - 29, 4)  # These were timed after warm-up runs, so the second launch counts.
+    SCHEDULES[f"fa-{number}"] = partial(attention, 128 << doublings[0], 1024 << doublings[1], "910B2", runs=2)
+
+SHORTENED = {"dma-01": 64}  # 2.4 million identical loads; a 64th of them are modelled, and their time multiplied.
+
+FITTED = (
+    "hbm_read_gbps",
+    "hbm_write_gbps",
+    "l2_write_gbps",
+    "same_address_slowdown",
+    "miss_rate",
+    "row_cycles",
+    "transfer_cycles",
+    "hbm_latency",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    half: str
+    what: str
+    published_us: float
+
+    def modelled_us(self, **rates):
+        program = SCHEDULES[self.id]()
+        target = replace(program.target, rates=replace(program.target.rates, **rates))
+        launch = sim.profile(replace(program, target=target), {}).timeline[-1]
+        running = (launch.time_us - launch.overhead_us) * SHORTENED.get(self.id, 1)
+        return running + (0 if self.id.startswith("instr") else launch.overhead_us)  # Those are timed on the core.
+
+
+def published():
+    with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
+        return [Row(row["id"], row["half"], row["what"], float(row["us"])) for row in csv.DictReader(file)]
+
+
+def table():
+    """The calibration table, as Markdown."""
+    rows, lines = published(), []
+    for half in ("fit", "held out"):
+        times = {row: row.modelled_us() for row in rows if row.half == half}
+        errors = {row: time / row.published_us - 1 for row, time in times.items()}
+        worst = max(errors, key=lambda row: abs(errors[row]))
+        median = statistics.median(map(abs, errors.values()))
+        lines += [
+            f"**{half.capitalize()}**: {len(times)} rows, median error {median:.1%}, "
+            f"worst {errors[worst]:+.1%} ({worst.id}).",
+            "",
+            "| Row | Schedule | Published, us | Modelled, us | Error |",
+            "|---|---|--:|--:|--:|",
+            *(f"| {r.id} | {r.what} | {r.published_us:.1f} | {times[r]:.1f} | {errors[r]:+.1%} |" for r in times),
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def fit():
+    """Least squares on the logarithms of the times."""
+    from scipy.optimize import least_squares
+
+    rows = [row for row in published() if row.half == "fit"]
+
+    def rates(factors):
+        return {name: getattr(Rates, name) * factor for name, factor in zip(FITTED, factors, strict=True)}
+
+    def errors(factors):
+        return [math.log(row.modelled_us(**rates(factors)) / row.published_us) for row in rows]
+
+    return rates(least_squares(errors, [1] * len(FITTED), bounds=(0.5, 2), diff_step=0.04, max_nfev=4).x)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--fit", action="store_true")
+    print("\n".join(f"{name} = {value:.4g}" for name, value in fit().items()) if parser.parse_args().fit else table())

@@ -1,0 +1,1 @@
+"""The timing model: the same walk as a run, without data."""

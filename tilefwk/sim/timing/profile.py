@@ -1,0 +1,120 @@
+"""What the timing model found. Every time here is modelled, not measured on a device."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilefwk.errors import Location
+from tilefwk.ir.tile import Slot
+from tilefwk.target import Pipe, Target
+
+
+class Event(NamedTuple):
+    """One instruction on one pipe."""
+
+    block: int
+    core: str
+    pipe: str
+    name: str
+    location: Location | None
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True)
+class LaunchProfile:
+    kernel: str
+    location: Location | None
+    blocks: int
+    start_us: float
+    time_us: float  # With `overhead_us`, before the first block starts.
+    overhead_us: float
+    gm_bytes: int
+    hbm_bytes: int
+    operations: dict[str, int]  # By pipe.
+    # How long each pipe is busy, averaged over all the chip's cores of the kind that uses it most; also "HBM" and "L2".
+    busy_us: dict[str, float]
+    lines: dict[tuple[Location | None, str], float]  # The same, by source line and pipe.
+    slots: tuple[Slot, ...]
+    events: tuple[Event, ...] = field(repr=False)  # Of every block in a small program, else of the first.
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """The modelled timing of one call."""
+
+    name: str
+    target: Target
+    time_us: float
+    timeline: tuple[LaunchProfile, ...]
+
+    @property
+    def launches(self) -> int:
+        return len(self.timeline)
+
+    @property
+    def gm_bytes(self) -> int:
+        """What the cores read from and write to global memory, whether or not L2 serves it."""
+        return sum(launch.gm_bytes for launch in self.timeline)
+
+    @property
+    def hbm_bytes(self) -> int:
+        return sum(launch.hbm_bytes for launch in self.timeline)
+
+    @property
+    def utilization(self) -> dict[str, float]:
+        """The share of the time that each pipe is busy, over the whole chip: idle cores count."""
+        return {pipe.name: self.share(pipe.name) for pipe in Pipe}
+
+    def share(self, resource: str) -> float:
+        """The share of the time that a pipe, "HBM" or "L2" is busy."""
+        return sum(launch.busy_us.get(resource, 0) for launch in self.timeline) / (self.time_us or 1)
+
+    @property
+    def lines(self) -> dict[tuple[Location | None, str], float]:
+        """Busy microseconds by source line and pipe, longest first."""
+        total: Counter[tuple[Location | None, str]] = Counter()
+        for launch in self.timeline:
+            total.update(launch.lines)
+        return dict(total.most_common())
+
+    @property
+    def bottleneck(self) -> str:
+        """What limits the time, in a sentence."""
+        if not self.timeline:
+            return "Nothing is launched."
+        shares = {resource: self.share(resource) for resource in _RESOURCES}
+        # A transfer pipe also counts as busy while it queues for memory, so it is blamed only if nothing else is full.
+        shares["launch"] = 1 - sum(launch.time_us - launch.overhead_us for launch in self.timeline) / self.time_us
+        full = [resource for resource in ("M", "V", "HBM", "L2") if shares[resource] >= _FULL]
+        worst = max(full or shares, key=shares.__getitem__)
+        if worst == "launch":
+            count = f"{self.launches} launch{'es' if self.launches > 1 else ''}"
+            return f"Bound by overhead: the host and its {count} take {shares[worst]:.0%} of the time."
+        if shares[worst] < 0.5:
+            return (
+                f"Bound by waiting and idle cores: the busiest unit, {_RESOURCES[worst]}, is {shares[worst]:.0%} busy."
+            )
+        return f"Bound by {_RESOURCES[worst]}, which is busy {shares[worst]:.0%} of the time."
+
+    def __repr__(self) -> str:
+        return (
+            f"<Profile of {self.name} on {self.target.name}: {self.time_us:.1f} us modelled, "
+            f"launches={self.launches}, gm_bytes={self.gm_bytes}. {self.bottleneck}>"
+        )
+
+
+_FULL = 0.75
+_RESOURCES = {
+    "M": "the cube (M)",
+    "V": "vector arithmetic (V)",
+    "HBM": "HBM bandwidth",
+    "L2": "L2 bandwidth",
+    "MTE1": "loading L0 from L1 (MTE1)",
+    "MTE2": "loading from GM (MTE2)",
+    "MTE3": "storing to GM (MTE3)",
+    "FIX": "draining L0C (FIX)",
+    "S": "the scalar unit (S)",
+}
