@@ -1,1 +1,115 @@
 """Compile tensor programs with symbolic shapes to tiled kernels for Ascend NPUs."""
+
+from typing import TYPE_CHECKING
+
+from tilefwk.dtypes import (
+    CachePolicy,
+    DataType,
+    TileOpFormat,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint32,
+)
+from tilefwk.errors import (
+    BackendError,
+    BoundsError,
+    CapacityError,
+    DTypeError,
+    Error,
+    HazardError,
+    ParseError,
+    ShapeError,
+    TraceError,
+    UnsupportedError,
+)
+from tilefwk.frontend import ops as _ops
+from tilefwk.frontend.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
+from tilefwk.frontend.indexing import get_tensor_data, set_tensor_data
+from tilefwk.frontend.loops import is_loop_begin, is_loop_end, loop, tiling
+from tilefwk.frontend.ops import *  # noqa: F403
+from tilefwk.frontend.scalar import Shape, SymbolicScalar, ceil_div, symbol
+from tilefwk.frontend.storage import LogicalTensor
+from tilefwk.frontend.tensor import Tensor
+from tilefwk.frontend.views import (
+    assemble,
+    broadcast_to,
+    expand_dims,
+    flip,
+    get_input_shape,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    reshape,
+    squeeze,
+    view,
+)
+from tilefwk.runtime.jit import Kernel, jit
+from tilefwk.runtime.program import Program, parse
+
+__all__ = [
+    "BackendError",
+    "BoundsError",
+    "CachePolicy",
+    "CapacityError",
+    "DTypeError",
+    "DataType",
+    "Error",
+    "HazardError",
+    "Kernel",
+    "LogicalTensor",
+    "ParseError",
+    "Program",
+    "Shape",
+    "ShapeError",
+    "SymbolicScalar",
+    "Tensor",
+    "TileOpFormat",
+    "TraceError",
+    "UnsupportedError",
+    "array_equal",
+    "assemble",
+    "bfloat16",
+    "bool_",
+    "broadcast_to",
+    "ceil_div",
+    "constant",
+    "expand_dims",
+    "flip",
+    "float16",
+    "float32",
+    "from_dlpack",
+    "get_input_shape",
+    "get_tensor_data",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_loop_begin",
+    "is_loop_end",
+    "jit",
+    "loop",
+    "matrix_transpose",
+    "moveaxis",
+    "parse",
+    "permute_dims",
+    "print_tensor",
+    "reshape",
+    "set_tensor_data",
+    "squeeze",
+    "symbol",
+    "tiling",
+    "to_nd",
+    "to_nz",
+    "uint8",
+    "uint32",
+    "view",
+]
+if not TYPE_CHECKING:
+    __all__ += _ops.__all__

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import warnings
 import weakref
@@ -17,9 +18,9 @@ from typing import Any
 
 from tilefwk.errors import TraceError
 from tilefwk.frontend import control, expressions
-from tilefwk.frontend.location import is_compiler
+from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.rewrite import HOOKS, Rewriter
-from tilefwk.frontend.snapshot import code_objects, is_library
+from tilefwk.frontend.snapshot import code_objects
 from tilefwk.frontend.trace import current
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -51,8 +52,8 @@ def _refuse_random() -> None:
 
 
 def _convert_function(function: FunctionType) -> Callable[..., Any]:
-    code, module = function.__code__, function.__globals__.get("__name__") or ""
-    if is_compiler(code.co_filename) or (is_library(module) and not module.startswith("tilefwk")):
+    code = function.__code__
+    if not is_authored(function.__globals__):
         return function
     if id(code) not in _rewritten:
         forget = functools.partial(_rewritten.pop, id(code))
@@ -93,7 +94,7 @@ def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef | as
 
 
 def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
-    """None if the function is already rewritten, or cannot be. It then runs as it is, and raises if that is not enough."""
+    """None if the function is already rewritten, or cannot be. It then runs as it is, and raises if it must."""
     if HOOKS in code.co_freevars or code.co_flags & _SUSPENDS:
         return None
     source = "".join(linecache.getlines(code.co_filename, space))
@@ -109,7 +110,7 @@ def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
 def _compile(node: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
     """Compile a definition with the free variables of `like`, and in its class, for the sake of private names."""
     owners = like.co_qualname.split(".")
-    classes = [name for name, after in zip(owners, owners[1:], strict=False) if "<locals>" not in (name, after)]
+    classes = [name for name, after in itertools.pairwise(owners) if "<locals>" not in (name, after)]
     owner = classes[-1] if classes and classes[-1].isidentifier() else "_"
     module: Any = ast.parse(f"class {owner}:\n def _({', '.join([HOOKS, *like.co_freevars])}): pass")
     if isinstance(node, ast.Lambda):

@@ -19,6 +19,8 @@ from tilefwk.frontend.trace import current, current_run
 from tilefwk.ir.graph import Show
 from tilefwk.symbolic import less
 
+from_dlpack = Tensor.from_dlpack
+
 
 def constant(shape: ShapeLike, values: Any, dtype: object = None) -> Tensor:
     """One value for every element, or one for each in row-major order."""

@@ -32,7 +32,7 @@ class Unbound:
 
 
 def is_tensor(value: object) -> bool:
-    return not value.is_empty if isinstance(value, Tensor) else hasattr(value, "__dlpack__")
+    return not value.is_empty if isinstance(value, Tensor) else hasattr(type(value), "__dlpack__")
 
 
 def describe(value: object) -> str:

@@ -19,6 +19,23 @@ def solvable_for(size: Expr, known: Iterable[str]) -> Symbol | None:
     return unknown[0]
 
 
+def check_solvable(tensors: Sequence[tuple[str, Dims]], given: Iterable[str]) -> None:
+    """Raise unless shapes like these tell the value of every symbol in them that is not `given`."""
+    known, pending = set(given), [(name, size) for name, shape in tensors for size in shape]
+    while solved := {symbol.name for _, size in pending if (symbol := solvable_for(size, known)) is not None}:
+        known |= solved
+    for name, size in pending:
+        if any(symbol.name not in known for symbol in symbols_in(size)):
+            raise _unsolvable(name, size)
+
+
+def _unsolvable(name: str, size: Expr) -> ShapeError:
+    return ShapeError(
+        f"the symbols in {size}, a size of {name}, cannot be told from the shapes; "
+        "let each stand alone in some annotation, or pass it as an int argument"
+    )
+
+
 def match_shapes(tensors: Sequence[tuple[str, Dims, tuple[int, ...]]], values: dict[str, int]) -> None:
     """Check each (name, declared shape, actual shape), and add the values that they imply to `values`."""
     pending = []
@@ -32,7 +49,7 @@ def match_shapes(tensors: Sequence[tuple[str, Dims, tuple[int, ...]]], values: d
         waiting = []
         for name, declared, actual, axis in pending:
             size = declared[axis]
-            if unknown := solvable_for(size, values):
+            if (unknown := solvable_for(size, values)) is not None:
                 scale, rest = (_value(part, values) for part in split_linear(size, unknown))
                 if scale:
                     values[unknown.name] = (actual[axis] - rest) // scale
@@ -41,16 +58,13 @@ def match_shapes(tensors: Sequence[tuple[str, Dims, tuple[int, ...]]], values: d
                 waiting.append((name, declared, actual, axis))
             elif _value(size, values) != actual[axis]:
                 given = sorted(f"{each} = {values[each.name]}{sources.get(each.name, '')}" for each in symbols_in(size))
-                where = f", where {' and '.join(given)}" if given and not unknown else ""
+                where = f", where {' and '.join(given)}" if given and unknown is None else ""
                 raise ShapeError(f"{name} must have shape {list(declared)}{where}, but has {list(actual)}")
-            elif unknown:
+            elif unknown is not None:
                 check_range(unknown, values[unknown.name], sources[unknown.name])
         if len(waiting) == len(pending):
             name, declared, _, axis = waiting[0]
-            raise ShapeError(
-                f"the symbols in {declared[axis]}, a size of {name}, cannot be told from these shapes; "
-                "let each stand alone in some annotation, or pass it as an int argument"
-            )
+            raise _unsolvable(name, declared[axis])
         pending = waiting
 
 

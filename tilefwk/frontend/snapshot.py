@@ -21,16 +21,12 @@ from typing import Any
 import numpy as np
 
 from tilefwk.dtypes import Array
+from tilefwk.frontend.location import is_library
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar
 from tilefwk.frontend.tensor import Tensor, is_torch
 
-_LIBRARIES = frozenset(sys.stdlib_module_names) | {"numpy", "torch", "sympy", "ml_dtypes", "tilefwk"}
 _PLAIN = (int, float, complex, str, bytes, range, np.generic, SymbolicScalar, SymbolicFloat, type(None))
 _MISSING = object()
-
-
-def is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -17,7 +17,7 @@ from tilefwk.frontend.scalar import Shape
 from tilefwk.frontend.trace import ESCAPED, Cell, Trace, current, current_run, formulas_of
 from tilefwk.ir.common import MAX_RANK, Dims, FloatArg, TensorType, dense_strides
 from tilefwk.ir.graph import Value
-from tilefwk.ir.ops import Broadcast, Empty, Full, IndexMap, Op, Reshape, Scatter, Slice
+from tilefwk.ir.ops import Broadcast, Empty, Full, IndexMap, Op, Reshape, Scatter, Slice, Update
 
 MAX_BYTES = (1 << 63) - 1
 
@@ -145,8 +145,12 @@ def _refuse_traced(*storages: LogicalTensor) -> None:
 def compute(op: Op, *inputs: LogicalTensor) -> LogicalTensor:
     """A fresh storage that holds `op` of `inputs`."""
     type_ = checked(op.infer(*(storage.type for storage in inputs)))
+    # What an update passes through is not read, so it may be unwritten.
+    base = inputs[0] if isinstance(op, Update) or op == Scatter() else None
+    read = inputs[base is not None :]
     if trace := current():
-        value = trace.emit(op, *(value_of(trace, storage) for storage in inputs))
+        passed = [paths.read(trace, cell_of(trace, base), base.path)] if base else []
+        value = trace.emit(op, *passed, *(value_of(trace, storage) for storage in read))
         if isinstance(op, Empty):
             trace.declared.add(value)
         return LogicalTensor.of_value(trace, value)
@@ -154,12 +158,17 @@ def compute(op: Op, *inputs: LogicalTensor) -> LogicalTensor:
     is_symbolic = formulas_of(op) or (isinstance(op, Full) and isinstance(op.value, FloatArg))
     if is_symbolic or any(storage.array is None for storage in inputs):
         return LogicalTensor(type_)
-    arrays = [storage.elements() for storage in inputs]
+    arrays = [replace(base, unwritten=None).elements()] if base else []
+    arrays += [storage.elements() for storage in read]
     result = np.asarray(op.reference(*arrays), order="C")
     if not result.flags.writeable or any(np.may_share_memory(result, array) for array in arrays):
         result = result.copy()
     unwritten = np.ones(result.shape, bool) if isinstance(op, Empty) else None
-    return LogicalTensor(type_, array=result, unwritten=unwritten)
+    if base and base.unwritten is not None:
+        unwritten = op.reference(base.unwritten, np.zeros(arrays[1].shape, bool), *arrays[2:])
+    return LogicalTensor(
+        type_, array=result, unwritten=unwritten if unwritten is not None and unwritten.any() else None
+    )
 
 
 def duplicate(source: LogicalTensor) -> LogicalTensor:
@@ -234,17 +243,11 @@ def write(target: LogicalTensor, source: LogicalTensor) -> None:
 
 
 def scatter(target: LogicalTensor, values: LogicalTensor, indices: list[LogicalTensor]) -> None:
-    """`target[*indices] = values`. The other elements are not read, so they may be unwritten."""
-    if trace := current():
-        cell = cell_of(trace, target)
-        inputs = [value_of(trace, each) for each in (values, *indices)]
-        paths.write(trace, cell, target.path, trace.emit(Scatter(), paths.read(trace, cell, target.path), *inputs))
-        return
-    lenient = replace(target, unwritten=None)
-    positions = [index.elements().copy() for index in indices] if target.unwritten is not None else []
-    write(lenient, compute(Scatter(), lenient, values, *indices))
-    if target.unwritten is not None:
-        target.unwritten[tuple(positions)] = False
+    """`target[*indices] = values`. The other elements stay unwritten if they were."""
+    result = compute(Scatter(), target, values, *indices)
+    write(target, replace(result, unwritten=None))
+    if target.unwritten is not None and result.unwritten is not None:
+        target.unwritten[...] = result.unwritten
 
 
 def locate(trace: Trace, element: LogicalTensor) -> tuple[Value, Dims]:

@@ -1,0 +1,312 @@
+"""What cannot be compiled raises at its line. Nothing is silently traced once."""
+
+import importlib.util
+import linecache
+import random
+import traceback
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tilefwk as tw
+from tests.frontend.harness import F32, I32, Vector, check, every_way, numbers, refused, runner
+
+calls = 0
+
+
+def with_break(x: Vector):
+    for i in tw.loop(x.shape[0]):
+        x[i] = 0
+        break
+
+
+def break_under_a_condition(x: Vector, n: int):
+    for k in range(3):
+        if n > k:
+            break
+        x += 1
+
+
+def return_in_a_loop(x: Vector):
+    for i in tw.loop(x.shape[0]):
+        return x[i]
+
+
+def with_while(x: Vector, n: int):
+    while n > 0:
+        n -= 1
+    return x
+
+
+def growing(x: tw.Tensor[F32, 4], n: int):
+    for _ in tw.loop(n):
+        x = tw.concat([x, x])
+    return x
+
+
+def changing_dtype(x: Vector, n: int):
+    for _ in tw.loop(n):
+        x = x.astype(tw.float16)
+    return x
+
+
+def from_zero(x: Vector, n: int):
+    total = 0
+    for _ in tw.loop(n):
+        total = total + x
+    return total
+
+
+def from_none(x: Vector, n: int):
+    best = None
+    for _ in tw.loop(n):
+        best = x if best is None else best + x
+    return best
+
+
+def set_in_the_loop(x: Vector, n: int):
+    for _ in tw.loop(n):
+        y = x + 1
+    return y
+
+
+def set_on_one_side(x: Vector, n: int):
+    if n:
+        y = x + 1
+    return y
+
+
+def list_by_symbol(x: Vector, n: int):
+    return [x, x][n]
+
+
+def dict_by_symbol(x: Vector, n: int):
+    return x * {1: 2}.get(n, 3)
+
+
+def array_by_symbol(x: Vector, n: int):
+    return x * np.ones(3, np.float32)[n]
+
+
+def appended(x: Vector, n: int):
+    parts = []
+    for _ in tw.loop(n):
+        parts.append(1)
+    return x * len(parts)
+
+
+def attribute_set(x: Vector, n: int):
+    state = SimpleNamespace(count=0)
+    if n > 0:
+        state.count += 1
+    return x * state.count
+
+
+def count_call():
+    global calls
+    calls += 1
+
+
+def global_set_by_a_helper(x: Vector, n: int):
+    for _ in tw.loop(n):
+        count_call()
+    return x * calls
+
+
+def nonlocal_set(x: Vector, n: int):
+    def bump():
+        nonlocal x
+        x = x + 1
+
+    for _ in tw.loop(n):
+        bump()
+    return x
+
+
+def array_mutated(x: Vector, n: int):
+    counts = np.zeros(1, np.float32)
+    for _ in tw.loop(n):
+        counts[0] += 1
+    return x + counts
+
+
+def iterator_advanced(x: Vector, n: int):
+    source = enumerate(k * k for k in range(9))
+    for _ in tw.loop(n):
+        x += next(source)[1]
+
+
+def random_drawn(x: Vector, n: int):
+    for _ in tw.loop(n):
+        x += random.random()
+
+
+def in_a_comprehension(x: Vector):
+    return sum([x[i] for i in tw.loop(3)])
+
+
+def partly_returning(x: Vector, n: int):
+    if n > 0:
+        x = x + 1
+        if n > 5:
+            return x
+    return x * 2
+
+
+def write_to_either(x: Vector, y: Vector, n: int):
+    target = x if n else y
+    target[...] = 0
+
+
+def write_to_what_was_the_argument(x: Vector, n: int):
+    for _ in tw.loop(n):
+        x = x * 2
+    x += 1
+    return x
+
+
+def carry_becomes_an_argument(x: Vector, y: Vector, n: int):
+    target = x * 1
+    for _ in tw.loop(n):
+        target[...] = 0
+        target = y
+
+
+def view_written_behind_a_carry(x: tw.Tensor[F32, 4, 8]):
+    previous = tw.zeros([8], dtype=F32)
+    for i in tw.loop(3):
+        x[i] = 1
+        x[3] = previous
+        previous = x[i + 1]
+
+
+def numpy_function(x: Vector):
+    return np.linalg.norm(x)
+
+
+def rebinding_the_output(x: Vector, out: Vector):
+    out = x + 1  # noqa: F841
+
+
+def unknown_symbol(x: Vector):
+    return tw.zeros([tw.symbol("Q")], dtype=F32)
+
+
+@pytest.mark.parametrize(
+    ("function", "match", "line"),
+    [
+        (with_break, "break cannot be compiled", "break"),
+        (break_under_a_condition, "break cannot be compiled", "break"),
+        (return_in_a_loop, "cannot be left by return", "return"),
+        (with_while, "tw.loop for a while", "while"),
+        (growing, r"float32 \[4\] before .* float32 \[8\] after", "for"),
+        (changing_dtype, "float16", "for"),
+        (from_zero, "an int before .*tw.zeros", "for"),
+        (from_none, "None before .*is_loop_begin", "best is None"),
+        (set_in_the_loop, "y has no value here.*before the loop", "return y"),
+        (set_on_one_side, "y has no value here.*both sides", "return y"),
+        (list_by_symbol, "tw.stack", "return"),
+        (dict_by_symbol, "known only at run time", "return"),
+        (array_by_symbol, "tw.asarray", "return"),
+        (appended, "changes parts", "for"),
+        (attribute_set, "changes state.count", "if"),
+        (global_set_by_a_helper, "changes calls", "for"),
+        (nonlocal_set, "changes x", "for"),
+        (array_mutated, "changes counts", "for"),
+        (iterator_advanced, "changes source", "for"),
+        (random_drawn, "draw the same", "random"),
+        (in_a_comprehension, "comprehension", "return"),
+        (partly_returning, "only some paths", "if n > 0"),
+        (write_to_either, "may or may not share", "target[...]"),
+        (write_to_what_was_the_argument, "may or may not share", "x += 1"),
+        (carry_becomes_an_argument, "may or may not share", "target[...]"),
+        (view_written_behind_a_carry, "may or may not share", "x[i] = 1"),
+        (numpy_function, "use tw ops", "return"),
+        (rebinding_the_output, r"no effect.*out\[...\] = value", "def"),
+        (unknown_symbol, "Q is not a size of any argument", "return"),
+    ],
+)
+def test_refused_at_its_line(function, match, line):
+    refused(function, tw.TraceError, match, line)
+
+
+def test_eager_also_reports_a_rebound_output():
+    with pytest.raises(tw.TraceError, match="no effect"):
+        runner(rebinding_the_output, "eager")(numbers(3), numbers(3))
+
+
+def test_a_result_whose_shape_depends_on_data():
+    def kernel(x: Vector, n: tw.Tensor[I32, 1]):
+        return x[: tw.get_tensor_data(n, [0])]
+
+    refused(kernel, tw.ShapeError, "depends on data", "def kernel")
+
+
+def test_a_carry_whose_size_may_change_is_guarded():
+    def kernel(x: Vector, n: int):
+        for _ in tw.loop(n):
+            x = x[1:] * 1
+        return tw.sum(x)
+
+    with pytest.raises(tw.ShapeError, match=r"\[5\] before the loop and \[4\] after"):
+        runner(kernel, "graph")(numbers(5), 2)
+
+
+@every_way
+def test_reading_an_unwritten_temporary(way):
+    def kernel(x: tw.Tensor[F32, 8], written: bool):
+        scratch = tw.Tensor(F32, [16])
+        if written:
+            scratch[:8] = x
+        return scratch[:8] + 1
+
+    np.testing.assert_array_equal(runner(kernel, way)(numbers(8), True), numbers(8) + 1)
+    with pytest.raises(tw.HazardError, match="never written"):
+        runner(kernel, way)(numbers(8), False)
+
+
+def test_a_traceback_shows_the_author_and_leaves_no_state():
+    leaked = []
+
+    def helper(x):
+        return x + tw.ones([3], dtype=F32)
+
+    def kernel(x: tw.Tensor[F32, 4], n: int):
+        leaked.append(x)
+        for _ in tw.loop(n):
+            x = helper(x)
+
+    with pytest.raises(tw.ShapeError, match=r"\[4\] with \[3\]") as caught:
+        tw.jit(kernel)(numbers(4), 2)
+    assert [frame.name for frame in traceback.extract_tb(caught.tb)][1:] == ["__call__", "kernel", "helper"]
+    assert (tw.ones([2], dtype=F32) + 1).tolist() == [2, 2]
+    with pytest.raises(tw.TraceError, match="used outside"):
+        leaked[0] + 1
+
+
+SOURCE = "def kernel(x: Vector, n: int):\n    return x + 1 if n > 0 else x\n"
+
+
+def test_without_source_only_control_flow_is_refused():
+    space = {"Vector": Vector}
+    exec(SOURCE + "def plain(x: Vector, n: int):\n    return x[:n] + n", space)
+    check(space["plain"], "graph", (numbers(4), 2))
+    with pytest.raises(tw.TraceError, match="in a file or a notebook"):
+        runner(space["kernel"], "graph")(numbers(4), 2)
+
+
+def test_a_notebook_cell(monkeypatch):
+    space, name = {"Vector": Vector}, "<ipython-input-1-abc>"
+    monkeypatch.setitem(linecache.cache, name, (len(SOURCE), None, SOURCE.splitlines(keepends=True), name))
+    exec(compile(SOURCE, name, "exec"), space)
+    check(space["kernel"], "graph", (numbers(4), 2), (numbers(4), 0))
+
+
+def test_a_file_edited_after_import_is_not_trusted(tmp_path):
+    path = tmp_path / "edited.py"
+    path.write_text("def kernel(x):\n    return x + 1\n")
+    spec = importlib.util.spec_from_file_location("edited", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    path.write_text("def kernel(x):\n    return x - 1\n")
+    np.testing.assert_array_equal(runner(module.kernel, "graph")(numbers(4)), numbers(4) + 1)

@@ -1,0 +1,196 @@
+"""`jit`: a function that is compiled on first use, and again whenever what it was compiled for changes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+from tilefwk.errors import Location, TraceError
+from tilefwk.frontend.convert import convert, remember_source, uses_invert
+from tilefwk.frontend.location import author_frames
+from tilefwk.frontend.snapshot import Snapshot
+from tilefwk.frontend.tensor import Tensor
+from tilefwk.frontend.trace import current_run
+from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.ir.common import Signature
+from tilefwk.ir.graph import Graph
+from tilefwk.runtime.binding import Binder
+from tilefwk.runtime.direct import inline, rebinds_any, run_eagerly
+from tilefwk.runtime.parameters import DECLARED, Key, Parameters, defining_scope
+from tilefwk.runtime.program import Options, Program
+from tilefwk.symbolic import Expr, substitute
+
+_KEPT_PROGRAMS = 64
+_RECOMPILES_BEFORE_WARNING = 8
+
+
+class _Specialization:
+    """A kernel for one key: its constants, its run-time parameters, and the Python state that it saw."""
+
+    def __init__(self, kernel: Kernel, values: Sequence[Any], key: Key) -> None:
+        self.function, self.parameters, self.key = kernel.function, kernel.parameters, key
+        self.inputs, self.sizes = self.parameters.declare(values, key)
+        self.binder = Binder(self.inputs)
+        # The caller's tensors are left out, so that they are neither watched nor kept alive.
+        self.template = self.parameters.substitute(values, lambda *_: _Hole())
+        self.snapshot = Snapshot({"the kernel": self.function, "an argument": self.template})
+        self.program: Program | None = None
+
+    @functools.cached_property
+    def location(self) -> Location | None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return code and Location(code.co_filename, code.co_firstlineno)
+
+    def _call(self, function: Callable[..., Any], flat: Sequence[Any]) -> Any:
+        rest = iter(flat)
+        return self.parameters.call(function, self.parameters.substitute(self.template, lambda *_: next(rest)))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+        try:
+            key, flat = self.parameters.split(self.parameters.values(args, kwargs))
+        except TypeError:
+            return None
+        return flat if key.constants == self.key.constants else None
+
+    def trace(self, inputs: Signature, spread: Callable[[list[Any]], list[Any]], sizes: Mapping[str, Expr]) -> Graph:
+        fixed = {symbol: sizes[symbol.name] for symbol in self.inputs.sizes if symbol.name in sizes}
+        meanings = {name: substitute(size, fixed) for name, size in self.sizes.items()}
+        return trace_kernel(
+            lambda flat: self._call(convert(self.function), spread(flat)), inputs, meanings, self.location
+        )
+
+    @functools.cached_property
+    def _eager_form(self) -> tuple[bool, bool]:
+        """Whether it needs the rewrite, for `~` on a condition, and whether it rebinds a tensor argument."""
+        tensors = [buffer.name for buffer in self.inputs.arguments]
+        return any(map(uses_invert, self.snapshot.functions)), rebinds_any(self.function, tensors)
+
+    def run_eagerly(self, flat: Sequence[Any]) -> Any:
+        rewritten, rebinds = self._eager_form
+        call = functools.partial(self._call, convert(self.function) if rewritten else self.function)
+        return run_eagerly(call, self.binder, self.sizes, flat, rebinds)
+
+
+class _Hole:
+    """Where a run-time value goes. It passes for a tensor, so that it is found again."""
+
+    __dlpack__ = None
+
+
+class Kernel:
+    """What `jit` makes of a function."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, parameters: Parameters | None = None) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TraceError("a kernel must be a plain function, not a generator or a coroutine")
+        functools.update_wrapper(self, function, updated=())
+        remember_source(function)
+        self.function, self.options = function, options
+        self.parameters = parameters or Parameters(function, defining_scope(function))
+        self.compile_count = 0
+        self._known: dict[Key, _Specialization] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.parameters.name} for {self.options.target} on {self.options.backend}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def with_options(self, **options: Any) -> Kernel:
+        """The same function with another `backend`, `check` or `target`."""
+        return Kernel(self.function, replace(self.options, **options), self.parameters)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = self.parameters.values(args, kwargs)
+            if run := current_run():
+                return inline(convert(self.function), self.parameters, values, run)
+            key, flat = self.parameters.split(values)
+            known = self._specialize(values, key)
+            if self.options.backend == "eager":
+                return known.run_eagerly(flat)
+            if known.program is None:
+                known.binder.bind(flat)  # A wrong argument is the first thing to report.
+            return (known.program or self._compile(known)).run(flat)
+        except Exception as error:
+            raise error.with_traceback(author_frames(error))  # noqa: B904
+
+    def compile(self, /, *specs: Any, **named: Any) -> Program:
+        """The program for arguments like these: arrays, or Tensors with no data. Annotated ones may be left out."""
+        try:
+            values = self.parameters.values(specs, named, partial=True)
+            key, flat = self.parameters.split(values)
+            known = self._specialize(values, key)
+            if not any(value is DECLARED or (isinstance(value, Tensor) and _is_symbolic(value)) for value in flat):
+                known.binder.bind(flat, needs_data=False)
+            return known.program or self._compile(known)
+        except Exception as error:
+            raise error.with_traceback(author_frames(error))  # noqa: B904
+
+    def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
+        known = self._known.get(key)
+        if known is None or known.snapshot.changed() is not None:
+            with self._lock:
+                if self._known.get(key) is known:
+                    if known is None and len(self._known) >= _KEPT_PROGRAMS:
+                        del self._known[next(iter(self._known))]
+                    self._known.pop(key, None)
+                if key not in self._known:
+                    self._known[key] = _Specialization(self, values, key)
+                known = self._known[key]
+        return known
+
+    def _compile(self, known: _Specialization) -> Program:
+        with self._lock:
+            if known.program is None:
+                program = Program(known.trace(known.inputs, list, {}), self.options, known)
+                if self.options.backend != "eager":
+                    program.tiles  # noqa: B018 (what cannot be lowered raises now)
+                known.program = program
+                self.compile_count += 1
+                if self.compile_count == 1 + _RECOMPILES_BEFORE_WARNING:
+                    self._warn(known)
+            return known.program
+
+    def _warn(self, latest: _Specialization) -> None:
+        advice = {}
+        for other in self._known.values():
+            for ours, theirs in zip(latest.inputs.arguments, other.inputs.arguments, strict=False):
+                sizes = zip(ours.type.shape, theirs.type.shape, strict=False)
+                for axis in (axis for axis, (a, b) in enumerate(sizes) if a != b):
+                    advice[f"make axis {axis} of {ours.name} symbolic with a tw.Tensor[...] annotation"] = None
+            for name, a, b in zip(self.parameters.names, latest.key.constants, other.key.constants, strict=True):
+                if a != b:
+                    advice[f"annotate {name} as int or float if it is a number"] = None
+        remedy = ", and ".join(advice) or "a global or captured value keeps changing, so pass it as an argument"
+        count = _RECOMPILES_BEFORE_WARNING
+        warnings.warn(f"{self.parameters.name} has been recompiled {count} times; {remedy}", stacklevel=4)
+
+
+def _is_symbolic(tensor: Tensor) -> bool:
+    return not all(isinstance(size, int) for size in tensor.valid_shape)
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, target: str = ..., backend: str = ..., check: bool = ...) -> Kernel: ...
+@overload
+def jit(*, target: str = ..., backend: str = ..., check: bool = ...) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(
+    function: Callable[..., Any] | None = None, /, *, target: str = "910B2", backend: str = "sim", check: bool = True
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Make a kernel of a function.
+
+    `backend` is "eager", "sim", "pto-cpu" or "npu". `check` has the simulator look for races and unwritten memory.
+    """
+    options = Options(target, backend, check)
+    if function is None:
+        return lambda decorated: Kernel(decorated, options)
+    if not callable(function):
+        raise TraceError(f"jit takes a function, and options by name: @tw.jit(target={function!r})")
+    return Kernel(function, options)

@@ -1,0 +1,187 @@
+"""A compiled kernel, and the back ends that run it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from tilefwk.dtypes import Array
+from tilefwk.errors import BackendError, DTypeError, UnsupportedError
+from tilefwk.frontend.location import author_frames
+from tilefwk.frontend.trace import running
+from tilefwk.ir.common import Require, Signature
+from tilefwk.ir.graph import Graph
+from tilefwk.ir.tile import TileProgram
+from tilefwk.runtime.binding import Binder, Bound
+from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal
+from tilefwk.symbolic import Expr
+from tilefwk.target import get_target
+
+# Each has `run(program, arrays, scalars)`. They, and the passes, load on first use.
+_BACKENDS = {"sim": "tilefwk.sim", "pto-cpu": "tilefwk.runtime.cpu", "npu": "tilefwk.runtime.npu"}
+_KEPT_VARIANTS = 16
+
+
+@functools.cache
+def _load(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "910B2"
+    backend: str = "sim"
+    check: bool = True
+
+    def __post_init__(self) -> None:
+        get_target(self.target)
+        if self.backend != "eager" and self.backend not in _BACKENDS:
+            raise BackendError(f"there is no back end {self.backend!r}; choose one of eager, {', '.join(_BACKENDS)}")
+
+
+class Origin(Protocol):
+    """The function that a program was traced from."""
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+        """The run-time values in a call of the function, if the program was compiled for such a call."""
+
+    def trace(self, inputs: Signature, spread: Callable[[list[Any]], list[Any]], sizes: Mapping[str, Expr]) -> Graph:
+        """Trace it again, on `inputs`. `spread` turns those into its run-time values."""
+
+
+class Program:
+    """A compiled kernel. Call it as you would the kernel."""
+
+    def __init__(self, ir: Graph | TileProgram, options: Options | None = None, origin: Origin | None = None) -> None:
+        self.options = options or Options()
+        self.signature = ir.signature
+        self._graph = ir if isinstance(ir, Graph) else None
+        self._tiles = ir if isinstance(ir, TileProgram) else None
+        self._origin = origin
+        self._variants: dict[Sharing, Program] = {}
+        self._lock = threading.RLock()
+        statements = ir.body.nodes if isinstance(ir, Graph) else ir.host
+        self.binder = Binder(ir.signature, [each for each in statements if isinstance(each, Require)])
+
+    def __repr__(self) -> str:
+        names = ", ".join(param.name for param in self.signature.params)
+        return f"<Program {self.signature.name}({names}) for {self.options.target} on {self.options.backend}>"
+
+    @property
+    def graph(self) -> Graph:
+        """The graph IR; `str` gives its text."""
+        if self._graph is None:
+            raise UnsupportedError("this program came from tile IR, so it has no graph and no eager form; see .tiles")
+        return self._graph
+
+    @property
+    def tiles(self) -> TileProgram:
+        """The tile IR; `str` gives its text."""
+        if self._tiles is None:
+            with self._lock, running(None):
+                if self._tiles is None:
+                    self._tiles = _load("tilefwk.passes", "lower")(self.graph, get_target(self.options.target))
+        assert self._tiles
+        return self._tiles
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The PTO-ISA C++."""
+        return str(_load("tilefwk.codegen", "emit_source")(self.tiles))
+
+    def with_options(self, **options: Any) -> Program:
+        """The same program with another `backend`, `check` or `target`."""
+        changed = replace(self.options, **options)
+        if changed.target != self.options.target:
+            return Program(self.graph, changed, self._origin)
+        twin = Program(self._graph or self.tiles, changed, self._origin)
+        twin._tiles = self._tiles
+        return twin
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """A value for each parameter of the signature. Compile-time constants may be repeated or left out."""
+        if self._origin and (values := self._origin.flatten(args, kwargs)) is not None:
+            return values
+        names = [param.name for param in self.signature.params]
+        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+            given = ", ".join([f"{len(args)} arguments", *kwargs])
+            raise DTypeError(
+                f"this program of {self.signature.name} takes ({', '.join(names)}) and only the constants that it "
+                f"was compiled with, but got {given}"
+            )
+        return [*args, *(kwargs[name] for name in names[len(args) :])]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.run(self.flatten(args, kwargs))
+        except Exception as error:
+            raise error.with_traceback(author_frames(error))  # noqa: B904
+
+    def run(self, values: Sequence[Any]) -> Any:
+        """Call it with flattened arguments."""
+        bound = self.binder.bind(values)
+        if self.signature.written and (groups := overlapping_groups(bound.arrays, self.signature.written)):
+            return self._run_shared(values, bound, groups)
+        return self.binder.nest(self.binder.run(bound, self._execute), values)
+
+    def _execute(self, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
+        backend = self.options.backend
+        if backend == "sim":
+            _load(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, check=self.options.check)
+        elif backend == "eager":
+            _load("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
+        else:
+            _load(_BACKENDS[backend], "run")(self.tiles, arrays, scalars)
+
+    def _run_shared(self, values: Sequence[Any], bound: Bound, groups: list[list[str]]) -> Any:
+        if self._origin is None:
+            raise refusal(groups[0], "this program was compiled for separate buffers and has no function to trace")
+        sharing = Sharing.of(self.signature, bound, groups)
+        variant, flats = self._variant(self._origin, sharing), sharing.gather(bound.arrays)
+        given = {param.name: value for param, value in zip(self.signature.params, values, strict=True)} | flats
+        for name, owner in sharing.owners:
+            if not flats and name in self.signature.written:  # Of two handles on one array, this is a writable one.
+                given[owner] = given[name]
+        inner = variant.binder.bind([given[param.name] for param in variant.signature.params])
+        results = variant.binder.run(inner, variant._execute)
+        sharing.scatter(flats, bound.arrays, self.signature.written)
+        return variant.binder.nest(results, values)
+
+    def _variant(self, origin: Origin, sharing: Sharing) -> Program:
+        with self._lock:
+            if sharing not in self._variants:
+                inputs = sharing.inputs(self.signature)
+                names = [param.name for param in inputs.params]
+
+                def spread(shared: list[Any]) -> list[Any]:
+                    return sharing.spread(self.signature, dict(zip(names, shared, strict=True)))
+
+                if len(self._variants) >= _KEPT_VARIANTS:
+                    self._variants.clear()
+                self._variants[sharing] = Program(origin.trace(inputs, spread, dict(sharing.sizes)), self.options)
+            return self._variants[sharing]
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The modelled timeline of a call. Tensors need no data, unless control flow reads it. Nothing is written."""
+        try:
+            bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
+            arrays = None
+            if len(bound.arrays) == len(self.signature.arguments):
+                arrays = self.binder.stage(bound)
+                arrays |= {name: arrays[name].copy() for name in self.signature.written}
+            return _load("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
+        except Exception as error:
+            raise error.with_traceback(author_frames(error))  # noqa: B904
+
+
+def parse(text: str, backend: str = "sim", target: str | None = None, check: bool = True) -> Program:
+    """The program in either IR's text. Tile text runs as it is written, so its hazards show."""
+    ir = _load("tilefwk.ir.text", "parse_text")(text)
+    if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
+        raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
+    chosen = ir.target.name if isinstance(ir, TileProgram) else target or Options.target
+    return Program(ir, Options(chosen, backend, check))
