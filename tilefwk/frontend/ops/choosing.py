@@ -1,0 +1,79 @@
+"""Ops that convert elements or choose between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilefwk.dtypes import as_dtype, bool_, float16, float32
+from tilefwk.errors import DTypeError, ShapeError
+from tilefwk.frontend import core, scalar
+from tilefwk.frontend.core import Index, Operand, apply, as_tensor, dims, scalar_kind
+from tilefwk.frontend.ops.elementwise import maximum, minimum
+from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
+from tilefwk.frontend.tensor import Tensor
+from tilefwk.ir.numerics import Rounding
+from tilefwk.ir.ops import Cast, Iota, Where
+from tilefwk.symbolic import Expr
+
+__all__ = ["astype", "clip", "tril", "triu", "where"]
+
+
+def astype(x: Operand, dtype: object, /, rounding: str | None = None, *, copy: bool = True) -> Tensor:
+    """Convert, and round even inside a fused stage.
+
+    `rounding` is "rint" (ties to even; the default to a float), "round" (ties away from 0), "floor", "ceil", "trunc"
+    (the default to an integer) or "odd" (float32 to float16 only). Floats saturate in an integer, and NaN gives 0.
+    """
+    source, target = as_tensor(x), as_dtype(dtype)
+    modes = [mode.value for mode in Rounding]
+    if rounding is not None and rounding not in modes:
+        raise DTypeError(f"{rounding!r} is not a rounding; use one of {', '.join(modes)}")
+    if rounding == "odd" and (source.dtype, target) != (float32, float16):
+        raise DTypeError(f"rounding to odd is only for float32 to float16, not {source.dtype} to {target}")
+    if not copy and source.dtype is target:
+        return source
+    is_exact = source.dtype is target or bool_ in (source.dtype, target)
+    rounds = rounding is not None and not is_exact and (source.dtype.is_float or target.is_float)
+    return apply(Cast(target, Rounding(rounding) if rounds else None), source)
+
+
+def where(condition: Operand, x: Operand, y: Operand, /) -> Any:
+    """`x` where the condition holds and `y` elsewhere. Three numbers give a number."""
+    if all(map(scalar_kind, (condition, x, y))):
+        return scalar.where(condition, x, y)
+    operands = as_operands(condition, x, y)
+    dtype = common_dtype(operands[1:])
+    return apply(Where(), *aligned(operands, (bool_, dtype, dtype)))
+
+
+def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Any:
+    """`x` held between two bounds, of which either may be None. NaN stays NaN."""
+    if min is None and max is None:
+        return core.copy(x)
+    raised = x if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
+
+
+def diagonal_offsets(rows: Expr, columns: Expr) -> Tensor:
+    """Which diagonal each element of a matrix is on: its column less its row."""
+    return apply(Iota(columns)) - apply(Iota(rows))[:, None]
+
+
+def _offsets_in(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise ShapeError(f"only a matrix has a triangle, but the shape is {list(x.shape)}; add an axis: x[None]")
+    return diagonal_offsets(*dims(x)[-2:])
+
+
+def tril(x: Operand, /, k: Index = 0) -> Tensor:
+    """Zeros above the `k`-th diagonal of the last two axes."""
+    source = as_tensor(x)
+    result: Tensor = where(_offsets_in(source) <= k, source, False)
+    return result
+
+
+def triu(x: Operand, /, k: Index = 0) -> Tensor:
+    """Zeros below the `k`-th diagonal of the last two axes."""
+    source = as_tensor(x)
+    result: Tensor = where(_offsets_in(source) >= k, source, False)
+    return result

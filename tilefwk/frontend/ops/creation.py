@@ -1,0 +1,176 @@
+"""Tensors from nothing but a shape and some numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64
+from tilefwk.errors import DTypeError, ShapeError, TraceError
+from tilefwk.frontend import core, scalar
+from tilefwk.frontend.core import (
+    DEFAULT_DTYPES,
+    Index,
+    Number,
+    Operand,
+    ShapeLike,
+    apply,
+    as_dims,
+    as_expr,
+    as_tensor,
+    dims,
+    expand,
+    from_expr,
+    require,
+    scalar_kind,
+    simplify,
+)
+from tilefwk.frontend.ops.choosing import diagonal_offsets
+from tilefwk.frontend.ops.primitives import convert, select
+from tilefwk.frontend.ops.promotion import common_dtype
+from tilefwk.frontend.tensor import Tensor
+from tilefwk.ir.common import Failure
+from tilefwk.ir.ops import Empty, Iota
+from tilefwk.symbolic import Expr, ceil_div, less_equal, maximum
+
+__all__ = [
+    "arange",
+    "asarray",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
+
+def _dtype_or(dtype: object, default: DataType) -> DataType:
+    return default if dtype is None else as_dtype(dtype)
+
+
+def asarray(x: Operand, /, dtype: object = None, *, copy: bool | None = None) -> Tensor:
+    """A tensor of an array, nested lists or a number. It shares an array's memory unless it must convert."""
+    asked = None if dtype is None else as_dtype(dtype)
+    if asked and isinstance(x, np.ndarray) and x.dtype == np.float64 and copy is not False:
+        return core.from_elements(core.array_of(x, asked))
+    source = as_tensor(x, asked)
+    if asked in (None, source.dtype):
+        return core.copy(source) if copy else source
+    if copy is False:
+        raise DTypeError(f"converting {source.dtype} to {asked} needs a copy, and copy is False")
+    return convert(source, as_dtype(asked))
+
+
+def empty(shape: ShapeLike, dtype: object = None) -> Tensor:
+    """Elements that must be written before they are read."""
+    return apply(Empty(_dtype_or(dtype, float32), as_dims(shape)))
+
+
+def full(shape: ShapeLike, fill_value: Operand, dtype: object = None) -> Tensor:
+    """One value everywhere."""
+    if kind := scalar_kind(fill_value):
+        return core.full(as_dims(shape), fill_value, _dtype_or(dtype, DEFAULT_DTYPES[kind]))
+    return core.copy(expand(asarray(fill_value, dtype), as_dims(shape)))
+
+
+def zeros(shape: ShapeLike, dtype: object = None) -> Tensor:
+    """0 everywhere."""
+    return full(shape, 0.0, dtype)
+
+
+def ones(shape: ShapeLike, dtype: object = None) -> Tensor:
+    """1 everywhere."""
+    return full(shape, 1.0, dtype)
+
+
+def empty_like(x: Operand, /, dtype: object = None) -> Tensor:
+    """`empty`, with the shape and dtype of `x`."""
+    like = as_tensor(x)
+    return empty(dims(like), _dtype_or(dtype, like.dtype))
+
+
+def full_like(x: Operand, /, fill_value: Operand, dtype: object = None) -> Tensor:
+    """`full`, with the shape and dtype of `x`."""
+    like = as_tensor(x)
+    return full(dims(like), fill_value, _dtype_or(dtype, like.dtype))
+
+
+def zeros_like(x: Operand, /, dtype: object = None) -> Tensor:
+    """`zeros`, with the shape and dtype of `x`."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Operand, /, dtype: object = None) -> Tensor:
+    """`ones`, with the shape and dtype of `x`."""
+    return full_like(x, 1, dtype)
+
+
+def positions(count: Expr) -> Tensor:
+    """The int32 values from 0 up to `count`."""
+    message = "{} positions are more than int32 can count; work on the axis in pieces"
+    require(less_equal(count, 1 << 31), message, count, failure=Failure.CAPACITY)
+    return apply(Iota(count))
+
+
+def _progression(count: Expr, start: Any, step: Any, dtype: DataType) -> Tensor:
+    values = convert(positions(count), dtype)
+    if not (isinstance(step, int) and step == 1):
+        values = values * step
+    return values if isinstance(start, int) and start == 0 else values + start
+
+
+def arange(start: Number, /, stop: Number | None = None, step: Number = 1, dtype: object = None) -> Tensor:
+    """The values of `range(start, stop, step)`. Floats are allowed too, if they are constants."""
+    limits: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (x if scalar_kind(x) is float else from_expr(as_expr(x)) for x in limits)
+    target = _dtype_or(dtype, common_dtype((start, stop, step)))
+    if target is bool_:
+        raise DTypeError("arange cannot count in bool; compare its result instead")
+    if not isinstance(step, int | float | np.floating):
+        raise TraceError(f"the step of arange must be a constant, not {step}; write start + tw.arange(n) * step")
+    if step == 0:
+        raise ShapeError("the step of arange cannot be 0")
+    if float in map(scalar_kind, (start, stop, step)):
+        count = max(0, math.ceil((float(stop) - float(start)) / step))  # type: ignore[arg-type]
+        return convert(_progression(count, start, step, float32), target)
+    return _integer_range(as_expr(start), as_expr(stop), as_expr(step), target)  # type: ignore[arg-type]
+
+
+def _integer_range(start: Expr, stop: Expr, step: int, dtype: DataType) -> Tensor:
+    span = simplify(stop - start if step > 0 else start - stop)
+    count = simplify(ceil_div(simplify(maximum(0, span)), abs(step)))
+    if count == 0:
+        return zeros(0, dtype)
+    last = start + (count - 1) * step if isinstance(count, int) else stop - (1 if step > 0 else -1)
+    is_huge = any(isinstance(x, int) and x.bit_length() > 31 for x in (start, last, step))
+    counter = int64 if is_huge or dtype in (DataType.uint32, int64) else int32
+    limits = np.iinfo((counter if dtype.is_float else dtype).numpy)
+    low, high = (start, last) if step > 0 else (last, start)
+    message = f"arange reaches {{}}, which does not fit {limits.dtype}; pass a wider dtype"
+    require(less_equal(int(limits.min), low), message, low, failure=Failure.CAPACITY)
+    if limits.bits < 64 or isinstance(high, int):
+        require(less_equal(high, int(limits.max)), message, high, failure=Failure.CAPACITY)
+    return convert(_progression(count, from_expr(start), step, counter), dtype)
+
+
+def linspace(start: Number, stop: Number, /, num: Index, dtype: object = None, *, endpoint: bool = True) -> Tensor:
+    """`num` evenly spaced values, computed in float32. Each half is counted from its own end, so both are exact."""
+    (count,) = as_dims(num)
+    gaps = scalar.maximum(from_expr(count) - int(endpoint), 1)
+    step = (stop - start) / gaps
+    index = convert(positions(count), float32)
+    values = select(index * 2 < gaps, start + index * step, stop - (gaps - index) * step)
+    return convert(values, _dtype_or(dtype, float32))
+
+
+def eye(n_rows: Index, n_cols: Index | None = None, /, k: Index = 0, dtype: object = None) -> Tensor:
+    """Ones on the `k`-th diagonal, and zeros elsewhere."""
+    offsets = diagonal_offsets(*as_dims((n_rows, n_rows if n_cols is None else n_cols)))
+    return convert(offsets == k, _dtype_or(dtype, float32))
