@@ -3,7 +3,7 @@
 GRAPH = r"""tilefwk graph 1
 file model.py = "/home/ada/model.py"
 
-program sample with written=[out], returns="[0]"
+program sample with written=[out]
 size M: int[1..]
 size K: int[16..4096, multiple_of=16]
 param x: float32[M, 4]

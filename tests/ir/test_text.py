@@ -194,6 +194,7 @@ def test_printing_does_not_load_lark():
         (GRAPH, "x: float32", "x: float64", "expected one of bool, int8"),
         (GRAPH, "[0.1, -0.0,", "[-0.0,", r"3 elements do not make the stored shape \[4\]"),
         (GRAPH, "[0.1, -0.0,", "[1e99, -0.0,", "does not fit in float32"),
+        (GRAPH, "written=[out]", 'written=[out], returns="1"', "not JSON such as 0"),
         (GRAPH, "return %sum", "yield %sum", "with one 'return'"),
         (GRAPH, "/home/ada", r"C:\ada", "not a JSON string"),
         (GRAPH, "body {", "body {\nif 1 {", "never closed"),

@@ -20,7 +20,7 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.numerics import widen
 from tilefwk.ir.ops import OPS
-from tilefwk.ir.text.syntax import COMMANDS, VERSION, quote, spell, spell_member, spell_tensor
+from tilefwk.ir.text.syntax import COMMANDS, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
 from tilefwk.symbolic import Formula, Symbol, bounds, symbols_in, to_python
 from tilefwk.target import TARGETS, Target
 
@@ -187,7 +187,9 @@ class _Printer:
 
     def signature(self, signature: Signature) -> None:
         self.gap()
-        options = self.options(signature, "name", "params", "sizes", "results", "constants")
+        options = self.options(signature, "name", "params", "sizes", "results", "constants", "returns")
+        if signature.returns != plain_returns(len(signature.results)):
+            options += f"{',' if options else ' with'} returns={quote(signature.returns)}"
         self.emit(f"program {spell(signature.name)}{options}")
         for word, items in (("size", signature.sizes), ("param", signature.params), ("result", signature.results)):
             for item in items:

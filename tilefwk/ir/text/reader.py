@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -15,11 +17,11 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
 from tilefwk.ir.ops import OPS
 from tilefwk.ir.text.lines import Line, Syntax, excerpt, fail, parse_lines
-from tilefwk.ir.text.syntax import COMMANDS
+from tilefwk.ir.text.syntax import COMMANDS, plain_returns
 from tilefwk.ir.text.terms import Terms, is_call, kind_of
 from tilefwk.ir.verify_graph import result_type, verify_graph
 from tilefwk.ir.verify_tiles import verify_tiles
-from tilefwk.symbolic import Expr, Symbol
+from tilefwk.symbolic import Expr, Symbol, symbols_in
 from tilefwk.target import TARGETS, Target
 
 T = TypeVar("T")
@@ -39,6 +41,21 @@ def read_program(text: str, filename: str, constants: Mapping[str, Array]) -> gr
         return reader(filename, constants, keep_locations=False).verified(lines)
     except Error as error:
         raise ParseError(error.message, error.location or Location(filename, 1)) from None
+
+
+def _is_nesting(form: Any, results: int) -> bool:
+    """Whether `form` is what `Signature.returns` holds, for so many results."""
+    match list(form.items()) if isinstance(form, dict) else [("result", form)]:
+        case [("result", None)] | [("value", _)]:
+            return True
+        case [("result" | "scalar", int(position))]:
+            return 0 <= position < results
+        case [("tuple" | "list", list(entries))]:
+            return all(_is_nesting(entry, results) for entry in entries)
+        case [("dict", list(pairs))]:
+            keyed = all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
+            return keyed and all(_is_nesting(entry, results) for _, entry in pairs)
+    return False
 
 
 class _Reader(Terms):
@@ -133,7 +150,16 @@ class _Reader(Terms):
     def signature(self, lines: list[Line]) -> Signature:
         line = self.only(lines, "program")
         lists = {f"{word}s": tuple(items) for word, items in self.declared.items()}
-        return self.node(Signature, line, name=self.sole_argument(line, str), **lists)
+        signature = self.node(Signature, line, name=self.sole_argument(line, str), **lists)
+        if not any(option.children[0] == "returns" for option in line.options):
+            signature = replace(signature, returns=plain_returns(len(signature.results)))
+        in_shapes = symbols_in(*(size for buffer in signature.arguments for size in buffer.type.shape))
+        if unknown := [size.name for size in signature.sizes if size not in in_shapes]:
+            line.fail(f"the size {excerpt(unknown[0])} is in no parameter's shape; make it a param instead")
+        with suppress(ValueError, RecursionError):
+            if _is_nesting(json.loads(signature.returns), len(signature.results)):
+                return signature
+        line.fail(f'returns={excerpt(signature.returns)} is not JSON such as 0 or {{"tuple": [0, 1]}} over the results')
 
     def _buffer(self, typed: Syntax) -> Buffer:
         name, type = self.name(typed.children[0]), self.tensor_type(typed.children[1])
