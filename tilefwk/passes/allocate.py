@@ -24,10 +24,9 @@ from tilefwk.ir.tile import (
     walk,
 )
 from tilefwk.passes.effects import effects_of
+from tilefwk.passes.stages import GM_ALIGNMENT
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, evaluate, maximum, symbols_in
 from tilefwk.target import Pipe, Space, Target
-
-GM_ALIGNMENT = 512  # DMA runs fastest from whole L2 lines.
 
 # UB's 16 bank groups repeat every 512 bytes. Two sources at the same place in that period halve an instruction's rate.
 _BANK_PERIOD = 512

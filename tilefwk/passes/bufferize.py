@@ -28,10 +28,11 @@ from tilefwk.passes.rewriting import rename_buffers, renamed, symbols_of_graph
 from tilefwk.passes.sharing import shared_values
 from tilefwk.passes.sources import NeedsCopy, Packed, Recipe, Source, View, inline
 from tilefwk.passes.uses import Uses
-from tilefwk.symbolic import Expr, Facts, Symbol, less, less_equal, maximum, negate, product, symbols_in
-from tilefwk.target import Target
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, less, less_equal, maximum, negate, product, symbols_in
+from tilefwk.target import MIB, Target
 
 _MAX_RECIPE = 128  # Longer chains are cut, to be joined again stage by stage, which keeps the work linear.
+_SMALL_TEMPORARY = 4 * MIB  # In a loop, one that is never larger than this gets a fixed size.
 _CHEAP_GENERATOR = 24  # A recipe of this many ops that reads no memory is computed again wherever it is needed.
 
 
@@ -151,7 +152,9 @@ class _Bufferizer:
                 self.location,
             )
         name = self.names.fresh("tmp")
-        self.temporaries[name] = product(maximum(0, n) for n in extents if n is not None) * tensor.dtype.itemsize
+        size = product(maximum(0, n) for n in extents if n is not None) * tensor.dtype.itemsize
+        is_a_tile = len(self.frames) > 1 and bounds(size)[1] <= _SMALL_TEMPORARY
+        self.temporaries[name] = int(bounds(size)[1]) if is_a_tile else size
         return View.whole(name, tensor.dtype, tensor.shape)
 
     def _copy(self, value: Value) -> View:

@@ -18,6 +18,7 @@ from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK, Assign, Print
 from tilefwk.passes import stages as s
 from tilefwk.passes.names import Names
 from tilefwk.passes.rewriting import rename_buffers, renamed, scalars_of, substitute_all
+from tilefwk.passes.skew import skew
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate, split_linear, symbols_in, terms_of
 
 RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
@@ -73,8 +74,8 @@ class _Distributor:
         )
         if key not in self.tasks:
             name = self.names.fresh(f"{self.schedule.signature.name}_{_kind(grid, body)}")
-            task = s.Task(name, buffers, scalars, grid, body, tuple(zip(private, sizes, strict=True)), origin.location)
-            self.tasks[key] = _without_reserved_names(task, every_scalar)
+            task = s.Task(name, buffers, scalars, grid, body, tuple(map(s.Private, private, sizes)), origin.location)
+            self.tasks[key] = skew(_without_reserved_names(task, every_scalar))
         return s.Call(self.tasks[key].name, buffers, scalars, origin.location)
 
 

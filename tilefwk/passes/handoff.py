@@ -13,6 +13,7 @@ from tilefwk.ir.tile import Peers, PipeBarrier, SetCrossFlag, Sync, WaitCrossFla
 from tilefwk.passes import stages as s
 from tilefwk.passes.dataflow import flow
 from tilefwk.passes.flags import rendezvous
+from tilefwk.symbolic import Expr
 from tilefwk.target import MAX_PENDING_CROSS_FLAGS, Core, Pipe
 
 _LOADS = Pipe.MTE2
@@ -45,6 +46,7 @@ class _Touch(NamedTuple):
     agent: _Agent
     buffer: str | int
     writes: bool
+    copy: Expr = 0
 
 
 _Pending = frozenset[tuple[_Agent, _Touch]]  # The touches that an agent cannot yet count on being over.
@@ -53,7 +55,7 @@ Handoffs = dict[int, list[tuple[Core, Sync]]]  # By the id of the step that they
 
 def plan_handoffs(task: s.Task, cores: Collection[Core], on_chip: Collection[str]) -> Handoffs:
     planner = _Planner(task, cores, on_chip)
-    private = {name for name, _ in task.private}
+    private = {entry.name for entry in task.private}
 
     def across_iterations(pending: _Pending) -> _Pending:
         return frozenset(pair for pair in pending if pair[1].buffer in private or isinstance(pair[1].buffer, int))
@@ -74,6 +76,8 @@ class _Planner:
     def visit(self, step: s.Step, pending: _Pending) -> _Pending:
         self.site, self.pending = id(step), pending
         self.handoffs[self.site] = []
+        if isinstance(step, s.Exchange):
+            self._exchange()
         touches = self._touches(step)
         for touch in touches:
             while rivals := self._rivals(touch):
@@ -87,8 +91,10 @@ class _Planner:
             touches = [_Touch(_Agent(core, Pipe.S), step.access.buffer, False) for core in self.cores]
         else:
             core = Core.CUBE if isinstance(step, s.CubeStage) else Core.VECTOR
-            touches = [_Touch(_Agent(core, _LOADS), access.buffer, False) for access in s.reads_of(step)]
-            touches += [_Touch(_Agent(core, _STORES[core]), access.buffer, True) for access in s.writes_of(step)]
+            touches = [_Touch(_Agent(core, _LOADS), access.buffer, False, access.copy) for access in s.reads_of(step)]
+            touches += [
+                _Touch(_Agent(core, _STORES[core]), access.buffer, True, access.copy) for access in s.writes_of(step)
+            ]
         return [touch for touch in touches if touch.buffer in self.written]
 
     def _is_one_core(self, a: _Agent, b: _Agent) -> bool:
@@ -103,7 +109,8 @@ class _Planner:
         return {
             other.agent
             for agent, other in self.pending
-            if agent == touch.agent and other.buffer == touch.buffer and (other.writes or touch.writes)
+            if agent == touch.agent and (other.buffer, other.copy) == (touch.buffer, touch.copy)
+            if other.writes or touch.writes
         }
 
     def _order(self, rivals: set[_Agent], agent: _Agent) -> None:
@@ -122,6 +129,22 @@ class _Planner:
             self.handoffs[self.site] += [(agent.core, sync) for sync in syncs]
             waiting = self.agents if agent.pipe is Pipe.S else [agent]
             self.pending = frozenset(pair for pair in self.pending if pair[0] not in waiting or pair[1].agent != rival)
+
+    def _exchange(self) -> None:
+        """Both kinds signal before either waits, so the two flags cross in flight.
+
+        A skewed loop's legs use different copies within a step, which is why only touches of one copy are rivals. A
+        vector core hears of its twin's work one exchange later, by way of the cube, and that is soon enough: two vector
+        legs are two steps apart.
+        """
+        before, after = self.pending, []
+        for core in self.cores:
+            self.pending = before
+            self._signal(core, _OTHER[core], Peers.OTHER_KIND)
+            after.append(self.pending)
+        self.pending = frozenset.intersection(*after)
+        self.handoffs[self.site].sort(key=lambda entry: isinstance(entry[1], WaitCrossFlag))
+        self.pending = frozenset(pair for pair in self.pending if pair[1].copy == 0 or pair[0].core is Core.CUBE)
 
     def _cross(self, source: Core, peers: Peers) -> None:
         target = source if peers is Peers.VECTORS else _OTHER[source]

@@ -32,7 +32,8 @@ def _range(loop: s.Loop) -> str:
 
 
 def _access(access: s.Access) -> str:
-    return f"{access.buffer}[{access.offset}; {_listed(access.strides)}]"
+    copy = "" if access.copy == 0 else f"#({access.copy})"
+    return f"{access.buffer}{copy}[{access.offset}; {_listed(access.strides)}]"
 
 
 def _term(term: s.Term) -> str:
@@ -71,6 +72,8 @@ def _steps(steps: s.Steps) -> Iterator[str]:
                 yield f"{step.task}({_listed([*step.buffers, *step.scalars])})"
             case s.Fetch():
                 yield f"{step.variable} = {_access(step.access)}"
+            case s.Exchange():
+                yield "exchange"
             case s.Prefetch():
                 yield f"prefetch {step.access.buffer}"
             case Assign():

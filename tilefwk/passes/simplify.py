@@ -144,10 +144,22 @@ def _drop_exact_cast(rewriter: _Rewriter, node: Apply) -> Value | None:
 
 
 def _sole_matmul(rewriter: _Rewriter, value: Value) -> Apply | None:
-    """The matmul that makes `value`, if nothing else uses it and it is in this region."""
+    """The matmul in this region that makes `value`, with its rows perhaps regrouped, if nothing else uses it."""
+    reshape = rewriter.made_by(value, ops.Reshape)
+    if reshape and rewriter.uses[value] == 1 and reshape.inputs[0].shape[-1:] == value.shape[-1:]:
+        value = reshape.inputs[0]
     matmul = rewriter.made_by(value, ops.Matmul)
     is_here = matmul is not None and (matmul.op, matmul.inputs) in rewriter.seen.maps[0]
     return matmul if is_here and rewriter.uses[value] == 1 else None
+
+
+def _in_place_of(rewriter: _Rewriter, node: Apply, matmul: Apply) -> Apply:
+    """A node that gives the result of `matmul`, which now does the work of `node`, in the shape that `node` had."""
+    if matmul.output.shape == node.output.shape:
+        return replace(matmul, output=node.output)
+    product = Value(f"{node.output.name}_product", TensorType(node.output.dtype, matmul.output.shape))
+    rewriter.uses[product] = 1
+    return replace(node, op=ops.Reshape(node.output.shape), inputs=(rewriter.add(replace(matmul, output=product)),))
 
 
 def _cast_on_the_way_out(rewriter: _Rewriter, node: Apply) -> Apply | None:
@@ -156,7 +168,7 @@ def _cast_on_the_way_out(rewriter: _Rewriter, node: Apply) -> Apply | None:
     if matmul is None or matmul.output.dtype is not float32 or not node.op.dtype.is_float:
         return None
     is_default = node.op.rounding in (None, Rounding.RINT)
-    return replace(matmul, op=ops.Matmul(node.op.dtype), output=node.output) if is_default else None
+    return _in_place_of(rewriter, node, replace(matmul, op=ops.Matmul(node.op.dtype))) if is_default else None
 
 
 def _bias_in_the_cube(rewriter: _Rewriter, node: Apply) -> Apply | None:
@@ -168,13 +180,12 @@ def _bias_in_the_cube(rewriter: _Rewriter, node: Apply) -> Apply | None:
             continue
         bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
         # The cube reads no bfloat16 bias, and a launch to widen one would cost what the fold saves.
-        if bias.shape != node.output.shape[-1:] or bias.dtype is bfloat16:
+        if bias.shape != matmul.output.shape[-1:] or bias.dtype is bfloat16:
             continue
         if bias.dtype is not wide:
             widened = Value(f"{node.output.name}_bias", TensorType(wide, bias.shape))
             bias = rewriter.add(replace(node, op=ops.Cast(wide), inputs=(bias,), output=widened))
-        if matmul.output.type == node.output.type:
-            return replace(matmul, inputs=(*matmul.inputs, bias), output=node.output)
+        return _in_place_of(rewriter, node, replace(matmul, inputs=(*matmul.inputs, bias)))
     return None
 
 

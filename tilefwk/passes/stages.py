@@ -19,6 +19,8 @@ from tilefwk.ir.tile import Assign, Print
 from tilefwk.symbolic import Expr, Facts, Symbol, ceil_div, less, less_equal, maximum, negate
 from tilefwk.target import Target
 
+GM_ALIGNMENT = 512  # DMA runs fastest from whole L2 lines.
+
 
 @dataclass(frozen=True, slots=True)
 class Box:
@@ -41,6 +43,7 @@ class Access:
     offset: Expr
     strides: Dims
     box: Box | None = field(default=None, compare=False)  # Holds every element reached; None is the whole buffer.
+    copy: Expr = 0  # Which copy, of a temporary that has several.
 
 
 # The terms of a vector stage. Each is a value at every index, and names its arguments by their positions in the stage.
@@ -296,6 +299,14 @@ class Branch:
     then: Steps
     otherwise: Steps
     location: Location | None = field(default=None, compare=False)
+    implies: Expr = 1  # What else the stages of `then` can count on.
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A mixed block's cores all finish their earlier stages before any starts a later one."""
+
+    location: Location | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -308,8 +319,21 @@ class Call:
     location: Location | None = field(default=None, compare=False)
 
 
-Step: TypeAlias = Stage | Prefetch | Fetch | Assign | Require | Print | Loop | Branch | Call
+Step: TypeAlias = Stage | Prefetch | Fetch | Assign | Require | Print | Loop | Branch | Exchange | Call
 Steps: TypeAlias = tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Private:
+    """A temporary that each block has to itself."""
+
+    name: str
+    size: Expr  # Bytes in one copy.
+    copies: int = 1
+
+    @property
+    def pitch(self) -> Expr:
+        return ceil_div(self.size, GM_ALIGNMENT) * GM_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -321,7 +345,7 @@ class Task:
     scalars: tuple[Symbol | FloatArg, ...]
     grid: tuple[Loop, ...]  # Nested loops of independent iterations, outermost first, without their bodies.
     body: Steps
-    private: tuple[tuple[str, Expr], ...] = ()  # The buffers that each block has its own part of, and its bytes.
+    private: tuple[Private, ...] = ()
     location: Location | None = field(default=None, compare=False)
 
 
@@ -352,7 +376,7 @@ def walk_with_facts(steps: Steps, facts: Facts) -> Iterator[tuple[Step, Facts]]:
         if isinstance(step, Loop):
             yield from walk_with_facts(step.body, step.facts_inside(facts))
         elif isinstance(step, Branch):
-            yield from walk_with_facts(step.then, facts.assume(step.condition))
+            yield from walk_with_facts(step.then, facts.assume(step.condition, step.implies))
             yield from walk_with_facts(step.otherwise, facts.assume(negate(step.condition)))
 
 

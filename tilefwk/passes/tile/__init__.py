@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilefwk.ir.tile import Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
 from tilefwk.passes import stages as s
 from tilefwk.passes.tile.forms import Form, forms_of
-from tilefwk.passes.tile.kernels import block_share, most_blocks
+from tilefwk.passes.tile.kernels import most_blocks
 from tilefwk.symbolic import Expr, Symbol, minimum, product, substitute, symbols_in
 
 
@@ -56,7 +56,7 @@ class _Host:
             return If(step.condition, self.convert(step.then), self.convert(step.otherwise), step.location)
         if isinstance(step, s.Fetch):
             return Read(step.variable, step.access.buffer, step.access.dtype, step.access.offset, False, step.location)
-        assert not isinstance(step, s.VectorStage | s.CubeStage | s.Prefetch)
+        assert not isinstance(step, s.VectorStage | s.CubeStage | s.Prefetch | s.Exchange)
         return step
 
     def _launch(self, call: s.Call) -> Statement:
@@ -71,13 +71,12 @@ class _Host:
                 expr, {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b}
             )
 
-        for name, size in task.private:
-            # A fixed size is kept for every block, so that the workspace does not depend on the problem's.
-            trips, most = actual(product(loop.trips for loop in task.grid)), most_blocks(task, self.schedule.target)
-            is_known = symbols_in(trips) <= set(self.schedule.signature.scalars) and not isinstance(size, int)
-            self.sizes[buffers[name]] = block_share(actual(size)) * (
-                minimum(most, trips) if is_known or isinstance(trips, int) else most
-            )
+        trips, most = actual(product(loop.trips for loop in task.grid)), most_blocks(task, self.schedule.target)
+        for entry in task.private:
+            # A fixed size is kept for every block, so that the workspace does not depend on the problem's size.
+            is_known = symbols_in(trips) <= set(() if isinstance(entry.size, int) else self.schedule.signature.scalars)
+            blocks = minimum(most, trips) if is_known else most
+            self.sizes[buffers[entry.name]] = actual(entry.pitch) * entry.copies * blocks
 
         chosen: Body = ()
         for form in reversed(self.forms[call.task]):

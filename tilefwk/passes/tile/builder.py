@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from tilefwk.errors import Location
 from tilefwk.ir.instructions import scratch_for
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
 from tilefwk.passes.names import Names
-from tilefwk.passes.stages import Access
+from tilefwk.passes.stages import Access, Private
 from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, minimum, product
 from tilefwk.target import Space
 
@@ -34,9 +34,9 @@ class Span:
 
 
 class Builder:
-    def __init__(self, names: Names, private: Mapping[str, Expr]) -> None:
+    def __init__(self, names: Names, private: Iterable[Private]) -> None:
         self.names = names
-        self.private = private  # The bytes that each block has of these buffers.
+        self.private = {entry.name: entry for entry in private}
         self.slots: list[Slot] = []
         self.buffers: set[str] = set()
         self.location: Location | None = None
@@ -65,10 +65,9 @@ class Builder:
     def offset(self, access: Access, offset: Expr) -> Expr:
         """Where `offset` elements past `access` lies, in this block's part of the buffer."""
         self.buffers.add(access.buffer)
-        own_part = (
-            BLOCK * (self.private[access.buffer] // access.dtype.itemsize) if access.buffer in self.private else 0
-        )
-        return access.offset + offset + own_part
+        if private := self.private.get(access.buffer):
+            offset = offset + (BLOCK * private.copies + access.copy) * (private.pitch // access.dtype.itemsize)
+        return access.offset + offset
 
     def window(
         self, access: Access, offset: Expr, extents: tuple[Expr, Expr], stride: Expr, layout: Layout = Layout.ND

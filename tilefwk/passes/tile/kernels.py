@@ -10,7 +10,7 @@ from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK, Assign, For, Iteration, Kernel, Read
 from tilefwk.passes import stages as s
-from tilefwk.passes.allocate import GM_ALIGNMENT, Overflow, allocate_slots
+from tilefwk.passes.allocate import Overflow, allocate_slots
 from tilefwk.passes.distribute import RESERVED_NAMES
 from tilefwk.passes.handoff import Handoffs, plan_handoffs
 from tilefwk.passes.names import Names
@@ -18,7 +18,7 @@ from tilefwk.passes.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.passes.rewriting import rewrite, scalars_of
 from tilefwk.passes.tile.builder import Builder, Workers
 from tilefwk.passes.tile.cube import CubePlan, emit_cube, plan_cube
-from tilefwk.passes.tile.residency import residents
+from tilefwk.passes.tile.residency import OnChip, residents
 from tilefwk.passes.tile.shapes import Orientation, VectorPlan, bytes_per_element, orient, plan_vector
 from tilefwk.passes.tile.vector import emit_vector, tile_total
 from tilefwk.symbolic import Expr, Facts, ceil_div, minimum, product
@@ -34,11 +34,6 @@ class Tiled:
     blocks: Expr
     copies: int  # What its tiles were sized for.
     plans: tuple[VectorPlan, ...]
-
-
-def block_share(size: Expr) -> Expr:
-    """The bytes between two blocks' parts of a private buffer."""
-    return ceil_div(size, GM_ALIGNMENT) * GM_ALIGNMENT
 
 
 def cores_of(task: s.Task) -> list[Core]:
@@ -98,7 +93,7 @@ class Tiler:
                 except Overflow as error:
                     if (overflow := error).space is not Space.UB:
                         raise
-                    fixed = sum(on_chip.values())
+                    fixed = sum(on_chip.get(entry.name, 0) * entry.copies for entry in self.task.private)
                     budget = int(budget * min(0.97, max(0.25, (capacity - fixed) / (error.needed - fixed))))
                 else:
                     return tiled
@@ -117,8 +112,11 @@ class Tiler:
             for step, facts in self.stages
             if isinstance(step, s.CubeStage)
         }
-        builder = Builder(Names(self.taken), {name: block_share(size) for name, size in self.task.private})
-        slots = {name: builder.slot(f"{name}_kept", Space.UB, size, pinned=True) for name, size in on_chip.items()}
+        builder = Builder(Names(self.taken), self.task.private)
+        slots = {
+            name: (builder.slot(f"{name}_kept", Space.UB, size * builder.private[name].copies, pinned=True), size)
+            for name, size in on_chip.items()
+        }
         handoffs = plan_handoffs(self.task, self.cores, on_chip) if self.task.grid else {}
         most = most_blocks(self.task, self.target)
         parts = {}
@@ -184,7 +182,7 @@ class _Part:
     most_blocks: int
     vectors: dict[int, VectorPlan]
     cubes: dict[int, CubePlan]
-    on_chip: dict[str, str]
+    on_chip: OnChip
     handoffs: Handoffs
 
     @property

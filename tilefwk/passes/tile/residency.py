@@ -13,6 +13,8 @@ from tilefwk.passes.tile.shapes import VectorPlan, half_of
 from tilefwk.symbolic import align_up, static_upper
 from tilefwk.target import BLOCK_BYTES, block_elements
 
+OnChip = Mapping[str, tuple[str, int]]  # Each resident temporary's slot, and the bytes between its copies.
+
 
 @dataclass(frozen=True)
 class Resident:
@@ -26,16 +28,16 @@ class Resident:
 
 
 def residents(task: s.Task, plans: Mapping[int, VectorPlan], is_mixed: bool, room: int) -> dict[str, int]:
-    """The temporaries that stay on chip, with their bytes. The smallest go first, while they fit in `room`."""
+    """The temporaries that stay on chip, with the bytes of one copy. The smallest go first, while they fit in `room`."""
     uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
     for step in s.walk(task.body):
         for access in (*s.reads_of(step), *s.writes_of(step)):
             uses[access.buffer].append(_holding(plans[id(step)], access, is_mixed) if id(step) in plans else None)
-    sizes = {name: size for name, _ in task.private if (size := _agreed_size(uses[name]))}
+    sizes = {entry: size for entry in task.private if (size := _agreed_size(uses[entry.name]))}
     kept = {}
-    for name in sorted(sizes, key=sizes.__getitem__):
-        if (room := room - sizes[name]) >= 0:
-            kept[name] = sizes[name]
+    for entry in sorted(sizes, key=lambda entry: sizes[entry] * entry.copies):
+        if (room := room - sizes[entry] * entry.copies) >= 0:
+            kept[entry.name] = sizes[entry]
     return kept
 
 

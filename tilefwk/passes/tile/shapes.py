@@ -120,7 +120,7 @@ def bytes_per_element(axes: Orientation, copies: int) -> int:
         if all(axis is None or access.strides[axis] != 0 for axis in (axes.row, axes.col))
     ]
     is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in stage.terms if not isinstance(term, Load))
-    return max(4, copies * sum(moved) + 4 * is_widened + 4 * bool(stage.inner))
+    return max(4, copies * sum(moved) + 4 * is_widened + 2 * bool(stage.inner))
 
 
 def plan_vector(axes: Orientation, elements: int, facts: Facts, in_block: bool, is_mixed: bool) -> VectorPlan:

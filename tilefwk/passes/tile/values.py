@@ -17,6 +17,7 @@ from tilefwk.ir.ops import Reduction
 from tilefwk.ir.tile import Instruction, Layout, Operand, Tile
 from tilefwk.passes.stages import Access, Fold, Literal, Load, Primitive, Ramp, Store, args_of
 from tilefwk.passes.tile.builder import Builder, Span
+from tilefwk.passes.tile.residency import OnChip
 from tilefwk.passes.tile.shapes import VectorPlan
 from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import Space, block_elements
@@ -66,7 +67,7 @@ class TileValues:
         builder: Builder,
         plan: VectorPlan,
         position: Position,
-        on_chip: Mapping[str, str],
+        on_chip: OnChip,
         given: Mapping[int, Value],
     ) -> None:
         self.builder, self.plan, self.position, self.on_chip = builder, plan, position, on_chip
@@ -105,8 +106,9 @@ class TileValues:
         varies = self._varies_with(access.strides)
         row, col = (self.position.along(axis).start if way in varies else 0 for axis, way in self._ways())
         start = row * self.plan.cols if varies is Varies.BOTH else row + col
-        tile = Tile(self.on_chip[access.buffer], Space.UB, access.dtype, *self._geometry(varies))
-        return Held(replace(tile, offset=start * access.dtype.itemsize), varies)
+        slot, pitch = self.on_chip[access.buffer]
+        offset = access.copy * pitch + start * access.dtype.itemsize
+        return Held(Tile(slot, Space.UB, access.dtype, *self._geometry(varies), offset=offset), varies)
 
     def _ways(self) -> tuple[tuple[int | None, Varies], ...]:
         return (self.axes.row, Varies.DOWN), (self.axes.col, Varies.ACROSS)
@@ -365,7 +367,7 @@ class TileValues:
         held = self.spread(self.values[store.term], self._varies_with(access.strides))
         tile = replace(held.tile, dtype=access.dtype)
         if access.buffer in self.on_chip:
-            if tile.slot == self.on_chip[access.buffer] or tile.slot not in self.on_chip.values():
+            if all(tile.slot != slot for name, (slot, _) in self.on_chip.items() if name != access.buffer):
                 return tile
         elif self._is_gapped(access):
             self.builder.emit("transpose", turned := self._turned("turned", tile), tile)

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 
 from tilefwk.passes.stages import Fold, Literal, Load, Ramp, Store, args_of
 from tilefwk.passes.tile.builder import Builder, Span, Workers, tile_count
+from tilefwk.passes.tile.residency import OnChip
 from tilefwk.passes.tile.shapes import VectorPlan, half_of
 from tilefwk.passes.tile.values import Position, TileValues, Value
 from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, maximum, minimum, product
@@ -48,13 +49,13 @@ def tile_total(plan: VectorPlan, cores: int) -> Expr:
     )
 
 
-def emit_vector(builder: Builder, plan: VectorPlan, workers: Workers, cores: int, on_chip: Mapping[str, str]) -> None:
+def emit_vector(builder: Builder, plan: VectorPlan, workers: Workers, cores: int, on_chip: OnChip) -> None:
     """`cores` is how many the stage can spread over at most: 1 inside a block."""
     _Nest(builder, plan, cores, on_chip).emit(workers)
 
 
 class _Nest:
-    def __init__(self, builder: Builder, plan: VectorPlan, cores: int, on_chip: Mapping[str, str]) -> None:
+    def __init__(self, builder: Builder, plan: VectorPlan, cores: int, on_chip: OnChip) -> None:
         self.builder, self.plan, self.stage, self.cores, self.on_chip = builder, plan, plan.stage, cores, on_chip
         self.extents = list(self.stage.extents)
         self.origin: dict[int, Expr] = {}
