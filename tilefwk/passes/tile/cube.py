@@ -8,7 +8,7 @@ from tilefwk.dtypes import TileOpFormat, accumulator_of
 from tilefwk.ir.common import Dims
 from tilefwk.ir.instructions.rules import square_fractal
 from tilefwk.ir.tile import Layout, Tile, Window
-from tilefwk.passes.stages import Access, CubeStage, Matrix
+from tilefwk.passes.stages import GM_ALIGNMENT, Access, CubeStage, Matrix
 from tilefwk.passes.tile.builder import Builder, Span, Workers, tile_count
 from tilefwk.symbolic import (
     Expr,
@@ -16,6 +16,7 @@ from tilefwk.symbolic import (
     align_up,
     all_of,
     bounds,
+    ceil_div,
     equal,
     less,
     less_equal,
@@ -27,7 +28,9 @@ from tilefwk.symbolic import (
 )
 from tilefwk.target import MAX_MATRIX_STRIDE, Space, Target, block_elements
 
-_TILE_M, _TILE_N = 128, 256  # Fills L0C, and asks least of L0B's path, which is the narrower.
+_TILE_M = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
+_LEAST_SIDE = 32
+_SHALLOW = 512
 _MAX_DEPTH = 512
 _L1_SPARE = 4096  # For a bias.
 _ROWS_PER_BAND = 16  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
@@ -36,7 +39,9 @@ _ROWS_PER_BAND = 16  # Tiles go down a band of this many rows before moving acro
 @dataclass(frozen=True)
 class CubePlan:
     stage: CubeStage
-    m: int
+    m_step: Expr  # An output tile's size, which may be settled only at run time.
+    n_step: Expr
+    m: int  # The most that it can be.
     n: int
     k_l1: int
     k_l0: int
@@ -44,28 +49,54 @@ class CubePlan:
 
     @property
     def counts(self) -> Dims:
-        return (*self.stage.batch, tile_count(self.stage.m, self.m), tile_count(self.stage.n, self.n))
+        return (*self.stage.batch, tile_count(self.stage.m, self.m_step), tile_count(self.stage.n, self.n_step))
 
 
-def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int) -> CubePlan:
+def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int, cores: int) -> CubePlan:
+    """`cores` is how many the stage can spread over: 1 inside a block."""
     stage = _batch_as_rows(stage)
-    dtype = stage.a.access.dtype
-    side = square_fractal(dtype)
+    itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
 
     def at_most(limit: int, extent: Expr) -> int:
         return min(limit // side * side, align_up(max(1, static_upper(extent) or limit), side))
 
+    m_step: Expr
+    n_step: Expr
     if stage.tiling.cube:
         m, n, k_l0 = (align_up(size, side) for size in stage.tiling.cube)
+        m_step, n_step = m, n
     else:
-        n = at_most(_TILE_N, stage.n)
-        m = at_most(_TILE_M * (_TILE_N // n if n > _TILE_M else 2), stage.m)
-        k_l0 = at_most(min(target.memory(Space.L0A).size // 2 // (max(m, n) * dtype.itemsize), _MAX_DEPTH), stage.k)
-    room = (target.memory(Space.L1).size - _L1_SPARE) // copies // ((m + n) * dtype.itemsize)
+        # A shallow product spends as long draining L0C as filling it, so it takes half, and overlaps the two.
+        area = target.memory(Space.L0C).size // 4 // (2 if bounds(stage.k)[1] <= _SHALLOW else 1)
+        n = at_most(area // _TILE_M, stage.n)
+        m = at_most(min(area // n, 2 * _TILE_M), stage.m)
+        m_step, n_step = _fill_the_chip(stage, m, n, cores) if cores > 1 else (m, n)
+        m, n = (int(bounds(step)[1]) for step in (m_step, n_step))
+        k_l0 = at_most(min(target.memory(Space.L0A).size // 2 // (max(m, n) * itemsize), _MAX_DEPTH), stage.k)
+        k_l0 = k_l0 if k_l0 >= bounds(stage.k)[1] else 1 << k_l0.bit_length() - 1  # Loads then start on L2 lines.
+    room = (target.memory(Space.L1).size - _L1_SPARE) // copies // ((m + n) * itemsize)
     k_l1 = k_l0
     while 2 * k_l1 <= min(room, _MAX_DEPTH) and k_l1 < bounds(stage.k)[1]:
         k_l1 *= 2
-    return CubePlan(stage, m, n, k_l1, k_l0, facts)
+    return CubePlan(stage, m_step, n_step, m, n, k_l1, k_l0, facts)
+
+
+def _fill_the_chip(stage: CubeStage, m: int, n: int, cores: int) -> tuple[Expr, Expr]:
+    """Tiles of at most m x n take some number of waves. Make them as small as still takes no more, so none idles."""
+    side = square_fractal(stage.a.access.dtype)
+    batch = maximum(1, product(stage.batch))
+    row_tiles, col_tiles = maximum(1, tile_count(stage.m, m)), maximum(1, tile_count(stage.n, n))
+    places = ceil_div(batch * row_tiles * col_tiles, cores) * cores // batch
+
+    def share(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
+        return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
+
+    # Rows of an operand that start inside an L2 line load at half speed.
+    line = GM_ALIGNMENT // 2 // stage.a.access.dtype.itemsize
+    is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
+    n_step = share(stage.n, places // row_tiles, line if is_n_contiguous else side, n)
+    m_step = share(stage.m, places // maximum(1, tile_count(stage.n, n_step)), line if stage.a.transposed else side, m)
+    return m_step, n_step
 
 
 def _batch_as_rows(stage: CubeStage) -> CubeStage:
@@ -97,13 +128,19 @@ def _batch_as_rows(stage: CubeStage) -> CubeStage:
 def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
     stage = plan.stage
     builder.location = stage.location
+    side = square_fractal(stage.a.access.dtype)
+    plan = replace(
+        plan,
+        m_step=builder.let("tile_rows", plan.m_step, multiple_of=side),
+        n_step=builder.let("tile_cols", plan.n_step, multiple_of=side),
+    )
     *batch_counts, row_tiles, col_tiles = (builder.let("tiles", count) for count in plan.counts)
     with builder.loop("tile", workers.index, product([*batch_counts, row_tiles, col_tiles]), workers.count) as flat:
         *batch, within = builder.unflatten(flat, [*batch_counts, row_tiles * col_tiles])
         batch = [builder.let("batch", index) for index in batch]
         row, col = _place_in_band(builder, within, row_tiles, col_tiles)
-        rows = builder.span("row", row * plan.m, stage.m, plan.m)
-        cols = builder.span("col", col * plan.n, stage.n, plan.n)
+        rows = builder.span("row", row * plan.m_step, stage.m, plan.m_step)
+        cols = builder.span("col", col * plan.n_step, stage.n, plan.n_step)
         _OutputTile(builder, plan, batch, rows, cols).emit()
 
 

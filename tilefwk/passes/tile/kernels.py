@@ -107,8 +107,9 @@ class Tiler:
         return {id(step): plan(self.axes[id(step)], facts) for step, facts in self.stages if id(step) in self.axes}
 
     def _emit(self, plans: dict[int, VectorPlan], on_chip: dict[str, int], copies: int) -> Tiled:
+        most = most_blocks(self.task, self.target)
         cubes = {
-            id(step): plan_cube(step, facts, self.target, copies)
+            id(step): plan_cube(step, facts, self.target, copies, 1 if self.task.grid else most)
             for step, facts in self.stages
             if isinstance(step, s.CubeStage)
         }
@@ -118,7 +119,6 @@ class Tiler:
             for name, size in on_chip.items()
         }
         handoffs = plan_handoffs(self.task, self.cores, on_chip) if self.task.grid else {}
-        most = most_blocks(self.task, self.target)
         parts = {}
         for core in self.cores:
             _Part(builder, self.task, core, self.is_mixed, most, plans, cubes, slots, handoffs).emit()
