@@ -16,6 +16,7 @@ from tilefwk.frontend.core import (
     copy,
     dims,
     from_expr,
+    full,
     normalize_axes,
     normalize_axis,
     require,
@@ -26,7 +27,7 @@ from tilefwk.frontend.ops.joining import flatten, pad
 from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, convert, sqrt
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.views import reshape, squeeze
-from tilefwk.ir.ops import Reduce, Reduction, Scan
+from tilefwk.ir.ops import Map, Reduce, Reduction, Scan
 from tilefwk.symbolic import less, product
 
 __all__ = [
@@ -129,16 +130,24 @@ def _extreme(kind: Reduction, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return _reduce(kind, x, axes)
 
 
-def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The greatest element, or NaN if there is one. An empty axis raises."""
+def _bound(kind: Reduction, x: Operand, axis: Axes, keepdims: bool, initial: Number | None) -> Tensor:
     source, axes = _with_axes(x, axis)
-    return _shaped(_extreme(Reduction.MAX, source, axes), axes, keepdims)
+    if initial is None:
+        return _shaped(_extreme(kind, source, axes), axes, keepdims)
+    result = _reduce(kind, source, axes)
+    if not (isinstance(initial, int | float) and initial == kind.identity(source.dtype)):
+        result = apply(Map(kind.value), result, full(dims(result), initial, source.dtype))
+    return _shaped(result, axes, keepdims)
 
 
-def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The least element, or NaN if there is one. An empty axis raises."""
-    source, axes = _with_axes(x, axis)
-    return _shaped(_extreme(Reduction.MIN, source, axes), axes, keepdims)
+def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Number | None = None) -> Tensor:
+    """The greatest element, or NaN if there is one. An empty axis raises, unless there is an `initial` element."""
+    return _bound(Reduction.MAX, x, axis, keepdims, initial)
+
+
+def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Number | None = None) -> Tensor:
+    """The least element, or NaN if there is one. An empty axis raises, unless there is an `initial` element."""
+    return _bound(Reduction.MIN, x, axis, keepdims, initial)
 
 
 def _position_of(kind: Reduction, x: Operand, axis: int | None, keepdims: bool) -> Tensor:

@@ -1,0 +1,60 @@
+"""Activations. Each computes in float32 and rounds once."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import tilefwk as tw
+from tilefwk.nn.common import Constant, TensorLike, floats, to, wide
+
+# GELU is x * sigmoid(x * P(x^2)). For the tanh form that is the definition. For the exact form P is a minimax fit up to
+# |x| = 6, past which the sigmoid is within 2e-9 of 0 or 1; it is as accurate as the formula with erf, in half the ops.
+_TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+_EXACT_GELU = (1.5957689, 0.07266782, -6.5910746e-05, -0.00011055548, 7.946164e-06, -2.6728944e-07, 3.6186194e-09)
+
+
+def _below_peak(x: tw.Tensor, axis: int) -> tw.Tensor:
+    values = wide(x)
+    return values - tw.max(values, axis, keepdims=True, initial=-math.inf)
+
+
+def softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
+    """exp(x), scaled to sum to 1 along an axis."""
+    source, along = floats(x), operator.index(axis)
+    powers = tw.exp(_below_peak(source, along))
+    return to(powers / tw.sum(powers, along, keepdims=True), source.dtype)
+
+
+def log_softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
+    """The logarithm of `softmax`, finite even where that is 0."""
+    source, along = floats(x), operator.index(axis)
+    shifted = _below_peak(source, along)
+    return to(shifted - tw.log(tw.sum(tw.exp(shifted), along, keepdims=True)), source.dtype)
+
+
+def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:
+    """x times the normal distribution function of x. `approximate="tanh"` is the form that GPT-2 uses."""
+    if approximate not in ("none", "tanh"):
+        raise tw.UnsupportedError(f'approximate is "none" or "tanh", not {approximate!r}')
+    source = floats(x)
+    values = wide(source)
+    square = values * values if approximate == "tanh" else tw.minimum(values * values, 36.0)
+    constant, *middle, highest = _TANH_GELU if approximate == "tanh" else _EXACT_GELU
+    terms = square * -highest
+    for coefficient in reversed(middle):
+        terms = (terms - coefficient) * square
+    return to(values / (1 + tw.exp(values * (terms - constant))), source.dtype)
+
+
+def silu(x: TensorLike) -> tw.Tensor:
+    """x * sigmoid(x)."""
+    source = floats(x)
+    values = wide(source)
+    return to(values / (1 + tw.exp(-values)), source.dtype)
+
+
+def swiglu(gate: TensorLike, up: TensorLike) -> tw.Tensor:
+    """silu(gate) * up."""
+    source = floats(gate)
+    return to(silu(wide(source)) * wide(up), source.dtype)

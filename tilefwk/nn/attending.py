@@ -1,0 +1,165 @@
+"""Attention, rotary embeddings and the paged KV cache.
+
+Keys are visited a block at a time, with a running softmax, so no matrix of all the scores ever exists.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeAlias
+
+import tilefwk as tw
+from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
+
+_QUERY_BLOCK = 128
+_KEY_BLOCK = 256
+_LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose keys so far are all masked.
+
+# For each query: its greatest score so far, the sum of exp(score - peak), and the values summed with those weights.
+Running: TypeAlias = tuple[tw.Tensor, tw.Tensor, tw.Tensor]
+
+
+def _start(queries: Any, width: Any) -> Running:
+    return tw.full((queries, 1), _LOWEST), tw.zeros((queries, 1)), tw.zeros((queries, width))
+
+
+def _absorb(running: Running, scores: tw.Tensor, values: tw.Tensor) -> Running:
+    old_peak, total, mixed = running
+    peak = tw.maximum(old_peak, tw.max(scores, axis=-1, keepdims=True, initial=-math.inf))
+    weights, decay = tw.exp(scores - peak), tw.exp(old_peak - peak)
+    total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
+    return peak, total, mixed * decay + tw.matmul(to(weights, values.dtype), values, out_dtype=tw.float32)
+
+
+def _finish(running: Running) -> tw.Tensor:
+    _, total, mixed = running
+    return mixed / tw.maximum(total, 1.0)  # The peak's own weight is 1, so a total is less only if it is 0.
+
+
+def _scores(queries: tw.Tensor, keys: tw.Tensor, scale: Any) -> tw.Tensor:
+    factor = tw.maximum(queries.shape[-1], 1) ** -0.5 if scale is None else scale
+    return tw.matmul(queries, keys.mT, out_dtype=tw.float32) * factor
+
+
+def _masked(scores: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:
+    result: tw.Tensor = tw.where(mask, scores, -math.inf) if mask.dtype is tw.bool_ else scores + mask
+    return result
+
+
+def _group_size(heads: Any, kv_heads: Any) -> Any:
+    if kv_heads == 0 or heads % kv_heads != 0:
+        raise tw.ShapeError(f"{heads} query heads cannot share {kv_heads} key heads evenly")
+    return heads // kv_heads
+
+
+def _attend(
+    queries: tw.Tensor, k: tw.Tensor, v: tw.Tensor, mask: tw.Tensor | None, scale: Any, first: Any
+) -> tw.Tensor:
+    """A block of queries against one head's keys. If it is causal, `first` is the position of the first query."""
+    running = _start(queries.shape[0], v.shape[-1])
+    stop = k.shape[0] if first is None else min(first, k.shape[0])
+    for j in tw.loop(0, stop, _KEY_BLOCK):
+        block = slice(j, min(j + _KEY_BLOCK, stop))
+        scores = _scores(queries, k[block], scale)
+        running = _absorb(running, scores if mask is None else _masked(scores, mask[:, block]), v[block])
+    if first is not None and first < k.shape[0]:  # Only the block on the diagonal pays for a causal select.
+        block = slice(first, first + _QUERY_BLOCK)
+        scores = _scores(queries, k[block], scale)
+        is_past = tw.arange(scores.shape[1]) <= tw.arange(scores.shape[0])[:, None]
+        running = _absorb(
+            running, _masked(scores if mask is None else _masked(scores, mask[:, block]), is_past), v[block]
+        )
+    return _finish(running)
+
+
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    causal: bool = False,
+    mask: TensorLike = None,
+    scale: float | None = None,
+) -> tw.Tensor:
+    """softmax(q @ k.mT * scale + mask) @ v, on [batch, heads, seq, dim]. `k` and `v` may have fewer heads.
+
+    A bool mask is True where a query may look, and a float mask is added; either broadcasts to [batch, heads, queries,
+    keys]. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    """
+    q = shaped("q", floats(q), batch=None, heads=None, seq=None, dim=None)
+    batch, heads, length, dim = q.shape
+    k = shaped("k", floats(k), batch=batch, heads=None, seq=None, dim=dim)
+    v = shaped("v", floats(v), batch=batch, heads=k.shape[1], seq=k.shape[2], dim=None)
+    group = _group_size(heads, k.shape[1])
+    if mask is not None:
+        mask = tw.broadcast_to(mask, (batch, heads, length, k.shape[2]))
+        if mask.dtype.is_integer:
+            raise tw.DTypeError(f"a mask is bool or float, not {mask.dtype}; write mask != 0")
+    out = tw.empty((batch, heads, length, v.shape[-1]), q.dtype)
+    for b in tw.loop(batch):
+        for h in tw.loop(heads):
+            for i in tw.loop(0, length, _QUERY_BLOCK):
+                rows, shared = (b, h, slice(i, i + _QUERY_BLOCK)), (b, h // group)
+                rows_mask = None if mask is None else mask[rows]
+                out[rows] = _attend(q[rows], k[shared], v[shared], rows_mask, scale, i if causal else None)
+    return out
+
+
+def paged_attention(
+    q: TensorLike,
+    k_cache: TensorLike,
+    v_cache: TensorLike,
+    block_table: TensorLike,
+    lengths: TensorLike,
+    scale: float | None = None,
+) -> tw.Tensor:
+    """One decoding step, for `q` of [batch, heads, dim] and caches of [pages, page_size, kv_heads, dim].
+
+    Sequence b has `lengths[b]` tokens, in the pages that `block_table[b]` lists. Nothing past them is read.
+    """
+    q = shaped("q", floats(q), batch=None, heads=None, dim=None)
+    batch, heads, dim = q.shape
+    k_cache = shaped("k_cache", floats(k_cache), pages=None, page_size=None, heads=None, dim=dim)
+    pages, page_size, kv_heads, _ = k_cache.shape
+    v_cache = shaped("v_cache", floats(v_cache), pages=pages, page_size=page_size, heads=kv_heads, dim=None)
+    block_table = shaped("block_table", block_table, batch=batch, pages=None)
+    lengths = shaped("lengths", lengths, batch=batch)
+    group, width = _group_size(heads, kv_heads), v_cache.shape[-1]
+    grouped = q.reshape(batch, kv_heads, group, dim)
+    out = tw.empty((batch, kv_heads, group, width), q.dtype)
+    for b in tw.loop(batch):
+        for h in tw.loop(kv_heads):
+            length = tw.get_tensor_data(lengths, [b])
+            running = _start(group, width)
+            for p in tw.loop(tw.ceil_div(length, page_size)):
+                filled = (tw.get_tensor_data(block_table, [b, p]), slice(length - p * page_size), h)
+                running = _absorb(running, _scores(grouped[b, h], k_cache[filled], scale), v_cache[filled])
+            out[b, h] = _finish(running)
+    return out.reshape(batch, heads, width)
+
+
+def update_kv_cache(k_cache: TensorLike, v_cache: TensorLike, k: TensorLike, v: TensorLike, slots: TensorLike) -> None:
+    """Write `k` and `v`, of [tokens, kv_heads, dim], into paged caches. A slot is page * page_size + offset."""
+    slots = shaped("slots", slots, tokens=None)
+    for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
+        pages = shaped(f"{name}_cache", cache, pages=None, page_size=None, heads=None, dim=None)
+        _, page_size, heads, dim = pages.shape
+        pages[slots // page_size, slots % page_size] = shaped(name, new, tokens=slots.shape[0], heads=heads, dim=dim)
+
+
+def rope(x: TensorLike, cos: TensorLike, sin: TensorLike, interleaved: bool = False) -> tw.Tensor:
+    """Rotate pairs of features. `cos` and `sin` have one column for each pair, and broadcast against `x`.
+
+    With n columns, feature i is paired with i + n, or 2i with 2i + 1 if `interleaved`. Features from 2n on are kept.
+    """
+    source, cos, sin = floats(x), wide(cos), wide(sin)
+    pairs, dim = cos.shape[-1], source.shape[-1]
+    if 2 * pairs > dim:
+        raise tw.ShapeError(f"cos has {pairs} columns, but {dim} features make only {dim // 2} pairs; pass one half")
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    a, b = wide(source[..., first]), wide(source[..., second])
+    out = tw.empty_like(source)
+    out[..., first] = a * cos - b * sin
+    out[..., second] = b * cos + a * sin
+    out[..., 2 * pairs :] = source[..., 2 * pairs :]
+    return out
