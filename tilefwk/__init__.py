@@ -51,7 +51,7 @@ from tilefwk.frontend.views import (
     view,
 )
 from tilefwk.runtime.jit import Kernel, jit
-from tilefwk.runtime.program import Program, parse
+from tilefwk.runtime.program import Program, load, parse
 
 __all__ = [
     "BackendError",
@@ -94,6 +94,7 @@ __all__ = [
     "is_loop_begin",
     "is_loop_end",
     "jit",
+    "load",
     "loop",
     "matrix_transpose",
     "moveaxis",

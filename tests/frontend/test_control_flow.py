@@ -350,7 +350,11 @@ def test_asserts_and_raises_become_guards(way):
         assert n % 2 == 0
         if n > x.shape[0]:
             raise ValueError("n is too large")
-        return x[:n]
+        if n >= 0:
+            y = x[:n]
+        else:
+            raise ValueError("n is negative")
+        return y
 
     run = runner(kernel, way)
     np.testing.assert_array_equal(run(numbers(5), 2), numbers(5)[:2])
@@ -358,6 +362,8 @@ def test_asserts_and_raises_become_guards(way):
         run(numbers(5), 3)
     with pytest.raises(ValueError, match="too large"):
         run(numbers(5), 6)
+    with pytest.raises(ValueError, match="negative"):
+        run(numbers(5), -2)
 
 
 @every_way

@@ -181,6 +181,13 @@ def view_written_behind_a_carry(x: tw.Tensor[F32, 4, 8]):
         previous = x[i + 1]
 
 
+def swallowed(x: Vector, n: int):
+    try:
+        return [x, -x][n]
+    except Exception:
+        return x
+
+
 def numpy_function(x: Vector):
     return np.linalg.norm(x)
 
@@ -222,6 +229,7 @@ def unknown_symbol(x: Vector):
         (write_to_what_was_the_argument, "may or may not share", "x += 1"),
         (carry_becomes_an_argument, "may or may not share", "target[...]"),
         (view_written_behind_a_carry, "may or may not share", "x[i] = 1"),
+        (swallowed, "known only at run time", "[x, -x]"),
         (numpy_function, "use tw ops", "return"),
         (rebinding_the_output, r"no effect.*out\[...\] = value", "def"),
         (unknown_symbol, "Q is not a size of any argument", "return"),

@@ -222,8 +222,7 @@ class Carries:
             assert (
                 isinstance(variable, Symbol) and not isinstance(initial, Value) and not isinstance(result, Value | None)
             )
-            if variable in self.trace.used or variable in symbols_in(result):
-                self.trace.use(initial)
+            self.trace.use(initial)
             lows, highs = zip(bounds(initial), bounds(result), strict=True)
             output = self.trace.symbol(carry.name, min(lows), max(highs))
             carry.final = from_condition(output) if scalar_kind(carry.before) is bool else SymbolicScalar(output)

@@ -20,7 +20,7 @@ from tilefwk.frontend.merging import Fork, Unbound
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, from_condition
 from tilefwk.frontend.snapshot import Snapshot
 from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.trace import Trace, current
+from tilefwk.frontend.trace import CAUGHT, Trace, current
 from tilefwk.symbolic import less_equal, truth
 
 _UNSET = Unbound()
@@ -76,6 +76,8 @@ class Call:
             return
         if len(self.trace.scopes) > self.depth:
             self.trace.is_broken = True
+        if isinstance(error, _Returned):
+            raise TraceError(CAUGHT).with_traceback(traceback) from None
         quoted = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
         if quoted and (reason := self.trace.unbound.get(quoted[1])):
             raise TraceError(f"{quoted[1]} has no value here: {reason}").with_traceback(traceback) from None
@@ -100,6 +102,12 @@ class Call:
             region.leave_side()
             value = region.merge_results()
         return value
+
+    @staticmethod
+    def caught() -> None:
+        """A handler may not swallow what only tracing raises: eager execution would not have entered it."""
+        if current() and isinstance(error := sys.exception(), TraceError | _Returned):
+            raise error
 
     @staticmethod
     def jump(word: str, *enclosing: _Statement) -> None:
@@ -155,12 +163,14 @@ class _Statement:
         return snapshot
 
     def _check_innermost(self) -> None:
-        if self.call.regions[-1] is self and self.call.trace and not self.call.trace.is_broken:
-            return
-        raise TraceError(
-            "only some paths through this run-time branch return, or an error inside it was caught; join the "
-            "conditions of nested ifs with `and`, or set a variable on every path and return it at the end"
-        )
+        innermost = self.call.regions[-1]
+        if isinstance(innermost, If) and innermost is not self and innermost.is_resumed:
+            raise TraceError(
+                "only some paths through this run-time branch return; join the conditions of nested ifs with `and`, "
+                "or set a variable on every path and return it at the end"
+            )
+        if innermost is not self or (self.call.trace and self.call.trace.is_broken):
+            raise TraceError(CAUGHT)
 
 
 class For(_Statement):

@@ -87,7 +87,9 @@ def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef | as
         return found
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            found.setdefault((node.name, min(each.lineno for each in [node, *node.decorator_list])), []).append(node)
+            found.setdefault((node.name, (node.decorator_list[0] if node.decorator_list else node).lineno), []).append(
+                node
+            )
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
     return found

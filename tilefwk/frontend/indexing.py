@@ -76,7 +76,7 @@ class _Selection:
 
 def _parts(key: Any) -> list[Any]:
     """The entries of a key: None, Ellipsis, slices, expressions and tensors."""
-    parts = []
+    parts: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or part is Ellipsis or isinstance(part, slice):
             parts.append(part)

@@ -47,10 +47,10 @@ def describe(value: object) -> str:
     return "None" if value is None else f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 
-def children(value: object) -> list[Any] | None:
+def children(value: Any) -> list[Any] | None:
     """The entries of a tuple, a list or a dict."""
     if isinstance(value, tuple) or type(value) in (list, dict):
-        return list(value.values() if isinstance(value, dict) else value)  # type: ignore[call-overload]
+        return list(value.values() if isinstance(value, dict) else value)
     return None
 
 

@@ -45,7 +45,7 @@ def _has(nodes: Iterable[ast.AST], kinds: Any, opaque: tuple[type, ...] = _SCOPE
 def _usage(body: list[Any], global_names: set[str]) -> Usage:
     nodes = list(_own_nodes(body))
     targets = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
-    plain, augmented, slots = set(), set(), set()
+    plain, augmented, slots = set[str](), set[str](), set[str]()
     for node in nodes:
         match node:
             case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
@@ -78,7 +78,7 @@ def _code(text: str, like: ast.AST) -> list[Any]:
 def _call(function: str, like: ast.AST, *arguments: Any) -> ast.expr:
     """A call whose arguments are nodes, or constants."""
     call: ast.Call = _code(f"{function}()", like)[0].value
-    call.args = [each if isinstance(each, ast.AST) else _placed(ast.Constant(each), like) for each in arguments]
+    call.args = [each if isinstance(each, ast.expr) else _placed(ast.Constant(each), like) for each in arguments]
     return ast.copy_location(call, like) if isinstance(like, ast.expr) else call
 
 
@@ -188,6 +188,9 @@ class Rewriter(ast.NodeTransformer):
                 node.test = _call("_tw.rejects", node, self._test(node.test), _thunk(error))
                 node.orelse = self._block(node.orelse, self._enclosing)
                 return node
+            case ast.If(orelse=[ast.Raise(exc=ast.expr() as error)]) if not _needs_frame(error):
+                opposite = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
+                return self.visit_If(ast.copy_location(ast.If(opposite, node.orelse, node.body), node))
         usage, may_return = _usage(node.body + node.orelse, self._globals), _has([node], ast.Return)
         site, opening = self._open("branch", node, self._test(node.test), *usage)
         sides = then, otherwise = _code(f"if {site}.takes_then: pass\nif {site}.otherwise(): pass", node)
@@ -210,6 +213,12 @@ class Rewriter(ast.NodeTransformer):
         return [*_code(f"_tw0.jump({', '.join([repr(word), *self._enclosing])})", node), node]
 
     visit_Break = visit_Continue = _jump
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        for handler in node.handlers:
+            handler.body[:0] = _code("_tw0.caught()", handler)
+        return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         text = ast.unparse(node.test)

@@ -57,7 +57,7 @@ def _comparison(on_ints: Callable[[Expr, Expr], Expr], name: str) -> Callable[[A
 
 def _guarded(divide: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     def checked(a: Expr, b: Expr) -> Expr:
-        require(symbolic.not_equal(b, 0), "division of {} by zero; test the divisor first", a)
+        require(symbolic.not_equal(b, 0), "division by zero; test the divisor first")
         return divide(a, b)
 
     return checked
@@ -240,7 +240,7 @@ class SymbolicFloat(_Symbolic):
 
     def __init__(self, function: str, *operands: Any) -> None:
         self.function = function
-        self.operands = operands
+        self.operands = tuple(map(resolved, operands))
 
     def __repr__(self) -> str:
         return str(getattr(self.operands[0], "name", "")) if not self.function else "a float"
@@ -303,9 +303,9 @@ def as_expr(value: object) -> Expr:
 
 
 def resolved(value: Any) -> Any:
-    """`value`, or the plain number that a declared symbol stands for here."""
-    if isinstance(value, SymbolicScalar) and isinstance(expr := value.expr, int):
-        return bool(expr) if value.is_bool else expr
+    """`value`, or what it stands for here if it is made of declared symbols."""
+    if isinstance(value, SymbolicScalar) and value._is_declared:
+        return from_condition(value.expr) if value.is_bool else from_expr(value.expr)
     return value
 
 

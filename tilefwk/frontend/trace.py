@@ -33,6 +33,7 @@ ESCAPED = (
     "{} was made inside a run-time loop or branch, or in another kernel, and is used outside it; "
     "assign it to a plain variable that has a value before the loop, or on both sides of the branch"
 )
+CAUGHT = "an error was caught outside the run-time loop or branch that raised it; test for its cause instead"
 AMBIGUOUS_WRITE = (
     "this writes a tensor that may or may not share memory with another one, depending on run-time values, and the "
     "other is used afterwards or is an argument; take a copy with .copy() before the loop, branch or reshape that "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilefwk.dtypes import CachePolicy, TileOpFormat, bool_, float32, int64
+from tilefwk.dtypes import Array, CachePolicy, TileOpFormat, bool_, float32, int64
 from tilefwk.errors import CapacityError, Location, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.core import full
 from tilefwk.frontend.merging import is_tensor, storage_of
@@ -16,7 +16,7 @@ from tilefwk.frontend.prune import prune
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.storage import LogicalTensor, value_of
 from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.trace import Trace, running
+from tilefwk.frontend.trace import CAUGHT, Trace, running
 from tilefwk.ir.common import Buffer, FloatArg, Signature
 from tilefwk.ir.graph import Graph, Region, Value
 from tilefwk.symbolic import Expr, Symbol, symbols_in
@@ -31,8 +31,11 @@ NO_EFFECT = (
 
 def trace_kernel(
     call: Callable[[list[Any]], Any], inputs: Signature, sizes: Mapping[str, Expr], location: Location | None
-) -> Graph:
-    """`call` takes a value for each of `inputs.params`. `sizes` says what the author's symbols stand for."""
+) -> tuple[Graph, list[Array]]:
+    """The graph, and the author's arrays that its constants are copies of.
+
+    `call` takes a value for each of `inputs.params`. `sizes` says what the author's symbols stand for.
+    """
     trace = Trace(sys._getframe())
     trace.sizes = dict(sizes)
     for each in (*inputs.sizes, *inputs.params):
@@ -44,7 +47,7 @@ def trace_kernel(
         storages = {each.name: each.held for each in arguments if isinstance(each, Tensor)}
         returned = call(arguments)
         if trace.is_broken or len(trace.scopes) > 1:
-            raise TraceError("an error inside a run-time loop or branch was caught; let it pass", location)
+            raise TraceError(CAUGHT, location)
         results: list[LogicalTensor] = []
         try:
             returns = _encode(returned, results)
@@ -67,7 +70,7 @@ def trace_kernel(
         constants=tuple(constant for constant in trace.constants if constant.buffer.name in live),
         returns=json.dumps(returns),
     )
-    return Graph(signature, body)
+    return Graph(signature, body), [array for array, _, _ in trace.captured.values()]
 
 
 def _placeholder(trace: Trace, param: Buffer | Symbol | FloatArg) -> Any:

@@ -87,7 +87,6 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
     """Call a kernel from another. Its annotations become guards, and its symbols stand for the sizes passed."""
     sizes: dict[str, Expr] = {}
     shapes: list[tuple[str, Dims, Dims]] = []
-    passed: list[LogicalTensor] = []
 
     def convert(name: str, kind: Kind, value: Any) -> Any:
         if isinstance(kind, Symbol):
@@ -104,18 +103,18 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
             if tensor.ndim != len(kind.shape):
                 raise ShapeError(f"{name} must have shape {list(kind.shape)}, but has {list(tensor.shape)}")
             shapes.append((name, kind.shape, dims(tensor)))
-        passed.append(replace(tensor.held, is_argument=True, base=None, policy=None))
-        return Tensor.from_storage(passed[-1])
+        return Tensor.from_storage(replace(tensor.held, is_argument=True, base=None, policy=None))
 
-    arguments = parameters.substitute(values, convert)
+    arguments = parameters.substitute(list(map(resolved, values)), convert)
     _match(shapes, sizes)
+    policies = dict(trace.policies) if (trace := current()) else {}
     outer, run.sizes = run.sizes, run.sizes | sizes
     try:
         return _map_results(parameters.call(function, arguments), copy)
     finally:
         run.sizes = outer
-        for storage in passed if (trace := current()) else ():
-            trace.policies.pop(storage, None)  # Cache policies are the outermost kernel's to set.
+        if trace := current():  # Cache policies are the outermost kernel's to set.
+            trace.policies = policies
 
 
 def _bind(symbol: Symbol, value: Expr, sizes: dict[str, Expr]) -> Expr:

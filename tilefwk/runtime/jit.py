@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
+from tilefwk.dtypes import Array
 from tilefwk.errors import Location, TraceError
 from tilefwk.frontend.convert import convert, remember_source, uses_invert
 from tilefwk.frontend.location import author_frames
@@ -22,7 +23,7 @@ from tilefwk.ir.graph import Graph
 from tilefwk.runtime.binding import Binder
 from tilefwk.runtime.direct import inline, rebinds_any, run_eagerly
 from tilefwk.runtime.parameters import DECLARED, Key, Parameters, defining_scope
-from tilefwk.runtime.program import Options, Program
+from tilefwk.runtime.program import Options, Program, load_function
 from tilefwk.symbolic import Expr, substitute
 
 _KEPT_PROGRAMS = 64
@@ -40,6 +41,7 @@ class _Specialization:
         self.template = self.parameters.substitute(values, lambda *_: _Hole())
         self.snapshot = Snapshot({"the kernel": self.function, "an argument": self.template})
         self.program: Program | None = None
+        self.captured: list[Array] = []
 
     @functools.cached_property
     def location(self) -> Location | None:
@@ -60,9 +62,10 @@ class _Specialization:
     def trace(self, inputs: Signature, spread: Callable[[list[Any]], list[Any]], sizes: Mapping[str, Expr]) -> Graph:
         fixed = {symbol: sizes[symbol.name] for symbol in self.inputs.sizes if symbol.name in sizes}
         meanings = {name: substitute(size, fixed) for name, size in self.sizes.items()}
-        return trace_kernel(
+        graph, self.captured = trace_kernel(
             lambda flat: self._call(convert(self.function), spread(flat)), inputs, meanings, self.location
         )
+        return graph
 
     @functools.cached_property
     def _eager_form(self) -> tuple[bool, bool]:
@@ -133,6 +136,12 @@ class Kernel:
         except Exception as error:
             raise error.with_traceback(author_frames(error))  # noqa: B904
 
+    def autotune(self, /, *args: Any, executor: Any = None, **kwargs: Any) -> Program:
+        """The program whose tiling has the least modelled time for these arguments."""
+        search = load_function("tilefwk.runtime.autotune", "autotune")
+        program: Program = search(self.compile(*args, **kwargs), args, kwargs, executor)
+        return program
+
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         known = self._known.get(key)
         if known is None or known.snapshot.changed() is not None:
@@ -159,7 +168,7 @@ class Kernel:
             return known.program
 
     def _warn(self, latest: _Specialization) -> None:
-        advice = {}
+        advice: dict[str, None] = {}
         for other in self._known.values():
             for ours, theirs in zip(latest.inputs.arguments, other.inputs.arguments, strict=False):
                 sizes = zip(ours.type.shape, theirs.type.shape, strict=False)

@@ -132,7 +132,7 @@ class Parameters:
         return [bound.arguments.get(name, DECLARED) for name in self.names]
 
     def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, dict(zip(self.names, values, strict=True)))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, dict(zip(self.names, values, strict=True)))
         return function(*bound.args, **bound.kwargs)
 
     def split(self, values: Sequence[Any]) -> tuple[Key, list[Any]]:

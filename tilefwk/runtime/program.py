@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from tilefwk.ir.common import Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
 from tilefwk.runtime.binding import Binder, Bound
-from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal
+from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
 
@@ -27,7 +28,7 @@ _KEPT_VARIANTS = 16
 
 
 @functools.cache
-def _load(module: str, name: str) -> Any:
+def load_function(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
@@ -45,6 +46,8 @@ class Options:
 
 class Origin(Protocol):
     """The function that a program was traced from."""
+
+    captured: list[Array]  # The arrays that its constants are copies of.
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
         """The run-time values in a call of the function, if the program was compiled for such a call."""
@@ -84,14 +87,14 @@ class Program:
         if self._tiles is None:
             with self._lock, running(None):
                 if self._tiles is None:
-                    self._tiles = _load("tilefwk.passes", "lower")(self.graph, get_target(self.options.target))
+                    self._tiles = load_function("tilefwk.passes", "lower")(self.graph, get_target(self.options.target))
         assert self._tiles
         return self._tiles
 
     @functools.cached_property
     def source(self) -> str:
         """The PTO-ISA C++."""
-        return str(_load("tilefwk.codegen", "emit_source")(self.tiles))
+        return str(load_function("tilefwk.codegen", "emit_source")(self.tiles))
 
     def with_options(self, **options: Any) -> Program:
         """The same program with another `backend`, `check` or `target`."""
@@ -101,6 +104,10 @@ class Program:
         twin = Program(self._graph or self.tiles, changed, self._origin)
         twin._tiles = self._tiles
         return twin
+
+    def with_graph(self, graph: Graph) -> Program:
+        """A program that is called like this one, from another graph with the same signature."""
+        return Program(graph, self.options, self._origin)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """A value for each parameter of the signature. Compile-time constants may be repeated or left out."""
@@ -124,6 +131,9 @@ class Program:
     def run(self, values: Sequence[Any]) -> Any:
         """Call it with flattened arguments."""
         bound = self.binder.bind(values)
+        for name in self.signature.written:
+            if self._origin and any(share_memory(bound.arrays[name], array) for array in self._origin.captured):
+                raise refusal([name, "an array that the kernel captured"], "a captured array is a constant")
         if self.signature.written and (groups := overlapping_groups(bound.arrays, self.signature.written)):
             return self._run_shared(values, bound, groups)
         return self.binder.nest(self.binder.run(bound, self._execute), values)
@@ -131,11 +141,11 @@ class Program:
     def _execute(self, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
         backend = self.options.backend
         if backend == "sim":
-            _load(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, check=self.options.check)
+            load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, check=self.options.check)
         elif backend == "eager":
-            _load("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
+            load_function("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
         else:
-            _load(_BACKENDS[backend], "run")(self.tiles, arrays, scalars)
+            load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars)
 
     def _run_shared(self, values: Sequence[Any], bound: Bound, groups: list[list[str]]) -> Any:
         if self._origin is None:
@@ -173,14 +183,28 @@ class Program:
             if len(bound.arrays) == len(self.signature.arguments):
                 arrays = self.binder.stage(bound)
                 arrays |= {name: arrays[name].copy() for name in self.signature.written}
-            return _load("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
+            return load_function("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
         except Exception as error:
             raise error.with_traceback(author_frames(error))  # noqa: B904
+
+    def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write a folder that builds without Python. Its self-test is the call given, or one on made-up inputs."""
+        example = None
+        if args or kwargs:
+            bound = self.binder.bind(self.flatten(args, kwargs))
+            example = _load("tilefwk.runtime.export", "Example")(self.binder.stage(bound), bound.scalars)
+        _load("tilefwk.runtime.export", "export")(self.tiles, folder, example)
+
+
+def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = True) -> Program:
+    """The program of an export folder."""
+    tiles = _load("tilefwk.runtime.export", "load_tiles")(folder)
+    return Program(tiles, Options(tiles.target.name, backend, check))
 
 
 def parse(text: str, backend: str = "sim", target: str | None = None, check: bool = True) -> Program:
     """The program in either IR's text. Tile text runs as it is written, so its hazards show."""
-    ir = _load("tilefwk.ir.text", "parse_text")(text)
+    ir = load_function("tilefwk.ir.text", "parse_text")(text)
     if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
         raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
     chosen = ir.target.name if isinstance(ir, TileProgram) else target or Options.target
