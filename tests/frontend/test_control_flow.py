@@ -349,7 +349,7 @@ def test_asserts_and_raises_become_guards(way):
     def kernel(x: Vector, n: int):
         assert n % 2 == 0
         if n > x.shape[0]:
-            raise ValueError("n is too large")
+            raise tw.BoundsError(f"{n:d} is too large for {list(x.shape)}")
         if n >= 0:
             y = x[:n]
         else:
@@ -360,7 +360,7 @@ def test_asserts_and_raises_become_guards(way):
     np.testing.assert_array_equal(run(numbers(5), 2), numbers(5)[:2])
     with pytest.raises((AssertionError, tw.ShapeError)):
         run(numbers(5), 3)
-    with pytest.raises(ValueError, match="too large"):
+    with pytest.raises(tw.BoundsError, match=r"6 is too large for \[5\]"):
         run(numbers(5), 6)
     with pytest.raises(ValueError, match="negative"):
         run(numbers(5), -2)

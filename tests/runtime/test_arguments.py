@@ -6,6 +6,7 @@ import pytest
 
 import tilefwk as tw
 from tests.frontend.harness import F32, Matrix, Vector, compiled_ways, every_way, numbers, runner
+from tilefwk.runtime import program
 
 
 def scaled_into(x: Matrix, out: Matrix):
@@ -149,3 +150,25 @@ def test_sizes_that_no_shape_tells():
 
     with pytest.raises(tw.ShapeError, match="cannot be told"):
         tw.jit(kernel).compile()
+
+
+@every_way
+def test_an_empty_tensor_can_be_an_output(way):
+    out = tw.empty([3, 4], dtype=F32)
+    runner(lambda x, out: out.assign(x + 1).shape[0], way)(numbers(3, 4), out)
+    np.testing.assert_array_equal(out, numbers(3, 4) + 1)
+
+
+def test_device_tensors_go_only_to_the_npu_back_end(monkeypatch):
+    import torch
+
+    class OnDevice(torch.Tensor):
+        is_npu = True
+
+    x, seen = torch.ones(3).as_subclass(OnDevice), []
+    monkeypatch.setattr(program, "load_function", lambda *_: lambda *args: seen.append(args) or ["on the device"])
+    assert tw.jit(lambda x: (x + 1,), backend="npu")(x) == ("on the device",)
+    _, tensors, *rest = seen[-1]
+    assert (tensors["x"] is x, rest) == (True, [{}, {}, ((3,),)])
+    with pytest.raises(tw.BackendError, match="x is on an NPU"):
+        tw.jit(lambda x: x + 1, backend="eager")(x)

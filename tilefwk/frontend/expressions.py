@@ -7,20 +7,23 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from tilefwk.errors import TraceError
+from tilefwk.errors import CapacityError, TraceError
 from tilefwk.frontend import scalar
 from tilefwk.frontend.control import check_unchanged, decide
 from tilefwk.frontend.guards import require
 from tilefwk.frontend.loops import loop
 from tilefwk.frontend.merging import Fork, Unbound
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
+from tilefwk.frontend.scalar import QUOTE, SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.snapshot import Snapshot
 from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.trace import current
-from tilefwk.symbolic import negate
+from tilefwk.frontend.trace import Trace, current
+from tilefwk.ir.common import Failure
+from tilefwk.symbolic import Expr
 
 Thunk: TypeAlias = Callable[[], Any]
+
+_FAILURES = {IndexError: Failure.BOUNDS, CapacityError: Failure.CAPACITY}
 
 
 def _is_symbolic(value: object) -> bool:
@@ -105,22 +108,30 @@ def compare(left: Any, relation: str, right: Any, *rest: Any) -> Any:
     return both(result, lambda: compare(right, rest[0], rest[1](), *rest[2:])) if rest else result
 
 
-def holds(condition: object, text: str) -> Any:
+def _guard(condition: Expr, trace: Trace, error: Thunk) -> None:
+    """Require `condition`, with the message of an error in which run-time ints show as their values."""
+    trace.quoted = quoted = []
+    try:
+        raised = error()
+        pieces = (str(raised) or "the kernel raised an error").replace("{}", "{ }").split(QUOTE)
+    finally:
+        trace.quoted = None
+    failure = next((kind for error_type, kind in _FAILURES.items() if isinstance(raised, error_type)), Failure.SHAPE)
+    require(condition, "{}".join(pieces[::2]), *(quoted[int(number)] for number in pieces[1::2]), failure=failure)
+
+
+def holds(condition: object, message: Thunk) -> Any:
     """The test of an `assert`. One that only the run can decide becomes a guard."""
     test = decide(condition)
-    if isinstance(test, SymbolicScalar) and current():
-        require(test.expr, f"`{text}` does not hold".replace("{}", "{ }"))
+    if isinstance(test, SymbolicScalar) and (trace := current()):
+        _guard(test.expr, trace, message)
         return True
     return test
 
 
 def rejects(condition: object, error: Thunk) -> Any:
-    """The test of an `if` that only raises. One that only the run can decide becomes a guard."""
-    test = decide(condition)
-    if isinstance(test, SymbolicScalar) and current():
-        require(negate(test.expr), (str(error()) or "the kernel raised an error").replace("{}", "{ }"))
-        return False
-    return test
+    """The test of an `if` that only raises."""
+    return negated(holds(negated(condition), error))
 
 
 def _any(values: Iterable[Any]) -> Any:

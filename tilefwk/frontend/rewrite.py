@@ -221,8 +221,9 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        text = ast.unparse(node.test)
-        node.test = _call("_tw.holds", node, self._test(node.test), text)
+        default = _placed(ast.Constant(f"`{ast.unparse(node.test)}` does not hold"), node)
+        message = node.msg if node.msg and not _needs_frame(node.msg) else default
+        node.test = _call("_tw.holds", node, self._test(node.test), _thunk(message))
         return node
 
     # Expressions

@@ -14,10 +14,11 @@ from tilefwk import symbolic
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.guards import proves, require, simplify
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.trace import RESERVED_NAMES, current, current_run
+from tilefwk.frontend.trace import current, current_run
 from tilefwk.ir.common import Dims, dense_strides
 from tilefwk.symbolic import Expr, Formula, Symbol
 
+QUOTE = "\0"  # Encloses the number of a scalar in the text of a guard's message.
 _MAX_POWER = 16
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -158,7 +159,13 @@ class SymbolicScalar(_Symbolic):
         return float(self.__index__())
 
     def __repr__(self) -> str:
+        if (trace := current()) and trace.quoted is not None:
+            trace.quoted.append(self.expr)
+            return f"{QUOTE}{len(trace.quoted) - 1}{QUOTE}"
         return repr(self.expr)
+
+    def __format__(self, spec: str) -> str:
+        return format(value, spec) if isinstance(value := self.expr, int) else repr(self)
 
     def __hash__(self) -> int:
         if current():  # A set or a dict would compare the expression, not its value.
@@ -321,8 +328,6 @@ def symbol(name: str, min: int | None = 0, max: int | None = None, multiple_of: 
     """A size that is known only at run time. Its range and multiple are checked at each call."""
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise ShapeError(f"a symbol's name must be an ASCII identifier, not {name!r}")
-    if name in RESERVED_NAMES:
-        raise ShapeError(f"the names {', '.join(sorted(RESERVED_NAMES))} are reserved; call this symbol n_{name}")
     low = -math.inf if min is None else operator.index(min)
     high = math.inf if max is None else operator.index(max)
     if low > high or operator.index(multiple_of) < 1:

@@ -163,7 +163,7 @@ def compute(op: Op, *inputs: LogicalTensor) -> LogicalTensor:
     result = np.asarray(op.reference(*arrays), order="C")
     if not result.flags.writeable or any(np.may_share_memory(result, array) for array in arrays):
         result = result.copy()
-    unwritten = np.ones(result.shape, bool) if isinstance(op, Empty) else None
+    unwritten = np.ones(result.shape, bool) if isinstance(op, Empty) and current_run() else None
     if base and base.unwritten is not None:
         unwritten = op.reference(base.unwritten, np.zeros(arrays[1].shape, bool), *arrays[2:])
     return LogicalTensor(

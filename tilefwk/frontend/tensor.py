@@ -32,6 +32,7 @@ _ids = itertools.count()
 _fresh_sizes = itertools.count()
 
 Dim: TypeAlias = Index | Expr | str
+_Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 
 
 def fresh_size() -> Symbol:
@@ -86,6 +87,8 @@ def host_array(x: object) -> Array | None:
         if type(x).__name__ == "MaskedArray":
             raise DTypeError("a masked array would lose its mask; pass x.filled(value)")
         return np.asarray(x)
+    if is_on_npu(x):
+        raise BackendError("this tensor is on an NPU; pass it to a kernel with backend='npu', or move it with x.cpu()")
     if is_torch(x):
         return dlpack.import_array(x.detach())  # type: ignore[attr-defined]
     if not isinstance(x, Tensor | type) and (hasattr(x, "__dlpack__") or dlpack.is_capsule(x)):
@@ -98,6 +101,11 @@ def is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
 
 
+def is_on_npu(x: object) -> bool:
+    """Whether `x` is a torch_npu tensor, which has no memory on the host."""
+    return is_torch(x) and bool(getattr(x, "is_npu", False))
+
+
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
         result: Tensor = PROVIDED[name](self, *args, **options)
@@ -107,7 +115,7 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _operator(name: str, reflected: bool = False) -> _Operator:
     def method(self: Tensor, other: Any) -> Any:
         is_operand = isinstance(other, Tensor | list | tuple) or scalar_kind(other) or hasattr(other, "__dlpack__")
         return PROVIDED[name](*((other, self) if reflected else (self, other))) if is_operand else NotImplemented
@@ -115,7 +123,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     return method
 
 
-def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
     """The plain, reflected and in-place forms."""
 
     def in_place(self: Tensor, other: Any) -> Tensor:

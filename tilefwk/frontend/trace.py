@@ -110,6 +110,7 @@ class Trace(Run):
         self.entry = entry
         self.scopes = [Scope()]
         self.tiling = Tiling()
+        self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
         self.clock = 0
         self.is_broken = False  # An error has left a region half traced.
         self.homes: dict[Symbol, Scope] = {}

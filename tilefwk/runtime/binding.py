@@ -16,7 +16,7 @@ from tilefwk.errors import BackendError, CapacityError, DTypeError, ShapeError, 
 from tilefwk.frontend.scalar import check_range, scalar_kind
 from tilefwk.frontend.sizes import match_shapes
 from tilefwk.frontend.storage import MAX_BYTES, LogicalTensor, static
-from tilefwk.frontend.tensor import Tensor, host_array, is_torch
+from tilefwk.frontend.tensor import Tensor, host_array, is_on_npu, is_torch
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature
 from tilefwk.symbolic import Symbol, evaluate, symbols_in
 
@@ -51,7 +51,7 @@ class Binder:
                 if array is not None:
                     arrays[param.name] = array
                 elif needs_data:
-                    raise BackendError(f"{param.name} has a shape but no data; pass an array, or call compile instead")
+                    raise _no_data(param.name, value)
                 key.append(shape)
             elif isinstance(param, FloatArg):
                 floats[param.name] = _as_float(param.name, value)
@@ -108,9 +108,9 @@ class Binder:
                 bound.arrays[name][...] = arrays[name]
         return [arrays[buffer.name] for buffer in self.signature.results]
 
-    def nest(self, results: list[Array], values: Sequence[Any]) -> Any:
-        """What the kernel's function returned, with tensors of the caller's kind."""
-        return _decode(self._returns, results, result_maker(values))
+    def nest(self, results: list[Any], make: Callable[[Any], Any]) -> Any:
+        """What the kernel's function returned, with `make` of each result."""
+        return _decode(self._returns, results, make)
 
 
 def _decode(form: Any, results: list[Array], make: Callable[[Array], Any]) -> Any:
@@ -171,6 +171,8 @@ def _unwrap(param: Buffer, value: Any) -> tuple[Array | None, tuple[int, ...]]:
         if storage.cell is not None or storage.unwritten is not None:
             storage.elements()
         array, dtype, format, shape = storage.array, storage.dtype, storage.format, static(storage.type.shape)
+    elif is_on_npu(value):
+        array, dtype, format, shape = None, as_dtype(value.dtype), TileOpFormat.ND, tuple(value.shape)
     else:
         array = argument_array(param.name, value)
         dtype, format, shape = as_dtype(array.dtype), TileOpFormat.ND, array.shape
@@ -180,6 +182,12 @@ def _unwrap(param: Buffer, value: Any) -> tuple[Array | None, tuple[int, ...]]:
         convert = f"tw.to_{wanted.format.name.lower()}"
         raise DTypeError(f"{param.name} must be {wanted.format.name}, but is {format.name}; convert it with {convert}")
     return array, shape
+
+
+def _no_data(name: str, value: object) -> BackendError:
+    if is_on_npu(value):
+        return BackendError(f"{name} is on an NPU; use backend='npu', or pass {name}.cpu()")
+    return BackendError(f"{name} has a shape but no data; pass an array, or call compile instead")
 
 
 def _check_writable(name: str, array: Array) -> None:

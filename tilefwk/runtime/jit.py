@@ -119,7 +119,7 @@ class Kernel:
             if self.options.backend == "eager":
                 return known.run_eagerly(flat)
             if known.program is None:
-                known.binder.bind(flat)  # A wrong argument is the first thing to report.
+                known.binder.bind(flat, needs_data=False)  # A wrong argument is the first thing to report.
             return (known.program or self._compile(known)).run(flat)
         except Exception as error:
             raise error.with_traceback(author_frames(error))  # noqa: B904

@@ -22,7 +22,7 @@ from tilefwk.frontend.merging import children, is_tensor, rebuild
 from tilefwk.frontend.scalar import SymbolicScalar
 from tilefwk.frontend.sizes import check_solvable
 from tilefwk.frontend.storage import checked
-from tilefwk.frontend.tensor import FRESH_PREFIX, Annotation, Tensor
+from tilefwk.frontend.tensor import FRESH_PREFIX, Annotation, Tensor, is_on_npu
 from tilefwk.frontend.trace import RESERVED_NAMES, running
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.runtime.binding import argument_array
@@ -208,8 +208,8 @@ def _constant_key(name: str, value: Any, layouts: list[Layout | None], flat: lis
         storage = value.held
         layouts.append(Layout(storage.type, storage.format, storage.policy))
     elif is_tensor(value):
-        array = argument_array(name, value)
-        layouts.append(Layout(TensorType(as_dtype(array.dtype), array.shape), TileOpFormat.ND, None))
+        array = value if is_on_npu(value) else argument_array(name, value)
+        layouts.append(Layout(TensorType(as_dtype(array.dtype), tuple(array.shape)), TileOpFormat.ND, None))
     elif (entries := children(value)) is not None:
         keys = tuple(_constant_key(name, entry, layouts, flat) for entry in entries)
         return type(value), tuple(value) if isinstance(value, dict) else (), keys

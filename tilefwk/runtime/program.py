@@ -13,11 +13,12 @@ from typing import Any, Protocol
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import author_frames
+from tilefwk.frontend.tensor import is_on_npu
 from tilefwk.frontend.trace import running
-from tilefwk.ir.common import Require, Signature
+from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
-from tilefwk.runtime.binding import Binder, Bound
+from tilefwk.runtime.binding import Binder, Bound, result_maker
 from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
@@ -130,13 +131,15 @@ class Program:
 
     def run(self, values: Sequence[Any]) -> Any:
         """Call it with flattened arguments."""
+        if self.options.backend == "npu" and any(map(is_on_npu, values)):
+            return self._run_in_device_memory(values)
         bound = self.binder.bind(values)
         for name in self.signature.written:
             if self._origin and any(share_memory(bound.arrays[name], array) for array in self._origin.captured):
                 raise refusal([name, "an array that the kernel captured"], "a captured array is a constant")
         if self.signature.written and (groups := overlapping_groups(bound.arrays, self.signature.written)):
             return self._run_shared(values, bound, groups)
-        return self.binder.nest(self.binder.run(bound, self._execute), values)
+        return self.binder.nest(self.binder.run(bound, self._execute), result_maker(values))
 
     def _execute(self, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
         backend = self.options.backend
@@ -146,6 +149,16 @@ class Program:
             load_function("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
         else:
             load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars)
+
+    def _run_in_device_memory(self, values: Sequence[Any]) -> Any:
+        bound = self.binder.bind(values, needs_data=False)
+        given = zip(self.signature.params, values, strict=True)
+        tensors = {param.name: value for param, value in given if isinstance(param, Buffer) and is_on_npu(value)}
+        for buffer in self.signature.arguments:
+            if buffer.name not in tensors and buffer.name not in bound.arrays:
+                raise BackendError(f"{buffer.name} has a shape but no data; pass an array")
+        results = load_function("tilefwk.runtime.npu_torch", "run")(self.tiles, tensors, *bound)
+        return self.binder.nest(results, lambda result: result)
 
     def _run_shared(self, values: Sequence[Any], bound: Bound, groups: list[list[str]]) -> Any:
         if self._origin is None:
@@ -159,7 +172,7 @@ class Program:
         inner = variant.binder.bind([given[param.name] for param in variant.signature.params])
         results = variant.binder.run(inner, variant._execute)
         sharing.scatter(flats, bound.arrays, self.signature.written)
-        return variant.binder.nest(results, values)
+        return variant.binder.nest(results, result_maker(values))
 
     def _variant(self, origin: Origin, sharing: Sharing) -> Program:
         with self._lock:
@@ -192,13 +205,13 @@ class Program:
         example = None
         if args or kwargs:
             bound = self.binder.bind(self.flatten(args, kwargs))
-            example = _load("tilefwk.runtime.export", "Example")(self.binder.stage(bound), bound.scalars)
-        _load("tilefwk.runtime.export", "export")(self.tiles, folder, example)
+            example = load_function("tilefwk.runtime.export", "Example")(self.binder.stage(bound), bound.scalars)
+        load_function("tilefwk.runtime.export", "export")(self.tiles, folder, example)
 
 
 def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = True) -> Program:
     """The program of an export folder."""
-    tiles = _load("tilefwk.runtime.export", "load_tiles")(folder)
+    tiles = load_function("tilefwk.runtime.export", "load_tiles")(folder)
     return Program(tiles, Options(tiles.target.name, backend, check))
 
 
