@@ -30,7 +30,7 @@ def _each_kernel(program: TileProgram, change: Callable[[Kernel], Kernel]) -> Ti
 
 def _expand(graph: Graph) -> Graph:
     expanded = expand(graph)
-    return graph if expanded.body == graph.body else simplify(expanded)
+    return graph if expanded is graph else simplify(expanded)
 
 
 def _pipeline(tiles: Tiles, target: Target) -> TileProgram:

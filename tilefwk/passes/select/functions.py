@@ -1,0 +1,148 @@
+"""The graph's elementwise functions and folds, for each way of holding a dtype."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from tilefwk.dtypes import DataType, bool_, float32, int32, uint32
+from tilefwk.errors import UnsupportedError
+from tilefwk.ir.numerics import Rounding
+from tilefwk.ir.ops import FUNCTIONS, Reduction
+from tilefwk.passes.select import wide
+from tilefwk.passes.select.machine import SIGN_BIT, Lane, Test
+from tilefwk.passes.select.values import Form, Value, rounded, wrapped
+from tilefwk.passes.select.wide import Wide
+from tilefwk.passes.stages import Fold
+
+_ROUNDINGS = {"floor": Rounding.FLOOR, "ceil": Rounding.CEIL, "trunc": Rounding.TRUNC, "round": Rounding.RINT}
+_MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
+_EXTREMES = {"maximum": "max", "minimum": "min"}
+_OPERATORS: dict[str, Callable[..., Lane]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shift_left": operator.lshift,
+    "shift_right": operator.rshift,
+}
+
+
+def apply(function: str, values: list[Value]) -> Value:
+    dtype = values[0].dtype
+    if FUNCTIONS[function].is_predicate or function in _ROUNDINGS:
+        values = list(map(rounded, values))  # These jump, so a fused value must agree with a stored one exactly.
+    forms = [value.form for value in values]
+    if FUNCTIONS[function].is_predicate:
+        test = _compare(_MODES[function], dtype, *forms)
+        return Value(bool_, ~test if function == "not_equal" else test)
+    if dtype.is_float:
+        is_exact = function in (*_EXTREMES, *_ROUNDINGS, "abs") and all(value.is_rounded for value in values)
+        return Value(dtype, _of_floats(function, *(value.lane for value in values)), None, is_exact or dtype is float32)
+    first, last = forms[0], forms[-1]
+    if isinstance(first, Test) and isinstance(last, Test):
+        if function == "xor":
+            return Value(dtype, ~first.as_flag().compare("eq", last.as_flag()))
+        return Value(dtype, first & last if function in ("and", "minimum") else first | last)
+    if isinstance(first, Wide) and isinstance(last, Wide):
+        return Value(dtype, _of_wides(function, first, last))
+    return Value(dtype, _of_integers(function, dtype, values[0].lane, values[-1].lane))
+
+
+def _compare(mode: str, dtype: DataType, a: Form, b: Form) -> Test:
+    if isinstance(a, Wide) and isinstance(b, Wide):
+        return a.equals(b) if mode == "eq" else a.is_below(b) if mode == "lt" else ~b.is_below(a)
+    if isinstance(a, Test) and isinstance(b, Test):
+        return a.as_flag().compare(mode, b.as_flag())
+    assert isinstance(a, Lane) and isinstance(b, Lane)
+    return a.signed_order().compare(mode, b.signed_order()) if dtype is uint32 else a.compare(mode, b)
+
+
+def _of_floats(function: str, a: Lane, *rest: Lane) -> Lane:
+    if function in _ROUNDINGS:
+        return a.to(float32, _ROUNDINGS[function])
+    if function == "divide":
+        (divisor,) = rest
+        known = divisor.known
+        has_exact_inverse = (
+            known is not None and 2.0**-126 <= abs(known) <= 2.0**126 and abs(math.frexp(known)[0]) == 0.5
+        )
+        return a * (1 / known) if known and has_exact_inverse else a.op("div", divisor)
+    return _OPERATORS[function](a, *rest) if function in _OPERATORS else a.op(_EXTREMES.get(function, function), *rest)
+
+
+def _of_integers(function: str, dtype: DataType, a: Lane, b: Lane) -> Lane:
+    if function == "abs":
+        return a if dtype is uint32 else wrapped(a.op("max", a * -1), dtype)
+    if function in _EXTREMES:
+        if dtype is uint32:
+            return a.signed_order().op(_EXTREMES[function], b.signed_order()).signed_order()
+        return a.op(_EXTREMES[function], b)
+    result = _OPERATORS[function](a, b)
+    if function == "shift_right" and dtype is uint32:
+        return result & ~((a.like(SIGN_BIT) >> b) << 1)
+    return wrapped(result, dtype) if function in ("add", "subtract", "multiply", "shift_left") else result
+
+
+def _of_wides(function: str, a: Wide, b: Wide) -> Wide:
+    if function == "abs":
+        return wide.choose(a.high.compare("lt", 0), -a, a)
+    if function in _EXTREMES:
+        return wide.choose(a.is_below(b), *((b, a) if function == "maximum" else (a, b)))
+    if function.startswith("shift"):
+        return a.shifted(b.low, left=function == "shift_left")
+    if function in ("and", "or", "xor"):
+        return Wide(_OPERATORS[function](a.low, b.low), _OPERATORS[function](a.high, b.high))
+    return a + b if function == "add" else a - b if function == "subtract" else a * b
+
+
+def where(condition: Value, then: Value, otherwise: Value) -> Value:
+    test, a, b = condition.form, then.form, otherwise.form
+    assert isinstance(test, Test)
+    if isinstance(a, Wide) and isinstance(b, Wide):
+        return Value(then.dtype, wide.choose(test, a, b))
+    if isinstance(a, Test) and isinstance(b, Test):
+        return Value(bool_, Test.of_flag(test.choose(a.as_flag(), b.as_flag())))
+    return Value(then.dtype, test.choose(then.lane, otherwise.lane), None, then.is_rounded and otherwise.is_rounded)
+
+
+def fold(kind: Reduction, value: Value) -> Value:
+    dtype, form = value.dtype, value.form
+    is_extreme = kind in (Reduction.MAX, Reduction.MIN)
+
+    def folded(lane: Lane, how: Reduction = kind) -> Lane:
+        return lane.machine.add(Fold(how, (lane.term,), lane.dtype, lane.machine.location))
+
+    if isinstance(form, Test):  # The fold of nothing is infinite, hence the clamp.
+        return Value(dtype, Test.of_flag(folded(form.as_flag()).op("max", 0).op("min", 1)))
+    if isinstance(form, Wide):
+        return Value(dtype, _fold_wides(kind, form, folded))
+    if dtype.is_float:
+        return Value(dtype, folded(form), None, dtype is float32 or (is_extreme and value.is_rounded))
+    if is_extreme and dtype is uint32:
+        return Value(dtype, folded(form.signed_order()).signed_order())
+    if is_extreme and dtype is not int32:
+        return Value(dtype, folded(form).op(_EXTREMES[kind.value], kind.identity(dtype)))
+    return Value(dtype, wrapped(folded(form), dtype))
+
+
+def _fold_wides(kind: Reduction, value: Wide, folded: Callable[..., Lane]) -> Wide:
+    low = value.low
+    if kind is Reduction.PROD:
+        message = (
+            "the vector unit has no exact int64 product; convert with astype(tw.int32) or astype(tw.float32) first"
+        )
+        raise UnsupportedError(message, low.machine.location)
+    if kind is not Reduction.SUM:
+        high = folded(value.high)
+        contenders = value.high.compare("eq", high).choose(low.signed_order(), low.like(kind.identity(int32)))
+        return Wide(folded(contenders).signed_order(), high)
+    # Sums of 4-bit digits stay within a word for up to 2**28 elements.
+    total = Wide(low.like(0), folded(value.high))
+    for shift in range(0, 32, 4):
+        digits = folded((low >> shift) & 15)
+        total = total + Wide(digits << shift, digits.shifted_in_zeros(32 - shift) if shift else low.like(0))
+    return total
