@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from tilefwk.dtypes import Array
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.text.printer import print_graph, print_tiles
+from tilefwk.ir.text.syntax import UNNAMED
 from tilefwk.ir.tile import TileProgram
 
 __all__ = ["parse_text", "print_graph", "print_tiles"]
 
 
 def parse_text(
-    text: str, *, filename: str = "<text>", constants: Mapping[str, Array] | None = None
+    text: str, *, filename: str = UNNAMED, constants: Mapping[str, Array] | None = None
 ) -> Graph | TileProgram:
     """The verified program that `text` holds. Whatever is wrong with it is a ParseError at its line in the text.
 

@@ -20,7 +20,7 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.numerics import widen
 from tilefwk.ir.ops import OPS
-from tilefwk.ir.text.syntax import COMMANDS, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
+from tilefwk.ir.text.syntax import COMMANDS, UNNAMED, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
 from tilefwk.symbolic import Formula, Symbol, bounds, symbols_in, to_python
 from tilefwk.target import TARGETS, Target
 
@@ -87,8 +87,9 @@ class _Printer:
         self.lines.append("")
 
     def emit(self, statement: str, location: Location | None = None) -> None:
-        where = "" if location is None else f"  @ {spell(self._short_name(location.file))}:{location.line}"
-        self.lines.append(f"{'  ' * self.depth}{statement}{where}")
+        if location is not None and location.file != UNNAMED:
+            statement += f"  @ {spell(self._short_name(location.file))}:{location.line}"
+        self.lines.append("  " * self.depth + statement)
 
     def _short_name(self, path: str) -> str:
         if path not in self.files:
