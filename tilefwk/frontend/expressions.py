@@ -110,7 +110,8 @@ def compare(left: Any, relation: str, right: Any, *rest: Any) -> Any:
 
 def _guard(condition: Expr, trace: Trace, error: Thunk) -> None:
     """Require `condition`, with the message of an error in which run-time ints show as their values."""
-    trace.quoted = quoted = []
+    quoted: list[Expr] = []
+    trace.quoted = quoted
     try:
         raised = error()
         pieces = (str(raised) or "the kernel raised an error").replace("{}", "{ }").split(QUOTE)
