@@ -1,0 +1,122 @@
+"""Every public op, on every dtype and back end, against NumPy."""
+
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilefwk as tw
+from tests.ops.table import ALL, ROWS, as_tuple
+from tests.vendor.support import needs_toolchain
+from tilefwk.frontend import ops
+from tilefwk.testing import assert_close
+
+SPECIAL_FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-7, -1e-40, 88.0, -1e4, 3e38, np.inf, -np.inf, np.nan]
+SHAPES = [(11, 45), (1, 1), (0, 5), (3, 0)]
+
+
+def _special_values(dtype):
+    if dtype.is_float:
+        return np.array(SPECIAL_FLOATS)
+    low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    values = [0, 1, 2, 3, 7, 31, 32, 100, high, high - 1, high // 2 + 1, *((low, low + 1, -1, -7) if low else ())]
+    return np.array(values, dtype.numpy)
+
+
+def _random(rng, dtype, shape, moderate):
+    if dtype is tw.bool_:
+        return rng.random(shape) < np.linspace(1, 0, shape[0])[:, None]
+    if not dtype.is_float:
+        limits = np.iinfo(dtype.numpy)
+        values = rng.integers(limits.min, limits.max, shape, dtype.numpy, endpoint=True)
+        return values >> rng.integers(0, limits.bits, shape).astype(dtype.numpy)
+    if moderate:
+        return rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
+    return rng.standard_normal(shape) * 4.0 ** rng.integers(-3, 4, shape)
+
+
+@cache
+def inputs(dtype, shape, moderate):
+    """x, y and i. Large ones start with every pair of special values, or hold a few if they must be moderate."""
+    rng = np.random.default_rng(0)
+    x, y = (_random(rng, dtype, shape, moderate) for _ in range(2))
+    if x.size > 1 and dtype.is_float and moderate:
+        x[0, 3], x[1, 7], x[2, 7], x[2, 20] = np.nan, np.inf, -np.inf, np.inf
+    elif x.size > 1 and dtype is not tw.bool_:
+        for array, values in zip((x, y), np.meshgrid(*[_special_values(dtype)] * 2), strict=True):
+            array.flat[: values.size] = values
+    if moderate and dtype is tw.int64:
+        x >>= 8  # A sum of squares must fit float32.
+    i = rng.integers(-shape[1], max(shape[1], 1), shape, np.int32)
+    with np.errstate(over="ignore"):
+        return x.astype(dtype.numpy), y.astype(dtype.numpy), i
+
+
+def check(row, results, arguments):
+    expected = row.expected(*arguments)
+    assert [result.dtype for result in results] == [each.dtype for each in expected]
+    for result, wanted in zip(results, expected, strict=True):
+        rtol = atol = 0
+        if tw.DataType(result.dtype.name).is_float:
+            limits = ml_dtypes.finfo(result.dtype)
+            if row.sums:
+                largest = np.abs(arguments[0].astype(np.float64)).max(initial=1) if row.in_floats else 1
+                rtol, atol = max(float(limits.eps), 4e-6), 4e-6 * (largest if np.isfinite(largest) else 1)
+            elif row.ulps:
+                rtol = max(float(limits.eps), row.ulps * 2.0**-23)
+                atol = max(float(limits.smallest_subnormal), row.ulps * 2.0**-149, row.atol)
+            if row.signed_zeros and not row.sums:
+                zeros = (wanted == 0) & (result == 0)
+                assert np.array_equal(np.signbit(result[zeros]), np.signbit(wanted[zeros])), "a zero's sign is wrong"
+        assert_close(result, wanted, rtol=rtol, atol=atol)
+
+
+def kernel_of(rows, dtype, backend):
+    """One kernel for all the rows and every shape."""
+    matrix = tw.Tensor[dtype, "M", "N"]
+
+    @tw.jit(backend=backend)
+    def kernel(x: matrix, y: matrix, i: tw.Tensor[tw.int32, "M", "N"]):
+        return [as_tuple(row.ours(x, y, i)) for row in rows]
+
+    return kernel
+
+
+def test_every_op_has_a_row():
+    assert {row.op for row in ROWS} == set(ops.__all__)
+
+
+@pytest.mark.parametrize("backend", ["eager", "sim"])
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_op(row, dtype, backend):
+    kernel = kernel_of([row], dtype, backend)
+    for shape in SHAPES:
+        arguments = inputs(dtype, shape, row.sums)
+        if dtype not in row.dtypes:
+            with pytest.raises((tw.DTypeError, tw.UnsupportedError), match=str(dtype)):
+                kernel(*arguments)
+        elif row.needs_columns and not shape[1]:
+            with pytest.raises(tw.ShapeError, match="has 0 elements"):
+                kernel(*arguments)
+        else:
+            check(row, kernel(*arguments)[0], arguments)
+
+
+@pytest.mark.parametrize("sums", [False, True], ids=["exact", "sums"])
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+@needs_toolchain
+def test_ops_in_the_vendors_cpu_mode(dtype, sums):
+    # A build costs seconds, so rows share one. An op that takes a dtype as float32 adds only the cast, which has a row.
+    rows = [row for row in ROWS if dtype in row.dtypes and row.sums == sums and (dtype.is_float or not row.in_floats)]
+    kernel = kernel_of(rows, dtype, "pto-cpu")
+    for shape in SHAPES[:3]:
+        arguments = inputs(dtype, shape, sums)
+        failures = []
+        for row, results in zip(rows, kernel(*arguments), strict=True):
+            try:
+                check(row, results, arguments)
+            except AssertionError as error:
+                failures.append(f"{row.name} at {shape}: {error}")
+        assert not failures, "\n".join(failures)
