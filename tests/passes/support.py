@@ -1,0 +1,47 @@
+import numpy as np
+
+import tilefwk as tw
+from tilefwk.ir.tile import Instruction, Launch, walk
+from tilefwk.ir.verify_graph import verify_graph
+from tilefwk.ir.verify_tiles import verify_tiles
+from tilefwk.passes import run_passes
+from tilefwk.target import get_target
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+
+
+def whole(*shape, dtype=np.float32, seed=0):
+    """Small whole numbers, whose sums and products are exact."""
+    return np.asarray(np.random.default_rng([seed, *shape]).integers(-3, 4, shape)).astype(dtype)
+
+
+def verified(kernel, *specs):
+    """The kernel's program, having run each IR's verifier after each pass."""
+    program = kernel.compile(*specs)
+    for name, result in run_passes(program.graph, get_target("910B2")):
+        if name in ("simplify", "expand"):
+            verify_graph(result)
+        elif name in ("tile", "pipeline", "allocate", "synchronise"):
+            verify_tiles(result.program if name == "tile" else result)
+    return program
+
+
+def launches(program):
+    return [statement for statement in walk(program.tiles.host) if isinstance(statement, Launch)]
+
+
+def instructions(program):
+    parts = (body for kernel in program.tiles.kernels for body in kernel.parts.values())
+    return [statement for body in parts for statement in walk(body) if isinstance(statement, Instruction)]
+
+
+def softmax(x, axis=-1):
+    e = tw.exp(x - tw.max(x, axis=axis, keepdims=True))
+    return e / tw.sum(e, axis=axis, keepdims=True)
+
+
+def numpy_softmax(x, axis=-1):
+    e = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)

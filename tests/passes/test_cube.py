@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import instructions, launches, verified, whole
+
+F16, F32 = tw.float16, tw.float32
+RAGGED = [(1, 1, 1), (64, 128, 200), (37, 301, 777), (128, 128, 0), (0, 5, 3), (16, 300, 64), (300, 17, 33)]
+
+
+@pytest.mark.parametrize("dtype", [F16, tw.bfloat16, F32, tw.int8])
+@pytest.mark.parametrize(("flip_a", "flip_b"), [(False, False), (True, False), (False, True), (True, True)])
+def test_one_matmul_serves_every_size(dtype, flip_a, flip_b):
+    kernel = tw.jit(lambda a, b: tw.matmul(a.T if flip_a else a, b.T if flip_b else b, out_dtype=wide))
+    wide = F32 if dtype.is_float else tw.int32
+    program = verified(
+        kernel, tw.Tensor(dtype, list("KM" if flip_a else "MK")), tw.Tensor(dtype, list("NK" if flip_b else "KN"))
+    )
+    assert len(launches(program)) == 1
+    for m, n, k in RAGGED:
+        a, b = whole(m, k), whole(k, n, seed=1)
+        given = [(x.T if flip else x).astype(dtype.numpy, order="C") for x, flip in ((a, flip_a), (b, flip_b))]
+        assert_array_equal(program(*given), a @ b)
+
+
+def test_rows_further_apart_than_one_transfer_can_step():
+    a, b = whole(3, 70_001, dtype=np.float16), whole(5, 70_001, dtype=np.float16)
+    result = tw.jit(lambda a, b: tw.matmul(a, b.T, out_dtype=F32))(a, b)
+    assert_array_equal(result, a.astype(np.float32) @ b.T.astype(np.float32))
+
+
+def test_many_rows_of_tiles():
+    a, b = whole(2300, 16), whole(16, 530)
+    assert_array_equal(tw.jit(tw.matmul)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("k", [0, 70])
+def test_a_bias_and_a_cast_ride_on_the_cube(k):
+    @tw.jit
+    def linear(x: tw.Tensor[F16, "B", "S", "K"], w: tw.Tensor[F16, "K", 300], bias: tw.Tensor[F16, 300]):
+        return (tw.matmul(x, w, out_dtype=F32) + bias.astype(F32)).astype(F16)
+
+    x, w, bias = (whole(*shape, dtype=np.float16) for shape in ((3, 37, k), (k, 300), (300,)))
+    assert_array_equal(linear(x, w, bias), x @ w + bias)
+    assert [kernel.vector for kernel in verified(linear).tiles.kernels] == [None]
+
+
+def test_heads_are_split_and_joined_with_no_copy():
+    @tw.jit
+    def per_head(x: tw.Tensor[F32, "S", 4, 24], w: tw.Tensor[F32, 4, 24, 40]):
+        return tw.permute_dims(tw.matmul(tw.permute_dims(x, (1, 0, 2)), w), (1, 0, 2))
+
+    x, w = whole(37, 4, 24), whole(4, 24, 40)
+    assert_array_equal(per_head(x, w), np.einsum("shk,hkn->shn", x, w))
+    assert len(launches(verified(per_head))) == 1
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, tw.int8])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_nz_weight_is_loaded_as_it_lies(dtype, transposed):
+    kernel = tw.jit(lambda x, w: tw.matmul(x, w.T if transposed else w, out_dtype=F32 if dtype.is_float else tw.int32))
+    x, w = whole(20, 333), whole(333, 300)
+    given = x.astype(dtype.numpy), tw.to_nz((w.T if transposed else w).astype(dtype.numpy, order="C"))
+    assert_array_equal(np.asarray(kernel(*given)), x @ w)
+    loads = [step for step in instructions(verified(kernel, *given)) if step.name == "load"]
+    assert any(load.operands[0].layout is load.operands[1].layout for load in loads)
+
+
+def test_a_cube_tile_that_cannot_fit():
+    @tw.jit
+    def product(a):
+        with tw.tiling(cube=(256, 256, 64)):
+            return a @ a
+
+    with pytest.raises(tw.CapacityError, match=r"262144 bytes of L0C, which has 131072; cube=\(128, 256, 64\) fits"):
+        product(whole(512, 512, dtype=np.float16))
+
+
+def test_identical_layers_share_kernels_and_workspace():
+    def separate(x, a, b, c, d, e, f):
+        for w in (a, b, c, d, e, f):
+            x = tw.minimum(tw.maximum(x @ w, 0), 3)
+        return x
+
+    x, weights = whole(128, 64), [whole(64, 64, seed=seed) for seed in range(6)]
+    program = verified(tw.jit(separate), x, *weights)
+    expected = x
+    for w in weights:
+        expected = np.clip(expected @ w, 0, 3)
+    assert_array_equal(program(x, *weights), expected)
+    assert (len(program.tiles.kernels), len(launches(program))) == (2, 12)
+    assert program.tiles.workspace_size == 2 * x.nbytes

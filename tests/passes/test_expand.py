@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import normal, verified, whole
+
+F32, I32 = tw.float32, tw.int32
+
+
+@tw.jit
+def argsort(x: tw.Tensor[F32, "M", "N"]):
+    return tw.argsort(x)
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (0, 300), (2, 1), (5, 256), (2, 257), (1, 512), (1, 1500)])
+def test_sorting_is_stable_at_any_length(shape):
+    x = whole(*shape)
+    assert_array_equal(verified(argsort)(x), np.argsort(x, kind="stable"))
+
+
+def test_a_few_from_a_long_row():
+    x = np.round(normal(2, 50_000), 1)
+    values, positions = tw.jit(lambda x: tw.topk(x, 5))(x)
+    expected = np.argsort(-x, kind="stable")[:, :5]
+    assert_array_equal(positions, expected)
+    assert_array_equal(values, np.take_along_axis(x, expected, 1))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 64, 65, 5000])
+def test_running_sums(length):
+    kernel = tw.jit(lambda x: tw.cumulative_sum(x, axis=1))
+    x = whole(3, length)
+    assert_array_equal(verified(kernel, tw.Tensor(F32, [3, "N"]))(x), x.cumsum(1))
+
+
+def test_repeated_indices_are_scattered_in_order():
+    @tw.jit
+    def assign(table: tw.Tensor[F32, 4, 9], ids: tw.Tensor[I32, "N"], rows: tw.Tensor[F32, "N", 9]):
+        table[ids] = rows
+
+    ids, rows = np.arange(200, dtype=np.int32) % 7 % 3 - 1, normal(200, 9)
+    table, expected = np.zeros((2, 4, 9), np.float32)
+    verified(assign)(table, ids, rows)
+    expected[ids] = rows
+    assert_array_equal(table, expected)
+
+
+@pytest.mark.parametrize("index", [4, -5, 2**40])
+def test_an_index_out_of_range_raises(index):
+    with pytest.raises(tw.BoundsError, match=f"index {index} is out of range for an axis of size 4"):
+        tw.jit(lambda table, ids: table[ids])(normal(4, 9), np.array([0, index]))
+
+
+@pytest.mark.parametrize("length", [0, 5, 239, 241, 1_000_003])
+def test_one_sum_of_many_elements_uses_every_core(length):
+    @tw.jit
+    def total(x: tw.Tensor[F32, "N"]):
+        return tw.sum(x)
+
+    x = normal(length)
+    assert_allclose(verified(total)(x), x.sum(dtype=np.float64), atol=1e-3)
+    assert length < 10**6 or max(launch.blocks for launch in total.compile().profile(x).timeline) == 48

@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import launches, normal, numpy_softmax, verified, whole
+from tilefwk.ir.tile import For
+
+F16, F32 = tw.float16, tw.float32
+
+
+def is_one_launch(program):
+    return len(launches(program)) == 1 and not any(isinstance(step, For) for step in program.tiles.host)
+
+
+@tw.jit
+def flash(q: tw.Tensor[F16, "S", 64], k: tw.Tensor[F16, "S", 64], v: tw.Tensor[F16, "S", 64]):
+    out = tw.Tensor(F16, q.shape)
+    for i in tw.loop(0, q.shape[0], 128):
+        rows = q[i : i + 128]
+        top = tw.full([rows.shape[0], 1], -np.inf, dtype=F32)
+        total = tw.zeros([rows.shape[0], 1], dtype=F32)
+        acc = tw.zeros(rows.shape, dtype=F32)
+        for j in tw.loop(0, k.shape[0], 256):
+            scores = tw.matmul(rows, k[j : j + 256].T, out_dtype=F32) * 0.125
+            new_top = tw.maximum(top, tw.max(scores, axis=-1, keepdims=True))
+            weights, decay = tw.exp(scores - new_top), tw.exp(top - new_top)
+            total = total * decay + tw.sum(weights, axis=-1, keepdims=True)
+            acc = acc * decay + tw.matmul(weights.astype(F16), v[j : j + 256], out_dtype=F32)
+            top = new_top
+        out[i : i + 128] = (acc / total).astype(F16)
+    return out
+
+
+@pytest.mark.parametrize("length", [1, 33, 333, 2048])
+def test_flash_attention(length):
+    q, k, v = (normal(length, 64, dtype=np.float16, seed=seed) for seed in range(3))
+    expected = numpy_softmax(q.astype(np.float64) @ k.astype(np.float64).T * 0.125) @ v
+    assert_allclose(flash(q, k, v), expected, atol=2e-3)
+    assert flash.compile_count == 1
+
+
+def test_flash_attention_is_one_mixed_kernel_with_its_carries_on_chip():
+    program = verified(flash)
+    (kernel,) = program.tiles.kernels
+    assert is_one_launch(program)
+    assert kernel.cube and kernel.vector
+    assert isinstance(program.tiles.workspace_size, int)
+    assert len(program.tiles.temporaries) == 3  # The scores, the weights and their product with V.
+
+
+def test_ragged_rows_with_lengths_read_at_run_time():
+    @tw.jit
+    def ragged_sum(x: tw.Tensor[F32, "B", "S", 64], lens: tw.Tensor[tw.int32, "B"], out: tw.Tensor[F32, "B", 64]):
+        for b in tw.loop(x.shape[0]):
+            n = tw.get_tensor_data(lens, [b])
+            acc = tw.zeros([64], dtype=F32)
+            for s in tw.loop(0, n, 128):
+                acc = acc + tw.sum(x[b, s : min(s + 128, n)], axis=0)
+            if n > 0:
+                out[b] = acc
+
+    x, lens = whole(60, 300, 64), np.arange(60, dtype=np.int32) * 5
+    out = np.full((60, 64), 7, np.float32)
+    ragged_sum(x, lens, out)
+    assert_array_equal(out, [x[b, :n].sum(0) if n else np.full(64, 7) for b, n in enumerate(lens)])
+    assert is_one_launch(verified(ragged_sum))
+    assert ragged_sum.compile().tiles.workspace_size == 0
+
+
+@pytest.mark.parametrize("trips", range(6))
+@pytest.mark.parametrize("parallel", [None, False])
+def test_carries_all_change_at_once(trips, parallel):
+    @tw.jit
+    def fibonacci(x: tw.Tensor[F32, 3, 40], n: int):
+        out = tw.zeros(x.shape, dtype=F32)
+        for row in tw.loop(3, parallel=parallel):
+            older, old = x[row] + 0, x[row] + 1
+            for _ in tw.loop(n):
+                older, old = old, older + old
+            out[row] = old - 2 * older
+        return out
+
+    older, old = whole(3, 40), whole(3, 40) + 1
+    for _ in range(trips):
+        older, old = old, older + old
+    assert_array_equal(fibonacci(whole(3, 40), trips), old - 2 * older)
+
+
+def test_iterations_that_depend_on_each_other_stay_in_order():
+    @tw.jit
+    def running(x: tw.Tensor[F32, "N", 50]):
+        for i in tw.loop(1, x.shape[0]):
+            x[i] = x[i] + x[i - 1]
+
+    x = whole(70, 50)
+    running(x)
+    assert_array_equal(x, whole(70, 50).cumsum(0))
+    assert not is_one_launch(running.compile())
+
+
+def test_a_false_promise_names_both_iterations():
+    @tw.jit
+    def running(x: tw.Tensor[F32, "N", 50]):
+        for i in tw.loop(1, x.shape[0], parallel=True):
+            x[i] = x[i] + x[i - 1]
+
+    with pytest.raises(tw.HazardError, match=r"(?s)iteration.*\b1\b.*\b2\b|iteration.*\b2\b.*\b1\b"):
+        running(whole(3, 50))
+
+
+def test_a_body_larger_than_every_buffer_is_tiled_further():
+    @tw.jit
+    def gram(x: tw.Tensor[F32, 2, 700, 300]):
+        out = tw.Tensor(F32, [2, 700])
+        for b in tw.loop(2):
+            total = tw.zeros([700, 700], dtype=F32)
+            for _ in tw.loop(2):
+                total = total + x[b] @ x[b].T
+            out[b] = tw.max(total, axis=0)
+        return out
+
+    x = whole(2, 700, 300)
+    assert_array_equal(gram(x), (2 * x @ x.mT).max(1))
+    assert is_one_launch(verified(gram))
+
+
+def test_a_scalar_read_sees_what_the_same_iteration_computed():
+    @tw.jit
+    def pick(x: tw.Tensor[tw.int8, "B", 16, 16], table: tw.Tensor[F32, 5, 32]):
+        out = tw.Tensor(F32, [x.shape[0], 32])
+        for b in tw.loop(x.shape[0]):
+            out[b] = table[tw.get_tensor_data(x[b] @ x[b], [1, 2]) % 5]
+        return out
+
+    x, table = whole(60, 16, 16, dtype=np.int8), whole(5, 32)
+    assert_array_equal(pick(x, table), table[(x.astype(int) @ x)[:, 1, 2] % 5])
+
+
+def test_a_producer_cannot_run_far_ahead_of_its_consumer():
+    @tw.jit
+    def sparse(x: tw.Tensor[F32, 2, 16, 16], n: int):
+        out = tw.zeros(x.shape, dtype=F32)
+        for b in tw.loop(2):
+            product = x[b] * 1
+            for i in tw.loop(n):
+                if i == 3:
+                    product = x[b] @ x[b]
+                out[b] = out[b] + product
+        return out
+
+    x = whole(2, 16, 16)
+    assert_array_equal(sparse(x, 40), 3 * x + 37 * (x @ x))
