@@ -20,8 +20,8 @@ def emit_source(program: TileProgram) -> str:
     out, interface = Writer(), interface_of(program)
     out.line(f"// {comment(program.signature.name)}, compiled by tilefwk for Ascend {program.target.name}.")
     out.line("#include <tilefwk/port.hpp>")
-    names = Names()
-    symbols = {kernel.name: names.fresh(f"{kernel.name}_kernel") for kernel in program.kernels}
+    names, prefix = Names(), f"{interface.prefix}_"  # Kernels are global symbols, and programs share a process.
+    symbols = {each.name: names.fresh(f"{prefix}{each.name.removeprefix(prefix)}_kernel") for each in program.kernels}
     for kernel in program.kernels:
         out.line()
         write_kernel(out, interface, kernel, symbols[kernel.name])

@@ -85,9 +85,8 @@ class _HostWriter(ControlWriter):
                     alias = self._aliases[buffer.name] = self.names.fresh(f"{buffer.name}_uncached")
                     out.line(f"uint8_t *{alias} = {name};")
                     out.line(f"TW_TRY(run.bypass_cache({alias}, {size}));")
-        out.line(
-            f"TW_TRY(run.workspace(args->workspace, args->workspace_size, {self._interface.prefix}_workspace_size(args)));"
-        )
+        needed = f"{self._interface.prefix}_workspace_size(args)"
+        out.line(f"TW_TRY(run.workspace(args->workspace, args->workspace_size, {needed}));")
         for temporary in self._program.temporaries:
             self._pointer(temporary.name, f"args->workspace + ({self.expr(temporary.offset)})")
         if self._has_status:

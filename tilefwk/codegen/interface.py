@@ -36,7 +36,7 @@ def interface_of(program: TileProgram) -> Interface:
     ranges = tuple(_range_guards(signature))
     bodies = (program.host, *(body for kernel in program.kernels for body in kernel.parts.values()))
     guards = (statement for body in bodies for statement in walk(body) if isinstance(statement, Require))
-    prefix = identifier(signature.name).rstrip("_")
+    prefix = identifier(signature.name[:48]).rstrip("_")
     return Interface(
         prefix, tuple(Field(names.fresh(value.name), value) for value in values), ranges, (*ranges, *guards)
     )

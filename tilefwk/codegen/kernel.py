@@ -206,6 +206,7 @@ class _KernelWriter(ControlWriter):
         if tile.space in (Space.L0A, Space.L0B):
             # A transposing extract pads float32's k to 16 and not 8. A matmul cannot tell, so they all do.
             assign += f" {name}.SetKAligned({str(tile.dtype is float32).lower()});"
-        kind = f"{_TILE_TYPES[tile.space, tile.layout]}<{element_type(tile.dtype)}, {tile.capacity[0]}, {tile.capacity[1]}>"
+        rows, cols = tile.capacity
+        kind = f"{_TILE_TYPES[tile.space, tile.layout]}<{element_type(tile.dtype)}, {rows}, {cols}>"
         self.out.line(f"tw::{kind} {name}({', '.join(map(self.expr, tile.valid))}); {assign}")
         return name, (*tile.valid, tile.offset, slot.phase)

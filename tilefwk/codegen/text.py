@@ -44,7 +44,7 @@ class Names:
 
 
 def identifier(wish: str) -> str:
-    word = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:64]
+    word = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:96]
     if not word[:1].isalpha():
         word = f"v{word}"
     return word if _PLAIN.fullmatch(word) and word not in _RESERVED else f"{word.rstrip('_')}_"

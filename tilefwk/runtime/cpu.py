@@ -10,16 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefwk.codegen import INCLUDE, emit_source
+from tilefwk.codegen import INCLUDE, emit_source, flags
 from tilefwk.dtypes import Array
 from tilefwk.ir.tile import TileProgram
 from tilefwk.runtime import toolchain
 from tilefwk.runtime.build_cache import cached, key_of
 from tilefwk.runtime.library import Library, PerProgram
 
-# Nothing here names an architecture: the compiler builds for the machine that it runs on. Slots are seen through tiles
-# of several dtypes, a device's integers wrap around, and its vector unit rounds after every step.
-FLAGS = ("-std=c++20", "-O2", "-D__CPU_SIM", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fPIC", "-w")
 _POISON = 0xFF  # A NaN in every float type.
 
 
@@ -43,7 +40,18 @@ def run_library(
 def build(source: str) -> Path:
     """A shared library of `source`, from the cache if it is there."""
     zig, headers = toolchain.find_zig(), toolchain.headers()
-    compiler = [zig, "c++", *FLAGS, "-g0", "-fvisibility=hidden", "-I", INCLUDE, "-isystem", headers]
+    compiler: list[str | Path] = [
+        zig,
+        "c++",
+        *flags.CPU_MODE,
+        "-fPIC",
+        "-g0",
+        "-fvisibility=hidden",
+        "-I",
+        INCLUDE,
+        "-isystem",
+        headers,
+    ]
     version = toolchain.version_of(zig, "version", zig.stat().st_mtime)
     setup = key_of(compiler, version, _processor(), *map(toolchain.tree_digest, (INCLUDE, headers / "pto")))
 

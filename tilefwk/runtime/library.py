@@ -81,6 +81,6 @@ class Library:
 
     def _error(self, code: int, failure: _Failure) -> Error:
         if failure.guard >= 0:
-            guard = self._interface.guards[failure.guard]
+            guard = self._interface.guards[int(failure.guard)]
             return guard.error(failure.values[: len(guard.values)])
         return (BoundsError if code == _ERROR_BOUNDS else BackendError)(failure.message.decode(errors="replace"))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tilefwk.codegen.flags import BISHENG_FOLDERS
 from tilefwk.errors import BackendError
 from tilefwk.runtime.build_cache import building, cache_root, file_digest
 
@@ -32,7 +33,6 @@ _CANN_FOLDERS = (
     "/usr/local/Ascend/cann",
     "/usr/local/Ascend/ascend-toolkit/latest",
 )
-_BISHENG_FOLDERS = ("bin", "tools/bisheng_compiler/bin", "compiler/ccec_compiler/bin", "compiler/bishengir/bin")
 _MESSAGE_CHARACTERS = 6000
 
 
@@ -51,7 +51,7 @@ def find_cann() -> Cann:
     named = [os.environ[variable] for variable in _CANN_VARIABLES if os.environ.get(variable)]
     roots = [Path(os.path.expanduser(folder)).absolute() for folder in dict.fromkeys(named or _CANN_FOLDERS)]
     for root in roots:
-        folders = [*(str(root / folder) for folder in _BISHENG_FOLDERS), *os.get_exec_path()]
+        folders = [*(str(root / folder) for folder in BISHENG_FOLDERS), *os.get_exec_path()]
         bisheng = next(filter(None, (shutil.which(os.path.join(folder, "bisheng")) for folder in folders)), None)
         if bisheng and (root / "lib64/libascendcl.so").is_file():
             return Cann(root, Path(bisheng).absolute())

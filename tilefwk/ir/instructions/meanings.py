@@ -53,9 +53,8 @@ def zero_pad(tile: Array, valid: tuple[int, int]) -> None:
 
 def _product(a: Array, b: Array) -> Array:
     if a.dtype.kind == "i":  # NumPy has no fast integer matmul. float64 holds any int8 dot product exactly.
-        return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int32)
-    product: Array = np.matmul(widen(a), widen(b))
-    return product
+        return np.asarray(np.matmul(a.astype(np.float64), b.astype(np.float64)), np.int32)
+    return np.asarray(np.matmul(widen(a), widen(b)))
 
 
 def matmul(acc: Array, a: Array, b: Array) -> None:

@@ -73,7 +73,7 @@ class Record:
     moves_only: bool = False  # It copies elements without looking at them.
     takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
     indices: bool = False  # Its scalars are positions, not elements.
-    scratch: Callable[[Sequence[Operand]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
+    scratch: Callable[[Sequence[Any]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()
     cost: Cost = Cost()

@@ -52,14 +52,6 @@ def same_extent(first: int, first_axis: int, second: int, second_axis: int) -> R
     return rule
 
 
-def extent_at_most(position: int, axis: int, limit: int) -> Rule:
-    def rule(operands: Operands) -> str | None:
-        extent = extents_of(operands[position])[axis]
-        return f"operand {position} has {extent} {_AXES[axis]}; the limit is {limit}" if extent > limit else None
-
-    return rule
-
-
 def capacity_at_most(position: int, axis: int, limit: int) -> Rule:
     def rule(operands: Operands) -> str | None:
         size = operands[position].capacity[axis]

@@ -264,6 +264,15 @@ def _transposed(operands: Operands) -> Scratch:
     return operands[1].dtype, (cols, align_up(rows, square_fractal(operands[1].dtype)))
 
 
+def _by_width(record: Record) -> tuple[Record, ...]:
+    """Division and the transcendentals take 32 elements a cycle at either width: half a float32 repeat."""
+    if record.name.rpartition("_")[2] not in ("div", "exp", "log", "sqrt"):
+        return (record,)
+    half, single = record.dtypes
+    slower = replace(record.cost, per_repeat=2 * record.cost.per_repeat)
+    return replace(record, dtypes=(single,)), replace(record, dtypes=(half,), cost=slower)
+
+
 _BROADCASTING = (
     ("add", np.add, _ARITHMETIC, Cost(1, 24)),
     ("sub", np.subtract, _ARITHMETIC, Cost(1, 24)),
@@ -275,7 +284,7 @@ _BROADCASTING = (
 _REDUCING = (("sum", np.add), ("max", np.maximum), ("min", np.minimum), ("prod", np.multiply))
 _SCALAR_LOOP = Cost(per_repeat=34 * 64)
 
-RECORDS = (
+_RECORDS = (
     *(form(*entry) for form in (_binary, _with_column, _with_row) for entry in _BROADCASTING),
     replace(_binary("and", np.bitwise_and, _INTEGERS, Cost(1, 20)), views=views.halfwords),
     replace(_binary("or", np.bitwise_or, _INTEGERS, Cost(1, 20)), views=views.halfwords),
@@ -320,6 +329,7 @@ RECORDS = (
         "TSEL({0}, {1}, {2}, {3}, {4})",
         in_place=(2, 3),
         scratch=lambda operands: (uint32, (1, 16)),
+        rules=tuple(same_capacity(0, axis, source, axis) for source in (2, 3) for axis in (ROWS, COLS)),
         limits=(same_extents(0, 2, 3), _covers(1, 0)),
         cost=Cost(1, 0, 51),
     ),
@@ -382,3 +392,4 @@ RECORDS = (
         cost=Cost(14, 20, 47),
     ),
 )
+RECORDS = tuple(each for record in _RECORDS for each in _by_width(record))

@@ -52,6 +52,9 @@ struct bfloat16_t {
 #undef aclrtMemcpy
 #undef aclrtSynchronizeStream
 #undef aclrtFree
+#undef aclrtDestroyStream
+#undef aclrtResetDevice
+#undef aclFinalize
 #include "host.hpp"
 
 namespace tw::cpu {

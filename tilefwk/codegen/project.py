@@ -1,0 +1,76 @@
+"""The text files of an export: a CMake project around the emitted source, which builds without Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+from tilefwk.codegen import INCLUDE, emit_source, flags
+from tilefwk.codegen.interface import declare_arguments, interface_of
+from tilefwk.codegen.kernel import float_literal
+from tilefwk.codegen.text import Writer, comment, string
+from tilefwk.ir.common import Buffer, FloatArg
+from tilefwk.ir.tile import TileProgram
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+class _Template(Template):
+    delimiter = "%"  # CMake and the shell have their own uses for `$`.
+
+
+class Stored(NamedTuple):
+    """Where a tensor's bytes are in a file."""
+
+    offset: int
+    size: int
+    crc32: int
+
+    def __str__(self) -> str:
+        return f"{{{self.offset}, {self.size}, {self.crc32:#010x}}}"
+
+
+class SelfTest(NamedTuple):
+    """One call: its scalars, each tensor before it, and the written ones after it, all by the signature's names."""
+
+    scalars: Mapping[str, int | float]
+    before: Mapping[str, Stored]
+    after: Mapping[str, Stored]
+
+
+def project_files(program: TileProgram, weights: Mapping[str, Stored], test: SelfTest) -> dict[str, str]:
+    """Each file's text, by its path in the folder."""
+    interface, arguments = interface_of(program), Writer()
+    declare_arguments(arguments, program.signature, interface)
+    rows = {"weights": "", "scalars": "", "tensors": ""}
+    for field in interface.fields:
+        value, member = field.value, field.member
+        if value.name in weights:
+            rows["weights"] += f"        {{&args->{member}, {weights[value.name]}}},\n"
+        elif isinstance(value, Buffer):
+            kind = value.type.dtype.name.upper() if value.type.dtype.is_float else "EXACT"
+            after = f"true, {test.after[value.name]}" if value.name in test.after else "false, {}"
+            row = f"{string(member)}, (void **)&args.{member}, Type::{kind}, {test.before[value.name]}, {after}"
+            rows["tensors"] += f"        {{{row}}},\n"
+        else:
+            number = test.scalars[value.name]
+            rows["scalars"] += (
+                f"    args.{member} = {float_literal(number) if isinstance(value, FloatArg) else number};\n"
+            )
+    words = rows | {
+        "prefix": interface.prefix,
+        "name": comment(program.signature.name),
+        "target": program.target.name,
+        "arguments": str(arguments),
+        "cpu_flags": " ".join(flags.CPU_MODE),
+        "bisheng_flags": " ".join(flags.BISHENG),
+        "bisheng_folders": " ".join(flags.BISHENG_FOLDERS),
+        "cann_includes": " ".join(f'"-I${{ASCEND_HOME_PATH}}/{folder}"' for folder in flags.CANN_INCLUDES),
+        "link_flags": " ".join(f"-l{library}" for library in flags.CANN_LIBRARIES),
+    }
+    files = {path.stem: _Template(path.read_text()).substitute(words) for path in _TEMPLATES.glob("*.in")}
+    files[f"include/tw_{interface.prefix}.h"] = files.pop("header.h")
+    files |= {f"include/tilefwk/{path.name}": path.read_text() for path in (INCLUDE / "tilefwk").iterdir()}
+    return files | {"kernels.cpp": emit_source(program)}
