@@ -1,7 +1,7 @@
 """Holds the timing model to published device measurements.
 
     python -m benchmarks.calibration          the table
-    python -m benchmarks.calibration --fit    the rates that suit the rows marked "fit"; needs scipy
+    python -m benchmarks.calibration --fit    rates that better suit the rows marked "fit"
 
 published.csv has each figure, its source and its half. The halves alternate down the file, and were fixed before the
 first row was modelled.
@@ -9,11 +9,12 @@ first row was modelled.
 
 import argparse
 import csv
-import math
 import statistics
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.schedules import L1, UB, add, adds, attention, gemm, loads, panels, swizzled
 from tilefwk import sim
@@ -97,7 +98,6 @@ SHORTENED = {"dma-01": 64}  # 2.4 million identical loads; a 64th of them are mo
 FITTED = (
     "hbm_read_gbps",
     "hbm_write_gbps",
-    "l2_write_gbps",
     "same_address_slowdown",
     "miss_rate",
     "row_cycles",
@@ -146,19 +146,17 @@ def table():
     return "\n".join(lines)
 
 
-def fit():
-    """Least squares on the logarithms of the times."""
-    from scipy.optimize import least_squares
-
+def fit(step=0.1, caution=0.1):
+    """One Gauss-Newton step on the logarithms of times and rates. `caution` holds back what the rows barely decide."""
     rows = [row for row in published() if row.half == "fit"]
 
-    def rates(factors):
-        return {name: getattr(Rates, name) * factor for name, factor in zip(FITTED, factors, strict=True)}
+    def errors(**rates):
+        return np.log([row.modelled_us(**rates) / row.published_us for row in rows])
 
-    def errors(factors):
-        return [math.log(row.modelled_us(**rates(factors)) / row.published_us) for row in rows]
-
-    return rates(least_squares(errors, [1] * len(FITTED), bounds=(0.5, 2), diff_step=0.04, max_nfev=4).x)
+    base = errors()
+    slopes = np.stack([errors(**{name: getattr(Rates, name) * np.exp(step)}) - base for name in FITTED], axis=1) / step
+    moves = np.linalg.solve(slopes.T @ slopes + caution * np.eye(len(FITTED)), -slopes.T @ base)
+    return {name: getattr(Rates, name) * np.exp(move) for name, move in zip(FITTED, moves, strict=True)}
 
 
 if __name__ == "__main__":

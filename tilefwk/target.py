@@ -105,19 +105,19 @@ class Rates:
     `_latency` is core cycles.
     """
 
-    hbm_read_gbps: float = 1470
-    hbm_write_gbps: float = 900  # Writing back among reads, so with the bus's turnarounds.
+    hbm_read_gbps: float = 1440
+    hbm_write_gbps: float = 730  # Writing back among reads, so with the bus's turnarounds.
     l2_read_gbps: float = 6000
-    l2_write_gbps: float = 3000
-    same_address_slowdown: float = 1.33  # Of reads that bypass L2 while another core reads the same bytes.
+    l2_write_gbps: float = 4700  # To reads as the vendor's 86 bytes a cycle are to its 110.
+    same_address_slowdown: float = 1.28  # Of reads that bypass L2 while another core reads the same bytes.
 
-    miss_rate: float = 48  # What one core's outstanding requests can draw from HBM.
+    miss_rate: float = 45  # What one core's outstanding requests can draw from HBM.
     l1_fill_rate: float = 128
     ub_fill_rate: float = 110
     ub_drain_rate: float = 64
-    row_cycles: float = 2.2  # For each separate run of bytes in a transfer.
+    row_cycles: float = 2.5  # For each separate run of bytes in a transfer.
     transfer_cycles: float = 21  # The least that a transfer holds its pipe.
-    hbm_latency: float = 350
+    hbm_latency: float = 275
     l2_latency: float = 170
 
     l0a_rate: float = 256

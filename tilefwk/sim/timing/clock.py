@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping
 from typing import TypeAlias
@@ -16,7 +17,8 @@ from tilefwk.sim.execute import MACHINES, Machine, Run
 from tilefwk.sim.steps import Kind, Memo, Step
 from tilefwk.sim.timing.costs import cycles, operations
 from tilefwk.sim.timing.memory import MemorySystem
-from tilefwk.sim.timing.profile import Event, LaunchProfile, Profile
+from tilefwk.sim.timing.profile import Profile
+from tilefwk.sim.timing.records import Event, LaunchProfile
 from tilefwk.sim.walk import Block, Channel, Extents, Launched, Observer, Transfer, channels_of_set, channels_of_wait
 from tilefwk.target import Core, Pipe
 
@@ -68,8 +70,8 @@ class Timer(Observer):
 
     def begin(self, launch: Launched) -> None:
         self._launch = launch
-        self._blocks: list[tuple[list[_Entry], list[Transfer]]] = []
-        self._plans: dict[tuple[Step, ...], tuple[list[_Entry], Counter[Step]]] = {}
+        self._blocks: list[tuple[list[list[_Entry]], list[Transfer]]] = []
+        self._plans: dict[tuple[Step, ...], tuple[list[list[_Entry]], Counter[Step]]] = {}
         self._counts: Counter[Step] = Counter()
         self._transferring: dict[Step, float] = defaultdict(float)
 
@@ -78,7 +80,9 @@ class Timer(Observer):
             self._run.block(block)
         steps = tuple(block.steps)
         if (plan := self._plans.get(steps)) is None:
-            plan = self._plans[steps] = list(map(self._entries.__getitem__, steps)), Counter(steps)
+            cores = self._launch.shape.processors
+            parts = [[self._entries[step] for step in steps if step.processor is core] for core in cores]
+            plan = self._plans[steps] = parts, Counter(steps)
         self._counts.update(plan[1])
         self._blocks.append((plan[0], block.transfers))
 
@@ -93,8 +97,8 @@ class Timer(Observer):
         traced = launch.blocks if self._events + instructions <= _EVENTS else int(self._events < 10 * _EVENTS)
         spans: list[list[_Span]] = [[] for _ in range(traced)]
         waiting = (
-            self._time_block(plan, transfers, spans[index] if index < traced else None)
-            for index, (plan, transfers) in enumerate(self._blocks)
+            self._time_block(parts, transfers, spans[index] if index < traced else None)
+            for index, (parts, transfers) in enumerate(self._blocks)
         )
         self.now = _share_cores(waiting, width, start + overhead)
 
@@ -124,13 +128,41 @@ class Timer(Observer):
             )
         )
 
-    def _time_block(self, plan: list[_Entry], transfers: list[Transfer], spans: list[_Span] | None) -> _Timing:
+    def _time_block(self, parts: list[list[_Entry]], transfers: list[Transfer], spans: list[_Span] | None) -> _Timing:
+        """Advances the earliest of the block's cores, so that none books memory ahead of another."""
+        end = begin = yield 0.0
+        pending: dict[Channel, deque[float]] = defaultdict(deque)
+        cores = [
+            self._time_core(part, [t for t in transfers if t[0].processor is processor], begin, pending, spans)
+            for part, processor in zip(parts, self._launch.shape.processors, strict=True)
+        ]
+        if len(cores) == 1:
+            return (yield from cores[0])
+        times = dict.fromkeys(cores, begin)
+        while times:
+            if (now := min(times.values())) < math.inf:
+                yield now
+            for core in [core for core, time in times.items() if time in (now, math.inf)]:
+                try:
+                    times[core] = next(core)
+                except StopIteration as stop:
+                    end = max(end, stop.value)
+                    del times[core]
+        return end
+
+    def _time_core(
+        self,
+        plan: list[_Entry],
+        transfers: list[Transfer],
+        begin: float,
+        pending: dict[Channel, deque[float]],
+        spans: list[_Span] | None,
+    ) -> Generator[float, float | None, float]:
+        """Pauses at the time of each transfer, and at infinity while a cross-core flag is yet to be set."""
         processors, rates, move = self._launch.shape.processors, self._rates, self._memory.transfer
-        begin = yield 0.0
         free = [begin] * self._launch.shape.lanes  # When each lane can start something new,
         landed = free.copy()  # and when its transfers have arrived.
         flags, issue, windows = [begin] * len(self._flags), rates.issue_cycles, iter(transfers)
-        pending: dict[Channel, deque[float]] = defaultdict(deque)
         for code, lane, scalar, cost, flag, step in plan:
             now = free[scalar] = free[scalar] + issue
             if free[lane] > now:
@@ -159,7 +191,8 @@ class Timer(Observer):
                 for channel in channels_of_set(step, processors):
                     pending[channel].append(max(now, landed[lane]) + rates.cross_flag_latency)
             else:
-                channels = channels_of_wait(step, processors, pending.get)
+                while not (channels := channels_of_wait(step, processors, pending.get)):
+                    yield math.inf
                 free[lane] = max(now, *(pending[channel].popleft() for channel in channels))
         return max(begin, *free, *landed)
 

@@ -3,42 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 
 from tilefwk.errors import Location
-from tilefwk.ir.tile import Slot
+from tilefwk.sim.timing.records import LaunchProfile
 from tilefwk.target import Pipe, Target
-
-
-class Event(NamedTuple):
-    """One instruction on one pipe."""
-
-    block: int
-    core: str
-    pipe: str
-    name: str
-    location: Location | None
-    start_us: float
-    end_us: float
-
-
-@dataclass(frozen=True)
-class LaunchProfile:
-    kernel: str
-    location: Location | None
-    blocks: int
-    start_us: float
-    time_us: float  # With `overhead_us`, before the first block starts.
-    overhead_us: float
-    gm_bytes: int
-    hbm_bytes: int
-    operations: dict[str, int]  # By pipe.
-    # How long each pipe is busy, averaged over all the chip's cores of the kind that uses it most; also "HBM" and "L2".
-    busy_us: dict[str, float]
-    lines: dict[tuple[Location | None, str], float]  # The same, by source line and pipe.
-    slots: tuple[Slot, ...]
-    events: tuple[Event, ...] = field(repr=False)  # Of every block in a small program, else of the first.
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,11 +70,27 @@ class Profile:
             )
         return f"Bound by {_RESOURCES[worst]}, which is busy {shares[worst]:.0%} of the time."
 
+    def save_trace(self, path: str | PathLike[str]) -> None:
+        """Write a trace for Perfetto, with a lane for each pipe."""
+        from tilefwk.sim.timing.trace import trace_json  # Most runs write no report, so its code loads here.
+
+        _write(path, trace_json(f"{self.name} on {self.target.name}, modelled", self.timeline))
+
+    def save_html(self, path: str | PathLike[str]) -> None:
+        """Write a report as one HTML file that needs nothing else."""
+        from tilefwk.sim.timing.report import report_html
+
+        _write(path, report_html(self))
+
     def __repr__(self) -> str:
         return (
             f"<Profile of {self.name} on {self.target.name}: {self.time_us:.1f} us modelled, "
             f"launches={self.launches}, gm_bytes={self.gm_bytes}. {self.bottleneck}>"
         )
+
+
+def _write(path: str | PathLike[str], text: str) -> None:
+    Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 _FULL = 0.75
