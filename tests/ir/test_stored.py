@@ -1,0 +1,63 @@
+"""Stored text must always open and run right. Never regenerate the fixtures: add new ones beside them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilefwk as tw
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.mark.parametrize("batch", [0, 1, 27])
+@pytest.mark.parametrize(("file", "backend"), [("graph", "eager"), ("graph", "sim"), ("tiles", "sim")])
+def test_version_1(file, backend, batch):
+    rng = np.random.default_rng(batch)
+    x, keep = rng.standard_normal((batch, 16, 32)).astype(np.float16), np.arange(1, batch + 1, dtype=np.int32) % 3
+    out = np.ones((batch, 16, 16), np.float32)
+    program = tw.parse((FIXTURES / f"version1.{file}").read_text(encoding="utf-8"), backend=backend)
+
+    total, peaks = program(x, keep, out, 0.25, 3)
+
+    weights, bias = np.arange(32 * 16).reshape(32, 16) % 7 - 3, np.arange(16) / 4
+    expected = np.where(keep[:, None, None] > 0, np.maximum(x.astype(np.float64) @ weights * 0.25 + bias, 0), 1)
+    np.testing.assert_allclose(out, expected, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(total, 1.75 * expected.sum(axis=(0, 1)), rtol=1e-5)
+    assert np.array_equal(peaks, x.max(axis=-1))
+
+
+def softmax(x: tw.Tensor[tw.bfloat16, "M", "N"]):
+    e = tw.exp(x - tw.max(x, axis=-1, keepdims=True))
+    return e / tw.sum(e, axis=-1, keepdims=True)
+
+
+def product(a: tw.Tensor[tw.int8, "B", "M", "K"], b: tw.Tensor[tw.int8, "N", "K"]):
+    with tw.tiling(cube=(64, 64, 64), buffers=1):
+        return {"c": tw.matmul(a, b.T)}
+
+
+def ragged_sum(
+    x: tw.Tensor[tw.float32, "B", "S", 64], lens: tw.Tensor[tw.int32, "B"], out: tw.Tensor[tw.float32, "B", 64]
+):
+    for b in tw.loop(x.shape[0]):
+        n = tw.get_tensor_data(lens, [b])
+        acc = tw.zeros([64], dtype=tw.float32)
+        for s in tw.loop(0, n, 128, unroll=2):
+            acc = acc + tw.sum(x[b, s : min(s + 128, n)], axis=0)
+        if n > 0:
+            out[b] = acc
+    tw.print_tensor("sums", out)
+
+
+def lookup(table: tw.Tensor[tw.float16, "V", 40], ids: tw.Tensor[tw.int32, "T"]):
+    return tw.where(tw.isnan(rows := tw.take(table, ids, axis=0)), -np.inf, rows * -0.0)
+
+
+@pytest.mark.parametrize("function", [softmax, product, ragged_sum, lookup])
+def test_compiled_programs_round_trip(function):
+    program = tw.jit(function).compile()
+    for form in ("graph", "tiles"):
+        ir = getattr(program, form)
+        parsed = getattr(tw.parse(str(ir)), form)
+        assert parsed == ir and str(parsed) == str(ir)
