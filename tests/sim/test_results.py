@@ -8,7 +8,7 @@ import pytest
 from benchmarks.assembly import MTE2, MTE3, Memory, V, launch, op, program, sync, tensor, window
 from tests.sim.programs import INDEX, UB, call, exp_of_square, matmul, random, softmax
 from tilefwk.dtypes import bfloat16, float16, float32, int8, int32
-from tilefwk.errors import BoundsError, ShapeError
+from tilefwk.errors import BoundsError, HazardError, Location, ShapeError
 from tilefwk.ir.common import Failure, FloatArg, Require
 from tilefwk.ir.tile import Assign, For, If, Print, Read
 from tilefwk.symbolic import Symbol, less
@@ -126,3 +126,10 @@ def test_running_a_program_does_not_keep_it_alive():
     del tiles
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize(("value", "error"), [(4 // INDEX, BoundsError), (Symbol("unset") + 1, HazardError)])
+def test_a_fault_in_arithmetic_is_reported_at_its_statement(value, error):
+    faulty = Assign(Symbol("n"), value, Location("kernel.py", 7))
+    with pytest.raises(error, match=r"kernel\.py:7"):
+        call(scaled(2.0, lambda start: For(INDEX, 0, 2, 1, (start, faulty))), np.ones(8, np.float32))

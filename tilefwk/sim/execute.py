@@ -53,6 +53,12 @@ class Machine:
         self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
         self.constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
         self._tapes: dict[tuple[bool, tuple[int, ...]], _Tape] = {}
+        self._first_steps = 0
+
+    def is_bloated(self) -> bool:
+        """New sizes and scalars make new steps without end, so a machine is dropped at many times its first."""
+        self._first_steps = self._first_steps or len(self.walker.made)
+        return len(self.walker.made) > _KEPT_STEPS + 4 * self._first_steps
 
     def _bind(self, check: bool, step: Step) -> Call:
         if check and step.depth and step.depth % step.tiles[1].placement.width:
@@ -262,7 +268,7 @@ class _Machines:
         try:
             yield machine
         finally:
-            if len(machine.walker.made) < _KEPT_STEPS:
+            if not machine.is_bloated():
                 idle.append(machine)
 
 

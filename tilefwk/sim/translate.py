@@ -9,11 +9,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from traceback import walk_tb
+from typing import Any, TypeAlias
 
-from tilefwk.errors import BoundsError, Error
+from tilefwk.errors import BoundsError, Error, HazardError, Location
 from tilefwk.ir.common import FloatArg, Require
 from tilefwk.ir.tile import (
     BLOCK,
@@ -37,6 +38,24 @@ from tilefwk.sim.steps import KernelShape, Memo, Processor, Queued, Step
 from tilefwk.symbolic import Expr, Symbol, to_python
 
 _MAX_DEPTH = 16  # Python refuses more than 20 nested loops or 100 levels of indentation.
+_FILENAME = "<tile program>"
+
+_Line: TypeAlias = tuple[str, Location | None]
+
+
+def _unplaced(*texts: str) -> list[_Line]:
+    return [(text, None) for text in texts]
+
+
+def blame(error: ZeroDivisionError | NameError) -> Exception:
+    """An error of the generated Python, as one at the statement that it came from."""
+    frame, line = list(walk_tb(error.__traceback__))[-1]
+    if frame.f_code.co_filename != _FILENAME:
+        return error
+    location = frame.f_globals["locations"][line - 1]
+    if isinstance(error, ZeroDivisionError):
+        return BoundsError("an integer is divided by zero; guard the division", location)
+    return HazardError("a variable is read before any statement on this path has set it", location)
 
 
 def _bad_step(loop: For, step: int) -> Error:
@@ -49,19 +68,20 @@ class _Translator:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"bad_step": _bad_step}
         self.variables: dict[str, str] = {}
-        self.outlined: list[tuple[str, list[str]]] = []
+        self.outlined: list[tuple[str, list[_Line]]] = []
 
     def function(self, services: str, parameters: Sequence[Symbol | FloatArg], body: Body) -> Any:
         head = ", ".join([services, *(self.variable(parameter.name) for parameter in parameters)])
         given = len(self.variables)
         statements = self.block(body, 1)
-        lines = [f"def run({head}):", " iteration = None", " yield from ()"]
+        lines = _unplaced(f"def run({head}):", " iteration = None", " yield from ()")
         if self.outlined:
-            lines += [f" {name}: int" for name in list(self.variables.values())[given:]]
+            lines += _unplaced(*(f" {name}: int" for name in list(self.variables.values())[given:]))
         for name, inner in self.outlined:
             shared = ", ".join(["iteration", *self.variables.values()])
-            lines += [f" def {name}():", f"  nonlocal {shared}", "  yield from ()", *inner]
-        exec(compile("\n".join(lines + statements), "<tile program>", "exec"), self.namespace)
+            lines += _unplaced(f" def {name}():", f"  nonlocal {shared}", "  yield from ()") + inner
+        source, self.namespace["locations"] = zip(*lines, *statements, strict=True)
+        exec(compile("\n".join(source), _FILENAME, "exec"), self.namespace)
         return self.namespace["run"]
 
     def variable(self, name: str) -> str:
@@ -78,33 +98,37 @@ class _Translator:
     def sequence(self, exprs: Iterable[Expr | FloatArg]) -> str:
         return f"({''.join(f'{self.text(expr)}, ' for expr in exprs)})"
 
-    def block(self, body: Body, depth: int) -> list[str]:
-        indent = " " * depth
+    def block(self, body: Body, depth: int) -> list[_Line]:
         if depth > _MAX_DEPTH:
             name = self.constant(None)
             self.outlined.append((name, self.block(body, 2)))
-            return [f"{indent}yield from {name}()"]
-        lines = []
-        for statement in body:
-            match statement:
-                case For(index, start, stop, step):
-                    if not isinstance(step, int) or step <= 0:
-                        fail = f"raise bad_step({self.constant(statement)}, {self.text(step)})"
-                        lines.append(f"{indent}if ({self.text(step)}) <= 0: {fail}")
-                    lines.append(f"{indent}for {self.text(index)} in range{self.sequence((start, stop, step))}:")
-                    lines += self.block(statement.body, depth + 1)
-                case If(condition, then, otherwise):
-                    lines += [f"{indent}if {self.text(condition)}:", *self.block(then, depth + 1)]
-                    if otherwise:
-                        lines += [f"{indent}else:", *self.block(otherwise, depth + 1)]
-                case Assign(variable, value):
-                    lines.append(f"{indent}{self.text(variable)} = {self.text(value)}")
-                case Require(condition, values=values):
-                    fail = f"raise {self.constant(statement)}.error(list(map(int, {self.sequence(values)})))"
-                    lines.append(f"{indent}if not ({self.text(condition)}): {fail}")
-                case _:
-                    lines.append(indent + self.simple(statement))
-        return lines or [f"{indent}pass"]
+            return _unplaced(f"{' ' * depth}yield from {name}()")
+        return [line for statement in body for line in self.lines(statement, depth)] or _unplaced(" " * depth + "pass")
+
+    def lines(self, statement: Statement, depth: int) -> Iterator[_Line]:
+        def line(text: str) -> _Line:
+            return " " * depth + text, statement.location
+
+        match statement:
+            case For(index, start, stop, step, body):
+                if not isinstance(step, int) or step <= 0:
+                    fail = f"raise bad_step({self.constant(statement)}, {self.text(step)})"
+                    yield line(f"if ({self.text(step)}) <= 0: {fail}")
+                yield line(f"for {self.text(index)} in range{self.sequence((start, stop, step))}:")
+                yield from self.block(body, depth + 1)
+            case If(condition, then, otherwise):
+                yield line(f"if {self.text(condition)}:")
+                yield from self.block(then, depth + 1)
+                if otherwise:
+                    yield line("else:")
+                    yield from self.block(otherwise, depth + 1)
+            case Assign(variable, value):
+                yield line(f"{self.text(variable)} = {self.text(value)}")
+            case Require(condition, values=values):
+                fail = f"raise {self.constant(statement)}.error(list(map(int, {self.sequence(values)})))"
+                yield line(f"if not ({self.text(condition)}): {fail}")
+            case _:
+                yield line(self.simple(statement))
 
     def simple(self, statement: Statement) -> str:
         raise NotImplementedError

@@ -15,8 +15,8 @@ from tilefwk.errors import BoundsError, Error, HazardError, Location
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.tile import Iteration, Launch, Peers, Print, Read, SetCrossFlag, TileProgram, WaitCrossFlag
 from tilefwk.sim.steps import Access, KernelShape, Memo, Processor, Step, element_access, float_bits
-from tilefwk.sim.translate import translate_core, translate_host
-from tilefwk.symbolic import evaluate
+from tilefwk.sim.translate import blame, translate_core, translate_host
+from tilefwk.symbolic import Expr, evaluate
 from tilefwk.target import Core
 
 Turn: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
@@ -120,16 +120,28 @@ class Walker:
 
     def extents(self, values: tuple[int, ...]) -> Extents:
         known = {name: value for (name, _), value in zip(self._scalars, values, strict=True)}
-        sizes = {name: evaluate(size, known) for name, size in self._sizes.items()}
-        offsets, workspace = {}, max(0, evaluate(self._workspace_size, known))
+
+        def measure(size: Expr) -> int:
+            """Sizes are worked out ahead of the guards, so may be nonsense where one is about to fail."""
+            try:
+                return max(0, evaluate(size, known))
+            except ZeroDivisionError:
+                return 0
+
+        sizes = {name: measure(size) for name, size in self._sizes.items()}
+        offsets, workspace = {}, measure(self._workspace_size)
         for temporary in self._temporaries:
-            # Sizes may be nonsense where a guard is about to fail.
-            offset, size = evaluate(temporary.offset, known), max(0, evaluate(temporary.size, known))
-            offsets[temporary.name] = offset = min(max(0, offset), workspace)
-            sizes[temporary.name] = min(size, workspace - offset)
+            offsets[temporary.name] = offset = min(measure(temporary.offset), workspace)
+            sizes[temporary.name] = min(measure(temporary.size), workspace - offset)
         return Extents(sizes, offsets, workspace)
 
     def walk(self, values: tuple[int, ...], extents: Extents, observer: Observer) -> None:
+        try:
+            self._walk(values, extents, observer)
+        except (ZeroDivisionError, NameError) as error:
+            raise blame(error) from None
+
+    def _walk(self, values: tuple[int, ...], extents: Extents, observer: Observer) -> None:
         def read(statement: Read, offset: int) -> int:
             start, size = offset * statement.dtype.itemsize, extents.sizes[statement.buffer]
             if not 0 <= start <= size - statement.dtype.itemsize:
