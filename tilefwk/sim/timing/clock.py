@@ -212,8 +212,7 @@ class Timer(Observer):
 
     def _trace(self, spans: list[list[_Span]]) -> Iterator[Event]:
         def label(step: Step) -> tuple[str, str, str, Location | None]:
-            core, mixed = step.processor.core, len(self._launch.shape.processors) > 1
-            name = f"vector {step.processor.subblock}" if mixed and core is Core.VECTOR else core.value
+            name = "cube" if step.processor.core is Core.CUBE else f"vector {step.processor.subblock}"
             return name, step.pipe.name, step.name, step.location
 
         labels, clock = Memo(label), self._target.clock_mhz

@@ -58,12 +58,11 @@ class Profile:
             return "Nothing is launched."
         shares = {resource: self.share(resource) for resource in _RESOURCES}
         # A transfer pipe also counts as busy while it queues for memory, so it is blamed only if nothing else is full.
-        shares["launch"] = 1 - sum(launch.time_us - launch.overhead_us for launch in self.timeline) / self.time_us
         full = [resource for resource in ("M", "V", "HBM", "L2") if shares[resource] >= _FULL]
         worst = max(full or shares, key=shares.__getitem__)
-        if worst == "launch":
-            count = f"{self.launches} launch{'es' if self.launches > 1 else ''}"
-            return f"Bound by overhead: the host and its {count} take {shares[worst]:.0%} of the time."
+        overhead = 1 - sum(launch.time_us - launch.overhead_us for launch in self.timeline) / self.time_us
+        if overhead > max(shares[worst], 1 / 3):
+            return f"Bound by overhead: launching, and any reads by the host, take {overhead:.0%} of the time."
         if shares[worst] < 0.5:
             return (
                 f"Bound by waiting and idle cores: the busiest unit, {_RESOURCES[worst]}, is {shares[worst]:.0%} busy."

@@ -133,7 +133,7 @@ def _timeline(events: Sequence[Event], start: float, end: float, launches: Seque
                 column = int(left) // 4 * 4
                 slivers[column] += min(right, column + 4) - left
                 slivers[column + 4] += max(0, right - column - 4)
-        shapes += [_box(at, at + 4, row, pipe, opacity=min(1, busy / 4)) for at, busy in slivers.items() if busy]
+        shapes += [_box(at, at + 4, row, pipe, opacity=min(1, 0.15 + busy / 4)) for at, busy in slivers.items() if busy]
     bottom = (row + 1) * _ROW
     power = 10 ** math.floor(math.log10((end - start) / 4))
     step = next(step for step in (power, 2 * power, 5 * power, 10 * power) if (end - start) / step <= 9)
@@ -193,9 +193,8 @@ def _kernels(profile: Profile) -> str:
     parts: list[str] = []
     for launches in ranked[:_KERNELS]:
         launch, total = max(launches, key=lambda launch: launch.time_us), sum(launch.time_us for launch in launches)
-        heading = (
-            f"{launch.kernel} ({_place(launch.location)}): {_time(total)}, {len(launches)} x {launch.blocks} blocks"
-        )
+        heading = f"{launch.kernel} ({_place(launch.location)}): {_time(total)} on {launch.blocks} blocks"
+        heading += f", launched {len(launches)} times" if len(launches) > 1 else ""
         parts.append(f"<details{'' if parts else ' open'}><summary>{escape(heading)}</summary>")
         parts.append(_memory_map(launch, profile.target))
         events = sorted((event for event in launch.events if event.block == 0), key=lambda event: event.start_us)
