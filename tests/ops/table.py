@@ -26,6 +26,7 @@ class Row:
     numpy: Callable
     call: Callable | None = None  # None calls the op on x, or on x and y.
     dtypes: tuple = ALL  # The others must be refused.
+    eager_only: tuple = ()  # The hardware has no exact way, so compiling must be refused.
     ulps: float = 0  # In float32. A 16-bit result may then be off by one unit of its own.
     atol: float = 0
     in_floats: bool = False  # Integers and bools are taken as float32.
@@ -288,6 +289,7 @@ REDUCTIONS = [
         "prod",
         lambda x: (np.prod(x, 0, _total(x)), np.prod(x, -1, _total(x), keepdims=True)),
         lambda x: (tw.prod(x, axis=0), tw.prod(x, axis=-1, keepdims=True)),
+        eager_only=(tw.int64,),
         sums=True,
     ),
     Row(

@@ -1,5 +1,6 @@
 """Every public op, on every dtype and back end, against NumPy."""
 
+import itertools
 from functools import cache
 
 import ml_dtypes
@@ -87,14 +88,24 @@ def test_every_op_has_a_row():
     assert {row.op for row in ROWS} == set(ops.__all__)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
-@pytest.mark.parametrize("dtype", ALL, ids=str)
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def is_worth_compiling(row, dtype):
+    """An op that takes integers as float32 adds only a cast to its float32 form, and casts have their own row."""
+    return dtype.is_float or not row.in_floats or row.op in ("divide", "mean")
+
+
+@pytest.mark.parametrize(
+    "row, dtype, backend",
+    [
+        pytest.param(row, dtype, backend, id=f"{row.name}-{dtype}-{backend}")
+        for row, dtype, backend in itertools.product(ROWS, ALL, ["eager", "sim"])
+        if backend == "eager" or is_worth_compiling(row, dtype)
+    ],
+)
 def test_op(row, dtype, backend):
     kernel = kernel_of([row], dtype, backend)
     for shape in SHAPES:
         arguments = inputs(dtype, shape, row.sums)
-        if dtype not in row.dtypes:
+        if dtype not in row.dtypes or (dtype in row.eager_only and backend != "eager"):
             with pytest.raises((tw.DTypeError, tw.UnsupportedError), match=str(dtype)):
                 kernel(*arguments)
         elif row.needs_columns and not shape[1]:
@@ -104,19 +115,18 @@ def test_op(row, dtype, backend):
             check(row, kernel(*arguments)[0], arguments)
 
 
-@pytest.mark.parametrize("sums", [False, True], ids=["exact", "sums"])
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 @needs_toolchain
-def test_ops_in_the_vendors_cpu_mode(dtype, sums):
-    # A build costs seconds, so rows share one. An op that takes a dtype as float32 adds only the cast, which has a row.
-    rows = [row for row in ROWS if dtype in row.dtypes and row.sums == sums and (dtype.is_float or not row.in_floats)]
-    kernel = kernel_of(rows, dtype, "pto-cpu")
-    for shape in SHAPES[:3]:
-        arguments = inputs(dtype, shape, sums)
+def test_ops_in_the_vendors_cpu_mode(dtype):
+    rows = [row for row in ROWS if dtype in set(row.dtypes) - set(row.eager_only) and is_worth_compiling(row, dtype)]
+    kernel = kernel_of(rows, dtype, "pto-cpu")  # A build costs seconds, so the rows share one.
+    for shape, moderate in itertools.product(SHAPES[:3], [False, True]):
+        arguments = inputs(dtype, shape, moderate)
         failures = []
         for row, results in zip(rows, kernel(*arguments), strict=True):
             try:
-                check(row, results, arguments)
+                if row.sums == moderate:
+                    check(row, results, arguments)
             except AssertionError as error:
                 failures.append(f"{row.name} at {shape}: {error}")
         assert not failures, "\n".join(failures)

@@ -1,0 +1,107 @@
+"""Symbolic and empty sizes, hidden values and refusals."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefwk as tw
+from tilefwk import nn
+from tilefwk.testing import assert_close
+
+BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+@tw.jit
+def causal_attention(
+    q: tw.Tensor[tw.float32, "B", "H", "S", 16],
+    k: tw.Tensor[tw.float32, "B", "G", "T", 16],
+    v: tw.Tensor[tw.float32, "B", "G", "T", 16],
+):
+    return nn.attention(q, k, v, causal=True)
+
+
+def test_one_compile_of_attention_serves_every_size():
+    torch.manual_seed(0)
+    sizes = [
+        (1, 1, 1, 1, 1),
+        (2, 4, 1, 129, 129),
+        (1, 2, 2, 5, 400),
+        (1, 1, 1, 400, 385),
+        (1, 2, 1, 3, 0),
+        (0, 1, 1, 3, 3),
+    ]
+    for batch, heads, kv_heads, queries, keys in sizes:
+        q, (k, v) = torch.randn(batch, heads, queries, 16), torch.randn(2, batch, kv_heads, keys, 16)
+        expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True, enable_gqa=True)
+        assert_close(causal_attention(q, k, v), expected)
+    assert causal_attention.compile_count == 1
+    assert causal_attention.compile().profile(ones(1, 2, 300, 16), *ones(2, 1, 1, 300, 16)).launches == 1
+
+
+def test_symbolic_head_counts_are_checked_at_the_call():
+    with pytest.raises(tw.ShapeError, match="3 query heads cannot share 2"):
+        causal_attention(ones(1, 3, 4, 16), ones(1, 2, 4, 16), ones(1, 2, 4, 16))
+
+
+@BACKENDS
+def test_a_masked_key_has_no_effect_even_if_it_is_nan(backend):
+    k, v = ones(1, 1, 3, 8), np.arange(24, dtype=np.float32).reshape(1, 1, 3, 8)
+    k[0, 0, 1] = np.nan
+    out = tw.jit(nn.attention, backend=backend)(ones(1, 1, 1, 8), k, v, mask=np.array([True, False, True]))
+    assert_close(out, v[:, :, ::2].mean(2, keepdims=True))
+
+
+def test_one_compile_of_softmax_serves_every_size():
+    @tw.jit
+    def softmax(x: tw.Tensor[tw.float32, "M", "N"]):
+        return nn.softmax(x)
+
+    for shape in [(0, 5), (3, 0), (1, 1), (37, 1001), (3, 100000)]:
+        x = torch.randn(shape)
+        assert_close(softmax(x), x.double().softmax(-1), rtol=1e-5, atol=0)
+    assert softmax.compile_count == 1
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_over_its_whole_range(approximate):
+    sizes = torch.cat([torch.linspace(0, 12, 100001), torch.logspace(-38, 38, 1001)])
+    x = torch.cat([sizes, -sizes])
+    assert_close(nn.gelu(x, approximate), F.gelu(x.double(), approximate=approximate), rtol=3e-7, atol=1.5e-7)
+
+
+@BACKENDS
+@pytest.mark.parametrize("sizes", [[3, 3], [-1, 2]])
+def test_groups_that_do_not_fit_the_rows_raise(sizes, backend):
+    with pytest.raises(tw.BoundsError, match="but x has 5"):
+        tw.jit(nn.grouped_matmul, backend=backend)(ones(5, 4), ones(2, 4, 4), np.int32(sizes))
+
+
+@BACKENDS
+@pytest.mark.parametrize("table, length", [([[0, 2]], 17), ([[0, 1]], 33)])
+def test_a_sequence_outside_the_cache_raises(table, length, backend):
+    with pytest.raises(tw.BoundsError, match="index 2 is out of range"):
+        kernel = tw.jit(nn.paged_attention, backend=backend)
+        kernel(ones(1, 1, 8), *ones(2, 2, 16, 1, 8), np.int32(table), np.int32([length]))
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: nn.softmax(np.int32([1])), tw.DTypeError, "not int32"),
+        (lambda: nn.gelu(ones(3), "sigmoid"), tw.UnsupportedError, "sigmoid"),
+        (lambda: nn.layer_norm(ones(3, 1), ones(4)), tw.ShapeError, "broadcast"),
+        (lambda: nn.linear(ones(3, 4), ones(5, 4), ones(4)), tw.ShapeError, "outputs must be 5, not 4"),
+        (lambda: nn.attention(*ones(3, 2, 5, 8)), tw.ShapeError, r"\[batch, heads, seq, dim\]"),
+        (lambda: nn.attention(*ones(2, 1, 1, 5, 8), ones(1, 1, 6, 8)), tw.ShapeError, "seq must be 5, not 6"),
+        (lambda: nn.attention(*ones(3, 1, 1, 2, 8), mask=np.int32([1, 0])), tw.DTypeError, "bool or float"),
+        (lambda: nn.rope(ones(5, 8), ones(5, 8), ones(5, 8)), tw.ShapeError, "only 4 pairs"),
+    ],
+)
+def test_refusals(call, error, words):
+    with pytest.raises(error, match=words):
+        call()

@@ -1,0 +1,246 @@
+"""Every kernel of tilefwk.nn against PyTorch in float64, on every back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefwk as tw
+from tests.vendor.support import check_device_headers, needs_toolchain
+from tilefwk import nn
+from tilefwk.testing import assert_close
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`arguments(normal)` makes the inputs, where `normal(*shape)` gives random floats of the dtype under test."""
+
+    kernel: str
+    arguments: Callable
+    expected: Callable
+    call: Callable | None = None  # None passes the arguments to the kernel as they are.
+    variant: str = ""
+    rounds_twice: bool = False  # Then its error is relative to the inputs, which are near 1, and not to the result.
+
+    def __str__(self):
+        return f"{self.kernel}-{self.variant}" if self.variant else self.kernel
+
+    def ours(self, *arguments):
+        results = (self.call or getattr(nn, self.kernel))(*arguments)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def ints(high, *shape, low=0, dtype=torch.int32):
+    return torch.randint(low, high, shape, dtype=dtype)
+
+
+def sdpa(q, k, v, mask=None, **options):
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+
+
+def qkv(normal, queries, keys):
+    return normal(2, 4, queries, 24), normal(2, 2, keys, 24), normal(2, 2, keys, 40)
+
+
+def padding_mask(queries, keys):
+    """It hides every key from some queries, and the whole first block of keys from others."""
+    mask = torch.rand(2, 1, queries, keys) < 0.7
+    mask[0, :, :3], mask[1, :, 5, :260] = False, False
+    return mask
+
+
+def additive(mask, normal):
+    return normal(*mask.shape).masked_fill(~mask, -torch.inf)
+
+
+def paged(normal):
+    """Whatever no sequence owns is NaN, and the table's unused entries are out of range."""
+    lengths, pages = torch.tensor([37, 0, 16, 1], dtype=torch.int32), iter(torch.randperm(7).tolist())
+    k, v = torch.full((7, 16, 2, 24), torch.nan), torch.full((7, 16, 2, 40), torch.nan)
+    table = torch.full((4, 3), 99, dtype=torch.int32)
+    for b, length in enumerate(lengths.tolist()):
+        for start in range(0, length, 16):
+            table[b, start // 16] = page = next(pages)
+            for cache_ in (k, v):
+                cache_[page, : length - start].normal_()
+    q = normal(4, 6, 24)
+    return q, k.to(q.dtype), v.to(q.dtype), table, lengths
+
+
+def gathered_attention(q, k, v, table, lengths):
+    def tokens(cache_, b):
+        return cache_[table[b, : -(-lengths[b] // 16)]].flatten(0, 1)[: lengths[b]].transpose(0, 1)
+
+    return torch.stack([sdpa(q[b, :, None], tokens(k, b), tokens(v, b))[:, 0] for b in range(len(q))])
+
+
+def updated_caches(k_cache, v_cache, k, v, slots):
+    caches = tw.asarray(k_cache, copy=True), tw.asarray(v_cache, copy=True)
+    nn.update_kv_cache(*caches, k, v, slots)
+    return caches
+
+
+def with_slots(cache_, new, slots):
+    return cache_.flatten(0, 1).index_put((slots,), new).view_as(cache_)
+
+
+def rotated(x, cos, sin, interleaved=False):
+    part, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+    pairs = (part[..., ::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
+    turned = torch.complex(*pairs) * torch.complex(cos, sin)
+    parts = [torch.view_as_real(turned).flatten(-2)] if interleaved else [turned.real, turned.imag]
+    return torch.cat([*parts, rest], -1)
+
+
+def quantized(x):
+    scale = (x.float().abs().amax(-1) / 127).clamp(min=2.0**-126)
+    return (x.float() / scale[:, None]).round().to(torch.int8), scale
+
+
+def routed(logits, normalize):
+    weights, experts = (each[:, :3] for each in logits.softmax(-1).sort(descending=True, stable=True))
+    return weights / weights.sum(-1, keepdim=True) if normalize else weights, experts
+
+
+def dispatched(x, experts):
+    order = experts.flatten().argsort(stable=True)
+    return x[order // 2], experts.flatten().bincount(minlength=6), order.argsort().view_as(experts)
+
+
+def grouped(x, weights, sizes):
+    products = [rows @ weight for rows, weight in zip(x[: sizes.sum()].split(sizes.tolist()), weights, strict=True)]
+    return F.pad(torch.cat(products), (0, 0, 0, len(x) - sizes.sum()))
+
+
+CASES = [
+    Case("softmax", lambda n: [n(3, 7, 101) * 9], lambda x: x.softmax(-1)),
+    Case("softmax", lambda n: [n(3, 37, 5)], lambda x: x.softmax(1), lambda x: nn.softmax(x, axis=1), "middle"),
+    Case("log_softmax", lambda n: [n(7, 513) * 50], lambda x: x.log_softmax(-1)),
+    Case("layer_norm", lambda n: [n(2, 7, 513) + 3, n(513), n(513)], lambda x, w, b: F.layer_norm(x, [513], w, b)),
+    Case("layer_norm", lambda n: [n(7, 3, 9), n(3, 9)], lambda x, w: F.layer_norm(x, [3, 9], w), variant="two axes"),
+    Case("rms_norm", lambda n: [n(7, 513) * 300, n(513)], lambda x, w: F.rms_norm(x, [513], w, 2.0**-23)),
+    Case("gelu", lambda n: [n(7, 301) * 4], F.gelu),
+    Case(
+        "gelu", lambda n: [n(7, 301) * 4], lambda x: F.gelu(x, approximate="tanh"), lambda x: nn.gelu(x, "tanh"), "tanh"
+    ),
+    Case("silu", lambda n: [n(7, 301) * 40], F.silu),
+    Case("swiglu", lambda n: [n(7, 301), n(7, 301)], lambda gate, up: F.silu(gate) * up),
+    Case("linear", lambda n: [n(2, 19, 70), n(45, 70) / 8, n(45)], F.linear),
+    Case("linear", lambda n: [n(70), n(45, 70) / 8], F.linear, variant="vector"),
+    Case("embedding", lambda n: [ints(50, 3, 7, dtype=torch.int64), n(50, 45)], F.embedding),
+    Case("rope", lambda n: [n(2, 3, 19, 44), n(19, 22), n(19, 22)], rotated),
+    Case(
+        "rope",
+        lambda n: [n(2, 19, 3, 44), n(19, 1, 10), n(19, 1, 10)],
+        lambda *a: rotated(*a, interleaved=True),
+        lambda *a: nn.rope(*a, interleaved=True),
+        "interleaved and partial",
+    ),
+    Case("attention", lambda n: qkv(n, 33, 300), sdpa, rounds_twice=True),
+    Case(
+        "attention",
+        lambda n: qkv(n, 290, 141),
+        lambda *a: sdpa(*a, is_causal=True, scale=0.3),
+        lambda *a: nn.attention(*a, causal=True, scale=0.3),
+        "causal",
+        rounds_twice=True,
+    ),
+    Case(
+        "attention",
+        lambda n: [*qkv(n, 133, 300), padding_mask(133, 300)],
+        lambda q, k, v, mask: sdpa(q, k, v, mask.tril()),
+        lambda q, k, v, mask: nn.attention(q, k, v, causal=True, mask=mask),
+        "causal and masked",
+        rounds_twice=True,
+    ),
+    Case(
+        "attention",
+        lambda n: [*qkv(n, 33, 300), additive(padding_mask(33, 300), n)],
+        sdpa,
+        lambda q, k, v, mask: nn.attention(q, k, v, mask=mask),
+        "additive",
+        rounds_twice=True,
+    ),
+    Case("paged_attention", paged, gathered_attention, rounds_twice=True),
+    Case(
+        "update_kv_cache",
+        lambda n: [n(4, 12, 2, 24), n(4, 12, 2, 9), n(5, 2, 24), n(5, 2, 9), torch.randperm(48)[:5]],
+        lambda k_cache, v_cache, k, v, slots: (with_slots(k_cache, k, slots), with_slots(v_cache, v, slots)),
+        updated_caches,
+    ),
+    Case("quantize", lambda n: [n(7, 101) * torch.arange(7)[:, None]], quantized),
+    Case(
+        "scaled_matmul",
+        lambda n: [
+            *(ints(128, *s, low=-128, dtype=torch.int8) for s in ((19, 70), (70, 45))),
+            n(19) / 99,
+            n(45) / 999,
+            n(45),
+        ],
+        lambda a, b, a_scale, b_scale, bias: (a.double() * a_scale[:, None]) @ (b.double() * b_scale) + bias,
+        lambda *a: nn.scaled_matmul(*a, out_dtype=a[-1].dtype),
+    ),
+    Case(
+        "moe_route",
+        lambda n: [n(19, 10)],
+        lambda x: (*routed(x, True), *routed(x, False)),
+        lambda x: (*nn.moe_route(x, 3), *nn.moe_route(x, 3, normalize=False)),
+    ),
+    Case("moe_dispatch", lambda n: [n(19, 45), ints(5, 19, 2)], dispatched, lambda x, e: nn.moe_dispatch(x, e, 6)),
+    Case("grouped_matmul", lambda n: [n(290, 40), n(4, 40, 270) / 6, torch.tensor([3, 0, 200, 70])], grouped),
+    Case(
+        "moe_combine",
+        lambda n: [n(38, 45), torch.randperm(38).view(19, 2), n(19, 2)],
+        lambda y, places, weights: torch.einsum("tkd,tk->td", y[places], weights),
+    ),
+]
+
+
+@cache
+def problem(case, dtype):
+    torch.manual_seed(0)
+    arguments = list(case.arguments(lambda *shape: torch.randn(shape).to(dtype)))
+    expected = case.expected(*(x.double() if x.is_floating_point() else x for x in arguments))
+    return arguments, expected if isinstance(expected, tuple) else (expected,)
+
+
+def check(case, dtype, results):
+    atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else None
+    for result, expected in zip(results, problem(case, dtype)[1], strict=True):
+        assert_close(result, expected, atol=atol)
+    if case.kernel not in ("quantize", "moe_route"):
+        assert tw.asarray(results[0]).dtype is tw.asarray(torch.empty(0, dtype=dtype)).dtype
+
+
+def test_every_kernel_has_a_case():
+    assert {case.kernel for case in CASES} == set(nn.__all__)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_called_on_arrays(case, dtype):
+    check(case, dtype, case.ours(*problem(case, dtype)[0]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_in_the_simulator(case, dtype):
+    check(case, dtype, tw.jit(lambda arguments: case.ours(*arguments))(problem(case, dtype)[0]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@needs_toolchain
+def test_with_the_vendors_headers(dtype):
+    @tw.jit(backend="pto-cpu")
+    def every_kernel(arguments):  # A build costs seconds, so the cases share one.
+        return [case.ours(*each) for case, each in zip(CASES, arguments, strict=True)]
+
+    arguments = [problem(case, dtype)[0] for case in CASES]
+    check_device_headers(every_kernel.compile(arguments).source)
+    for case, results in zip(CASES, every_kernel(arguments), strict=True):
+        check(case, dtype, results)

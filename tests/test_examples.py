@@ -1,0 +1,53 @@
+"""Each example checks itself against NumPy when it is run."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+from tests.vendor.support import needs_toolchain, skip_unless
+from tilefwk.symbolic import evaluate
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TESTED_BELOW = {"demo", "flash_attention", "gpt2_mlp"}
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run_example(name, *options):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *options])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+    return run_example
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - TESTED_BELOW))
+def test_example(name, run, capsys):
+    run(name)
+    assert capsys.readouterr().out
+
+
+def test_the_demo_writes_the_cpp(run, tmp_path, capsys):
+    assert run("demo")["layer"].compile_count == 1
+    assert "modelled time" in capsys.readouterr().out
+    assert "TMATMUL" in (tmp_path / "out" / "layer.cpp").read_text()
+
+
+def test_flash_attention_is_one_launch_with_a_fixed_workspace(run, capsys):
+    kernel = run("flash_attention")["flash_attention"]
+    assert kernel.compile_count == 1
+    assert capsys.readouterr().out.count(": 1 launch,") == 4
+    workspace = kernel.compile().tiles.workspace_size
+    assert evaluate(workspace, {"H": 32, "S": 2048}) == evaluate(workspace, {"H": 32, "S": 1 << 20})
+
+
+@needs_toolchain
+def test_gpt2_mlp_with_the_real_weights(run, capsys):
+    try:
+        assert run("gpt2_mlp", "--pto-cpu")["mlp"].compile_count == 1
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        skip_unless(False, f"distilgpt2 cannot be downloaded: {error}")
+    assert "pto-cpu, 37 tokens" in capsys.readouterr().out
