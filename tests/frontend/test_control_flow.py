@@ -205,6 +205,24 @@ def early_return(x: Vector, n: int):
     return y
 
 
+def nested_return(x: Vector, n: int):
+    if n > 0:
+        x += 1
+        if n > 2:
+            return x + 7
+    return x * 2
+
+
+def rebound_or_written(x: Vector, n: int):
+    y = x * 1
+    if n > 1:
+        for _ in tw.loop(n):
+            y = y + x
+    else:
+        y += 1
+    return y
+
+
 def clamp(n, low, high):
     if n < low:
         return low
@@ -261,6 +279,7 @@ def float_arithmetic(x: Vector, n: int):
     "function",
     [
         *(three_ways, early_return, through_a_helper, short_circuit, chained, membership, shapes_differ),
+        *(nested_return, rebound_or_written),
         *(written_on_one_side, returns_nothing_early, returns_from_a_python_loop, float_arithmetic),
     ],
 )

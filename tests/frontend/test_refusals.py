@@ -148,9 +148,9 @@ def in_a_comprehension(x: Vector):
 
 def partly_returning(x: Vector, n: int):
     if n > 0:
-        x = x + 1
-        if n > 5:
-            return x
+        for k in range(2):
+            if n == k + 1:
+                return x
     return x * 2
 
 

@@ -193,11 +193,11 @@ class Carries:
             assert carry.cell
             outer = {origin for origin in reach[carry] if origin.scope in self.trace.scopes[:-1]}
             for origin in outer - carry.may_be:
-                for time, writer, location in origin.writes:
-                    if self.began < time < own.last_read and writer.origin not in owners:
-                        raise TraceError(AMBIGUOUS_WRITE, location)
+                for write in origin.writes:
+                    if self.began < write.time < own.last_read and write.cell.origin not in owners:
+                        raise TraceError(AMBIGUOUS_WRITE, write.location)
             if own.writes:
-                location = own.writes[0][2]
+                location = own.writes[0].location
                 others = [other for other in carries if other is not carry]
                 if any(carry.ends_as & other.ends_as or carry.may_be & other.may_be for other in others):
                     raise TraceError(AMBIGUOUS_WRITE, location)

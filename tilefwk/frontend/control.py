@@ -166,8 +166,8 @@ class _Statement:
         innermost = self.call.regions[-1]
         if isinstance(innermost, If) and innermost is not self and innermost.is_resumed:
             raise TraceError(
-                "only some paths through this run-time branch return; join the conditions of nested ifs with `and`, "
-                "or set a variable on every path and return it at the end"
+                "only some paths through this run-time branch return; set a variable on every path, "
+                "and return it at the end"
             )
         if innermost is not self or (self.call.trace and self.call.trace.is_broken):
             raise TraceError(CAUGHT)

@@ -113,6 +113,7 @@ class Fork:
     def on(cls, trace: Trace, condition: Expr) -> Fork:
         trace.use(condition)
         then, otherwise = (Scope(trace.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
+        then.rival, otherwise.rival = otherwise, then
         return cls(trace, condition, trace.location(), (then, otherwise))
 
     def _output(self, variable: Variable, pair: Iterable[Operand]) -> None:

@@ -15,6 +15,7 @@ Bodies stay where they are, in the same frame and on the same lines. Each statem
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ HOOKS = "_tw"
 _Node = TypeVar("_Node", bound=ast.AST)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
+_MAX_COPIES = 5  # How often the rest of a body may be doubled.
 
 
 def _own_nodes(nodes: Iterable[ast.AST], opaque: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
@@ -96,28 +98,36 @@ def _needs_frame(node: ast.AST) -> bool:
     )
 
 
-def _fold_continues(body: list[ast.stmt]) -> list[ast.stmt]:
-    """`if c: continue` followed by the rest of a loop's body becomes `if c: pass` with the rest as its else."""
+def _fold(body: list[ast.stmt], exit: type[ast.stmt], copies: int = _MAX_COPIES) -> list[ast.stmt]:
+    """Move what follows an `if` with a `continue` or a `return` into the sides of it that go on.
+
+    A `continue` is then last, and can be dropped. A `return` needs this only where a side has it on some of its paths.
+    """
+    opaque = _SCOPES + _LOOPS
     for place, statement in enumerate(body):
         if isinstance(statement, ast.Continue):
             return [*body[:place], ast.copy_location(ast.Pass(), statement)]
-        if isinstance(statement, ast.If) and _has([statement], ast.Continue, _SCOPES + _LOOPS):
-            rest = body[place + 1 :]
-            open_sides = [side for side in (statement.body, statement.orelse) if not _always_continues(side)]
-            if rest and len(open_sides) > 1:
-                break
-            for side in open_sides:
-                side += rest
-            statement.body, statement.orelse = _fold_continues(statement.body), _fold_continues(statement.orelse)
+        if not (isinstance(statement, ast.If) and _has([statement], exit, opaque)):
+            continue
+        rest = body[place + 1 :]
+        open_sides = [side for side in (statement.body, statement.orelse) if not _always_exits(side)]
+        if exit is ast.Return and not any(_has(side, exit, opaque) for side in open_sides):
+            open_sides, rest = [], []
+        if rest and len(open_sides) > 1 and (copies := copies - 1) < 0:
+            break
+        for side in open_sides:
+            side += copy.deepcopy(rest)
+        statement.body, statement.orelse = _fold(statement.body, exit, copies), _fold(statement.orelse, exit, copies)
+        if open_sides:
             return body[: place + 1]
     return body
 
 
-def _always_continues(body: list[ast.stmt]) -> bool:
+def _always_exits(body: list[ast.stmt]) -> bool:
     last = body[-1] if body else None
     if isinstance(last, ast.If):
-        return _always_continues(last.body) and _always_continues(last.orelse)
-    return isinstance(last, ast.Continue)
+        return _always_exits(last.body) and _always_exits(last.orelse)
+    return isinstance(last, ast.Continue | ast.Return | ast.Raise)
 
 
 class Rewriter(ast.NodeTransformer):
@@ -151,10 +161,10 @@ class Rewriter(ast.NodeTransformer):
             return node
         outer = self._globals
         self._globals = {name for each in _own_nodes(node.body) if isinstance(each, ast.Global) for name in each.names}
-        (frame,) = _code("with _tw.Call() as _tw0:\n return _tw0.returns(None)", node)
+        (frame,) = _code("with _tw.Call() as _tw0: pass", node)
         # Declarations go first: the code that sets variables may mention a name before its declaration does.
         declarations = [each for each in _own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
-        frame.body[:0] = self._block(node.body, [])
+        frame.body = self._block(_fold(node.body + _code("return", node), ast.Return), [])
         node.body, self._globals = [*declarations, frame], outer
         return node
 
@@ -173,13 +183,16 @@ class Rewriter(ast.NodeTransformer):
         index_name = node.target.id if isinstance(node.target, ast.Name) else "i"
         site, opening = self._open("loop", node, self.visit(node.iter), index_name, *usage)
         node.iter = _code(f"{site}.items", node)[0].value
-        node.body = self._block(_fold_continues(node.body), [site])
+        node.body = self._block(_fold(node.body, ast.Continue), [site])
         node.orelse = self._set_variables(f"{site}.leave()", usage, node) + self._block(node.orelse, self._enclosing)
         return [opening, *self._set_variables(f"{site}.is_symbolic", usage, node), node]
 
     def visit_While(self, node: ast.While) -> ast.AST:
         node.test = self._test(node.test)
-        node.body, node.orelse = self._block(_fold_continues(node.body), []), self._block(node.orelse, self._enclosing)
+        node.body, node.orelse = (
+            self._block(_fold(node.body, ast.Continue), []),
+            self._block(node.orelse, self._enclosing),
+        )
         return node
 
     def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:

@@ -11,9 +11,10 @@ import functools
 import gc
 import itertools
 import operator
+import re
 import sys
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -27,6 +28,21 @@ from tilefwk.frontend.tensor import Tensor, is_torch
 
 _PLAIN = (int, float, complex, str, bytes, range, np.generic, SymbolicScalar, SymbolicFloat, type(None))
 _MISSING = object()
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+@functools.cache
+def _is_watched(module: str | None) -> bool:
+    """Whether a module's state may bear on a kernel: it is the author's own, or an installed one that uses tilefwk."""
+    space = getattr(sys.modules.get(module or ""), "__dict__", {})
+    if is_library(module) or not _INSTALLED.search(space.get("__file__") or ""):
+        return not is_library(module)
+    owners = (
+        value.__name__ if isinstance(value, ModuleType) else value.__module__
+        for value in list(space.values())
+        if isinstance(value, ModuleType | FunctionType | type)
+    )
+    return any(str(owner).startswith("tilefwk") for owner in owners)
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -81,7 +97,7 @@ class Snapshot:
         self._names = set(names)
         self._rebound = rebound
         self._seen = {id(value): value for value in ignored}
-        self._spaces: list[tuple[Mapping[str, object], str]] = []
+        self._unmentioned: defaultdict[str, list[tuple[Mapping[str, object], str]]] = defaultdict(list)
         self._queue = deque(roots.items())
         self._drain()
 
@@ -120,11 +136,12 @@ class Snapshot:
     def _follow(self, values: Iterable[object], label: str) -> None:
         self._queue.extend((label, value) for value in values)
 
-    def _attributes(self, space: Mapping[str, object], label: str, only: Collection[str] | None = None) -> None:
-        for name in [name for name in space if name in (self._names if only is None else only)]:
-            self._bind(space, name, f"{label}.{name}")
-        if only is None:
-            self._spaces.append((space, label))
+    def _attributes(self, space: Mapping[str, object], label: str, every: bool = False) -> None:
+        for name in list(space):
+            if every or name in self._names:
+                self._bind(space, name, f"{label}.{name}")
+            else:  # A function that is found later may mention it.
+                self._unmentioned[name].append((space, label))
 
     def _visit(self, value: Any, label: str) -> None:
         if isinstance(value, FunctionType):
@@ -142,11 +159,11 @@ class Snapshot:
         elif isinstance(value, dict):
             self._probe(lambda: (*value, *value.values()), label)
         elif isinstance(value, ModuleType):
-            if not is_library(value.__name__):
+            if _is_watched(value.__name__):
                 self._attributes(vars(value), label)
         elif isinstance(value, type):
             for base in value.__mro__:
-                if not is_library(base.__module__):
+                if _is_watched(base.__module__):
                     self._attributes(vars(base), base.__name__)
                     self._follow((member for name, member in vars(base).items() if name.endswith("__")), label)
         elif isinstance(value, MethodType | functools.partial | property | staticmethod | classmethod):
@@ -165,27 +182,25 @@ class Snapshot:
             return
         # With these, code can read an attribute without naming it.
         is_open = hasattr(kind, "__getattr__") or dataclasses.is_dataclass(kind)
-        if is_open or not is_library(kind.__module__):
-            self._probe(lambda: (len(space),), label, by_value=True)
-        self._attributes(space, label, list(space) if is_open else None)
-        bases = [base for base in kind.__mro__ if not is_library(base.__module__)]
+        self._probe(lambda: (len(space),), label, by_value=True)  # An attribute may be added.
+        self._attributes(space, label, every=is_open)
+        bases = [base for base in kind.__mro__ if _is_watched(base.__module__)]
         slots = [name for base in bases for name, part in vars(base).items() if isinstance(part, MemberDescriptorType)]
         if slots:
             self._probe(lambda: tuple(getattr(value, name, _MISSING) for name in slots), label)
 
     def _function(self, function: FunctionType) -> None:
-        is_own = not is_library(function.__globals__.get("__name__"))
         self._follow([vars(function).get("__wrapped__")], function.__name__)
-        if not is_own:
+        if not _is_watched(function.__globals__.get("__name__")):
             return
         self.functions.append(function)
         codes = list(code_objects(function.__code__))
         mentioned = {name for code in codes for name in code.co_names}
         texts = {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
-        new = (mentioned | texts) - self._names
-        self._names |= new
-        for space, label in self._spaces:
-            self._attributes(space, label, new)
+        self._names |= mentioned | texts
+        for name in mentioned | texts:
+            for space, label in self._unmentioned.pop(name, ()):
+                self._bind(space, name, f"{label}.{name}")
         for name in mentioned & function.__globals__.keys():
             self._bind(function.__globals__, name, name)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

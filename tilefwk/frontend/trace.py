@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError, Location, TraceError
@@ -62,6 +62,7 @@ class Scope:
     facts: Facts = field(default_factory=Facts)
     span: Span | None = None
     condition: Expr = 1
+    rival: Scope | None = None  # The other side of the branch.
     nodes: list[Node] = field(default_factory=list)
     values: dict[Cell, Value] = field(default_factory=dict)
     carries: dict[Cell, Value] = field(default_factory=dict)  # What cells from outside hold as a trip begins.
@@ -70,12 +71,19 @@ class Scope:
     elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
 
 
+class Write(NamedTuple):
+    time: int
+    cell: Cell
+    scopes: tuple[Scope, ...]
+    location: Location | None
+
+
 @dataclass(eq=False)
 class Origin:
     """One allocation, as eager execution would make it."""
 
     scope: Scope
-    writes: list[tuple[int, Cell, Location | None]] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
     last_read: int = -1
 
 
@@ -223,11 +231,11 @@ class Trace(Run):
 
     def check_fresh(self, cell: Cell) -> None:
         for origin in cell.origins:
-            for time, writer, location in reversed(origin.writes):
-                if time < cell.born:
+            for write in reversed(origin.writes):
+                if write.time < cell.born:
                     break
-                if writer is not cell:
-                    raise TraceError(AMBIGUOUS_WRITE, location)
+                if write.cell is not cell and not any(scope.rival in write.scopes for scope in self.scopes):
+                    raise TraceError(AMBIGUOUS_WRITE, write.location)
 
     def load(self, cell: Cell) -> Value:
         self.check_fresh(cell)
@@ -258,9 +266,9 @@ class Trace(Run):
         self.note_write(cell, cell.origins, here(self.entry, library=False))
 
     def note_write(self, cell: Cell, origins: Iterable[Origin], location: Location | None) -> None:
-        now = self.tick()
+        write = Write(self.tick(), cell, tuple(self.scopes), location)
         for origin in origins:
-            origin.writes.append((now, cell, location))
+            origin.writes.append(write)
 
 
 def formulas_of(op: Op) -> list[Formula]:
