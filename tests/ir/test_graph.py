@@ -77,7 +77,10 @@ def test_nz_is_packed_at_the_boundary():
     [
         ("let v: int = read(%x, [n - 2])", BoundsError),
         ("%y = iota(length=4 // (n - 1))", BoundsError),
-        ("%y = slice(%x, starts=[n], extents=[4], steps=[1])", ShapeError),
+        ("%y = slice(%x, starts=[n], extents=[4], steps=[1])", BoundsError),
+        ("%y = slice(%x, starts=[n - 4], extents=[2], steps=[1])", BoundsError),
+        ("%y = iota(length=1); %z = update(%x, %y, starts=[n + 3], steps=[1])", BoundsError),
+        ("%y = argsort(%x, count=n + 4)", ShapeError),
         ("%y = iota(length=n); %z = map(%x, %y, function=add)", ShapeError),
         ("%y = iota(length=n - 2)", ShapeError),
     ],
@@ -85,6 +88,12 @@ def test_nz_is_packed_at_the_boundary():
 def test_a_missing_guard_is_still_an_error(body, error):
     with pytest.raises(error):
         interpret(graph_of("param x: int32[4]; param n: int", body), {"x": np.zeros(4, np.int32)}, {"n": 1})
+
+
+def test_a_result_of_another_size_is_not_broadcast():
+    graph = graph_of("param n: int; result r: int32[4]", "%y = iota(length=n); return %y")
+    with pytest.raises(ShapeError, match=r"r is declared \[4\], but would be \[1\]"):
+        interpret(graph, {"r": np.zeros(4, np.int32)}, {"n": 1})
 
 
 LOOP = "for i: int[0..] in range(0, n, 1)"

@@ -65,3 +65,10 @@ def test_a_bound_does_not_take_a_division_from_behind_its_guard():
     i, n = s.Symbol("i", 0), s.Symbol("n", 0)
     bound = s.Facts().upper_bound(s.select(s.less(i, n), 100 // n, 1), [n])
     assert s.evaluate(bound, {"n": 0}) >= 1
+
+
+def test_a_product_is_bounded_where_the_facts_keep_its_factors_from_being_negative():
+    rows, i, n = s.Symbol("rows", 0), s.Symbol("i", 0), s.Symbol("n")
+    size = rows * s.minimum(4, rows - i) * s.maximum(0, n)
+    bound = s.Facts().assume(s.less(i, rows)).upper_bound(size, [rows, n])
+    assert bound == rows * s.minimum(4, rows) * s.maximum(0, n)

@@ -9,9 +9,10 @@ import numpy as np
 
 from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import BoundsError, Error, ShapeError
+from tilefwk.ir import nz
 from tilefwk.ir.common import Dims, FloatArg, Require, TensorType
 from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Operand, ReadScalar, Region, Show, Value, Variable
-from tilefwk.ir.ops import Op
+from tilefwk.ir.ops import Op, Slice, Update
 from tilefwk.symbolic import Expr, evaluate
 
 
@@ -28,17 +29,20 @@ def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, i
         machine.tensors[constant.buffer.name] = machine.unpacked(constant.data, constant.buffer.type)
     # A result may be a view of an argument that is about to be overwritten.
     results = [np.array(result) for result in machine.run(graph.body)]
-    types = {buffer.name: buffer.type for buffer in signature.buffers}
-    for name, result in zip((*(buffer.name for buffer in signature.results), *signature.written), results, strict=True):
-        is_packed = types[name].format is TileOpFormat.NZ
-        arrays[name][...] = _packed(result, arrays[name].shape) if is_packed else result
+    arguments = {buffer.name: buffer for buffer in signature.arguments}
+    outputs = list(zip((*signature.results, *(arguments[name] for name in signature.written)), results, strict=True))
+    for buffer, result in outputs:
+        machine.check_shape(buffer.name, buffer.type, result)
+    for buffer, result in outputs:
+        is_packed = buffer.type.format is TileOpFormat.NZ
+        arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_packed else result
 
 
-def _packed(logical: Array, stored_shape: tuple[int, ...]) -> Array:
-    *batch, strips, fractals, height, width = stored_shape
-    padded = np.zeros((*batch, fractals * height, strips * width), logical.dtype)
-    padded[..., : logical.shape[-2], : logical.shape[-1]] = logical
-    return np.moveaxis(padded.reshape(*batch, fractals, height, strips, width), -2, -4)
+def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
+    """NumPy would wrap a negative start around, and cut a slice short."""
+    axes = zip(window.key(), shape, strict=True)
+    if 0 not in window.extents and any(key.start < 0 or key.stop - key.step >= size for key, size in axes):
+        raise BoundsError(f"{window} is out of range for shape {list(shape)}")
 
 
 class _Machine:
@@ -54,11 +58,11 @@ class _Machine:
         return tuple(map(self.number, dims))
 
     def unpacked(self, stored: Array, type: TensorType) -> Array:
-        if type.format is TileOpFormat.ND:
-            return stored
-        *batch, strips, fractals, height, width = stored.shape
-        rows, cols = self.numbers(type.shape[-2:])
-        return np.moveaxis(stored, -4, -2).reshape(*batch, fractals * height, strips * width)[..., :rows, :cols]
+        return stored if type.format is TileOpFormat.ND else nz.unpack(stored, self.numbers(type.shape))
+
+    def check_shape(self, name: str, type: TensorType, array: Array) -> None:
+        if array.shape != (declared := self.numbers(type.shape)):
+            raise ShapeError(f"{name} is declared {list(declared)}, but would be {list(array.shape)}")
 
     def read(self, operands: Iterable[Operand]) -> list[Array | int]:
         return [self.tensors[item.name] if isinstance(item, Value) else self.number(item) for item in operands]
@@ -104,13 +108,12 @@ class _Machine:
         op, inputs = self._concrete(node.op), [self.tensors[value.name] for value in node.inputs]
         # With every size known, the type rule catches what a missing guard would let NumPy broadcast.
         op.infer(*(TensorType(value.dtype, array.shape) for value, array in zip(node.inputs, inputs, strict=True)))
-        declared = self.numbers(node.output.shape)
-        if min(declared, default=0) < 0:
+        if min(declared := self.numbers(node.output.shape), default=0) < 0:
             raise ShapeError(f"{node.output.name} would have the negative shape {list(declared)}")
-        result = np.asarray(op.reference(*inputs))
-        if result.shape != declared:
-            raise ShapeError(f"{node.output.name} is declared {list(declared)}, but {op} gives {list(result.shape)}")
-        self.tensors[node.output.name] = result
+        if isinstance(op, Slice | Update):
+            _check_window(op if isinstance(op, Slice) else op.window(inputs[1].shape), inputs[0].shape)
+        result = self.tensors[node.output.name] = np.asarray(op.reference(*inputs))
+        self.check_shape(node.output.name, node.output.type, result)
 
     def _concrete(self, op: Op) -> Op:
         attributes = {entry.name: getattr(op, entry.name) for entry in fields(op)}

@@ -109,8 +109,10 @@ class Facts:
             for monomial, coefficient in nodes.terms(expr.node).items():
                 atoms = [wrap(atom) for atom in nodes.factors(monomial)]
                 parts = _complete([bound(atom, side if coefficient > 0 else -side) for atom in atoms])
-                if parts is None or (len(atoms) > 1 and any(bounds(part)[0] < 0 for part in [*atoms, *parts])):
+                if parts is None or (len(atoms) > 1 and not all(self.at_most(0, atom) for atom in atoms)):
                     return
+                if len(atoms) > 1:
+                    parts = [maximum(0, part) for part in parts]
                 total = total + coefficient * product(parts)
             yield total
 
