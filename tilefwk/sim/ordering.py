@@ -47,9 +47,10 @@ def verb(access: Access) -> str:
     return "reads" if access.role is Role.READ else "writes"
 
 
-def quote(step: Step) -> str:
+def quote(earlier: Step, later: Step) -> str:
     """The other party's line. An error quotes its own."""
-    return f"\n    {text}" if step.location and (text := step.location.text) else ""
+    text = earlier.location.text if earlier.location and earlier.location != later.location else ""
+    return text and f"\n    {text}"
 
 
 class _History(Region):
@@ -154,7 +155,7 @@ class BlockOrder:
         raise HazardError(
             f"race at {ours.access.space} byte {byte}: {step.name} on {step.pipe} {does} "
             f"'{_slot(step, ours.access.footprint)}' while {earlier} still {did} "
-            f"'{_slot(earlier, theirs.access.footprint)}'; {remedy(earlier, step)}{quote(earlier)}",
+            f"'{_slot(earlier, theirs.access.footprint)}'; {remedy(earlier, step)}{quote(earlier, step)}",
             step.location,
         )
 

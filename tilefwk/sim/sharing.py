@@ -136,7 +136,7 @@ def _check_pair(buffer: str, earlier: _Visit, later: _Visit) -> None:
     raise HazardError(
         f"{problem} at element {byte // later.window.placement.dtype.itemsize} of '{buffer}': {ours} "
         f"{verb(later.window)} it ({second.name}), and {theirs} {verb(earlier.window)} it ({first}); "
-        f"{advice}{quote(first)}",
+        f"{advice}{quote(first, second)}",
         second.location,
     )
 
