@@ -191,7 +191,8 @@ class _KernelWriter(ControlWriter):
         slot = self._slots[tile.slot]
         if not slot.addresses:
             raise UnsupportedError(f"slot {slot.name} has no address; allocate it first", self._kernel.location)
-        name = self.names.fresh(f"{slot.name}_{tile.space.name.lower()}")
+        suffix = f"_{tile.space.name.lower()}"
+        name = self.names.fresh(slot.name.removesuffix(suffix) + suffix)
         choices = (slot.addresses[slot.phase],) if isinstance(slot.phase, int) else slot.addresses
         addresses = ", ".join(
             hex(address + (0 if isinstance(tile.offset, Formula) else tile.offset)) for address in choices
