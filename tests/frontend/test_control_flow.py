@@ -153,6 +153,16 @@ def slot_assigned(x: Rows):
     return acc
 
 
+def items_set(x: Rows):
+    halves, counts = [tw.zeros([4], dtype=F32) for _ in range(2)], {"odd": 0}
+    for i in tw.loop(x.shape[0]):
+        for half in range(2):
+            halves[half] = halves[half] + x[i, half::2]
+        if i % 2:
+            counts["odd"] = counts["odd"] + 1
+    return halves[0] - halves[1] + counts["odd"]
+
+
 def closure_reads_a_carry(x: Rows):
     acc = tw.ones([8], dtype=F32)
 
@@ -177,6 +187,7 @@ def triangle(x: Rows):
     "function",
     [
         *(running_max, swapped, in_place, rebound_and_in_place, scan_through_a_view, carried_tuple, carried_scalars),
+        items_set,
         *(name_reused, skipped, over_range, float_total, slot_assigned, closure_reads_a_carry, triangle),
     ],
 )
@@ -269,6 +280,12 @@ def returns_from_a_python_loop(x: Vector, n: int):
     return x - 1
 
 
+def numpy_spelling(x: Vector, n: int):
+    if (m := n + 1) > 2 and m < 8:
+        x = x / np.sqrt(x.shape[0])
+    return np.exp(x) * np.float32(n) + np.sum(x) + np.minimum(n, 2)
+
+
 def float_arithmetic(x: Vector, n: int):
     scale = 2.0 if n > 1 else x.shape[0] ** -0.5
     return x * scale + n / 4 + math.sqrt(abs(n)) + math.ceil(n / 2) + int(n / 2) + float(n) + min(n, 1.5)
@@ -279,7 +296,7 @@ def float_arithmetic(x: Vector, n: int):
     "function",
     [
         *(three_ways, early_return, through_a_helper, short_circuit, chained, membership, shapes_differ),
-        *(nested_return, rebound_or_written),
+        *(numpy_spelling, nested_return, rebound_or_written),
         *(written_on_one_side, returns_nothing_early, returns_from_a_python_loop, float_arithmetic),
     ],
 )
@@ -473,3 +490,10 @@ def test_methods_lambdas_and_callable_objects():
         return Shifted()(x, n) + pick(n) * other(n)
 
     check(kernel, "graph", *COUNTS)
+
+
+def test_every_node_has_a_line():
+    def kernel(x: Matrix):
+        return tw.max(x, axis=-1), x.T
+
+    assert {node.location.text[:6] for node in graph_of(kernel).body.nodes} == {"return"}

@@ -6,6 +6,7 @@ a region of the graph, and the variables that it rebinds are swapped before and 
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ class Usage(NamedTuple):
     rebound: tuple[str, ...]
     augmented: tuple[str, ...]  # Those rebound only by `+=` and its kin, which for a tensor is no rebinding.
     slots: tuple[str, ...]  # Those whose `assign` or `move` is called.
+    containers: tuple[str, ...]  # Those that have an item set.
     mentioned: tuple[str, ...]
 
 
@@ -51,6 +53,22 @@ def check_unchanged(snapshot: Snapshot, region: str, location: Any) -> None:
             "the value in a plain local variable, write into slices of a tensor, or use range() with constants",
             location,
         )
+
+
+def _is_slot(value: object) -> bool:
+    return isinstance(value, Tensor) and not (value.storage and value.storage.is_argument)
+
+
+def _refill(name: str, holder: Any, contents: Any) -> None:
+    if isinstance(holder, Tensor):
+        holder.rebind(contents.storage if isinstance(contents, Tensor) else None)
+    elif isinstance(contents, Unbound):
+        raise TraceError(f"an item of {name} cannot be set under run-time control: {contents.reason}")
+    elif isinstance(holder, list):
+        holder[:] = contents
+    else:
+        holder.clear()
+        holder.update(contents)
 
 
 class _Returned(BaseException):
@@ -89,6 +107,8 @@ class Call:
         return If(self, Usage(*usage), decide(condition))
 
     def returns(self, value: Any) -> Any:
+        if self.trace:
+            self.trace.last_return = self.trace.location()
         if any(isinstance(region, For) for region in self.regions):
             raise TraceError(
                 "a run-time loop cannot be left by return; carry the result in a variable, and return it after the loop"
@@ -129,27 +149,26 @@ class _Statement:
         self.is_symbolic = True
         self.call.regions.append(self)
         found = self.call.frame.f_locals
-        slots = [(name, found.get(name)) for name in self.usage.slots if name not in self.usage.rebound]
-        self.slots = {
-            f"{name}_slot": slot
-            for name, slot in slots
-            if isinstance(slot, Tensor) and not (slot.storage and slot.storage.is_argument)
-        }
+        # Objects whose contents are rebound carry like variables: a Tensor's storage, a list's or a dict's items.
+        holders = {name: found.get(name) for name in self.usage.slots if _is_slot(found.get(name))}
+        holders |= {name: found[name] for name in self.usage.containers if type(found.get(name)) in (list, dict)}
+        unique = {id(holder): (name, holder) for name, holder in holders.items() if name not in self.usage.rebound}
+        self.holders: dict[str, Any] = dict(unique.values())
         return self.call.trace
 
     def _variables(self) -> dict[str, Any]:
-        """What the rebound variables hold, and the slots."""
         found = self.call.frame.f_locals
-        held = {
-            name: _UNSET if slot.is_empty else Tensor.from_storage(slot.storage) for name, slot in self.slots.items()
+        contents = {
+            name: _UNSET if isinstance(holder, Tensor) and holder.is_empty else copy.copy(holder)
+            for name, holder in self.holders.items()
         }
-        return {name: found.get(name, _UNSET) for name in self.usage.rebound} | held
+        return {name: found.get(name, _UNSET) for name in self.usage.rebound} | contents
 
     def _set_variables(self, values: dict[str, Any]) -> None:
         assert self.call.trace
         for name, value in values.items():
-            if name in self.slots:
-                self.slots[name].rebind(value.storage if isinstance(value, Tensor) else None)
+            if name in self.holders:
+                _refill(name, self.holders[name], value)
             elif isinstance(value, Unbound) and value.reason:
                 self.call.trace.unbound[name] = value.reason
         self.call.values = {name: value for name, value in values.items() if not isinstance(value, Unbound)}
@@ -158,7 +177,7 @@ class _Statement:
         frame, names = self.call.frame, list(names)
         found = {**frame.f_locals, **(overrides or {})}
         roots = {name: found[name] for name in names if name in found}
-        snapshot = Snapshot(roots, names, self.usage.rebound, self.slots.values())
+        snapshot = Snapshot(roots, names, self.usage.rebound, self.holders.values())
         snapshot.watch_globals(frame.f_globals, (name for name in names if name not in found))
         return snapshot
 

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from tilefwk.errors import TraceError
 from tilefwk.frontend import control, expressions
 from tilefwk.frontend.location import is_authored
@@ -36,7 +38,7 @@ def convert(callee: Any) -> Any:
         return _convert_function(callee)
     if type(getattr(callee, "__self__", None)).__module__.startswith(_RANDOM_MODULES):
         _refuse_random()
-    if isinstance(callee, BuiltinFunctionType | type):
+    if isinstance(callee, BuiltinFunctionType | type | np.ufunc):
         return expressions.SUBSTITUTES.get(callee, callee)
     if isinstance(callee, MethodType):
         return MethodType(convert(callee.__func__), callee.__self__)

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tilefwk.errors import CapacityError, TraceError
 from tilefwk.frontend import scalar
 from tilefwk.frontend.control import check_unchanged, decide
@@ -167,6 +169,12 @@ def _lifted(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callab
     return lifted
 
 
+def _on_scalars(ufunc: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    """A NumPy function of run-time scalars. Tensors have their own way into NumPy's."""
+    lifted = _lifted(ufunc, symbolic)
+    return lambda *values, **options: (lifted if all(map(scalar_kind, values)) else ufunc)(*values, **options)
+
+
 def _float_function(name: str) -> Callable[..., Any]:
     return lambda *values: SymbolicFloat(name, *values)
 
@@ -196,4 +204,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     math.pow: _lifted(math.pow, _float_function("pow")),
     math.log: _lifted(math.log, _log),
     math.log2: _lifted(math.log2, lambda value: _log(value, 2)),
+    np.float32: _on_scalars(np.float32, _float_function("float")),
+    np.minimum: _on_scalars(np.minimum, scalar.minimum),
+    np.maximum: _on_scalars(np.maximum, scalar.maximum),
+    **{ufunc: _on_scalars(ufunc, _float_function(ufunc.__name__)) for ufunc in (np.sqrt, np.exp, np.log)},
 }

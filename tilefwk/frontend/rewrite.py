@@ -47,7 +47,7 @@ def _has(nodes: Iterable[ast.AST], kinds: Any, opaque: tuple[type, ...] = _SCOPE
 def _usage(body: list[Any], global_names: set[str]) -> Usage:
     nodes = list(_own_nodes(body))
     targets = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
-    plain, augmented, slots = set[str](), set[str](), set[str]()
+    plain, augmented, slots, containers = (set[str]() for _ in range(4))
     for node in nodes:
         match node:
             case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
@@ -56,12 +56,14 @@ def _usage(body: list[Any], global_names: set[str]) -> Usage:
                 plain.add(alias or name.partition(".")[0])
             case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="assign" | "move")):
                 slots.add(name)
+            case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()) if node not in targets:
+                containers.add(name)
             case ast.FunctionDef() | ast.ClassDef() | ast.MatchAs() | ast.MatchStar() if node.name:
                 plain.add(node.name)
     everything = [node for statement in body for node in ast.walk(statement)]
     mentioned = {node.id for node in everything if isinstance(node, ast.Name)}
     mentioned |= {node.attr for node in everything if isinstance(node, ast.Attribute)}
-    groups = ((plain | augmented) - global_names, augmented - plain - global_names, slots, mentioned)
+    groups = ((plain | augmented) - global_names, augmented - plain - global_names, slots, containers, mentioned)
     return Usage(*(tuple(sorted(group)) for group in groups))
 
 
@@ -243,7 +245,7 @@ class Rewriter(ast.NodeTransformer):
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and not _needs_frame(node):
+        if isinstance(node, ast.BoolOp) and not any(map(_needs_frame, node.values[1:])):
             return self._connect(node, [_call("_tw.decide", part, self._test(part)) for part in node.values])
         result: ast.expr = self.visit(node)
         return result
@@ -255,9 +257,9 @@ class Rewriter(ast.NodeTransformer):
         return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        return (
-            self.generic_visit(node) if _needs_frame(node) else self._connect(node, list(map(self.visit, node.values)))
-        )
+        if any(map(_needs_frame, node.values[1:])):
+            return self.generic_visit(node)
+        return self._connect(node, list(map(self.visit, node.values)))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if _needs_frame(node.body) or _needs_frame(node.orelse):
@@ -273,7 +275,8 @@ class Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if _needs_frame(node) or (len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn)):
+        is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn)
+        if is_plain or any(map(_needs_frame, node.comparators[1:])):
             return self.generic_visit(node)
         arguments: list[Any] = [self.visit(node.left)]
         for place, (relation, right) in enumerate(zip(node.ops, node.comparators, strict=True)):

@@ -115,6 +115,16 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, axis: Any = None, **options: Any) -> Tensor:
+        given = {key: value for key, value in options.items() if value is not None}  # np.sum(t) passes out=None.
+        result: Tensor = PROVIDED[name](self, axis=axis, **given)
+        return result
+
+    method.__doc__ = f"`tw.{name}` of this tensor."
+    return method
+
+
 def _operator(name: str, reflected: bool = False) -> _Operator:
     def method(self: Tensor, other: Any) -> Any:
         is_operand = isinstance(other, Tensor | list | tuple) or scalar_kind(other) or hasattr(other, "__dlpack__")
@@ -457,7 +467,7 @@ class Tensor:
     __getitem__, __setitem__ = _method("get_item"), _method("set_item")
 
     astype, copy = _method("astype"), _method("copy")
-    sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+    sum, mean, max, min = _reduction("sum"), _reduction("mean"), _reduction("max"), _reduction("min")
 
     def reshape(self, *shape: Any) -> Tensor:
         result: Tensor = PROVIDED["reshape"](self, shape[0] if len(shape) == 1 else shape)

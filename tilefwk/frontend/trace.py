@@ -131,6 +131,7 @@ class Trace(Run):
         self.unbound: dict[str, str] = {}  # Why a variable has no value.
         self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
         self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
+        self.last_return: Location | None = None
         self._names = set(RESERVED_NAMES)
         self._counts: Counter[str] = Counter()
 
@@ -143,7 +144,8 @@ class Trace(Run):
         return any(scope.span for scope in self.scopes)
 
     def location(self) -> Location | None:
-        return here(self.entry)
+        """The author's line. Results are read after the function has returned, and take its `return`."""
+        return here(self.entry) or self.last_return
 
     def tick(self) -> int:
         self.clock += 1

@@ -37,7 +37,7 @@ def trace_kernel(
     `call` takes a value for each of `inputs.params`. `sizes` says what the author's symbols stand for.
     """
     trace = Trace(sys._getframe())
-    trace.sizes = dict(sizes)
+    trace.sizes, trace.last_return = dict(sizes), location
     for each in (*inputs.sizes, *inputs.params):
         trace.reserve(each.name)
         if isinstance(each, Symbol):
