@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
+from tests.fuzz.compare import arguments, define
+from tests.fuzz.programs import generate
+from tilefwk.ir.text import parse_text
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -61,3 +64,12 @@ def test_compiled_programs_round_trip(function):
         ir = getattr(program, form)
         parsed = getattr(tw.parse(str(ir)), form)
         assert parsed == ir and str(parsed) == str(ir)
+
+
+def test_random_programs_round_trip(seeds=range(12)):
+    for seed in seeds:
+        source = generate(seed, control_flow=seed % 2 == 1)
+        sizes = source.sizes[0]
+        program = tw.jit(define(source, tw)).compile(*arguments(source, sizes, exact=False), sizes["n"])
+        for ir in (program.graph, program.tiles):
+            assert parse_text(str(ir)) == ir, seed
