@@ -52,6 +52,7 @@ from tilefwk.frontend.views import (
 )
 from tilefwk.runtime.jit import Kernel, jit
 from tilefwk.runtime.program import Program, load, parse
+from tilefwk.runtime.pytorch import from_torch, torch_op
 
 __all__ = [
     "BackendError",
@@ -85,6 +86,7 @@ __all__ = [
     "float16",
     "float32",
     "from_dlpack",
+    "from_torch",
     "get_input_shape",
     "get_tensor_data",
     "int8",
@@ -108,6 +110,7 @@ __all__ = [
     "tiling",
     "to_nd",
     "to_nz",
+    "torch_op",
     "uint8",
     "uint32",
     "view",

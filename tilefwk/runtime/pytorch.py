@@ -1,0 +1,35 @@
+"""The public doors to the PyTorch importer, which loads torch only when one is opened."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from tilefwk.errors import BackendError
+from tilefwk.runtime.jit import Kernel
+from tilefwk.runtime.program import Options, Program, load_function
+
+
+def importer(module: str, name: str) -> Any:
+    if importlib.util.find_spec("torch") is None:
+        raise BackendError("this needs PyTorch; install it with: pip install 'tilefwk[torch]'")
+    return load_function(f"tilefwk.importers.{module}", name)
+
+
+def from_torch(
+    exported_program: Any, *, weight_dtype: object = None, target: str = "910B2", backend: str = "sim", check: bool = True
+) -> Program:
+    """The program of a `torch.export.ExportedProgram`. Call it as you would the module.
+
+    `weight_dtype` casts the weights of matmuls, convolutions and embeddings. The other options are those of `jit`.
+    """
+    options = Options(target, backend, check)
+    program: Program = importer("exported", "from_exported")(exported_program, options, weight_dtype)
+    if backend != "eager":
+        program.tiles  # noqa: B018 (what cannot be lowered raises now)
+    return program
+
+
+def torch_op(name: str, kernel: Kernel) -> Any:
+    """Register a kernel, whose arguments are all annotated, as the torch custom op `name`, such as "mine::mlp"."""
+    return importer("custom_op", "register")(name, kernel)
