@@ -96,6 +96,7 @@ SAME_AS_NUMPY = {
     "batch by matrix": lambda xp, x, i: xp.matmul(x.mT, x[0]),
     "float arange": lambda xp, x, i: xp.arange(1, -0.3, -0.25),
     "wide arange": lambda xp, x, i: xp.arange(2**40, 2**40 + 9, 2, dtype=np.int64),
+    "whole linspace": lambda xp, x, i: xp.linspace(-3, 3, 5, dtype=np.int32),
     "open linspace": lambda xp, x, i: xp.linspace(-1, 2, 7, endpoint=False),
 }
 
@@ -131,6 +132,17 @@ def test_an_index_out_of_range_raises(index, op, backend):
         tw.jit(lambda x, i: op(x, i), backend=backend)(np.zeros(4, np.float32), np.int32([0, index]))
 
 
+@pytest.mark.parametrize("backend", ["eager", "sim"])
+def test_an_integer_to_a_negative_number_raises(backend):
+    @tw.jit(backend=backend)
+    def power(x, n: int):
+        return x**n
+
+    assert_close(power(PICKS, 3), PICKS**3)
+    with pytest.raises(ValueError, match="power -1 is not an integer"):
+        power(PICKS, -1)
+
+
 @pytest.mark.parametrize(
     "call, error, words",
     [
@@ -156,7 +168,6 @@ def test_an_index_out_of_range_raises(index, op, backend):
         (lambda x: tw.repeat(x, [1, 2, 3], axis=0), tw.UnsupportedError, "depends on the data"),
         (lambda x: tw.roll(x, (1, 2), axis=0), tw.ShapeError, "2 shifts for 1"),
         (lambda x: tw.tril(x[0, 0]), tw.ShapeError, "only a matrix"),
-        (lambda x: tw.pow(PICKS, -1), tw.DTypeError, "not an integer"),
         (lambda x: tw.arange(0, 5, 0), tw.ShapeError, "cannot be 0"),
         (lambda x: tw.arange(300, dtype=tw.uint8), tw.CapacityError, "299, which does not fit uint8"),
         (lambda x: tw.unstack(tw.Tensor(tw.int8, ["n"])), tw.TraceError, "tw.loop"),

@@ -33,11 +33,12 @@ def _absorb(running: Running, scores: tw.Tensor, values: tw.Tensor) -> Running:
 
 def _finish(running: Running) -> tw.Tensor:
     _, total, mixed = running
-    return mixed / tw.maximum(total, 1.0)  # The peak's own weight is 1, so a total is less only if it is 0.
+    divisor: tw.Tensor = tw.maximum(total, 1.0)  # The peak's own weight is 1, so a total is less only if it is 0.
+    return mixed / divisor
 
 
 def _scores(queries: tw.Tensor, keys: tw.Tensor, scale: Any) -> tw.Tensor:
-    factor = tw.maximum(queries.shape[-1], 1) ** -0.5 if scale is None else scale
+    factor: float = tw.maximum(queries.shape[-1], 1) ** -0.5 if scale is None else scale
     return tw.matmul(queries, keys.mT, out_dtype=tw.float32) * factor
 
 
@@ -96,8 +97,8 @@ def attention(
             raise tw.DTypeError(f"a mask is bool or float, not {mask.dtype}; write mask != 0")
     out = tw.empty((batch, heads, length, v.shape[-1]), q.dtype)
     for b in tw.loop(batch):
-        for h in tw.loop(heads):
-            for i in tw.loop(0, length, _QUERY_BLOCK):
+        for i in tw.loop(0, length, _QUERY_BLOCK):  # Causal blocks grow with i, so cores take equal ones together.
+            for h in tw.loop(heads):
                 rows, shared = (b, h, slice(i, i + _QUERY_BLOCK)), (b, h // group)
                 rows_mask = None if mask is None else mask[rows]
                 out[rows] = _attend(q[rows], k[shared], v[shared], rows_mask, scale, i if causal else None)

@@ -26,10 +26,14 @@ def moe_dispatch(x: TensorLike, experts: TensorLike, num_experts: int) -> tuple[
     """A copy of each token for each of its experts, sorted by expert; the size of each group; where each copy went."""
     x = shaped("x", x, tokens=None, width=None)
     experts = shaped("experts", experts, tokens=x.shape[0], k=None)
-    choices = experts.reshape(experts.numel())
-    order = tw.argsort(choices)
-    group_sizes = tw.scatter_add(tw.zeros(num_experts, tw.int32), choices, 1)
-    places = tw.scatter(tw.zeros_like(order), order, tw.arange(order.shape[0]))
+    numbers = tw.arange(num_experts)
+    choices = tw.take(numbers, experts.reshape(experts.numel()))  # Raises for an expert that does not exist.
+    is_chosen = numbers[:, None] == choices  # There are few experts, so counting is cheaper than sorting.
+    group_sizes = tw.count_nonzero(is_chosen, axis=1)
+    ranks = tw.cumulative_sum(is_chosen, axis=1) - 1
+    starts = tw.cumulative_sum(group_sizes) - group_sizes
+    places = tw.sum(is_chosen * (starts[:, None] + ranks), axis=0)
+    order = tw.scatter(tw.zeros_like(places), places, tw.arange(places.shape[0]))
     return tw.take(x, order // experts.shape[1], axis=0), group_sizes, places.reshape(experts.shape)
 
 

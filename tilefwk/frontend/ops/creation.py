@@ -28,7 +28,7 @@ from tilefwk.frontend.core import (
     simplify,
 )
 from tilefwk.frontend.ops.choosing import diagonal_offsets
-from tilefwk.frontend.ops.primitives import convert, select
+from tilefwk.frontend.ops.primitives import convert, floor, select
 from tilefwk.frontend.ops.promotion import common_dtype
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.ir.common import Failure
@@ -138,7 +138,7 @@ def arange(start: Number, /, stop: Number | None = None, step: Number = 1, dtype
     if step == 0:
         raise ShapeError("the step of arange cannot be 0")
     if float in map(scalar_kind, (start, stop, step)):
-        count = max(0, math.ceil((float(stop) - float(start)) / step))  # type: ignore[arg-type]
+        count = max(0, math.ceil((float(stop) - float(start)) / step))
         return convert(_progression(count, start, step, float32), target)
     return _integer_range(as_expr(start), as_expr(stop), as_expr(step), target)  # type: ignore[arg-type]
 
@@ -167,7 +167,8 @@ def linspace(start: Number, stop: Number, /, num: Index, dtype: object = None, *
     step = (stop - start) / gaps
     index = convert(positions(count), float32)
     values = select(index * 2 < gaps, start + index * step, stop - (gaps - index) * step)
-    return convert(values, _dtype_or(dtype, float32))
+    target = _dtype_or(dtype, float32)
+    return convert(floor(values) if target.is_integer else values, target)
 
 
 def eye(n_rows: Index, n_cols: Index | None = None, /, k: Index = 0, dtype: object = None) -> Tensor:

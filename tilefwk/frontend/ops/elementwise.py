@@ -101,7 +101,14 @@ remainder = binary(
     division.integer_remainder,
     by_constant=division.constant_remainder,
 )
-pow = binary("pow", "x ** y", in_float32(power.float_power), power.integer_power, by_constant=power.constant_power)
+pow = binary(
+    "pow",
+    "x ** y",
+    in_float32(power.float_power),
+    power.integer_power,
+    by_constant=power.constant_power,
+    check_number=power.check_exponent,
+)
 negative = unary("negative", "-x", lambda x: x * -1, lambda x: 0 - x)
 positive = unary("positive", "a copy of x", copy, copy)
 abs = unary("abs", "the size of x", _abs, _abs, copy)

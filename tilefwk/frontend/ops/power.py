@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from tilefwk.errors import DTypeError
-from tilefwk.frontend.core import copy, dims, full
+from tilefwk.dtypes import DataType
+from tilefwk.frontend.core import Number, as_expr, copy, dims, full, require
 from tilefwk.frontend.ops.exponential import LN2, split_exponent
 from tilefwk.frontend.ops.primitives import (
     bits_of,
@@ -28,6 +28,7 @@ from tilefwk.frontend.ops.primitives import (
     sqrt,
 )
 from tilefwk.frontend.tensor import Tensor
+from tilefwk.symbolic import less_equal
 
 _ATANH_TAIL = tuple(1 / n for n in range(3, 13, 2))  # (atanh(s) - s) / s^3, in powers of s^2.
 _SATURATING_EXPONENT = 2.0**32  # Takes every base but 1 to 0 or infinity.
@@ -104,11 +105,15 @@ def _multiplied(x: Tensor, count: int) -> Tensor:
     return square * x if count % 2 else square
 
 
+def check_exponent(dtype: DataType, y: Number) -> None:
+    if dtype.is_integer:
+        message = f"{dtype} to the power {{}} is not an integer; convert the base with astype"
+        require(less_equal(0, as_expr(y)), message, as_expr(y))
+
+
 def constant_power(x: Tensor, y: float) -> Tensor | None:
     """The cheap form of x ** y, if there is one. As in NumPy and PyTorch, an exponent of 0.5 means `sqrt`."""
     if x.dtype.is_integer:
-        if y < 0:
-            raise DTypeError(f"{x.dtype} to the power {y} is not an integer; convert the base with astype")
         return _multiplied(x, int(y))
     if y in range(_MAX_MULTIPLIED + 1):
         return _multiplied(x, int(y))

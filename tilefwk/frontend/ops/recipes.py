@@ -10,7 +10,7 @@ import numpy as np
 
 from tilefwk.dtypes import DataType, bool_, float32, int32, int64
 from tilefwk.errors import DTypeError
-from tilefwk.frontend.core import Operand, scalar_kind
+from tilefwk.frontend.core import Number, Operand, scalar_kind
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
 from tilefwk.frontend.tensor import Tensor
@@ -40,6 +40,7 @@ class Recipe:
     integers: Body | None = None
     bools: Body | None = None
     by_constant: Callable[[Tensor, float], Tensor | None] | None = None  # A cheaper form, for some second operands.
+    check_number: Callable[[DataType, Number], None] | None = None  # Of a second operand that is a number.
     on_numbers: Callable[..., Any] | None = None  # For an op that makes a number of numbers.
     compares: bool = False  # Then a number need not fit the tensor's dtype.
 
@@ -53,6 +54,8 @@ class Recipe:
             kinds = {"floats": self.floats, "integers": self.integers, "bools": self.bools}
             taken = " or ".join(kind for kind, body in kinds.items() if body)
             raise DTypeError(f"{self.name} takes {taken}, not {dtype}; convert with astype")
+        if self.check_number and scalar_kind(operands[1]):
+            self.check_number(dtype, operands[1])
         if self.by_constant and dtype is not bool_ and isinstance(number := operands[1], int | float | np.number):
             (first,) = aligned(operands[:1], [dtype])
             result = self.by_constant(convert(first, float32 if dtype.is_float else dtype), np.asarray(number).item())

@@ -92,7 +92,8 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
 
 def _average(x: Tensor, axes: tuple[int, ...], correction: Number = 0) -> Tensor:
     count = from_expr(product(dims(x)[axis] for axis in axes))
-    return _reduce(Reduction.SUM, x, axes) / scalar.maximum(count - correction, 0)
+    divisor: Number = scalar.maximum(count - correction, 0)
+    return _reduce(Reduction.SUM, x, axes) / divisor
 
 
 def _variance(x: Tensor, axes: tuple[int, ...], correction: Number) -> Tensor:
