@@ -17,7 +17,12 @@ def importer(module: str, name: str) -> Any:
 
 
 def from_torch(
-    exported_program: Any, *, weight_dtype: object = None, target: str = "910B2", backend: str = "sim", check: bool = True
+    exported_program: Any,
+    *,
+    weight_dtype: object = None,
+    target: str = "910B2",
+    backend: str = "sim",
+    check: bool = True,
 ) -> Program:
     """The program of a `torch.export.ExportedProgram`. Call it as you would the module.
 

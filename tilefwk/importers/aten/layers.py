@@ -1,0 +1,160 @@
+"""Matrix products, norms, activations and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tilefwk as tw
+from tilefwk import nn
+from tilefwk.frontend.convert import convert
+from tilefwk.frontend.core import broadcast_shapes, dims
+from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.nn.common import TensorLike, to, wide
+
+_RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
+
+
+def multiply(a: tw.Tensor, b: tw.Tensor, bias: TensorLike = None) -> tw.Tensor:
+    """`a @ b + bias`, unrounded. `b` sets the precision, since it may be a weight that was cast."""
+    product = tw.matmul(to(a, b.dtype), b, out_dtype=tw.float32 if b.dtype.is_float else None)
+    return product if bias is None else product + wide(bias)
+
+
+def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: Any = 1) -> tw.Tensor:
+    product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
+    return product if beta == 0 else product + (wide(bias) if beta == 1 else wide(bias) * beta)
+
+
+def _refuse_training(what: str) -> tw.UnsupportedError:
+    return tw.UnsupportedError(f"{what} is in training mode; call model.eval() first")
+
+
+def _dropout(x: tw.Tensor, p: float, train: bool) -> tw.Tensor:
+    if train and p:
+        raise _refuse_training("dropout")
+    return x
+
+
+def _moments(x: tw.Tensor, axes: Sequence[int], eps: float) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
+    """`x` with mean 0 and variance 1, its mean, and the factor that scaled it."""
+    mean = tw.mean(wide(x), axes, keepdims=True)
+    centred = wide(x) - mean
+    factor = tw.rsqrt(tw.mean(centred * centred, axes, keepdims=True) + eps)
+    return centred * factor, mean, factor
+
+
+def _affine(x: tw.Tensor, weight: TensorLike, bias: TensorLike) -> tw.Tensor:
+    scaled = x if weight is None else x * wide(weight)
+    return scaled if bias is None else scaled + wide(bias)
+
+
+def _layer_norm(
+    x: tw.Tensor, shape: Sequence[Any], weight: TensorLike = None, bias: TensorLike = None, eps: float = 1e-5, *_: bool
+) -> tuple[tw.Tensor, ...]:
+    normal, mean, factor = _moments(x, range(-len(shape), 0), eps)
+    return _affine(normal, weight, bias), mean, factor
+
+
+def _rms_norm(x: tw.Tensor, shape: Sequence[Any], weight: TensorLike = None, eps: float | None = None) -> tw.Tensor:
+    return nn.rms_norm(x, tw.ones(shape) if weight is None else weight, _RMS_EPSILON if eps is None else eps)
+
+
+def _by_channel(x: tw.Tensor, *vectors: TensorLike) -> list[Any]:
+    return [None if v is None else wide(v).reshape((-1, *[1] * (x.ndim - 2))) for v in vectors]
+
+
+def _group_norm(x: tw.Tensor, weight: Any, bias: Any, n: Any, c: int, area: Any, groups: int, eps: float) -> Any:
+    normal, mean, factor = _moments(x.reshape(n, groups, c // groups * area), [-1], eps)
+    return _affine(normal.reshape(x.shape), *_by_channel(x, weight, bias)), mean[..., 0], factor[..., 0]
+
+
+def _batch_norm(x: tw.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
+    weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
+    factor = _affine(tw.rsqrt(variance + eps), weight, None)
+    return _affine(wide(x) - mean, factor, bias), tw.zeros(0), tw.zeros(0)
+
+
+def _batch_norm_by_own_moments(
+    x: tw.Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    normal, mean, factor = _moments(x, [0, *range(2, x.ndim)], eps)
+    return _affine(normal, *_by_channel(x, weight, bias)), mean.reshape(-1), factor.reshape(-1)
+
+
+def _as_heads(x: tw.Tensor, batch: Sequence[Any], heads: Any) -> tw.Tensor:
+    """`x` on the axes [batch, heads, rows, columns]."""
+    return tw.broadcast_to(x, (*batch, heads, *x.shape[-2:])).reshape(tw.Shape(batch).numel(), heads, *x.shape[-2:])
+
+
+def attend(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, mask: TensorLike, causal: bool, scale: Any) -> tw.Tensor:
+    """`nn.attention` with any number of batch axes, over which the operands broadcast."""
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, k, v = (tw.expand_dims(x, range(max(rank, 3) - x.ndim)) for x in (q, k, v))
+    *batch, heads = tw.Shape(broadcast_shapes(dims(q)[:-2], *((*dims(x)[:-3], 1) for x in (k, v))))
+    shared = tw.maximum(k.shape[-3], v.shape[-3])
+    heads = tw.maximum(heads, shared)
+    if mask is not None:
+        mask = _as_heads(tw.broadcast_to(mask, (*batch, heads, q.shape[-2], k.shape[-2])), batch, heads)
+    kernel = convert(nn.attention)  # As `jit` would, so that its loops stay loops.
+    out: tw.Tensor = kernel(
+        _as_heads(q, batch, heads), *(_as_heads(x, batch, shared) for x in (k, v)), causal, mask, scale
+    )
+    return out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+def _sdpa(
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    attn_mask: TensorLike = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> tw.Tensor:
+    if dropout_p:
+        raise _refuse_training("attention's dropout")
+    return attend(q, k, v, attn_mask, is_causal, scale)
+
+
+def _flash_attention(
+    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, dropout_p: float = 0.0, is_causal: bool = False, **named: Any
+) -> tuple[tw.Tensor, None]:
+    """The second result is only for the backward pass."""
+    return _sdpa(q, k, v, dropout_p=dropout_p, is_causal=is_causal, **named), None
+
+
+def _safe_softmax(x: tw.Tensor, dim: int, *_: Any) -> Any:
+    return tw.where(tw.all(x == -float("inf"), dim, keepdims=True), 0, nn.softmax(x, dim))
+
+
+RULES = {
+    **rules(
+        Operands.AS_GIVEN,
+        {
+            "mm.default bmm.default matmul mv dot _int_mm": multiply,
+            "linear": lambda x, weight, bias=None: multiply(x, weight.mT if weight.ndim == 2 else weight, bias),
+            "addmm.default baddbmm.default": _addmm,
+            "dropout feature_dropout": _dropout,
+            "gelu": nn.gelu,
+            "silu": nn.silu,
+            "layer_norm": lambda *arguments: _layer_norm(*arguments)[0],
+            "native_layer_norm": _layer_norm,
+            "rms_norm": _rms_norm,
+            "native_group_norm": _group_norm,
+            "_native_batch_norm_legit_no_training": _batch_norm,
+            "_native_batch_norm_legit.no_stats": _batch_norm_by_own_moments,
+            "scaled_dot_product_attention": _sdpa,
+            "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+        },
+    ),
+    **rules(
+        Operands.PROMOTED,
+        {
+            "softmax _softmax": lambda x, dim, *_: nn.softmax(x, dim),
+            "log_softmax _log_softmax": lambda x, dim, *_: nn.log_softmax(x, dim),
+            "_safe_softmax": _safe_softmax,
+        },
+    ),
+}

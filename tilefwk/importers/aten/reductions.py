@@ -1,0 +1,85 @@
+"""Reductions, running sums and sorts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilefwk as tw
+from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.nn.common import to, wide
+
+Dim = int | Sequence[int] | None
+
+
+def _axes(x: tw.Tensor, dim: Dim) -> Any:
+    """No axes mean all of them, and a tensor of rank 0 answers to axis 0."""
+    return None if not x.ndim or (isinstance(dim, Sequence) and not dim) else dim
+
+
+def _over(reduce: Callable[..., tw.Tensor]) -> Callable[..., tw.Tensor]:
+    return lambda x, dim=None, keepdim=False: reduce(x, _axes(x, dim), keepdims=keepdim)
+
+
+def _summands(x: tw.Tensor, dtype: tw.DataType) -> tw.Tensor:
+    """Counts are taken in int32, which is far cheaper than torch's int64."""
+    return to(x, tw.int32 if x.dtype is tw.bool_ and dtype.is_integer else dtype)
+
+
+def _sum(x: tw.Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: tw.DataType) -> tw.Tensor:
+    return tw.sum(_summands(x, dtype), _axes(x, dim), keepdims=keepdim)
+
+
+def _with_place(value: Callable[..., tw.Tensor], place: Callable[..., tw.Tensor]) -> Callable[..., Any]:
+    return lambda *arguments: (_over(value)(*arguments), _over(place)(*arguments))
+
+
+def _var(x: tw.Tensor, dim: Dim = None, *, correction: Any = None, keepdim: bool = False) -> tw.Tensor:
+    return tw.var(wide(x), _axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
+
+
+def _var_mean(x: tw.Tensor, dim: Dim = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return _var(x, dim, correction=correction, keepdim=keepdim), _over(tw.mean)(x, dim, keepdim)
+
+
+def _norm(x: tw.Tensor, order: float = 2, dim: Dim = None, keepdim: bool = False) -> Any:
+    size = abs(wide(x))
+    if math.isinf(order):
+        return _over(tw.max if order > 0 else tw.min)(size, dim, keepdim)
+    if order == 0:
+        return _over(tw.count_nonzero)(size, dim, keepdim)
+    return _over(tw.sum)(size**order, dim, keepdim) ** (1 / order)
+
+
+def _sort(x: tw.Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    order = tw.argsort(x, dim, descending=descending)
+    return tw.take_along_axis(x, order, dim), order
+
+
+RULES = {
+    **rules(
+        Operands.WITH_DTYPE,
+        {"sum": _sum, "cumsum": lambda x, dim, *, dtype: tw.cumulative_sum(_summands(x, dtype), dim)},
+    ),
+    **rules(Operands.PROMOTED, {"mean": _over(tw.mean), "prod": _over(tw.prod)}),
+    **rules(
+        Operands.AS_GIVEN,
+        {
+            "amax max.default": _over(tw.max),
+            "amin min.default": _over(tw.min),
+            "max.dim": _with_place(tw.max, tw.argmax),
+            "min.dim": _with_place(tw.min, tw.argmin),
+            "argmax": _over(tw.argmax),
+            "argmin": _over(tw.argmin),
+            "any": _over(tw.any),
+            "all": _over(tw.all),
+            "var.correction": _var,
+            "var_mean.correction": _var_mean,
+            "std.correction": lambda *arguments, **named: tw.sqrt(_var(*arguments, **named)),
+            "linalg_vector_norm": _norm,
+            "sort": _sort,
+            "topk": lambda x, k, dim=-1, largest=True, ordered=True: tw.topk(x, k, dim, largest=largest),
+        },
+    ),
+}

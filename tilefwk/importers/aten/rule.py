@@ -1,0 +1,50 @@
+"""The record of one op, and what rules share."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilefwk as tw
+
+
+class Operands(enum.Enum):
+    """What a rule learns of the result that torch inferred. Whatever it returns is then converted to torch's dtype."""
+
+    AS_GIVEN = enum.auto()
+    PROMOTED = enum.auto()  # Tensors arrive in the result's dtype.
+    COMPARED = enum.auto()  # Tensors arrive in the dtype that the two operands meet in.
+    WITH_DTYPE = enum.auto()  # The result's dtype arrives as the keyword `dtype`.
+    WITH_COUNT = enum.auto()  # The number of results arrives as the keyword `count`.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`function` takes the op's arguments in the order of its schema."""
+
+    function: Callable[..., Any]
+    operands: Operands = Operands.AS_GIVEN
+
+
+def rules(operands: Operands, functions: dict[str, Callable[..., Any]], namespace: str = "aten.") -> dict[str, Rule]:
+    """Each key is one or more names, separated by spaces."""
+    return {
+        namespace + name: Rule(function, operands) for names, function in functions.items() for name in names.split()
+    }
+
+
+def first(x: Any, *_: Any, **__: Any) -> Any:
+    return x
+
+
+def along(x: tw.Tensor, dim: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis."""
+    return (*[slice(None)] * (dim % x.ndim), key, ...)
+
+
+def replaced(x: tw.Tensor, key: Any, values: Any) -> tw.Tensor:
+    out = x.copy()
+    out[key] = values
+    return out

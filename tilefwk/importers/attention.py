@@ -1,0 +1,128 @@
+"""Recognise attention that a model spells out, and compute it with the fused kernel.
+
+    p = softmax(q @ k.mT * scale + mask)
+    out = p @ v                              =>     out = nn.attention(q, k, v, mask=mask, scale=scale)
+
+Each step is translated as usual, and also noted here. Once the last product is replaced, the steps before it are dead
+code, unless the model has another use for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+import tilefwk as tw
+from tilefwk.frontend.core import dims, scalar_kind
+from tilefwk.importers.aten import name_of
+from tilefwk.importers.aten.layers import attend
+from tilefwk.nn.common import to, wide
+
+_PRODUCTS = ("aten.matmul", "aten.bmm")
+_RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view")
+_COPIES = ("aten.clone", "aten.contiguous", "aten.detach", "aten.alias", "aten.dropout", "aten.expand")
+_CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
+_FUSED = ("aten.scaled_dot_product_attention", "aten._scaled_dot_product_flash_attention_for_cpu")
+_SWAMPING = -1e30  # Adding a float32 this low to a score gives what putting it in the score's place does.
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`queries @ keys * scale + mask`, or its softmax."""
+
+    queries: tw.Tensor
+    keys: Node
+    shape: tw.Shape  # Of the product.
+    scale: Any = 1.0
+    mask: tw.Tensor | None = None
+    batch: tw.Shape | None = None  # The batch axes of the softmax, once there has been one.
+
+
+class AttentionFinder:
+    def __init__(self, values: Mapping[Node, Any]) -> None:
+        self._values = values
+        self._scores: dict[Node, _Scores] = {}
+
+    def fused(self, node: Node, arguments: Sequence[Any]) -> tw.Tensor | None:
+        """The result of `node`, if it is the product that ends an attention."""
+        scores = self._scores.get(node.args[0]) if name_of(node.target) in _PRODUCTS else None
+        if scores is None or scores.batch is None or arguments[1].ndim != arguments[0].ndim:
+            return None
+        weights, values = arguments
+        if any(size not in (1, own) for size, own in zip(dims(values)[:-2], dims(weights), strict=False)):
+            return None
+        batch = scores.batch
+
+        def regrouped(x: tw.Tensor, old: tw.Shape) -> tw.Tensor:
+            return tw.broadcast_to(x, (*old[:-2], *x.shape[-2:])).reshape((*batch, *x.shape[-2:]))
+
+        q, k = regrouped(scores.queries, scores.shape), regrouped(self._values[scores.keys], scores.shape).mT
+        v = regrouped(values, weights.shape)
+        if len(batch) == 2 and (shared := self._shared_heads(_transposed(scores.keys), node.args[1])):
+            k, v = shared
+        mask = None if scores.mask is None else scores.mask.reshape((*batch, *weights.shape[-2:]))
+        return attend(q, k, v, mask, False, scores.scale).reshape((*weights.shape[:-1], v.shape[-1]))
+
+    def operands(self, node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
+        """The arguments of `node`, without the copies of heads that grouped-query attention does not need."""
+        if name_of(node.target) in _FUSED and (shared := self._shared_heads(*node.args[1:3])):
+            return (arguments[0], *shared, *arguments[3:])
+        return arguments
+
+    def note(self, node: Node, arguments: Sequence[Any], result: Any) -> None:
+        if not isinstance(result, tw.Tensor) or not result.dtype.is_float or result.ndim < 3 or not node.args:
+            return
+        name, source = name_of(node.target), node.args[0]
+        if name in _PRODUCTS:
+            if min(arguments[0].ndim, arguments[1].ndim) >= 3:
+                self._scores[node] = _Scores(arguments[0], node.args[1], result.shape)
+            return
+        scores = self._scores.get(source) if isinstance(source, Node) else None
+        if scores is None or dims(result)[-2:] != dims(arguments[0])[-2:]:
+            return
+        if name in _RESHAPES or (dims(result) == dims(arguments[0]) and name in (*_COPIES, *_CASTS)):
+            self._scores[node] = scores
+        elif dims(result) == dims(arguments[0]) and scores.batch is None and not node.kwargs:
+            if (after := _step(scores, name, arguments[1:], result)) is not None:
+                self._scores[node] = after
+
+    def _shared_heads(self, keys: Any, values: Any) -> tuple[tw.Tensor, tw.Tensor] | None:
+        k, v = self._before_repeating(keys), self._before_repeating(values)
+        return (k, v) if k is not None and v is not None and dims(k)[:3] == dims(v)[:3] else None
+
+    def _before_repeating(self, node: Any) -> tw.Tensor | None:
+        """`x`, if `node` is `x[:, :, None].expand(b, h, g, s, d).reshape(b, h * g, s, d)`."""
+        if not isinstance(node, Node) or name_of(node.target) not in _RESHAPES:
+            return None
+        spread = node.args[0].args[0] if name_of(node.args[0].target) == "aten.clone" else node.args[0]
+        if name_of(spread.target) != "aten.expand" or len(shape := dims(self._values[spread])) != 5:
+            return None
+        b, h, g, s, d = shape
+        source: tw.Tensor = self._values[spread.args[0]]
+        matches = dims(source) == (b, h, 1, s, d) and dims(self._values[node]) == (b, h * g, s, d)
+        return source[:, :, 0] if matches else None
+
+
+def _transposed(node: Node) -> Node | None:
+    """What `node` swaps the last two of four axes of."""
+    if name_of(node.target) == "aten.transpose" and {axis % 4 for axis in node.args[1:]} == {2, 3}:
+        return node.args[0]
+    return None
+
+
+def _step(scores: _Scores, name: str, rest: Sequence[Any], result: tw.Tensor) -> _Scores | None:
+    """The scores after an op that keeps their shape, if it belongs in an attention."""
+    if name in ("aten.softmax", "aten._softmax"):
+        return replace(scores, batch=result.shape[:-2]) if rest[0] in (-1, result.ndim - 1) else None
+    if name in ("aten.mul", "aten.div") and scores.mask is None and (scalar_kind(rest[0]) or not rest[0].ndim):
+        factor = rest[0] if scalar_kind(rest[0]) else wide(rest[0])
+        return replace(scores, scale=scores.scale * factor if name == "aten.mul" else scores.scale / factor)
+    if name == "aten.add" and isinstance(rest[0], tw.Tensor):
+        mask = tw.broadcast_to(to(rest[0], result.dtype), result.shape)
+        return replace(scores, mask=mask if scores.mask is None else mask + scores.mask.reshape(result.shape))
+    if name == "aten.masked_fill" and scores.mask is None and isinstance(rest[1], float) and rest[1] <= _SWAMPING:
+        return replace(scores, mask=tw.broadcast_to(tw.where(rest[0], rest[1], 0.0), result.shape))
+    return None

@@ -1,0 +1,42 @@
+"""torch's decompositions, for the ops that have no rule."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.export import ExportedProgram
+
+from tilefwk.importers.aten import rule_for
+from tilefwk.importers.translate import targets_without_rules
+
+Table = dict[Any, Callable[..., Any]]
+
+# Core ops that are short compositions of others. torch's default table leaves them whole.
+_COMPOSED = (
+    "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu native_dropout "
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d round "
+    "upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+    "upsample_trilinear3d"
+)
+
+
+def decompositions(base: Table) -> Table:
+    names = {f"aten.{name}" for name in _COMPOSED.split()}
+    extra = {op: how for op, how in decomposition_table.items() if str(getattr(op, "overloadpacket", "")) in names}
+    return {op: how for op, how in (base | extra).items() if rule_for(op) is None}
+
+
+def decomposed(exported: ExportedProgram) -> ExportedProgram:
+    """The program without writes in place, and with as few ops that have no rule as torch can leave.
+
+    Decomposing traces the model again, which takes longer than all the rest, so it is skipped where it can be.
+    """
+    if not any(targets_without_rules(exported.graph_module)):
+        return exported
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
+        return exported.run_decompositions(decompositions(torch.export.default_decompositions().materialize()))

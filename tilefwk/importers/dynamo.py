@@ -1,0 +1,79 @@
+"""The back end of `torch.compile(model, backend="tilefwk")`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule, Node
+
+import tilefwk as tw
+from tilefwk.frontend.core import from_expr
+from tilefwk.frontend.trace import RESERVED_NAMES
+from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.importers.decompose import decompositions
+from tilefwk.importers.sizes import Sizes
+from tilefwk.importers.translate import translate
+from tilefwk.importers.weights import constants
+from tilefwk.ir.common import Buffer, Signature
+from tilefwk.passes.names import Names
+from tilefwk.runtime.program import Options
+from tilefwk.symbolic import Symbol
+
+
+def backend(module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
+    """`options` are those of `tw.jit`. Weights are arguments here, so a change to one needs no new compile."""
+    compiler = functools.partial(_compile, Options(**options or {}))
+    table = decompositions(dict(core_aten_decompositions()))
+    return aot_autograd(fw_compiler=compiler, decompositions=table)(module, example_inputs)
+
+
+def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sizes = Sizes(torch._guards.TracingContext.get().fake_mode.shape_env.var_to_range, Names(RESERVED_NAMES))
+    params: dict[Node, Buffer | Symbol] = {}
+    for node, example in zip(placeholders, example_inputs, strict=True):
+        if isinstance(example, torch.Tensor):
+            params[node] = sizes.buffer(node.name, node.meta["val"])
+        elif isinstance(example, torch.SymInt) and (symbol := sizes.parameter(node.name, example)) is not None:
+            params[node] = symbol
+
+    def trace(arguments: list[Any]) -> list[Any]:
+        inputs = {
+            node: from_expr(sizes.of(example, node.name)) if isinstance(example, torch.SymInt) else example
+            for node, example in zip(placeholders, example_inputs, strict=True)
+        }
+        attributes = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+        weights = {node: (node.target, x) for node, x in attributes.items() if isinstance(x, torch.Tensor)}
+        return translate(module, inputs | dict(zip(params, arguments, strict=True)) | constants(weights, None))
+
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        graph, _ = trace_kernel(trace, Signature("graph", tuple(params.values()), sizes.implied), {}, (), None)
+    program = tw.Program(graph, options)
+    places = [place for place, node in enumerate(placeholders) if node in params]
+    orders = [_memory_order(output) for output in module.graph.output_node().args[0]]
+
+    def run(arguments: list[Any]) -> list[Any]:
+        results = program.run([arguments[place] for place in places])
+        return [x if order is None else _laid_out(x, order) for x, order in zip(results, orders, strict=True)]
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _memory_order(output: Any) -> list[int] | None:
+    """The axes of a traced tensor, outermost first. The code after the graph may take views that rely on it."""
+    traced = output.meta.get("val") if isinstance(output, Node) else None
+    if not isinstance(traced, torch.Tensor):
+        return None
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride()]
+    return sorted(range(traced.ndim), key=lambda axis: -strides[axis])
+
+
+def _laid_out(result: Any, order: list[int]) -> torch.Tensor:
+    tensor = result if isinstance(result, torch.Tensor) else torch.from_dlpack(tw.asarray(result))
+    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)

@@ -1,0 +1,215 @@
+"""From an ExportedProgram to a Program that is called like the module."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils import _pytree as pytree
+
+import tilefwk as tw
+from tilefwk.dtypes import as_dtype
+from tilefwk.frontend.trace import RESERVED_NAMES
+from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.importers.decompose import decomposed
+from tilefwk.importers.sizes import Sizes
+from tilefwk.importers.translate import translate
+from tilefwk.importers.weights import constants
+from tilefwk.ir.common import Buffer, Signature
+from tilefwk.ir.graph import Graph
+from tilefwk.passes.names import Names
+from tilefwk.runtime.program import Options
+from tilefwk.symbolic import Symbol
+
+_THAW = "to make it dynamic, give it a torch.export.Dim in dynamic_shapes and an example of size 2 or more"
+
+
+def from_exported(exported: ExportedProgram, options: Options, weight_dtype: object = None) -> tw.Program:
+    if not isinstance(exported, ExportedProgram):
+        raise tw.DTypeError(
+            f"from_torch takes an ExportedProgram, not a {type(exported).__name__}; "
+            "pass torch.export.export(model, example_inputs)"
+        )
+    dtype = None if weight_dtype is None else as_dtype(weight_dtype)
+    if dtype and not dtype.is_float:
+        raise tw.DTypeError(f"weight_dtype is float16, bfloat16 or float32, not {dtype}")
+    importer = _Importer(exported, dtype)
+    graph, _ = trace_kernel(importer.trace, importer.signature, {}, (), None)
+    return ModuleProgram(graph, options, importer.convention)
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """An argument that export made part of the program."""
+
+    name: str
+    value: object
+
+
+@dataclass(frozen=True)
+class _Convention:
+    """How the module is called."""
+
+    names: Sequence[str]  # Of the arguments that the example had, the positional ones first.
+    inputs: pytree.TreeSpec
+    leaves: Sequence[Buffer | Symbol | _Fixed]
+    state: Sequence[torch.Tensor]  # The buffers that the module writes; they are the program's last parameters.
+    guards: Sequence[str]  # What tracing assumed of the sizes, as Python.
+    outputs: pytree.TreeSpec
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments as the example had them: each by position or by keyword."""
+        count = self.inputs.child(0).num_children
+        if len(args) > len(self.names) or set(kwargs) != set(self.names[len(args) :]):
+            given = ", ".join([f"{len(args)} by position", *kwargs])
+            raise tw.DTypeError(f"the model was exported with the arguments ({', '.join(self.names)}), but got {given}")
+        values = [*args, *(kwargs[name] for name in self.names[len(args) :])]
+        return tuple(values[:count]), dict(zip(self.names[count:], values[count:], strict=True))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A value for each of `leaves`."""
+        try:
+            values: list[Any] = self.inputs.flatten_up_to(self.arrange(args, kwargs))
+        except ValueError as error:
+            raise tw.DTypeError(f"the arguments do not nest as they did at export: {error}") from None
+        for leaf, value in zip(self.leaves, values, strict=True):
+            if isinstance(leaf, _Fixed) and not (type(value) is type(leaf.value) and repr(value) == repr(leaf.value)):
+                raise tw.TraceError(f"export fixed {leaf.name} at {leaf.value!r}, but it is {value!r}; export again")
+            if isinstance(leaf, Buffer) and getattr(value, "ndim", None) == len(leaf.type.shape):
+                for axis, (size, actual) in enumerate(zip(leaf.type.shape, value.shape, strict=True)):
+                    if isinstance(size, int) and size != actual:
+                        raise tw.ShapeError(
+                            f"axis {axis} of {leaf.name} is {actual}, but export froze it at {size}; {_THAW}"
+                        )
+        return values
+
+    def check_guards(self, values: Sequence[Any]) -> None:
+        flat = [
+            torch.empty(tuple(value.shape), device="meta") if isinstance(leaf, Buffer) else value
+            for leaf, value in zip(self.leaves, values, strict=True)
+        ]
+        args, kwargs = pytree.tree_unflatten(flat, self.inputs)
+        sources = {
+            "flat_args": flat,
+            "args": args,
+            "kwargs": kwargs,
+            **dict(zip(self.names, args, strict=False)),
+            **kwargs,
+        }
+        for guard in self.guards:
+            if not eval(guard, {**SYMPY_INTERP, "math": math, "inf": math.inf, "L": sources}):
+                shapes = [list(x.shape) for x in flat if isinstance(x, torch.Tensor)]
+                raise tw.ShapeError(
+                    f"export assumed {guard}, which is false for the shapes {shapes}; export again with such inputs"
+                )
+
+
+class ModuleProgram(tw.Program):
+    """A Program with a module's arguments and results. Its signature has them flattened."""
+
+    def __init__(self, graph: Graph, options: Options, convention: _Convention) -> None:
+        super().__init__(graph, options)
+        self._convention = convention
+
+    def with_options(self, **options: Any) -> tw.Program:
+        plain = super().with_options(**options)
+        twin = ModuleProgram(plain.graph, plain.options, self._convention)
+        twin._tiles = plain._tiles
+        return twin
+
+    def with_graph(self, graph: Graph) -> tw.Program:
+        return ModuleProgram(graph, self.options, self._convention)
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        convention = self._convention
+        leaves = convention.flatten(args, kwargs)
+        passed = [value for leaf, value in zip(convention.leaves, leaves, strict=True) if not isinstance(leaf, _Fixed)]
+        values = [*passed, *convention.state]
+        self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
+        convention.check_guards(leaves)
+        return values
+
+    def run(self, values: Sequence[Any]) -> Any:
+        return pytree.tree_unflatten(super().run(values), self._convention.outputs)
+
+
+class _Importer:
+    def __init__(self, original: ExportedProgram, weight_dtype: tw.DataType | None) -> None:
+        self.exported = exported = decomposed(original)
+        self.weight_dtype = weight_dtype
+        self.sizes = Sizes(exported.range_constraints, Names(RESERVED_NAMES))
+        self.weights: dict[Node, tuple[str, torch.Tensor]] = {}
+        self.by_target: dict[str, Node] = {}  # As the output specs name what they write.
+
+        written = {spec.target for spec in exported.graph_signature.output_specs if spec.target}
+        tensors = {**original.state_dict, **exported.constants, **original.constants}
+        self.leaves: dict[Node, Buffer | Symbol | _Fixed] = {}
+        state: dict[Node, tuple[Buffer, torch.Tensor]] = {}
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+            self.by_target[spec.target or node.name] = node
+            if spec.kind is InputKind.USER_INPUT:
+                self.leaves[node] = self._leaf(node, spec.arg)
+            elif spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
+                raise tw.UnsupportedError(f"the model has side effects or script objects ({node.name}); remove them")
+            elif spec.target in written:
+                state[node] = self.sizes.buffer(node.name, tensors[spec.target]), tensors[spec.target]
+            else:
+                self.weights[node] = spec.target, tensors[spec.target]
+
+        passed = {node: leaf for node, leaf in self.leaves.items() if not isinstance(leaf, _Fixed)}
+        self.params = passed | {node: buffer for node, (buffer, _) in state.items()}
+        self.signature = Signature("model", tuple(self.params.values()), self.sizes.implied)
+        self.convention = _Convention(
+            _argument_names(original),
+            original.call_spec.in_spec,
+            list(self.leaves.values()),
+            [tensor for _, tensor in state.values()],
+            original._guards_code,
+            original.call_spec.out_spec,
+        )
+
+    def _leaf(self, node: Node, argument: Any) -> Buffer | Symbol | _Fixed:
+        example = node.meta.get("val")
+        if isinstance(example, torch.Tensor):
+            buffer = self.sizes.buffer(node.name, example)
+            for axis, (traced, size) in enumerate(zip(example.shape, buffer.type.shape, strict=True)):
+                if isinstance(traced, torch.SymInt) and isinstance(size, int):
+                    message = f"axis {axis} of {node.name} was to be dynamic, but export froze it at {size}"
+                    warnings.warn(f"{message}; Dim.DYNAMIC in place of Dim.AUTO shows the line that did", stacklevel=5)
+            return buffer
+        if not isinstance(example, torch.SymInt):
+            return _Fixed(node.name, argument.value)
+        if example.node.expr.is_Integer:
+            return _Fixed(node.name, int(example.node.expr))
+        if (symbol := self.sizes.parameter(node.name, example)) is None:
+            raise tw.UnsupportedError(f"export tied the int {node.name} to other arguments; compute it in the model")
+        return symbol
+
+    def trace(self, arguments: list[Any]) -> list[Any]:
+        inputs = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
+        inputs |= dict(zip(self.params, arguments, strict=True)) | constants(self.weights, self.weight_dtype)
+        # Copies are free, and keep a view of an argument from seeing the writes below.
+        outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in translate(self.exported.graph_module, inputs)]
+        results = []
+        for spec, output in zip(self.exported.graph_signature.output_specs, outputs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(output)
+            else:
+                inputs[self.by_target[spec.target]][...] = output
+        return results
+
+
+def _argument_names(exported: ExportedProgram) -> list[str]:
+    positional, keywords = exported.call_spec.in_spec.children()
+    count = positional.num_children
+    known = exported.module_call_graph[0].signature.forward_arg_names or [f"args_{k}" for k in range(count)]
+    return [*known[:count], *keywords.context]

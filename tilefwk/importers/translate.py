@@ -1,0 +1,163 @@
+"""Trace an FX graph of ATen ops, node by node, through the table of rules."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+import tilefwk as tw
+from tilefwk.dtypes import as_dtype
+from tilefwk.errors import Location
+from tilefwk.frontend.trace import current
+from tilefwk.importers.aten import Operands, Rule, name_of, rule_for
+from tilefwk.importers.attention import AttentionFinder
+from tilefwk.importers.weights import TRANSPOSES
+from tilefwk.nn.common import to
+
+# Where and how torch would keep a result changes none of its elements. The dtype is read from the traced result.
+_IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+_SHOWN_PATHS = 4
+_MISSING = object()  # The value of a node that could not be translated, or that needs one.
+
+
+def translate(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
+    """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
+    translator = _Translator()
+    outputs = translator.run(module, inputs)
+    if translator.refused:
+        raise translator.refusal()
+    return outputs
+
+
+def inlined(node: Node) -> tuple[GraphModule, Sequence[Any]] | None:
+    """The body and the arguments of a `no_grad` block, or of one that turns autocast off."""
+    name = name_of(node.target)
+    if name == "wrap_with_set_grad_enabled" or (name == "wrap_with_autocast" and not node.args[2]):
+        body, *arguments = node.args[1 if name == "wrap_with_set_grad_enabled" else 4 :]
+        return node.graph.owning_module.get_submodule(body.target), arguments
+    return None
+
+
+def targets_without_rules(module: GraphModule) -> Iterator[Any]:
+    for node in module.graph.nodes:
+        if node.op == "call_function" and rule_for(node.target) is None:
+            yield from targets_without_rules(block[0]) if (block := inlined(node)) else [node.target]
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.values: dict[Node, Any] = {}
+        self.attention = AttentionFinder(self.values)
+        self.refused: defaultdict[str, list[Node]] = defaultdict(list)
+
+    def run(self, module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
+        self.values.update(inputs)
+        for node in module.graph.nodes:
+            if node.op != "call_function":
+                self.values.setdefault(node, None)
+            elif block := inlined(node):
+                body, arguments = block
+                given = zip(body.graph.find_nodes(op="placeholder"), self._read(arguments), strict=True)
+                self.values[node] = self.run(body, dict(given))
+            else:
+                self.values[node] = self._call(node)
+        outputs = self._read(module.graph.output_node().args[0])
+        return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+
+    def _read(self, arguments: Any) -> Any:
+        return map_arg(arguments, self.values.__getitem__)
+
+    def _call(self, node: Node) -> Any:
+        trace, rule, location = current(), rule_for(node.target), _location(node)
+        assert trace is not None
+        if rule is None:
+            self.refused[str(node.target) if hasattr(node.target, "_schema") else name_of(node.target)].append(node)
+        if rule is None or any(self.values[source] is _MISSING for source in node.all_input_nodes):
+            return _MISSING
+        start = len(trace.scope.nodes)
+        try:
+            result = self._apply(node, rule)
+        except (tw.UnsupportedError, tw.DTypeError, tw.TraceError) as error:
+            self.refused[f"{node.target}: {error.message}"].append(node)
+            return _MISSING
+        except tw.Error as error:
+            raise type(error)(f"{node.target} in {_module_path(node)}: {error.message}", location) from None
+        trace.scope.nodes[start:] = [replace(made, location=location) for made in trace.scope.nodes[start:]]
+        return result
+
+    def _apply(self, node: Node, rule: Rule) -> Any:
+        traced, arguments = node.meta.get("val"), self.attention.operands(node, self._read(node.args))
+        keywords = {key: value for key, value in self._read(node.kwargs).items() if key not in _IGNORED_KEYWORDS}
+        if (fused := self.attention.fused(node, arguments)) is not None:
+            return _conformed(fused, traced)
+        if rule.operands is Operands.WITH_DTYPE:
+            keywords["dtype"] = as_dtype(traced.dtype)
+        elif rule.operands is Operands.WITH_COUNT:
+            keywords["count"] = len(traced)
+        operands = arguments
+        if rule.operands in (Operands.PROMOTED, Operands.COMPARED):
+            dtype = traced.dtype if rule.operands is Operands.PROMOTED else _common_dtype(node)
+            operands = [to(x, dtype) if isinstance(x, tw.Tensor) else x for x in arguments]
+        result = rule.function(*operands, **keywords)
+        if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.
+            result = _conformed(result, traced)
+        self.attention.note(node, arguments, result)
+        return result
+
+    def refusal(self) -> tw.UnsupportedError:
+        lines = []
+        for what, nodes in self.refused.items():
+            paths = list(dict.fromkeys(map(_module_path, nodes)))
+            rest = f" and {len(paths) - _SHOWN_PATHS} more" if len(paths) > _SHOWN_PATHS else ""
+            lines.append(f"  {what}\n      in {', '.join(paths[:_SHOWN_PATHS])}{rest}")
+        return tw.UnsupportedError(
+            "the model uses what tilefwk cannot compile:\n"
+            + "\n".join(lines)
+            + "\nrewrite these with other ops, or write a kernel and register it with tw.torch_op",
+            _location(next(iter(self.refused.values()))[0]),
+        )
+
+
+def _common_dtype(node: Node) -> torch.dtype:
+    """Only a number's kind matters, and the ranks and dtypes of tensors."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty((0,) * value.ndim, dtype=value.dtype)
+        return 0.0 if isinstance(value, torch.SymFloat) else 0 if isinstance(value, torch.SymInt) else value
+
+    return torch.result_type(*(stand_in(x.meta["val"] if isinstance(x, Node) else x) for x in node.args[:2]))
+
+
+def _conformed(result: Any, traced: Any) -> Any:
+    """`result` in the dtypes that torch traced. A shape that differs means an overload that no rule foresaw."""
+    if isinstance(traced, tuple | list):
+        return [None if part is None else _conformed(part, own) for part, own in zip(result, traced, strict=True)]
+    if not isinstance(traced, torch.Tensor):
+        return result
+    if result is None:
+        raise tw.UnsupportedError("this result is only for a backward pass; run the model under torch.no_grad()")
+    pairs = zip(result.shape, traced.shape, strict=False)
+    if result.ndim != traced.ndim or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        raise tw.UnsupportedError(f"with these arguments torch gives {list(traced.shape)}, not {list(result.shape)}")
+    return to(result, traced.dtype)
+
+
+def _module_path(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1]) if paths and paths[-1] else "the top module"
+
+
+def _location(node: Node) -> Location | None:
+    """The innermost line of the model's own source, or else of torch's."""
+    frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return ([frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)] or frames or [None])[-1]
