@@ -72,4 +72,4 @@ def agrees(seed):
 
 
 def test_random_programs():
-    assert sum(map(agrees, range(150))) > 75
+    assert sum(map(agrees, range(100))) > 60

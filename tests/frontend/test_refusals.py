@@ -4,7 +4,7 @@ import importlib.util
 import linecache
 import random
 import traceback
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,6 +124,35 @@ def nonlocal_set(x: Vector, n: int):
     return x
 
 
+def set_and_return(flags, n):
+    if n > 0:
+        flags[0] = 1
+        return
+
+
+def callers_list_set(x: Vector, n: int):
+    flags = [0]
+    set_and_return(flags, n)
+    return x * flags[0]
+
+
+def with_captured_state():
+    count, counts = 0, [0]
+
+    def captured_variable_set(x: Vector, n: int):
+        nonlocal count
+        for _ in tw.loop(n):
+            count += 1
+        return x
+
+    def captured_list_set(x: Vector, n: int):
+        for _ in tw.loop(n):
+            counts[0] = counts[0] + 1
+        return x
+
+    return [(captured_variable_set, "changes count,", "for"), (captured_list_set, "changes counts", "for")]
+
+
 def array_mutated(x: Vector, n: int):
     counts = np.zeros(1, np.float32)
     for _ in tw.loop(n):
@@ -220,6 +249,8 @@ def unknown_symbol(x: Vector):
         (attribute_set, "changes state.count", "if"),
         (global_set_by_a_helper, "changes calls", "for"),
         (nonlocal_set, "changes x", "for"),
+        (callers_list_set, "changes flags", "if n > 0"),
+        *with_captured_state(),
         (array_mutated, "changes counts", "for"),
         (iterator_advanced, "changes source", "for"),
         (random_drawn, "draw the same", "random"),
@@ -302,6 +333,18 @@ def test_without_source_only_control_flow_is_refused():
     check(space["plain"], "graph", (numbers(4), 2))
     with pytest.raises(tw.TraceError, match="in a file or a notebook"):
         runner(space["kernel"], "graph")(numbers(4), 2)
+
+
+def rectified(x, n):
+    return x if n > 0 else x * 0
+
+
+def test_a_function_without_source_can_call_one_with():
+    space = {"Vector": Vector, "rectified": rectified, "module": ModuleType("module")}
+    space["module"].rectified = rectified
+    exec("def inner(x, n):\n    return module.rectified(x, n) + rectified(x, n - 2)", space)
+    exec("def kernel(x: Vector, n: int):\n    return inner(x, n)[: min(n, len(x) - 1)]", space)
+    check(space["kernel"], "graph", *[(numbers(4), n) for n in (0, 1, 9)])
 
 
 def test_a_notebook_cell(monkeypatch):

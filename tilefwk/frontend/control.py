@@ -152,7 +152,8 @@ class _Statement:
         # Objects whose contents are rebound carry like variables: a Tensor's storage, a list's or a dict's items.
         holders = {name: found.get(name) for name in self.usage.slots if _is_slot(found.get(name))}
         holders |= {name: found[name] for name in self.usage.containers if type(found.get(name)) in (list, dict)}
-        unique = {id(holder): (name, holder) for name, holder in holders.items() if name not in self.usage.rebound}
+        own = {name: holder for name, holder in holders.items() if holder not in self.call.trace.surroundings}
+        unique = {id(holder): (name, holder) for name, holder in own.items() if name not in self.usage.rebound}
         self.holders: dict[str, Any] = dict(unique.values())
         return self.call.trace
 
@@ -178,7 +179,7 @@ class _Statement:
         found = {**frame.f_locals, **(overrides or {})}
         roots = {name: found[name] for name in names if name in found}
         snapshot = Snapshot(roots, names, self.usage.rebound, self.holders.values())
-        snapshot.watch_globals(frame.f_globals, (name for name in names if name not in found))
+        snapshot.watch_frame(frame, names)
         return snapshot
 
     def _check_innermost(self) -> None:

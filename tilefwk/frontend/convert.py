@@ -12,8 +12,8 @@ import itertools
 import linecache
 import warnings
 import weakref
-from collections.abc import Callable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,12 +61,43 @@ def _convert_function(function: FunctionType) -> Callable[..., Any]:
         forget = functools.partial(_rewritten.pop, id(code))
         _rewritten[id(code)] = (weakref.ref(code, forget), _rewrite(code, function.__globals__))
     if (rewritten := _rewritten[id(code)][1]) is None:
-        return function
+        return _with_converted_globals(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS}
-    closure = tuple(cells[name] for name in rewritten.co_freevars)
-    converted = FunctionType(rewritten, function.__globals__, function.__name__, function.__defaults__, closure)
-    converted.__kwdefaults__ = function.__kwdefaults__
-    return converted
+    return _rebuilt(function, rewritten, function.__globals__, tuple(cells[name] for name in rewritten.co_freevars))
+
+
+class _ConvertedModule:
+    def __init__(self, module: ModuleType) -> None:
+        self._tw_module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _convert_global(getattr(self._tw_module, name))
+
+
+def _convert_global(value: Any) -> Any:
+    if isinstance(value, ModuleType) and (is_authored(vars(value)) or value.__name__ == "tilefwk"):
+        return _ConvertedModule(value)
+    if isinstance(value, FunctionType) and is_authored(value.__globals__):
+        return functools.wraps(value)(lambda *args, **kwargs: _convert_function(value)(*args, **kwargs))
+    return value
+
+
+def _with_converted_globals(function: FunctionType) -> FunctionType:
+    """A function that has no source, as at a prompt, can still call those that have, through its globals."""
+    codes, space = list(code_objects(function.__code__)), function.__globals__
+    if HOOKS in function.__code__.co_freevars or linecache.getlines(function.__code__.co_filename):
+        return function
+    if _uses(codes, "STORE_GLOBAL", "DELETE_GLOBAL"):  # It would set them in a copy.
+        return function
+    named = {name: _convert_global(space[name]) for code in codes for name in code.co_names if name in space}
+    builtins = {builtin.__name__: expressions.SUBSTITUTES[builtin] for builtin in (min, max, len)}
+    return _rebuilt(function, function.__code__, builtins | space | named, function.__closure__)
+
+
+def _rebuilt(like: FunctionType, code: CodeType, space: dict[str, Any], closure: Any) -> FunctionType:
+    function = FunctionType(code, space, like.__name__, like.__defaults__, closure)
+    function.__kwdefaults__ = like.__kwdefaults__
+    return function
 
 
 _HOOKS = CellType(SimpleNamespace(**vars(expressions), Call=control.Call, convert=convert))
@@ -153,6 +184,9 @@ def _outline(code: CodeType) -> list[str]:
     ]
 
 
+def _uses(codes: Iterable[CodeType], *instructions: str) -> bool:
+    return any(dis.opmap[name] in code.co_code[::2] for code in codes for name in instructions)
+
+
 def uses_invert(function: FunctionType) -> bool:
-    invert = dis.opmap["UNARY_INVERT"]
-    return any(invert in code.co_code[::2] for code in code_objects(function.__code__))
+    return _uses(code_objects(function.__code__), "UNARY_INVERT")

@@ -9,13 +9,13 @@ import numpy as np
 
 from tilefwk.dtypes import TileOpFormat, as_dtype
 from tilefwk.errors import ShapeError, TraceError, UnsupportedError
-from tilefwk.frontend import nz
 from tilefwk.frontend.core import Operand, ShapeLike, array_of, as_sizes, as_tensor, copy, dims, from_elements, full
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.scalar import as_expr, scalar_kind
 from tilefwk.frontend.storage import static, value_of
 from tilefwk.frontend.tensor import Tensor, host_array
 from tilefwk.frontend.trace import current, current_run
+from tilefwk.ir import nz
 from tilefwk.ir.graph import Show
 from tilefwk.symbolic import less
 

@@ -44,7 +44,7 @@ def _has(nodes: Iterable[ast.AST], kinds: Any, opaque: tuple[type, ...] = _SCOPE
     return any(isinstance(node, kinds) for node in _own_nodes(nodes, opaque))
 
 
-def _usage(body: list[Any], global_names: set[str]) -> Usage:
+def _usage(body: list[Any], outer_names: set[str]) -> Usage:
     nodes = list(_own_nodes(body))
     targets = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     plain, augmented, slots, containers = (set[str]() for _ in range(4))
@@ -63,7 +63,7 @@ def _usage(body: list[Any], global_names: set[str]) -> Usage:
     everything = [node for statement in body for node in ast.walk(statement)]
     mentioned = {node.id for node in everything if isinstance(node, ast.Name)}
     mentioned |= {node.attr for node in everything if isinstance(node, ast.Attribute)}
-    groups = ((plain | augmented) - global_names, augmented - plain - global_names, slots, containers, mentioned)
+    groups = ((plain | augmented) - outer_names, augmented - plain - outer_names, slots, containers, mentioned)
     return Usage(*(tuple(sorted(group)) for group in groups))
 
 
@@ -135,7 +135,7 @@ def _always_exits(body: list[ast.stmt]) -> bool:
 class Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
-        self._globals: set[str] = set()
+        self._outer_names: set[str] = set()
         self._enclosing: list[str] = []  # The statements from the innermost loop inwards.
 
     def _block(self, body: list[ast.stmt], enclosing: list[str]) -> list[ast.stmt]:
@@ -161,13 +161,13 @@ class Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if _has(node.body, ast.Yield | ast.YieldFrom):
             return node
-        outer = self._globals
-        self._globals = {name for each in _own_nodes(node.body) if isinstance(each, ast.Global) for name in each.names}
+        outer = self._outer_names
         (frame,) = _code("with _tw.Call() as _tw0: pass", node)
         # Declarations go first: the code that sets variables may mention a name before its declaration does.
         declarations = [each for each in _own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
+        self._outer_names = {name for each in declarations for name in each.names}
         frame.body = self._block(_fold(node.body + _code("return", node), ast.Return), [])
-        node.body, self._globals = [*declarations, frame], outer
+        node.body, self._outer_names = [*declarations, frame], outer
         return node
 
     def _untouched(self, node: ast.AST) -> ast.AST:
@@ -181,7 +181,7 @@ class Rewriter(ast.NodeTransformer):
     visit_Global = visit_Nonlocal = _declared
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        usage = _usage([node.target, *node.body], self._globals)
+        usage = _usage([node.target, *node.body], self._outer_names)
         index_name = node.target.id if isinstance(node.target, ast.Name) else "i"
         site, opening = self._open("loop", node, self.visit(node.iter), index_name, *usage)
         node.iter = _code(f"{site}.items", node)[0].value
@@ -206,7 +206,9 @@ class Rewriter(ast.NodeTransformer):
             case ast.If(orelse=[ast.Raise(exc=ast.expr() as error)]) if not _needs_frame(error):
                 opposite = ast.copy_location(ast.UnaryOp(ast.Not(), node.test), node.test)
                 return self.visit_If(ast.copy_location(ast.If(opposite, node.orelse, node.body), node))
-        usage, may_return = _usage(node.body + node.orelse, self._globals), _has([node], ast.Return)
+        usage, may_return = _usage(node.body + node.orelse, self._outer_names), _has([node], ast.Return)
+        if may_return:  # Only the result is merged then, so objects that the caller may see must stay as they are.
+            usage = usage._replace(slots=(), containers=())
         site, opening = self._open("branch", node, self._test(node.test), *usage)
         sides = then, otherwise = _code(f"if {site}.takes_then: pass\nif {site}.otherwise(): pass", node)
         then.body = self._block(node.body, [*self._enclosing, site])

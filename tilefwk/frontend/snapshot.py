@@ -16,7 +16,16 @@ import sys
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -101,10 +110,17 @@ class Snapshot:
         self._queue = deque(roots.items())
         self._drain()
 
-    def watch_globals(self, space: Mapping[str, object], names: Iterable[str]) -> None:
+    def watch_frame(self, frame: FrameType, names: Collection[str]) -> None:
+        """Also watch those of `names` that a running function has from outside."""
         for name in names:
-            self._bind(space, name, name)
+            if name in frame.f_code.co_freevars:
+                self._probe(functools.partial(lambda name: (frame.f_locals.get(name),), name), name)
+            elif name not in frame.f_locals:
+                self._bind(frame.f_globals, name, name)
         self._drain()
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._seen
 
     def changed(self) -> str | None:
         """The name of something that is not as it was."""

@@ -12,9 +12,10 @@ import numpy as np
 
 from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
-from tilefwk.frontend import nz, paths
+from tilefwk.frontend import paths
 from tilefwk.frontend.scalar import Shape
 from tilefwk.frontend.trace import ESCAPED, Cell, Trace, current, current_run, formulas_of
+from tilefwk.ir import nz
 from tilefwk.ir.common import MAX_RANK, Dims, FloatArg, TensorType, dense_strides
 from tilefwk.ir.graph import Value
 from tilefwk.ir.ops import Broadcast, Empty, Full, IndexMap, Op, Reshape, Scatter, Slice, Update

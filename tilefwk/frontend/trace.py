@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
@@ -113,9 +113,10 @@ class Run:
 
 
 class Trace(Run):
-    def __init__(self, entry: FrameType | None = None) -> None:
+    def __init__(self, entry: FrameType, surroundings: Container[object]) -> None:
         super().__init__()
         self.entry = entry
+        self.surroundings = surroundings  # The Python objects that the kernel found, and did not make.
         self.scopes = [Scope()]
         self.tiling = Tiling()
         self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.

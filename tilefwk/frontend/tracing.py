@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +30,17 @@ NO_EFFECT = (
 
 
 def trace_kernel(
-    call: Callable[[list[Any]], Any], inputs: Signature, sizes: Mapping[str, Expr], location: Location | None
+    call: Callable[[list[Any]], Any],
+    inputs: Signature,
+    sizes: Mapping[str, Expr],
+    surroundings: Container[object],
+    location: Location | None,
 ) -> tuple[Graph, list[Array]]:
     """The graph, and the author's arrays that its constants are copies of.
 
     `call` takes a value for each of `inputs.params`. `sizes` says what the author's symbols stand for.
     """
-    trace = Trace(sys._getframe())
+    trace = Trace(sys._getframe(), surroundings)
     trace.sizes, trace.last_return = dict(sizes), location
     for each in (*inputs.sizes, *inputs.params):
         trace.reserve(each.name)

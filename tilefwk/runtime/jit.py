@@ -63,7 +63,11 @@ class _Specialization:
         fixed = {symbol: sizes[symbol.name] for symbol in self.inputs.sizes if symbol.name in sizes}
         meanings = {name: substitute(size, fixed) for name, size in self.sizes.items()}
         graph, self.captured = trace_kernel(
-            lambda flat: self._call(convert(self.function), spread(flat)), inputs, meanings, self.location
+            lambda flat: self._call(convert(self.function), spread(flat)),
+            inputs,
+            meanings,
+            self.snapshot,
+            self.location,
         )
         return graph
 
