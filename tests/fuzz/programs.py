@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 SYMBOLS = ("A", "B", "C")
 FLOATS = ("float32", "float32", "float16", "bfloat16")
-DTYPES = (*FLOATS, "int32", "int32", "int16", "int64")
+DTYPES = (*FLOATS, *FLOATS, "int32", "int32", "int32", "int16", "int64")
 LIMIT = 8  # Statements clip to this, so that three rounds of sums stay exact in bfloat16.
-MAX_ELEMENTS = 60_000
+MAX_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,8 @@ class Generator:
     def __init__(self, seed, control_flow):
         self.random = random.Random(seed)
         self.control_flow = control_flow
+        self.is_large = self.chance(0.1)  # Most faults show in small programs, which are far quicker to run.
+        self.max_elements = 60_000 if self.is_large else 6000
         self.program = Program(seed, target=self.pick("910B1", "910B2", "910B2", "910B3", "910B4", "A3"))
         pool = (0, 1, 2, 3, 4, 5, 5, 9, 19) if control_flow else (0, 1, 2, 7, 17, 33, 70, 70, 130, 300)
         self.program.sizes = [{name: self.pick(*pool) for name in SYMBOLS} for _ in range(2)]
@@ -122,18 +124,22 @@ class Generator:
             total *= self.most(dim)
         return total
 
-    def dim(self, beside=(), limit=MAX_ELEMENTS):
+    def dim(self, beside=(), share=1):
         dim = self.pick(*SYMBOLS, *SYMBOLS, *self.windows, 1, 2, 3, 8, 16, 24, 33, 100, 257)
         if self.chance(0.1):
             dim = Joined(self.pick("+", "*"), dim, self.pick(2, 3, *SYMBOLS))
         elif self.chance(0.1):
             dim = Part(dim, self.slice_key())
-        return dim if self.elements((*beside, dim)) <= limit else 2
+        return (
+            dim
+            if self.elements((*beside, dim)) <= self.max_elements * share
+            else 1 + (self.elements((*beside, 2)) <= self.max_elements * share)
+        )
 
     def shape(self):
         shape = ()
         for _ in range(self.pick(0, 1, 1, 2, 2, 2, 2, 3, 3, 4, 6)):
-            shape = (*shape, self.dim(shape, 4000 if self.control_flow else 20_000))
+            shape = (*shape, self.dim(shape, 0.1 if self.control_flow else 0.3))
         return shape
 
     def slice_key(self):
@@ -157,12 +163,12 @@ class Generator:
     # Expressions, generated from the shape and dtype wanted
 
     def expression(self, shape, dtype, depth):
-        if depth <= 0:
+        if depth <= 0 or len(shape) >= MAX_RANK - 1:
             return self.leaf(shape, dtype)
         makers = [self.binary] * 5 + [self.where, self.cast, self.reduction, self.reduction, self.unary]
         if shape:
             makers += [self.permuted, self.normalised, self.pick(self.rearranged, self.binary, self.indexed)]
-        if len(shape) >= 2:
+        if len(shape) >= 2 and self.elements(shape[:-2]) <= 40:
             makers += [self.matmul] * 3
         return self.pick(*makers)(shape, dtype, depth - 1)
 
@@ -177,7 +183,7 @@ class Generator:
         for axis, dim in enumerate(shape):
             if not isinstance(dim, int | str):
                 return self.composite(shape, axis, dtype)
-        if self.indices and self.chance(0.4) and self.elements(shape) < 2000:
+        if self.indices and self.chance(0.4) and self.elements(shape) < 2000 and len(shape) < MAX_RANK:
             index, dim = self.pick(*self.indices)
             axis = self.random.randint(0, len(shape))
             return self.leaf((*shape[:axis], dim, *shape[axis:]), dtype) + key_text(axis, index)
@@ -291,7 +297,7 @@ class Generator:
     # Statements
 
     def value(self, shape, dtype):
-        return self.clipped(self.expression(shape, dtype, self.pick(0, 1, 1, 2, 2, 3)), dtype)
+        return self.clipped(self.expression(shape, dtype, self.pick(0, 1, 1, 1, 2, 3 if self.is_large else 1)), dtype)
 
     def block(self, statements, depth):
         return [line for _ in range(statements) for line in self.statement(depth)]
@@ -300,7 +306,7 @@ class Generator:
         saved = [list(names) for names in (self.variables, self.scalars, self.indices, self.windows)]
         for names, new in ((self.scalars, scalar), (self.indices, index), (self.windows, window)):
             names += [new] if new else []
-        body = self.block(self.pick(1, 1, 2, 3), depth + 1)
+        body = self.block(self.pick(1, 1, 2, 3 if self.is_large else 1), depth + 1)
         self.variables, self.scalars, self.indices, self.windows = saved
         return body
 
@@ -408,6 +414,9 @@ class Generator:
 def generate(seed, control_flow):
     generator = Generator(seed, control_flow)
     program = generator.program
-    program.body = generator.block(generator.pick(3, 4, 6) if control_flow else generator.pick(1, 2, 4), 0)
+    statements = generator.pick(3, 4, 6) if generator.is_large else generator.pick(1, 1, 2)
+    program.body = generator.block(statements, 0)
+    if control_flow:
+        program.body += generator.pick(generator.loop, generator.tile_loop, generator.tile_loop, generator.branch)(0)
     program.results = [variable.name for variable in generator.variables[-4:]]
     return program

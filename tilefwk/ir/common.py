@@ -63,6 +63,11 @@ class FloatArg:
 Scalar: TypeAlias = Expr | float | FloatArg
 
 
+def exactly(value: object) -> object:
+    """What to compare in a number's place. As floats, 0.0 equals -0.0 and NaN differs from itself."""
+    return repr(value) if isinstance(value, float) else value
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A tensor whose elements are part of the program. `data` is contiguous, in the buffer's stored shape."""

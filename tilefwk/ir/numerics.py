@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from tilefwk.dtypes import Array, DataType, bool_
+
+_WORTH_A_TABLE = 512  # From this many elements, looking float16 up is twice as fast as NumPy's conversion.
 
 
 class Rounding(enum.Enum):
@@ -37,8 +40,17 @@ def _is_float(x: Array) -> bool:
     return x.dtype.kind not in "biu"  # bfloat16's kind is not "f".
 
 
+@cache
+def _every_float16() -> Array:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def widen(x: Array) -> Array:
     """16-bit floats as float32. NumPy's own arithmetic on them is slow, and sums them in 16 bits."""
+    if x.dtype == np.float16 and x.size >= _WORTH_A_TABLE:
+        rows = x.T if x.flags.f_contiguous else x
+        wide: Array = _every_float16().take(rows.view(np.uint16), mode="wrap")
+        return wide if rows is x else wide.T
     return x.astype(np.float32) if x.dtype.itemsize == 2 and _is_float(x) else x
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilefwk.dtypes import Array, DataType, accumulator_of, bfloat16, bool_, float16, float32, int8, int32, int64
 from tilefwk.errors import BoundsError, DTypeError, ShapeError
-from tilefwk.ir.common import Dims, Scalar, TensorType
+from tilefwk.ir.common import Dims, Scalar, TensorType, exactly
 from tilefwk.ir.numerics import Rounding, cast, fill, widen
 from tilefwk.symbolic import Expr, Formula, product
 
@@ -78,14 +78,14 @@ class Full(Op):
     shape: Dims
     value: Scalar
 
-    def __eq__(self, other: object) -> bool:  # As floats, 0.0 equals -0.0 and NaN differs from itself.
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, Full) and self._key() == other._key()
 
     def __hash__(self) -> int:
         return hash(self._key())
 
     def _key(self) -> tuple[object, ...]:
-        return self.dtype, self.shape, repr(self.value) if isinstance(self.value, float) else self.value
+        return self.dtype, self.shape, exactly(self.value)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, self.shape)

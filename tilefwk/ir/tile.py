@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
-from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, TensorType
+from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, TensorType, exactly
 from tilefwk.symbolic import Expr, Symbol
 from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
 
@@ -98,6 +98,15 @@ class Instruction:
     operands: tuple[Operand, ...]
     mode: str = ""  # A rounding or a comparison, for the instructions that take one.
     location: Location | None = field(default=None, compare=False)
+
+    def _key(self) -> tuple[object, ...]:
+        return self.name, self.mode, *map(exactly, self.operands)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Instruction) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
 
 @dataclass(frozen=True, slots=True)

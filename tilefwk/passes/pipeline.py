@@ -122,7 +122,8 @@ class _Pipeliner:
     def _size_rings(self, repeats: bool) -> None:
         next_id: defaultdict[tuple[Pipe, Pipe], int] = defaultdict(lambda: FIRST_RING_ID)
         for (producer, consumer, height), ring in self.rings.items():
-            if height == 0 and (repeats or len(ring.transactions) > 1):
+            # Scarce UB goes to the innermost ring; the cube's memories are tiled with room for both.
+            if (height == 0 or consumer is Pipe.MTE1) and (repeats or len(ring.transactions) > 1):
                 ring.copies = min(self.copies, *map(self._copies_that_fit, ring.transactions))
             ring.first_id = next_id[producer, consumer]
             next_id[producer, consumer] += ring.copies

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, TileOpFormat, int32
 from tilefwk.errors import Location
-from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature
+from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, exactly
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.ops import Bitcast, Cast, Map, Reduction, Where
 from tilefwk.ir.tile import Assign, Print
@@ -63,8 +63,8 @@ class Literal:
     value: Scalar
     dtype: DataType
 
-    def _key(self) -> tuple[object, DataType]:  # As floats, 0.0 equals -0.0 and NaN differs from itself.
-        return repr(self.value) if isinstance(self.value, float) else self.value, self.dtype
+    def _key(self) -> tuple[object, DataType]:
+        return exactly(self.value), self.dtype
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Literal) and self._key() == other._key()

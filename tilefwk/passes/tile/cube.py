@@ -8,6 +8,7 @@ from tilefwk.dtypes import TileOpFormat, accumulator_of
 from tilefwk.ir.common import Dims
 from tilefwk.ir.instructions.rules import square_fractal
 from tilefwk.ir.tile import Layout, Tile, Window
+from tilefwk.passes.pipeline import DEFAULT_COPIES
 from tilefwk.passes.stages import GM_ALIGNMENT, Access, CubeStage, Matrix
 from tilefwk.passes.tile.builder import Builder, Span, Workers, tile_count
 from tilefwk.symbolic import (
@@ -32,7 +33,7 @@ _TILE_M = 128  # The fewest rows that keep the cube busy while L0B's path, the n
 _LEAST_SIDE = 32
 _SHALLOW = 512
 _MAX_DEPTH = 512
-_L1_SPARE = 4096  # For a bias.
+_BIAS_ROOM = 4096
 _ROWS_PER_BAND = 16  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
 
 
@@ -43,9 +44,14 @@ class CubePlan:
     n_step: Expr
     m: int  # The most that it can be.
     n: int
-    k_l1: int
+    a_depth: int  # How much of K each operand's tile in L1 holds.
+    b_depth: int
     k_l0: int
     facts: Facts
+
+    @property
+    def shortest(self) -> int:
+        return min(self.a_depth, self.b_depth)
 
     @property
     def counts(self) -> Dims:
@@ -74,11 +80,20 @@ def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int, cores
         m, n = (int(bounds(step)[1]) for step in (m_step, n_step))
         k_l0 = at_most(min(target.memory(Space.L0A).size // 2 // (max(m, n) * itemsize), _MAX_DEPTH), stage.k)
         k_l0 = k_l0 if k_l0 >= bounds(stage.k)[1] else 1 << k_l0.bit_length() - 1  # Loads then start on L2 lines.
-    room = (target.memory(Space.L1).size - _L1_SPARE) // copies // ((m + n) * itemsize)
-    k_l1 = k_l0
-    while 2 * k_l1 <= min(room, _MAX_DEPTH) and k_l1 < bounds(stage.k)[1]:
-        k_l1 *= 2
-    return CubePlan(stage, m_step, n_step, m, n, k_l1, k_l0, facts)
+    room = (target.memory(Space.L1).size - (_BIAS_ROOM if stage.bias else 0)) // copies // itemsize
+
+    def can_double(depth: int, needed: int) -> bool:
+        return needed <= room and depth < min(_MAX_DEPTH, bounds(stage.k)[1])
+
+    depth = k_l0
+    while can_double(depth, 2 * depth * (m + n)):
+        depth *= 2
+    # A transfer pays for each row, so what room is left goes to longer rows for an operand that runs along K.
+    # In a block, other matmuls share L1.
+    is_spare = cores > 1 and copies == DEFAULT_COPIES
+    longer_a = is_spare and not stage.a.transposed and can_double(depth, depth * (2 * m + n))
+    longer_b = is_spare and not longer_a and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
+    return CubePlan(stage, m_step, n_step, m, n, depth << longer_a, depth << longer_b, k_l0, facts)
 
 
 def _fill_the_chip(stage: CubeStage, m: int, n: int, cores: int) -> tuple[Expr, Expr]:
@@ -141,7 +156,8 @@ def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
         row, col = _place_in_band(builder, within, row_tiles, col_tiles)
         rows = builder.span("row", row * plan.m_step, stage.m, plan.m_step)
         cols = builder.span("col", col * plan.n_step, stage.n, plan.n_step)
-        _OutputTile(builder, plan, batch, rows, cols).emit()
+        places = [(row, maximum(1, row_tiles)), (col, maximum(1, col_tiles))] if workers.count != 1 else []
+        _OutputTile(builder, plan, batch, rows, cols, places).emit()
 
 
 def _place_in_band(builder: Builder, flat: Expr, row_tiles: Expr, col_tiles: Expr) -> list[Expr]:
@@ -160,6 +176,7 @@ class _OutputTile:
     batch: list[Expr]
     rows: Span
     cols: Span
+    neighbours: list[tuple[Expr, Expr]]  # Its index among the tiles that share each operand, and their number.
 
     def emit(self) -> None:
         builder, plan, stage = self.builder, self.plan, self.plan.stage
@@ -168,39 +185,68 @@ class _OutputTile:
         bias = self._bias(stage.bias) if stage.bias else None
 
         # With K = 0 the result is zeros, or the bias: one step on zero-filled operands gives that.
-        has_depth = plan.facts.simplify(less(0, stage.k))
-        depth = builder.let("depth", stage.k if has_depth == 1 else maximum(1, stage.k), 1)
-        with builder.loop("k", 0, depth, plan.k_l1, plan.k_l1) as outer_start:
-            outer = builder.span("k", outer_start, depth, plan.k_l1)
-            a = self._staged("a", stage.a, (plan.m, plan.k_l1), (m, outer.length))
-            b = self._staged("b", stage.b, (plan.k_l1, plan.n), (outer.length, n))
-            with builder.block() as loads:
-                self._load(a, stage.a, self.rows, outer)
-                self._load(b, stage.b, outer, self.cols)
-                # The cube consumes K in whole fractals, and junk times zero can be NaN.
-                with builder.when(all_of(*(not_equal(k % square_fractal(dtype), 0) for k in (stage.k, outer.length)))):
-                    builder.emit("zero_pad", a)
-                    builder.emit("zero_pad", b)
-            with builder.block() as zeros:
-                builder.emit("fill", a, 0)
-                builder.emit("fill", b, 0)
-            builder.choose(has_depth, loads, zeros)
-
-            with builder.loop("step", 0, outer.length, plan.k_l0, plan.k_l0) as inner_start:
-                inner = builder.span("step", inner_start, outer.length, plan.k_l0)
-                left = builder.tile("left", Space.L0A, dtype, (plan.m, plan.k_l0), (m, inner.length), Layout.ZZ)
-                right = builder.tile("right", Space.L0B, dtype, (plan.k_l0, plan.n), (inner.length, n), Layout.ZN)
-                builder.emit("extract", left, a, 0, inner.start)
-                builder.emit("extract", right, b, inner.start, 0)
-                with builder.block() as first:
-                    builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
-                with builder.block() as later:
-                    builder.emit("matmul_acc", total, left, right)
-                builder.choose(equal(outer.start + inner.start, 0), first, later)
+        depth = builder.let("depth", stage.k if self._has_depth == 1 else maximum(1, stage.k), 1)
+        longest = max(plan.a_depth, plan.b_depth)
+        stretches = builder.let("stretches", tile_count(depth, longest), 1)
+        with builder.loop("stretch", 0, stretches) as turn:
+            long = builder.span("k", (turn + self._head_start(stretches)) % stretches * longest, depth, longest)
+            staged = self._stage_operands(long, longest)
+            with builder.loop("part", 0, long.length, plan.shortest, plan.shortest) as within:
+                part = builder.span("part", within, long.length, plan.shortest)
+                if plan.shortest < longest:
+                    staged |= self._stage_operands(Span(long.start + part.start, part.length), plan.shortest)
+                with builder.loop("step", 0, part.length, plan.k_l0, plan.k_l0) as start:
+                    step = builder.span("step", start, part.length, plan.k_l0)
+                    a_start, b_start = (
+                        step.start + (part.start if size > plan.shortest else 0)
+                        for size in (plan.a_depth, plan.b_depth)
+                    )
+                    left = builder.tile("left", Space.L0A, dtype, (plan.m, plan.k_l0), (m, step.length), Layout.ZZ)
+                    right = builder.tile("right", Space.L0B, dtype, (plan.k_l0, plan.n), (step.length, n), Layout.ZN)
+                    builder.emit("extract", left, staged["a"], 0, a_start)
+                    builder.emit("extract", right, staged["b"], b_start, 0)
+                    with builder.block() as first:
+                        builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
+                    with builder.block() as later:
+                        builder.emit("matmul_acc", total, left, right)
+                    builder.choose(equal(turn + part.start + step.start, 0), first, later)
 
         row_stride = stage.out.strides[-2]
         corner = self._batch_offset(stage.out) + self.rows.start * row_stride + self.cols.start
         builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+
+    @property
+    def _has_depth(self) -> Expr:
+        return self.plan.facts.simplify(less(0, self.plan.stage.k))
+
+    def _head_start(self, stretches: Expr) -> Expr:
+        """Cores that share an operand start at different places along K, so that each fetches a part of it from HBM."""
+        return sum(index * ceil_div(stretches, minimum(count, _ROWS_PER_BAND)) for index, count in self.neighbours)
+
+    def _stage_operands(self, along: Span, size: int) -> dict[str, Tile]:
+        """Bring into L1 the operands that are staged `size` deep."""
+        builder, plan, stage = self.builder, self.plan, self.plan.stage
+        operands = {
+            "a": (stage.a, plan.a_depth, (plan.m, size), (self.rows, along)),
+            "b": (stage.b, plan.b_depth, (size, plan.n), (along, self.cols)),
+        }
+        staged = {}
+        with builder.block() as loads:
+            for name, (matrix, depth, capacity, (rows, cols)) in operands.items():
+                if depth == size:
+                    layout, valid = Layout.ZN if matrix.transposed else Layout.NZ, (rows.length, cols.length)
+                    staged[name] = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, layout)
+                    self._load(staged[name], matrix, rows, cols)
+            # The cube consumes K in whole fractals, and junk times zero can be NaN.
+            side = square_fractal(stage.a.access.dtype)
+            with builder.when(all_of(*(not_equal(k % side, 0) for k in (stage.k, along.length)))):
+                for tile in staged.values():
+                    builder.emit("zero_pad", tile)
+        with builder.block() as zeros:
+            for tile in staged.values():
+                builder.emit("fill", tile, 0)
+        builder.choose(self._has_depth, loads, zeros)
+        return staged
 
     def _batch_offset(self, access: Access) -> Expr:
         return sum(index * stride for index, stride in zip(self.batch, access.strides, strict=False))
@@ -213,10 +259,6 @@ class _OutputTile:
         builder.emit("load", staged, builder.window(access, self.cols.start, valid, self.cols.length))
         builder.emit("move", bias, staged)
         return bias
-
-    def _staged(self, stem: str, matrix: Matrix, capacity: tuple[int, int], valid: tuple[Expr, Expr]) -> Tile:
-        layout = Layout.ZN if matrix.transposed else Layout.NZ
-        return self.builder.tile(f"{stem}_l1", Space.L1, matrix.access.dtype, capacity, valid, layout)
 
     def _load(self, tile: Tile, matrix: Matrix, rows: Span, cols: Span) -> None:
         builder, access = self.builder, matrix.access
