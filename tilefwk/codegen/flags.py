@@ -2,9 +2,8 @@
 
 # dav-c220 is the core of A2 and A3, with a pass for each kind of core. MEMORY_BASE selects PTO-ISA's manual mode there.
 BISHENG = ("-fPIC", "-shared", "-xcce", "-DMEMORY_BASE", "-O2", "-std=c++17", "--cce-aicore-arch=dav-c220")
-BISHENG_FOLDERS = ("bin", "tools/bisheng_compiler/bin", "compiler/ccec_compiler/bin")  # Within the toolkit.
 CANN_INCLUDES = ("include", "pkg_inc", "pkg_inc/runtime", "pkg_inc/profiling")
-CANN_LIBRARIES = ("runtime", "ascendcl")
+CANN_LIBRARIES = ("runtime", "ascendcl", "stdc++")
 
 # Slots are seen through tiles of several dtypes, a device's integers wrap around, and its vector unit rounds after
 # every step. Nothing here names a processor, so these serve x86-64 and aarch64 alike.

@@ -66,7 +66,6 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
         "arguments": str(arguments),
         "cpu_flags": " ".join(flags.CPU_MODE),
         "bisheng_flags": " ".join(flags.BISHENG),
-        "bisheng_folders": " ".join(flags.BISHENG_FOLDERS),
         "cann_includes": " ".join(f'"-I${{ASCEND_HOME_PATH}}/{folder}"' for folder in flags.CANN_INCLUDES),
         "link_flags": " ".join(f"-l{library}" for library in flags.CANN_LIBRARIES),
     }

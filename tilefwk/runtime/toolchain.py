@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tilefwk.codegen.flags import BISHENG_FOLDERS
 from tilefwk.errors import BackendError
 from tilefwk.runtime.build_cache import building, cache_root, file_digest
 
@@ -51,8 +50,7 @@ def find_cann() -> Cann:
     named = [os.environ[variable] for variable in _CANN_VARIABLES if os.environ.get(variable)]
     roots = [Path(os.path.expanduser(folder)).absolute() for folder in dict.fromkeys(named or _CANN_FOLDERS)]
     for root in roots:
-        folders = [*(str(root / folder) for folder in BISHENG_FOLDERS), *os.get_exec_path()]
-        bisheng = next(filter(None, (shutil.which(os.path.join(folder, "bisheng")) for folder in folders)), None)
+        bisheng = shutil.which(str(root / "bin/bisheng")) or shutil.which("bisheng")
         if bisheng and (root / "lib64/libascendcl.so").is_file():
             return Cann(root, Path(bisheng).absolute())
     raise BackendError(

@@ -14,7 +14,8 @@ template <class T> constexpr bool is_integer = std::is_integral_v<Element<T>>;
 template <class E, int R, int C>
 using Plain = pto::Tile<TileType::Vec, E, R, C, BLayout::RowMajor, pto::DYNAMIC, pto::DYNAMIC>;
 
-template <class T> Element<T> &at(T &tile, size_t r, size_t c) { return tile.data()[pto::GetTileElementOffset<T>(r, c)]; }
+template <class T>
+Element<T> &at(T &tile, size_t r, size_t c) { return tile.data()[pto::GetTileElementOffset<T>(r, c)]; }
 
 template <class T, class F> void each(T &tile, F visit) {
     const size_t rows = tile.GetValidRow(), cols = tile.GetValidCol();
@@ -39,7 +40,7 @@ template <class T> struct Spare {
 
 // ---- Addresses. A program that leaves its buffers must stop, and not take the process with it.
 
-template <class T> void assign(T &tile, uintptr_t address) {
+template <class T> TW_ONCE void assign(T &tile, uintptr_t address) {
     constexpr size_t size = T::Loc == TileType::Mat ? 512 << 10 : T::Loc == TileType::Acc ? 128 << 10
                           : T::Loc == TileType::Vec ? 192 << 10 : 64 << 10;
     if (tile.GetValidRow() - 1 >= unsigned(T::Rows) || tile.GetValidCol() - 1 >= unsigned(T::Cols)) {
@@ -58,7 +59,8 @@ template <class T, class Window> void check_window(T &tile, Window &window) {
         count *= window.GetShape(axis);
     }
     constexpr bool packed = Window::layout == pto::Layout::NZ;
-    if (count != int64_t(tile.GetValidRow()) * tile.GetValidCol() || (!packed && window.GetShape(3) != tile.GetValidRow())) {
+    const int64_t rows = tile.GetValidRow();
+    if (count != rows * tile.GetValidCol() || (!packed && window.GetShape(3) != rows)) {
         throw std::out_of_range("a window and its tile have different extents");
     }
     check_access(window.data(), (last + 1) * sizeof(*window.data()));
@@ -67,12 +69,14 @@ template <class T, class Window> void check_window(T &tile, Window &window) {
 // ---- Transfers. The vendor zeroes the rest of a loaded tile; a device writes only up to the end of each line's last
 // block, with junk in UB and zeros in L1. The vendor has no load of packed fractals and no narrowing store.
 
-template <class T, class Window> void load(T &tile, Window &window) {
+template <class T, class Window> TW_ONCE void load(T &tile, Window &window) {
     constexpr size_t block = 32 / sizeof(Element<T>);
     check_window(tile, window);
     if constexpr (Window::layout == pto::Layout::NZ) {
         const int64_t stride = window.GetStride(1);
-        each(tile, [&](size_t r, size_t c) { at(tile, r, c) = window.data()[c / block * stride + r * block + c % block]; });
+        each(tile, [&](size_t r, size_t c) {
+            at(tile, r, c) = window.data()[c / block * stride + r * block + c % block];
+        });
     } else {
         Spare<T> loaded(tile);
         pto::TLOAD(loaded.tile, window);
@@ -91,7 +95,7 @@ template <class T, class Window> void load(T &tile, Window &window) {
     }
 }
 
-template <class Window, class T> void store(Window &window, T &tile) {
+template <class Window, class T> TW_ONCE void store(Window &window, T &tile) {
     check_window(tile, window);
     if constexpr (sizeof(Element<Window>) == sizeof(Element<T>)) {
         pto::TSTORE(window, tile);
@@ -119,39 +123,42 @@ template <class Op, class T> bool would_drop_nan(T &tile) {
     return found;
 }
 
-template <class Vendor, class D, class... S> void alike(Vendor vendor, D &dst, S &...sources) {
+template <class Vendor, class D, class... S> TW_ONCE void alike(Vendor vendor, D &dst, S &...sources) {
     if constexpr ((std::is_same_v<D, S> && ...)) vendor(dst, sources...);
     else vendor(dst, Spare<D>(dst).copy_of(sources)...);
 }
 
-template <class Op, class Vendor, class D, class A, class B> void binary(Vendor vendor, D &dst, A &a, B &b) {
+template <class Op, class Vendor, class D, class A, class B> TW_ONCE void binary(Vendor vendor, D &dst, A &a, B &b) {
     if (!would_drop_nan<Op>(a) && !would_drop_nan<Op>(b)) return alike(vendor, dst, a, b);
     each(dst, [&](size_t r, size_t c) { at(dst, r, c) = Op::of(at(a, r, c), at(b, r, c)); });
 }
 
-template <class Op, class Vendor, class D, class A> void with_scalar(Vendor vendor, D &dst, A &a, Element<A> b) {
+template <class Op, class Vendor, class D, class A>
+TW_ONCE void with_scalar(Vendor vendor, D &dst, A &a, Element<A> b) {
     if (!would_drop_nan<Op>(a) && b == b) return vendor(dst, a, b);
     each(dst, [&](size_t r, size_t c) { at(dst, r, c) = Op::of(at(a, r, c), b); });
 }
 
 // `b` is a column, with scratch, or a row, without.
 template <class Op, class Vendor, class D, class A, class B, class... Scratch>
-void broadcast(Vendor vendor, D &dst, A &a, B &b, Scratch &...scratch) {
+TW_ONCE void broadcast(Vendor vendor, D &dst, A &a, B &b, Scratch &...scratch) {
     if constexpr (!is_integer<D>) {
         if (!would_drop_nan<Op>(a) && !would_drop_nan<Op>(b)) return vendor(dst, a, b, scratch...);
     }
-    each(dst, [&](size_t r, size_t c) { at(dst, r, c) = Op::of(at(a, r, c), B::isRowMajor ? at(b, 0, c) : at(b, r, 0)); });
+    each(dst, [&](size_t r, size_t c) {
+        at(dst, r, c) = Op::of(at(a, r, c), B::isRowMajor ? at(b, 0, c) : at(b, r, 0));
+    });
 }
 
 template <class Op, class Vendor, class D, class S, class Scratch>
-void reduce_rows(Vendor vendor, D &dst, S &src, Scratch &scratch) {
+TW_ONCE void reduce_rows(Vendor vendor, D &dst, S &src, Scratch &scratch) {
     Plain<Element<S>, D::Rows, S::Cols> rows(src.GetValidRow(), src.GetValidCol());
     rows.data() = src.data();
     if (!would_drop_nan<Op>(src)) return vendor(dst, rows, scratch);
     each(src, [&](size_t r, size_t c) { at(dst, r, 0) = c ? Op::of(at(dst, r, 0), at(src, r, c)) : at(src, r, c); });
 }
 
-template <class Op, class Vendor, class D, class S> void reduce_columns(Vendor vendor, D &dst, S &src) {
+template <class Op, class Vendor, class D, class S> TW_ONCE void reduce_columns(Vendor vendor, D &dst, S &src) {
     if constexpr (!is_integer<D> && D::Cols == S::Cols) {
         if (!would_drop_nan<Op>(src)) return vendor(dst, src);
     }
@@ -171,7 +178,7 @@ template <class E> bool holds(E a, E b, CmpMode mode) {
     }
 }
 
-template <class Mask, class A, class B> void compare(Mask &mask, A &a, B &&b, CmpMode mode) {
+template <class Mask, class A, class B> TW_ONCE void compare(Mask &mask, A &a, B &&b, CmpMode mode) {
     each(a, [&](size_t r, size_t c) {
         bool bit;
         if constexpr (pto::is_tile_data_v<std::decay_t<B>>) bit = holds(at(a, r, c), at(b, r, c), mode);
@@ -180,7 +187,8 @@ template <class Mask, class A, class B> void compare(Mask &mask, A &a, B &&b, Cm
     });
 }
 
-template <class D, class Mask, class A, class B, class Scratch> void select(D &dst, Mask &mask, A &a, B &b, Scratch &) {
+template <class D, class Mask, class A, class B, class Scratch>
+TW_ONCE void select(D &dst, Mask &mask, A &a, B &b, Scratch &) {
     each(dst, [&](size_t r, size_t c) { at(dst, r, c) = at(mask, r, c / 8) >> c % 8 & 1 ? at(a, r, c) : at(b, r, c); });
 }
 
@@ -217,7 +225,7 @@ template <class To, class From> To directed(From x, RoundMode mode) {
     return std::bit_cast<To>(outwards ? outer : inner);
 }
 
-template <class D, class S> void convert(D &dst, S &src, RoundMode mode, pto::SaturationMode = {}) {
+template <class D, class S> TW_ONCE void convert(D &dst, S &src, RoundMode mode, pto::SaturationMode = {}) {
     using To = Element<D>;
     using From = Element<S>;
     if constexpr (is_integer<D> && !is_integer<S>) {
@@ -230,10 +238,17 @@ template <class D, class S> void convert(D &dst, S &src, RoundMode mode, pto::Sa
         each(dst, [&](size_t r, size_t c) { at(dst, r, c) = directed<To>(at(src, r, c), mode); });
     }
 }
+
+#define TW_VENDOR(name) inline constexpr auto vendor_##name = [](auto &&...operands) { pto::name(operands...); };
+TW_VENDOR(TABS) TW_VENDOR(TSQRT) TW_VENDOR(TADD) TW_VENDOR(TSUB) TW_VENDOR(TMUL) TW_VENDOR(TDIV) TW_VENDOR(TMAX)
+TW_VENDOR(TMIN) TW_VENDOR(TMAXS) TW_VENDOR(TMINS) TW_VENDOR(TROWEXPANDADD) TW_VENDOR(TROWEXPANDSUB)
+TW_VENDOR(TROWEXPANDMUL) TW_VENDOR(TROWEXPANDDIV) TW_VENDOR(TROWEXPANDMAX) TW_VENDOR(TROWEXPANDMIN)
+TW_VENDOR(TCOLEXPANDADD) TW_VENDOR(TCOLEXPANDSUB) TW_VENDOR(TCOLEXPANDMUL) TW_VENDOR(TCOLEXPANDDIV)
+TW_VENDOR(TCOLEXPANDMAX) TW_VENDOR(TCOLEXPANDMIN) TW_VENDOR(TROWSUM) TW_VENDOR(TROWPROD) TW_VENDOR(TROWMAX)
+TW_VENDOR(TROWMIN) TW_VENDOR(TCOLSUM) TW_VENDOR(TCOLPROD) TW_VENDOR(TCOLMAX) TW_VENDOR(TCOLMIN)
 } // namespace tw::cpu
 
-#define TW_VENDOR(name) [](auto &&...operands) { pto::name(operands...); }
-#define TW_CORRECT(correction, Op, name, ...) tw::cpu::correction<tw::cpu::Op>(TW_VENDOR(name), __VA_ARGS__)
+#define TW_CORRECT(correction, Op, name, ...) tw::cpu::correction<tw::cpu::Op>(tw::cpu::vendor_##name, __VA_ARGS__)
 
 #define TASSIGN tw::cpu::assign
 #define TLOAD tw::cpu::load
@@ -243,8 +258,8 @@ template <class D, class S> void convert(D &dst, S &src, RoundMode mode, pto::Sa
 #define TCMPS tw::cpu::compare
 #define TSEL tw::cpu::select
 #define TCVT tw::cpu::convert
-#define TABS(...) tw::cpu::alike(TW_VENDOR(TABS), __VA_ARGS__)
-#define TSQRT(...) tw::cpu::alike(TW_VENDOR(TSQRT), __VA_ARGS__)
+#define TABS(...) tw::cpu::alike(tw::cpu::vendor_TABS, __VA_ARGS__)
+#define TSQRT(...) tw::cpu::alike(tw::cpu::vendor_TSQRT, __VA_ARGS__)
 #define TADD(...) TW_CORRECT(binary, Add, TADD, __VA_ARGS__)
 #define TSUB(...) TW_CORRECT(binary, Sub, TSUB, __VA_ARGS__)
 #define TMUL(...) TW_CORRECT(binary, Mul, TMUL, __VA_ARGS__)

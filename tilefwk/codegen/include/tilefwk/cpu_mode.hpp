@@ -29,6 +29,11 @@
 #undef bfloat16_t
 #define CPU_SIM_BFLOAT_ENABLED
 
+// The vendor inlines every instruction at every use, which makes a long kernel take minutes to compile.
+#define TW_ONCE __attribute__((noinline)) inline
+#undef PTO_INST
+#define PTO_INST TW_ONCE
+
 struct bfloat16_t {
     uint16_t bits;
 

@@ -61,7 +61,7 @@ public:
 
     int workspace(const void *memory, int64_t given, int64_t needed) {
         if (given >= needed) return buffer("workspace", memory, needed);
-        return report(TW_ERROR_ARGUMENT, "the workspace has " + std::to_string(given) + " bytes, but these sizes need " +
+        return report(TW_ERROR_ARGUMENT, "the workspace has " + std::to_string(given) + " bytes, but needs " +
                                              std::to_string(needed));
     }
 

@@ -41,21 +41,24 @@ template <int64_t First, int64_t... Rest> TW_INLINE int64_t pick(int64_t phase) 
 }
 
 // Windows of GM. A single line may have any stride, which the DMA limits would otherwise apply to.
-template <class T> TW_INLINE auto nd(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+template <class T>
+TW_INLINE auto nd(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
     using Shape = pto::Shape<1, 1, 1, DYNAMIC, DYNAMIC>;
     using Stride = pto::Stride<1, 1, 1, DYNAMIC, 1>;
     return pto::GlobalTensor<T, Shape, Stride>((__gm__ T *)buffer + offset, Shape(rows, cols),
                                                Stride(rows == 1 ? cols : stride));
 }
 
-template <class T> TW_INLINE auto dn(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+template <class T>
+TW_INLINE auto dn(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
     using Shape = pto::Shape<1, 1, 1, DYNAMIC, DYNAMIC>;
     using Stride = pto::Stride<1, 1, 1, 1, DYNAMIC>;
     return pto::GlobalTensor<T, Shape, Stride, pto::Layout::DN>((__gm__ T *)buffer + offset, Shape(rows, cols),
                                                                 Stride(cols == 1 ? rows : stride));
 }
 
-template <class T> TW_INLINE auto nz(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
+template <class T>
+TW_INLINE auto nz(__gm__ uint8_t *buffer, int64_t offset, int64_t rows, int64_t cols, int64_t stride) {
     constexpr int64_t width = 32 / sizeof(T);
     using Shape = pto::Shape<1, DYNAMIC, DYNAMIC, 16, width>;
     using Stride = pto::Stride<1, DYNAMIC, 16 * width, width, 1>;

@@ -71,8 +71,8 @@ template <class Args> struct Program {
 };
 
 template <class Args>
-int compare(Program<Args> program, Args &args, const std::vector<Tensor> &tensors, const std::string &folder, void *stream,
-            tw_error &error, bool &passed) {
+int compare(Program<Args> program, Args &args, const std::vector<Tensor> &tensors, const std::string &folder,
+            void *stream, tw_error &error, bool &passed) {
     Device device(&error);
     const std::string path = folder + "/selftest.safetensors";
     TW_TRY(program.load_weights(&args, (folder + "/weights.safetensors").c_str(), &error));
@@ -92,7 +92,8 @@ int compare(Program<Args> program, Args &args, const std::vector<Tensor> &tensor
 }
 
 // The exit status: 0 if the outputs agree.
-template <class Args> int run(Program<Args> program, Args &args, const std::vector<Tensor> &tensors, const char *folder) {
+template <class Args>
+int run(Program<Args> program, Args &args, const std::vector<Tensor> &tensors, const char *folder) {
     tw_error error;
     Device device(&error);
     bool passed = true;
