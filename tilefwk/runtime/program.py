@@ -18,7 +18,7 @@ from tilefwk.frontend.trace import running
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
-from tilefwk.runtime.binding import Binder, Bound, result_maker
+from tilefwk.runtime.binding import Binder, Bound, dense, result_maker
 from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
@@ -192,10 +192,7 @@ class Program:
         """The modelled timeline of a call. Tensors need no data, unless control flow reads it. Nothing is written."""
         try:
             bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
-            arrays = None
-            if len(bound.arrays) == len(self.signature.arguments):
-                arrays = self.binder.stage(bound)
-                arrays |= {name: arrays[name].copy() for name in self.signature.written}
+            arrays = {name: dense(array) for name, array in bound.arrays.items()}
             return load_function("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
         except Exception as error:
             raise error.with_traceback(author_frames(error))  # noqa: B904
