@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint models
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -q -n auto
+
+models: .venv/.dev
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python examples/generate.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

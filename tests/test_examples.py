@@ -12,6 +12,7 @@ from tilefwk.symbolic import evaluate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TESTED_BELOW = {"demo", "flash_attention", "gpt2_mlp"}
+TESTED_WITH_THE_IMPORTER = {"generate", "tensor_parallel"}
 
 
 @pytest.fixture
@@ -24,7 +25,9 @@ def run(monkeypatch, tmp_path):
     return run_example
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - TESTED_BELOW))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - TESTED_BELOW - TESTED_WITH_THE_IMPORTER)
+)
 def test_example(name, run, capsys):
     run(name)
     assert capsys.readouterr().out

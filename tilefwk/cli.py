@@ -29,6 +29,7 @@ from tilefwk.passes import PASSES, text_after
 from tilefwk.runtime.doctor import report
 from tilefwk.runtime.parameters import DECLARED
 from tilefwk.runtime.program import Options
+from tilefwk.runtime.pytorch import importer
 from tilefwk.symbolic import Symbol, evaluate, symbols_in
 from tilefwk.target import TARGETS, get_target
 
@@ -97,6 +98,14 @@ def _parser() -> argparse.ArgumentParser:
     profile = add("profile", _profile)
     profile.add_argument("--trace", type=Path, metavar="FILE", help="save a Perfetto trace")
     profile.add_argument("--html", type=Path, metavar="FILE", help="save a report")
+    model = add("import", _import, has_source=False)
+    model.add_argument("model", type=Path, help="a file from torch.export.save; it can run code, so only one you trust")
+    model.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="write an export folder")
+    model.add_argument("--target", choices=TARGETS, default=Options.target, help="the chip")
+    model.add_argument("--weight-dtype", choices=("float16", "bfloat16"), help="cast the weights of the layers")
+    model.add_argument(
+        "--with", dest="modules", action="append", default=[], metavar="MODULE", help="import this before loading"
+    )
     add("doctor", _doctor, has_source=False)
     return parser
 
@@ -164,6 +173,12 @@ def _profile(options: argparse.Namespace) -> None:
         profile.save_trace(options.trace)
     if options.html:
         profile.save_html(options.html)
+
+
+def _import(options: argparse.Namespace) -> None:
+    """Compile a PyTorch model."""
+    import_file = importer("command", "import_file")
+    print(import_file(options.model, options.output, options.target, options.weight_dtype, options.modules))
 
 
 def _doctor(options: argparse.Namespace) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from torch.fx import Node
 
 import tilefwk as tw
 from tilefwk.dtypes import Array, as_dtype
-from tilefwk.frontend import nz
+from tilefwk.ir import nz
 from tilefwk.frontend.storage import LogicalTensor
 from tilefwk.frontend.trace import current
 from tilefwk.importers.aten import name_of
+from tilefwk.importers.aten.layers import Joined
 from tilefwk.ir.common import TensorType
+
+Weights = Mapping[Node, tuple[str, torch.Tensor]]  # With their names.
 
 TRANSPOSES = ("aten.t", "aten.transpose", "aten.permute")
 
@@ -47,17 +51,49 @@ def _uses(node: Node) -> Iterator[_Use]:
             yield from found or [_Use.OTHER]
 
 
-def constants(weights: Mapping[Node, tuple[str, torch.Tensor]], dtype: tw.DataType | None) -> dict[Node, tw.Tensor]:
-    """A constant of the kernel being traced for each named weight. `dtype` is for those that only layers read."""
+def constants(weights: Weights, dtype: tw.DataType | None) -> dict[Node, tw.Tensor | Joined]:
+    """A constant of the kernel being traced for each weight. `dtype` is for those that only layers read."""
     tied: defaultdict[Any, list[Node]] = defaultdict(list)
     for node, (_, weight) in weights.items():
         if node.users:
             tied[weight.data_ptr(), weight.dtype, weight.shape, weight.stride()].append(node)
-    made = {}
+    made: dict[Node, tw.Tensor | Joined] = {}
+    for layers in _siblings([nodes[0] for nodes in tied.values() if len(nodes) == 1], weights):
+        made |= _joined(layers, weights, dtype)
     for nodes in tied.values():
-        uses = {use for node in nodes for use in _uses(node)}
-        made |= dict.fromkeys(nodes, _stored(*weights[nodes[0]], uses, dtype))
+        if nodes[0] not in made:
+            uses = {use for node in nodes for use in _uses(node)}
+            made |= dict.fromkeys(nodes, _stored(*weights[nodes[0]], uses, dtype))
     return made
+
+
+def _bias(layer: Node) -> Any:
+    return layer.args[2] if len(layer.args) > 2 else None
+
+
+def _siblings(candidates: Sequence[Node], weights: Weights) -> list[list[Node]]:
+    """Linear layers on one input, such as the three before an attention. One wide matmul does the work of all."""
+    groups: defaultdict[Any, list[Node]] = defaultdict(list)
+    for node in candidates:
+        layer, *others = node.users
+        if others or name_of(layer.target) != "aten.linear" or list(_uses(node)) != [_Use.MATRIX]:
+            continue
+        weight, bias = weights[node][1], _bias(layer)
+        if weight.ndim == 2 and (bias is None or (bias in weights and weights[bias][1].shape == weight.shape[:1])):
+            groups[layer.args[0], bias is None].append(layer)
+    return [layers for layers in groups.values() if len(layers) > 1]
+
+
+def _joined(layers: Sequence[Node], weights: Weights, dtype: tw.DataType | None) -> dict[Node, Joined]:
+    def stacked(nodes: Sequence[Node], use: _Use) -> tw.Tensor:
+        names, parts = zip(*(weights[node] for node in nodes), strict=True)
+        return _stored("_and_".join(names), torch.cat([part.detach() for part in parts]), {use}, dtype)
+
+    nodes = [layer.args[1] for layer in layers]
+    matrix = stacked(nodes, _Use.MATRIX)
+    biases = None if _bias(layers[0]) is None else stacked([_bias(layer) for layer in layers], _Use.OTHER)
+    edges = itertools.pairwise(itertools.accumulate((len(weights[node][1]) for node in nodes), initial=0))
+    return {node: Joined(matrix, biases, slice(*edge)) for node, edge in zip(nodes, edges, strict=True)}
 
 
 def _stored(name: str, weight: torch.Tensor, uses: set[_Use], dtype: tw.DataType | None) -> tw.Tensor:

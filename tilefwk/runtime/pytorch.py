@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import Any
 
 from tilefwk.errors import BackendError
@@ -11,9 +10,10 @@ from tilefwk.runtime.program import Options, Program, load_function
 
 
 def importer(module: str, name: str) -> Any:
-    if importlib.util.find_spec("torch") is None:
-        raise BackendError("this needs PyTorch; install it with: pip install 'tilefwk[torch]'")
-    return load_function(f"tilefwk.importers.{module}", name)
+    try:
+        return load_function(f"tilefwk.importers.{module}", name)
+    except ModuleNotFoundError as error:
+        raise BackendError(f"this needs {error.name}; install it with: pip install 'tilefwk[torch]'") from error
 
 
 def from_torch(

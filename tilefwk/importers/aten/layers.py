@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tilefwk as tw
@@ -19,6 +20,21 @@ def multiply(a: tw.Tensor, b: tw.Tensor, bias: TensorLike = None) -> tw.Tensor:
     """`a @ b + bias`, unrounded. `b` sets the precision, since it may be a weight that was cast."""
     product = tw.matmul(to(a, b.dtype), b, out_dtype=tw.float32 if b.dtype.is_float else None)
     return product if bias is None else product + wide(bias)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The weight of a linear layer that is stacked with those of other layers on the same input."""
+
+    weights: tw.Tensor
+    biases: tw.Tensor | None
+    outputs: slice
+
+
+def _linear(x: tw.Tensor, weight: tw.Tensor | Joined, bias: TensorLike = None) -> tw.Tensor:
+    if isinstance(weight, Joined):  # Each layer asks for the whole product, and the simplifier keeps one.
+        return to(multiply(x, weight.weights.mT, weight.biases), x.dtype)[..., weight.outputs]
+    return multiply(x, weight.mT if weight.ndim == 2 else weight, bias)
 
 
 def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: Any = 1) -> tw.Tensor:
@@ -134,7 +150,7 @@ RULES = {
         Operands.AS_GIVEN,
         {
             "mm.default bmm.default matmul mv dot _int_mm": multiply,
-            "linear": lambda x, weight, bias=None: multiply(x, weight.mT if weight.ndim == 2 else weight, bias),
+            "linear": _linear,
             "addmm.default baddbmm.default": _addmm,
             "dropout feature_dropout": _dropout,
             "gelu": nn.gelu,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frontend.core import dims
 from tilefwk.importers.aten.rule import Operands, Rule, along, first, replaced, rules
 
 _TO_THE_END = 2**63 - 1
@@ -59,7 +60,12 @@ def _split(x: tw.Tensor, size: Any, dim: int = 0, *, count: int) -> list[tw.Tens
 def _cat(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
     """torch lets a tensor of shape [0] stand for nothing beside tensors of any rank."""
     kept = [x for x in tensors if not (x.ndim == 1 and _is(x.shape[0], 0))] or tensors[:1]
-    return kept[0] if len(kept) == 1 else tw.concat(kept, dim)
+    head, tail = kept[0], kept[-1]
+    if len(kept) == 2 and dim in (-1, head.ndim - 1) and dims(head) == dims(tail) and isinstance(head.shape[-1], int):
+        # Two halves, as in a rotary embedding. A select fuses with its readers, where two writes would not.
+        both: tw.Tensor = tw.where(tw.arange(2)[:, None] == 0, head[..., None, :], tail[..., None, :])
+        return _flatten(both, -2)
+    return head if len(kept) == 1 else tw.concat(kept, dim)
 
 
 def _pad(x: tw.Tensor, pad: Sequence[Any], value: Any = 0) -> tw.Tensor:

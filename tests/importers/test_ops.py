@@ -1,0 +1,172 @@
+"""ATen ops and torch.nn layers against PyTorch, on the simulator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tilefwk as tw
+from tests.importers.support import assert_same, check, export
+
+torch.manual_seed(0)
+X, Y = torch.randn(2, 3, 5, 8)
+N = torch.randint(-9, 10, (3, 5, 8))
+INDEX = torch.randint(5, (2, 4, 7))
+IMAGE = torch.randn(2, 4, 9, 10)
+SPECIAL = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 2.5, -3.5])
+
+
+def each(*functions):
+    return lambda *args: [function(*args) for function in functions]
+
+
+def in_place(x, y):
+    z = x.clone()
+    z[:, 1:3] += y[:, :2]
+    z[0, :, ::2] = 7
+    z[z > 1] = -1
+    return z.transpose(0, 1).mul_(2), z
+
+
+def trained(module):
+    for tensor in module.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5, 1.5)
+    return module
+
+
+CASES = {
+    "unary": (each(torch.exp, torch.tanh, torch.erf, torch.sin, torch.neg, torch.sigmoid, torch.atan, torch.log1p), X),
+    "special values": (each(torch.sign, torch.round, torch.relu, torch.isnan, torch.isinf, torch.logical_not), SPECIAL),
+    "binary": (each(torch.div, torch.fmod, torch.remainder, torch.max, torch.rsub, torch.atan2, torch.hypot), X, Y),
+    "scalars": (lambda x: (2 - x, 2 / x, 2**x, x**3, torch.add(x, x, alpha=3), x.clamp(max=0.5), x // 0.25), X),
+    "integers": (lambda n: (n // 3, n % -3, n.fmod(4), n.div(-4, rounding_mode="trunc"), n / 2, ~n, n << 2), N.int()),
+    "int64": (lambda n: (n + 2**40, n * n, n > 0.5, n & 5, n.float(), n.bool(), n.sum(), n.cumsum(1), n.abs()), N),
+    "promotion": (lambda x, n: (x * n, x > n, (x > 0) + (n > 0), (x > 0) * 3, torch.where(n > 0, n, 0.5)), X, N),
+    "creation": (
+        lambda x: (torch.arange(2, 11, 3), torch.eye(3), x.new_ones(2), torch.full_like(x, 2), torch.linspace(0, 1, 5)),
+        X,
+    ),
+    "activations": (
+        each(
+            F.gelu, F.silu, F.elu, F.leaky_relu, F.softplus, F.hardswish, F.mish, F.relu6, F.glu, F.logsigmoid, F.selu
+        ),
+        X,
+    ),
+    "softmax": (lambda x: (x.softmax(1), x.log_softmax(-1), x.logsumexp(0), F.normalize(x)), X),
+    "reductions": (
+        lambda x: (
+            x.sum(),
+            x.mean((0, 2)),
+            x.prod(1),
+            x.amax(0, True),
+            x.min(),
+            tuple(x.max(1)),
+            x.argmin(),
+            x.argmax(2),
+        ),
+        X,
+    ),
+    "moments": (lambda x: (x.var(), x.std(1, keepdim=True), torch.var_mean(x, 2, correction=0), x.norm(1, 1)), X),
+    "counts": (lambda x: ((x > 0).sum(1), (x > 0).cumsum(-1), (x > 2).any(), (x > -1).all(2)), X),
+    "sorts": (lambda x: (*x.sort(1, True), *x.topk(3), x.argsort(0), *x.topk(2, 1, largest=False)), X),
+    "views": (
+        lambda x: (
+            x.flatten(1),
+            x.unflatten(2, (2, -1)),
+            x.mT,
+            x[None].squeeze(),
+            x[1, -3:, ::3],
+            x[:, :1].expand(-1, 4, 8),
+        ),
+        X,
+    ),
+    "pieces": (lambda x: (x.split(3, 2), x.split([1, 4], 1), x.chunk(2, 1), x.unbind(), x.narrow(1, 1, 2)), X),
+    "joins": (
+        lambda x, y: (
+            torch.cat([x, y], -1),
+            torch.cat([x, y[:, :2], x], 1),
+            torch.stack([x, y], 2),
+            x.repeat(2, 1, 1, 2),
+        ),
+        X,
+        Y,
+    ),
+    "moves": (lambda x: (x.flip(0, 2), x.roll(2, 1), x.tril(1), x.diagonal(1, 1, 2), x.repeat_interleave(2, 1)), X),
+    "pads": (lambda x: [F.pad(x, (1, -2, 0, 3), value=2), *(F.pad(x, (2, 1), m) for m in ("reflect", "replicate"))], X),
+    "gathers": (
+        lambda x, i: (x.gather(1, i), x[:, i[0]], x[i[0, 0] % 3, i[1, 0]], x.index_select(2, i[0, 0])),
+        X,
+        INDEX,
+    ),
+    "scatters": (
+        lambda x, y, i: (x.scatter(1, i, 3.0), x.scatter_add(1, i, y), x.index_add(1, i[0, 0, :5], y), F.one_hot(i, 5)),
+        X,
+        Y,
+        INDEX,
+    ),
+    "writes in place": (in_place, X, Y),
+    "products": (
+        lambda x, y: (
+            x @ y.mT,
+            x[0] @ y[0, 0],
+            torch.einsum("bij,bkj->ik", x, y),
+            x[0].addmm(x[1, :, :5], y[0], beta=2),
+        ),
+        X,
+        Y,
+    ),
+    "loss": (lambda x, i: F.cross_entropy(x[0], i[0, 0, :5]), X, INDEX),
+    "layer norm": (trained(nn.LayerNorm((5, 8))), X),
+    "rms norm": (trained(nn.RMSNorm(8)), X),
+    "group norm": (trained(nn.GroupNorm(2, 4)), IMAGE),
+    "batch norm": (trained(nn.BatchNorm2d(4)), IMAGE),
+    "instance norm": (trained(nn.InstanceNorm2d(4, affine=True)), IMAGE),
+    "conv1d": (nn.Conv1d(5, 6, 3, padding="same"), X),
+    "conv2d": (nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 2)), IMAGE),
+    "conv2d of one image": (nn.Conv2d(4, 6, 3), IMAGE[0]),
+    "conv3d": (nn.Conv3d(2, 3, 2, padding=1), IMAGE[None]),
+    "grouped conv": (nn.Conv2d(4, 6, 3, groups=2), IMAGE),
+    "depthwise conv": (nn.Conv2d(4, 4, 3, 2, 1, groups=4), IMAGE),
+    "transposed conv": (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), IMAGE),
+    "max pool": (lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, return_indices=True)), IMAGE),
+    "average pool": (
+        lambda x: (F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool1d(x[0], 2)),
+        IMAGE,
+    ),
+    "adaptive pool": (lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (4, 3))), IMAGE),
+    "resize": (
+        lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (4, 7), mode="bilinear"), F.pixel_shuffle(x, 2)),
+        IMAGE[:1, :, :3, :4],
+    ),
+    "encoder": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), X),
+    "decoder": (nn.TransformerDecoderLayer(8, 2, 16), X, Y),
+    "lstm": (nn.LSTM(8, 4), X),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_pytorch(name):
+    check(*CASES[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_in_16_bits(dtype):
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 4)).to(dtype)
+    check(model, X.to(dtype), tolerance=4 * torch.finfo(dtype).eps)
+
+
+def test_an_image_may_have_any_size():
+    model = nn.Sequential(nn.Conv2d(4, 8, 3, 2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AdaptiveAvgPool2d(1))
+    program = tw.from_torch(export(model, IMAGE, dynamic=[(0, 2, 3)]))
+    for shape in ((1, 4, 7, 12), (3, 4, 16, 9)):
+        assert_same(program(x := torch.randn(shape)), model(x))
+
+
+def test_arithmetic_on_sizes():
+    def function(x):
+        n = x.shape[0]
+        return x[n // 2 :] / n**0.5, x.reshape(2 * n, 4), torch.arange(n + 1), n * 3
+
+    program = tw.from_torch(export(function, torch.randn(6, 8), dynamic=[(0,)]))
+    assert_same(program(x := torch.randn(9, 8)), function(x))
