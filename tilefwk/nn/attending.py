@@ -12,15 +12,17 @@ import tilefwk as tw
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
 _QUERY_BLOCK = 128
-_KEY_BLOCK = 256
+_KEY_BLOCK = 512
+_BLOCKS_TO_FILL = 48
 _LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose keys so far are all masked.
 
 # For each query: its greatest score so far, the sum of exp(score - peak), and the values summed with those weights.
 Running: TypeAlias = tuple[tw.Tensor, tw.Tensor, tw.Tensor]
 
 
-def _start(queries: Any, width: Any) -> Running:
-    return tw.full((queries, 1), _LOWEST), tw.zeros((queries, 1)), tw.zeros((queries, width))
+def _start(queries: tw.Tensor, width: Any) -> Running:
+    rows = queries.shape[:-1]
+    return tw.full((*rows, 1), _LOWEST), tw.zeros((*rows, 1)), tw.zeros((*rows, width))
 
 
 def _absorb(running: Running, scores: tw.Tensor, values: tw.Tensor) -> Running:
@@ -57,7 +59,7 @@ def _attend(
     queries: tw.Tensor, k: tw.Tensor, v: tw.Tensor, mask: tw.Tensor | None, scale: Any, first: Any
 ) -> tw.Tensor:
     """A block of queries against one head's keys. If it is causal, `first` is the position of the first query."""
-    running = _start(queries.shape[0], v.shape[-1])
+    running = _start(queries, v.shape[-1])
     stop = k.shape[0] if first is None else min(first, k.shape[0])
     for j in tw.loop(0, stop, _KEY_BLOCK):
         block = slice(j, min(j + _KEY_BLOCK, stop))
@@ -127,14 +129,17 @@ def paged_attention(
     group, width = _group_size(heads, kv_heads), v_cache.shape[-1]
     grouped = q.reshape(batch, kv_heads, group, dim)
     out = tw.empty((batch, kv_heads, group, width), q.dtype)
+    keys, values = (tw.permute_dims(cache, (0, 2, 1, 3)) for cache in (k_cache, v_cache))
+    # One head's page is too little work to hide a hand-off between cores, so heads go in pairs if no core idles for it.
+    together = max(1, min(2, batch * kv_heads // _BLOCKS_TO_FILL))
     for b in tw.loop(batch):
-        for h in tw.loop(kv_heads):
-            length = tw.get_tensor_data(lengths, [b])
-            running = _start(group, width)
+        for h in tw.loop(0, kv_heads, together):
+            length, some = tw.get_tensor_data(lengths, [b]), slice(h, h + together)
+            running = _start(grouped[b, some], width)
             for p in tw.loop(tw.ceil_div(length, page_size)):
-                filled = (tw.get_tensor_data(block_table, [b, p]), slice(length - p * page_size), h)
-                running = _absorb(running, _scores(grouped[b, h], k_cache[filled], scale), v_cache[filled])
-            out[b, h] = _finish(running)
+                filled = (tw.get_tensor_data(block_table, [b, p]), some, slice(length - p * page_size))
+                running = _absorb(running, _scores(grouped[b, some], keys[filled], scale), values[filled])
+            out[b, some] = _finish(running)
     return out.reshape(batch, heads, width)
 
 

@@ -6,10 +6,11 @@ from tilefwk.dtypes import float32, int32
 from tilefwk.ir import ops
 from tilefwk.ir.graph import Value
 from tilefwk.passes.expand.writer import Carried, Writer, tensor
-from tilefwk.symbolic import Expr, bounds, less, less_equal, maximum, minimum, product, select
+from tilefwk.symbolic import Expr, any_of, bounds, less, less_equal, maximum, minimum, product, select
 
 _INT32_MAX = (1 << 31) - 1
 _SHORT_ROW = 256  # Up to here, comparing all pairs is cheaper than a network.
+_FEW_PAIRS = 1 << 22  # And so it is for this many pairs in all, where the network's launches would lead.
 _FEW = 32  # Up to this many, picking them one by one is cheaper than sorting.
 
 
@@ -34,7 +35,7 @@ def argsort(writer: Writer, keys: Value, count: Expr) -> Value:
     *batch, length = keys.shape
     rows = writer.reshape(keys, product(batch), length)
     for_long_rows = _pick_least if bounds(count)[1] <= _FEW else _bitonic
-    is_short = less_equal(length, _SHORT_ROW)
+    is_short = any_of(less_equal(length, _SHORT_ROW), less_equal(product(keys.shape) * length, _FEW_PAIRS))
     order = writer.branch(
         is_short, lambda: _count_ranks(writer, rows, count), lambda: for_long_rows(writer, rows, count)
     )

@@ -30,6 +30,7 @@ from tilefwk.symbolic import (
 from tilefwk.target import MAX_MATRIX_STRIDE, Space, Target, block_elements
 
 _TILE_M = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
+NARROW_TILE = 128
 _LEAST_SIDE = 32
 _SHALLOW = 512
 _MAX_DEPTH = 512
@@ -58,8 +59,10 @@ class CubePlan:
         return (*self.stage.batch, tile_count(self.stage.m, self.m_step), tile_count(self.stage.n, self.n_step))
 
 
-def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int, cores: int) -> CubePlan:
-    """`cores` is how many the stage can spread over: 1 inside a block."""
+def plan_cube(
+    stage: CubeStage, facts: Facts, target: Target, copies: int, cores: int, narrow: bool = False
+) -> CubePlan:
+    """`cores` is how many the stage can spread over: 1 inside a block. `narrow` promises tiles of NARROW_TILE at most."""
     stage = _batch_as_rows(stage)
     itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
 
@@ -77,6 +80,7 @@ def plan_cube(stage: CubeStage, facts: Facts, target: Target, copies: int, cores
         n = at_most(area // _TILE_M, stage.n)
         m = at_most(min(area // n, 2 * _TILE_M), stage.m)
         m_step, n_step = _fill_the_chip(stage, m, n, cores) if cores > 1 else (m, n)
+        n_step = minimum(n_step, NARROW_TILE) if narrow else n_step
         m, n = (int(bounds(step)[1]) for step in (m_step, n_step))
         k_l0 = at_most(min(target.memory(Space.L0A).size // 2 // (max(m, n) * itemsize), _MAX_DEPTH), stage.k)
         k_l0 = k_l0 if k_l0 >= bounds(stage.k)[1] else 1 << k_l0.bit_length() - 1  # Loads then start on L2 lines.

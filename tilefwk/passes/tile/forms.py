@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tilefwk.passes import stages as s
 from tilefwk.passes.allocate import Overflow
 from tilefwk.passes.names import Names
+from tilefwk.passes.tile.cube import NARROW_TILE
 from tilefwk.passes.tile.kernels import Tiled, Tiler
 from tilefwk.passes.tile.shapes import Orientation, bytes_per_element
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, less, less_equal
@@ -19,6 +20,7 @@ from tilefwk.target import Space, Target
 
 _NARROW_WIDTHS = (512, 4096)  # Rows up to these get kernels of their own, which take several to a tile.
 _WIDTH_UNIT = 256
+_DEEP_PRODUCT = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Form:
 def forms_of(task: s.Task, target: Target) -> list[Form]:
     """In order of preference. The last is right for every size."""
     tiler = Tiler(task, target)
+    if isinstance(task.body[0], s.CubeStage) and not task.grid:
+        return _cube_forms(tiler)
     axes = None if task.grid else next(iter(tiler.axes.values()), None)
     if axes is None or axes.stage.inner != {axes.col} or not axes.rereads or axes.stage.tiling.vec:
         return [Form(tiler.tile())]
@@ -55,6 +59,19 @@ def forms_of(task: s.Task, target: Target) -> list[Form]:
         except Overflow as overflow:
             width = int(width * min(0.95, overflow.available / overflow.needed)) // _WIDTH_UNIT * _WIDTH_UNIT
     return _complete(forms, tiler)
+
+
+def _cube_forms(tiler: Tiler) -> list[Form]:
+    """Where the call may make the tiles narrow, L1 then has room for deeper ones, and those take a kernel of their own."""
+    general, task = tiler.tile(), tiler.task
+    (plan,) = general.cubes
+    is_narrow = less_equal(plan.n_step, NARROW_TILE)
+    if isinstance(is_narrow, int) or bounds(plan.stage.k)[0] < _DEEP_PRODUCT:
+        return [Form(general)]
+    return [
+        Form(Tiler(replace(task, name=f"{task.name}_narrow"), tiler.target, narrow=True).tile(), is_narrow),
+        Form(general),
+    ]
 
 
 def _complete(forms: list[Form], tiler: Tiler) -> list[Form]:

@@ -33,7 +33,7 @@ class Tiled:
     kernel: Kernel
     blocks: Expr
     copies: int  # What its tiles were sized for.
-    plans: tuple[VectorPlan, ...]
+    cubes: tuple[CubePlan, ...]
 
 
 def cores_of(task: s.Task) -> list[Core]:
@@ -51,8 +51,8 @@ def most_blocks(task: s.Task, target: Target) -> int:
 
 
 class Tiler:
-    def __init__(self, task: s.Task, target: Target) -> None:
-        self.task, self.target = task, target
+    def __init__(self, task: s.Task, target: Target, narrow: bool = False) -> None:
+        self.task, self.target, self.narrow = task, target, narrow
         self.cores = cores_of(task)
         self.is_mixed = len(self.cores) > 1
         facts = Facts()
@@ -109,7 +109,7 @@ class Tiler:
     def _emit(self, plans: dict[int, VectorPlan], on_chip: dict[str, int], copies: int) -> Tiled:
         most = most_blocks(self.task, self.target)
         cubes = {
-            id(step): plan_cube(step, facts, self.target, copies, 1 if self.task.grid else most)
+            id(step): plan_cube(step, facts, self.target, copies, 1 if self.task.grid else most, self.narrow)
             for step, facts in self.stages
             if isinstance(step, s.CubeStage)
         }
@@ -134,7 +134,7 @@ class Tiler:
         buffers = tuple(name for name in task.buffers if name in builder.buffers)
         cube, vector = parts.get(Core.CUBE), parts.get(Core.VECTOR)
         kernel = Kernel(task.name, buffers, task.scalars, tuple(builder.slots), cube, vector, task.location)
-        return Tiled(kernel, minimum(most, work), copies, tuple(plans.values()))
+        return Tiled(kernel, minimum(most, work), copies, tuple(cubes.values()))
 
     def _explain(self, overflow: Overflow) -> CapacityError:
         """Only the author's own tile sizes can be too large. Find smaller ones to suggest."""
