@@ -238,7 +238,8 @@ class Generator:
         test = f"({a} {self.pick('<', '<=', '>', '==', '!=')} {b})"
         if self.chance(0.3):
             test = f"({test} {self.pick('&', '|', '^')} ({self.leaf(self.smaller(shape), compared)} > 0))"
-        return f"xp.where({test}, {self.expression(shape, dtype, depth)}, {self.expression(self.smaller(shape), dtype, depth - 1)})"
+        then, otherwise = self.expression(shape, dtype, depth), self.expression(self.smaller(shape), dtype, depth - 1)
+        return f"xp.where({test}, {then}, {otherwise})"
 
     def cast(self, shape, dtype, depth):
         return f"xp.astype({self.expression(shape, self.pick(*DTYPES), depth)}, xp.{dtype})"

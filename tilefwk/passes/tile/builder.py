@@ -108,7 +108,8 @@ class Builder:
         index = Symbol(self.names.fresh(stem), 0, max(0, bounds(stop)[1] - 1), multiple_of)
         with self.block() as body:
             yield index
-        self.add(For(index, start, stop, step, tuple(body), location=location))
+        if bounds(stop)[1] > 0:
+            self.add(For(index, start, stop, step, tuple(body), location=location))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -62,7 +62,7 @@ class CubePlan:
 def plan_cube(
     stage: CubeStage, facts: Facts, target: Target, copies: int, cores: int, narrow: bool = False
 ) -> CubePlan:
-    """`cores` is how many the stage can spread over: 1 inside a block. `narrow` promises tiles of NARROW_TILE at most."""
+    """`cores` is how many the stage can spread over: 1 inside a block. `narrow` caps a tile's width."""
     stage = _batch_as_rows(stage)
     itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
 

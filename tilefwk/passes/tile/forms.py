@@ -62,7 +62,7 @@ def forms_of(task: s.Task, target: Target) -> list[Form]:
 
 
 def _cube_forms(tiler: Tiler) -> list[Form]:
-    """Where the call may make the tiles narrow, L1 then has room for deeper ones, and those take a kernel of their own."""
+    """Where the call may make the tiles narrow, L1 has room for deeper ones, which take a kernel of their own."""
     general, task = tiler.tile(), tiler.task
     (plan,) = general.cubes
     is_narrow = less_equal(plan.n_step, NARROW_TILE)

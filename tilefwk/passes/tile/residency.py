@@ -28,7 +28,7 @@ class Resident:
 
 
 def residents(task: s.Task, plans: Mapping[int, VectorPlan], is_mixed: bool, room: int) -> dict[str, int]:
-    """The temporaries that stay on chip, with the bytes of one copy. The smallest go first, while they fit in `room`."""
+    """The temporaries that stay on chip, with the bytes of one copy. Smallest first, while they fit in `room`."""
     uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
     for step in s.walk(task.body):
         for access in (*s.reads_of(step), *s.writes_of(step)):

@@ -1,0 +1,26 @@
+"""What the fuzzer has found, shrunk."""
+
+import numpy as np
+from numpy.testing import assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import verified, whole
+
+
+def test_a_sum_over_an_axis_that_is_always_empty():
+    x = whole(9, 33, 2)
+    program = verified(tw.jit(lambda x: tw.sum(x[:, :, 2:7], axis=(0, 2))), tw.Tensor(tw.float32, ["B", 33, 2]))
+    assert_array_equal(program(x), np.zeros(33))
+
+
+def test_a_temporary_whose_size_is_a_product_with_a_ragged_tile():
+    @tw.jit
+    def project(x: tw.Tensor[tw.float32, "B", "B", 2, 3], w: tw.Tensor[tw.float32, 3, 3], n: int):
+        for i in tw.loop(0, x.shape[1], 4):
+            x[:, i : i + 4, :n] = (x[:, i : i + 4, :n] + 1) @ w
+
+    x, w = whole(9, 9, 2, 3), whole(3, 3)
+    expected = x.copy()
+    expected[:, :, :1] = (x[:, :, :1] + 1) @ w
+    project(x, w, 1)
+    assert_array_equal(x, expected)
