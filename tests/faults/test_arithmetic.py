@@ -1,0 +1,130 @@
+"""Integers, loop bounds and special values, where C++ or the hardware would answer otherwise than Python."""
+
+import cProfile
+import pstats
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import normal, whole
+from tests.vendor.support import require_toolchain
+from tilefwk import nn
+
+F32, I32 = tw.float32, tw.int32
+
+
+@pytest.fixture(params=["sim", "pto-cpu"])
+def backend(request):
+    if request.param == "pto-cpu":
+        require_toolchain()
+    return request.param
+
+
+def test_run_time_integers_divide_as_in_python(backend):
+    @tw.jit(backend=backend)
+    def arithmetic(given: tw.Tensor[I32, 4], out: tw.Tensor[I32, 6]):
+        seven, three, x, a = (tw.get_tensor_data(given, [k]) for k in range(4))
+        quotients = -seven // three, -seven % three, tw.ceil_div(seven, -three)
+        nested = (8 * (x % 4)) % 64, (2 * (x % 3)) % 3, ((2 * a + 2) * a + 5) // 6
+        for place, value in enumerate((*quotients, *nested)):
+            tw.set_tensor_data(value, [place], out)
+
+    out = np.zeros(6, np.int32)
+    arithmetic(np.int32([7, 3, 2, 1]), out)
+    assert out.tolist() == [-3, 2, -2, 16, 1, 1]
+
+
+def test_an_offset_past_31_bits_reaches_its_row(backend):
+    @tw.jit(backend=backend, check=False)
+    def mark(rows: int, row: tw.Tensor[I32, 1]):
+        table = tw.empty([rows, 102400], dtype=tw.int8)  # Pages that are never touched take no memory.
+        table[tw.get_tensor_data(row, [0])] = 7
+        return table
+
+    assert (mark(20974, np.int32([20972]))[20972] == 7).all()
+
+
+def test_a_reciprocal_square_root_is_not_the_hardware_estimate():
+    kernel, x = tw.jit(lambda x: tw.rsqrt(x + 1e-6)), np.geomspace(1e-9, 1e9, 999, dtype=np.float32)
+    assert_allclose(kernel(x), (x.astype(np.float64) + 1e-6) ** -0.5, rtol=3e-7)
+    assert "TRSQRT" not in kernel.compile(x).source
+
+
+def test_clamping_keeps_a_nan():
+    x = np.float32([np.nan, -2, 0.5, 2])
+    assert_array_equal(tw.jit(lambda x: tw.clip(x, -1, 1))(x), [np.nan, -1, 0.5, 1])
+
+
+def test_a_loop_may_count_down():
+    @tw.jit
+    def digits(x: tw.Tensor[I32, 1], start: int, step: int):
+        for i in tw.loop(start, 0, step):
+            x[...] = x * 10 + i
+        for i in tw.loop(4, 0, -1):
+            x[...] = x * 10 + i
+
+    digits(x := np.zeros(1, np.int32), 4, -1)
+    assert x.item() == 4321_4321
+
+
+@pytest.mark.parametrize("unroll", [1, 2, 4])
+@pytest.mark.parametrize("stop", [9, 12])
+def test_unrolling_keeps_every_trip_and_one_first_and_last(unroll, stop):
+    @tw.jit
+    def count(out: tw.Tensor[I32, "B", 3], stop: int):
+        for b in tw.loop(out.shape[0]):
+            for i in tw.loop(0, stop, 4, unroll=unroll):
+                out[b, :1] += 1
+                if tw.is_loop_begin(i):
+                    out[b, 1:2] += 100 + i
+                if tw.is_loop_end(i):
+                    out[b, 2:] += 100 + i
+
+    count(out := np.zeros((2, 3), np.int32), stop)
+    assert out.tolist() == [[3, 100, 108]] * 2
+
+
+def test_a_length_that_is_only_a_bound_compiles_once():
+    @tw.jit
+    def rope(x: tw.Tensor[F32, 320, 64], cos: tw.Tensor[F32, 320, 32], sin: tw.Tensor[F32, 320, 32], length: int):
+        return nn.rope(x[:length], cos[:length], sin[:length])
+
+    x, cos, sin = whole(320, 64), whole(320, 32), whole(320, 32, seed=1)
+    expected = np.hstack([x[:, :32] * cos - x[:, 32:] * sin, x[:, 32:] * cos + x[:, :32] * sin])
+    for length in (112, 148, 205, 311):
+        assert_array_equal(rope(x, cos, sin, length), expected[:length])
+    assert rope.compile_count == 1
+
+
+def test_scalars_carried_through_branches_compile_in_near_linear_work():
+    def steps(x, n: int, branches):
+        a, b = n, 1
+        for i in tw.loop(n):
+            for k in range(branches):
+                if (a + i) % (k + 2) == 0:
+                    a, b = (a + b) % 101, a
+                else:
+                    b = (b * 3 + k) % 103
+        return x * (a - b)
+
+    def calls(branches):
+        kernel, x = tw.jit(steps), normal(8)
+        with cProfile.Profile() as profile:
+            assert kernel.compile(x, 3, branches).source
+        assert_array_equal(kernel(x, 3, branches), steps(x, 3, branches))
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # Loads the compiler.
+    assert 6 * calls(20) > calls(80)
+
+
+@pytest.mark.parametrize("source", [np.array(True), np.float32(3), np.arange(8, dtype=np.int32)[::-1]], ids=repr)
+def test_rank_0_read_only_and_reversed_inputs_arrive_through_dlpack(source):
+    array = np.asarray(source).view()
+    array.flags.writeable = False
+    tensor = tw.from_dlpack(array)
+    assert_array_equal(tw.jit(lambda x: x.copy())(tensor).numpy(), array, strict=True)
+    with pytest.raises(tw.TraceError, match="x is read-only"):
+        tw.jit(lambda x: x.assign(tw.zeros_like(x)))(tensor)
