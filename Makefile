@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint models
+.PHONY: demo test lint models timing
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: lint
 models: .venv/.dev
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python examples/generate.py
+
+timing: .venv/.demo
+	$(BIN)/python -m benchmarks.tuning
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
