@@ -9,6 +9,7 @@ import pytest
 
 import tilefwk as tw
 from tests.ops.table import ALL, ROWS, as_tuple
+from tests.ops.unoptimized import unoptimized
 from tests.vendor.support import needs_toolchain
 from tilefwk.frontend import ops
 from tilefwk.testing import assert_close
@@ -115,10 +116,19 @@ def test_op(row, dtype, backend):
             check(row, kernel(*arguments)[0], arguments)
 
 
+def is_worth_building(row, dtype):
+    """A long composite is the same instructions between two casts for every dtype, so it is built for the widest."""
+    is_long = (row.ulps > 0 and row.op not in ("exp", "log")) or row.op == "remainder"
+    widest = (tw.float32, tw.int32) if row.op == "pow" else (tw.float32, tw.int32, tw.int64)
+    is_taken = dtype in row.dtypes and dtype not in row.eager_only
+    return is_taken and is_worth_compiling(row, dtype) and (dtype in widest or not is_long)
+
+
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 @needs_toolchain
+@unoptimized()
 def test_ops_in_the_vendors_cpu_mode(dtype):
-    rows = [row for row in ROWS if dtype in set(row.dtypes) - set(row.eager_only) and is_worth_compiling(row, dtype)]
+    rows = [row for row in ROWS if is_worth_building(row, dtype)]
     kernel = kernel_of(rows, dtype, "pto-cpu")  # A build costs seconds, so the rows share one.
     for shape, moderate in itertools.product(SHAPES[:3], [False, True]):
         arguments = inputs(dtype, shape, moderate)
