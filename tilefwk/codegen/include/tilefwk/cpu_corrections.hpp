@@ -128,6 +128,12 @@ template <class Vendor, class D, class... S> TW_ONCE void alike(Vendor vendor, D
     else vendor(dst, Spare<D>(dst).copy_of(sources)...);
 }
 
+// The vendor's leaves -0.0 as it is.
+template <class Vendor, class D, class S> TW_ONCE void absolute(Vendor vendor, D &dst, S &src) {
+    alike(vendor, dst, src);
+    each(dst, [&](size_t r, size_t c) { at(dst, r, c) += Element<D>(0); });
+}
+
 template <class Op, class Vendor, class D, class A, class B> TW_ONCE void binary(Vendor vendor, D &dst, A &a, B &b) {
     if (!would_drop_nan<Op>(a) && !would_drop_nan<Op>(b)) return alike(vendor, dst, a, b);
     each(dst, [&](size_t r, size_t c) { at(dst, r, c) = Op::of(at(a, r, c), at(b, r, c)); });
@@ -258,7 +264,7 @@ TW_VENDOR(TROWMIN) TW_VENDOR(TCOLSUM) TW_VENDOR(TCOLPROD) TW_VENDOR(TCOLMAX) TW_
 #define TCMPS tw::cpu::compare
 #define TSEL tw::cpu::select
 #define TCVT tw::cpu::convert
-#define TABS(...) tw::cpu::alike(tw::cpu::vendor_TABS, __VA_ARGS__)
+#define TABS(...) tw::cpu::absolute(tw::cpu::vendor_TABS, __VA_ARGS__)
 #define TSQRT(...) tw::cpu::alike(tw::cpu::vendor_TSQRT, __VA_ARGS__)
 #define TADD(...) TW_CORRECT(binary, Add, TADD, __VA_ARGS__)
 #define TSUB(...) TW_CORRECT(binary, Sub, TSUB, __VA_ARGS__)

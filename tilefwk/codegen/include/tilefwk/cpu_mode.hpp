@@ -180,7 +180,12 @@ template <pipe_t> void set_cross_flag(int mode, int id) { cpu::core.flags->set(c
 #define set_ffts_base_addr(address) (void)(address)
 #define wait_flag_dev(id) tw::cpu::core.flags->wait(tw::cpu::core.index, id)
 
+// A kernel's time goes on its instructions, and optimising the long function that calls them gains nothing.
+#ifdef __clang__
+#define TW_KERNEL __attribute__((optnone, noinline)) static
+#else
 #define TW_KERNEL static
+#endif
 #ifndef TW_START
 #define TW_START(run, kernel, kind, groups, ...) tw::cpu::launch(run, kind, groups, [&] { kernel(__VA_ARGS__); })
 #endif
