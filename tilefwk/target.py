@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import UnsupportedError
+from tilefwk.frozen import frozen
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -80,7 +80,7 @@ FLAG_PAIRS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     space: Space
     size: int  # Bytes that a kernel may use.
@@ -97,7 +97,7 @@ _A2_MEMORIES = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Rates:
     """What the timing model knows of a chip. docs/timing.md says which are published, fitted or assumed.
 
@@ -136,7 +136,7 @@ class Rates:
     host_read_us: float = 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     name: str
     cube_cores: int

@@ -1,6 +1,7 @@
 """The long run: python -m tests.fuzz --count 20000. Odd seeds have control flow."""
 
 import argparse
+import gc
 import traceback
 from collections import Counter
 
@@ -18,6 +19,8 @@ def main():
     parser.add_argument("--cpu-every", type=int, default=0, help="also run every nth program on pto-cpu")
     parser.add_argument("--shrink", action="store_true", help="print each failing program, shrunk")
     options = parser.parse_args()
+    gc.freeze()  # Or the collector spends a seventh of the run walking the imported modules.
+    gc.set_threshold(100_000)
     tally = Counter()
     for seed in range(options.first, options.first + options.count):
         on_cpu = options.cpu_every and seed % options.cpu_every == 0

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tilefwk.codegen.text import Names, Writer, comment, identifier
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Failure, FloatArg, Require, Signature
 from tilefwk.ir.tile import TileProgram, walk
 from tilefwk.symbolic import Symbol, bounds, equal, less_equal
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """A member of the struct of arguments. The workspace and its size follow the last."""
 
@@ -20,7 +20,7 @@ class Field:
     value: Buffer | Symbol | FloatArg
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface:
     """`<prefix>_run` and `<prefix>_workspace_size` take a `<prefix>_args`. A failure gives an index into `guards`."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
 from tilefwk.errors import BoundsError, CapacityError, Error, Location, ShapeError
+from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr, Symbol, ceil_div, product
 from tilefwk.target import FRACTAL_ROWS, block_elements
 
@@ -23,7 +24,7 @@ def dense_strides(shape: Dims) -> Dims:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TensorType:
     dtype: DataType
     shape: Dims
@@ -43,7 +44,7 @@ class TensorType:
         return product(self.stored_shape) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Buffer:
     """A dense tensor in global memory (GM) that crosses the program's boundary."""
 
@@ -52,7 +53,7 @@ class Buffer:
     policy: CachePolicy | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FloatArg:
     """A float32 that is passed at run time."""
 
@@ -84,7 +85,7 @@ class Constant:
         return self.data is other.data or np.array_equal(*(c.data.reshape(-1).view(np.uint8) for c in (self, other)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     """How a program is called. Buffers, symbols and float arguments all have distinct names.
 
@@ -126,7 +127,7 @@ class Failure(enum.Enum):
         return {"shape": ShapeError, "bounds": BoundsError, "capacity": CapacityError}[self.value]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Require:
     """A guard. Each `{}` in the message stands for the next of `values`.
 

@@ -7,17 +7,18 @@ is defined before it outside. Nothing is mutated: writing a slice gives a new va
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Require, Signature, TensorType
 from tilefwk.ir.ops import Op
 from tilefwk.symbolic import Expr, Symbol
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Value:
     """A tensor. An argument or constant of the signature is the value with its buffer's name and type."""
 
@@ -36,7 +37,7 @@ class Value:
         return self.type.shape
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tiling:
     """Tile sizes asked for by the author or the autotuner. None leaves the choice to the compiler."""
 
@@ -45,7 +46,7 @@ class Tiling:
     buffers: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Apply:
     """`output = op(*inputs)`."""
 
@@ -56,7 +57,7 @@ class Apply:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ReadScalar:
     """`symbol = source[index]`, for an integer or bool tensor. A guard before it keeps `index` in range."""
 
@@ -66,7 +67,7 @@ class ReadScalar:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Show:
     """Print a tensor at run time."""
 
@@ -79,13 +80,13 @@ Variable: TypeAlias = Value | Symbol
 Operand: TypeAlias = Value | Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Region:
     nodes: tuple[Node, ...]
     results: tuple[Operand, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     """`for index in range(start, stop, step)`, with a positive step.
 
@@ -106,7 +107,7 @@ class Loop:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Branch:
     """`outputs` are the results of whichever region `condition` picks."""
 
@@ -120,7 +121,7 @@ class Branch:
 Node: TypeAlias = Apply | ReadScalar | Require | Show | Loop | Branch
 
 
-@dataclass(frozen=True)
+@frozen
 class Graph:
     """The body's results are the signature's `results`, then the final value of each parameter in `written`."""
 

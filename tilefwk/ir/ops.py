@@ -9,19 +9,20 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
 
 from tilefwk.dtypes import Array, DataType, accumulator_of, bfloat16, bool_, float16, float32, int8, int32, int64
 from tilefwk.errors import BoundsError, DTypeError, ShapeError
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar, TensorType, exactly
 from tilefwk.ir.numerics import Rounding, cast, fill, widen
 from tilefwk.symbolic import Expr, Formula, product
 
 
-@dataclass(frozen=True)
+@frozen
 class Op(ABC):
     @abstractmethod
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -72,7 +73,7 @@ ANY = tuple(DataType)
 # Sources
 
 
-@dataclass(frozen=True)
+@frozen
 class Full(Op):
     dtype: DataType
     shape: Dims
@@ -95,7 +96,7 @@ class Full(Op):
         return fill(_numbers(self.shape), self.value, self.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Empty(Op):
     """Elements that may not be read until an Update or a Scatter has replaced them."""
 
@@ -109,7 +110,7 @@ class Empty(Op):
         return np.zeros(_numbers(self.shape), self.dtype.numpy)
 
 
-@dataclass(frozen=True)
+@frozen
 class Iota(Op):
     """The int32 values 0, 1, ..., length - 1."""
 
@@ -125,7 +126,7 @@ class Iota(Op):
 # Elementwise
 
 
-@dataclass(frozen=True)
+@frozen
 class Function:
     """An elementwise primitive. Integers wrap around, and NaN propagates."""
 
@@ -162,7 +163,7 @@ FUNCTIONS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Map(Op):
     """One of FUNCTIONS, on inputs of one dtype and shape."""
 
@@ -185,7 +186,7 @@ class Map(Op):
             return result if record.is_predicate else result.astype(inputs[0].dtype, copy=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Where(Op):
     def infer(self, *inputs: TensorType) -> TensorType:
         condition, then, otherwise = inputs
@@ -200,7 +201,7 @@ class Where(Op):
         return np.where(condition, then, otherwise)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast(Op):
     """Convert values, as `numerics.cast` defines. It rounds even to the dtype that the input already has."""
 
@@ -215,7 +216,7 @@ class Cast(Op):
         return cast(inputs[0], self.dtype, self.rounding)
 
 
-@dataclass(frozen=True)
+@frozen
 class Bitcast(Op):
     """The bits of a float32 as an int32, or the reverse."""
 
@@ -234,7 +235,7 @@ class Bitcast(Op):
 # Index maps: each element of the result is an element of the input, so they fold into strided accesses.
 
 
-@dataclass(frozen=True)
+@frozen
 class IndexMap(Op):
     """`restride` is the lowering rule: where the result lies in memory, given where the input does."""
 
@@ -243,7 +244,7 @@ class IndexMap(Op):
         """The result's offset from the input's, and its strides; None if it needs a copy."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(IndexMap):
     """`extents` elements from `starts`, by positive `steps`. It is in range unless it is empty."""
 
@@ -271,7 +272,7 @@ class Slice(IndexMap):
         return offset, tuple(step * stride for step, stride in zip(self.steps, strides, strict=True))
 
 
-@dataclass(frozen=True)
+@frozen
 class Permute(IndexMap):
     axes: tuple[int, ...]
 
@@ -288,7 +289,7 @@ class Permute(IndexMap):
         return 0, tuple(strides[axis] for axis in self.axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast(IndexMap):
     """Repeat along new leading axes, and along those whose size is the constant 1."""
 
@@ -309,7 +310,7 @@ class Broadcast(IndexMap):
         return 0, (0,) * (len(self.shape) - len(shape)) + kept
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(IndexMap):
     shape: Dims
 
@@ -340,7 +341,7 @@ class Reshape(IndexMap):
         return (0, tuple(reversed(result))) if len(runs) <= 1 else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Flip(IndexMap):
     """DMA cannot step backwards, so the compiler expands this one into copies."""
 
@@ -359,7 +360,7 @@ class Flip(IndexMap):
         return offset, tuple(-stride if axis in self.axes else stride for axis, stride in enumerate(strides))
 
 
-@dataclass(frozen=True)
+@frozen
 class Update(Op):
     """The first input with the second, of the same rank, written over it from `starts` by positive `steps`."""
 
@@ -405,7 +406,7 @@ class Reduction(enum.Enum):
         return float("-inf" if self is Reduction.MAX else "inf")
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Op):
     """Combine along `axes`, which stay with size 1. Floats accumulate in float32; no elements give the identity."""
 
@@ -430,7 +431,7 @@ class Reduce(Op):
             return np.asarray(total).astype(wide.dtype).astype(source.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Scan(Op):
     """The running sum along an axis."""
 
@@ -449,7 +450,7 @@ class Scan(Op):
             return np.cumsum(source, self.axis, exact).astype(source.dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class Argsort(Op):
     """The int32 positions of the `count` least of int32 keys along the last axis, in order. Ties keep their order."""
 
@@ -466,7 +467,7 @@ class Argsort(Op):
         return np.argsort(inputs[0], kind="stable")[..., :count].astype(np.int32)
 
 
-@dataclass(frozen=True)
+@frozen
 class Matmul(Op):
     """[..., M, K] times [..., K, N], with equal batch axes, plus an optional [N] bias in the accumulator's dtype."""
 
@@ -516,7 +517,7 @@ def _indexed_shape(source: TensorType, indices: list[TensorType]) -> Dims:
     return (*indices[0].shape, *source.shape[len(indices) :])
 
 
-@dataclass(frozen=True)
+@frozen
 class Gather(Op):
     """`source[i, j, ...]`, for index tensors of one shape on the leading axes. Negative indices count from the end."""
 
@@ -528,7 +529,7 @@ class Gather(Op):
         return np.array(inputs[0][_checked_key(inputs[1:], inputs[0].shape)])
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Op):
     """`base[i, j, ...] = values`, or `+=`, one index after another. The inputs are base, values and the indices."""
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, TensorType, exactly
 from tilefwk.symbolic import Expr, Symbol
 from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
@@ -36,7 +37,7 @@ class Layout(enum.Enum):
     __hash__ = object.__hash__
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slot:
     """`size` bytes of an on-chip buffer. A multi-buffered slot has several addresses, and `phase` picks one.
 
@@ -50,7 +51,7 @@ class Slot:
     phase: Expr = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tile:
     """An on-chip operand: a matrix of static `capacity`, `offset` bytes into a slot, `valid` at its top left.
 
@@ -71,7 +72,7 @@ class Tile:
         return self.capacity[0] * self.capacity[1] * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Window:
     """A GM operand: a matrix `offset` elements into a buffer, whose bytes are read as `dtype`.
 
@@ -90,7 +91,7 @@ class Window:
 Operand: TypeAlias = Tile | Window | Scalar
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Instruction:
     """An entry of the instruction table, applied. The destination comes first and scratch last."""
 
@@ -109,7 +110,7 @@ class Instruction:
         return hash(self._key())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SetFlag:
     source: Pipe
     target: Pipe
@@ -117,7 +118,7 @@ class SetFlag:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WaitFlag:
     source: Pipe
     target: Pipe
@@ -125,7 +126,7 @@ class WaitFlag:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PipeBarrier:
     pipe: Pipe
     location: Location | None = field(default=None, compare=False)
@@ -138,7 +139,7 @@ class Peers(enum.Enum):
     OTHER_KIND = 2  # The cube's set releases a wait on each vector core; the cube's wait takes a set from both.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SetCrossFlag:
     """Count a cross-core flag up once the earlier work of `pipe` is done."""
 
@@ -148,7 +149,7 @@ class SetCrossFlag:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WaitCrossFlag:
     """Stop the whole core from issuing until a cross-core flag is up, and count it down."""
 
@@ -156,7 +157,7 @@ class WaitCrossFlag:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assign:
     """Set a variable. Variables may be set again, and live to the end of the kernel part or host program."""
 
@@ -165,7 +166,7 @@ class Assign:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Read:
     """Set a variable to one integer or bool element of GM.
 
@@ -182,7 +183,7 @@ class Read:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class For:
     """Python's `range`, with a positive step."""
 
@@ -195,7 +196,7 @@ class For:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class If:
     condition: Expr
     then: Body
@@ -203,7 +204,7 @@ class If:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Iteration:
     """Says which iteration of the author's distributed loops the statements that follow belong to.
 
@@ -216,7 +217,7 @@ class Iteration:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """Host only: run a kernel on `blocks` blocks, after the launches before it. No blocks, no launch."""
 
@@ -227,7 +228,7 @@ class Launch:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Print:
     """Host only: show the dense tensor at the start of a buffer. Only the simulator does."""
 
@@ -242,7 +243,7 @@ Statement: TypeAlias = Instruction | Sync | Assign | Read | Require | For | If |
 Body: TypeAlias = tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     """Sees only its own parameters, BLOCK, BLOCKS and SUBBLOCK. A part that is None takes no core."""
 
@@ -259,7 +260,7 @@ class Kernel:
         return {core: body for core, body in ((Core.CUBE, self.cube), (Core.VECTOR, self.vector)) if body is not None}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Temporary:
     """A buffer in the workspace. `offset` and `size` are bytes, known before the program starts.
 
@@ -271,7 +272,7 @@ class Temporary:
     size: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class TileProgram:
     target: Target
     signature: Signature

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, TileOpFormat
 from tilefwk.errors import Location, UnsupportedError
+from tilefwk.frozen import frozen
 from tilefwk.ir import ops
 from tilefwk.ir.common import Dims, TensorType, dense_strides
 from tilefwk.ir.graph import Apply
@@ -15,7 +16,7 @@ from tilefwk.symbolic import divides
 from tilefwk.target import FRACTAL_ROWS, block_elements
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     access: Access
     shape: Dims
@@ -67,7 +68,7 @@ class View:
         return box, tuple(None if n == 1 else next(remaining)[1] for n in shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Packed:
     """An NZ tensor. Only the cube can read one, and only from the corner of a fractal."""
 

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, TileOpFormat, int32
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, exactly
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.ops import Bitcast, Cast, Map, Reduction, Where
@@ -22,7 +23,7 @@ from tilefwk.target import Target
 GM_ALIGNMENT = 512  # DMA runs fastest from whole L2 lines.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Box:
     """A part of a buffer seen as a dense tensor of `shape`: on each axis, `spans` elements from `starts`."""
 
@@ -31,7 +32,7 @@ class Box:
     spans: Dims
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Access:
     """The element `offset + sum(index * strides)` of a buffer, at each index of an iteration space.
 
@@ -49,7 +50,7 @@ class Access:
 # The terms of a vector stage. Each is a value at every index, and names its arguments by their positions in the stage.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Load:
     access: Access
 
@@ -73,7 +74,7 @@ class Literal:
         return hash(self._key())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ramp:
     """`offset + sum(index * strides)` itself."""
 
@@ -82,7 +83,7 @@ class Ramp:
     dtype: DataType = int32
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Compute:
     """An elementwise op of the graph. Instruction selection replaces it with Primitives."""
 
@@ -92,7 +93,7 @@ class Compute:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Primitive:
     """An elementwise instruction of the table, by the name of its tile-by-tile form, on dtypes that it takes.
 
@@ -107,7 +108,7 @@ class Primitive:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fold:
     """Its one argument combined along the stage's inner axes."""
 
@@ -144,7 +145,7 @@ class Terms:
         return self.add(term)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Store:
     """A store varies along every axis, or along exactly those that are not inner."""
 
@@ -153,7 +154,7 @@ class Store:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class VectorStage:
     extents: Dims
     inner: frozenset[int]  # The axes that Folds combine along.
@@ -214,7 +215,7 @@ class VectorStage:
         return self.reindexed(kept, inner, lambda strides: tuple(strides[axis] for axis in axes))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Matrix:
     """An operand of the cube, over the batch axes, rows and columns. One of its last two strides is 1.
 
@@ -227,7 +228,7 @@ class Matrix:
     origin: tuple[Expr, Expr] = (0, 0)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CubeStage:
     """`out[batch, m, n] = a[batch, m, k] @ b[batch, k, n] + bias[n]`."""
 
@@ -254,7 +255,7 @@ class CubeStage:
 Stage: TypeAlias = VectorStage | CubeStage
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Prefetch:
     """Pull the first `size` elements of a buffer into L2."""
 
@@ -263,7 +264,7 @@ class Prefetch:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fetch:
     """Read one element into a variable."""
 
@@ -272,7 +273,7 @@ class Fetch:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     index: Symbol
     start: Expr
@@ -293,7 +294,7 @@ class Loop:
         return facts.assume(less_equal(self.start, self.index), less(self.index, self.stop))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Branch:
     condition: Expr
     then: Steps
@@ -302,14 +303,14 @@ class Branch:
     implies: Expr = 1  # What else the stages of `then` can count on.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Exchange:
     """A mixed block's cores all finish their earlier stages before any starts a later one."""
 
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """Run a task, on these buffers and scalars."""
 
@@ -323,7 +324,7 @@ Step: TypeAlias = Stage | Prefetch | Fetch | Assign | Require | Print | Loop | B
 Steps: TypeAlias = tuple[Step, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Private:
     """A temporary that each block has to itself."""
 
@@ -336,7 +337,7 @@ class Private:
         return ceil_div(self.size, GM_ALIGNMENT) * GM_ALIGNMENT
 
 
-@dataclass(frozen=True)
+@frozen
 class Task:
     """What becomes one kernel: a stage that spans all cores, or a body that each block runs for its part of `grid`."""
 
@@ -349,7 +350,7 @@ class Task:
     location: Location | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Schedule:
     target: Target
     signature: Signature

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
 from tilefwk.ir.tile import Layout, Operand
 from tilefwk.target import Pipe, Space
 
@@ -31,7 +31,7 @@ class Reach(enum.Enum):
     CAPACITY = "capacity"
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     role: Role
     spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
@@ -40,7 +40,7 @@ class Parameter:
     spills: bool = False  # It is written in whole blocks, so each row's last block ends in junk.
 
 
-@dataclass(frozen=True)
+@frozen
 class Cost:
     """A vector instruction takes `startup + per_repeat * repeats + per_row * rows` cycles, bank conflicts aside."""
 
@@ -54,7 +54,7 @@ class Cost:
 Rule: TypeAlias = Callable[[Sequence[Any]], str | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """The verifier, the synchroniser, the simulator and the code generator know an instruction only by this."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, float32, int32
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Scalar
 from tilefwk.ir.numerics import Rounding
 from tilefwk.passes.stages import Literal, Primitive, Term, Terms
@@ -30,7 +30,7 @@ class Machine:
         return self.add(Primitive(name, tuple(arg.term for arg in args), dtype, mode, self.location))
 
 
-@dataclass(frozen=True)
+@frozen
 class Lane:
     """One term. Its operators are single instructions, and Python numbers become literals of its dtype."""
 
@@ -110,7 +110,7 @@ class Lane:
 Operand: TypeAlias = Lane | float
 
 
-@dataclass(frozen=True)
+@frozen
 class Test:
     """A bool, kept as the comparison that decides it: a mask is only good for selecting."""
 

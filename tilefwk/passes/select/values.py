@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from tilefwk.dtypes import DataType, bool_, float16, float32, int16, int32, int64, uint8, uint32
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Scalar
 from tilefwk.ir.numerics import Rounding, fill
 from tilefwk.passes.select.machine import SIGN_BIT, Lane, Machine, Test
@@ -18,7 +19,7 @@ from tilefwk.symbolic import Formula, bounds, truth
 Form: TypeAlias = Lane | Test | Wide
 
 
-@dataclass(frozen=True)
+@frozen
 class Value:
     """Floats are held as float32, integers as int32 (uint32 by its bits), int64 as a Wide and bool as a Test."""
 

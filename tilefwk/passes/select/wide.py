@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilefwk.dtypes import float32, int32
+from tilefwk.frozen import frozen
 from tilefwk.ir.numerics import Rounding
 from tilefwk.passes.select.machine import SIGN_BIT, Lane, Test
 
 _WORD = float(1 << 32)
 
 
-@dataclass(frozen=True)
+@frozen
 class Wide:
     low: Lane
     high: Lane

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilefwk.frozen import frozen
 from tilefwk.ir.tile import Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
 from tilefwk.passes import stages as s
 from tilefwk.passes.tile.forms import Form, forms_of
@@ -15,7 +16,7 @@ from tilefwk.passes.tile.kernels import most_blocks
 from tilefwk.symbolic import Expr, Symbol, minimum, product, substitute, symbols_in
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiles:
     """A tile program without addresses or flags, and how many copies each kernel's tiles leave room for."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.instructions import scratch_for
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
 from tilefwk.passes.names import Names
@@ -17,7 +17,7 @@ from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, minimum, product
 from tilefwk.target import Space
 
 
-@dataclass(frozen=True)
+@frozen
 class Workers:
     """The cores that share a stage's tiles, and which of them this is."""
 
@@ -25,7 +25,7 @@ class Workers:
     count: Expr = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """One tile's stretch of an axis."""
 

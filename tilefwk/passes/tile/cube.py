@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.ir.instructions.rules import square_fractal
 from tilefwk.ir.tile import Layout, Tile, Window
@@ -38,7 +39,7 @@ _BIAS_ROOM = 4096
 _ROWS_PER_BAND = 16  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
 
 
-@dataclass(frozen=True)
+@frozen
 class CubePlan:
     stage: CubeStage
     m_step: Expr  # An output tile's size, which may be settled only at run time.
@@ -173,7 +174,7 @@ def _place_in_band(builder: Builder, flat: Expr, row_tiles: Expr, col_tiles: Exp
     return [top + within % height, within // height]
 
 
-@dataclass(frozen=True)
+@frozen
 class _OutputTile:
     builder: Builder
     plan: CubePlan

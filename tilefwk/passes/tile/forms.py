@@ -7,8 +7,9 @@ chip. Where the length is not known yet, it gets one-pass kernels for a few widt
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tilefwk.frozen import frozen
 from tilefwk.passes import stages as s
 from tilefwk.passes.allocate import Overflow
 from tilefwk.passes.names import Names
@@ -23,7 +24,7 @@ _WIDTH_UNIT = 256
 _DEEP_PRODUCT = 2048
 
 
-@dataclass(frozen=True)
+@frozen
 class Form:
     """A kernel for when `condition` holds. It takes `arguments` after the task's own scalars."""
 

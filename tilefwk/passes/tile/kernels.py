@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilefwk.errors import CapacityError
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK, Assign, For, Iteration, Kernel, Read
@@ -28,7 +29,7 @@ _PREFETCH_CHUNK = 32 * KIB
 _SMALLEST_BUDGET = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiled:
     kernel: Kernel
     blocks: Expr
@@ -171,7 +172,7 @@ def _halvings(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
         yield sizes
 
 
-@dataclass(frozen=True)
+@frozen
 class _Part:
     """One kind of core's view of a task: all the control flow, and its own stages."""
 

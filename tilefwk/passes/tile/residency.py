@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.passes import stages as s
 from tilefwk.passes.tile.shapes import VectorPlan, half_of
@@ -16,7 +16,7 @@ from tilefwk.target import BLOCK_BYTES, block_elements
 OnChip = Mapping[str, tuple[str, int]]  # Each resident temporary's slot, and the bytes between its copies.
 
 
-@dataclass(frozen=True)
+@frozen
 class Resident:
     """How one core holds its part of a temporary: `rows` rows of `pitch` elements."""
 

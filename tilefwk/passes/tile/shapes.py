@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from itertools import permutations
 
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.passes.stages import Fold, Load, VectorStage, args_of
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, less, static_upper
@@ -19,7 +19,7 @@ _STREAMING_ROWS = 8
 _COLUMN_SUM_WIDTH = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Orientation:
     """A stage with the axes of its tiles chosen. The others are plain loops."""
 
@@ -59,7 +59,7 @@ class Orientation:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class VectorPlan:
     axes: Orientation
     rows: int  # A tile's capacity.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Flag, auto
 
 from tilefwk.dtypes import DataType, float16, uint8
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar
 from tilefwk.ir.instructions import RECORDS, mask_capacity, mask_valid, record_for
 from tilefwk.ir.instructions.rules import square_fractal
@@ -36,7 +37,7 @@ class Varies(Flag):
     BOTH = DOWN | ACROSS
 
 
-@dataclass(frozen=True)
+@frozen
 class Held:
     tile: Tile
     varies: Varies
@@ -45,7 +46,7 @@ class Held:
 Value = Held | Literal
 
 
-@dataclass(frozen=True)
+@frozen
 class Position:
     """Where a tile is. `origin` is the index at which this core's part of each axis begins; `spans` count from it."""
 
