@@ -18,25 +18,21 @@ Tree = TypeVar("Tree")
 
 @cache
 def _fields_of(kind: Any) -> tuple[str, ...]:
-    return tuple(entry.name for entry in fields(kind) if entry.compare) if is_dataclass(kind) else ()
-
-
-def _field_names(part: Any) -> tuple[str, ...]:
     """The fields that are part of a dataclass's meaning."""
-    return _fields_of(part.__class__)
+    return tuple(entry.name for entry in fields(kind) if entry.compare) if is_dataclass(kind) else ()
 
 
 def find(tree: object, kind: type[Tree] | tuple[type[Tree], ...]) -> Iterator[Tree]:
     """Everything of `kind` in a tree of dataclasses and tuples, in order."""
-    stack = [tree]
+    stack: list[Any] = [tree]
     while stack:
         part = stack.pop()
         if isinstance(part, kind):
             yield part
         elif isinstance(part, tuple):
-            stack.extend(reversed(part))
-        else:
-            stack.extend(getattr(part, name) for name in reversed(_field_names(part)))
+            stack += part[::-1]
+        elif names := _fields_of(part.__class__):
+            stack += [getattr(part, name) for name in names[::-1]]
 
 
 def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Tree:
@@ -49,7 +45,7 @@ def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], A
             items = tuple(map(visit, part))
             return part if all(new is old for new, old in zip(items, part, strict=True)) else items
         changed = {}
-        for name in _field_names(part):
+        for name in _fields_of(part.__class__):
             if (new := visit(old := getattr(part, name))) is not old:
                 changed[name] = new
         return replace(part, **changed) if changed else part

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import BoundsError, HazardError, Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.tile import Print, Read, TileProgram
 from tilefwk.sim.chip import Action, Chip
@@ -32,7 +33,7 @@ _KEPT_CALLS = 1_000_000
 Call: TypeAlias = tuple[Action, str | None, int]  # With the GM buffer and the offset that the action takes, if any.
 
 
-@dataclass(frozen=True)
+@frozen
 class _Tape:
     """The calls of a run that passed without looking at its data. Another with the same scalars makes the same."""
 

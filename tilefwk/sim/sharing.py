@@ -112,7 +112,7 @@ def overlapping(footprints: list[tuple[int, int, int, int]]) -> Iterator[tuple[i
         first = np.repeat(some, counts)
         second = first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(counts) - counts, counts)
         a, b = owner[first], owner[second]
-        for code in np.unique(np.minimum(a, b) * len(footprints) + np.maximum(a, b)).tolist():
+        for code in set((np.minimum(a, b) * len(footprints) + np.maximum(a, b)).tolist()):
             yield divmod(code, len(footprints))
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilefwk.errors import BoundsError, Error, HazardError, Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.tile import Iteration, Launch, Peers, Print, Read, SetCrossFlag, TileProgram, WaitCrossFlag
 from tilefwk.sim.steps import Access, KernelShape, Memo, Processor, Step, element_access, float_bits
@@ -24,7 +25,7 @@ Transfer: TypeAlias = tuple[Step, str, int, Turn]  # A step's window: the progra
 Channel: TypeAlias = tuple[Processor, Processor, int]  # A cross-core counter: the setter, the waiter and the id.
 
 
-@dataclass(frozen=True)
+@frozen
 class Extents:
     """Where the buffers of one run lie, in bytes."""
 
@@ -33,7 +34,7 @@ class Extents:
     workspace: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Launched:
     statement: Launch
     shape: KernelShape

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
+from tilefwk.frozen import frozen
 from tilefwk.symbolic import nodes
 from tilefwk.symbolic.expr import (
     Expr,
@@ -38,7 +38,7 @@ def divides(divisor: int, expr: Expr) -> bool:
     return known_factor(expr) % divisor == 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     """Expressions known not to be negative. Sound, not complete: False means only "not proved"."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from typing import TypeAlias
 
 from tilefwk.errors import CapacityError
+from tilefwk.frozen import frozen
 from tilefwk.symbolic import nodes
 from tilefwk.symbolic.expr import Expr, Formula, symbols_in, unwrap
 from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Node
@@ -39,7 +39,7 @@ class _Binding(IntEnum):
 _RELATIONS = {nodes.NonNegative: ">=", nodes.Zero: "==", nodes.NonZero: "!="}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Printer:
     name: Namer
     cpp: bool

@@ -66,7 +66,8 @@ class _Group:
 def _sectors(phase: int, footprint: Footprint) -> Array:
     """The sectors of a window that starts `phase` bytes into sector 0. One that two windows share is the later's."""
     rows = (phase + np.arange(footprint.runs) * footprint.pitch) // _SECTOR_BYTES
-    return np.unique(rows[:, None] + np.arange(-(-footprint.length // _SECTOR_BYTES)))
+    sectors = np.sort(rows[:, None] + np.arange(-(-footprint.length // _SECTOR_BYTES)), axis=None)
+    return sectors[np.diff(sectors, prepend=-1) > 0]  # np.unique would import numpy.ma, which outlasts a profile.
 
 
 @lru_cache(4096)

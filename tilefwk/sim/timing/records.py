@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.tile import Slot
 
 
@@ -21,7 +22,7 @@ class Event(NamedTuple):
     end_us: float
 
 
-@dataclass(frozen=True)
+@frozen
 class LaunchProfile:
     kernel: str
     location: Location | None
