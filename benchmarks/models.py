@@ -98,10 +98,10 @@ def export(model, example):
         return torch.export.export(model, (), example, dynamic_shapes=dynamic)
 
 
-def error(program, model, inputs):
+def error(results, model, inputs):
     """The greatest difference in any output, as a part of that output's largest element."""
     with torch.no_grad():
-        outputs = zip(program(**inputs)[:], model(**inputs)[:], strict=True)
+        outputs = zip(results[:], model(**inputs)[:], strict=True)
         return torch.stack([(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in outputs]).max().item()
 
 
@@ -158,17 +158,18 @@ def measure(key):
     print(
         f"  {count} launches of {len(program.tiles.kernels)} kernels: {count / spec.layers:.1f} per layer, ends included"
     )
+    calls = [spec.inputs(*shape) for shape in spec.shapes]
+    results = [program(**inputs) for inputs in calls]
+    weights, peak = sum(parameter.nbytes for parameter in model.parameters()), peak_bytes()  # Before PyTorch runs.
     errors = []
-    for shape in spec.shapes:
-        inputs = spec.inputs(*shape)
-        errors.append(error(program, model, inputs))
+    for shape, inputs, result in zip(spec.shapes, calls, results, strict=True):
+        errors.append(error(result, model, inputs))
         used, least = workspace(program, inputs)
         print(
             f"  {'x'.join(map(str, shape))}: error {errors[-1]:.1e}, modelled {program.profile(**inputs).time_us:,.0f} us, "
             f"workspace {used / 2**20:.2f} MiB ({used / least:.2f} times the minimum)",
             flush=True,
         )
-    weights, peak = sum(parameter.nbytes for parameter in model.parameters()), peak_bytes()
     print(
         f"  peak host memory: {peak / 2**20:,.0f} MiB, {peak / weights:.1f} times the weights; "
         f"{(peak - before) / weights:.1f} times without the {before / 2**20:,.0f} MiB that the imports take",

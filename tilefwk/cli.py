@@ -214,11 +214,11 @@ def _open(options: argparse.Namespace) -> tuple[tw.Program, list[Any]]:
     found = _find(options.source)
     chosen = {key: getattr(options, key) or getattr(found.options, key) for key in ("target", "backend")}
     if isinstance(found, tw.Kernel):
-        _check_names("argument", given, found.parameters.names)
+        _check_names("argument", given, found._parameters.names)
         _check_examples(found, given)
         # Compiling for `eager` only traces, so the passes can be looked at even where a later one fails.
         program = found.with_options(backend="eager").compile(**given)
-        values = found.parameters.split(found.parameters.values((), given, partial=True))[1]
+        values = found._parameters.split(found._parameters.values((), given, partial=True))[1]
     else:
         program, names = found, [param.name for param in found.signature.params]
         _check_names("argument", given, names)
@@ -265,7 +265,7 @@ def _check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
 
 def _check_examples(kernel: tw.Kernel, given: Mapping[str, Any]) -> None:
     for (name, param), kind in zip(
-        kernel.parameters.signature.parameters.items(), kernel.parameters.kinds, strict=True
+        kernel._parameters.signature.parameters.items(), kernel._parameters.kinds, strict=True
     ):
         is_required = param.default is param.empty and param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
         if is_required and kind is None and name not in given:

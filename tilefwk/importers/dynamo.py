@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule, Node
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 import tilefwk as tw
 from tilefwk.frontend.core import from_expr
@@ -27,14 +30,28 @@ from tilefwk.symbolic import Symbol
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
     """`options` are those of `tw.jit`. Weights are arguments here, so a change to one needs no new compile."""
+    _specialize_floats()
     compiler = functools.partial(_compile, Options(**options or {}))
     table = decompositions(dict(core_aten_decompositions()))
     return aot_autograd(fw_compiler=compiler, decompositions=table)(module, example_inputs)
 
 
+def _shape_env() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def _specialize_floats() -> None:
+    """With `dynamic=True`, Python floats arrive as float64 tensors. Have torch trace again with them as constants."""
+    names = [str(symbol) for symbol in _shape_env().backed_var_to_val if symbol_is_type(symbol, SymT.FLOAT)]
+    if dynamic := [name for name in names if not TensorifyState.should_specialize(name)]:
+        for name in dynamic:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+
+
 def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = Sizes(torch._guards.TracingContext.get().fake_mode.shape_env.var_to_range, Names(RESERVED_NAMES))
+    sizes = Sizes(_shape_env().var_to_range, Names(RESERVED_NAMES))
     params: dict[Node, Buffer | Symbol] = {}
     for node, example in zip(placeholders, example_inputs, strict=True):
         if isinstance(example, torch.Tensor):

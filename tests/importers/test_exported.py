@@ -1,0 +1,245 @@
+"""How an imported program is called, what it keeps of the module, and what it refuses."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import tilefwk as tw
+from tests.importers.support import Function, assert_same, check, export
+from tilefwk.cli import main
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(24, 40), nn.GELU(), nn.LayerNorm(40), nn.Linear(40, 8)).eval()
+
+
+def stored(program):
+    return {constant.buffer.name: constant.buffer.type for constant in program.signature.constants}
+
+
+class Nested(nn.Module):
+    def forward(self, x, pair, *, scale, shift, unused=None):
+        return {"sum": x + pair[0], "rest": [(pair[1]["y"] * scale + shift,), None, 3]}
+
+
+def test_arguments_and_results_nest_as_the_modules_do():
+    x, pair, shift = torch.randn(3), (torch.randn(3), {"y": torch.randn(2)}), torch.randn(2)
+    program = tw.from_torch(torch.export.export(Nested(), (x, pair), {"scale": 2.0, "shift": shift, "unused": None}))
+    expected = Nested()(x, pair, scale=2.0, shift=shift)
+    assert_same(program(x, pair, shift=shift, unused=None, scale=2.0), expected)
+    assert_same(program.with_options(backend="eager")(x=x, pair=pair, scale=2.0, shift=shift, unused=None), expected)
+    with pytest.raises(tw.TraceError, match=r"fixed scale at 2\.0, but it is 3\.0"):
+        program(x, pair, scale=3.0, shift=shift, unused=None)
+    with pytest.raises(tw.DTypeError, match=r"\(x, pair, scale, shift, unused\), but got 2 by position"):
+        program(x, pair)
+    with pytest.raises(tw.DTypeError, match="do not nest"):
+        program(x, x, scale=2.0, shift=shift, unused=None)
+
+
+def test_numpy_in_numpy_out():
+    model, x = mlp(), torch.randn(5, 24)
+    result = tw.from_torch(export(model, x))(x.numpy())
+    assert isinstance(result, np.ndarray)
+    assert_same(torch.from_numpy(result), model(x))
+
+
+class Running(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64), persistent=False)
+
+    def forward(self, x):
+        before = self.total.clone()
+        self.total += x
+        self.calls += 1
+        x.mul_(2)
+        return before, self.total / self.calls
+
+
+def test_buffers_and_arguments_are_written_in_place():
+    ours, theirs = Running(), Running()
+    program = tw.from_torch(export(ours, torch.ones(4)))
+    for _ in range(3):
+        x = torch.randn(4)
+        twin = x.clone()
+        assert_same((program(x), x, ours.total, ours.calls), (theirs(twin), twin, theirs.total, theirs.calls))
+
+
+def test_sizes_keep_their_ranges_and_relations():
+    n = Dim("n", min=3, max=9)
+    module = Function(lambda x, y: x + y[1::2])
+    program = tw.from_torch(
+        torch.export.export(module, (torch.ones(4), torch.ones(8)), dynamic_shapes=(({0: n}, {0: 2 * n}),))
+    )
+    x, y = torch.randn(9), torch.randn(18)
+    assert_same(program(x, y), module(x, y))
+    with pytest.raises(tw.ShapeError, match=r"is 10 .* at most 9"):
+        program(torch.ones(10), torch.ones(20))
+    with pytest.raises(tw.ShapeError, match="must have shape"):
+        program(torch.ones(4), torch.ones(10))
+
+
+def test_an_int_may_be_dynamic():
+    module = Function(lambda x, n: x[:n] * n)
+    program = tw.from_torch(torch.export.export(module, (torch.ones(9), 4), dynamic_shapes=((None, Dim.DYNAMIC),)))
+    assert_same(program(x := torch.randn(9), 6), module(x, 6))
+
+
+def test_a_branch_that_export_took_is_guarded():
+    program = tw.from_torch(export(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1, torch.ones(4), dynamic=[(0,)]))
+    assert_same(program(torch.ones(7)), torch.full((7,), 2.0))
+    with pytest.raises(tw.ShapeError, match=r"export assumed .*% 3.*\[\[8\]\]"):
+        program(torch.ones(8))
+
+
+def test_a_frozen_axis_is_reported():
+    module = Function(lambda x: x + torch.ones(4))
+    exported = torch.export.export(module, (torch.ones(3, 4),), dynamic_shapes=(({0: Dim.AUTO, 1: Dim.AUTO},),))
+    with pytest.warns(UserWarning, match="axis 1 of args_0 was to be dynamic, but export froze it at 4") as caught:
+        program = tw.from_torch(exported)
+    assert caught[0].filename == __file__
+    with pytest.raises(tw.ShapeError, match=r"axis 1 of args_0 is 5, but export froze it at 4.*dynamic_shapes"):
+        program(torch.ones(3, 5))
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    model = nn.Sequential()
+    model.add_module("spectrum", Function(lambda x: torch.fft.rfft(x).abs()))
+    model.add_module("head", nn.Sequential(nn.ReLU(), Function(torch.lgamma)))
+    model.add_module("tail", Function(torch.nonzero))
+    with pytest.raises(tw.UnsupportedError) as caught:
+        tw.from_torch(export(model, torch.ones(8)))
+    assert " ".join(caught.value.message.split()).count(" in ") == 3
+    for op, path in (("_fft_r2c", "spectrum"), ("lgamma", "head.1"), ("nonzero", "tail")):
+        assert f"aten.{op}.default\n      in {path}\n" in caught.value.message
+
+
+def test_a_model_in_training_mode_is_refused():
+    with pytest.raises(tw.UnsupportedError, match=r"call model\.eval"):
+        tw.from_torch(torch.export.export(nn.Dropout(), (torch.ones(3),)))
+
+
+def test_what_is_not_a_program_or_not_float32_is_refused():
+    with pytest.raises(tw.DTypeError, match=r"torch\.export\.export"):
+        tw.from_torch(mlp())
+    with pytest.raises(tw.DTypeError, match=r"the input args_0: .*float64"):
+        tw.from_torch(export(torch.exp, torch.ones(3, dtype=torch.float64)))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(50, 16), nn.Linear(16, 16), nn.Linear(16, 50, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.mix(self.mix(self.embed(ids))))
+
+
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float16, tw.bfloat16])
+def test_weights_are_named_stored_once_cast_and_packed(dtype):
+    torch.manual_seed(0)
+    tolerance = {tw.float32: 2e-5, tw.float16: 5e-3, tw.bfloat16: 4e-2}[dtype]
+    program = check(Tied(), torch.tensor([[3, 49, 0]]), weight_dtype=dtype, tolerance=tolerance)
+    assert {name: (kind.dtype, kind.format.name) for name, kind in stored(program).items()} == {
+        "head_weight": (dtype, "ND"),
+        "mix_weight": (dtype, "NZ"),
+        "mix_bias": (tw.float32, "ND"),
+    }
+
+
+def test_a_weight_too_large_for_float16_is_refused():
+    model = mlp()
+    model[0].weight.data[0, 0] = 1e6
+    with pytest.raises(tw.DTypeError, match=r"0\.weight holds 1e\+06|0\.weight holds 1000000"):
+        tw.from_torch(export(model, torch.ones(2, 24)), weight_dtype=torch.float16)
+
+
+@pytest.mark.parametrize("token", [50, -1])
+def test_a_bad_token_names_the_models_line(token):
+    program = tw.from_torch(export(Tied(), torch.tensor([[3, 4]])))
+    with pytest.raises(tw.BoundsError, match=r"size 50(?s:.*)self\.embed\(ids\)"):
+        program(torch.tensor([[3, token]]))
+
+
+def repeat_heads(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape[0], -1, *x.shape[2:])
+
+
+LOWEST = torch.finfo(torch.float32).min
+ATTENTIONS = {
+    "added mask": lambda q, k, v, m: (q @ k.transpose(2, 3) / 3 + torch.where(m, 0, LOWEST)).softmax(-1) @ v,
+    "filled mask": lambda q, k, v, m: (q @ k.transpose(2, 3) * 0.3).masked_fill(~m, LOWEST).softmax(-1) @ v,
+    "one head": lambda q, k, v, m: torch.bmm(torch.bmm(q[:, 0], k[:, 0].transpose(1, 2)).softmax(2), v[:, 0]),
+    "one key head": lambda q, k, v, m: (q @ k[:, :1].transpose(2, 3)).softmax(-1) @ v[:, :1],
+    "repeated heads": lambda q, k, v, m: (
+        (q @ repeat_heads(k[:, :2]).transpose(2, 3)).softmax(-1) @ repeat_heads(v[:, :2])
+    ),
+    "sdpa": lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m),
+    "causal grouped sdpa": lambda q, k, v, m: F.scaled_dot_product_attention(
+        q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True
+    ),
+}
+
+
+def attention_inputs(length):
+    mask = torch.rand(2, 1, length, length) < 0.7
+    mask[0, 0, 1] = False
+    return *torch.randn(3, 2, 4, length, 8), mask
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_is_fused(name):
+    program = tw.from_torch(export(ATTENTIONS[name], *attention_inputs(5), dynamic=[(2,), (2,), (2,), (2, 3)]))
+    inputs = attention_inputs(21)
+    assert_same(program(*inputs), ATTENTIONS[name](*inputs))
+    assert sum(kernel.cube is not None for kernel in program.tiles.kernels) == 1
+    assert program.profile(*inputs).launches <= 2
+
+
+def test_what_only_resembles_attention_keeps_its_meaning():
+    def function(q, k, v, m):
+        scores = q @ k.transpose(2, 3)
+        weights = scores.softmax(-1)
+        return (
+            weights,
+            weights @ v,
+            scores.softmax(2) @ v,
+            (weights * 2) @ v,
+            ((scores + m) * 2).softmax(-1) @ v,
+            scores.masked_fill(m, -1.0).softmax(-1) @ v,
+            weights.transpose(2, 3) @ v,
+            scores @ v,
+        )
+
+    check(function, *attention_inputs(8))
+
+
+def test_the_command_writes_a_folder_that_runs(tmp_path, capsys):
+    model = mlp()
+    torch.export.save(export(model, torch.ones(2, 24), dynamic=[(0,)]), tmp_path / "model.pt2")
+    assert main(["import", str(tmp_path / "model.pt2"), "-o", str(tmp_path / "out")]) == 0
+    assert "input: float32[input_size0, 24]" in capsys.readouterr().out
+    assert_same(tw.load(tmp_path / "out")(x := torch.randn(7, 24)), [model(x)])
+
+
+def test_the_command_explains_a_file_that_is_no_model(tmp_path, capsys):
+    (tmp_path / "model.pt2").write_text("weights")
+    assert main(["import", str(tmp_path / "model.pt2")]) == 1
+    assert "torch.export.save" in capsys.readouterr().err
+
+
+def test_torch_is_needed_only_by_the_importer():
+    script = "import sys; sys.modules['torch'] = None; import tilefwk.cli, tilefwk as tw; tw.from_torch(None)"
+    assert (
+        "pip install 'tilefwk[torch]'"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
