@@ -155,18 +155,16 @@ def measure(key):
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     count = len(launches(program))
     print(f"{spec.name}\n  compile after export: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU)")
-    print(
-        f"  {count} launches of {len(program.tiles.kernels)} kernels: {count / spec.layers:.1f} per layer, ends included"
-    )
+    print(f"  {count} launches of {len(program.tiles.kernels)} kernels: {count / spec.layers:.1f} per layer, in all")
     calls = [spec.inputs(*shape) for shape in spec.shapes]
     results = [program(**inputs) for inputs in calls]
     weights, peak = sum(parameter.nbytes for parameter in model.parameters()), peak_bytes()  # Before PyTorch runs.
     errors = []
     for shape, inputs, result in zip(spec.shapes, calls, results, strict=True):
         errors.append(error(result, model, inputs))
-        used, least = workspace(program, inputs)
+        (used, least), latency = workspace(program, inputs), program.profile(**inputs).time_us
         print(
-            f"  {'x'.join(map(str, shape))}: error {errors[-1]:.1e}, modelled {program.profile(**inputs).time_us:,.0f} us, "
+            f"  {'x'.join(map(str, shape))}: error {errors[-1]:.1e}, modelled {latency:,.0f} us, "
             f"workspace {used / 2**20:.2f} MiB ({used / least:.2f} times the minimum)",
             flush=True,
         )

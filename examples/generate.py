@@ -9,7 +9,7 @@ import tilefwk as tw
 
 
 class Step(torch.nn.Module):
-    """A language model with its cache as plain tensors: new tokens and the cache in, the next token and the cache out."""
+    """New tokens and the cache in, the next token and the cache out. The cache is plain tensors."""
 
     def __init__(self, model):
         super().__init__()

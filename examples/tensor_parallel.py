@@ -1,4 +1,4 @@
-"""An MLP split over several chips: each rank runs a kernel on its share of the hidden units, and torch sums the results.
+"""An MLP split over chips: each rank runs a kernel on its share of the hidden units, and torch sums the results.
 
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/tensor_parallel.py
 """

@@ -170,3 +170,14 @@ def test_arithmetic_on_sizes():
 
     program = tw.from_torch(export(function, torch.randn(6, 8), dynamic=[(0,)]))
     assert_same(program(x := torch.randn(9, 8)), function(x))
+
+
+def test_a_number_may_be_outside_the_range_of_float16():
+    check(lambda x: (x * 1e5, (x * 1e3) / 1e5), torch.tensor([1e-3, -0.25], dtype=torch.float16), tolerance=1e-6)
+
+
+def test_squeeze_never_keeps_an_axis_that_pytorch_drops():
+    program = tw.from_torch(export(torch.squeeze, torch.ones(3, 1, 2), dynamic=[(0,)]))
+    assert program(torch.ones(5, 1, 2)).shape == (5, 2)
+    with pytest.raises(tw.ShapeError, match="squeeze would drop axis 0"):
+        program(torch.ones(1, 1, 2))

@@ -44,7 +44,7 @@ class _Scores:
 class AttentionFinder:
     def __init__(self, values: Mapping[Node, Any]) -> None:
         self._values = values
-        self._scores: dict[Node, _Scores] = {}
+        self._scores: dict[Node, _Scores | None] = {}
 
     def fused(self, node: Node, arguments: Sequence[Any]) -> tw.Tensor | None:
         """The result of `node`, if it is the product that ends an attention."""
@@ -61,7 +61,8 @@ class AttentionFinder:
 
         q, k = regrouped(scores.queries, scores.shape), regrouped(self._values[scores.keys], scores.shape).mT
         v = regrouped(values, weights.shape)
-        if len(batch) == 2 and (shared := self._shared_heads(_transposed(scores.keys), node.args[1])):
+        is_as_given = dims(q)[:-2] == dims(self._values[scores.keys])[:-2] == dims(values)[:-2]
+        if is_as_given and (shared := self._shared_heads(_transposed(scores.keys), node.args[1])):
             k, v = shared
         mask = None if scores.mask is None else scores.mask.reshape((*batch, *weights.shape[-2:]))
         return attend(q, k, v, mask, False, scores.scale).reshape((*weights.shape[:-1], v.shape[-1]))
@@ -86,8 +87,7 @@ class AttentionFinder:
         if name in _RESHAPES or (dims(result) == dims(arguments[0]) and name in (*_COPIES, *_CASTS)):
             self._scores[node] = scores
         elif dims(result) == dims(arguments[0]) and scores.batch is None and not node.kwargs:
-            if (after := _step(scores, name, arguments[1:], result)) is not None:
-                self._scores[node] = after
+            self._scores[node] = _step(scores, name, arguments[1:], result)
 
     def _shared_heads(self, keys: Any, values: Any) -> tuple[tw.Tensor, tw.Tensor] | None:
         k, v = self._before_repeating(keys), self._before_repeating(values)

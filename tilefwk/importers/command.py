@@ -30,7 +30,7 @@ def import_file(path: Path, folder: Path | None, target: str, weight_dtype: str 
 
         def advance() -> None:
             bar.update()
-            bar.set_description_str(names[min(bar.n, len(names) - 1)])
+            bar.set_description_str(names[min(int(bar.n), len(names) - 1)])
 
         exported = _load(path, modules)
         advance()

@@ -195,7 +195,7 @@ class _Importer:
         return symbol
 
     def trace(self, arguments: list[Any]) -> list[Any]:
-        inputs = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
+        inputs: dict[Node, Any] = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
         inputs |= dict(zip(self.params, arguments, strict=True)) | constants(self.weights, self.weight_dtype)
         # Copies are free, and keep a view of an argument from seeing the writes below.
         outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in translate(self.exported.graph_module, inputs)]

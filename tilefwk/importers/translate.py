@@ -15,11 +15,12 @@ from torch.fx.node import map_arg
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.errors import Location
+from tilefwk.frontend.core import scalar_kind
 from tilefwk.frontend.trace import current
 from tilefwk.importers.aten import Operands, Rule, name_of, rule_for
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.weights import TRANSPOSES
-from tilefwk.nn.common import to
+from tilefwk.nn.common import to, wide
 
 # Where and how torch would keep a result changes none of its elements. The dtype is read from the traced result.
 _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
@@ -107,6 +108,9 @@ class _Translator:
         if rule.operands in (Operands.PROMOTED, Operands.COMPARED):
             dtype = traced.dtype if rule.operands is Operands.PROMOTED else _common_dtype(node)
             operands = [to(x, dtype) if isinstance(x, tw.Tensor) else x for x in arguments]
+        if rule.operands is Operands.PROMOTED and traced.is_floating_point() and any(map(scalar_kind, arguments)):
+            # A number meets a 16-bit tensor in float32, so it may be far outside the tensor's range.
+            operands = [wide(x) if isinstance(x, tw.Tensor) else x for x in operands]
         result = rule.function(*operands, **keywords)
         if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.
             result = _conformed(result, traced)
@@ -160,4 +164,5 @@ def _module_path(node: Node) -> str:
 def _location(node: Node) -> Location | None:
     """The innermost line of the model's own source, or else of torch's."""
     frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    return ([frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)] or frames or [None])[-1]
+    own = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
+    return (own or frames)[-1] if frames else None

@@ -14,11 +14,11 @@ from torch.fx import Node
 
 import tilefwk as tw
 from tilefwk.dtypes import Array, as_dtype
-from tilefwk.ir import nz
 from tilefwk.frontend.storage import LogicalTensor
 from tilefwk.frontend.trace import current
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import Joined
+from tilefwk.ir import nz
 from tilefwk.ir.common import TensorType
 
 Weights = Mapping[Node, tuple[str, torch.Tensor]]  # With their names.

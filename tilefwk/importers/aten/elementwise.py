@@ -51,10 +51,6 @@ def _where(condition: tw.Tensor, x: Any, y: Any, *, dtype: tw.DataType) -> Any:
     return tw.where(condition, *(to(v, dtype) if isinstance(v, tw.Tensor) else tw.full((), v, dtype) for v in (x, y)))
 
 
-def _arange(*limits: Any, dtype: tw.DataType, **named: Any) -> tw.Tensor:
-    return tw.arange(*limits, **named, dtype=dtype)
-
-
 def _filled(value: Any) -> dict[str, Any]:
     return {
         "{}": lambda size, *, dtype: tw.full(size, value, dtype),
@@ -119,7 +115,7 @@ RULES = {
         {
             "where.self where.Scalar where.ScalarSelf where.ScalarOther": _where,
             "masked_fill": lambda x, mask, value, *, dtype: _where(mask, value, x, dtype=dtype),
-            "arange": _arange,
+            "arange": tw.arange,
             "full": tw.full,
             "full_like fill": lambda x, value, *, dtype: tw.full(x.shape, value, dtype),
             "new_full": lambda _, size, value, *, dtype: tw.full(size, value, dtype),

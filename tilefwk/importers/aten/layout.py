@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.frontend.core import dims
+from tilefwk.frontend.core import dims, require
 from tilefwk.importers.aten.rule import Operands, Rule, along, first, replaced, rules
+from tilefwk.symbolic import not_equal
 
 _TO_THE_END = 2**63 - 1
 
@@ -30,8 +31,11 @@ def _is(size: Any, number: int) -> bool:
 
 
 def _squeeze(x: tw.Tensor, dim: int | Sequence[int] | None = None) -> tw.Tensor:
-    """As in torch's own tracing, a symbolic axis stays."""
+    """Ranks are fixed, so a symbolic axis stays, and may not then be 1."""
     asked = range(x.ndim) if dim is None or not x.ndim else [dim] if isinstance(dim, int) else dim
+    for axis in asked:
+        if not isinstance(size := dims(x)[axis], int):
+            require(not_equal(size, 1), f"squeeze would drop axis {axis}, which export kept; name the axes to drop")
     return tw.squeeze(x, [axis for axis in asked if _is(x.shape[axis], 1)])
 
 
