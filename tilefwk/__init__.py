@@ -1,5 +1,6 @@
 """Compile tensor programs with symbolic shapes to tiled kernels for Ascend NPUs."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from tilefwk.dtypes import (
@@ -31,6 +32,7 @@ from tilefwk.errors import (
 )
 from tilefwk.frontend import ops as _ops
 from tilefwk.frontend.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
+from tilefwk.frontend.hints import no_attribute as _no_attribute
 from tilefwk.frontend.indexing import get_tensor_data, set_tensor_data
 from tilefwk.frontend.loops import is_loop_begin, is_loop_end, loop, tiling
 from tilefwk.frontend.ops import *  # noqa: F403
@@ -66,6 +68,7 @@ __all__ = [
     "Kernel",
     "LogicalTensor",
     "ParseError",
+    "Profile",
     "Program",
     "Shape",
     "ShapeError",
@@ -115,5 +118,15 @@ __all__ = [
     "uint32",
     "view",
 ]
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from tilefwk.sim import Profile
+else:
     __all__ += _ops.__all__
+
+    def __getattr__(name):
+        """The simulator and the two public submodules load on first use."""
+        if name == "Profile":
+            return importlib.import_module("tilefwk.sim").Profile
+        if name in ("nn", "testing"):
+            return importlib.import_module(f"tilefwk.{name}")
+        raise _no_attribute("tilefwk", name)

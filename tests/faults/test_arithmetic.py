@@ -36,10 +36,20 @@ def test_run_time_integers_divide_as_in_python(backend):
     assert out.tolist() == [-3, 2, -2, 16, 1, 1]
 
 
-def test_an_offset_past_31_bits_reaches_its_row(backend):
+def test_a_read_past_31_bits_reaches_its_row(backend):
     @tw.jit(backend=backend, check=False)
+    def pick(table: tw.Tensor[tw.int8, "R", 102400], row: tw.Tensor[I32, 1]):
+        return table[tw.get_tensor_data(row, [0])]
+
+    table = np.zeros((20974, 102400), np.int8)  # Pages that are never touched take no memory.
+    table[20972] = 7
+    assert (pick(table, np.int32([20972])) == 7).all()
+
+
+def test_a_write_past_31_bits_reaches_its_row():
+    @tw.jit(check=False)
     def mark(rows: int, row: tw.Tensor[I32, 1]):
-        table = tw.empty([rows, 102400], dtype=tw.int8)  # Pages that are never touched take no memory.
+        table = tw.empty([rows, 102400], dtype=tw.int8)
         table[tw.get_tensor_data(row, [0])] = 7
         return table
 

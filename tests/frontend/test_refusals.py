@@ -318,7 +318,7 @@ def test_a_traceback_shows_the_author_and_leaves_no_state():
 
     with pytest.raises(tw.ShapeError, match=r"\[4\] with \[3\]") as caught:
         tw.jit(kernel)(numbers(4), 2)
-    assert [frame.name for frame in traceback.extract_tb(caught.tb)][1:] == ["__call__", "kernel", "helper"]
+    assert [frame.name for frame in traceback.extract_tb(caught.tb)][2:] == ["kernel", "helper"]
     assert (tw.ones([2], dtype=F32) + 1).tolist() == [2, 2]
     with pytest.raises(tw.TraceError, match="used outside"):
         leaked[0] + 1

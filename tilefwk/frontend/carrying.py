@@ -95,7 +95,7 @@ class Carries:
         if isinstance(carry.initial, Value) and carry.source:
             carry.variable = Value(self.trace.name(carry.name), carry.initial.type)
             tensor = stand_in(self.trace, carry.variable, carry.may_be, carry.source)
-            carry.cell = tensor.held.cell
+            carry.cell = tensor._held.cell
             carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
         elif scalar_kind(carry.before) is bool:
             carry.variable = self.trace.symbol(carry.name, 0, 1)

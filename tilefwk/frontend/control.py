@@ -61,7 +61,7 @@ def _is_slot(value: object) -> bool:
 
 def _refill(name: str, holder: Any, contents: Any) -> None:
     if isinstance(holder, Tensor):
-        holder.rebind(contents.storage if isinstance(contents, Tensor) else None)
+        holder._rebind(contents.storage if isinstance(contents, Tensor) else None)
     elif isinstance(contents, Unbound):
         raise TraceError(f"an item of {name} cannot be set under run-time control: {contents.reason}")
     elif isinstance(holder, list):

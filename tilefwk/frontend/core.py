@@ -55,24 +55,24 @@ DEFAULT_DTYPES: dict[type | None, DataType] = {bool: bool_, int: int32, float: f
 
 def apply(op: Op, *inputs: Tensor) -> Tensor:
     """A fresh tensor: computed if the inputs hold data, recorded in a kernel, and otherwise only a shape."""
-    return Tensor.from_storage(storage.compute(op, *(tensor.held for tensor in inputs)))
+    return Tensor.from_storage(storage.compute(op, *(tensor._held for tensor in inputs)))
 
 
 @provide
 def copy(x: Operand) -> Tensor:
     """The same elements in memory of their own."""
-    return Tensor.from_storage(storage.duplicate(as_tensor(x).held))
+    return Tensor.from_storage(storage.duplicate(as_tensor(x)._held))
 
 
 def dims(x: Tensor) -> Dims:
-    return x.held.type.shape
+    return x._held.type.shape
 
 
 @provide
 def as_tensor(x: Operand, dtype: DataType | None = None) -> Tensor:
     """`x` as a tensor, on its own memory if it has any. Numbers and lists have no dtype, and take `dtype`."""
     if isinstance(x, Tensor):
-        return x if x.held.frame is None else Tensor.from_storage(storage.valid_part(x.held))
+        return x if x._held.frame is None else Tensor.from_storage(storage.valid_part(x._held))
     if kind := scalar_kind(x):
         return full((), x, dtype or DEFAULT_DTYPES[kind])
     if isinstance(x, list | tuple | range):
@@ -197,7 +197,9 @@ def _require_broadcast(size: Expr, wanted: Expr, shape: Dims, other: Dims, verb:
     if size == wanted:
         return
     remedy = "sizes must be equal, or 1"
-    if not (isinstance(size, int) and isinstance(wanted, int)):
+    if len(shape) != len(other) and verb == "with":
+        remedy = "axes line up from the last, so keep a reduced axis with keepdims=True, or add one with x[:, None]"
+    elif not (isinstance(size, int) and isinstance(wanted, int)):
         remedy = "a symbolic size never broadcasts, so declare an axis that should as the constant 1"
     message = f"cannot broadcast {placeholders(shape)} {verb} {placeholders(other)}: {remedy}"
     condition = equal(size, wanted)
@@ -229,7 +231,7 @@ def expand(x: Tensor, shape: Dims) -> Tensor:
         if size != 1:
             _require_broadcast(size, wanted, have, shape, "to")
     repeats = len(have) < len(shape) or any(a == 1 and b != 1 for a, b in zip(have, shape, strict=True))
-    return Tensor.from_storage(storage.view(x.held, Broadcast(shape) if repeats else whole(shape)))
+    return Tensor.from_storage(storage.view(x._held, Broadcast(shape) if repeats else whole(shape)))
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:

@@ -58,7 +58,7 @@ def to_nz(x: Operand) -> Tensor:
         raise ShapeError(f"NZ is a layout of matrices, but the shape is {list(source.shape)}")
     if source.format is TileOpFormat.NZ:
         return copy(source)
-    if source.held.cell is not None:
+    if source._held.cell is not None:
         raise UnsupportedError("a kernel cannot pack a tensor; call tw.to_nz on the weight and pass that in")
     if source.data is None:
         return Tensor(source.dtype, dims(source), format=TileOpFormat.NZ)
@@ -70,7 +70,7 @@ def to_nd(x: Operand) -> Tensor:
     source = as_tensor(x)
     if source.format is TileOpFormat.ND:
         return copy(source)
-    if source.held.cell is not None:
+    if source._held.cell is not None:
         raise UnsupportedError("a kernel can give an NZ tensor only to matmul; call tw.to_nd before passing it in")
     return Tensor(source.dtype, dims(source)) if source.data is None else from_elements(source.numpy())
 
@@ -83,6 +83,6 @@ def print_tensor(label: str, t: Operand) -> None:
     if run := current_run():
         run.has_effect = True
     if trace := current():
-        trace.scope.nodes.append(Show(label, value_of(trace, source.held), trace.location()))
+        trace.scope.nodes.append(Show(label, value_of(trace, source._held), trace.location()))
     else:
         print(f"{label}: {source if source.data is None else source.numpy()}")

@@ -56,7 +56,7 @@ def require(condition: Expr, message: str, *values: Expr, failure: Failure = Fai
     if proves(condition):
         return True
     trace = current()
-    guard = Require(truth(condition), failure, message, values, here(trace.entry if trace else None, library=False))
+    guard = Require(truth(condition), failure, message, values, here(trace.entry if trace else None))
     if isinstance(condition, int):
         raise guard.error(list(values))  # type: ignore[arg-type]
     if trace is None:

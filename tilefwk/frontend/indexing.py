@@ -173,32 +173,35 @@ def _set_where(target: Tensor, mask: Tensor, value: Operand) -> None:
     if mask.ndim > target.ndim or any(a == 1 != b for a, b in zip(dims(mask), dims(target), strict=False)):
         raise ShapeError(f"a mask of shape {list(mask.shape)} does not fit a tensor of shape {list(target.shape)}")
     chosen = expand(mask[(..., *[None] * (target.ndim - mask.ndim))], dims(target))
-    storage.write(target.held, apply(Where(), chosen, _fitted(value, target.dtype, dims(target)), target).held)
+    storage.write(target._held, apply(Where(), chosen, _fitted(value, target.dtype, dims(target)), target)._held)
 
 
 @provide
 def set_item(x: Tensor, key: Any, value: Operand) -> None:
     whole = as_tensor(x)
-    storage.check_writable(whole.held)
+    storage.check_writable(whole._held)
     if _is_mask(key):
         _set_where(whole, as_tensor(key), value)
         return
     selection = _select(whole, key)
     if not selection.indices:
-        storage.write(selection.view.held, _fitted(value, whole.dtype, dims(selection.view)).held)
+        storage.write(selection.view._held, _fitted(value, whole.dtype, dims(selection.view))._held)
         return
     target, indices = _indexed_axes_first(selection)
     picked, rest, place = dims(indices[0]), dims(target)[len(indices) :], selection.place
     values = _fitted(value, whole.dtype, (*rest[:place], *picked, *rest[place:]))
     values = moveaxis(values, range(place, place + len(picked)), range(len(picked)))
-    storage.scatter(target.held, values.held, [index.held for index in indices])
+    storage.scatter(target._held, values._held, [index._held for index in indices])
 
 
 @provide
 def store_result(target: Tensor, result: Tensor) -> None:
     """The second half of `target += ...`."""
     if _category(result.dtype) > _category(target.dtype):
-        raise DTypeError(f"the result is {result.dtype}, which cannot be put back in {target.dtype}; write x = x + y")
+        raise DTypeError(
+            f"the result is {result.dtype}, which cannot be put back in {target.dtype}; "
+            "make a new tensor, as in x = x / y for x /= y"
+        )
     if result.ndim > target.ndim:
         raise ShapeError(f"the result has shape {list(result.shape)}, which does not fit {list(target.shape)}")
     target[...] = result
@@ -222,7 +225,7 @@ def _element(t: Operand, offsets: ShapeLike, verb: str) -> Tensor:
 @provide
 def get_tensor_data(t: Operand, offsets: ShapeLike) -> Index:
     """One element of an integer or bool tensor, as a scalar for sizes, indices and conditions."""
-    element = _element(t, offsets, "get").held
+    element = _element(t, offsets, "get")._held
     limits = (0, 1) if element.dtype is bool_ else operator.attrgetter("min", "max")(np.iinfo(element.dtype.numpy))
     if (trace := current()) is None:
         if element.array is None and element.cell is None:

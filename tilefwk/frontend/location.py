@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tilefwk.errors import Error, Location
+from tilefwk.frontend.hints import note_for
 
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {"numpy", "torch", "sympy", "ml_dtypes", "tilefwk"}
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def is_library(module: str | None) -> bool:
@@ -25,15 +30,16 @@ def is_authored(space: Mapping[str, Any]) -> bool:
     return not is_library(space.get("__name__")) or _is_nn(space)
 
 
-def here(entry: FrameType | None = None, library: bool = True) -> Location | None:
-    """The innermost line of an author's below the frame `entry`. Without `library`, a line that calls `nn` wins."""
+def here(entry: FrameType | None = None) -> Location | None:
+    """The innermost line of an author's below the frame `entry`. One in `nn` counts only if there is no other."""
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
         if is_authored(frame.f_globals):
-            found = Location(frame.f_code.co_filename, frame.f_lineno)
-            if library or not _is_nn(frame.f_globals):
-                break
+            location = Location(frame.f_code.co_filename, frame.f_lineno)
+            if not _is_nn(frame.f_globals):
+                return location
+            found = found or location
         frame = frame.f_back
     return found
 
@@ -49,15 +55,29 @@ def author_frames(error: BaseException) -> TracebackType | None:
         entries.append(entry)
         entry = entry.tb_next
     kept = [entry for entry in entries if is_authored(entry.tb_frame.f_globals)]
-    if not isinstance(error, Error):
-        if not kept or kept[-1] is not entries[-1]:
-            return error.__traceback__
-    elif error.location is None:
-        own = [entry for entry in kept if not _is_nn(entry.tb_frame.f_globals)]
-        error.location = (
-            Location(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno) if own else here(library=False)
-        )
+    if isinstance(error, Error):
+        kept = [entry for entry in kept if not _is_nn(entry.tb_frame.f_globals)]
+        if error.location is None:
+            error.location = Location(kept[-1].tb_frame.f_code.co_filename, kept[-1].tb_lineno) if kept else here()
+    elif note := note_for(error):
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+    elif not kept or (kept[-1] is not entries[-1] and entries[-1].tb_frame.f_code.co_name != "__getattr__"):
+        return error.__traceback__
     trimmed = None
     for entry in reversed(kept):
         trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return trimmed
+
+
+def entry_point(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a function that authors call: its errors show their frames, and not the compiler's."""
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise error.with_traceback(author_frames(error))  # noqa: B904
+
+    return call

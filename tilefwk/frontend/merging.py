@@ -74,11 +74,11 @@ def rebuild(like: Any, entries: Iterable[Any]) -> Any:
 def storage_of(value: Any) -> LogicalTensor:
     """The storage of a tensor, or a new one for a float."""
     return (
-        full((), value, float32).held
+        full((), value, float32)._held
         if scalar_kind(value)
-        else value.held
+        else value._held
         if isinstance(value, Tensor)
-        else as_tensor(value).held
+        else as_tensor(value)._held
     )
 
 

@@ -125,8 +125,8 @@ class _Symbolic:
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError(
-            f"{self} is known only at run time, but Python needs a number here (to index a list or a NumPy array, "
-            "say); index a tensor instead (tw.stack the list, tw.asarray the array), or use range() with constants"
+            f"{self} is known only at run time, but Python needs a number here (for a list or a NumPy array, say); "
+            "use a tensor instead (tw.stack the list, tw.asarray the array, tw.zeros), or range() with constants"
         )
 
     __array__ = _refuse
@@ -302,8 +302,8 @@ def as_expr(value: object) -> Expr:
         return value.expr
     if scalar_kind(value) is bool:
         return int(bool(value))
-    if hasattr(value, "as_scalar"):
-        return as_expr(value.as_scalar())
+    if hasattr(value, "_as_scalar"):
+        return as_expr(value._as_scalar())
     if isinstance(value, SymbolicFloat) or not isinstance(value, SupportsIndex):
         raise DTypeError(f"an integer is needed here, not {value!r}; divide with // or tw.ceil_div, not /")
     return int(operator.index(value))
@@ -327,7 +327,9 @@ def from_condition(expr: Expr) -> bool | SymbolicScalar:
 def symbol(name: str, min: int | None = 0, max: int | None = None, multiple_of: int = 1) -> SymbolicScalar:
     """A size that is known only at run time. Its range and multiple are checked at each call."""
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
-        raise ShapeError(f"a symbol's name must be an ASCII identifier, not {name!r}")
+        raise ShapeError(
+            f"a symbol's name must be an ASCII identifier, not {name!r}; for arithmetic, write 2 * tw.symbol('N')"
+        )
     low = -math.inf if min is None else operator.index(min)
     high = math.inf if max is None else operator.index(max)
     if low > high or operator.index(multiple_of) < 1:

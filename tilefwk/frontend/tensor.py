@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import BackendError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import dlpack
 from tilefwk.frontend.guards import require
+from tilefwk.frontend.hints import no_attribute
+from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.scalar import Index, Shape, SymbolicFloat, as_expr, scalar_kind, symbol
 from tilefwk.frontend.sizes import match_shapes
@@ -26,6 +28,7 @@ from tilefwk.symbolic import Expr, Symbol, less_equal
 
 FRESH_PREFIX = "_size"  # Of the symbols that -1 stands for.
 _DLPACK_CPU = (1, 0)
+_DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat")
 _UFUNC_NAMES = {"absolute": "abs", "power": "pow", "invert": "bitwise_invert", "rint": "round"}
 
 _ids = itertools.count()
@@ -40,6 +43,10 @@ def fresh_size() -> Symbol:
 
 
 def _declared_size(dim: Dim) -> Expr:
+    if dim is None or isinstance(dim, tuple | list):
+        raise ShapeError(
+            f'{dim!r} is not a size; give an int, a name or -1 for each axis, as in tw.Tensor[tw.float32, "M", 64]'
+        )
     size = as_expr(symbol(dim) if isinstance(dim, str) else dim)
     if size == -1:
         return fresh_size()
@@ -48,6 +55,8 @@ def _declared_size(dim: Dim) -> Expr:
 
 
 def _declared_type(dtype: object, shape: Sequence[Dim], format: TileOpFormat) -> TensorType:
+    if isinstance(shape, DataType):
+        raise DTypeError(f"the dtype comes before the shape: tw.Tensor({shape!r}, {dtype!r})")
     if not isinstance(shape, tuple | list):
         raise ShapeError(f"a shape is a list of sizes, such as [{shape!r}]")
     if TileOpFormat(format) is TileOpFormat.NZ and len(shape) < 2:
@@ -66,6 +75,8 @@ class Annotation:
 
     @classmethod
     def of(cls, dtype: object, *rest: Any) -> Annotation:
+        if scalar_kind(dtype) or (isinstance(dtype, str) and not dtype.startswith(_DTYPE_STEMS)):
+            raise DTypeError(f'an annotation starts with a dtype, not {dtype!r}: tw.Tensor[tw.float32, "M", 64]')
         format = next((part for part in rest if isinstance(part, TileOpFormat)), None)
         policies = [part for part in rest if isinstance(part, CachePolicy)]
         if len(policies) > 1:
@@ -181,8 +192,15 @@ class Tensor:
         if data is not None:
             self.data = data
 
+    @classmethod
+    @entry_point
     def __class_getitem__(cls, key: Any) -> Any:
         return Annotation.of(*key) if isinstance(key, tuple) else Annotation.of(key)
+
+    if not TYPE_CHECKING:  # A type checker would let every name pass.
+
+        def __getattr__(self, name: str) -> Any:
+            raise no_attribute("a Tensor", name)
 
     # The slot
 
@@ -202,7 +220,7 @@ class Tensor:
         if self._storage is None:
             return Tensor()
         twin = self.copy()
-        twin.name, twin.held.policy = self.name, self.held.policy
+        twin.name, twin._held.policy = self.name, self._held.policy
         return twin
 
     @property
@@ -224,13 +242,13 @@ class Tensor:
         return self._storage
 
     @property
-    def held(self) -> LogicalTensor:
+    def _held(self) -> LogicalTensor:
         """The storage of a tensor that must have one."""
         if self._storage is None:
             raise ShapeError("this Tensor is empty: it has no dtype or shape; give it a value with t.assign(u)")
         return self._storage
 
-    def rebind(self, storage: LogicalTensor | None) -> None:
+    def _rebind(self, storage: LogicalTensor | None) -> None:
         """Take `storage` as it is."""
         self._storage = storage
 
@@ -259,23 +277,23 @@ class Tensor:
 
     @property
     def dtype(self) -> DataType:
-        return self.held.dtype
+        return self._held.dtype
 
     @property
     def shape(self) -> Shape:
-        return self.held.shape
+        return self._held.shape
 
     @property
     def valid_shape(self) -> Shape:
         """The part of a `view` that lies inside its parent. Ops work on this part."""
-        return self.held.valid_shape
+        return self._held.valid_shape
 
     @property
     def strides(self) -> Shape:
         """In elements."""
-        array = self.held.array
+        array = self._held.array
         if array is None or self.format is TileOpFormat.NZ or not array.size:
-            return Shape(self.held.strides)
+            return Shape(self._held.strides)
         return Shape(stride // array.itemsize for stride in array.strides)
 
     @property
@@ -292,7 +310,7 @@ class Tensor:
 
     @name.setter
     def name(self, name: str) -> None:
-        self.held.name = str(name)
+        self._held.name = str(name)
 
     def numel(self) -> Index:
         return self.shape.numel()
@@ -313,7 +331,7 @@ class Tensor:
 
     def set_cache_policy(self, policy: CachePolicy, value: bool = True) -> None:
         """Ask for, or take back, a way to use the L2 cache. Only a kernel's inputs and outputs can have one."""
-        policy, storage = CachePolicy(policy), self.held
+        policy, storage = CachePolicy(policy), self._held
         if value and storage.policy not in (None, policy):
             raise UnsupportedError(
                 f"a tensor takes one cache policy, and this one has {storage.policy}; set that to False first"
@@ -350,7 +368,7 @@ class Tensor:
 
     @data.setter
     def data(self, buffer: object) -> None:
-        storage = self.held
+        storage = self._held
         if storage.cell is not None or storage.is_argument:
             raise TraceError("a kernel cannot point a tensor at other memory; write it with t[...] = value")
         if buffer is None:
@@ -365,7 +383,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """The elements, on the same memory unless the format is NZ."""
-        return self.held.elements()
+        return self._held.elements()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -376,10 +394,10 @@ class Tensor:
 
     def item(self) -> Any:
         """The only element, as a number. In a kernel it is a run-time scalar."""
-        if self.held.type.shape != (1,) * self.ndim:
+        if self._held.type.shape != (1,) * self.ndim:
             raise ShapeError(
                 f"only a tensor of one element is a number or a truth value, but the shape is {list(self.shape)}; "
-                "use tw.any, tw.all or tw.where"
+                "for each element, use tw.where, tw.maximum, & and |, or another tw op; for all, tw.any or tw.all"
             )
         element = self.reshape(())
         if not self.dtype.is_float:
@@ -389,7 +407,7 @@ class Tensor:
             return SymbolicFloat("", element.astype(DataType.float32))
         return element.tolist()
 
-    def as_scalar(self) -> Any:
+    def _as_scalar(self) -> Any:
         """What this tensor means as an index or a size."""
         if self.dtype.is_float:
             raise DTypeError(f"an index or a size must be an integer, not {self.dtype}; convert with astype")
@@ -405,7 +423,7 @@ class Tensor:
         return float(self.item())
 
     def __index__(self) -> int:
-        return int(self.as_scalar())
+        return int(self._as_scalar())
 
     def __contains__(self, value: Any) -> bool:
         return bool(PROVIDED["any"](self == value))
@@ -413,15 +431,17 @@ class Tensor:
     @property
     def device(self) -> str:
         """Either "cpu" or, for a tensor outside a kernel that has no data, "meta"."""
-        return "meta" if self.held.array is None and self.held.cell is None else "cpu"
+        return "meta" if self._held.array is None and self._held.cell is None else "cpu"
 
     def to(self, device: object) -> Tensor:
         """This tensor on "cpu", or its shape alone on "meta"."""
+        if isinstance(device, DataType):
+            raise DTypeError(f"to() takes a device; to convert, write x.astype({device!r})")
         kind = str(device).partition(":")[0]
         if kind == self.device:
             return self
         if kind == "meta":
-            return Tensor.from_storage(LogicalTensor(self.held.type, self.name, self.held.policy))
+            return Tensor.from_storage(LogicalTensor(self._held.type, self.name, self._held.policy))
         if kind == "cpu":
             raise BackendError("this tensor has no data to move; give it some with `t.data = array`")
         raise BackendError(

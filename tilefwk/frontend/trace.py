@@ -133,6 +133,7 @@ class Trace(Run):
         self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
         self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
         self.last_return: Location | None = None
+        self._ops = 0
         self._names = set(RESERVED_NAMES)
         self._counts: Counter[str] = Counter()
 
@@ -182,6 +183,7 @@ class Trace(Run):
 
     def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
         """A new symbol, defined in the current region."""
+        self._count_op()
         symbol = Symbol(self.name(hint), low, high, multiple_of)
         self.homes[symbol] = self.scope
         if from_data:
@@ -205,9 +207,13 @@ class Trace(Run):
 
     # Nodes
 
-    def emit(self, op: Op, *inputs: Value) -> Value:
-        if self._counts["v"] > MAX_OPS:
+    def _count_op(self) -> None:
+        self._ops += 1
+        if self._ops > MAX_OPS:
             raise CapacityError(f"the kernel has more than {MAX_OPS} ops; turn long Python loops into tw.loop")
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        self._count_op()
         self.use(*formulas_of(op))
         output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
         self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
@@ -266,7 +272,7 @@ class Trace(Run):
             raise TraceError(cell.frozen)
         self.load(cell)
         self.scope.values[cell] = value
-        self.note_write(cell, cell.origins, here(self.entry, library=False))
+        self.note_write(cell, cell.origins, here(self.entry))
 
     def note_write(self, cell: Cell, origins: Iterable[Origin], location: Location | None) -> None:
         write = Write(self.tick(), cell, tuple(self.scopes), location)

@@ -48,7 +48,7 @@ def trace_kernel(
             trace.homes[each] = trace.scope
     with running(trace):
         arguments = [_placeholder(trace, param) for param in inputs.params]
-        storages = {each.name: each.held for each in arguments if isinstance(each, Tensor)}
+        storages = {each.name: each._held for each in arguments if isinstance(each, Tensor)}
         returned = call(arguments)
         if trace.is_broken or len(trace.scopes) > 1:
             raise TraceError(CAUGHT, location)

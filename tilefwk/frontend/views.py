@@ -30,7 +30,7 @@ from tilefwk.symbolic import Expr, equal, less, less_equal, maximum, minimum, pr
 
 
 def view_of(x: Tensor, op: IndexMap) -> Tensor:
-    return Tensor.from_storage(storage.view(x.held, op))
+    return Tensor.from_storage(storage.view(x._held, op))
 
 
 @provide
@@ -47,9 +47,10 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Ten
         require(less(0, known), message + "-1 beside a size of 0 could be anything; give its value", *values)
     sizes = tuple(count // known if size == -1 else size for size in asked)
     fits = equal(count % known, 0) if -1 in asked else equal(count, known)
-    require(fits, message + "the element counts differ", *values)
+    wanted = "a multiple of {}" if -1 in asked else "{}"
+    require(fits, message + f"there are {{}} elements, not {wanted}; slice or tw.pad it first", *values, count, known)
     result = view_of(source, Reshape(sizes))
-    if copy is False and result.held.base is None and 0 not in sizes:
+    if copy is False and result._held.base is None and 0 not in sizes:
         raise ShapeError(message.format(*values) + "its strides need a copy, and copy is False")
     return result
 
@@ -145,7 +146,7 @@ def view(t: Operand, shape: ShapeLike, offsets: ShapeLike, valid_shape: ShapeLik
     frame = as_dims(_per_axis("the shape", shape, source))
     limits = frame if valid_shape is None else _per_axis("the valid shape", valid_shape, source)
     window = _window(source, offsets, tuple(map(minimum, frame, limits)))
-    return Tensor.from_storage(replace(storage.view(source.held, window), frame=frame))
+    return Tensor.from_storage(replace(storage.view(source._held, window), frame=frame))
 
 
 def assemble(src: Operand, offsets: ShapeLike, dst: Operand) -> None:
@@ -157,5 +158,5 @@ def assemble(src: Operand, offsets: ShapeLike, dst: Operand) -> None:
 
 def get_input_shape(t: Operand, axis: int | None = None) -> Shape | Index:
     """The shape of the tensor that `t` is a view of, or its size along one axis."""
-    shape = (t if isinstance(t, Tensor) else as_tensor(t)).held.root.shape
+    shape = (t if isinstance(t, Tensor) else as_tensor(t))._held.root.shape
     return shape if axis is None else shape[normalize_axis(axis, len(shape))]

@@ -18,7 +18,7 @@ from tilefwk.frontend.sizes import match_shapes
 from tilefwk.frontend.storage import MAX_BYTES, LogicalTensor, static
 from tilefwk.frontend.tensor import Tensor, host_array, is_on_npu, is_torch
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature
-from tilefwk.symbolic import Symbol, evaluate, symbols_in
+from tilefwk.symbolic import Expr, Symbol, evaluate, symbols_in
 
 _KEPT_SHAPES = 256
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -113,6 +113,15 @@ class Binder:
         return _decode(self._returns, results, make)
 
 
+def check_workspace(size: Expr, scalars: dict[str, Any]) -> None:
+    try:
+        overflows = not isinstance(size, int) and evaluate(size, scalars) > MAX_BYTES
+    except ZeroDivisionError:  # A guard of the program is about to fail, and will say why.
+        return
+    if overflows:
+        raise CapacityError(f"the byte count of the kernel's temporaries overflows 64 bits at {scalars}")
+
+
 def _decode(form: Any, results: list[Array], make: Callable[[Array], Any]) -> Any:
     if not isinstance(form, dict):
         return None if form is None else make(results[form])
@@ -167,7 +176,7 @@ def _unwrap(param: Buffer, value: Any) -> tuple[Array | None, tuple[int, ...]]:
     if type(value) is np.ndarray and value.dtype == wanted.dtype.numpy and wanted.format is TileOpFormat.ND:
         return value, value.shape
     if isinstance(value, Tensor):
-        storage = value.held
+        storage = value._held
         if storage.cell is not None or storage.unwritten is not None:
             storage.elements()
         array, dtype, format, shape = storage.array, storage.dtype, storage.format, static(storage.type.shape)

@@ -103,7 +103,7 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
             if tensor.ndim != len(kind.shape):
                 raise ShapeError(f"{name} must have shape {list(kind.shape)}, but has {list(tensor.shape)}")
             shapes.append((name, kind.shape, dims(tensor)))
-        return Tensor.from_storage(replace(tensor.held, is_argument=True, base=None, policy=None))
+        return Tensor.from_storage(replace(tensor._held, is_argument=True, base=None, policy=None))
 
     arguments = parameters.substitute(list(map(resolved, values)), convert)
     _match(shapes, sizes)

@@ -7,13 +7,12 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import Location, TraceError
 from tilefwk.frontend.convert import convert, remember_source, uses_invert
-from tilefwk.frontend.location import author_frames
+from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.snapshot import Snapshot
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import current_run
@@ -34,7 +33,7 @@ class _Specialization:
     """A kernel for one key: its constants, its run-time parameters, and the Python state that it saw."""
 
     def __init__(self, kernel: Kernel, values: Sequence[Any], key: Key) -> None:
-        self.function, self.parameters, self.key = kernel.function, kernel.parameters, key
+        self.function, self.parameters, self.key = kernel._function, kernel._parameters, key
         self.inputs, self.sizes = self.parameters.declare(values, key)
         self.binder = Binder(self.inputs)
         # The caller's tensors are left out, so that they are neither watched nor kept alive.
@@ -97,49 +96,56 @@ class Kernel:
             raise TraceError("a kernel must be a plain function, not a generator or a coroutine")
         functools.update_wrapper(self, function, updated=())
         remember_source(function)
-        self.function, self.options = function, options
-        self.parameters = parameters or Parameters(function, defining_scope(function))
+        self._function, self.options = function, options
+        self._parameters = parameters or Parameters(function, defining_scope(function))
         self.compile_count = 0
         self._known: dict[Key, _Specialization] = {}
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.parameters.name} for {self.options.target} on {self.options.backend}>"
+        return f"<Kernel {self._parameters.name} for {self.options.target} on {self.options.backend}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self  # As for a function, so that an object which holds a kernel can be copied.
+
+    if not TYPE_CHECKING:  # A type checker would let every name pass.
+
+        def __getattr__(self, name: str) -> Any:
+            remedy = f"; a Program has, so write kernel.compile(*args).{name}" if name in vars(Program) else ""
+            raise AttributeError(f"a Kernel has no attribute {name!r}{remedy}")
+
+    @entry_point
     def with_options(self, **options: Any) -> Kernel:
         """The same function with another `backend`, `check` or `target`."""
-        return Kernel(self.function, replace(self.options, **options), self.parameters)
+        return Kernel(self._function, self.options.changed(options), self._parameters)
 
+    @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            values = self.parameters.values(args, kwargs)
-            if run := current_run():
-                return inline(convert(self.function), self.parameters, values, run)
-            key, flat = self.parameters.split(values)
-            known = self._specialize(values, key)
-            if self.options.backend == "eager":
-                return known.run_eagerly(flat)
-            if known.program is None:
-                known.binder.bind(flat, needs_data=False)  # A wrong argument is the first thing to report.
-            return (known.program or self._compile(known)).run(flat)
-        except Exception as error:
-            raise error.with_traceback(author_frames(error))  # noqa: B904
+        values = self._parameters.values(args, kwargs)
+        if run := current_run():
+            return inline(convert(self._function), self._parameters, values, run)
+        key, flat = self._parameters.split(values)
+        known = self._specialize(values, key)
+        if self.options.backend == "eager":
+            return known.run_eagerly(flat)
+        if known.program is None:
+            known.binder.bind(flat, needs_data=False)  # A wrong argument is the first thing to report.
+        return (known.program or self._compile(known)).run(flat)
 
+    @entry_point
     def compile(self, /, *specs: Any, **named: Any) -> Program:
         """The program for arguments like these: arrays, or Tensors with no data. Annotated ones may be left out."""
-        try:
-            values = self.parameters.values(specs, named, partial=True)
-            key, flat = self.parameters.split(values)
-            known = self._specialize(values, key)
-            if not any(value is DECLARED or (isinstance(value, Tensor) and _is_symbolic(value)) for value in flat):
-                known.binder.bind(flat, needs_data=False)
-            return known.program or self._compile(known)
-        except Exception as error:
-            raise error.with_traceback(author_frames(error))  # noqa: B904
+        values = self._parameters.values(specs, named, partial=True)
+        key, flat = self._parameters.split(values)
+        known = self._specialize(values, key)
+        if not any(value is DECLARED or (isinstance(value, Tensor) and _is_symbolic(value)) for value in flat):
+            known.binder.bind(flat, needs_data=False)
+        return known.program or self._compile(known)
 
+    @entry_point
     def autotune(self, /, *args: Any, executor: Any = None, **kwargs: Any) -> Program:
         """The program whose tiling has the least modelled time for these arguments."""
         search = load_function("tilefwk.runtime.autotune", "autotune")
@@ -178,12 +184,12 @@ class Kernel:
                 sizes = zip(ours.type.shape, theirs.type.shape, strict=False)
                 for axis in (axis for axis, (a, b) in enumerate(sizes) if a != b):
                     advice[f"make axis {axis} of {ours.name} symbolic with a tw.Tensor[...] annotation"] = None
-            for name, a, b in zip(self.parameters.names, latest.key.constants, other.key.constants, strict=True):
+            for name, a, b in zip(self._parameters.names, latest.key.constants, other.key.constants, strict=True):
                 if a != b:
                     advice[f"annotate {name} as int or float if it is a number"] = None
         remedy = ", and ".join(advice) or "a global or captured value keeps changing, so pass it as an argument"
         count = _RECOMPILES_BEFORE_WARNING
-        warnings.warn(f"{self.parameters.name} has been recompiled {count} times; {remedy}", stacklevel=4)
+        warnings.warn(f"{self._parameters.name} has been recompiled {count} times; {remedy}", stacklevel=5)
 
 
 def _is_symbolic(tensor: Tensor) -> bool:
@@ -194,6 +200,7 @@ def _is_symbolic(tensor: Tensor) -> bool:
 def jit(function: Callable[..., Any], /, *, target: str = ..., backend: str = ..., check: bool = ...) -> Kernel: ...
 @overload
 def jit(*, target: str = ..., backend: str = ..., check: bool = ...) -> Callable[[Callable[..., Any]], Kernel]: ...
+@entry_point
 def jit(
     function: Callable[..., Any] | None = None, /, *, target: str = "910B2", backend: str = "sim", check: bool = True
 ) -> Kernel | Callable[[Callable[..., Any]], Kernel]:

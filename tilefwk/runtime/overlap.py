@@ -156,7 +156,7 @@ class Sharing:
             if param.name in placements and (value := placements[param.name].carve(value)) is None:
                 raise refusal(owners, f"the axes of {param.name} interleave")
             if param.name in owners:
-                own = replace(value.held, name=param.name, is_argument=True, base=None, layout=None)
+                own = replace(value._held, name=param.name, is_argument=True, base=None, layout=None)
                 value = Tensor.from_storage(own)
             values.append(value)
         return values

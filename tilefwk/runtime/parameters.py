@@ -69,6 +69,9 @@ def defining_scope(function: Any) -> dict[str, Any]:
 def _kind(name: str, annotation: Any) -> Kind:
     if isinstance(annotation, Annotation):
         return annotation
+    if isinstance(annotation, Tensor) and not annotation.is_empty:  # Round brackets for square ones.
+        declared = annotation._held
+        return Annotation(declared.dtype, declared.type.shape, declared.format, declared.policy)
     if annotation is int:
         return Symbol(name)
     if annotation is float:
@@ -149,7 +152,7 @@ class Parameters:
             if not isinstance(kind, Annotation):
                 layouts.append(None)
             else:
-                layouts.append(Layout(None, value.format, value.held.policy) if isinstance(value, Tensor) else _PLAIN)
+                layouts.append(Layout(None, value.format, value._held.policy) if isinstance(value, Tensor) else _PLAIN)
         return Key(tuple(constants), tuple(layouts)), flat
 
     def substitute(self, values: Sequence[Any], replace: Callable[[str, Kind, Any], Any]) -> list[Any]:
@@ -205,7 +208,7 @@ class _Identity:
 def _constant_key(name: str, value: Any, layouts: list[Layout | None], flat: list[Any]) -> Any:
     """The key of an unannotated value. The tensors in it go to `flat`, and their layouts to `layouts`."""
     if isinstance(value, Tensor):
-        storage = value.held
+        storage = value._held
         layouts.append(Layout(storage.type, storage.format, storage.policy))
     elif is_tensor(value):
         array = value if is_on_npu(value) else argument_array(name, value)

@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
-from tilefwk.frontend.location import author_frames
+from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.tensor import is_on_npu
 from tilefwk.frontend.trace import running
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
-from tilefwk.runtime.binding import Binder, Bound, dense, result_maker
+from tilefwk.runtime.binding import Binder, Bound, check_workspace, dense, result_maker
 from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
@@ -43,6 +43,11 @@ class Options:
         get_target(self.target)
         if self.backend != "eager" and self.backend not in _BACKENDS:
             raise BackendError(f"there is no back end {self.backend!r}; choose one of eager, {', '.join(_BACKENDS)}")
+
+    def changed(self, options: Mapping[str, Any]) -> Options:
+        for name in options.keys() - vars(self).keys():
+            raise DTypeError(f"there is no option {name!r}; the options are {', '.join(vars(self))}")
+        return replace(self, **options)
 
 
 class Origin(Protocol):
@@ -97,9 +102,10 @@ class Program:
         """The PTO-ISA C++."""
         return str(load_function("tilefwk.codegen", "emit_source")(self.tiles))
 
+    @entry_point
     def with_options(self, **options: Any) -> Program:
         """The same program with another `backend`, `check` or `target`."""
-        changed = replace(self.options, **options)
+        changed = self.options.changed(options)
         if changed.target != self.options.target:
             return Program(self.graph, changed, self._origin)
         twin = Program(self._graph or self.tiles, changed, self._origin)
@@ -123,11 +129,9 @@ class Program:
             )
         return [*args, *(kwargs[name] for name in names[len(args) :])]
 
+    @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.run(self.flatten(args, kwargs))
-        except Exception as error:
-            raise error.with_traceback(author_frames(error))  # noqa: B904
+        return self.run(self.flatten(args, kwargs))
 
     def run(self, values: Sequence[Any]) -> Any:
         """Call it with flattened arguments."""
@@ -143,12 +147,12 @@ class Program:
 
     def _execute(self, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
         backend = self.options.backend
-        if backend == "sim":
-            load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, check=self.options.check)
-        elif backend == "eager":
+        if backend == "eager":
             load_function("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
-        else:
-            load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars)
+            return
+        check_workspace(self.tiles.workspace_size, scalars)
+        options = {"check": self.options.check} if backend == "sim" else {}
+        load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, **options)
 
     def _run_in_device_memory(self, values: Sequence[Any]) -> Any:
         bound = self.binder.bind(values, needs_data=False)
@@ -188,15 +192,14 @@ class Program:
                 self._variants[sharing] = Program(origin.trace(inputs, spread, dict(sharing.sizes)), self.options)
             return self._variants[sharing]
 
+    @entry_point
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
         """The modelled timeline of a call. Tensors need no data, unless control flow reads it. Nothing is written."""
-        try:
-            bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
-            arrays = {name: dense(array) for name, array in bound.arrays.items()}
-            return load_function("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
-        except Exception as error:
-            raise error.with_traceback(author_frames(error))  # noqa: B904
+        bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
+        arrays = {name: dense(array) for name, array in bound.arrays.items()}
+        return load_function("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
 
+    @entry_point
     def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write a folder that builds without Python. Its self-test is the call given, or one on made-up inputs."""
         example = None
@@ -206,14 +209,18 @@ class Program:
         load_function("tilefwk.runtime.export", "export")(self.tiles, folder, example)
 
 
+@entry_point
 def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = True) -> Program:
     """The program of an export folder."""
     tiles = load_function("tilefwk.runtime.export", "load_tiles")(folder)
     return Program(tiles, Options(tiles.target.name, backend, check))
 
 
+@entry_point
 def parse(text: str, backend: str = "sim", target: str | None = None, check: bool = True) -> Program:
     """The program in either IR's text. Tile text runs as it is written, so its hazards show."""
+    if not isinstance(text, str):
+        raise DTypeError(f"parse takes the text itself, not a {type(text).__name__}; pass Path(file).read_text()")
     ir = load_function("tilefwk.ir.text", "parse_text")(text)
     if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
         raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
