@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint models timing
+.PHONY: demo test lint models timing bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ models: .venv/.dev
 
 timing: .venv/.demo
 	$(BIN)/python -m benchmarks.tuning
+
+bench: .venv/.demo build/peers/.installed
+	$(BIN)/python -m benchmarks.peers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,3 +35,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
+
+build/peers/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv build/peers
+	-build/peers/bin/pip install -q -r $< && touch $@
