@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -153,21 +154,27 @@ def _pack(
 def allocate_workspace(program: TileProgram) -> TileProgram:
     """Temporaries go into cells, largest first. A cell is as large as its largest tenant turns out to be."""
     lifetimes = _lifetimes(program.host, _buffers_of, lasting=True)
-    cells: list[list[str]] = []
+    cells: list[tuple[list[str], list[_Lifetime]]] = []
     sizes = {temporary.name: temporary.size for temporary in program.temporaries}
     for name in sorted(sizes, key=lambda name: -_typical(sizes[name])):
-        free = (cell for cell in cells if not any(_overlap(lifetimes[name], lifetimes[other]) for other in cell))
-        if (cell := next(free, None)) is None:
-            cells.append(cell := [])
-        cell.append(name)
+        if (cell := next((cell for cell in cells if _is_vacant(cell[1], lifetimes[name])), None)) is None:
+            cells.append(cell := ([], []))
+        cell[0].append(name)
+        insort(cell[1], lifetimes[name])
 
     offsets: dict[str, Expr] = {}
     end: Expr = 0
-    for cell in cells:
-        offsets.update(dict.fromkeys(cell, end))
-        end = end + ceil_div(maximum(*{sizes[name]: None for name in cell}), GM_ALIGNMENT) * GM_ALIGNMENT
+    for tenants, _ in cells:
+        offsets.update(dict.fromkeys(tenants, end))
+        end = end + ceil_div(maximum(*{sizes[name]: None for name in tenants}), GM_ALIGNMENT) * GM_ALIGNMENT
     temporaries = tuple(replace(temporary, offset=offsets[temporary.name]) for temporary in program.temporaries)
     return replace(program, workspace_size=end, temporaries=temporaries)
+
+
+def _is_vacant(taken: list[_Lifetime], lifetime: _Lifetime) -> bool:
+    """`taken` are in order and apart, so only the two neighbours can overlap."""
+    place = bisect(taken, lifetime)
+    return not any(_overlap(lifetime, other) for other in taken[max(place - 1, 0) : place + 1])
 
 
 def _buffers_of(statement: Statement) -> tuple[str, ...]:

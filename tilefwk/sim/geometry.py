@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from tilefwk.symbolic import align_up
 from tilefwk.target import FRACTAL_ROWS, Space, block_elements
 
 _COMPACT = (Space.L0A, Space.L0B, Space.L0C)
+_REMEMBERED = 4096  # Most operands are some other step's too.
 _TRANSPOSED = {Layout.DN: Layout.ND, Layout.ZN: Layout.NZ}
 
 
@@ -89,12 +91,7 @@ class Placement(NamedTuple):
 
     @property
     def footprint(self) -> Footprint:
-        (rows, cols), size = self.padded, self.dtype.itemsize
-        if self.layout is Layout.ND:
-            return Footprint.of(self.start, rows, cols * size, self.pitch)
-        if self.layout is Layout.NZ:
-            return Footprint.of(self.start, cols // self.width, rows * self.width * size, self.pitch)
-        return Footprint.of(self.start, rows // FRACTAL_ROWS, FRACTAL_ROWS * cols * size, self.pitch)
+        return _footprint(self)
 
     def part(self, row: int, col: int, rows: int, cols: int) -> Placement:
         """A part of an NZ or ZN matrix that starts on a fractal."""
@@ -134,6 +131,17 @@ class Placement(NamedTuple):
         return views
 
 
+@lru_cache(_REMEMBERED)
+def _footprint(matrix: Placement) -> Footprint:
+    (rows, cols), size = matrix.padded, matrix.dtype.itemsize
+    if matrix.layout is Layout.ND:
+        return Footprint.of(matrix.start, rows, cols * size, matrix.pitch)
+    if matrix.layout is Layout.NZ:
+        return Footprint.of(matrix.start, cols // matrix.width, rows * matrix.width * size, matrix.pitch)
+    return Footprint.of(matrix.start, rows // FRACTAL_ROWS, FRACTAL_ROWS * cols * size, matrix.pitch)
+
+
+@lru_cache(_REMEMBERED)
 def place_tile(
     start: int,
     space: Space,

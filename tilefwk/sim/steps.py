@@ -224,7 +224,8 @@ class KernelShape:
                 tiles[position] = argument
                 if reach is Reach.DEPTH and operand.space is Space.L0A:
                     step.depth = valid[1]
-                operands.append(replace(operand, valid=valid, offset=offset))
+                is_static = valid == operand.valid and offset == operand.offset
+                operands.append(operand if is_static else replace(operand, valid=valid, offset=offset))
             elif isinstance(operand, Window):
                 extents, stride = (value(operand.extents[0]), value(operand.extents[1])), value(operand.stride)
                 placement = place_window(operand.dtype, operand.layout, extents, stride, parameter.reach)

@@ -10,8 +10,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from traceback import walk_tb
+from types import CodeType
 from typing import Any, TypeAlias
 
 from tilefwk.errors import BoundsError, Error, HazardError, Location
@@ -45,6 +46,12 @@ _Line: TypeAlias = tuple[str, Location | None]
 
 def _unplaced(*texts: str) -> list[_Line]:
     return [(text, None) for text in texts]
+
+
+@lru_cache(256)
+def _compiled(source: str) -> CodeType:
+    """The two vector cores of a block have the same source, as do kernels that differ only in their operands."""
+    return compile(source, _FILENAME, "exec")
 
 
 def blame(error: ZeroDivisionError | NameError) -> Exception:
@@ -81,7 +88,7 @@ class _Translator:
             shared = ", ".join(["iteration", *self.variables.values()])
             lines += _unplaced(f" def {name}():", f"  nonlocal {shared}", "  yield from ()") + inner
         source, self.namespace["locations"] = zip(*lines, *statements, strict=True)
-        exec(compile("\n".join(source), _FILENAME, "exec"), self.namespace)
+        exec(_compiled("\n".join(source)), self.namespace)
         return self.namespace["run"]
 
     def variable(self, name: str) -> str:

@@ -124,21 +124,24 @@ class _Printer:
         return f" {relation} ".join(sides)
 
 
-@lru_cache(CACHE_SIZE)
-def _plain_python(expr: Expr) -> str:
-    return _Printer(str, cpp=False).text(unwrap(expr))
+@lru_cache(CACHE_SIZE, typed=True)
+def _template(expr: Expr, cpp: bool) -> tuple[str, tuple[str, ...]]:
+    """Text with a numbered gap for each symbol, and their names."""
+    gaps: dict[str, str] = {}
+    text = _Printer(lambda name: gaps.setdefault(name, f"{{{len(gaps)}}}"), cpp).text(unwrap(expr))
+    return text, tuple(gaps)
 
 
-def to_python(expr: Expr, name: Namer | None = None) -> str:
+def to_python(expr: Expr, name: Namer = str) -> str:
     """`expr` as Python. `name` turns a symbol's name, which may be any text, into an identifier."""
-    if isinstance(expr, int):
-        return str(int(expr))
-    return _plain_python(expr) if name is None else _Printer(name, cpp=False).text(expr.node)
+    text, names = _template(expr, False)
+    return text.format(*map(name, names))
 
 
 def to_cpp(expr: Expr, name: Namer = str) -> str:
     """`expr` as C++ over int64_t variables and CPP_HELPERS."""
-    return _Printer(name, cpp=True).text(unwrap(expr))
+    text, names = _template(expr, True)
+    return text.format(*map(name, names))
 
 
 @lru_cache(CACHE_SIZE)
