@@ -24,3 +24,18 @@ def test_a_temporary_whose_size_is_a_product_with_a_ragged_tile():
     expected[:, :, :1] = (x[:, :, :1] + 1) @ w
     project(x, w, 1)
     assert_array_equal(x, expected)
+
+
+def test_a_nest_whose_inner_loop_never_runs():
+    @tw.jit
+    def nothing(x: tw.Tensor[tw.float32, "A", 4, 8]):
+        for i in tw.loop(x.shape[0]):
+            for j in tw.loop(x[0, 4:].shape[0]):
+                x[i, j] = 1
+        return x + 1
+
+    assert_array_equal(nothing(whole(3, 4, 8)), whole(3, 4, 8) + 1)
+
+
+def test_sorting_rows_that_are_always_empty():
+    assert verified(tw.jit(lambda x: tw.sort(x[:, 1:], axis=1)), whole(16, 1))(whole(16, 1)).shape == (16, 0)

@@ -129,6 +129,8 @@ class Builder:
 
     def unflatten(self, flat: Expr, counts: Sequence[Expr]) -> list[Expr]:
         """The indices of position `flat` in a row-major grid."""
+        if 0 in counts:
+            return [0] * len(counts)  # The loop over it never runs.
         indices = []
         for axis, count in enumerate(counts):
             index = flat // product(counts[axis + 1 :])
