@@ -5,9 +5,10 @@ import linecache
 import random
 
 import numpy as np
+import pytest
 
 import tilefwk as tw
-from tests.frontend.harness import F32, numbers
+from tests.frontend.harness import F32, Vector, check, compiled_ways, numbers
 
 NAMES = "abc"
 
@@ -43,7 +44,7 @@ def block(rng, indices, depth):
     return [f"    {line}" for _ in range(rng.randint(1, 3)) for line in statement(rng, indices, depth)]
 
 
-def agrees(seed):
+def agrees(seed, backend="eager"):
     """Whether the program compiles. If it does, it must be right."""
     rng = random.Random(seed)
     lines = [
@@ -57,7 +58,7 @@ def agrees(seed):
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     exec(compile(source, name, "exec"), space)
     try:
-        program = tw.jit(space["kernel"], backend="eager").compile()
+        program = tw.jit(space["kernel"], backend=backend).compile()
     except tw.TraceError:
         return False
     finally:
@@ -72,4 +73,88 @@ def agrees(seed):
 
 
 def test_random_programs():
-    assert sum(map(agrees, range(100))) > 60
+    assert sum(map(agrees, range(150))) > 120
+
+
+def swapped_then_written(x: Vector, y: Vector, n: int):
+    a, b = x * 1, y * 1
+    for _ in tw.loop(n):
+        a, b = b, a
+    a += 1
+    b[1:] = 7
+    return a, b
+
+
+def shifted_then_written(x: Vector, y: Vector, n: int):
+    previous, current = x * 1, y * 1
+    for _ in tw.loop(n):
+        previous, current = current, current + previous
+    current -= previous
+    return previous, current
+
+
+def swapped_by_a_branch_in_a_loop(x: Vector, y: Vector, n: int):
+    a, b = x * 1, y * 1
+    for i in tw.loop(n):
+        if i % 3:
+            a, b = b, a
+        a += b
+    return a, b
+
+
+def arguments_take_turns(source: Vector, target: Vector, n: int):
+    for _ in tw.loop(n):
+        target[1:-1] = source[:-2] + source[2:]
+        source, target = target, source
+    source *= 2
+
+
+def three_buffers_take_turns(x: Vector, y: Vector, n: int):
+    older, old, new = x, y, x * 0
+    for _ in tw.loop(n):
+        new[...] = older + 2 * old
+        older, old, new = old, new, older
+    return old
+
+
+def either_argument(x: Vector, y: Vector, n: int):
+    target = x if n % 2 else y
+    target[2:] += 5
+    return x - y
+
+
+def the_argument_if_there_are_no_trips(x: Vector, y: Vector, n: int):
+    for _ in tw.loop(n):
+        x = x + y
+    x += 1
+    return x
+
+
+def take_turns_in_each_row(x: Vector, y: Vector, n: int):
+    out = tw.zeros([3, x.shape[0]])
+    for row in tw.loop(3):
+        first, second = x * 3, y * 1
+        source, target = first, second
+        for _ in tw.loop(n):
+            target[1:] = source[:-1] * 2
+            source, target = target, source
+        out[row] = first - second
+    return out
+
+
+@compiled_ways
+@pytest.mark.parametrize(
+    "function",
+    [
+        swapped_then_written,
+        shifted_then_written,
+        swapped_by_a_branch_in_a_loop,
+        arguments_take_turns,
+        three_buffers_take_turns,
+        either_argument,
+        the_argument_if_there_are_no_trips,
+        take_turns_in_each_row,
+    ],
+)
+def test_a_write_to_a_tensor_that_only_the_run_can_name(function, way):
+    check(function, way, *((numbers(9), numbers(9)[::-1] + 1, n) for n in range(-1, 5)))

@@ -13,6 +13,7 @@ import tilefwk as tw
 from tests.frontend.harness import F32, I32, Vector, check, every_way, numbers, refused, runner
 
 calls = 0
+CAPTURED = np.ones(8, np.float32)
 
 
 def with_break(x: Vector):
@@ -183,16 +184,35 @@ def partly_returning(x: Vector, n: int):
     return x * 2
 
 
-def write_to_either(x: Vector, y: Vector, n: int):
-    target = x if n else y
+def write_to_either(x: tw.Tensor[F32, 4, 8], n: int):
+    target = x[0] if n else x[1]
     target[...] = 0
 
 
-def write_to_what_was_the_argument(x: Vector, n: int):
+def stale_but_only_passed_on(x: Vector, n: int):
+    a, b, c = x * 1, x * 2, x * 3
     for _ in tw.loop(n):
-        x = x * 2
-    x += 1
-    return x
+        c += c
+        a, b = b, c
+    return a
+
+
+def one_tensor_from_the_third_trip(x: Vector, n: int):
+    a, b, c, d, total = (x * k for k in range(5))
+    for _ in tw.loop(n):
+        a += 1
+        total = total + c
+        a, c = b, d
+        b = d = x * 7
+    return total
+
+
+def carry_becomes_a_captured_array(x: tw.Tensor[F32, 8], n: int):
+    target = x * 1
+    for _ in tw.loop(n):
+        target[...] = 0
+        target = CAPTURED
+    return target
 
 
 def carry_becomes_an_argument(x: Vector, y: Vector, n: int):
@@ -257,7 +277,9 @@ def unknown_symbol(x: Vector):
         (in_a_comprehension, "comprehension", "return"),
         (partly_returning, "only some paths", "if n > 0"),
         (write_to_either, "may or may not share", "target[...]"),
-        (write_to_what_was_the_argument, "may or may not share", "x += 1"),
+        (stale_but_only_passed_on, "may or may not share", "c += c"),
+        (one_tensor_from_the_third_trip, "may or may not share", "a += 1"),
+        (carry_becomes_a_captured_array, "captured", "target[...]"),
         (carry_becomes_an_argument, "may or may not share", "target[...]"),
         (view_written_behind_a_carry, "may or may not share", "x[i] = 1"),
         (swallowed, "known only at run time", "[x, -x]"),

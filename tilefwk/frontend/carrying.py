@@ -12,6 +12,7 @@ from typing import Any
 
 from tilefwk.errors import TraceError
 from tilefwk.frontend import paths
+from tilefwk.frontend.aliasing import Cell, Source
 from tilefwk.frontend.core import placeholders
 from tilefwk.frontend.guards import proves, require
 from tilefwk.frontend.loops import Range
@@ -19,6 +20,7 @@ from tilefwk.frontend.merging import (
     Unbound,
     children,
     describe,
+    equate,
     hand_over,
     is_tensor,
     rebuild,
@@ -28,9 +30,9 @@ from tilefwk.frontend.merging import (
 )
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
 from tilefwk.frontend.storage import LogicalTensor
-from tilefwk.frontend.trace import AMBIGUOUS_WRITE, Cell, Origin, Trace
+from tilefwk.frontend.trace import Trace
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
-from tilefwk.symbolic import Symbol, all_of, bounds, equal, symbols_in
+from tilefwk.symbolic import Symbol, all_of, bounds, equal, maximum, symbols_in
 
 
 @dataclass(eq=False)
@@ -41,13 +43,14 @@ class _Carry:
     before: Any
     initial: Operand
     source: LogicalTensor | None = None
-    may_be: frozenset[Origin] = frozenset()
+    starts_as: Source | None = None
     variable: Variable | None = None
     cell: Cell | None = None
     placeholder: Any = None
     after: Any = None  # What the body leaves.
     result: Operand | None = None  # That, in the graph; None if it does not fit.
-    ends_as: frozenset[Origin] = frozenset()
+    ends_as: Source | None = None
+    output: Cell | None = None
     final: Any = None  # What the variable holds after the loop.
 
 
@@ -59,7 +62,7 @@ class Carries:
         self.carries: list[_Carry] = []
         self.trees = {name: self._plan(name, value) for name, value in variables.items()}
         self.scope, self.index = loop.open(trace, index_name)
-        self.began = trace.tick()
+        self.opened = trace.now()
         for carry in self.carries:
             self._give_placeholder(carry)
         self.inside = {name: _fill(tree, "placeholder") for name, tree in self.trees.items()}
@@ -75,8 +78,8 @@ class Carries:
                 self.carries.append(_Carry(name, value, as_expr(value)))
             elif scalar_kind(value) or is_tensor(value):
                 source = storage_of(value)
-                initial, may_be = hand_over(self.trace, source)
-                self.carries.append(_Carry(name, value, initial, source, may_be))
+                initial, starts_as = hand_over(self.trace, source)
+                self.carries.append(_Carry(name, value, initial, source, starts_as))
             elif isinstance(value, Unbound):
                 return Unbound(
                     f"it is first set inside the run-time loop on line {self.line}, which may make no trips; "
@@ -92,10 +95,11 @@ class Carries:
         return self.carries[-1]
 
     def _give_placeholder(self, carry: _Carry) -> None:
-        if isinstance(carry.initial, Value) and carry.source:
+        if isinstance(carry.initial, Value) and carry.source and carry.starts_as:
             carry.variable = Value(self.trace.name(carry.name), carry.initial.type)
-            tensor = stand_in(self.trace, carry.variable, carry.may_be, carry.source)
-            carry.cell = tensor._held.cell
+            carry.cell = self.trace.allocate(carry.variable)
+            self.trace.aliases.link(carry.cell, self, carry.starts_as)
+            tensor = stand_in(carry.cell, carry.source)
             carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
         elif scalar_kind(carry.before) is bool:
             carry.variable = self.trace.symbol(carry.name, 0, 1)
@@ -115,9 +119,12 @@ class Carries:
             if carry.result is None:
                 self._give_up(carry)
         kept = [carry for carry in self.carries if carry.result is not None]
-        reach = self._check_aliases([carry for carry in kept if carry.cell])
+        for carry in kept:
+            if carry.cell and carry.ends_as:
+                trace.aliases.link(carry.cell, self, carry.ends_as)
+        trace.aliases.judge_again(self.opened.time)
         trace.scopes.pop()
-        rows = [row for carry in kept if (row := self._finish(carry, reach.get(carry, frozenset())))]
+        rows = [row for carry in kept if (row := self._finish(carry))]
         for cell, placeholder in scope.carries.items():
             initial = trace.value_of(cell)
             if scope.values[cell] == placeholder:
@@ -132,6 +139,9 @@ class Carries:
         trace.scope.nodes.append(
             Loop(span.index, span.start, span.stop, span.step, carries, starts, body, outputs, *options)
         )
+        for carry in kept:
+            if carry.output and (cycle := self._cycle(carry)) and carry is min(cycle, key=kept.index):
+                self._write_back(cycle)
         return {name: _fill(tree, "final") for name, tree in self.trees.items()}
 
     def _take_result(self, carry: _Carry) -> None:
@@ -161,8 +171,9 @@ class Carries:
 
     def _is_read(self, carry: _Carry) -> bool:
         if carry.cell:
-            origin = carry.cell.origin
-            return origin.last_read > 0 or any(origin in other.ends_as for other in self.carries)
+            read = [cell for cell in self.trace.aliases.used.since(self.opened.time) if cell.reads]
+            ends = [other.ends_as.cell for other in self.carries if other.ends_as]
+            return any(carry.cell in cell.lineage() for cell in (*read, *ends))
         results = [other.result for other in self.carries if not isinstance(other.result, Value | None)]
         return carry.variable in self.trace.used or carry.variable in symbols_in(*results)
 
@@ -178,36 +189,37 @@ class Carries:
             raise TraceError(f"{carry.name} cannot be carried: {reason}", self.location)
         carry.final = Unbound(reason)
 
-    def _check_aliases(self, carries: list[_Carry]) -> dict[_Carry, frozenset[Origin]]:
-        """All the memory that each carry may be on some trip.
+    def _cycle(self, first: _Carry) -> list[_Carry]:
+        """If trips only pass some carries round, `first` among them: `first`, the one it takes over from, and so on."""
+        owners, cycle = {carry.cell: carry for carry in self.carries if carry.cell}, [first]
+        while (end := cycle[-1].ends_as) and end.is_whole and (giver := owners.get(end.cell)):
+            if giver in cycle:
+                return cycle if giver is first else []
+            cycle.append(giver)
+        return []
 
-        The body was traced knowing only what a carry is on the first trip. Whatever else it can be must not be written
-        behind its back, nor be read after being written through it.
-        """
-        reach = {carry: carry.may_be | carry.ends_as for carry in carries}
-        owners = {carry.cell.origin: carry for carry in carries if carry.cell}
-        for _ in carries:
-            for carry in carries:
-                reach[carry] = reach[carry].union(*(reach[owners[each]] for each in reach[carry] if each in owners))
-        for own, carry in owners.items():
-            assert carry.cell
-            outer = {origin for origin in reach[carry] if origin.scope in self.trace.scopes[:-1]}
-            for origin in outer - carry.may_be:
-                for write in origin.writes:
-                    if self.began < write.time < own.last_read and write.cell.origin not in owners:
-                        raise TraceError(AMBIGUOUS_WRITE, write.location)
-            if own.writes:
-                location = own.writes[0].location
-                others = [other for other in carries if other is not carry]
-                if any(carry.ends_as & other.ends_as or carry.may_be & other.may_be for other in others):
-                    raise TraceError(AMBIGUOUS_WRITE, location)
-                self.trace.note_write(carry.cell, outer, location)
-        for cell in self.scope.carries:
-            if cell.touched > self.began:
-                self.trace.check_fresh(cell)
-        return reach
+    def _trace_origin(self, carry: _Carry, output: Cell) -> None:
+        """Say on which runs a carry ends as which of the tensors from before the loop."""
+        assert carry.cell and carry.starts_as and carry.ends_as
+        trips, aliases = maximum(self.loop.trips, 0), self.trace.aliases
+        aliases.link(output, self.scope, Source(carry.cell, self.opened))
+        starts = [each.starts_as for each in self._cycle(carry) if each.starts_as]
+        if not starts:
+            equate(output, equal(trips, 0), carry.starts_as, [carry.ends_as.cell])
+        for turn, start in enumerate(starts):
+            others = [other.cell for other in starts if other is not start]
+            equate(output, equal(trips % len(starts), turn), start, others)
 
-    def _finish(self, carry: _Carry, may_be: frozenset[Origin]) -> tuple[Any, Any, Any, Any] | None:
+    def _write_back(self, cycle: list[_Carry]) -> None:
+        """Buffers that took turns, as in `source, target = target, source`, get what the loop wrote to them."""
+        aliases = self.trace.aliases
+        written = [cell for cell in aliases.written.since(self.opened.time) if cell.sources]
+        if any(aliases.may_share(cell, carry.cell) for cell in written for carry in cycle if carry.cell):
+            reached = set.intersection(*(self.trace.write_through(carry.output) for carry in cycle if carry.output))
+            for write in (write for cell in written for write in cell.writes if self.scope in write.moment.scopes):
+                write.reached.update(reached)
+
+    def _finish(self, carry: _Carry) -> tuple[Any, Any, Any, Any] | None:
         """Give the variable its value after the loop. Returns the carry's entries in the node, if it needs any."""
         variable, initial, result = carry.variable, carry.initial, carry.result
         output: Variable
@@ -216,7 +228,9 @@ class Carries:
                 self.trace.unchanged[variable], carry.final = initial, carry.before
                 return None
             output = Value(self.trace.name(carry.name), variable.type)
-            tensor = stand_in(self.trace, output, may_be, carry.source)
+            carry.output = self.trace.allocate(output)
+            self._trace_origin(carry, carry.output)
+            tensor = stand_in(carry.output, carry.source)
             carry.final = SymbolicFloat("", tensor) if scalar_kind(carry.after) else tensor
         else:
             assert (

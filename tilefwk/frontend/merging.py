@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilefwk.dtypes import float32
 from tilefwk.errors import Location, TraceError
 from tilefwk.frontend import paths
+from tilefwk.frontend.aliasing import Cell, Equality, Source
 from tilefwk.frontend.core import as_tensor, full
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind, where
 from tilefwk.frontend.storage import LogicalTensor, cell_of
 from tilefwk.frontend.tensor import Tensor, host_array
-from tilefwk.frontend.trace import Origin, Scope, Trace
+from tilefwk.frontend.trace import Scope, Trace
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Branch, Operand, Region, Value, Variable
 from tilefwk.symbolic import Expr, bounds, negate, select
@@ -82,20 +83,25 @@ def storage_of(value: Any) -> LogicalTensor:
     )
 
 
-def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, frozenset[Origin]]:
-    """What a tensor holds as it crosses the edge of a region, which is not yet a use of it, and what it may be."""
-    cell = cell_of(trace, storage)
-    trace.check_fresh(cell)
-    return paths.follow(trace, trace.value_of(cell), storage.path), cell.origins
+def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
+    """What a tensor holds as it crosses the edge of a region, which is not yet a use of it, and where that is from."""
+    cell, now = cell_of(trace, storage), trace.now()
+    trace.aliases.check_fresh(cell, now)
+    return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now, not storage.path)
 
 
-def stand_in(trace: Trace, value: Value, may_be: Iterable[Origin], *sources: LogicalTensor) -> Tensor:
-    """A tensor on `value` that is one of `sources`, as only the run can tell."""
+def stand_in(cell: Cell, *sources: LogicalTensor) -> Tensor:
+    """A tensor on `cell` that is one of `sources`, as only the run can tell."""
     frames = {source.frame for source in sources}
     frame = frames.pop() if len(frames) == 1 else None
     read_only = max(source.read_only or (source.cell.frozen if source.cell else "") for source in sources)
-    cell = trace.allocate(value, may_be)
-    return Tensor.from_storage(LogicalTensor(value.type, sources[0].name, frame=frame, read_only=read_only, cell=cell))
+    return Tensor.from_storage(LogicalTensor(cell.type, sources[0].name, frame=frame, read_only=read_only, cell=cell))
+
+
+def equate(cell: Cell, condition: Expr, source: Source, others: Sequence[Cell]) -> None:
+    """Note that the stand-in `cell` is `source` when `condition` holds, and otherwise one of `others`."""
+    if source.is_whole and source.cell.type == cell.type:
+        cell.equals.append(Equality(condition, source.cell, others))
 
 
 @dataclass
@@ -165,13 +171,13 @@ class Fork:
         return from_condition(symbol) if scalar_kind(a) is scalar_kind(b) is bool else SymbolicScalar(symbol)
 
     def _tensors(self, a: Any, b: Any, hint: str) -> Any:
-        storages, values, origins = [], [], set[Origin]()
+        storages, values, sources = [], [], []
         for side, source in zip(self.sides, (a, b), strict=True):
             with self.trace.inside(side):
                 storages.append(storage_of(source))
-                value, may_be = hand_over(self.trace, storages[-1])
+                value, handed = hand_over(self.trace, storages[-1])
             values.append(value)
-            origins |= may_be
+            sources.append(handed)
         first, second = storages
         if first.cell and (first.cell, first.path, first.frame) == (second.cell, second.path, second.frame):
             return a
@@ -185,13 +191,17 @@ class Fork:
                 values[place] = paths.relabel(self.trace, values[place], shape)
         output = Value(self.trace.name(hint), TensorType(first.dtype, shape, first.format))
         self._output(output, values)
-        return stand_in(self.trace, output, origins, first, second)
+        cell = self.trace.allocate(output)
+        self.trace.aliases.link(cell, self, *sources)
+        for side, ours, theirs in zip(self.sides, sources, reversed(sources), strict=True):
+            equate(cell, side.condition, ours, [theirs.cell])
+        return stand_in(cell, first, second)
 
     def close(self) -> None:
         """Merge the memory that either side wrote, and record the node."""
         trace = self.trace
         for cell in dict.fromkeys(cell for side in self.sides for cell in side.values):
-            if cell.origin.scope in trace.scopes:
+            if cell.scope in trace.scopes:
                 before = trace.value_of(cell)
                 output = trace.scope.values[cell] = Value(trace.name(before.name.rstrip("0123456789")), cell.type)
                 self._output(output, (side.values.get(cell, before) for side in self.sides))

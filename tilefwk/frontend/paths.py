@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from tilefwk.frontend.trace import Cell, Trace
+from tilefwk.frontend.aliasing import Cell
+from tilefwk.frontend.trace import Trace
 from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.graph import Value
 from tilefwk.ir.ops import Flip, IndexMap, Permute, Reshape, Slice, Update

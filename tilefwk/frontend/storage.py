@@ -13,8 +13,9 @@ import numpy as np
 from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import paths
+from tilefwk.frontend.aliasing import Cell, Source
 from tilefwk.frontend.scalar import Shape
-from tilefwk.frontend.trace import ESCAPED, Cell, Trace, current, current_run, formulas_of
+from tilefwk.frontend.trace import ESCAPED, Trace, current, current_run, formulas_of
 from tilefwk.ir import nz
 from tilefwk.ir.common import MAX_RANK, Dims, FloatArg, TensorType, dense_strides
 from tilefwk.ir.graph import Value
@@ -119,7 +120,7 @@ def cell_of(trace: Trace, storage: LogicalTensor) -> Cell:
     # The author's array may change after this use, so the program keeps one copy for all the uses that agree.
     if key not in trace.captured or not _same_bits(trace.captured[key][1], array):
         data = np.array(array, storage.dtype.numpy, order="C")
-        cell = trace.allocate(trace.constant(storage.type, data, storage.name), scope=trace.scopes[0])
+        cell = trace.allocate(trace.constant(storage.type, data, storage.name), is_captured=True)
         cell.frozen = CAPTURED
         trace.captured[key] = (array, data, cell)
     return trace.captured[key][2]
@@ -209,7 +210,10 @@ def _reshaped_copy(trace: Trace, source: LogicalTensor, op: IndexMap) -> Logical
     """A reshape that strides cannot express. With symbolic sizes, there may be some at which they can."""
     value = trace.emit(op, value_of(trace, source))
     is_certain = all(isinstance(size, int) for size in (*source.type.shape, *source.strides, *value.shape))
-    return LogicalTensor(value.type, cell=trace.allocate(value, () if is_certain else cell_of(trace, source).origins))
+    cell = trace.allocate(value)
+    if not is_certain:
+        trace.aliases.link(cell, None, Source(cell_of(trace, source), trace.now()))
+    return LogicalTensor(value.type, cell=cell)
 
 
 def valid_part(storage: LogicalTensor) -> LogicalTensor:

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError, Location, TraceError
+from tilefwk.frontend.aliasing import Aliases, Cell, Moment, Write
 from tilefwk.frontend.location import here
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
-from tilefwk.ir.graph import Apply, Node, Tiling, Value
+from tilefwk.ir.graph import Apply, Branch, Node, Region, Tiling, Value
 from tilefwk.ir.ops import Op
 from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK
 from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
@@ -34,11 +35,6 @@ ESCAPED = (
     "assign it to a plain variable that has a value before the loop, or on both sides of the branch"
 )
 CAUGHT = "an error was caught outside the run-time loop or branch that raised it; test for its cause instead"
-AMBIGUOUS_WRITE = (
-    "this writes a tensor that may or may not share memory with another one, depending on run-time values, and the "
-    "other is used afterwards or is an argument; take a copy with .copy() before the loop, branch or reshape that "
-    "links them"
-)
 
 
 @dataclass(frozen=True)
@@ -63,45 +59,13 @@ class Scope:
     span: Span | None = None
     condition: Expr = 1
     rival: Scope | None = None  # The other side of the branch.
+    began: int = 0  # When it was last opened.
     nodes: list[Node] = field(default_factory=list)
     values: dict[Cell, Value] = field(default_factory=dict)
     carries: dict[Cell, Value] = field(default_factory=dict)  # What cells from outside hold as a trip begins.
     guarded: set[Expr] = field(default_factory=set)
     views: dict[tuple[Op, Value], Value] = field(default_factory=dict)
     elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
-
-
-class Write(NamedTuple):
-    time: int
-    cell: Cell
-    scopes: tuple[Scope, ...]
-    location: Location | None
-
-
-@dataclass(eq=False)
-class Origin:
-    """One allocation, as eager execution would make it."""
-
-    scope: Scope
-    writes: list[Write] = field(default_factory=list)
-    last_read: int = -1
-
-
-@dataclass(eq=False)
-class Cell:
-    """Memory that tensors are views of.
-
-    After `y = a if n else b`, which memory `y` is depends on the run. It gets a cell of its own that lists all the
-    `origins` it could be. That is exact until one of the cells that share an origin is written; the others are then
-    stale, and using them is an error.
-    """
-
-    type: TensorType
-    origin: Origin
-    origins: frozenset[Origin]
-    born: int
-    touched: int = -1  # When it was last read or written.
-    frozen: str = ""  # Why it may not be written.
 
 
 class Run:
@@ -121,6 +85,7 @@ class Trace(Run):
         self.tiling = Tiling()
         self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
         self.clock = 0
+        self.aliases = Aliases()
         self.is_broken = False  # An error has left a region half traced.
         self.homes: dict[Symbol, Scope] = {}
         self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
@@ -156,6 +121,7 @@ class Trace(Run):
     def open(self, scope: Scope) -> None:
         if len(self.scopes) > MAX_NESTING:
             raise CapacityError(f"loops and branches nest more than {MAX_NESTING} deep; is a recursion unbounded?")
+        scope.began = self.tick()
         self.scopes.append(scope)
 
     @contextmanager
@@ -232,25 +198,18 @@ class Trace(Run):
 
     # Memory
 
-    def allocate(self, value: Value, may_be: Iterable[Origin] = (), scope: Scope | None = None) -> Cell:
-        origin = Origin(scope or self.scope)
-        cell = Cell(value.type, origin, frozenset((origin, *may_be)), self.tick())
-        origin.scope.values[cell] = value
+    def now(self) -> Moment:
+        return Moment(self.tick(), tuple(self.scopes))
+
+    def allocate(self, value: Value, is_captured: bool = False) -> Cell:
+        """A cell that holds `value`. A captured array was there before the kernel began."""
+        cell = Cell(value.type, self.scopes[0], 0) if is_captured else Cell(value.type, self.scope, self.tick())
+        cell.scope.values[cell] = value
         return cell
 
-    def check_fresh(self, cell: Cell) -> None:
-        for origin in cell.origins:
-            for write in reversed(origin.writes):
-                if write.time < cell.born:
-                    break
-                if write.cell is not cell and not any(scope.rival in write.scopes for scope in self.scopes):
-                    raise TraceError(AMBIGUOUS_WRITE, write.location)
-
     def load(self, cell: Cell) -> Value:
-        self.check_fresh(cell)
-        now = cell.touched = self.tick()
-        for origin in cell.origins:
-            origin.last_read = now
+        self.aliases.check_fresh(cell, now := self.now())
+        cell.reads[self.scope] = now
         return self.value_of(cell)
 
     def value_of(self, cell: Cell, depth: int | None = None) -> Value:
@@ -272,12 +231,23 @@ class Trace(Run):
             raise TraceError(cell.frozen)
         self.load(cell)
         self.scope.values[cell] = value
-        self.note_write(cell, cell.origins, here(self.entry))
+        self.aliases.note_write(cell, Write(self.now(), here(self.entry), self.write_through(cell)))
 
-    def note_write(self, cell: Cell, origins: Iterable[Origin], location: Location | None) -> None:
-        write = Write(self.tick(), cell, tuple(self.scopes), location)
-        for origin in origins:
-            origin.writes.append(write)
+    def write_through(self, cell: Cell) -> set[Cell]:
+        """Copy a stand-in to the cells that it may be, on the runs where it is. Unread copies are pruned."""
+        reached = set()
+        for equality in cell.equals:
+            condition, other, _ = equality
+            is_apart = not any(self.aliases.may_share(other, rest) for rest in equality.others)
+            if is_apart and other.scope in self.scopes and self.is_visible(condition) and not other.frozen:
+                self.aliases.rely_on(equality, self.location())
+                new, old = self.value_of(cell), self.value_of(other)
+                chosen = self.scope.values[other] = Value(self.name(old.name.rstrip("0123456789")), other.type)
+                self.use(condition)
+                sides = Region((), (new,)), Region((), (old,))
+                self.scope.nodes.append(Branch(condition, *sides, (chosen,), self.location()))
+                reached.add(other)
+        return reached
 
 
 def formulas_of(op: Op) -> list[Formula]:
