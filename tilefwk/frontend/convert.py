@@ -10,9 +10,10 @@ import functools
 import inspect
 import itertools
 import linecache
+import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -111,21 +112,24 @@ def remember_source(function: Any) -> None:
 
 
 @functools.lru_cache(16)
-def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]:
-    found: dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]] = {}
+def _parsed(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+            return ast.parse(source)
     except SyntaxError:
-        return found
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            found.setdefault((node.name, (node.decorator_list[0] if node.decorator_list else node).lineno), []).append(
-                node
-            )
-        elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(node)
-    return found
+        return ast.Module([], [])
+
+
+def _definitions(tree: ast.AST, code: CodeType) -> Iterator[ast.FunctionDef | ast.Lambda]:
+    """Those with the name and the first line of `code`."""
+    line, nodes = code.co_firstlineno, [tree]
+    for node in nodes:
+        first = getattr((getattr(node, "decorator_list", None) or [node])[0], "lineno", line)
+        if first <= line <= getattr(node, "end_lineno", line):
+            nodes += ast.iter_child_nodes(node)
+        start = getattr(node, "name", "<lambda>"), first
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and start == (code.co_name, line):
+            yield node
 
 
 def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
@@ -133,10 +137,11 @@ def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     if HOOKS in code.co_freevars or code.co_flags & _SUSPENDS:
         return None
     source = "".join(linecache.getlines(code.co_filename, space))
-    for node in _definitions(source).get((code.co_name, code.co_firstlineno), []):
+    for node in _definitions(_parsed(source), code):
         try:
             if _is_same_code(_compile(node, code), code):
-                return _compile(Rewriter().visit(copy.deepcopy(node)), code)
+                duplicate = pickle.loads(pickle.dumps(node))  # Several times as fast as deepcopy.
+                return _compile(Rewriter().visit(duplicate), code)
         except SyntaxError:  # Python nests at most 20 blocks, and the rewrite adds some.
             break
     return None

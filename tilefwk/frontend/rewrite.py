@@ -32,12 +32,13 @@ _MAX_COPIES = 5  # How often the rest of a body may be doubled.
 
 def _own_nodes(nodes: Iterable[ast.AST], opaque: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
     """Every node of the same function."""
-    for node in nodes:
+    found = list(nodes)
+    for node in found:
         yield node
         if isinstance(node, ast.comprehension):
-            yield from _own_nodes([node.iter, *node.ifs], opaque)
-        elif not isinstance(node, opaque):
-            yield from _own_nodes(ast.iter_child_nodes(node), opaque)
+            found += [node.iter, *node.ifs]
+        elif not isinstance(node, (ast.Name, *opaque)):
+            found += ast.iter_child_nodes(node)
 
 
 def _has(nodes: Iterable[ast.AST], kinds: Any, opaque: tuple[type, ...] = _SCOPES) -> bool:
@@ -60,7 +61,8 @@ def _usage(body: list[Any], outer_names: set[str]) -> Usage:
                 containers.add(name)
             case ast.FunctionDef() | ast.ClassDef() | ast.MatchAs() | ast.MatchStar() if node.name:
                 plain.add(node.name)
-    everything = [node for statement in body for node in ast.walk(statement)]
+    inner = [node for node in nodes if isinstance(node, (ast.comprehension, *_SCOPES))]
+    everything = nodes + [node for scope in inner for node in ast.walk(scope)]
     mentioned = {node.id for node in everything if isinstance(node, ast.Name)}
     mentioned |= {node.attr for node in everything if isinstance(node, ast.Attribute)}
     groups = ((plain | augmented) - outer_names, augmented - plain - outer_names, slots, containers, mentioned)
