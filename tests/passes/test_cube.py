@@ -91,3 +91,9 @@ def test_identical_layers_share_kernels_and_workspace():
     assert_array_equal(program(x, *weights), expected)
     assert (len(program.tiles.kernels), len(launches(program))) == (2, 12)
     assert program.tiles.workspace_size == 2 * x.nbytes
+
+
+def test_a_bias_is_added_after_an_explicit_rounding():
+    kernel = tw.jit(lambda a, b, bias: tw.matmul(a, b, out_dtype=F32).astype(F16) + bias)
+    a, b, bias = np.float16([[2048, 1]] * 2), np.ones((2, 2), np.float16), np.full(2, -2048, np.float16)
+    assert_array_equal(kernel(a, b, bias), (a.astype(np.float32) @ b).astype(np.float16) + bias)

@@ -13,7 +13,7 @@ def argsort(x: tw.Tensor[F32, "M", "N"]):
     return tw.argsort(x)
 
 
-@pytest.mark.parametrize("shape", [(3, 0), (0, 300), (2, 1), (5, 256), (2, 257), (17, 512), (1, 2100)])
+@pytest.mark.parametrize("shape", [(3, 0), (0, 300), (2, 1), (5, 256), (2, 1025), (2, 2048), (1, 2100)])
 def test_sorting_is_stable_at_any_length(shape):
     x = whole(*shape)
     assert_array_equal(verified(argsort)(x), np.argsort(x, kind="stable"))

@@ -151,3 +151,31 @@ def test_a_producer_cannot_run_far_ahead_of_its_consumer():
 
     x = whole(2, 16, 16)
     assert_array_equal(sparse(x, 40), 3 * x + 37 * (x @ x))
+
+
+def test_a_value_that_crosses_the_cube_between_two_vector_stages():
+    @tw.jit
+    def mixed(x: tw.Tensor[F32, "B", "N", 32, 32], w: tw.Tensor[F32, 32, 32], out: tw.Tensor[F32, "B", 32, 32]):
+        for b in tw.loop(x.shape[0]):
+            acc = tw.zeros([32, 32], dtype=F32)
+            for j in tw.loop(x.shape[1]):
+                doubled = x[b, j] * 2
+                acc = acc + doubled @ w + doubled.T  # Each vector core reads rows that the other wrote.
+            out[b] = acc
+
+    x, w, out = whole(30, 7, 32, 32), whole(32, 32), np.empty((30, 32, 32), np.float32)
+    mixed(x, w, out)
+    assert_array_equal(out, (2 * x @ w + 2 * x.mT).sum(1))
+
+
+def test_the_workspace_for_a_slice_with_ends_read_from_data_is_bounded_by_its_tensor():
+    @tw.jit
+    def segments(x: tw.Tensor[F32, "N", 24], spans: tw.Tensor[tw.int32, "B", 2], out: tw.Tensor[F32, "B"]):
+        for b in tw.loop(spans.shape[0]):
+            start = tw.get_tensor_data(spans, [b, 0])
+            rows = x[start : start + tw.get_tensor_data(spans, [b, 1])]
+            out[b] = tw.sum(tw.abs(tw.reshape(rows @ rows.T, (-1,)) + 1))
+
+    x, spans, out = whole(50, 24), np.int32([[3, 9], [-7, 3], [40, 99], [5, 0]]), np.empty(4, np.float32)
+    segments(x, spans, out)
+    assert_array_equal(out, [np.abs(x[s : s + n] @ x[s : s + n].T + 1).sum() for s, n in spans])

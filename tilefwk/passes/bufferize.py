@@ -28,7 +28,21 @@ from tilefwk.passes.rewriting import rename_buffers, renamed, symbols_of_graph
 from tilefwk.passes.sharing import shared_values
 from tilefwk.passes.sources import NeedsCopy, Packed, Recipe, Source, View, inline
 from tilefwk.passes.uses import Uses
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, less, less_equal, maximum, negate, product, symbols_in
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    bounds,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    negate,
+    product,
+    split_linear,
+    symbols_in,
+)
 from tilefwk.target import MIB, Target
 
 _MAX_RECIPE = 128  # Longer chains are cut, to be joined again stage by stage, which keeps the work linear.
@@ -52,6 +66,7 @@ class _Frame:
     position: int = -1
     steps: list[s.Step] = field(default_factory=list)
     sources: dict[Value, Source | Packed] = field(default_factory=dict)
+    slices: dict[Formula, Expr] = field(default_factory=dict)  # Each sliced extent, and the axis it is cut from.
     readers: defaultdict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -64,6 +79,7 @@ class _Bufferizer:
         self.known_at_entry = [scalar for scalar in signature.scalars if isinstance(scalar, Symbol)]
         self.temporaries: dict[str, Expr] = {}
         self.unwritten: set[Value] = set()
+        self.products: set[Value] = set()  # What the cube has written, and so already rounded.
         self.frames = [_Frame(self.uses.last(graph.body), Facts())]
         self.location: Location | None = None
         self.tiling = Tiling()
@@ -100,6 +116,7 @@ class _Bufferizer:
 
     def _convert(self, region: g.Region) -> None:
         shared = shared_values(region, self.uses)
+        self.frame.slices = _sliced_extents(region, self.known_at_entry)
         for self.frame.position, node in enumerate(region.nodes):
             self.location = node.location
             self.tiling = node.tiling if isinstance(node, g.Apply) else Tiling()
@@ -143,8 +160,20 @@ class _Bufferizer:
         source = self._source(value)
         return source if isinstance(source, View) else self._copy(value)
 
+    def _largest(self, extent: Expr) -> Expr | None:
+        """A bound known at the call. However its ends are computed, a slice is no longer than its axis."""
+        if symbols_in(extent) <= set(self.known_at_entry):
+            return extent
+        found = [self.frame.facts.upper_bound(extent, self.known_at_entry)]
+        for part, whole in (pair for frame in self.frames for pair in frame.slices.items()):
+            scale, rest = (1, 0) if part == extent else split_linear(extent, part)
+            if scale != 0 and self.frame.facts.at_most(0, scale):
+                found.append(self._largest(scale * whole + rest))
+                break
+        return minimum(*known) if (known := [bound for bound in found if bound is not None]) else None
+
     def _allocate(self, tensor: TensorType) -> View:
-        extents = [self.frame.facts.upper_bound(extent, self.known_at_entry) for extent in tensor.shape]
+        extents = [self._largest(extent) for extent in tensor.shape]
         if None in extents:
             raise CapacityError(
                 f"a temporary of shape {list(tensor.shape)} has no upper bound that is known at the call, "
@@ -251,6 +280,8 @@ class _Bufferizer:
         if isinstance(op, ops.Matmul):
             return self._matmul(node)
         recipe = Recipe(node, tuple(map(self._source, node.inputs)))
+        if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
+            return recipe.inputs[0]
         is_cheap = _is_widened_view(recipe) if recipe.buffers else len(recipe.parts) <= _CHEAP_GENERATOR
         if len(recipe.parts) <= _MAX_RECIPE and (is_cheap or not is_shared):
             return recipe
@@ -260,6 +291,8 @@ class _Bufferizer:
 
     def _index_map(self, op: ops.IndexMap, node: g.Apply) -> Source | Packed:
         source, shape = self._lookup(node.inputs[0]), node.output.shape
+        if node.inputs[0] in self.products:
+            self.products.add(node.output)
         if isinstance(source, Packed):
             return source.through(op, shape, self.location)
         moved: Source | None = source.through(op, shape) if isinstance(source, View) else Recipe(node, (source,))
@@ -291,6 +324,7 @@ class _Bufferizer:
         *batch, m, n = node.output.shape
         left, right, row = self._matrix(a), self._matrix(b), self._bias(*bias) if bias else None
         out = self._allocate(node.output.type)
+        self.products.add(node.output)
         if 0 not in node.output.shape:
             stage = s.CubeStage(
                 tuple(batch), m, n, a.shape[-1], left, right, row, out.access, self.tiling, self.location
@@ -412,6 +446,17 @@ class _Bufferizer:
         return buffer in writable and not any(
             self._is_live(reader) and buffer in self._lookup(reader).buffers for reader in readers
         )
+
+
+def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula, Expr]:
+    """The extents that depend on more than `known`, and on more than their axes do, so that bounding them ends."""
+    return {
+        part: whole
+        for node in region.nodes
+        if isinstance(node, g.Apply) and isinstance(node.op, ops.Slice)
+        for part, whole in zip(node.op.extents, node.inputs[0].shape, strict=True)
+        if isinstance(part, Formula) and symbols_in(whole).difference(known) < symbols_in(part).difference(known)
+    }
 
 
 def _tensor(operand: g.Operand) -> Value:

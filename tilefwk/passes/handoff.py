@@ -135,7 +135,7 @@ class _Planner:
 
         A skewed loop's legs use different copies within a step, which is why only touches of one copy are rivals. A
         vector core hears of its twin's work one exchange later, by way of the cube, and that is soon enough: two vector
-        legs are two steps apart.
+        legs are two steps apart, and what they share has a spare copy.
         """
         before, after = self.pending, []
         for core in self.cores:

@@ -139,7 +139,7 @@ def _drop_exact_cast(rewriter: _Rewriter, node: Apply) -> Value | None:
     """A cast to its own dtype only matters to a 16-bit float that may be carrying extra precision."""
     (source,) = node.inputs
     maker = rewriter.definitions.get(source)
-    is_rounded = maker is None or isinstance(maker.op, ops.Cast | ops.Matmul)
+    is_rounded = maker is None or isinstance(maker.op, ops.Cast)
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
 
 
@@ -167,8 +167,12 @@ def _cast_on_the_way_out(rewriter: _Rewriter, node: Apply) -> Apply | None:
     assert isinstance(node.op, ops.Cast)
     if matmul is None or matmul.output.dtype is not float32 or not node.op.dtype.is_float:
         return None
-    is_default = node.op.rounding in (None, Rounding.RINT)
-    return _in_place_of(rewriter, node, replace(matmul, op=ops.Matmul(node.op.dtype))) if is_default else None
+    if node.op.rounding not in (None, Rounding.RINT) or node.op.dtype is float32:
+        return None
+    # The cast stays, at no cost, so that no bias can later slip in ahead of its rounding.
+    product = replace(node, output=Value(f"{node.output.name}_narrow", node.output.type))
+    narrow = rewriter.add(_in_place_of(rewriter, product, replace(matmul, op=ops.Matmul(node.op.dtype))))
+    return replace(node, inputs=(narrow,))
 
 
 def _bias_in_the_cube(rewriter: _Rewriter, node: Apply) -> Apply | None:

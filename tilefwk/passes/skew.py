@@ -62,7 +62,12 @@ def _skewed(loop: s.Loop, names: Names, copies: dict[str, int]) -> s.Steps:
             written.update(access.buffer for access in s.writes_of(step))
             for access in (*s.reads_of(step), *s.writes_of(step)):
                 users[access.buffer].add(lag)
-    passed = {name: max(users[name]) - min(users[name]) + 1 for name in written if len(users[name]) > 1}
+
+    def copies_for(first: int, last: int) -> int:
+        # A vector core hears that its twin has read a copy only by way of the cube, one step later.
+        return last - first + 1 + (legs[first][0] == legs[last][0] == {s.VectorStage})
+
+    passed = {name: copies_for(min(users[name]), max(users[name])) for name in written if len(users[name]) > 1}
     if not passed.keys() <= set(loop.private) or any(a.buffer in written for x in scalar_work for a in s.reads_of(x)):
         return ()
     copies |= passed

@@ -9,7 +9,7 @@ from tilefwk.passes.expand.writer import Carried, Writer, tensor
 from tilefwk.symbolic import Expr, any_of, bounds, less, less_equal, maximum, minimum, product, select
 
 _INT32_MAX = (1 << 31) - 1
-_SHORT_ROW = 256  # Up to here, comparing all pairs is cheaper than a network.
+_SHORT_ROW = 1024  # Up to here, comparing all pairs is cheaper than a network.
 _FEW_PAIRS = 1 << 22  # And so it is for this many pairs in all, where the network's launches would lead.
 _FEW = 32  # Up to this many, picking them one by one is cheaper than sorting.
 
