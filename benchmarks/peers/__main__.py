@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 REPEATS = 3  # Processes for a measurement that is quick. The least time counts.
-CALLS = 6  # In one process, for tools that are quick. The slow ones make two.
+CALLS = 6  # In one process, for tools that are quick.
 
 COMPILED = {
     "softmax 1024x1024": ("softmax", (1024, 1024), 10),
@@ -125,9 +125,9 @@ def simulating(bench):
         checked = bench.job("on_tilefwk", "simulate", kind, shape, CALLS, repeats=REPEATS)
         others = [
             bench.job("on_triton", "simulate", kind, shape, 2),
-            bench.job("on_pallas", "simulate", kind, shape, 2, True),
+            bench.job("on_pallas", "simulate_with_races", kind, shape),
             bench.job("on_tilefwk", "simulate", kind, shape, CALLS, 1, False, repeats=REPEATS),
-            bench.job("on_pallas", "simulate", kind, shape, CALLS, False),
+            bench.job("on_pallas", "simulate", kind, shape, CALLS),
         ]
         ours = ratio(checked["first"], numpy, most=first), ratio(checked["later"], numpy, most=later)
         rows.append([title, duration(numpy), *ours, *(ratio(other.get("later"), numpy) for other in others)])

@@ -47,7 +47,7 @@ def _blocks(kind, shape):
     return (heads, length // BLOCK), [queries, head, head], queries
 
 
-def simulate(kind, shape, calls, detect_races):
+def simulate(kind, shape, calls, detect_races=False):
     kernel, arrays = (
         {kernel.__name__: kernel for kernel in (add, softmax, matmul, attention)}[kind],
         inputs(kind, shape),
@@ -61,5 +61,11 @@ def simulate(kind, shape, calls, detect_races):
     return time_calls(jax.jit(call).lower(*arrays).compile(), kind, shape, calls)
 
 
+def simulate_with_races(kind, shape):
+    """This takes up to a minute, so it is timed once, after a small add has warmed the interpreter up."""
+    simulate("add", (VECTOR_BLOCK,), 1, detect_races=True)
+    return {"later": simulate(kind, shape, 1, detect_races=True)["first"]}
+
+
 if __name__ == "__main__":
-    serve(simulate)
+    serve(simulate, simulate_with_races)
