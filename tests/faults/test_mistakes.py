@@ -26,9 +26,11 @@ x, ids = np.ones((4, 64), np.float32), np.int32([1, 9])
 """
 
 IN_A_KERNEL = {
-    "x = x @ x": "cannot matmul [4, 64] by [4, 64]: the inner sizes 64 and 4 must be equal",
+    "x = x @ x": "cannot matmul [4, 64] by [4, 64]: the inner sizes 64 and 4 must be equal; to multiply by a",
     "x = x - tw.max(x, axis=1)": "[4, 64] with [4]: axes line up from the last, so keep a reduced axis with keepdims",
     "x = x.reshape(-1, 48)": "there are 256 elements, not a multiple of 48; slice or tw.pad",
+    "x = x * x.shape[2]": "no axis 2 in the shape [M, 64], which has rank 2",
+    "x = x[:8] + tw.zeros([8, 64])": "[4, 64] with [8, 64]: a slice or a view ends where its tensor does",
     "x = x[:, 64]": "index 64 is out of range for an axis of size 64",
     "x = x[: x.shape[0] / 2]": "divide with // or tw.ceil_div",
     "x = x[x > 0]": "use tw.where",

@@ -13,7 +13,7 @@ from typing import Any
 from tilefwk.errors import TraceError
 from tilefwk.frontend import paths
 from tilefwk.frontend.aliasing import Cell, Source
-from tilefwk.frontend.core import placeholders
+from tilefwk.frontend.core import dims, full, placeholders
 from tilefwk.frontend.guards import proves, require
 from tilefwk.frontend.loops import Range
 from tilefwk.frontend.merging import (
@@ -30,9 +30,10 @@ from tilefwk.frontend.merging import (
 )
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
 from tilefwk.frontend.storage import LogicalTensor
+from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import Trace
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
-from tilefwk.symbolic import Symbol, all_of, bounds, equal, maximum, symbols_in
+from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, substitute, symbols_in
 
 
 @dataclass(eq=False)
@@ -107,6 +108,29 @@ class Carries:
         else:
             carry.variable = self.trace.symbol(carry.name, -math.inf, math.inf)
             carry.placeholder = SymbolicScalar(carry.variable)
+
+    def adopt(self, name: str, like: Any) -> Any:
+        """Carry a variable that the first trip sets to `like` before reading it. Returns its placeholder, if it can."""
+        trace, start = self.trace, None
+        if not isinstance(self.trees.get(name), Unbound):
+            return None
+        with trace.outside():
+            if scalar_kind(like):
+                start = (scalar_kind(like) or int)()
+            elif isinstance(like, Tensor) and not like.is_empty and trace.is_visible(*dims(like)):
+                start = full(dims(like), 0, like.dtype)
+            if start is None:
+                return None
+            require(less(0, self.loop.trips), f"{name} is first set in a loop that makes no trips; set it before")
+            carry = self.trees[name] = self._plan(name, start)
+        self._give_placeholder(carry)
+        if carry.cell:
+            carry.cell.born = self.opened.time  # It has held the last trip's value since this one began.
+        return carry.placeholder
+
+    def is_true_on_first_trip(self, condition: Expr) -> bool:
+        assert self.scope.span
+        return proves(substitute(condition, {self.scope.span.index: self.scope.span.start}))
 
     def close(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Record the loop, given what the variables hold at the end of its body. Returns what they hold after it."""

@@ -257,9 +257,19 @@ class If(_Statement):
         if not self.is_symbolic:
             return not self.takes_then
         self.leave_side()
+        self._carry_first_values()
         self._set_variables(self.before)
         self._enter_side(1)
         return True
+
+    def _carry_first_values(self) -> None:
+        """What `if is_loop_begin(i):` sets needs no value before the loop: the other side sees the last trip's."""
+        loop = self.call.regions[-2] if len(self.call.regions) > 1 else None
+        unset = [name for name, value in self.before.items() if isinstance(value, Unbound)]
+        if unset and isinstance(loop, For) and loop.carries.is_true_on_first_trip(self.fork.condition):
+            for name in unset:
+                if (placeholder := loop.carries.adopt(name, self.after[0][name])) is not None:
+                    self.before[name] = placeholder
 
     def join(self) -> bool:
         if not self.is_symbolic:

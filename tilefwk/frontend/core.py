@@ -11,6 +11,7 @@ import numpy as np
 from tilefwk.dtypes import Array, DataType, TileOpFormat, as_dtype, bool_, float32, int32
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend import storage
+from tilefwk.frontend.edges import common_part
 from tilefwk.frontend.guards import proves, require, simplify
 from tilefwk.frontend.methods import PROVIDED, provide
 from tilefwk.frontend.paths import whole
@@ -21,7 +22,7 @@ from tilefwk.frontend.trace import current
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
 from tilefwk.ir.numerics import cast
 from tilefwk.ir.ops import Broadcast, Cast, Full, Op
-from tilefwk.symbolic import Expr, equal, less_equal
+from tilefwk.symbolic import Expr, Symbol, equal, less_equal
 
 __all__ = [
     "Index",
@@ -35,6 +36,7 @@ __all__ = [
     "broadcast",
     "broadcast_shapes",
     "copy",
+    "cut_to_match",
     "dims",
     "expand",
     "from_expr",
@@ -199,6 +201,11 @@ def _require_broadcast(size: Expr, wanted: Expr, shape: Dims, other: Dims, verb:
     remedy = "sizes must be equal, or 1"
     if len(shape) != len(other) and verb == "with":
         remedy = "axes line up from the last, so keep a reduced axis with keepdims=True, or add one with x[:, None]"
+    elif not (isinstance(size, int | Symbol) and isinstance(wanted, int | Symbol)):
+        remedy = (
+            "a slice or a view ends where its tensor does, and a symbolic size never broadcasts; "
+            "size the other tensor from its valid_shape, or use tw.pad or tw.assemble"
+        )
     elif not (isinstance(size, int) and isinstance(wanted, int)):
         remedy = "a symbolic size never broadcasts, so declare an axis that should as the constant 1"
     message = f"cannot broadcast {placeholders(shape)} {verb} {placeholders(other)}: {remedy}"
@@ -232,6 +239,17 @@ def expand(x: Tensor, shape: Dims) -> Tensor:
             _require_broadcast(size, wanted, have, shape, "to")
     repeats = len(have) < len(shape) or any(a == 1 and b != 1 for a, b in zip(have, shape, strict=True))
     return Tensor.from_storage(storage.view(x._held, Broadcast(shape) if repeats else whole(shape)))
+
+
+def cut_to_match(x: Tensor, *others: Tensor) -> Tensor:
+    """`x`, or a view of it that ends at the edges which have cut `others` short."""
+    if not any(other._held._uncut for other in others):
+        return x
+    own = storage.extents_of(x._held)
+    part = tuple(map(simplify, common_part(own, [storage.extents_of(other._held) for other in others])))
+    if part == own.valid:
+        return x
+    return Tensor.from_storage(storage.with_uncut(storage.view(x._held, whole(part)), own.uncut))
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:

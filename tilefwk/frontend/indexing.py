@@ -11,7 +11,19 @@ import numpy as np
 from tilefwk.dtypes import DataType, TileOpFormat, bool_, int32
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import storage
-from tilefwk.frontend.core import Operand, ShapeLike, apply, as_sizes, as_tensor, broadcast, copy, dims, expand, full
+from tilefwk.frontend.core import (
+    Operand,
+    ShapeLike,
+    apply,
+    as_sizes,
+    as_tensor,
+    broadcast,
+    copy,
+    cut_to_match,
+    dims,
+    expand,
+    full,
+)
 from tilefwk.frontend.guards import facts, proves, require, simplify
 from tilefwk.frontend.methods import provide
 from tilefwk.frontend.scalar import Index, SymbolicScalar, as_expr, scalar_kind
@@ -185,7 +197,8 @@ def set_item(x: Tensor, key: Any, value: Operand) -> None:
         return
     selection = _select(whole, key)
     if not selection.indices:
-        storage.write(selection.view._held, _fitted(value, whole.dtype, dims(selection.view))._held)
+        part = cut_to_match(selection.view, as_tensor(value)) if isinstance(value, Tensor) else selection.view
+        storage.write(part._held, _fitted(value, whole.dtype, dims(part))._held)
         return
     target, indices = _indexed_axes_first(selection)
     picked, rest, place = dims(indices[0]), dims(target)[len(indices) :], selection.place

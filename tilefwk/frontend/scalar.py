@@ -11,7 +11,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeAlias, overload
 import numpy as np
 
 from tilefwk import symbolic
-from tilefwk.errors import DTypeError, ShapeError, TraceError
+from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError
 from tilefwk.frontend.guards import proves, require, simplify
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace import current, current_run
@@ -232,7 +232,10 @@ class SymbolicScalar(_Symbolic):
             if each.name not in values:
                 raise ShapeError(f"{self} needs a value for {each}; pass {each}=...")
             check_range(each, operator.index(values[each.name]))
-        result = symbolic.evaluate(self.expr, {name: operator.index(value) for name, value in values.items()})
+        try:
+            result = symbolic.evaluate(self.expr, {name: operator.index(value) for name, value in values.items()})
+        except ZeroDivisionError:
+            raise ShapeError(f"{self} divides by zero at {values}") from None
         return bool(result) if self.is_bool else result
 
 
@@ -412,6 +415,8 @@ class Shape(tuple[Any, ...]):
     @overload
     def __getitem__(self, key: slice) -> Shape: ...
     def __getitem__(self, key: SupportsIndex | slice) -> Any:
+        if isinstance(key, int) and not -len(self) <= key < len(self):
+            raise BoundsError(f"there is no axis {key} in the shape {list(self)}, which has rank {len(self)}")
         return Shape(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
 
     def __eq__(self, other: object) -> Any:

@@ -14,6 +14,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import paths
 from tilefwk.frontend.aliasing import Cell, Source
+from tilefwk.frontend.edges import Extents, uncut_result
 from tilefwk.frontend.scalar import Shape
 from tilefwk.frontend.trace import ESCAPED, Trace, current, current_run, formulas_of
 from tilefwk.ir import nz
@@ -37,6 +38,7 @@ class LogicalTensor:
     name: str = ""
     policy: CachePolicy | None = None
     frame: Dims | None = None  # The shape asked of `view`, which the valid part may not fill.
+    _uncut: Dims | None = None  # The shape that it would have if no view that it comes from were cut short.
     base: LogicalTensor | None = None  # What this is a view of.
     layout: Dims | None = None  # A view's strides.
     read_only: str = ""  # Why it cannot be written.
@@ -144,8 +146,27 @@ def _refuse_traced(*storages: LogicalTensor) -> None:
         raise TraceError(ESCAPED.format("this tensor"))
 
 
+def extents_of(storage: LogicalTensor) -> Extents:
+    return Extents(storage.type.shape, storage._uncut or storage.type.shape)
+
+
+def with_uncut(storage: LogicalTensor, uncut: Dims) -> LogicalTensor:
+    storage._uncut = None if uncut == storage.type.shape else uncut
+    return storage
+
+
+def _remembering_edges(result: LogicalTensor, op: Op, *inputs: LogicalTensor) -> LogicalTensor:
+    if any(storage._uncut for storage in inputs):
+        return with_uncut(result, uncut_result(op, result.type.shape, list(map(extents_of, inputs))))
+    return result
+
+
 def compute(op: Op, *inputs: LogicalTensor) -> LogicalTensor:
     """A fresh storage that holds `op` of `inputs`."""
+    return _remembering_edges(_compute(op, inputs), op, *inputs)
+
+
+def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     type_ = checked(op.infer(*(storage.type for storage in inputs)))
     # What an update passes through is not read, so it may be unwritten.
     base = inputs[0] if isinstance(op, Update) or op == Scatter() else None
@@ -185,6 +206,7 @@ def duplicate(source: LogicalTensor) -> LogicalTensor:
 def view(source: LogicalTensor, op: IndexMap) -> LogicalTensor:
     """`op` of `source`, on the same memory wherever NumPy's would be."""
     result = LogicalTensor(checked(op.infer(source.type)), base=source.root, read_only=source.read_only)
+    _remembering_edges(result, op, source)
     if isinstance(op, Broadcast):
         result.read_only = _BROADCAST
     if source.format is TileOpFormat.NZ:
@@ -217,7 +239,7 @@ def _reshaped_copy(trace: Trace, source: LogicalTensor, op: IndexMap) -> Logical
 
 
 def valid_part(storage: LogicalTensor) -> LogicalTensor:
-    return storage if storage.frame is None else replace(storage, frame=None)
+    return storage if storage.frame is None else with_uncut(replace(storage, frame=None), storage.frame)
 
 
 def check_writable(target: LogicalTensor) -> None:

@@ -133,6 +133,15 @@ class Trace(Run):
         finally:
             self.scopes.pop()
 
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """Add to the region around the innermost, ahead of it."""
+        scope = self.scopes.pop()
+        try:
+            yield
+        finally:
+            self.scopes.append(scope)
+
     # Names
 
     def reserve(self, name: str) -> None:

@@ -20,6 +20,7 @@ from tilefwk.frontend.core import (
     placeholders,
 )
 from tilefwk.frontend.core import copy as copy_of
+from tilefwk.frontend.edges import valid_reshape
 from tilefwk.frontend.guards import require, simplify
 from tilefwk.frontend.methods import provide
 from tilefwk.frontend.scalar import Index, Shape
@@ -37,7 +38,8 @@ def view_of(x: Tensor, op: IndexMap) -> Tensor:
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, of which one size may be -1. A view wherever NumPy's is."""
     source = copy_of(x) if copy else as_tensor(x)
-    asked, count = as_sizes(shape), product(dims(source))
+    uncut, count = as_sizes(shape), product(dims(source))
+    asked = valid_reshape(storage.extents_of(source._held), uncut)
     if asked.count(-1) > 1:
         raise ShapeError(f"only one size of {list(asked)} can be -1")
     message = f"cannot reshape {placeholders(dims(source))} to {placeholders(asked)}: "
@@ -50,6 +52,8 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Ten
     wanted = "a multiple of {}" if -1 in asked else "{}"
     require(fits, message + f"there are {{}} elements, not {wanted}; slice or tw.pad it first", *values, count, known)
     result = view_of(source, Reshape(sizes))
+    if asked != uncut:
+        storage.with_uncut(result._held, uncut)
     if copy is False and result._held.base is None and 0 not in sizes:
         raise ShapeError(message.format(*values) + "its strides need a copy, and copy is False")
     return result

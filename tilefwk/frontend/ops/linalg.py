@@ -35,7 +35,8 @@ def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     if not (left.ndim and right.ndim):
         raise ShapeError(message.format(*sizes) + "a tensor of rank 0 has no axis to sum over; use *")
     inner, other = dims(left)[-1], dims(right)[-min(right.ndim, 2)]
-    require(equal(inner, other), message + "the inner sizes {} and {} must be equal", *sizes, inner, other)
+    message += "the inner sizes {} and {} must be equal; to multiply by a transpose, write a @ b.mT"
+    require(equal(inner, other), message, *sizes, inner, other)
 
     op = Matmul(target if dtype.is_float else int32)
     return convert(_product(op, convert(left, dtype), convert(right, dtype)), target)

@@ -12,7 +12,17 @@ from functools import cache, reduce
 import numpy as np
 
 from tilefwk.dtypes import DataType, as_dtype, bool_, float32
-from tilefwk.frontend.core import DEFAULT_DTYPES, Operand, as_tensor, broadcast_shapes, dims, expand, full, scalar_kind
+from tilefwk.frontend.core import (
+    DEFAULT_DTYPES,
+    Operand,
+    as_tensor,
+    broadcast_shapes,
+    cut_to_match,
+    dims,
+    expand,
+    full,
+    scalar_kind,
+)
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.tensor import Tensor
 
@@ -41,6 +51,8 @@ def common_dtype(operands: Sequence[Operand]) -> DataType:
 
 def aligned(operands: Sequence[Operand], dtypes: Sequence[DataType]) -> list[Tensor]:
     """The operands in their `dtypes` and one shape. The conversion comes first, while there is less to convert."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    operands = [cut_to_match(x, *tensors) if isinstance(x, Tensor) else x for x in operands]
     shape = broadcast_shapes(*(dims(x) for x in operands if isinstance(x, Tensor)))
     return [
         expand(convert(x, dtype), shape) if isinstance(x, Tensor) else full(shape, x, dtype)
