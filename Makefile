@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 models: .venv/.dev
 	$(BIN)/python -m benchmarks.models
