@@ -20,6 +20,7 @@ from tilefwk.ir.tile import (
     Read,
     Slot,
     Statement,
+    Temporary,
     Tile,
     TileProgram,
     walk,
@@ -152,23 +153,57 @@ def _pack(
 
 
 def allocate_workspace(program: TileProgram) -> TileProgram:
-    """Temporaries go into cells, largest first. A cell is as large as its largest tenant turns out to be."""
+    """Temporaries go into cells, and a cell is as large as its largest tenant turns out to be.
+
+    Those of a fixed size and one lifetime, such as a launch's scratch, lie end to end as one tenant. Apart, each would
+    set a floor under a cell of its own.
+    """
     lifetimes = _lifetimes(program.host, _buffers_of, lasting=True)
-    cells: list[tuple[list[str], list[_Lifetime]]] = []
-    sizes = {temporary.name: temporary.size for temporary in program.temporaries}
-    for name in sorted(sizes, key=lambda name: -_typical(sizes[name])):
-        if (cell := next((cell for cell in cells if _is_vacant(cell[1], lifetimes[name])), None)) is None:
-            cells.append(cell := ([], []))
-        cell[0].append(name)
-        insort(cell[1], lifetimes[name])
+    leaders: dict[object, str] = {}
+    sizes: dict[str, Expr] = {}  # Of each tenant, by its first temporary.
+    places: list[tuple[Temporary, str, Expr]] = []
+    for each in program.temporaries:
+        leader = leaders.setdefault(lifetimes[each.name] if isinstance(each.size, int) else each.name, each.name)
+        places.append((each, leader, start := _aligned(sizes.get(leader, 0))))
+        sizes[leader] = start + each.size
 
     offsets: dict[str, Expr] = {}
     end: Expr = 0
-    for tenants, _ in cells:
+    for tenants in _cells(sizes, lifetimes):
         offsets.update(dict.fromkeys(tenants, end))
-        end = end + ceil_div(maximum(*{sizes[name]: None for name in tenants}), GM_ALIGNMENT) * GM_ALIGNMENT
-    temporaries = tuple(replace(temporary, offset=offsets[temporary.name]) for temporary in program.temporaries)
+        end = end + _aligned(maximum(*{sizes[name]: None for name in tenants}))
+    temporaries = tuple(replace(each, offset=offsets[leader] + start) for each, leader, start in places)
     return replace(program, workspace_size=end, temporaries=temporaries)
+
+
+def _aligned(size: Expr) -> Expr:
+    return ceil_div(size, GM_ALIGNMENT) * GM_ALIGNMENT
+
+
+def _cells(sizes: dict[str, Expr], lifetimes: dict[str, _Lifetime]) -> list[list[str]]:
+    """Largest first. Fixed sizes are grouped by themselves, so that they set a floor under few cells.
+
+    Placed before the rest they share with the largest, but may be in its way, so both orders are tried.
+    """
+    typical = {name: _typical(size) for name, size in sizes.items()}
+    ranked = sorted(sizes, key=lambda name: -typical[name])
+    varying = [[name] for name in ranked if not isinstance(sizes[name], int)]
+    fixed = _merged([[name] for name in ranked if isinstance(sizes[name], int)], lifetimes)
+    layouts = _merged(fixed + varying, lifetimes), _merged(varying + fixed, lifetimes)
+    return min(layouts, key=lambda cells: sum(max(typical[name] for name in cell) for cell in cells))
+
+
+def _merged(groups: list[list[str]], lifetimes: dict[str, _Lifetime]) -> list[list[str]]:
+    """Each group joins the first before it that it is never live with."""
+    cells: list[tuple[list[str], list[_Lifetime]]] = []
+    for group in groups:
+        vacant = (cell for cell in cells if all(_is_vacant(cell[1], lifetimes[name]) for name in group))
+        if (cell := next(vacant, None)) is None:
+            cells.append(cell := ([], []))
+        for name in group:
+            cell[0].append(name)
+            insort(cell[1], lifetimes[name])
+    return [tenants for tenants, _ in cells]
 
 
 def _is_vacant(taken: list[_Lifetime], lifetime: _Lifetime) -> bool:
