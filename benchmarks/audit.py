@@ -33,7 +33,8 @@ def _waits_for_its_own_pipe(step: Step) -> bool:
 
 class Audit(Observer):
     def __init__(self, program: TileProgram) -> None:
-        self.faults: list[str] = []
+        self.races: list[str] = []
+        self.lost: list[str] = []  # Reads of bytes that another slot has overwritten.
         self.executed: set[int] = set()  # The ids of statements.
         walker = Walker(program)
         walker.walk((), walker.extents(()), self)
@@ -79,7 +80,7 @@ class Audit(Observer):
                 writes = role is not Role.READ
                 for (other, wrote), steps in history[memory].items():
                     if (writes or wrote) and steps & ~(over | bit) and _bytes_of(footprint) & _bytes_of(other):
-                        self.faults.append(f"{step} races")
+                        self.races.append(str(step))
                 history[memory][footprint, writes] |= bit
 
     def _find_overwritten(self, block: Block) -> None:
@@ -91,7 +92,7 @@ class Audit(Observer):
                 memory, mask = (step.processor, tile.space), _bytes_of(tile.footprint)
                 if tile.role in (Role.READ, Role.UPDATE):
                     if lost[memory][tile.name] & mask:
-                        self.faults.append(f"{step} reads what has overwritten {tile.name}")
+                        self.lost.append(f"{tile.name} in {step}")
                     continue
                 if tile.space is Space.L1:  # It is read by capacity, of which only the latest load counts.
                     whole = ((1 << self._launch.shape.slots[tile.name].size) - 1) << tile.footprint.start

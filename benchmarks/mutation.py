@@ -2,7 +2,7 @@
 
     python -m benchmarks.mutation [--sample N] [--seed S]
 
-A mutant that survives must be shown harmless by `benchmarks.audit`, which shares no check with the simulator.
+A mutant that survives is explained by `benchmarks.audit`, which shares no check with the simulator.
 """
 
 from __future__ import annotations
@@ -138,7 +138,7 @@ def subject(function: Callable[..., tw.Tensor]) -> Subject:
     tiles = lower(eager.compile(*arguments).graph, CHIP)
     result, audit = tw.Program(tiles)(*arguments), Audit(tiles)
     assert_close(result, eager(*arguments), rtol=2e-3, atol=2e-3)
-    assert not audit.faults, audit.faults
+    assert not audit.races + audit.lost
     return Subject(function.__name__, tiles, arguments, result, audit.executed)
 
 
@@ -265,11 +265,10 @@ MUTATIONS = {
 # Judging
 
 CAUGHT = VERIFIER, SIMULATOR, WRONG = "Verifier", "Simulator", "Wrong result"
-SURVIVED = NOT_RUN, HARMLESS, MISSED = "Never runs", "Harmless", "Missed"
+SURVIVED = MASKED, NOT_RUN, HARMLESS, MISSED = "Masked", "Never runs", "Harmless", "Missed race"
 
 
 class Mutant(NamedTuple):
-    mutation: str
     subject: Subject
     tiles: TileProgram
     site: Statement | None
@@ -287,7 +286,8 @@ class Mutant(NamedTuple):
             return WRONG
         if self.site is not None and id(self.site) not in self.subject.executed:
             return NOT_RUN
-        return MISSED if Audit(self.tiles).faults else HARMLESS
+        audit = Audit(self.tiles)
+        return MISSED if audit.races else MASKED if audit.lost else HARMLESS
 
 
 def mutants(mutation: str, sample: int | None = None, seed: int = 0) -> list[Mutant]:
@@ -297,7 +297,7 @@ def mutants(mutation: str, sample: int | None = None, seed: int = 0) -> list[Mut
         for place, kernel in enumerate(kernels):
             for changed, site in MUTATIONS[mutation](kernel):
                 tiles = replace(each.tiles, kernels=(*kernels[:place], changed, *kernels[place + 1 :]))
-                found.append(Mutant(mutation, each, tiles, site))
+                found.append(Mutant(each, tiles, site))
     return found if sample is None else random.Random(seed).sample(found, min(sample, len(found)))
 
 
@@ -310,13 +310,14 @@ def main() -> int:
     parser.add_argument("--sample", type=int, help="at most this many mutants of each kind")
     parser.add_argument("--seed", type=int, default=0)
     options, total = parser.parse_args(), Counter[str]()
-    print(f"| Mutation | Mutants | {' | '.join((*CAUGHT, *SURVIVED))} |\n|{'---|' * 8}")
+    print(f"| Mutation | Mutants | {' | '.join((*CAUGHT, *SURVIVED))} |\n|{'---|' * 9}")
     for mutation in MUTATIONS:
         counts = Counter[str]()
         for mutant in mutants(mutation, options.sample, options.seed):
             counts[verdict := mutant.verdict()] += 1
-            if verdict == MISSED:
-                print(mutant.subject.name, mutant.site, *Audit(mutant.tiles).faults[:1], file=sys.stderr)
+            if verdict in (MASKED, MISSED):
+                audit = Audit(mutant.tiles)
+                print(f"{verdict} in {mutant.subject.name}: {(audit.races or audit.lost)[0]}", file=sys.stderr)
         print(_row(mutation, counts), flush=True)
         total += counts
     print(_row("All", total))

@@ -41,6 +41,7 @@ IN_A_KERNEL = {
     "for row in x: pass": "the length M is known only at run time; use t.shape[0], and tw.loop",
     "x = np.concatenate([x, x])": "use tw ops in place of NumPy's",
     "x = np.zeros(x.shape)": "tw.zeros",
+    "x = tw.zeros(4, 64)": "64 is in the place of the dtype; give a shape as one list",
     "ids /= 2": "float32, which cannot be put back in int32; make a new tensor",
     "x = x.astype(np.float64)": "Ascend has no float64; convert with x.astype(np.float32)",
     "x = x.astype('fp16')": "use one of bool, int8",

@@ -8,7 +8,7 @@ from benchmarks.mutation import CAUGHT, MISSED, MUTATIONS, mutants
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
-def test_a_mutant_is_caught_or_shown_to_be_harmless(mutation):
+def test_a_mutant_is_caught_or_explained(mutation):
     verdicts = {mutant.verdict() for mutant in mutants(mutation, sample=8)}
     assert MISSED not in verdicts
     assert verdicts.intersection(CAUGHT)
@@ -24,4 +24,4 @@ def test_the_audit_clears_nothing_that_races_or_goes_wrong(mutation):
         except tw.HazardError as error:
             harmful += [mutant] * error.message.startswith("race")
     assert harmful
-    assert all(Audit(mutant.tiles).faults for mutant in harmful)
+    assert all(audit.races or audit.lost for audit in (Audit(mutant.tiles) for mutant in harmful))

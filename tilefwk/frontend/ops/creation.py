@@ -52,6 +52,8 @@ __all__ = [
 
 
 def _dtype_or(dtype: object, default: DataType) -> DataType:
+    if scalar_kind(dtype):
+        raise DTypeError(f"{dtype} is in the place of the dtype; give a shape as one list, as in tw.zeros([4, 64])")
     return default if dtype is None else as_dtype(dtype)
 
 
