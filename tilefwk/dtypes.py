@@ -40,10 +40,10 @@ class DataType(enum.Enum):
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype with the same bits."""
         if self is DataType.bfloat16:
-            import ml_dtypes
+            import ml_dtypes  # noqa: F401 (importing it teaches NumPy the name)
 
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(self.value)
+        dtype: np.dtype[Any] = np.dtype(self.value)
+        return dtype
 
     @cached_property
     def itemsize(self) -> int:

@@ -82,7 +82,8 @@ class Constant:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant) or self.buffer != other.buffer:
             return False
-        return self.data is other.data or np.array_equal(*(c.data.reshape(-1).view(np.uint8) for c in (self, other)))
+        mine, theirs = (constant.data.reshape(-1).view(np.uint8) for constant in (self, other))
+        return self.data is other.data or np.array_equal(mine, theirs)
 
 
 @frozen

@@ -98,7 +98,8 @@ def _to_float(x: Array, dtype: DataType, rounding: Rounding) -> Array:
         Rounding.ODD: inner % 2 == 0,
         Rounding.ROUND: (bits == outer) | (size - magnitude(inner) == magnitude(outer) - size),
     }[rounding]
-    return np.where(outwards, outer, inner).view(dtype.numpy)
+    chosen: Array = np.where(outwards, outer, inner)
+    return chosen.view(dtype.numpy)
 
 
 def fill(shape: tuple[int, ...], value: int | float, dtype: DataType) -> Array:

@@ -10,6 +10,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields, replace
+from types import EllipsisType
 from typing import Any, Self
 
 import numpy as np
@@ -261,11 +262,12 @@ class Slice(IndexMap):
     def reference(self, *inputs: Array) -> Array:
         if 0 in self.extents:
             return np.zeros(_numbers(self.extents), inputs[0].dtype)
-        return inputs[0][(*self.key(), ...)]
+        return inputs[0][self.key()]
 
-    def key(self) -> list[slice]:
+    def key(self) -> tuple[slice | EllipsisType, ...]:
+        """The NumPy index. The ellipsis keeps a result of rank 0 an array."""
         axes = zip(_numbers(self.starts), _numbers(self.extents), self.steps, strict=True)
-        return [slice(start, start + extent * step, step) for start, extent, step in axes]
+        return (*(slice(start, start + extent * step, step) for start, extent, step in axes), ...)
 
     def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims]:
         offset = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))
@@ -380,7 +382,7 @@ class Update(Op):
         base, piece = inputs
         result = base.copy()
         if piece.size:
-            result[(*self.window(piece.shape).key(), ...)] = piece
+            result[self.window(piece.shape).key()] = piece
         return result
 
 

@@ -171,8 +171,8 @@ class _Merger:
         # A store that lacks an axis would be repeated along it, or lost if it is empty, unless it is an inner axis.
         if any(_constant_axes(store.access) not in (frozenset(), inner) for store in kept) or not kept:
             return None
-        tiling = second.tiling if first.tiling == Tiling() else first.tiling
-        merged = VectorStage(first.extents, inner, tuple(terms.items), kept, tiling, second.location).pruned()
+        lead = first if first.tiling != Tiling() else second  # An error about the tiles must name their line.
+        merged = VectorStage(first.extents, inner, tuple(terms.items), kept, lead.tiling, lead.location).pruned()
         return merged if len(merged.reads) + len(merged.writes) <= _MAX_ACCESSES else None
 
 

@@ -68,9 +68,8 @@ def _pick_least(writer: Writer, keys: Value, count: Expr) -> Value:
 
     def pick(place: Expr, order: Value, last_key: Value, last_position: Value) -> Carried:
         positions = writer.counting(keys.shape)
-        is_left = _precedes(
-            writer, *(writer.spread(last, keys.shape) for last in (last_key, last_position)), keys, positions
-        )
+        last_key, last_position = (writer.spread(last, keys.shape) for last in (last_key, last_position))
+        is_left = _precedes(writer, last_key, last_position, keys, positions)
         key = writer.apply(least, writer.where(is_left, keys, _INT32_MAX))
         is_tied = writer.map("and", is_left, writer.map("equal", keys, key))
         position = writer.apply(least, writer.where(is_tied, positions, _INT32_MAX))

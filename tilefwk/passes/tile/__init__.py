@@ -6,7 +6,6 @@ stage [M, N]: y = exp(x)     =>     for tile in range(block, tiles, blocks):
 
 from __future__ import annotations
 
-
 from tilefwk.frozen import frozen
 from tilefwk.ir.tile import Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
 from tilefwk.passes import stages as s
