@@ -6,7 +6,6 @@ of a round trip between two pipes: the next set comes after a wait that follows 
 
 from __future__ import annotations
 
-from tilefwk.errors import Location
 from tilefwk.ir.tile import SetFlag, Sync, WaitFlag
 from tilefwk.target import Pipe
 
@@ -14,11 +13,11 @@ _RENDEZVOUS_ID = 0
 FIRST_RING_ID = 1
 
 
-def rendezvous(a: Pipe, b: Pipe, location: Location | None = None) -> list[Sync]:
+def rendezvous(a: Pipe, b: Pipe) -> list[Sync]:
     """Later work on either pipe follows earlier work on both. Safe anywhere, since it always goes round one way."""
     first, second = sorted((a, b), key=str)
     return [
-        kind(source, target, _RENDEZVOUS_ID, location)
+        kind(source, target, _RENDEZVOUS_ID)
         for source, target in ((first, second), (second, first))
         for kind in (SetFlag, WaitFlag)
     ]

@@ -113,8 +113,8 @@ def fold(kind: Reduction, value: Value) -> Value:
     dtype, form = value.dtype, value.form
     is_extreme = kind in (Reduction.MAX, Reduction.MIN)
 
-    def folded(lane: Lane, how: Reduction = kind) -> Lane:
-        return lane.machine.add(Fold(how, (lane.term,), lane.dtype, lane.machine.location))
+    def folded(lane: Lane) -> Lane:
+        return lane.machine.add(Fold(kind, (lane.term,), lane.dtype, lane.machine.location))
 
     if isinstance(form, Test):  # The fold of nothing is infinite, hence the clamp.
         return Value(dtype, Test.of_flag(folded(form.as_flag()).op("max", 0).op("min", 1)))
@@ -129,7 +129,7 @@ def fold(kind: Reduction, value: Value) -> Value:
     return Value(dtype, wrapped(folded(form), dtype))
 
 
-def _fold_wides(kind: Reduction, value: Wide, folded: Callable[..., Lane]) -> Wide:
+def _fold_wides(kind: Reduction, value: Wide, folded: Callable[[Lane], Lane]) -> Wide:
     low = value.low
     if kind is Reduction.PROD:
         message = (
