@@ -36,6 +36,7 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
 
+# One at a time: a peer that will not install is then only reported, and torch cannot pin another Triton.
 build/peers/.installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv build/peers
-	-build/peers/bin/pip install -q -r $< && touch $@
+	-xargs -n 1 build/peers/bin/pip install -q < $< && touch $@
