@@ -26,6 +26,7 @@ from tilefwk.ir.numerics import widen
 from tilefwk.ir.text import parse_text
 from tilefwk.ir.tile import TileProgram
 from tilefwk.passes import PASSES, text_after
+from tilefwk.runtime.binding import dense
 from tilefwk.runtime.doctor import report
 from tilefwk.runtime.parameters import DECLARED
 from tilefwk.runtime.program import Options
@@ -290,7 +291,7 @@ def _argument(text: str) -> Any:
         raise UsageError(f"{text} is not a .npy file of numbers: {error}") from None
     if array.dtype == np.dtype("V2"):  # How np.save writes bfloat16.
         array = array.view(tw.bfloat16.numpy)
-    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    return dense(array)
 
 
 def _has_data(values: list[Any]) -> bool:

@@ -11,11 +11,9 @@ from tilefwk.codegen.kernel import has_guards, kind_of
 from tilefwk.codegen.text import Names, Writer, place, string
 from tilefwk.dtypes import CachePolicy
 from tilefwk.errors import UnsupportedError
-from tilefwk.ir.common import Buffer, FloatArg, Require
+from tilefwk.ir.common import Buffer, FloatArg, Require, in_whole_lines
 from tilefwk.ir.tile import Launch, Print, Read, Statement, TileProgram
-from tilefwk.symbolic import ceil_div, maximum
-
-_LINE_BYTES = 512  # Of L2. The status records start on a line that no temporary shares.
+from tilefwk.symbolic import maximum
 
 
 def write_host(out: Writer, interface: Interface, program: TileProgram, symbols: Mapping[str, str]) -> None:
@@ -33,8 +31,8 @@ class _HostWriter(ControlWriter):
         self._aliases: dict[str, str] = {}
         self._has_status = any(map(has_guards, program.kernels))
         self._temporary_bytes = maximum(program.workspace_size, 0)
-        if self._has_status:
-            self._temporary_bytes = ceil_div(self._temporary_bytes, _LINE_BYTES) * _LINE_BYTES
+        if self._has_status:  # The status records start on a line that no temporary shares.
+            self._temporary_bytes = in_whole_lines(self._temporary_bytes)
 
     def write(self) -> None:
         prefix, out = self._interface.prefix, self.out

@@ -23,12 +23,11 @@ from tilefwk.frontend.location import here
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
 from tilefwk.ir.graph import Apply, Branch, Node, Region, Tiling, Value
 from tilefwk.ir.ops import Op
-from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK
+from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
 
 MAX_OPS = 200_000
 MAX_NESTING = 64
-RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
 
 ESCAPED = (
     "{} was made inside a run-time loop or branch, or in another kernel, and is used outside it; "

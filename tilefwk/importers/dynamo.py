@@ -16,13 +16,13 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 import tilefwk as tw
 from tilefwk.frontend.core import from_expr
-from tilefwk.frontend.trace import RESERVED_NAMES
 from tilefwk.frontend.tracing import trace_kernel
 from tilefwk.importers.decompose import decompositions
 from tilefwk.importers.sizes import Sizes
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.ir.common import Buffer, Signature
+from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.passes.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol

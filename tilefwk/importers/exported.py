@@ -17,7 +17,6 @@ from torch.utils import _pytree as pytree
 
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
-from tilefwk.frontend.trace import RESERVED_NAMES
 from tilefwk.frontend.tracing import trace_kernel
 from tilefwk.importers.decompose import decomposed
 from tilefwk.importers.sizes import Sizes
@@ -25,6 +24,7 @@ from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
+from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.passes.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol

@@ -12,7 +12,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
 from tilefwk.errors import BoundsError, CapacityError, Error, Location, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr, Symbol, ceil_div, product
-from tilefwk.target import FRACTAL_ROWS, block_elements
+from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
 
 MAX_RANK = 8
 
@@ -22,6 +22,16 @@ Dims: TypeAlias = tuple[Expr, ...]
 def dense_strides(shape: Dims) -> Dims:
     """Row-major strides, in elements."""
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def with_axis(dims: Dims, axis: int, extent: Expr) -> Dims:
+    """`dims` with `extent` in place of one axis."""
+    return tuple(extent if position == axis % len(dims) else dim for position, dim in enumerate(dims))
+
+
+def in_whole_lines(size: Expr) -> Expr:
+    """Bytes of GM, rounded up to lines of L2."""
+    return ceil_div(size, L2_LINE_BYTES) * L2_LINE_BYTES
 
 
 @frozen

@@ -134,6 +134,12 @@ class Graph:
         return print_graph(self)
 
 
+def as_value(operand: Operand) -> Value:
+    """An operand that is known to be a tensor."""
+    assert isinstance(operand, Value)
+    return operand
+
+
 def regions_of(node: Node) -> tuple[Region, ...]:
     if isinstance(node, Loop):
         return (node.body,)

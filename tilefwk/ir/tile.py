@@ -19,10 +19,11 @@ from tilefwk.symbolic import Expr, Symbol
 from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
 
 # A block is one vector core in a vector kernel, one cube core in a cube kernel, and a cube core with its two vector
-# cores in a mixed kernel, where SUBBLOCK tells those two apart. These names are reserved.
+# cores in a mixed kernel, where SUBBLOCK tells those two apart.
 BLOCK = Symbol("block", 0)
 BLOCKS = Symbol("blocks", 1)
 SUBBLOCK = Symbol("subblock", 0, VECTORS_PER_CUBE - 1)
+RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
 
 
 class Layout(enum.Enum):

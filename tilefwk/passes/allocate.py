@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tilefwk.errors import CapacityError
+from tilefwk.ir.common import in_whole_lines
 from tilefwk.ir.instructions import Role, record_for
 from tilefwk.ir.tile import (
     Body,
@@ -26,8 +27,7 @@ from tilefwk.ir.tile import (
     walk,
 )
 from tilefwk.passes.effects import effects_of
-from tilefwk.passes.stages import GM_ALIGNMENT
-from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, evaluate, maximum, symbols_in
+from tilefwk.symbolic import Expr, align_up, bounds, evaluate, maximum, symbols_in
 from tilefwk.target import Pipe, Space, Target
 
 # UB's 16 bank groups repeat every 512 bytes. Two sources at the same place in that period halve an instruction's rate.
@@ -164,20 +164,16 @@ def allocate_workspace(program: TileProgram) -> TileProgram:
     places: list[tuple[Temporary, str, Expr]] = []
     for each in program.temporaries:
         leader = leaders.setdefault(lifetimes[each.name] if isinstance(each.size, int) else each.name, each.name)
-        places.append((each, leader, start := _aligned(sizes.get(leader, 0))))
+        places.append((each, leader, start := in_whole_lines(sizes.get(leader, 0))))
         sizes[leader] = start + each.size
 
     offsets: dict[str, Expr] = {}
     end: Expr = 0
     for tenants in _cells(sizes, lifetimes):
         offsets.update(dict.fromkeys(tenants, end))
-        end = end + _aligned(maximum(*{sizes[name]: None for name in tenants}))
+        end = end + in_whole_lines(maximum(*{sizes[name]: None for name in tenants}))
     temporaries = tuple(replace(each, offset=offsets[leader] + start) for each, leader, start in places)
     return replace(program, workspace_size=end, temporaries=temporaries)
-
-
-def _aligned(size: Expr) -> Expr:
-    return ceil_div(size, GM_ALIGNMENT) * GM_ALIGNMENT
 
 
 def _cells(sizes: dict[str, Expr], lifetimes: dict[str, _Lifetime]) -> list[list[str]]:

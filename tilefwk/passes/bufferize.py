@@ -388,9 +388,9 @@ class _Bufferizer:
         body, older = _Frame(self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
         with self._inside(body):
             for k, home in homes.items():
-                self._bind(_tensor(loop.carries[k]), home)
+                self._bind(g.as_value(loop.carries[k]), home)
             self._convert(loop.body)
-            self._settle([(home, _tensor(loop.body.results[k])) for k, home in homes.items()])
+            self._settle([(home, g.as_value(loop.body.results[k])) for k, home in homes.items()])
             self._assign(loop.carries, loop.body.results)
         self.frame.steps.append(
             s.Loop(
@@ -408,7 +408,7 @@ class _Bufferizer:
         )
         self._assign(loop.outputs, loop.carries)
         for k, home in homes.items():
-            self._bind(_tensor(loop.outputs[k]), home)
+            self._bind(g.as_value(loop.outputs[k]), home)
 
     def _branch(self, branch: g.Branch) -> None:
         arms = list(zip(g.regions_of(branch), (branch.condition, negate(branch.condition)), strict=True))
@@ -423,19 +423,19 @@ class _Bufferizer:
         self.location = branch.location
         homes: dict[int, View] = {}
         for k in results[0]:
-            output = _tensor(branch.outputs[k])
+            output = g.as_value(branch.outputs[k])
             taken = {home.access.buffer for home in homes.values()}
             kept = (arm[k] for arm in results if self._can_stay(arm[k], output, older - taken))
             home = next(kept, None)
             homes[k] = home if isinstance(home, View) else self._allocate(output.type)
         for (region, _), frame in zip(arms, frames, strict=True):
             with self._inside(frame):
-                self._settle([(home, _tensor(region.results[k])) for k, home in homes.items()])
+                self._settle([(home, g.as_value(region.results[k])) for k, home in homes.items()])
                 self._assign(branch.outputs, region.results)
         then, otherwise = (tuple(frame.steps) for frame in frames)
         self.frame.steps.append(s.Branch(branch.condition, then, otherwise, branch.location))
         for k, home in homes.items():
-            self._bind(_tensor(branch.outputs[k]), home)
+            self._bind(g.as_value(branch.outputs[k]), home)
 
     def _can_stay(self, source: Source, output: Value, writable: Collection[str]) -> bool:
         """Whether a branch's output can live where one arm leaves it, which the other arm must then write."""
@@ -457,11 +457,6 @@ def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula
         for part, whole in zip(node.op.extents, node.inputs[0].shape, strict=True)
         if isinstance(part, Formula) and symbols_in(whole).difference(known) < symbols_in(part).difference(known)
     }
-
-
-def _tensor(operand: g.Operand) -> Value:
-    assert isinstance(operand, Value)
-    return operand
 
 
 def _squeezed(stage: s.VectorStage) -> s.VectorStage:

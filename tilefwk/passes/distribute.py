@@ -14,14 +14,12 @@ from dataclasses import replace
 
 from tilefwk.errors import HazardError
 from tilefwk.ir.common import FloatArg, Require
-from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK, Assign, Print
+from tilefwk.ir.tile import RESERVED_NAMES, Assign, Print
 from tilefwk.passes import stages as s
 from tilefwk.passes.names import Names
 from tilefwk.passes.rewriting import rename_buffers, renamed, scalars_of, substitute_all
 from tilefwk.passes.skew import skew
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate, split_linear, symbols_in, terms_of
-
-RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
 
 
 def distribute(schedule: s.Schedule) -> s.Schedule:
@@ -54,7 +52,7 @@ class _Distributor:
         return replace(step, body=self.host(step.body, step.facts_inside(facts)))
 
     def _call(self, grid: tuple[s.Loop, ...], body: s.Steps, origin: s.Step) -> s.Call:
-        accesses = (access for step in s.walk(body) for access in (*s.reads_of(step), *s.writes_of(step)))
+        accesses = (access for step in s.walk(body) for access in s.accesses_of(step))
         buffers = tuple(dict.fromkeys(access.buffer for access in accesses))
         private = [name for name in buffers if grid and name in grid[0].private]
         sizes = tuple(self.schedule.temporaries[name] for name in private)
@@ -103,7 +101,7 @@ def _grid(loop: s.Loop, facts: Facts) -> tuple[tuple[s.Loop, ...], s.Steps]:
             break
         if symbols_in(inner.start, inner.stop, inner.step) & s.variables_set_in((*grid, *scalar_work)):
             break
-        written = {access.buffer for step in s.walk(inner.body) for access in s.writes_of(step)}
+        written = s.buffers_written_in(inner.body)
         if any(access.buffer in written for step in scalar_work for access in s.reads_of(step)):
             break
         if not written or not _is_independent(inner, facts):
@@ -128,7 +126,7 @@ def _is_independent(loop: s.Loop, facts: Facts) -> bool:
     written: set[str] = set()
     for step, known in s.walk_with_facts(loop.body, loop.facts_inside(facts)):
         written.update(access.buffer for access in s.writes_of(step))
-        for access in (*s.reads_of(step), *s.writes_of(step)):
+        for access in s.accesses_of(step):
             accesses[access.buffer].append((access, known))
     return all(_each_has_its_own(loop, accesses[buffer]) for buffer in written - set(loop.private))
 

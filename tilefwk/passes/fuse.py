@@ -37,7 +37,7 @@ def fuse(graph: Graph, target: Target) -> s.Schedule:
         if buffer.policy is CachePolicy.PREFETCH
     )
     steps = _Merger(schedule).merge(prefetches + schedule.steps)
-    used = {access.buffer for step in s.walk(steps) for access in (*s.reads_of(step), *s.writes_of(step))}
+    used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
     temporaries = {name: size for name, size in schedule.temporaries.items() if name in used}
     return replace(schedule, steps=steps, temporaries=temporaries)
 

@@ -68,7 +68,7 @@ class _Planner:
     def __init__(self, task: s.Task, cores: Collection[Core], on_chip: Collection[str]) -> None:
         self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in cores]
         self.agents = [_Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, _LOADS, _STORES[core])]
-        self.written = {access.buffer for step in s.walk(task.body) for access in s.writes_of(step)} - set(on_chip)
+        self.written = s.buffers_written_in(task.body) - set(on_chip)
         self.handoffs: Handoffs = {}
         self.site = 0
         self.pending: _Pending = frozenset()

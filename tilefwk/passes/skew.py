@@ -60,7 +60,7 @@ def _skewed(loop: s.Loop, names: Names, copies: dict[str, int]) -> s.Steps:
             return ()
         for step in s.walk((*scalar_work, *leg)):  # Every leg redoes the scalar work, for its own trip.
             written.update(access.buffer for access in s.writes_of(step))
-            for access in (*s.reads_of(step), *s.writes_of(step)):
+            for access in s.accesses_of(step):
                 users[access.buffer].add(lag)
 
     def copies_for(first: int, last: int) -> int:

@@ -13,14 +13,12 @@ from typing import TypeAlias
 from tilefwk.dtypes import DataType, TileOpFormat, int32
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, exactly
+from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, exactly, in_whole_lines
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.ops import Bitcast, Cast, Map, Reduction, Where
 from tilefwk.ir.tile import Assign, Print
 from tilefwk.symbolic import Expr, Facts, Symbol, ceil_div, less, less_equal, maximum, negate
 from tilefwk.target import Target
-
-GM_ALIGNMENT = 512  # DMA runs fastest from whole L2 lines.
 
 
 @frozen
@@ -334,7 +332,7 @@ class Private:
 
     @property
     def pitch(self) -> Expr:
-        return ceil_div(self.size, GM_ALIGNMENT) * GM_ALIGNMENT
+        return in_whole_lines(self.size)
 
 
 @frozen
@@ -405,3 +403,11 @@ def reads_of(step: Step) -> list[Access]:
 
 def writes_of(step: Step) -> list[Access]:
     return step.writes if isinstance(step, VectorStage | CubeStage) else []
+
+
+def accesses_of(step: Step) -> list[Access]:
+    return [*reads_of(step), *writes_of(step)]
+
+
+def buffers_written_in(steps: Steps) -> set[str]:
+    return {access.buffer for step in walk(steps) for access in writes_of(step)}

@@ -23,8 +23,9 @@ from tilefwk.frontend.scalar import SymbolicScalar
 from tilefwk.frontend.sizes import check_solvable
 from tilefwk.frontend.storage import checked
 from tilefwk.frontend.tensor import FRESH_PREFIX, Annotation, Tensor, is_on_npu
-from tilefwk.frontend.trace import RESERVED_NAMES, running
+from tilefwk.frontend.trace import running
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
+from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.runtime.binding import argument_array
 from tilefwk.symbolic import Expr, Symbol, bounds, substitute, symbols_in
 

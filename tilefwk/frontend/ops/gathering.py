@@ -6,12 +6,12 @@ from tilefwk.dtypes import float32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, normalize_axis
 from tilefwk.frontend.ops.creation import positions
-from tilefwk.frontend.ops.joining import flatten, replaced
+from tilefwk.frontend.ops.joining import flatten
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import as_operands, common_dtype
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.views import moveaxis, reshape
-from tilefwk.ir.common import Dims
+from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.ops import Gather, Scatter
 
 __all__ = ["scatter", "scatter_add", "take", "take_along_axis"]
@@ -42,8 +42,8 @@ def _along_axis(x: Tensor, indices: Operand, axis: int) -> tuple[Dims, list[Tens
     picks, axis = _as_indices(indices), normalize_axis(axis, x.ndim)
     if picks.ndim != x.ndim:
         raise ShapeError(f"the indices {list(picks.shape)} must have the rank of the tensor {list(x.shape)}")
-    others = broadcast_shapes(replaced(dims(x), axis, 1), replaced(dims(picks), axis, 1))
-    shape = replaced(others, axis, dims(picks)[axis])
+    others = broadcast_shapes(with_axis(dims(x), axis, 1), with_axis(dims(picks), axis, 1))
+    shape = with_axis(others, axis, dims(picks)[axis])
     indexed = max(each for each in range(x.ndim) if each == axis or dims(picks)[each] != 1) + 1
     key = [
         reshape(picks, dims(picks)[:indexed])

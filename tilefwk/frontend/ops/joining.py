@@ -29,7 +29,7 @@ from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import common_dtype
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.views import expand_dims, reshape, view_of
-from tilefwk.ir.common import Dims
+from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.ops import Empty, Slice, Update
 from tilefwk.symbolic import Expr, equal, maximum, product
 
@@ -40,13 +40,8 @@ def flatten(x: Tensor) -> Tensor:
     return reshape(x, (product(dims(x)),))
 
 
-def replaced(shape: Dims, axis: int, *sizes: Expr) -> Dims:
-    """`shape` with `sizes` in place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
 def _stretch(x: Tensor, axis: int, start: Expr, extent: Expr) -> Tensor:
-    return view_of(x, Slice(replaced((0,) * x.ndim, axis, start), replaced(dims(x), axis, extent), (1,) * x.ndim))
+    return view_of(x, Slice(with_axis((0,) * x.ndim, axis, start), with_axis(dims(x), axis, extent), (1,) * x.ndim))
 
 
 def _pieces(arrays: Iterable[Operand], verb: str) -> list[Tensor]:
@@ -76,13 +71,13 @@ def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
     rank, dtype = pieces[0].ndim, common_dtype(pieces)
     axis = normalize_axis(axis, rank)
     _require_alike(pieces, "concat", but=axis)
-    shape = replaced(dims(pieces[0]), axis, sum(dims(x)[axis] for x in pieces))
+    shape = with_axis(dims(pieces[0]), axis, sum(dims(x)[axis] for x in pieces))
     result = apply(Empty(dtype, shape))
     start: Expr = 0
     for piece in pieces:
         extent = dims(piece)[axis]
-        fitted = expand(convert(piece, dtype), replaced(shape, axis, extent))
-        result = apply(Update(replaced((0,) * rank, axis, start), (1,) * rank), result, fitted)
+        fitted = expand(convert(piece, dtype), with_axis(shape, axis, extent))
+        result = apply(Update(with_axis((0,) * rank, axis, start), (1,) * rank), result, fitted)
         start = start + extent
     return result
 
@@ -143,7 +138,7 @@ def _repeated(x: Tensor, axis: int, count: Expr, whole: bool) -> Tensor:
     size = shape[axis]
     before, after = (outer, size * inner) if whole else (outer * size, inner)
     copies = copy(expand(reshape(x, (before, 1, after)), (before, count, after)))
-    return reshape(copies, replaced(shape, axis, size * count))
+    return reshape(copies, with_axis(shape, axis, size * count))
 
 
 def tile(x: Operand, repetitions: ShapeLike, /) -> Tensor:

@@ -10,6 +10,7 @@ from tilefwk.ir.instructions import meanings, views
 from tilefwk.ir.instructions.record import Parameter, Reach, Record, Role, Rule
 from tilefwk.ir.instructions.rules import COLS, ROWS, Operands, capacity_at_most, same_extents
 from tilefwk.ir.tile import Layout
+from tilefwk.symbolic import align_up
 from tilefwk.target import FRACTAL_ROWS, MAX_DMA_ROWS, MAX_MATRIX_STRIDE, Pipe, Space, block_elements
 
 CUBE_INPUTS = (float16, bfloat16, float32, int8)
@@ -42,7 +43,7 @@ def _strips(operands: Operands) -> str | None:
     window = operands[1]
     width = block_elements(window.dtype)
     length, count = window.extents if window.layout is Layout.NZ else window.extents[::-1]
-    gap = window.stride // width - -(-length // FRACTAL_ROWS) * FRACTAL_ROWS
+    gap = window.stride // width - align_up(length, FRACTAL_ROWS)
     if count > width and (window.stride % width or not 0 <= gap <= _MAX_BLOCK_GAP):
         return f"strips of fractals {window.stride} elements apart must leave a gap of 0 to {_MAX_BLOCK_GAP} blocks"
     return None

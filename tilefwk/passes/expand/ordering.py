@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tilefwk.dtypes import float32, int32
 from tilefwk.ir import ops
-from tilefwk.ir.graph import Value
-from tilefwk.passes.expand.writer import Carried, Writer, tensor
+from tilefwk.ir.graph import Value, as_value
+from tilefwk.passes.expand.writer import Carried, Writer
 from tilefwk.symbolic import Expr, any_of, bounds, less, less_equal, maximum, minimum, product, select
 
 _INT32_MAX = (1 << 31) - 1
@@ -28,7 +28,7 @@ def scan(writer: Writer, value: Value, axis: int) -> Value:
         later = writer.map("add", writer.along(sums, axis, gap, count), writer.along(sums, axis, 0, count))
         return writer.put(sums, later, axis, gap), 2 * gap
 
-    return tensor(writer.loop(_doublings(length), [value, 1], add_earlier)[0])
+    return as_value(writer.loop(_doublings(length), [value, 1], add_earlier)[0])
 
 
 def argsort(writer: Writer, keys: Value, count: Expr) -> Value:
@@ -76,7 +76,7 @@ def _pick_least(writer: Writer, keys: Value, count: Expr) -> Value:
         return writer.put(order, position, 1, place), key, position
 
     before_all = [writer.full(int32, (rows, 1), value) for value in (-_INT32_MAX - 1, -1)]
-    return tensor(writer.loop(count, [writer.apply(ops.Empty(int32, (rows, count))), *before_all], pick)[0])
+    return as_value(writer.loop(count, [writer.apply(ops.Empty(int32, (rows, count))), *before_all], pick)[0])
 
 
 def _bitonic(writer: Writer, keys: Value, count: Expr) -> Value:
@@ -108,4 +108,4 @@ def _bitonic(writer: Writer, keys: Value, count: Expr) -> Value:
 
     padded = writer.put(writer.full(int32, (rows, 2 * half), _INT32_MAX), keys, 1, 0)
     _, order = writer.loop(bits, [padded, writer.counting(padded.shape)], merge)
-    return writer.along(tensor(order), 1, 0, count)
+    return writer.along(as_value(order), 1, 0, count)

@@ -10,16 +10,12 @@ import numpy as np
 from tilefwk.dtypes import DataType, bool_, int32
 from tilefwk.errors import Location
 from tilefwk.ir import ops
-from tilefwk.ir.common import Dims, Scalar
-from tilefwk.ir.graph import Apply, Branch, Loop, Node, Operand, ReadScalar, Region, Tiling, Value, Variable
+from tilefwk.ir.common import Dims, Scalar, with_axis
+from tilefwk.ir.graph import Apply, Branch, Loop, Node, Operand, ReadScalar, Region, Tiling, Value, Variable, as_value
 from tilefwk.passes.names import Names
 from tilefwk.symbolic import Expr, Symbol, bounds
 
 Carried: TypeAlias = Sequence[Operand]
-
-
-def with_axis(dims: Dims, axis: int, extent: Expr) -> Dims:
-    return tuple(extent if position == axis % len(dims) else dim for position, dim in enumerate(dims))
 
 
 class Writer:
@@ -100,7 +96,7 @@ class Writer:
         self, trips: Expr, initial: Value, body: Callable[[Expr, Value], Value], parallel: bool | None = None
     ) -> Value:
         """A loop that carries one tensor."""
-        return tensor(self.loop(trips, [initial], lambda index, value: [body(index, value)], parallel)[0])
+        return as_value(self.loop(trips, [initial], lambda index, value: [body(index, value)], parallel)[0])
 
     def branch(self, condition: Expr, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         if isinstance(condition, int):
@@ -108,9 +104,4 @@ class Writer:
         arms = self.region(lambda: [then()]), self.region(lambda: [otherwise()])
         outputs = self._variables(arms[0].results)
         self.nodes.append(Branch(condition, *arms, outputs, self.location))
-        return tensor(outputs[0])
-
-
-def tensor(operand: Operand) -> Value:
-    assert isinstance(operand, Value)
-    return operand
+        return as_value(outputs[0])

@@ -10,7 +10,7 @@ from tilefwk.ir.common import Dims
 from tilefwk.ir.instructions.rules import square_fractal
 from tilefwk.ir.tile import Layout, Tile, Window
 from tilefwk.passes.pipeline import DEFAULT_COPIES
-from tilefwk.passes.stages import GM_ALIGNMENT, Access, CubeStage, Matrix
+from tilefwk.passes.stages import Access, CubeStage, Matrix
 from tilefwk.passes.tile.builder import Builder, Span, Workers, tile_count
 from tilefwk.symbolic import (
     Expr,
@@ -28,7 +28,7 @@ from tilefwk.symbolic import (
     product,
     static_upper,
 )
-from tilefwk.target import MAX_MATRIX_STRIDE, Space, Target, block_elements
+from tilefwk.target import L2_LINE_BYTES, MAX_MATRIX_STRIDE, Space, Target, block_elements
 
 _TILE_M = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
 NARROW_TILE = 128
@@ -112,7 +112,7 @@ def _fill_the_chip(stage: CubeStage, m: int, n: int, cores: int) -> tuple[Expr, 
         return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
 
     # Rows of an operand that start inside an L2 line load at half speed.
-    line = GM_ALIGNMENT // 2 // stage.a.access.dtype.itemsize
+    line = L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
     is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
     n_step = share(stage.n, places // row_tiles, line if is_n_contiguous else side, n)
     m_step = share(stage.m, places // maximum(1, tile_count(stage.n, n_step)), line if stage.a.transposed else side, m)

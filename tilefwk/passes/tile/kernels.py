@@ -9,10 +9,9 @@ from tilefwk.errors import CapacityError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.tile import BLOCK, BLOCKS, SUBBLOCK, Assign, For, Iteration, Kernel, Read
+from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, For, Iteration, Kernel, Read
 from tilefwk.passes import stages as s
 from tilefwk.passes.allocate import Overflow, allocate_slots
-from tilefwk.passes.distribute import RESERVED_NAMES
 from tilefwk.passes.handoff import Handoffs, plan_handoffs
 from tilefwk.passes.names import Names
 from tilefwk.passes.pipeline import DEFAULT_COPIES, pipeline
@@ -41,7 +40,7 @@ def cores_of(task: s.Task) -> list[Core]:
     steps = list(s.walk(task.body))
     if not any(isinstance(step, s.CubeStage) for step in steps):
         return [Core.VECTOR]
-    written = {access.buffer for step in steps for access in s.writes_of(step)}
+    written = s.buffers_written_in(task.body)
     # A cube's scalar unit can only learn of its own stores by way of the vector cores.
     relays = any(isinstance(step, s.Fetch) and step.access.buffer in written for step in steps)
     return [Core.CUBE, Core.VECTOR] if relays or any(isinstance(step, s.VectorStage) for step in steps) else [Core.CUBE]

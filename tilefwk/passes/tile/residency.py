@@ -31,7 +31,7 @@ def residents(task: s.Task, plans: Mapping[int, VectorPlan], is_mixed: bool, roo
     """The temporaries that stay on chip, with the bytes of one copy. Smallest first, while they fit in `room`."""
     uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
     for step in s.walk(task.body):
-        for access in (*s.reads_of(step), *s.writes_of(step)):
+        for access in s.accesses_of(step):
             uses[access.buffer].append(_holding(plans[id(step)], access, is_mixed) if id(step) in plans else None)
     sizes = {entry: size for entry in task.private if (size := _agreed_size(uses[entry.name]))}
     kept = {}
