@@ -24,8 +24,8 @@ from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import RESERVED_NAMES
-from tilefwk.passes.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol
 

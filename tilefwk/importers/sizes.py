@@ -13,7 +13,7 @@ import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.core import as_expr
 from tilefwk.ir.common import Buffer, TensorType
-from tilefwk.passes.names import Names
+from tilefwk.ir.names import Names
 from tilefwk.symbolic import Expr, Symbol, maximum, minimum, product
 
 # torch traces a dynamic size as if it were at least 2, and lets it be less when the program runs.

@@ -7,8 +7,8 @@ statements run by the core's scalar unit, which queues instructions on the pipes
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from dataclasses import field
+from collections.abc import Callable, Iterator
+from dataclasses import field, replace
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
@@ -288,6 +288,12 @@ class TileProgram:
         return print_tiles(self)
 
 
+def bodies_of(statement: Statement) -> tuple[Body, ...]:
+    if isinstance(statement, For):
+        return (statement.body,)
+    return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
+
+
 def walk(body: Body) -> Iterator[Statement]:
     """Every statement, nested ones too, in program order."""
     for statement in body:
@@ -297,3 +303,16 @@ def walk(body: Body) -> Iterator[Statement]:
         elif isinstance(statement, If):
             yield from walk(statement.then)
             yield from walk(statement.otherwise)
+
+
+def map_bodies(statement: Statement, rewrite: Callable[[Body], Body]) -> Statement:
+    if isinstance(statement, For):
+        return replace(statement, body=rewrite(statement.body))
+    if isinstance(statement, If):
+        return replace(statement, then=rewrite(statement.then), otherwise=rewrite(statement.otherwise))
+    return statement
+
+
+def map_parts(kernel: Kernel, rewrite: Callable[[Body], Body]) -> Kernel:
+    parts = {core: rewrite(body) for core, body in kernel.parts.items()}
+    return replace(kernel, cube=parts.get(Core.CUBE), vector=parts.get(Core.VECTOR))

@@ -20,12 +20,12 @@ from tilefwk.ir import graph as g
 from tilefwk.ir import ops
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import Tiling, Value
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import Assign, Print
 from tilefwk.passes import stages as s
-from tilefwk.passes.names import Names
+from tilefwk.passes.inlining import shared_values
 from tilefwk.passes.overlap import disjoint
 from tilefwk.passes.rewriting import rename_buffers, renamed, symbols_of_graph
-from tilefwk.passes.sharing import shared_values
 from tilefwk.passes.sources import NeedsCopy, Packed, Recipe, Source, View, inline
 from tilefwk.passes.uses import Uses
 from tilefwk.symbolic import (

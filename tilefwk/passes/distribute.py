@@ -14,9 +14,9 @@ from dataclasses import replace
 
 from tilefwk.errors import HazardError
 from tilefwk.ir.common import FloatArg, Require
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import RESERVED_NAMES, Assign, Print
 from tilefwk.passes import stages as s
-from tilefwk.passes.names import Names
 from tilefwk.passes.rewriting import rename_buffers, renamed, scalars_of, substitute_all
 from tilefwk.passes.skew import skew
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate, split_linear, symbols_in, terms_of

@@ -18,8 +18,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from tilefwk.errors import CapacityError
-from tilefwk.ir.tile import Assign, Body, For, If, Instruction, Kernel, SetFlag, Statement, WaitFlag, walk
-from tilefwk.passes.effects import Effect, effects_of, map_bodies, map_parts
+from tilefwk.ir.tile import (
+    Assign,
+    Body,
+    For,
+    Instruction,
+    Kernel,
+    SetFlag,
+    Statement,
+    WaitFlag,
+    bodies_of,
+    map_bodies,
+    map_parts,
+    walk,
+)
+from tilefwk.passes.effects import Effect, effects_of
 from tilefwk.passes.flags import FIRST_RING_ID
 from tilefwk.symbolic import Expr, Symbol
 from tilefwk.target import FLAG_IDS, Pipe, Space, Target
@@ -91,7 +104,7 @@ class _Pipeliner:
         nested: list[tuple[int, _Transaction]] = []
         for position, statement in enumerate(block):
             effects = effects_of(statement) if isinstance(statement, Instruction) else []
-            for inner in _blocks(statement):
+            for inner in bodies_of(statement):
                 more, transactions = self._scan(inner)
                 effects += more
                 nested += [(position, transaction) for transaction in transactions]
@@ -157,12 +170,6 @@ class _Pipeliner:
             for position, statement in enumerate(block)
             for each in (*before[position], map_bodies(statement, self._rewrite), *after[position])
         )
-
-
-def _blocks(statement: Statement) -> tuple[Body, ...]:
-    if isinstance(statement, For):
-        return (statement.body,)
-    return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
 
 
 def _join(found: list[_Transaction], new: _Transaction) -> None:

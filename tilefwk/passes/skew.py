@@ -18,9 +18,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from tilefwk.ir.common import Require
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import Assign
 from tilefwk.passes import stages as s
-from tilefwk.passes.names import Names
 from tilefwk.passes.rewriting import rewrite, scalars_of
 from tilefwk.symbolic import Symbol, all_of, bounds, less, less_equal
 

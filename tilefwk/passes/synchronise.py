@@ -12,9 +12,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.ir.tile import Assign, Body, If, Instruction, Kernel, PipeBarrier, Statement, Tile
+from tilefwk.ir.tile import Assign, Body, If, Instruction, Kernel, PipeBarrier, Statement, Tile, map_bodies, map_parts
 from tilefwk.passes.dataflow import flow
-from tilefwk.passes.effects import Effect, effects_of, map_bodies, map_parts
+from tilefwk.passes.effects import Effect, effects_of
 from tilefwk.symbolic import ceil_div, less
 from tilefwk.target import FRACTAL_ROWS, Pipe
 

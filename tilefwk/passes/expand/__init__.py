@@ -12,9 +12,9 @@ from dataclasses import replace
 from tilefwk.dtypes import float32, int32
 from tilefwk.ir import ops
 from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Region, Value, walk
+from tilefwk.ir.names import Names
 from tilefwk.passes.expand import indexing, ordering
 from tilefwk.passes.expand.writer import Carried, Writer
-from tilefwk.passes.names import Names
 from tilefwk.passes.rewriting import find, symbols_of_graph
 from tilefwk.symbolic import bounds, product
 

@@ -12,7 +12,7 @@ from tilefwk.errors import Location
 from tilefwk.ir import ops
 from tilefwk.ir.common import Dims, Scalar, with_axis
 from tilefwk.ir.graph import Apply, Branch, Loop, Node, Operand, ReadScalar, Region, Tiling, Value, Variable, as_value
-from tilefwk.passes.names import Names
+from tilefwk.ir.names import Names
 from tilefwk.symbolic import Expr, Symbol, bounds
 
 Carried: TypeAlias = Sequence[Operand]

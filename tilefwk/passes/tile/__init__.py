@@ -16,7 +16,7 @@ from tilefwk.symbolic import Expr, Symbol, minimum, product, substitute, symbols
 
 @frozen
 class Tiles:
-    """A tile program without addresses or flags, and how many copies each kernel's tiles leave room for."""
+    """A tile program without addresses or rings, and how many copies each kernel's tiles leave room for."""
 
     program: TileProgram
     copies: dict[str, int]

@@ -10,8 +10,8 @@ from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.instructions import scratch_for
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
-from tilefwk.passes.names import Names
 from tilefwk.passes.stages import Access, Private
 from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, minimum, product
 from tilefwk.target import Space

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilefwk.frozen import frozen
+from tilefwk.ir.names import Names
 from tilefwk.passes import stages as s
 from tilefwk.passes.allocate import Overflow
-from tilefwk.passes.names import Names
 from tilefwk.passes.tile.cube import NARROW_TILE
 from tilefwk.passes.tile.kernels import Tiled, Tiler
 from tilefwk.passes.tile.shapes import Orientation, bytes_per_element

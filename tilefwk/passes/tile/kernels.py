@@ -9,11 +9,11 @@ from tilefwk.errors import CapacityError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.names import Names
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, For, Iteration, Kernel, Read
 from tilefwk.passes import stages as s
 from tilefwk.passes.allocate import Overflow, allocate_slots
 from tilefwk.passes.handoff import Handoffs, plan_handoffs
-from tilefwk.passes.names import Names
 from tilefwk.passes.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.passes.rewriting import rewrite, scalars_of
 from tilefwk.passes.tile.builder import Builder, Workers
