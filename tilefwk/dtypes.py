@@ -94,6 +94,11 @@ def _dtype_name(spec: Any) -> str:
         return repr(spec)
 
 
+def category(dtype: DataType) -> int:
+    """Ranks the kinds of dtype: bool, then the integers, then the floats."""
+    return 2 if dtype.is_float else int(dtype.is_integer)
+
+
 def accumulator_of(dtype: DataType) -> DataType:
     """What the cube sums products of `dtype` in."""
     return float32 if dtype.is_float else int32

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, TileOpFormat, bool_, int32
+from tilefwk.dtypes import DataType, TileOpFormat, bool_, category, int32
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend import storage
 from tilefwk.frontend.core import (
@@ -210,7 +210,7 @@ def set_item(x: Tensor, key: Any, value: Operand) -> None:
 @provide
 def store_result(target: Tensor, result: Tensor) -> None:
     """The second half of `target += ...`."""
-    if _category(result.dtype) > _category(target.dtype):
+    if category(result.dtype) > category(target.dtype):
         raise DTypeError(
             f"the result is {result.dtype}, which cannot be put back in {target.dtype}; "
             "make a new tensor, as in x = x / y for x /= y"
@@ -218,10 +218,6 @@ def store_result(target: Tensor, result: Tensor) -> None:
     if result.ndim > target.ndim:
         raise ShapeError(f"the result has shape {list(result.shape)}, which does not fit {list(target.shape)}")
     target[...] = result
-
-
-def _category(dtype: DataType) -> int:
-    return 2 if dtype.is_float else int(dtype.is_integer)
 
 
 def _element(t: Operand, offsets: ShapeLike, verb: str) -> Tensor:

@@ -6,8 +6,8 @@ is defined before it outside. Nothing is mutated: writing a slice gives a new va
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import field
+from collections.abc import Callable, Iterator
+from dataclasses import field, replace
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
@@ -144,6 +144,14 @@ def regions_of(node: Node) -> tuple[Region, ...]:
     if isinstance(node, Loop):
         return (node.body,)
     return (node.then, node.otherwise) if isinstance(node, Branch) else ()
+
+
+def map_regions(node: Node, rewrite: Callable[[Region], Region]) -> Node:
+    if isinstance(node, Loop):
+        return replace(node, body=rewrite(node.body))
+    if isinstance(node, Branch):
+        return replace(node, then=rewrite(node.then), otherwise=rewrite(node.otherwise))
+    return node
 
 
 def walk(region: Region) -> Iterator[Node]:

@@ -16,7 +16,7 @@ import numpy as np
 from tilefwk.dtypes import accumulator_of, bfloat16, float32
 from tilefwk.ir import ops
 from tilefwk.ir.common import Require, TensorType
-from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Operand, Region, Value, regions_of, walk
+from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Operand, Region, Value, map_regions, regions_of, walk
 from tilefwk.ir.numerics import Rounding, fill
 from tilefwk.passes.uses import operands_of
 
@@ -71,7 +71,7 @@ class _Rewriter:
             initial = tuple(map(self._operand, node.initial))
             self.nodes.append(replace(node, initial=initial, body=self.region(node.body)))
         elif isinstance(node, Branch):
-            self.nodes.append(replace(node, then=self.region(node.then), otherwise=self.region(node.otherwise)))
+            self.nodes.append(map_regions(node, self.region))
         elif not isinstance(node, Require):
             self.nodes.append(replace(node, source=self._value(node.source)))
         elif node.condition != 1 and node.condition not in self.seen:

@@ -23,7 +23,7 @@ from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError
 from tilefwk.ir import tile
 from tilefwk.ir.common import TensorType
-from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Region, walk
+from tilefwk.ir.graph import Apply, Graph, Node, Region, map_regions, walk
 from tilefwk.ir.ops import Matmul
 from tilefwk.ir.text import print_graph
 from tilefwk.passes import lower
@@ -96,15 +96,10 @@ class _Problem:
             return replace(inner, nodes=tuple(map(hinted, inner.nodes)))
 
         def hinted(node: Node) -> Node:
-            match node:
-                case Loop():
-                    return replace(node, body=region(node.body))
-                case Branch():
-                    return replace(node, then=region(node.then), otherwise=region(node.otherwise))
-                case Apply():
-                    hints = {knob.field: setting for knob, setting in chosen if _turns(knob, node)}
-                    return replace(node, tiling=replace(node.tiling, **hints))
-            return node
+            if not isinstance(node, Apply):
+                return map_regions(node, region)
+            hints = {knob.field: setting for knob, setting in chosen if _turns(knob, node)}
+            return replace(node, tiling=replace(node.tiling, **hints))
 
         return replace(self.graph, body=region(self.graph.body))
 

@@ -11,7 +11,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, as_dtype, bool_, float32
+from tilefwk.dtypes import DataType, as_dtype, bool_, category, float32
 from tilefwk.frontend.core import (
     DEFAULT_DTYPES,
     Operand,
@@ -27,14 +27,10 @@ from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.tensor import Tensor
 
 
-def _kind(dtype: DataType) -> int:
-    return 2 if dtype.is_float else int(dtype.is_integer)
-
-
 @cache
 def promote(a: DataType, b: DataType) -> DataType:
-    if a is b or _kind(a) != _kind(b):
-        return max(a, b, key=_kind)
+    if a is b or category(a) != category(b):
+        return max(a, b, key=category)
     return float32 if a.is_float else as_dtype(np.promote_types(a.numpy, b.numpy))
 
 
@@ -46,7 +42,7 @@ def as_operands(*operands: Operand) -> list[Operand]:
 def common_dtype(operands: Sequence[Operand]) -> DataType:
     strong = reduce(promote, (x.dtype for x in operands if isinstance(x, Tensor)), bool_)
     weak = (DEFAULT_DTYPES[scalar_kind(x)] for x in operands if not isinstance(x, Tensor))
-    return max((strong, *weak), key=_kind)
+    return max((strong, *weak), key=category)
 
 
 def aligned(operands: Sequence[Operand], dtypes: Sequence[DataType]) -> list[Tensor]:

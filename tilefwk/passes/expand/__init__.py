@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tilefwk.dtypes import float32, int32
 from tilefwk.ir import ops
-from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Region, Value, walk
+from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Region, Value, map_regions, walk
 from tilefwk.ir.names import Names
 from tilefwk.passes.expand import indexing, ordering
 from tilefwk.passes.expand.writer import Carried, Writer
@@ -33,18 +33,14 @@ def expand(graph: Graph) -> Graph:
     def rewrite(region: Region) -> Region:
         def write() -> Carried:
             for node in region.nodes:
-                if isinstance(node, Loop):
-                    node = replace(node, body=rewrite(node.body))
-                elif isinstance(node, Branch):
-                    node = replace(node, then=rewrite(node.then), otherwise=rewrite(node.otherwise))
-                elif isinstance(node, Apply) and (
+                if isinstance(node, Apply) and (
                     _is_compound(node) or (region is graph.body and _is_long_reduction(node))
                 ):
                     writer.location = node.location
                     node = replace(
                         node, op=ops.Reshape(node.output.shape), inputs=(_expanded(writer, node, definitions),)
                     )
-                writer.nodes.append(node)
+                writer.nodes.append(map_regions(node, rewrite))
             return region.results
 
         return writer.region(write)
