@@ -73,7 +73,7 @@ class _Translator:
     """Control flow and variables, which the host and the kernels share."""
 
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {"bad_step": _bad_step}
+        self.namespace: dict[str, Any] = {"__name__": __name__, "bad_step": _bad_step}
         self.variables: dict[str, str] = {}
         self.outlined: list[tuple[str, list[_Line]]] = []
 
