@@ -16,22 +16,12 @@ from tilefwk.frontend.aliasing import Cell, Source
 from tilefwk.frontend.core import dims, full, placeholders
 from tilefwk.frontend.guards import proves, require
 from tilefwk.frontend.loops import Range
-from tilefwk.frontend.merging import (
-    Unbound,
-    children,
-    describe,
-    equate,
-    hand_over,
-    is_tensor,
-    rebuild,
-    same_structure,
-    stand_in,
-    storage_of,
-)
+from tilefwk.frontend.merging import equate, hand_over, stand_in, storage_of
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
 from tilefwk.frontend.storage import LogicalTensor
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import Trace
+from tilefwk.frontend.variables import Unbound, children, describe, is_tensor, rebuild, same_structure
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, substitute, symbols_in
 

@@ -17,11 +17,12 @@ from tilefwk.errors import TraceError
 from tilefwk.frontend.carrying import Carries
 from tilefwk.frontend.guards import proves, simplify
 from tilefwk.frontend.loops import Range
-from tilefwk.frontend.merging import Fork, Unbound
+from tilefwk.frontend.merging import Fork
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, from_condition
 from tilefwk.frontend.snapshot import Snapshot
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import CAUGHT, Trace, current
+from tilefwk.frontend.variables import Unbound
 from tilefwk.symbolic import less_equal, truth
 
 _UNSET = Unbound()

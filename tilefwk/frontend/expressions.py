@@ -14,12 +14,13 @@ from tilefwk.frontend import scalar
 from tilefwk.frontend.control import check_unchanged, decide
 from tilefwk.frontend.guards import require
 from tilefwk.frontend.loops import loop
-from tilefwk.frontend.merging import Fork, Unbound
+from tilefwk.frontend.merging import Fork
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.scalar import QUOTE, SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.snapshot import Snapshot
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import Trace, current
+from tilefwk.frontend.variables import Unbound
 from tilefwk.ir.common import Failure
 from tilefwk.symbolic import Expr
 

@@ -11,12 +11,13 @@ from typing import Any
 from tilefwk.dtypes import Array, CachePolicy, TileOpFormat, bool_, float32, int64
 from tilefwk.errors import CapacityError, Location, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.core import full
-from tilefwk.frontend.merging import is_tensor, storage_of
+from tilefwk.frontend.merging import storage_of
 from tilefwk.frontend.prune import prune
 from tilefwk.frontend.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.storage import LogicalTensor, value_of
 from tilefwk.frontend.tensor import Tensor
 from tilefwk.frontend.trace import CAUGHT, Trace, running
+from tilefwk.frontend.variables import is_tensor
 from tilefwk.ir.common import Buffer, FloatArg, Signature
 from tilefwk.ir.graph import Graph, Region, Value
 from tilefwk.symbolic import Expr, Symbol, symbols_in

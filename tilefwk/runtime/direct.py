@@ -14,13 +14,13 @@ from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.core import as_tensor, copy, dims, placeholders
 from tilefwk.frontend.guards import require
-from tilefwk.frontend.merging import children, is_tensor, rebuild
 from tilefwk.frontend.scalar import SymbolicFloat, as_expr, from_expr, resolved, scalar_kind
 from tilefwk.frontend.sizes import solvable_for
 from tilefwk.frontend.storage import LogicalTensor
 from tilefwk.frontend.tensor import Annotation, Tensor
 from tilefwk.frontend.trace import Run, current, running
 from tilefwk.frontend.tracing import NO_EFFECT
+from tilefwk.frontend.variables import children, is_tensor, rebuild
 from tilefwk.ir.common import Buffer, Dims
 from tilefwk.runtime.binding import Binder, dense, result_maker
 from tilefwk.runtime.overlap import overlapping_groups

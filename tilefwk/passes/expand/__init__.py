@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tilefwk.dtypes import float32, int32
 from tilefwk.ir import ops
-from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Region, Value, map_regions, walk
+from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, walk
 from tilefwk.ir.names import Names
 from tilefwk.passes.expand import indexing, ordering
 from tilefwk.passes.expand.writer import Carried, Writer
