@@ -16,7 +16,7 @@ def calls_to_compile(kernel, *arguments):
     return sum(entry.callcount for entry in profile.getstats())
 
 
-@pytest.mark.parametrize(("family", "length"), [(fused, 100), (staged, 250), (branched, 4)])
+@pytest.mark.parametrize(("family", "length"), [(fused, 100), (staged, 250), (branched, 8)])
 def test_work_is_near_linear_in_the_program(family, length):
     calls_to_compile(family(5))  # Loads the passes.
     assert calls_to_compile(family(8 * length)) < 11 * calls_to_compile(family(length))

@@ -40,7 +40,7 @@ def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, i
 
 def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
     """NumPy would wrap a negative start around, and cut a slice short."""
-    axes = zip((key for key in window.key() if isinstance(key, slice)), shape, strict=True)
+    axes = zip(window.slices(), shape, strict=True)
     if 0 not in window.extents and any(key.start < 0 or key.stop - key.step >= size for key, size in axes):
         raise BoundsError(f"{window} is out of range for shape {list(shape)}")
 

@@ -264,10 +264,13 @@ class Slice(IndexMap):
             return np.zeros(_numbers(self.extents), inputs[0].dtype)
         return inputs[0][self.key()]
 
+    def slices(self) -> list[slice]:
+        axes = zip(_numbers(self.starts), _numbers(self.extents), self.steps, strict=True)
+        return [slice(start, start + extent * step, step) for start, extent, step in axes]
+
     def key(self) -> tuple[slice | EllipsisType, ...]:
         """The NumPy index. The ellipsis keeps a result of rank 0 an array."""
-        axes = zip(_numbers(self.starts), _numbers(self.extents), self.steps, strict=True)
-        return (*(slice(start, start + extent * step, step) for start, extent, step in axes), ...)
+        return (*self.slices(), ...)
 
     def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims]:
         offset = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))

@@ -359,13 +359,13 @@ class Schedule:
 
 def walk(steps: Steps) -> Iterator[Step]:
     """Every step, nested ones too, in order."""
-    for step in steps:
-        yield step
+    stack = list(reversed(steps))
+    while stack:
+        yield (step := stack.pop())
         if isinstance(step, Loop):
-            yield from walk(step.body)
+            stack += reversed(step.body)
         elif isinstance(step, Branch):
-            yield from walk(step.then)
-            yield from walk(step.otherwise)
+            stack += reversed((*step.then, *step.otherwise))
 
 
 def walk_with_facts(steps: Steps, facts: Facts) -> Iterator[tuple[Step, Facts]]:
