@@ -111,7 +111,7 @@ def _fill_the_chip(stage: CubeStage, m: int, n: int, cores: int) -> tuple[Expr, 
     def share(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
         return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
 
-    # Rows of an operand that start inside an L2 line load at half speed.
+    # A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double.
     line = L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
     is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
     n_step = share(stage.n, places // row_tiles, line if is_n_contiguous else side, n)
