@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint models timing bench
+.PHONY: demo test quick lint models timing bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) -m "not toolchain and not download"
 
 models: .venv/.dev
 	$(BIN)/python -m benchmarks.models

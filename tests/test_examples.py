@@ -48,6 +48,7 @@ def test_flash_attention_is_one_launch_with_a_fixed_workspace(run, capsys):
 
 
 @needs_toolchain
+@pytest.mark.download
 def test_gpt2_mlp_with_the_real_weights(run, capsys):
     try:
         assert run("gpt2_mlp", "--pto-cpu")["mlp"].compile_count == 1

@@ -32,6 +32,7 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True)
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_compiles_and_runs_a_kernel(origin, tmp_path):
     if origin == "wheel":

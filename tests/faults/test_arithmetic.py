@@ -9,16 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import normal, whole
-from tests.vendor.support import require_toolchain
+from tests.vendor.support import needs_toolchain
 from tilefwk import nn
 
 F32, I32 = tw.float32, tw.int32
 
 
-@pytest.fixture(params=["sim", "pto-cpu"])
+@pytest.fixture(params=["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
 def backend(request):
-    if request.param == "pto-cpu":
-        require_toolchain()
     return request.param
 
 

@@ -1,13 +1,12 @@
 """Run a random program on NumPy and on tilefwk's back ends, and shrink one on which they differ."""
 
 import contextlib
-import linecache
 from dataclasses import replace
 
 import numpy as np
 
 import tilefwk as tw
-from tests.fuzz.programs import LIMIT
+from tests.fuzz.programs import LIMIT, define
 from tilefwk.ir.verify_tiles import verify_tiles
 
 
@@ -35,21 +34,6 @@ class NumPy:
 
     def get_tensor_data(self, tensor, offsets):
         return int(tensor[tuple(offsets)])
-
-
-def centred(xp, x, axis, rounds):
-    for _ in range(rounds):
-        x = xp.minimum(xp.maximum(x, -LIMIT), LIMIT)
-        x = x - xp.minimum(xp.maximum(xp.sum(x, axis=axis, keepdims=True), -LIMIT), LIMIT)
-    return x
-
-
-def define(program, xp):
-    filename = f"<program {program.seed}-{hash(program.source)}>"
-    linecache.cache[filename] = (len(program.source), None, program.source.splitlines(keepends=True), filename)
-    namespace = {"xp": xp, "centred": centred, "index": (lambda x: x) if xp is tw else (lambda x: x.astype(int))}
-    exec(compile(program.source, filename, "exec"), namespace)
-    return namespace["kernel"]
 
 
 def arguments(program, sizes, exact):

@@ -4,8 +4,11 @@ Every value is a small whole number, which each dtype holds exactly. So NumPy ca
 results must be equal, not just close.
 """
 
+import linecache
 import random
 from dataclasses import dataclass, field
+
+import tilefwk as tw
 
 SYMBOLS = ("A", "B", "C")
 FLOATS = ("float32", "float32", "float16", "bfloat16")
@@ -421,3 +424,18 @@ def generate(seed, control_flow):
         program.body += generator.pick(generator.loop, generator.tile_loop, generator.tile_loop, generator.branch)(0)
     program.results = [variable.name for variable in generator.variables[-4:]]
     return program
+
+
+def centred(xp, x, axis, rounds):
+    for _ in range(rounds):
+        x = xp.minimum(xp.maximum(x, -LIMIT), LIMIT)
+        x = x - xp.minimum(xp.maximum(xp.sum(x, axis=axis, keepdims=True), -LIMIT), LIMIT)
+    return x
+
+
+def define(program, xp):
+    filename = f"<program {program.seed}-{hash(program.source)}>"
+    linecache.cache[filename] = (len(program.source), None, program.source.splitlines(keepends=True), filename)
+    namespace = {"xp": xp, "centred": centred, "index": (lambda x: x) if xp is tw else (lambda x: x.astype(int))}
+    exec(compile(program.source, filename, "exec"), namespace)
+    return namespace["kernel"]

@@ -44,6 +44,7 @@ def real(key):
         return skip_unless(False, f"{spec.name} cannot be downloaded: {error}")
 
 
+@pytest.mark.download
 def test_minilm_with_its_real_weights():
     model = real("MiniLM")
     program = imported(model)
@@ -84,6 +85,7 @@ def test_generation_with_a_cache(kind):
 
 
 @needs_toolchain
+@pytest.mark.download
 def test_the_vendors_headers_accept_distilgpt2_and_run_a_block_of_it():
     model = real("distilgpt2")
     check_device_headers(imported(model).tiles)

@@ -1,0 +1,162 @@
+"""Ordinary work in ordinary spellings, over a sweep of shapes, with no tile settings.
+
+The shapes are not those that the compiler was tuned on, and most are ragged. Each is small enough to profile quickly.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import tilefwk as tw
+from tilefwk import nn
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable
+    arguments: tuple
+    compiled_for: tuple  # The arguments again, with any sizes that stay symbolic.
+    target: str
+
+    def program(self):
+        return tw.jit(self.function, target=self.target).compile(*self.compiled_for)
+
+    def time_us(self):
+        return self.program().profile(*self.arguments).time_us
+
+
+CASES = {}
+
+
+def add(spelling, function, *arguments, symbolic=None, target="910B2"):
+    shapes = " ".join(dict.fromkeys("x".join(map(str, argument.shape)) for argument in arguments))
+    notes = ["symbolic"] * bool(symbolic) + [target] * (target != "910B2")
+    CASES[" ".join([spelling, shapes, *notes])] = Case(function, arguments, symbolic or arguments, target)
+
+
+def half(*shape):
+    return tw.Tensor(tw.float16, shape)
+
+
+def single(*shape):
+    return tw.Tensor(tw.float32, shape)
+
+
+def shuffled(count, among):
+    """Distinct scattered positions, the same with every NumPy."""
+    return (np.arange(count) * 7919 % among).astype(np.int32)
+
+
+# Products
+
+
+def accumulated(x, w):
+    out = tw.empty((x.shape[0], w.shape[1]))
+    for i in tw.loop(0, x.shape[0], 128):
+        rows = x[i : i + 128]
+        total = tw.zeros((rows.shape[0], w.shape[1]))
+        for k in tw.loop(0, w.shape[0], 128):
+            total = total + tw.matmul(rows[:, k : k + 128], w[k : k + 128], out_dtype=tw.float32)
+        out[i : i + 128] = total
+    return out
+
+
+for m, n, k in [(1, 3584, 3584), (96, 160, 24000), (250, 2560, 2560), (1025, 1025, 1025), (2304, 1792, 640)]:
+    add("a @ b", lambda a, b: a @ b, half(m, k), half(k, n))
+    add("a @ b", lambda a, b: a @ b, half(m, k), half(k, n), symbolic=(half("M", "K"), half("K", "N")))
+    add("a @ b.T", lambda a, b: a @ b.T, half(m, k), half(n, k))
+add("a @ b", lambda a, b: a @ b, half(2304, 640), half(640, 1792), target="910B4")
+add("a.T @ b", lambda a, b: a.T @ b, half(3000, 700), half(3000, 900))
+add("float32 a @ b", lambda a, b: a @ b, single(900, 700), single(700, 1100))
+add("batched a @ b", lambda a, b: a @ b, half(60, 200, 72), half(60, 72, 200))
+add("gelu(a @ b)", lambda a, b: nn.gelu(a @ b, "tanh"), half(2304, 640), half(640, 1792))
+add("a @ b + residual", lambda a, b, r: a @ b + r, half(2304, 640), half(640, 1792), half(2304, 1792))
+add("(x @ a) @ b", lambda x, a, b: (x @ a) @ b, half(3000, 1024), half(1024, 16), half(16, 1024))
+add("a @ b in a loop over K", accumulated, half(1500, 1536), half(1536, 192))
+add(
+    "int8 scaled_matmul",
+    nn.scaled_matmul,
+    *(tw.Tensor(tw.int8, shape) for shape in [(1500, 2048), (2048, 1792)]),
+    single(1500),
+    single(1792),
+)
+
+# Elementwise work and reductions
+
+
+def row_by_row(x):
+    out = tw.empty_like(x)
+    for row in tw.loop(x.shape[0]):
+        out[row] = tw.exp(x[row])
+    return out
+
+
+def by_segments(x, starts, out):
+    for segment in tw.loop(starts.shape[0] - 1, parallel=True):
+        low, high = (tw.get_tensor_data(starts, [segment + end]) for end in (0, 1))
+        out[low:high] = nn.softmax(x[low:high])
+
+
+def windowed(x):
+    back = tw.arange(x.shape[0])[:, None] - tw.arange(x.shape[1])
+    return tw.where((back >= 0) & (back < 77), x, -math.inf)
+
+
+for shape in [(3, 300_000), (37, 5000), (3000, 1000), (90_000, 12)]:
+    add("x + y", lambda x, y: x + y, half(*shape), half(*shape))
+    add("softmax", nn.softmax, half(*shape))
+    add("softmax", nn.softmax, half(*shape), symbolic=(half("M", "N"),))
+    add("sum of rows", lambda x: tw.sum(x, axis=1), single(*shape))
+    add("sum of columns", lambda x: tw.sum(x, axis=0), single(*shape))
+add("sum of all", lambda x: tw.sum(x), single(3000, 1000))
+add("softmax of columns", lambda x: nn.softmax(x, axis=0), half(1500, 1500))
+add("layer_norm", nn.layer_norm, half(3000, 1280), half(1280), half(1280))
+add("rms_norm", nn.rms_norm, half(700, 5120), half(5120))
+add("swiglu", nn.swiglu, half(700, 5120), half(700, 5120))
+add("sin", lambda x: tw.sin(x), single(500, 1000))
+add("transpose", lambda x: x.T.copy(), half(1500, 1100))
+add("exp in a loop over rows", row_by_row, single(3, 300_000), symbolic=(single("B", 300_000),))
+add("exp in a loop over rows", row_by_row, single(500, 3000), symbolic=(single("B", 3000),))
+add("softmax by segments", by_segments, single(640, 768), np.int32([0, 500, 503, 503, 640]), single(640, 768))
+add("window mask", windowed, single(1500, 700))
+
+# Sorting, scans and indexing
+
+
+def store_rows(cache, rows, slots):
+    cache[slots] = rows
+
+
+add("argmax", lambda x: tw.argmax(x, axis=-1), single(24, 50257))
+add("top 8", lambda x: tw.topk(x, 8), shuffled(32000, 32003).reshape(200, 160).astype(np.float32))
+add("cumulative_sum", lambda x: tw.cumulative_sum(x, axis=-1), single(200, 1500))
+add("every second column", lambda x: x[:, ::2].copy(), single(300, 700))
+add("flip", lambda x: tw.flip(x, axis=1), single(100, 300))
+add("embedding", nn.embedding, shuffled(600, 30000), half(30000, 896))
+add("scatter of rows", store_rows, half(9000, 512), half(600, 512), shuffled(600, 9000))
+for interleaved in (False, True):
+    add(
+        "interleaved rope" if interleaved else "rope",
+        lambda x, cos, sin, interleaved=interleaved: nn.rope(x, cos, sin, interleaved),
+        half(50, 14, 64),
+        single(50, 1, 32),
+        single(50, 1, 32),
+    )
+
+# The library
+
+for queries, keys in [((1, 6, 1000, 128), (1, 2, 1000, 128)), ((10, 14, 1, 64), (10, 2, 1500, 64))]:
+    add("attention", nn.attention, half(*queries), half(*keys), half(*keys))
+add("causal attention", lambda q, k, v: nn.attention(q, k, v, causal=True), *[half(1, 6, 1000, 128)] * 3)
+for lengths in [(6000,), (700, 30, 1200, 1, 900, 450)]:
+    add(
+        "paged_attention",
+        nn.paged_attention,
+        half(len(lengths), 16, 128),
+        *[half(60, 128, 4, 128)] * 2,
+        shuffled(60, 60).reshape(len(lengths), -1),
+        np.int32(lengths),
+    )
+add("grouped_matmul", nn.grouped_matmul, half(1200, 768), half(5, 768, 1024), np.int32([500, 0, 33, 407, 260]))

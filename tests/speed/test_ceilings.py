@@ -1,0 +1,17 @@
+"""No kernel gets slower. Modelled times are deterministic, so nothing here depends on the machine."""
+
+import pytest
+
+from tests.speed.cases import CASES
+from tests.speed.ceilings import read_ceilings
+
+CEILINGS = read_ceilings()
+
+
+def test_every_case_has_a_ceiling():
+    assert CEILINGS.keys() == CASES.keys()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_modelled_time_is_within_its_ceiling(name):
+    assert CASES[name].time_us() <= CEILINGS[name]
