@@ -6,7 +6,7 @@ the cube's unit flag, which overlaps a drain with the last matmul.
 
 from dataclasses import replace
 
-from benchmarks.assembly import (
+from tests.tools.assembly import (
     FIX,
     MTE1,
     MTE2,

@@ -1,6 +1,5 @@
 """Compile tensor programs with symbolic shapes to tiled kernels for Ascend NPUs."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from tilefwk.dtypes import (
@@ -31,15 +30,12 @@ from tilefwk.errors import (
     UnsupportedError,
 )
 from tilefwk.frontend import ops as _ops
-from tilefwk.frontend.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
+from tilefwk.frontend.control.loops import is_loop_begin, is_loop_end, loop, tiling
 from tilefwk.frontend.hints import no_attribute as _no_attribute
-from tilefwk.frontend.indexing import get_tensor_data, set_tensor_data
-from tilefwk.frontend.loops import is_loop_begin, is_loop_end, loop, tiling
 from tilefwk.frontend.ops import *  # noqa: F403
-from tilefwk.frontend.scalar import Shape, SymbolicScalar, ceil_div, symbol
-from tilefwk.frontend.storage import LogicalTensor
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import (
+from tilefwk.frontend.ops.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
+from tilefwk.frontend.ops.indexing import get_tensor_data, set_tensor_data
+from tilefwk.frontend.ops.views import (
     assemble,
     broadcast_to,
     expand_dims,
@@ -52,9 +48,12 @@ from tilefwk.frontend.views import (
     squeeze,
     view,
 )
+from tilefwk.frontend.values.scalar import Shape, SymbolicScalar, ceil_div, symbol
+from tilefwk.frontend.values.storage import LogicalTensor
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.importers.entry import from_torch, torch_op
 from tilefwk.runtime.jit import Kernel, jit
 from tilefwk.runtime.program import Program, load, parse
-from tilefwk.runtime.pytorch import from_torch, torch_op
 
 __all__ = [
     "BackendError",
@@ -126,7 +125,15 @@ else:
     def __getattr__(name):
         """The simulator and the two public submodules load on first use."""
         if name == "Profile":
-            return importlib.import_module("tilefwk.sim").Profile
-        if name in ("nn", "testing"):
-            return importlib.import_module(f"tilefwk.{name}")
+            from tilefwk.sim import Profile
+
+            return Profile
+        if name == "nn":
+            import tilefwk.nn
+
+            return tilefwk.nn
+        if name == "testing":
+            import tilefwk.testing
+
+            return tilefwk.testing
         raise _no_attribute("tilefwk", name)

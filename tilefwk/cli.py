@@ -17,20 +17,20 @@ from urllib.parse import quote
 import numpy as np
 
 import tilefwk as tw
+from tilefwk.backends.doctor import report
 from tilefwk.dtypes import Array
 from tilefwk.errors import Location
 from tilefwk.frontend.location import is_authored, is_library
-from tilefwk.frontend.sizes import match_shapes
+from tilefwk.frontend.values.sizes import match_shapes
+from tilefwk.importers.entry import needs_torch
 from tilefwk.ir.common import Buffer
-from tilefwk.ir.numerics import widen
 from tilefwk.ir.text import parse_text
 from tilefwk.ir.tile import TileProgram
+from tilefwk.numerics import widen
 from tilefwk.passes import PASSES, text_after
 from tilefwk.runtime.binding import dense
-from tilefwk.runtime.doctor import report
 from tilefwk.runtime.parameters import DECLARED
 from tilefwk.runtime.program import Options
-from tilefwk.runtime.pytorch import importer
 from tilefwk.symbolic import Symbol, evaluate, symbols_in
 from tilefwk.target import TARGETS, get_target
 
@@ -178,7 +178,9 @@ def _profile(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace) -> None:
     """Compile a PyTorch model."""
-    import_file = importer("command", "import_file")
+    with needs_torch():
+        from tilefwk.importers.command import import_file
+
     print(import_file(options.model, options.output, options.target, options.weight_dtype, options.modules))
 
 

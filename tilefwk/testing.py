@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilefwk.dtypes import Array
-from tilefwk.frontend.tensor import host_array, is_torch
+from tilefwk.frontend.values.tensor import host_array, is_torch
 
 __all__ = ["assert_close"]
 

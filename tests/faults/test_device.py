@@ -10,9 +10,10 @@ import tilefwk as tw
 from tests.passes.support import instructions, whole
 from tests.sim.programs import matmul, statements
 from tilefwk.codegen import INCLUDE
-from tilefwk.ir.instructions import record_for
 from tilefwk.ir.tile import Instruction, Tile
+from tilefwk.ir.tile.instructions import record_for
 from tilefwk.target import Space
+from tilefwk.target.a2 import A2
 
 COPY = """tilefwk tiles 1
 target "910B2"
@@ -53,7 +54,7 @@ def test_an_accumulator_cannot_move_to_l1():
     accumulator = drain.operands[1]
     for name in ("move", "store", "extract"):
         with pytest.raises(tw.UnsupportedError, match="takes"):
-            record_for(Instruction(name, (replace(accumulator, space=Space.L1), accumulator)))
+            record_for(Instruction(name, (replace(accumulator, space=Space.L1), accumulator)), A2)
 
 
 def test_no_matmul_accumulates_into_a_window_of_rows():

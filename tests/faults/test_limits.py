@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import whole
-from tilefwk.frontend import trace
+from tilefwk.frontend.trace import recorder as trace
 
 F32 = tw.float32
 Vector = tw.Tensor[F32, "N"]

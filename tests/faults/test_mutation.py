@@ -1,10 +1,10 @@
-"""A seeded slice of `python -m benchmarks.mutation`."""
+"""A seeded slice of `python -m tests.tools.mutation`."""
 
 import pytest
 
 import tilefwk as tw
-from benchmarks.audit import Audit
-from benchmarks.mutation import CAUGHT, MISSED, MUTATIONS, mutants
+from tests.tools.audit import Audit
+from tests.tools.mutation import CAUGHT, MISSED, MUTATIONS, mutants
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)

@@ -7,7 +7,7 @@ import pytest
 
 import tilefwk as tw
 from tilefwk.ir.graph import walk
-from tilefwk.ir.verify_graph import verify_graph
+from tilefwk.ir.graph.verifier import verify_graph
 
 F32, I32 = tw.float32, tw.int32
 Vector = tw.Tensor[F32, "N"]

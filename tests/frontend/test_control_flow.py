@@ -10,7 +10,7 @@ import tilefwk as tw
 from tests.frontend.harness import F32, I32, Matrix, Vector, check, every_way, graph_of, nodes_of, numbers, runner
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Apply, Branch, Loop, Tiling
-from tilefwk.ir.ops import Slice, Update
+from tilefwk.ir.graph.ops import Slice, Update
 from tilefwk.symbolic import bounds, static_upper
 
 Rows = tw.Tensor[F32, "M", 8]

@@ -12,7 +12,7 @@ import tvm_ffi
 
 from tilefwk.dtypes import DataType, bfloat16
 from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
-from tilefwk.frontend.dlpack import export_capsule, import_array
+from tilefwk.frontend.values.dlpack import export_capsule, import_array
 
 VERSIONS = pytest.mark.parametrize("version", [None, (1, 0)], ids=["legacy", "versioned"])
 

@@ -21,7 +21,7 @@ from tests.frontend.harness import (
     refused,
     runner,
 )
-from tilefwk.ir.ops import Update
+from tilefwk.ir.graph.ops import Update
 
 Cube = tw.Tensor[F32, "A", "B", "C"]
 ROWS, COLS = np.array([2, 0, -1], np.int32), np.array([[1], [3]], np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 
 import tilefwk as tw
 from tests.fuzz.programs import LIMIT, define
-from tilefwk.ir.verify_tiles import verify_tiles
+from tilefwk.ir.tile.verifier import verify_tiles
 
 
 class NumPy:

@@ -8,10 +8,10 @@ from tilefwk.dtypes import float32
 from tilefwk.errors import BoundsError, Location, ParseError, ShapeError
 from tilefwk.ir.common import Signature, TensorType
 from tilefwk.ir.graph import Apply, Graph, Region, Value
-from tilefwk.ir.interpret import interpret
-from tilefwk.ir.ops import Empty
+from tilefwk.ir.graph.interpreter import interpret
+from tilefwk.ir.graph.ops import Empty
+from tilefwk.ir.graph.verifier import verify_graph
 from tilefwk.ir.text import parse_text
-from tilefwk.ir.verify_graph import verify_graph
 from tilefwk.symbolic import Symbol
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32, int64, uint32
-from tilefwk.ir.numerics import Rounding, cast, fill
+from tilefwk.numerics import Rounding, cast, fill
 
 # Bits of precision, and the least and greatest exponent of a normal number.
 FORMATS = {float16: (11, -14, 15), bfloat16: (8, -126, 127), float32: (24, -126, 127)}

@@ -18,8 +18,8 @@ from tilefwk.errors import Location, ParseError
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
 from tilefwk.ir.graph import Apply, Graph, Region, Show, Value
-from tilefwk.ir.interpret import interpret
-from tilefwk.ir.ops import OPS, Full
+from tilefwk.ir.graph.interpreter import interpret
+from tilefwk.ir.graph.ops import OPS, Full
 from tilefwk.ir.text import parse_text, print_graph, print_tiles
 from tilefwk.symbolic import Symbol
 

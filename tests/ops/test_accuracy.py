@@ -9,7 +9,7 @@ import pytest
 import tilefwk as tw
 from tests.ops.table import ELEMENTWISE, INTEGERS
 from tilefwk.frontend import ops
-from tilefwk.frontend.ops.recipes import TABLE
+from tilefwk.frontend.ops.elementwise.dispatch import TABLE
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 INEXACT = {row.op: row for row in ELEMENTWISE if row.ulps and not row.variant}

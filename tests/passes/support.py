@@ -2,8 +2,7 @@ import numpy as np
 
 import tilefwk as tw
 from tilefwk.ir.tile import Instruction, Launch, walk
-from tilefwk.ir.verify_graph import verify_graph
-from tilefwk.ir.verify_tiles import verify_tiles
+from tilefwk.ir.verifier import verify
 from tilefwk.passes import run_passes
 from tilefwk.target import get_target
 
@@ -20,11 +19,8 @@ def whole(*shape, dtype=np.float32, seed=0):
 def verified(kernel, *specs):
     """The kernel's program, having run each IR's verifier after each pass."""
     program = kernel.compile(*specs)
-    for name, result in run_passes(program.graph, get_target("910B2")):
-        if name in ("simplify", "expand"):
-            verify_graph(result)
-        elif name in ("tile", "pipeline", "allocate", "synchronise"):
-            verify_tiles(result.program if name == "tile" else result)
+    for _, result in run_passes(program.graph, get_target(program.options.target)):
+        verify(result)
     return program
 
 

@@ -6,7 +6,7 @@ from difflib import unified_diff
 
 from tilefwk.ir.text import parse_text
 from tilefwk.ir.tile import RESERVED_NAMES, Kernel, Launch, Print, Read, Slot, Temporary, Tile, Window
-from tilefwk.passes.rewriting import find, renamed, rewrite, substitute_all
+from tilefwk.ir.traversal import find, renamed, rewrite, substitute_all
 from tilefwk.symbolic import Formula, Symbol, symbols_in
 
 _SOURCE_LINES = re.compile(r"^file .*\n|  @ .+:\d+$", re.MULTILINE)

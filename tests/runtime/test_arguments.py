@@ -6,7 +6,6 @@ import pytest
 
 import tilefwk as tw
 from tests.frontend.harness import F32, Matrix, Vector, compiled_ways, every_way, numbers, runner
-from tilefwk.runtime import program
 
 
 def scaled_into(x: Matrix, out: Matrix):
@@ -162,11 +161,13 @@ def test_an_empty_tensor_can_be_an_output(way):
 def test_device_tensors_go_only_to_the_npu_back_end(monkeypatch):
     import torch
 
+    from tilefwk.backends import npu_torch
+
     class OnDevice(torch.Tensor):
         is_npu = True
 
     x, seen = torch.ones(3).as_subclass(OnDevice), []
-    monkeypatch.setattr(program, "load_function", lambda *_: lambda *args: seen.append(args) or ["on the device"])
+    monkeypatch.setattr(npu_torch, "run", lambda *args: seen.append(args) or ["on the device"])
     assert tw.jit(lambda x: (x + 1,), backend="npu")(x) == ("on the device",)
     _, tensors, *rest = seen[-1]
     assert (tensors["x"] is x, rest) == (True, [{}, {}, ((3,),)])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.assembly import (
+from tests.tools.assembly import (
     FIX,
     MTE1,
     MTE2,
@@ -38,7 +38,7 @@ from tilefwk.ir.tile import (
     WaitCrossFlag,
     walk,
 )
-from tilefwk.ir.verify_tiles import verify_tiles
+from tilefwk.ir.tile.verifier import verify_tiles
 from tilefwk.symbolic import Symbol, ceil_div, equal, evaluate, minimum
 from tilefwk.target import Space
 

@@ -7,7 +7,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.assembly import (
+from tests.sim.programs import (
+    INDEX,
+    L0A,
+    L0B,
+    L0C,
+    L1,
+    UB,
+    call,
+    exp_of_square,
+    matmul,
+    random,
+    softmax,
+    statements,
+    without,
+)
+from tests.tools.assembly import (
     FIX,
     MTE1,
     MTE2,
@@ -25,21 +40,6 @@ from benchmarks.assembly import (
     tensor,
     wait_flag,
     window,
-)
-from tests.sim.programs import (
-    INDEX,
-    L0A,
-    L0B,
-    L0C,
-    L1,
-    UB,
-    call,
-    exp_of_square,
-    matmul,
-    random,
-    softmax,
-    statements,
-    without,
 )
 from tilefwk.dtypes import float16, float32, int32
 from tilefwk.errors import BoundsError, CapacityError, HazardError
@@ -59,8 +59,8 @@ from tilefwk.ir.tile import (
     WaitCrossFlag,
     WaitFlag,
 )
+from tilefwk.sim.checks.gm_races import overlapping
 from tilefwk.sim.geometry import Footprint
-from tilefwk.sim.sharing import overlapping
 
 X, Y, T, U = (tensor(name, float32, 4, 8) for name in "xytu")
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks.assembly import MTE2, MTE3, Memory, V, launch, op, program, sync, tensor, window
 from tests.sim.programs import INDEX, UB, call, exp_of_square, matmul, random, softmax
+from tests.tools.assembly import MTE2, MTE3, Memory, V, launch, op, program, sync, tensor, window
 from tilefwk.dtypes import bfloat16, float16, float32, int8, int32
 from tilefwk.errors import BoundsError, HazardError, Location, ShapeError
 from tilefwk.ir.common import Failure, FloatArg, Require

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import calibration, schedules
-from benchmarks.assembly import MTE2, MTE3, Memory, S, V, launch, op, program, sync, tensor, window
 from tests.sim.programs import INDEX, UB, matmul, softmax
+from tests.tools.assembly import MTE2, MTE3, Memory, S, V, launch, op, program, sync, tensor, window
 from tilefwk import sim
 from tilefwk.dtypes import float32, int32
 from tilefwk.errors import TraceError

@@ -24,7 +24,7 @@ def emit_source(program: TileProgram) -> str:
     symbols = {each.name: names.fresh(f"{prefix}{each.name.removeprefix(prefix)}_kernel") for each in program.kernels}
     for kernel in program.kernels:
         out.line()
-        write_kernel(out, interface, kernel, symbols[kernel.name])
+        write_kernel(out, interface, kernel, symbols[kernel.name], program.target.arch)
     out.line()
     declare_arguments(out, program.signature, interface)
     out.line()

@@ -1,7 +1,6 @@
 """How the emitted source is compiled. The back ends and an export's CMakeLists.txt both take their flags from here."""
 
-# dav-c220 is the core of A2 and A3, with a pass for each kind of core. MEMORY_BASE selects PTO-ISA's manual mode there.
-BISHENG = ("-fPIC", "-shared", "-xcce", "-DMEMORY_BASE", "-O2", "-std=c++17", "--cce-aicore-arch=dav-c220")
+BISHENG = ("-fPIC", "-shared", "-xcce", "-O2", "-std=c++17")  # The architecture adds its own.
 CANN_INCLUDES = ("include", "pkg_inc", "pkg_inc/runtime", "pkg_inc/profiling")
 CANN_LIBRARIES = ("runtime", "ascendcl", "stdc++")
 

@@ -12,7 +12,6 @@ from tilefwk.codegen.text import Names, Writer, comment, place
 from tilefwk.dtypes import DataType, float32
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.common import FloatArg, Require, Scalar
-from tilefwk.ir.instructions import record_for
 from tilefwk.ir.tile import (
     BLOCK,
     BLOCKS,
@@ -34,8 +33,9 @@ from tilefwk.ir.tile import (
     Window,
     walk,
 )
+from tilefwk.ir.tile.instructions import record_for
 from tilefwk.symbolic import Expr, Formula, symbols_in
-from tilefwk.target import Core, Space
+from tilefwk.target import Architecture, Core, Space
 
 _TILE_TYPES = {
     (Space.UB, Layout.ND): "Vec",
@@ -43,8 +43,6 @@ _TILE_TYPES = {
     (Space.L1, Layout.ND): "MatND",
     (Space.L1, Layout.NZ): "MatNZ",
     (Space.L1, Layout.ZN): "MatZN",
-    (Space.L0A, Layout.ZZ): "Left",
-    (Space.L0B, Layout.ZN): "Right",
     (Space.L0C, Layout.NZ): "Acc",
     (Space.BIAS, Layout.ND): "Bias",
 }
@@ -59,8 +57,8 @@ def has_guards(kernel: Kernel) -> bool:
     return any(isinstance(statement, Require) for body in kernel.parts.values() for statement in walk(body))
 
 
-def write_kernel(out: Writer, interface: Interface, kernel: Kernel, symbol: str) -> None:
-    _KernelWriter(out, interface, kernel).write(symbol)
+def write_kernel(out: Writer, interface: Interface, kernel: Kernel, symbol: str, arch: Architecture) -> None:
+    _KernelWriter(out, interface, kernel, arch).write(symbol)
 
 
 def float_literal(value: float) -> str:
@@ -72,9 +70,11 @@ def float_literal(value: float) -> str:
 
 
 class _KernelWriter(ControlWriter):
-    def __init__(self, out: Writer, interface: Interface, kernel: Kernel) -> None:
+    def __init__(self, out: Writer, interface: Interface, kernel: Kernel, arch: Architecture) -> None:
         super().__init__(out, interface, Names())
-        self._kernel = kernel
+        self._kernel, self._arch = kernel, arch
+        operands = {(Space.L0A, arch.left_layout): "Left", (Space.L0B, arch.right_layout): "Right"}
+        self._tile_types = _TILE_TYPES | operands
         self._slots = {slot.name: slot for slot in kernel.slots}
         for symbol in (BLOCK, BLOCKS, SUBBLOCK, *kernel.scalars):
             self.variable(symbol.name)
@@ -149,7 +149,7 @@ class _KernelWriter(ControlWriter):
         self.out.line(f"{text};")
 
     def _call(self, instruction: Instruction) -> str:
-        record = record_for(instruction)
+        record = record_for(instruction, self._arch)
         operands = record.views(instruction.operands) if record.views else instruction.operands
         dtype, texts = None, []
         for operand in operands:
@@ -208,6 +208,6 @@ class _KernelWriter(ControlWriter):
             # A transposing extract pads float32's k to 16 and not 8. A matmul cannot tell, so they all do.
             assign += f" {name}.SetKAligned({str(tile.dtype is float32).lower()});"
         rows, cols = tile.capacity
-        kind = f"{_TILE_TYPES[tile.space, tile.layout]}<{element_type(tile.dtype)}, {rows}, {cols}>"
+        kind = f"{self._tile_types[tile.space, tile.layout]}<{element_type(tile.dtype)}, {rows}, {cols}>"
         self.out.line(f"tw::{kind} {name}({', '.join(map(self.expr, tile.valid))}); {assign}")
         return name, (*tile.valid, tile.offset, slot.phase)

@@ -65,7 +65,7 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
         "target": program.target.name,
         "arguments": str(arguments),
         "cpu_flags": " ".join(flags.CPU_MODE),
-        "bisheng_flags": " ".join(flags.BISHENG),
+        "bisheng_flags": " ".join([*flags.BISHENG, *program.target.arch.compiler_flags]),
         "cann_includes": " ".join(f'"-I${{ASCEND_HOME_PATH}}/{folder}"' for folder in flags.CANN_INCLUDES),
         "link_flags": " ".join(f"-l{library}" for library in flags.CANN_LIBRARIES),
     }

@@ -1,3 +1,3 @@
 """Tensors, ops and control flow: what a kernel is written in."""
 
-from tilefwk.frontend import indexing  # noqa: F401 (provides Tensor's indexing and views)
+from tilefwk.frontend.ops import indexing  # noqa: F401 (provides Tensor's indexing and views)

@@ -16,7 +16,7 @@ from typing import Any
 from torch.fx import Node
 
 import tilefwk as tw
-from tilefwk.frontend.core import dims, scalar_kind
+from tilefwk.frontend.ops.core import dims, scalar_kind
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import attend
 from tilefwk.nn.common import to, wide

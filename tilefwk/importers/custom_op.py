@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import tilefwk as tw
-from tilefwk.frontend.sizes import solvable_for
+from tilefwk.frontend.values.sizes import solvable_for
 from tilefwk.importers.aten import RULES, Rule
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.symbolic import Expr, Symbol, split_linear, to_python

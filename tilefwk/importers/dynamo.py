@@ -15,15 +15,15 @@ from torch.fx import GraphModule, Node
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 import tilefwk as tw
-from tilefwk.frontend.core import from_expr
-from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.ops.core import from_expr
 from tilefwk.importers.decompose import decompositions
 from tilefwk.importers.sizes import Sizes
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.ir.common import Buffer, Signature
-from tilefwk.ir.names import Names
 from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol
 

@@ -17,15 +17,15 @@ from torch.utils import _pytree as pytree
 
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
-from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.frontend.capture import trace_kernel
 from tilefwk.importers.decompose import decomposed
 from tilefwk.importers.sizes import Sizes
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
-from tilefwk.ir.names import Names
 from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol
 

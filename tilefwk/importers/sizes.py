@@ -11,9 +11,9 @@ import torch
 
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
-from tilefwk.frontend.core import as_expr
+from tilefwk.frontend.ops.core import as_expr
 from tilefwk.ir.common import Buffer, TensorType
-from tilefwk.ir.names import Names
+from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, maximum, minimum, product
 
 # torch traces a dynamic size as if it were at least 2, and lets it be less when the program runs.

@@ -15,8 +15,8 @@ from torch.fx.node import map_arg
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.errors import Location
-from tilefwk.frontend.core import scalar_kind
-from tilefwk.frontend.trace import current
+from tilefwk.frontend.ops.core import scalar_kind
+from tilefwk.frontend.trace.recorder import current
 from tilefwk.importers.aten import Operands, Rule, name_of, rule_for
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.weights import TRANSPOSES

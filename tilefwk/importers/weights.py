@@ -14,8 +14,8 @@ from torch.fx import Node
 
 import tilefwk as tw
 from tilefwk.dtypes import Array, as_dtype
-from tilefwk.frontend.storage import LogicalTensor
-from tilefwk.frontend.trace import current
+from tilefwk.frontend.trace.recorder import current
+from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import Joined
 from tilefwk.ir import nz

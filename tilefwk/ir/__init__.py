@@ -1,1 +1,1 @@
-"""The graph IR and the tile IR: data, tables, verifiers and text form."""
+"""The three IRs: the graph, the schedule and the tile program. Each has its nodes and a verifier."""

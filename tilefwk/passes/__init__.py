@@ -1,64 +1,65 @@
-"""From a graph to a tile program. Each pass is a plain function, and `_PIPELINE` is their order."""
+"""From a graph to a tile program. Each pass is a plain function, and `_PASSES` is their order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph import Graph
+from tilefwk.ir.schedule import Schedule, Task
+from tilefwk.ir.schedule.listing import list_schedule
 from tilefwk.ir.tile import Kernel, TileProgram
-from tilefwk.passes.allocate import allocate_slots, allocate_workspace
-from tilefwk.passes.distribute import distribute
-from tilefwk.passes.expand import expand
-from tilefwk.passes.fuse import fuse
-from tilefwk.passes.listing import list_schedule
-from tilefwk.passes.pipeline import pipeline
-from tilefwk.passes.rewriting import rewrite
-from tilefwk.passes.select import select
-from tilefwk.passes.simplify import simplify
-from tilefwk.passes.stages import Schedule, VectorStage
-from tilefwk.passes.synchronise import synchronise
-from tilefwk.passes.tile import Tiles, tile
+from tilefwk.passes.emit.host import tile
+from tilefwk.passes.graph.expand import expand
+from tilefwk.passes.graph.simplify import simplify
+from tilefwk.passes.memory.slots import allocate_slots
+from tilefwk.passes.memory.workspace import allocate_workspace
+from tilefwk.passes.plan import plan_tasks
+from tilefwk.passes.schedule.bufferize import bufferize
+from tilefwk.passes.schedule.distribute import distribute
+from tilefwk.passes.schedule.fuse import fuse
+from tilefwk.passes.schedule.skew import skew
+from tilefwk.passes.select import select_instructions
+from tilefwk.passes.sync.barriers import synchronise
+from tilefwk.passes.sync.handoff import insert_handoffs
+from tilefwk.passes.sync.pipeline import pipeline
 from tilefwk.target import Target
 
-
-def _each_kernel(program: TileProgram, change: Callable[[Kernel], Kernel]) -> TileProgram:
-    return replace(program, kernels=tuple(map(change, program.kernels)))
+IR: TypeAlias = Graph | Schedule | TileProgram
 
 
-def _expand(graph: Graph) -> Graph:
-    expanded = expand(graph)
-    return graph if expanded is graph else simplify(expanded)
+def _each_task(schedule: Schedule, change: Callable[[Task, Target], Task]) -> Schedule:
+    return replace(schedule, tasks=tuple(change(task, schedule.target) for task in schedule.tasks))
 
 
-def _pipeline(tiles: Tiles, target: Target) -> TileProgram:
-    return _each_kernel(tiles.program, lambda kernel: pipeline(kernel, target, tiles.copies[kernel.name]))
+def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel]) -> TileProgram:
+    return replace(program, kernels=tuple(change(kernel, program.target) for kernel in program.kernels))
 
 
-def _allocate(program: TileProgram, target: Target) -> TileProgram:
-    return allocate_workspace(_each_kernel(program, lambda kernel: allocate_slots(kernel, target)))
-
-
-_PIPELINE: dict[str, Callable[[Any, Target], Any]] = {
+_PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "simplify": lambda graph, _: simplify(graph),
-    "expand": lambda graph, _: _expand(graph),
-    "fuse": fuse,
+    "expand": lambda graph, target: expand(graph, target.arch),
+    "bufferize": bufferize,
+    "fuse": lambda schedule, _: fuse(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
-    "select": lambda schedule, _: replace(schedule, tasks=rewrite(schedule.tasks, VectorStage, select)),
+    "skew": lambda schedule, _: _each_task(schedule, lambda task, _: skew(task)),
+    "select": lambda schedule, _: _each_task(schedule, select_instructions),
+    "plan": lambda schedule, _: plan_tasks(schedule),
+    "handoff": lambda schedule, _: _each_task(schedule, insert_handoffs),
     "tile": lambda schedule, _: tile(schedule),
-    "pipeline": _pipeline,
-    "allocate": _allocate,
+    "pipeline": lambda program, _: _each_kernel(program, pipeline),
+    "allocate": lambda program, _: allocate_workspace(_each_kernel(program, allocate_slots)),
     "synchronise": lambda program, _: _each_kernel(program, synchronise),
 }
-PASSES = tuple(_PIPELINE)
+PASSES = tuple(_PASSES)
 
 
-def run_passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph | Schedule | Tiles | TileProgram]]:
+def run_passes(graph: Graph, target: Target) -> Iterator[tuple[str, IR]]:
     """The program after each pass."""
-    program: Any = graph
-    for name, run in _PIPELINE.items():
+    program: IR = graph
+    for name, run in _PASSES.items():
         yield name, (program := run(program, target))
 
 

@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import json
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -18,26 +17,28 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from tqdm import tqdm
+
 from tilefwk import sim
+from tilefwk.backends.build_cache import cached, key_of
 from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError
 from tilefwk.ir import tile
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Apply, Graph, Node, Region, map_regions, walk
-from tilefwk.ir.ops import Matmul
+from tilefwk.ir.graph.ops import Matmul
 from tilefwk.ir.text import print_graph
 from tilefwk.passes import lower
+from tilefwk.passes.plan.cube import most_area, most_depth
 from tilefwk.runtime.binding import dense
-from tilefwk.runtime.build_cache import cached, key_of
 from tilefwk.runtime.program import Program
 from tilefwk.symbolic import Expr, Facts, Symbol, align_up, evaluate
-from tilefwk.target import FRACTAL_ROWS, Space, Target
+from tilefwk.target import FRACTAL_ROWS, Target
 
 _CUBE_SIDES = (32, 64, 128, 256, 512)
 _VECTOR_ELEMENTS = (1024, 2048, 4096, 8192, 16384)
 _VECTOR_WIDTHS = (256, 1024, 4096, 16384)
 _BUFFERS = (1, 2, 3)
-_BAR_WIDTH = 30
 
 Choice: TypeAlias = tuple[int | None, ...]  # For each knob, which of its settings; None leaves it to the compiler.
 
@@ -98,7 +99,7 @@ class _Problem:
         def hinted(node: Node) -> Node:
             if not isinstance(node, Apply):
                 return map_regions(node, region)
-            hints = {knob.field: setting for knob, setting in chosen if _turns(knob, node)}
+            hints = {knob.field: setting for knob, setting in chosen if _sets(knob, node)}
             return replace(node, tiling=replace(node.tiling, **hints))
 
         return replace(self.graph, body=region(self.graph.body))
@@ -116,7 +117,7 @@ def _operands(node: Apply) -> tuple[TensorType, ...]:
     return tuple(value.type for value in node.inputs[:2]) if isinstance(node.op, Matmul) else ()
 
 
-def _turns(knob: _Knob, node: Apply) -> bool:
+def _sets(knob: _Knob, node: Apply) -> bool:
     return getattr(node.tiling, knob.field) is None and knob.operands in (None, _operands(node))
 
 
@@ -151,28 +152,24 @@ def _cube_tiles(rows: float, cols: float, depth: float, itemsize: int, target: T
     for wanted_m, wanted_n in itertools.product(_CUBE_SIDES, repeat=2):
         m, n = _fitted(wanted_m, rows, FRACTAL_ROWS), _fitted(wanted_n, cols, FRACTAL_ROWS)
         # Small tiles only pay by giving more cores work, and they are the slowest to model.
-        has_use = 4 * m * n >= min(rows * cols / target.cube_cores, target.memory(Space.L0C).size // 4)
-        if has_use and 4 * m * n <= target.memory(Space.L0C).size:
-            deepest = target.memory(Space.L0A).size // 2 // (max(m, n) * itemsize) // FRACTAL_ROWS * FRACTAL_ROWS
+        has_use = 4 * m * n >= min(rows * cols / target.cube_cores, most_area(target))
+        if has_use and m * n <= most_area(target):
+            deepest = most_depth(target, m, n, itemsize) // FRACTAL_ROWS * FRACTAL_ROWS
             tiles += [(m, n, _fitted(k, depth, FRACTAL_ROWS)) for k in (deepest, deepest // 2) if k]
     return list(dict.fromkeys(tiles))
 
 
 def _search(problem: _Problem, default_time: float, executor: Executor | None) -> Choice:
     best: Choice = (None,) * len(problem.knobs)
-    best_time, done, total = default_time, 0, sum(len(knob.settings) for knob in problem.knobs)
-    try:
+    best_time, total = default_time, sum(len(knob.settings) for knob in problem.knobs)
+    with tqdm(total=total, desc=f"tuning {problem.graph.signature.name}", unit="tiling", disable=not total) as progress:
         for position, knob in enumerate(problem.knobs):
             choices = [(*best[:position], pick, *best[position + 1 :]) for pick in range(len(knob.settings))]
             for choice, time in zip(choices, _times(problem, choices, executor), strict=True):
                 if time < best_time:
                     best, best_time = choice, time
-                done += 1
-                bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH)
-                status = f"{done}/{total}, {default_time:.1f} -> {best_time:.1f} us modelled "
-                print(f"\rtuning {problem.graph.signature.name} [{bar}] {status}", end="", file=sys.stderr, flush=True)
-    finally:
-        print(end="\n" if done else "", file=sys.stderr)
+                progress.set_postfix_str(f"{default_time:.1f} -> {best_time:.1f} us modelled", refresh=False)
+                progress.update()
     return best
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from tilefwk.dtypes import Array, TileOpFormat, as_dtype
 from tilefwk.errors import BackendError, CapacityError, DTypeError, ShapeError, TraceError
-from tilefwk.frontend.scalar import check_range, scalar_kind
-from tilefwk.frontend.sizes import match_shapes
-from tilefwk.frontend.storage import MAX_BYTES, LogicalTensor, static
-from tilefwk.frontend.tensor import Tensor, host_array, is_on_npu, is_torch
+from tilefwk.frontend.values.scalar import check_range, scalar_kind
+from tilefwk.frontend.values.sizes import match_shapes
+from tilefwk.frontend.values.storage import MAX_BYTES, LogicalTensor, static
+from tilefwk.frontend.values.tensor import Tensor, host_array, is_on_npu, is_torch
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature
 from tilefwk.symbolic import Expr, Symbol, evaluate, symbols_in
 

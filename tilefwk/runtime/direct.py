@@ -12,19 +12,19 @@ import numpy as np
 
 from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import DTypeError, ShapeError, TraceError
-from tilefwk.frontend.core import as_tensor, copy, dims, placeholders
-from tilefwk.frontend.guards import require
-from tilefwk.frontend.scalar import SymbolicFloat, as_expr, from_expr, resolved, scalar_kind
-from tilefwk.frontend.sizes import solvable_for
-from tilefwk.frontend.storage import LogicalTensor
-from tilefwk.frontend.tensor import Annotation, Tensor
-from tilefwk.frontend.trace import Run, current, running
-from tilefwk.frontend.tracing import NO_EFFECT
-from tilefwk.frontend.variables import children, is_tensor, rebuild
+from tilefwk.frontend.capture import NO_EFFECT
+from tilefwk.frontend.ops.core import as_tensor, copy, dims, placeholders
+from tilefwk.frontend.trace.guards import require
+from tilefwk.frontend.trace.recorder import Run, current, running
+from tilefwk.frontend.values.scalar import SymbolicFloat, as_expr, from_expr, resolved, scalar_kind
+from tilefwk.frontend.values.sizes import solvable_for
+from tilefwk.frontend.values.storage import LogicalTensor
+from tilefwk.frontend.values.tensor import Annotation, Tensor
+from tilefwk.frontend.values.variables import children, is_tensor, rebuild
 from tilefwk.ir.common import Buffer, Dims
 from tilefwk.runtime.binding import Binder, dense, result_maker
-from tilefwk.runtime.overlap import overlapping_groups
 from tilefwk.runtime.parameters import Kind, Parameters
+from tilefwk.runtime.shared_arguments import overlapping_groups
 from tilefwk.symbolic import Expr, Symbol, bounds, equal, evaluate, less_equal, split_linear, substitute, symbols_in
 
 

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import Location, TraceError
-from tilefwk.frontend.convert import convert, remember_source, uses_invert
+from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.control.recompile import convert, remember_source, uses_invert
+from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.snapshot import Snapshot
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.trace import current_run
-from tilefwk.frontend.tracing import trace_kernel
+from tilefwk.frontend.trace.recorder import current_run
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.runtime.binding import Binder
 from tilefwk.runtime.direct import inline, rebinds_any, run_eagerly
 from tilefwk.runtime.parameters import DECLARED, Key, Parameters, defining_scope
-from tilefwk.runtime.program import Options, Program, load_function
+from tilefwk.runtime.program import Options, Program
 from tilefwk.symbolic import Expr, substitute
 
 _KEPT_PROGRAMS = 64
@@ -148,9 +148,9 @@ class Kernel:
     @entry_point
     def autotune(self, /, *args: Any, executor: Any = None, **kwargs: Any) -> Program:
         """The program whose tiling has the least modelled time for these arguments."""
-        search = load_function("tilefwk.runtime.autotune", "autotune")
-        program: Program = search(self.compile(*args, **kwargs), args, kwargs, executor)
-        return program
+        from tilefwk.runtime.autotune import autotune
+
+        return autotune(self.compile(*args, **kwargs), args, kwargs, executor)
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         known = self._known.get(key)

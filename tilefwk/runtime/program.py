@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -13,24 +12,19 @@ from typing import Any, Protocol
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.tensor import is_on_npu
-from tilefwk.frontend.trace import running
+from tilefwk.frontend.trace.recorder import running
+from tilefwk.frontend.values.tensor import is_on_npu
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
 from tilefwk.runtime.binding import Binder, Bound, check_workspace, dense, result_maker
-from tilefwk.runtime.overlap import Sharing, overlapping_groups, refusal, share_memory
+from tilefwk.runtime.shared_arguments import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
 
-# Each has `run(program, arrays, scalars)`. They, and the passes, load on first use.
-_BACKENDS = {"sim": "tilefwk.sim", "pto-cpu": "tilefwk.runtime.cpu", "npu": "tilefwk.runtime.npu"}
+# The passes, the back ends and the text parser are imported where they are used, so that `import tilefwk` stays quick.
+_BACKENDS = ("eager", "sim", "pto-cpu", "npu")
 _KEPT_VARIANTS = 16
-
-
-@functools.cache
-def load_function(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
 
 
 @dataclass(frozen=True)
@@ -41,8 +35,8 @@ class Options:
 
     def __post_init__(self) -> None:
         get_target(self.target)
-        if self.backend != "eager" and self.backend not in _BACKENDS:
-            raise BackendError(f"there is no back end {self.backend!r}; choose one of eager, {', '.join(_BACKENDS)}")
+        if self.backend not in _BACKENDS:
+            raise BackendError(f"there is no back end {self.backend!r}; choose one of {', '.join(_BACKENDS)}")
 
     def changed(self, options: Mapping[str, Any]) -> Options:
         for name in options.keys() - vars(self).keys():
@@ -91,16 +85,19 @@ class Program:
     def tiles(self) -> TileProgram:
         """The tile IR; `str` gives its text."""
         if self._tiles is None:
+            from tilefwk.passes import lower
+
             with self._lock, running(None):
                 if self._tiles is None:
-                    self._tiles = load_function("tilefwk.passes", "lower")(self.graph, get_target(self.options.target))
-        assert self._tiles
+                    self._tiles = lower(self.graph, get_target(self.options.target))
         return self._tiles
 
     @functools.cached_property
     def source(self) -> str:
         """The PTO-ISA C++."""
-        return str(load_function("tilefwk.codegen", "emit_source")(self.tiles))
+        from tilefwk.codegen import emit_source
+
+        return emit_source(self.tiles)
 
     @entry_point
     def with_options(self, **options: Any) -> Program:
@@ -148,20 +145,34 @@ class Program:
     def _execute(self, arrays: dict[str, Array], scalars: dict[str, Any]) -> None:
         backend = self.options.backend
         if backend == "eager":
-            load_function("tilefwk.ir.interpret", "interpret")(self.graph, arrays, scalars)
+            from tilefwk.ir.graph.interpreter import interpret
+
+            interpret(self.graph, arrays, scalars)
             return
         check_workspace(self.tiles.workspace_size, scalars)
-        options = {"check": self.options.check} if backend == "sim" else {}
-        load_function(_BACKENDS[backend], "run")(self.tiles, arrays, scalars, **options)
+        if backend == "sim":
+            from tilefwk import sim
+
+            sim.run(self.tiles, arrays, scalars, check=self.options.check)
+        elif backend == "pto-cpu":
+            from tilefwk.backends import cpu
+
+            cpu.run(self.tiles, arrays, scalars)
+        else:
+            from tilefwk.backends import npu
+
+            npu.run(self.tiles, arrays, scalars)
 
     def _run_in_device_memory(self, values: Sequence[Any]) -> Any:
+        from tilefwk.backends import npu_torch
+
         bound = self.binder.bind(values, needs_data=False)
         given = zip(self.signature.params, values, strict=True)
         tensors = {param.name: value for param, value in given if isinstance(param, Buffer) and is_on_npu(value)}
         for buffer in self.signature.arguments:
             if buffer.name not in tensors and buffer.name not in bound.arrays:
                 raise BackendError(f"{buffer.name} has a shape but no data; pass an array")
-        results = load_function("tilefwk.runtime.npu_torch", "run")(self.tiles, tensors, *bound)
+        results = npu_torch.run(self.tiles, tensors, *bound)
         return self.binder.nest(results, lambda result: result)
 
     def _run_shared(self, values: Sequence[Any], bound: Bound, groups: list[list[str]]) -> Any:
@@ -195,33 +206,41 @@ class Program:
     @entry_point
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
         """The modelled timeline of a call. Tensors need no data, unless control flow reads it. Nothing is written."""
+        from tilefwk import sim
+
         bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
         arrays = {name: dense(array) for name, array in bound.arrays.items()}
-        return load_function("tilefwk.sim", "profile")(self.tiles, bound.scalars, arrays)
+        return sim.profile(self.tiles, bound.scalars, arrays)
 
     @entry_point
     def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write a folder that builds without Python. Its self-test is the call given, or one on made-up inputs."""
+        from tilefwk.runtime.export import Example, export
+
         example = None
         if args or kwargs:
             bound = self.binder.bind(self.flatten(args, kwargs))
-            example = load_function("tilefwk.runtime.export", "Example")(self.binder.stage(bound), bound.scalars)
-        load_function("tilefwk.runtime.export", "export")(self.tiles, folder, example)
+            example = Example(self.binder.stage(bound), bound.scalars)
+        export(self.tiles, folder, example)
 
 
 @entry_point
 def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = True) -> Program:
     """The program of an export folder."""
-    tiles = load_function("tilefwk.runtime.export", "load_tiles")(folder)
+    from tilefwk.runtime.export import load_tiles
+
+    tiles = load_tiles(folder)
     return Program(tiles, Options(tiles.target.name, backend, check))
 
 
 @entry_point
 def parse(text: str, backend: str = "sim", target: str | None = None, check: bool = True) -> Program:
     """The program in either IR's text. Tile text runs as it is written, so its hazards show."""
+    from tilefwk.ir.text import parse_text
+
     if not isinstance(text, str):
         raise DTypeError(f"parse takes the text itself, not a {type(text).__name__}; pass Path(file).read_text()")
-    ir = load_function("tilefwk.ir.text", "parse_text")(text)
+    ir = parse_text(text)
     if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
         raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
     chosen = ir.target.name if isinstance(ir, TileProgram) else target or Options.target

@@ -9,11 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from tilefwk.dtypes import Array
-from tilefwk.ir.instructions import Role, meanings
 from tilefwk.ir.tile import Layout
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Access, Memo, Step
 from tilefwk.target import Space, Target
+from tilefwk.target.isa import meanings
+from tilefwk.target.isa.record import Role
 
 # Runs a step. One with a window takes the GM buffer's bytes and the window's offset in them; others take nothing.
 Action: TypeAlias = Callable[..., object]

@@ -16,11 +16,11 @@ from tilefwk.errors import BoundsError, HazardError, Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.tile import Print, Read, TileProgram
+from tilefwk.sim.checks.chip_races import BlockOrder, Moment
+from tilefwk.sim.checks.gm_races import Sharing
+from tilefwk.sim.checks.unwritten import UNWRITTEN, ChipShadows, Shadows
 from tilefwk.sim.chip import Action, Chip
-from tilefwk.sim.ordering import BlockOrder, Moment
-from tilefwk.sim.sharing import Sharing
 from tilefwk.sim.steps import Memo, Step, element_access
-from tilefwk.sim.unwritten import UNWRITTEN, ChipShadows, Shadows
 from tilefwk.sim.walk import Block, Extents, Launched, Observer, Walker
 
 _POISON = 0xFF  # NaN in every float type.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefwk.dtypes import Array, DataType
-from tilefwk.ir.instructions.record import Reach
 from tilefwk.ir.tile import Layout
 from tilefwk.symbolic import align_up
 from tilefwk.target import FRACTAL_ROWS, Space, block_elements
+from tilefwk.target.isa.record import Reach
 
 _COMPACT = (Space.L0A, Space.L0B, Space.L0C)
 _REMEMBERED = 4096  # Most operands are some other step's too.

@@ -15,8 +15,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tilefwk.errors import BoundsError, CapacityError, HazardError, Location
 from tilefwk.ir.common import FloatArg
-from tilefwk.ir.instructions import meanings, record_for
-from tilefwk.ir.instructions.record import Reach, Record, Role
 from tilefwk.ir.tile import (
     Instruction,
     Kernel,
@@ -31,19 +29,17 @@ from tilefwk.ir.tile import (
     Window,
     walk,
 )
+from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
 from tilefwk.symbolic import Expr
-from tilefwk.target import FLAG_IDS, VECTORS_PER_CUBE, Core, Pipe, Space, Target
+from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
+from tilefwk.target.isa import meanings
+from tilefwk.target.isa.record import Reach, Record, Role
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 Queued: TypeAlias = Instruction | Read | Sync
-
-_PIPES = {
-    Core.CUBE: (Pipe.S, Pipe.M, Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX),
-    Core.VECTOR: (Pipe.S, Pipe.V, Pipe.MTE2, Pipe.MTE3),
-}
 
 
 class Memo(dict[Key, Value]):
@@ -154,7 +150,7 @@ class KernelShape:
         self.lanes = 0
         for core in kernel.parts:
             for subblock in range(VECTORS_PER_CUBE if core is Core.VECTOR and kernel.cube is not None else 1):
-                lanes = {pipe: lane for lane, pipe in enumerate(_PIPES[core], self.lanes)}
+                lanes = {pipe: lane for lane, pipe in enumerate(target.arch.pipes(core), self.lanes)}
                 self.processors.append(Processor(core, subblock, lanes))
                 self.lanes += len(lanes)
         self.written = {
@@ -188,14 +184,14 @@ class KernelShape:
 
         match statement:
             case Instruction():
-                record = record_for(statement)
+                record = record_for(statement, self.target.arch)
                 step = on(Kind.INSTRUCTION, record.pipe)
                 self._resolve(step, statement, record, value)
             case SetFlag(source, target) | WaitFlag(source, target):
                 step = on(Kind.SET, source) if isinstance(statement, SetFlag) else on(Kind.WAIT, target)
                 step.flag = processor.lanes[source], processor.lanes[target], value(statement.id)
-                if not 0 <= step.flag[2] < FLAG_IDS:
-                    raise BoundsError(f"{step.name}: flag ids run from 0 to {FLAG_IDS - 1}", step.location)
+                if not 0 <= step.flag[2] < (ids := self.target.arch.flag_ids):
+                    raise BoundsError(f"{step.name}: flag ids run from 0 to {ids - 1}", step.location)
             case Read():
                 step = on(Kind.READ, Pipe.S)
                 step.window = element_access(statement)

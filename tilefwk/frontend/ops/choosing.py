@@ -6,13 +6,14 @@ from typing import Any
 
 from tilefwk.dtypes import as_dtype, bool_, float16, float32
 from tilefwk.errors import DTypeError, ShapeError
-from tilefwk.frontend import core, scalar
-from tilefwk.frontend.core import Index, Operand, apply, as_tensor, dims, scalar_kind
+from tilefwk.frontend.ops import core
+from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, scalar_kind
 from tilefwk.frontend.ops.elementwise import maximum, minimum
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.ir.numerics import Rounding
-from tilefwk.ir.ops import Cast, Iota, Where
+from tilefwk.frontend.values import scalar
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Cast, Iota, Where
+from tilefwk.numerics import Rounding
 from tilefwk.symbolic import Expr
 
 __all__ = ["astype", "clip", "tril", "triu", "where"]

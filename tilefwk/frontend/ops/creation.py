@@ -9,8 +9,9 @@ import numpy as np
 
 from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64
 from tilefwk.errors import DTypeError, ShapeError, TraceError
-from tilefwk.frontend import core, scalar
-from tilefwk.frontend.core import (
+from tilefwk.frontend.ops import core
+from tilefwk.frontend.ops.choosing import diagonal_offsets
+from tilefwk.frontend.ops.core import (
     DEFAULT_DTYPES,
     Index,
     Number,
@@ -27,12 +28,12 @@ from tilefwk.frontend.core import (
     scalar_kind,
     simplify,
 )
-from tilefwk.frontend.ops.choosing import diagonal_offsets
 from tilefwk.frontend.ops.primitives import convert, floor, select
 from tilefwk.frontend.ops.promotion import common_dtype
-from tilefwk.frontend.tensor import Tensor
+from tilefwk.frontend.values import scalar
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Failure
-from tilefwk.ir.ops import Empty, Iota
+from tilefwk.ir.graph.ops import Empty, Iota
 from tilefwk.symbolic import Expr, ceil_div, less_equal, maximum
 
 __all__ = [

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tilefwk.dtypes import float32
 from tilefwk.errors import DTypeError, ShapeError
-from tilefwk.frontend.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, normalize_axis
+from tilefwk.frontend.ops.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, normalize_axis
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import flatten
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import as_operands, common_dtype
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import moveaxis, reshape
+from tilefwk.frontend.ops.views import moveaxis, reshape
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, with_axis
-from tilefwk.ir.ops import Gather, Scatter
+from tilefwk.ir.graph.ops import Gather, Scatter
 
 __all__ = ["scatter", "scatter_add", "take", "take_along_axis"]
 

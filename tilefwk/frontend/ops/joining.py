@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tilefwk.errors import ShapeError, TraceError, UnsupportedError
-from tilefwk.frontend.core import (
+from tilefwk.frontend.ops.core import (
     Index,
     Number,
     Operand,
@@ -27,10 +27,10 @@ from tilefwk.frontend.core import (
 )
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import common_dtype
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import expand_dims, reshape, view_of
+from tilefwk.frontend.ops.views import expand_dims, reshape, view_of
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, with_axis
-from tilefwk.ir.ops import Empty, Slice, Update
+from tilefwk.ir.graph.ops import Empty, Slice, Update
 from tilefwk.symbolic import Expr, equal, maximum, product
 
 __all__ = ["concat", "pad", "repeat", "roll", "stack", "tile", "unstack"]

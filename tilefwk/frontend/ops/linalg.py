@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tilefwk.dtypes import as_dtype, int8, int32
 from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
-from tilefwk.frontend.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, placeholders, require
+from tilefwk.frontend.ops.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, placeholders, require
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import promote
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import reshape
-from tilefwk.ir.ops import Matmul
+from tilefwk.frontend.ops.views import reshape
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Matmul
 from tilefwk.symbolic import equal, product
 
 __all__ = ["matmul"]

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilefwk.dtypes import DataType, float32, int32
-from tilefwk.frontend.core import apply, dims, full
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.ir.ops import Bitcast, Cast, Map, Where
+from tilefwk.frontend.ops.core import apply, dims, full
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Bitcast, Cast, Map, Where
 
 SIGN_BIT = -(1 << 31)
 MAGNITUDE_BITS = (1 << 31) - 1

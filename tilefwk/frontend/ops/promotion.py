@@ -12,7 +12,7 @@ from functools import cache, reduce
 import numpy as np
 
 from tilefwk.dtypes import DataType, as_dtype, bool_, category, float32
-from tilefwk.frontend.core import (
+from tilefwk.frontend.ops.core import (
     DEFAULT_DTYPES,
     Operand,
     as_tensor,
@@ -24,7 +24,7 @@ from tilefwk.frontend.core import (
     scalar_kind,
 )
 from tilefwk.frontend.ops.primitives import convert
-from tilefwk.frontend.tensor import Tensor
+from tilefwk.frontend.values.tensor import Tensor
 
 
 @cache

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64
 from tilefwk.errors import DTypeError, ShapeError
-from tilefwk.frontend import scalar
-from tilefwk.frontend.core import (
+from tilefwk.frontend.ops.choosing import where
+from tilefwk.frontend.ops.core import (
     Number,
     Operand,
     apply,
@@ -21,13 +21,13 @@ from tilefwk.frontend.core import (
     normalize_axis,
     require,
 )
-from tilefwk.frontend.ops.choosing import where
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import flatten, pad
 from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, convert, sqrt
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import reshape, squeeze
-from tilefwk.ir.ops import Map, Reduce, Reduction, Scan
+from tilefwk.frontend.ops.views import reshape, squeeze
+from tilefwk.frontend.values import scalar
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Map, Reduce, Reduction, Scan
 from tilefwk.symbolic import less, product
 
 __all__ = [

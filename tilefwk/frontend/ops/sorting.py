@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilefwk.dtypes import float32, int32, int64, uint32
-from tilefwk.frontend.core import Index, Operand, apply, as_dims, as_tensor, dims, normalize_axis, require
+from tilefwk.frontend.ops.core import Index, Operand, apply, as_dims, as_tensor, dims, normalize_axis, require
 from tilefwk.frontend.ops.gathering import take_along_axis
 from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, SIGN_BIT, bits_of, convert, select
-from tilefwk.frontend.tensor import Tensor
-from tilefwk.frontend.views import moveaxis
-from tilefwk.ir.ops import Argsort
+from tilefwk.frontend.ops.views import moveaxis
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Argsort
 from tilefwk.symbolic import Expr, less_equal
 
 __all__ = ["argsort", "sort", "topk"]

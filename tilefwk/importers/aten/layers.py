@@ -8,8 +8,8 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk import nn
-from tilefwk.frontend.convert import convert
-from tilefwk.frontend.core import broadcast_shapes, dims
+from tilefwk.frontend.control.recompile import convert
+from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import TensorLike, to, wide
 

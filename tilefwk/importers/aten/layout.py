@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.frontend.core import dims, require
+from tilefwk.frontend.ops.core import dims, require
 from tilefwk.importers.aten.rule import Operands, Rule, along, first, replaced, rules
 from tilefwk.symbolic import not_equal
 

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.frontend.core import as_expr, require
+from tilefwk.frontend.ops.core import as_expr, require
 from tilefwk.importers.aten.rule import Operands, rules
 
 _OPERATORS = "add and_ eq floordiv ge getitem gt le lshift lt mod mul ne neg or_ pos pow rshift sub truediv abs"

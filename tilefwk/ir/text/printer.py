@@ -18,9 +18,9 @@ from tilefwk.dtypes import Array
 from tilefwk.errors import Location
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
-from tilefwk.ir.numerics import widen
-from tilefwk.ir.ops import OPS
+from tilefwk.ir.graph.ops import OPS
 from tilefwk.ir.text.syntax import COMMANDS, UNNAMED, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
+from tilefwk.numerics import widen
 from tilefwk.symbolic import Formula, Symbol, bounds, symbols_in, to_python
 from tilefwk.target import TARGETS, Target
 

@@ -15,14 +15,14 @@ from tilefwk.dtypes import Array, bool_
 from tilefwk.errors import Error, Location, ParseError
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
-from tilefwk.ir.ops import OPS
+from tilefwk.ir.graph.ops import OPS
+from tilefwk.ir.graph.verifier import result_type, verify_graph
 from tilefwk.ir.text.lines import Line, Syntax, excerpt, fail, parse_lines
 from tilefwk.ir.text.syntax import COMMANDS, plain_returns
 from tilefwk.ir.text.terms import Terms, is_call, kind_of
-from tilefwk.ir.verify_graph import result_type, verify_graph
-from tilefwk.ir.verify_tiles import verify_tiles
+from tilefwk.ir.tile.verifier import verify_tiles
 from tilefwk.symbolic import Expr, Symbol, symbols_in
-from tilefwk.target import TARGETS, Target
+from tilefwk.target import ARCHITECTURES, TARGETS, Target
 
 T = TypeVar("T")
 
@@ -328,7 +328,12 @@ class _TileReader(_Reader):
         changed = {option.children[0] for option in line.options}
         inherited = fields(Target) if name in TARGETS else ()
         known = {entry.name: getattr(TARGETS[name], entry.name) for entry in inherited if entry.name not in changed}
-        return self.node(Target, line, **{**known, "name": name})
+        target = self.node(Target, line, **{**known, "name": name})
+        if target.architecture not in ARCHITECTURES:
+            line.fail(
+                f"there is no architecture {excerpt(target.architecture)}; choose one of {', '.join(ARCHITECTURES)}"
+            )
+        return target
 
     def _kernel(self, line: Line) -> tile.Kernel:
         token, *parameters = self.at(line)

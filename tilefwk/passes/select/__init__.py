@@ -5,54 +5,76 @@
                                           t4: float32 = add(t2, t3)
                                           t5: bfloat16 = convert(t4)
 
-Each value is built in every form that might be wanted, and what no store needs is dropped at the end.
+Each value is built in every way that might be wanted, and what no store needs is dropped at the end.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.dtypes import float16, int32, int64
-from tilefwk.ir import ops
+from tilefwk.dtypes import int32, int64
+from tilefwk.ir.graph import ops
+from tilefwk.ir.schedule import (
+    Compute,
+    Literal,
+    Load,
+    Primitive,
+    Ramp,
+    ReduceTerm,
+    Step,
+    Store,
+    Task,
+    Term,
+    VectorStage,
+    args_of,
+    map_steps,
+)
 from tilefwk.passes.select import functions, values
-from tilefwk.passes.select.machine import Machine
-from tilefwk.passes.select.values import Value
-from tilefwk.passes.stages import Compute, Fold, Literal, Load, Primitive, Ramp, Store, Term, VectorStage, args_of
+from tilefwk.passes.select.lanes import Selection
+from tilefwk.passes.select.values import Selected
+from tilefwk.target import Architecture, Target
 
-_IN_FLOAT16 = {"add": "add", "subtract": "sub", "multiply": "mul", "maximum": "max", "minimum": "min", "abs": "abs"}
+_IN_16_BITS = {"add": "add", "subtract": "sub", "multiply": "mul", "maximum": "max", "minimum": "min", "abs": "abs"}
 
 
-def select(stage: VectorStage) -> VectorStage:
-    if special := _as_words(stage) or _in_float16(stage):
+def select_instructions(task: Task, target: Target) -> Task:
+    def change(step: Step) -> Step:
+        return _select_stage(step, target.arch) if isinstance(step, VectorStage) else step
+
+    return replace(task, body=map_steps(task.body, change))
+
+
+def _select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
+    if special := _as_words(stage) or _in_16_bits(stage, arch):
         return special
-    machine, selected = Machine(), list[Value]()
+    selection, selected = Selection(arch), list[Selected]()
     for term in stage.terms:
-        machine.location = getattr(term, "location", None) or stage.location
-        selected.append(_select(machine, term, [selected[arg] for arg in args_of(term)]))
+        selection.location = getattr(term, "location", None) or stage.location
+        selected.append(_select_term(selection, term, [selected[arg] for arg in args_of(term)]))
     stores = []
     for store in stage.stores:
-        machine.location = store.location
+        selection.location = store.location
         parts = zip(values.accesses_for(store.access), values.to_stored(selected[store.term]), strict=True)
         stores += [Store(access, lane.term, store.location) for access, lane in parts]
-    return replace(stage, terms=tuple(machine.terms.items), stores=tuple(stores)).pruned()
+    return replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned()
 
 
-def _select(machine: Machine, term: Term, args: list[Value]) -> Value:
+def _select_term(selection: Selection, term: Term, args: list[Selected]) -> Selected:
     match term:
         case Load():
-            return values.load(machine, term.access)
+            return values.load(selection, term.access)
         case Literal():
-            return values.literal(machine, term.value, term.dtype)
+            return values.literal(selection, term.value, term.dtype)
         case Ramp():
-            return Value(int32, machine.add(term))
-        case Fold():
-            return functions.fold(term.kind, *args)
+            return Selected(int32, selection.add(term))
+        case ReduceTerm():
+            return functions.reduce(term.kind, *args)
         case Compute(op=ops.Map(function)):
             return functions.apply(function, args)
         case Compute(op=ops.Cast(dtype, rounding)):
             return values.cast(args[0], dtype, rounding)
         case Compute(op=ops.Bitcast(dtype)):
-            return Value(dtype, args[0].lane.bits_as(dtype))
+            return Selected(dtype, args[0].lane.bits_as(dtype))
     return functions.where(*args)
 
 
@@ -68,13 +90,14 @@ def _as_words(stage: VectorStage) -> VectorStage | None:
     return words.reindexed((*stage.extents, 2), (), lambda strides: (*strides, 1))
 
 
-def _in_float16(stage: VectorStage) -> VectorStage | None:
+def _in_16_bits(stage: VectorStage, arch: Architecture) -> VectorStage | None:
     """One op from loads to a store rounds once either way, so it need not widen."""
     *loads, last = stage.terms
-    if not (isinstance(last, Compute) and isinstance(last.op, ops.Map) and last.op.function in _IN_FLOAT16):
+    if not (isinstance(last, Compute) and isinstance(last.op, ops.Map) and last.op.function in _IN_16_BITS):
         return None
-    if last.dtype is not float16 or not all(isinstance(term, Load) and term.dtype is float16 for term in loads):
+    dtype = last.dtype
+    if dtype.itemsize != 2 or dtype not in arch.native_floats:
         return None
-    return replace(
-        stage, terms=(*loads, Primitive(_IN_FLOAT16[last.op.function], last.args, float16, "", last.location))
-    )
+    if not all(isinstance(term, Load) and term.dtype is dtype for term in loads):
+        return None
+    return replace(stage, terms=(*loads, Primitive(_IN_16_BITS[last.op.function], last.args, dtype, "", last.location)))

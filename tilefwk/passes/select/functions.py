@@ -1,4 +1,4 @@
-"""The graph's elementwise functions and folds, for each way of holding a dtype."""
+"""The graph's elementwise functions and reductions, for each way of holding a dtype."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from tilefwk.dtypes import DataType, bool_, float32, int32, uint32
 from tilefwk.errors import UnsupportedError
-from tilefwk.ir.numerics import Rounding
-from tilefwk.ir.ops import FUNCTIONS, Reduction
+from tilefwk.ir.graph.ops import FUNCTIONS, Reduction
+from tilefwk.ir.schedule import ReduceTerm
+from tilefwk.numerics import Rounding
 from tilefwk.passes.select import wide
-from tilefwk.passes.select.machine import SIGN_BIT, Lane, Test
-from tilefwk.passes.select.values import Form, Value, rounded, wrapped
+from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Test
+from tilefwk.passes.select.values import Representation, Selected, rounded, wrapped
 from tilefwk.passes.select.wide import Wide
-from tilefwk.passes.stages import Fold
 
 _ROUNDINGS = {"floor": Rounding.FLOOR, "ceil": Rounding.CEIL, "trunc": Rounding.TRUNC, "round": Rounding.RINT}
 _MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
@@ -31,28 +31,30 @@ _OPERATORS: dict[str, Callable[..., Lane]] = {
 }
 
 
-def apply(function: str, values: list[Value]) -> Value:
+def apply(function: str, values: list[Selected]) -> Selected:
     dtype = values[0].dtype
     if FUNCTIONS[function].is_predicate or function in _ROUNDINGS:
         values = list(map(rounded, values))  # These jump, so a fused value must agree with a stored one exactly.
-    forms = [value.form for value in values]
+    held = [value.held for value in values]
     if FUNCTIONS[function].is_predicate:
-        test = _compare(_MODES[function], dtype, *forms)
-        return Value(bool_, ~test if function == "not_equal" else test)
+        test = _compare(_MODES[function], dtype, *held)
+        return Selected(bool_, ~test if function == "not_equal" else test)
     if dtype.is_float:
         is_exact = function in (*_EXTREMES, *_ROUNDINGS, "abs") and all(value.is_rounded for value in values)
-        return Value(dtype, _of_floats(function, *(value.lane for value in values)), None, is_exact or dtype is float32)
-    first, last = forms[0], forms[-1]
+        return Selected(
+            dtype, _of_floats(function, *(value.lane for value in values)), None, is_exact or dtype is float32
+        )
+    first, last = held[0], held[-1]
     if isinstance(first, Test) and isinstance(last, Test):
         if function == "xor":
-            return Value(dtype, ~first.as_flag().compare("eq", last.as_flag()))
-        return Value(dtype, first & last if function in ("and", "minimum") else first | last)
+            return Selected(dtype, ~first.as_flag().compare("eq", last.as_flag()))
+        return Selected(dtype, first & last if function in ("and", "minimum") else first | last)
     if isinstance(first, Wide) and isinstance(last, Wide):
-        return Value(dtype, _of_wides(function, first, last))
-    return Value(dtype, _of_integers(function, dtype, values[0].lane, values[-1].lane))
+        return Selected(dtype, _of_wides(function, first, last))
+    return Selected(dtype, _of_integers(function, dtype, values[0].lane, values[-1].lane))
 
 
-def _compare(mode: str, dtype: DataType, a: Form, b: Form) -> Test:
+def _compare(mode: str, dtype: DataType, a: Representation, b: Representation) -> Test:
     if isinstance(a, Wide) and isinstance(b, Wide):
         return a.equals(b) if mode == "eq" else a.is_below(b) if mode == "lt" else ~b.is_below(a)
     if isinstance(a, Test) and isinstance(b, Test):
@@ -99,50 +101,50 @@ def _of_wides(function: str, a: Wide, b: Wide) -> Wide:
     return a + b if function == "add" else a - b if function == "subtract" else a * b
 
 
-def where(condition: Value, then: Value, otherwise: Value) -> Value:
-    test, a, b = condition.form, then.form, otherwise.form
+def where(condition: Selected, then: Selected, otherwise: Selected) -> Selected:
+    test, a, b = condition.held, then.held, otherwise.held
     assert isinstance(test, Test)
     if isinstance(a, Wide) and isinstance(b, Wide):
-        return Value(then.dtype, wide.choose(test, a, b))
+        return Selected(then.dtype, wide.choose(test, a, b))
     if isinstance(a, Test) and isinstance(b, Test):
-        return Value(bool_, Test.of_flag(test.choose(a.as_flag(), b.as_flag())))
-    return Value(then.dtype, test.choose(then.lane, otherwise.lane), None, then.is_rounded and otherwise.is_rounded)
+        return Selected(bool_, Test.of_flag(test.choose(a.as_flag(), b.as_flag())))
+    return Selected(then.dtype, test.choose(then.lane, otherwise.lane), None, then.is_rounded and otherwise.is_rounded)
 
 
-def fold(kind: Reduction, value: Value) -> Value:
-    dtype, form = value.dtype, value.form
+def reduce(kind: Reduction, value: Selected) -> Selected:
+    dtype, held = value.dtype, value.held
     is_extreme = kind in (Reduction.MAX, Reduction.MIN)
 
-    def folded(lane: Lane) -> Lane:
-        return lane.machine.add(Fold(kind, (lane.term,), lane.dtype, lane.machine.location))
+    def reduced(lane: Lane) -> Lane:
+        return lane.selection.add(ReduceTerm(kind, (lane.term,), lane.dtype, lane.selection.location))
 
-    if isinstance(form, Test):  # The fold of nothing is infinite, hence the clamp.
-        return Value(dtype, Test.of_flag(folded(form.as_flag()).op("max", 0).op("min", 1)))
-    if isinstance(form, Wide):
-        return Value(dtype, _fold_wides(kind, form, folded))
+    if isinstance(held, Test):  # The extreme of nothing is infinite, hence the clamp.
+        return Selected(dtype, Test.of_flag(reduced(held.as_flag()).op("max", 0).op("min", 1)))
+    if isinstance(held, Wide):
+        return Selected(dtype, _reduce_wides(kind, held, reduced))
     if dtype.is_float:
-        return Value(dtype, folded(form), None, dtype is float32 or (is_extreme and value.is_rounded))
+        return Selected(dtype, reduced(held), None, dtype is float32 or (is_extreme and value.is_rounded))
     if is_extreme and dtype is uint32:
-        return Value(dtype, folded(form.signed_order()).signed_order())
+        return Selected(dtype, reduced(held.signed_order()).signed_order())
     if is_extreme and dtype is not int32:
-        return Value(dtype, folded(form).op(_EXTREMES[kind.value], kind.identity(dtype)))
-    return Value(dtype, wrapped(folded(form), dtype))
+        return Selected(dtype, reduced(held).op(_EXTREMES[kind.value], kind.identity(dtype)))
+    return Selected(dtype, wrapped(reduced(held), dtype))
 
 
-def _fold_wides(kind: Reduction, value: Wide, folded: Callable[[Lane], Lane]) -> Wide:
+def _reduce_wides(kind: Reduction, value: Wide, reduced: Callable[[Lane], Lane]) -> Wide:
     low = value.low
     if kind is Reduction.PROD:
         message = (
             "the vector unit has no exact int64 product; convert with astype(tw.int32) or astype(tw.float32) first"
         )
-        raise UnsupportedError(message, low.machine.location)
+        raise UnsupportedError(message, low.selection.location)
     if kind is not Reduction.SUM:
-        high = folded(value.high)
+        high = reduced(value.high)
         contenders = value.high.compare("eq", high).choose(low.signed_order(), low.like(kind.identity(int32)))
-        return Wide(folded(contenders).signed_order(), high)
+        return Wide(reduced(contenders).signed_order(), high)
     # Sums of 4-bit digits stay within a word for up to 2**28 elements.
-    total = Wide(low.like(0), folded(value.high))
+    total = Wide(low.like(0), reduced(value.high))
     for shift in range(0, 32, 4):
-        digits = folded((low >> shift) & 15)
+        digits = reduced((low >> shift) & 15)
         total = total + Wide(digits << shift, digits.shifted_in_zeros(32 - shift) if shift else low.like(0))
     return total

@@ -10,28 +10,28 @@ import numpy as np
 from tilefwk.dtypes import DataType, bool_, float16, float32, int16, int32, int64, uint8, uint32
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Scalar
-from tilefwk.ir.numerics import Rounding, fill
-from tilefwk.passes.select.machine import SIGN_BIT, Lane, Machine, Test
+from tilefwk.ir.schedule import Access, Load
+from tilefwk.numerics import Rounding, fill
+from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Selection, Test
 from tilefwk.passes.select.wide import Wide, unsigned_bits
-from tilefwk.passes.stages import Access, Load
 from tilefwk.symbolic import Formula, bounds, truth
 
-Form: TypeAlias = Lane | Test | Wide
+Representation: TypeAlias = Lane | Test | Wide
 
 
 @frozen
-class Value:
+class Selected:
     """Floats are held as float32, integers as int32 (uint32 by its bits), int64 as a Wide and bool as a Test."""
 
     dtype: DataType
-    form: Form
+    held: Representation
     stored: Lane | None = None  # Its bits as they lie in GM, where those are at hand.
     is_rounded: bool = True  # False for a 16-bit float that is carrying float32's precision.
 
     @property
     def lane(self) -> Lane:
-        assert isinstance(self.form, Lane)
-        return self.form
+        assert isinstance(self.held, Lane)
+        return self.held
 
 
 def accesses_for(access: Access) -> list[Access]:
@@ -39,51 +39,52 @@ def accesses_for(access: Access) -> list[Access]:
     if access.dtype is not int64:
         return [replace(access, dtype={bool_: uint8, uint32: int32}.get(access.dtype, access.dtype))]
     strides = tuple(2 * stride for stride in access.strides)
-    return [replace(access, dtype=int32, offset=2 * access.offset + word, strides=strides) for word in (0, 1)]
+    words = replace(access, dtype=int32, strides=strides, box=None)  # The box counted whole elements.
+    return [replace(words, offset=2 * access.offset + word) for word in (0, 1)]
 
 
-def load(machine: Machine, access: Access) -> Value:
-    words = [machine.add(Load(part)) for part in accesses_for(access)]
-    return Value(int64, Wide(*words)) if access.dtype is int64 else from_stored(words[0], access.dtype)
+def load(selection: Selection, access: Access) -> Selected:
+    words = [selection.add(Load(part)) for part in accesses_for(access)]
+    return Selected(int64, Wide(*words)) if access.dtype is int64 else from_stored(words[0], access.dtype)
 
 
-def from_stored(stored: Lane, dtype: DataType) -> Value:
+def from_stored(stored: Lane, dtype: DataType) -> Selected:
     lane = stored.to(float16) if dtype.itemsize == 1 else stored.to(float32) if dtype is int16 else stored
     if dtype.itemsize < 4:
         lane = lane.to(int32, Rounding.TRUNC) if dtype.is_integer else lane.to(float32)
-    return Value(dtype, Test.of_flag(lane) if dtype is bool_ else lane, stored)
+    return Selected(dtype, Test.of_flag(lane) if dtype is bool_ else lane, stored)
 
 
-def to_stored(value: Value) -> list[Lane]:
-    form, dtype = value.form, value.dtype
+def to_stored(value: Selected) -> list[Lane]:
+    held, dtype = value.held, value.dtype
     if value.stored:
         return [value.stored]
-    if isinstance(form, Wide):
-        return [form.low, form.high]
-    if isinstance(form, Test):
-        return [form.as_flag().to(float16).to(uint8)]
+    if isinstance(held, Wide):
+        return [held.low, held.high]
+    if isinstance(held, Test):
+        return [held.as_flag().to(float16).to(uint8)]
     if dtype.itemsize == 1:
-        return [form.to(float32).to(float16).to(dtype)]
-    return [form if dtype.itemsize == 4 else form.to(dtype)]
+        return [held.to(float32).to(float16).to(dtype)]
+    return [held if dtype.itemsize == 4 else held.to(dtype)]
 
 
-def literal(machine: Machine, number: Scalar, dtype: DataType) -> Value:
+def literal(selection: Selection, number: Scalar, dtype: DataType) -> Selected:
     if isinstance(number, FloatArg):
-        return cast(Value(float32, machine.number(number, float32)), dtype, None)
+        return cast(Selected(float32, selection.number(number, float32)), dtype, None)
     if not isinstance(number, Formula):
         number = fill((), number, dtype).astype(np.float32 if dtype.is_float else np.int64).item()
     assert not isinstance(number, FloatArg)
     if isinstance(number, float):
-        return Value(dtype, machine.number(number, float32))
+        return Selected(dtype, selection.number(number, float32))
     if dtype is bool_:
-        return Value(dtype, Test.of_flag(machine.number(truth(number), float32)))
+        return Selected(dtype, Test.of_flag(selection.number(truth(number), float32)))
     if dtype.is_float:
-        return cast(Value(float32, machine.number(number, float32)), dtype, None)
+        return cast(Selected(float32, selection.number(number, float32)), dtype, None)
     fits = bounds(number)[0] >= SIGN_BIT and bounds(number)[1] < -SIGN_BIT
-    low = machine.number(number if fits else (number - SIGN_BIT) % (1 << 32) + SIGN_BIT, int32)
+    low = selection.number(number if fits else (number - SIGN_BIT) % (1 << 32) + SIGN_BIT, int32)
     if dtype is int64:
-        return Value(dtype, Wide.signed(low) if fits else Wide(low, machine.number(number // (1 << 32), int32)))
-    return Value(dtype, low if isinstance(number, int) else wrapped(low, dtype))
+        return Selected(dtype, Wide.signed(low) if fits else Wide(low, selection.number(number // (1 << 32), int32)))
+    return Selected(dtype, low if isinstance(number, int) else wrapped(low, dtype))
 
 
 def wrapped(lane: Lane, dtype: DataType) -> Lane:
@@ -92,40 +93,42 @@ def wrapped(lane: Lane, dtype: DataType) -> Lane:
     return lane if spare <= 0 else lane & 0xFF if dtype is uint8 else (lane << spare) >> spare
 
 
-def rounded(value: Value) -> Value:
+def rounded(value: Selected) -> Selected:
     """At its declared precision, as a stored copy would be."""
     return value if value.is_rounded else from_stored(value.lane.to(value.dtype), value.dtype)
 
 
-def cast(value: Value, dtype: DataType, rounding: Rounding | None) -> Value:
+def cast(value: Selected, dtype: DataType, rounding: Rounding | None) -> Selected:
     if dtype is value.dtype:
         return rounded(value)
     if dtype is bool_:
-        form = rounded(value).form
-        assert not isinstance(form, Test)
-        return Value(dtype, ~(form.low | form.high if isinstance(form, Wide) else form).compare("eq", 0))
+        held = rounded(value).held
+        assert not isinstance(held, Test)
+        return Selected(dtype, ~(held.low | held.high if isinstance(held, Wide) else held).compare("eq", 0))
     if dtype.is_float:
         lane = _as_float(rounded(value) if rounding else value, rounding or Rounding.RINT)
-        return Value(dtype, lane) if dtype is float32 else from_stored(lane.to(dtype, rounding or Rounding.RINT), dtype)
+        return (
+            Selected(dtype, lane) if dtype is float32 else from_stored(lane.to(dtype, rounding or Rounding.RINT), dtype)
+        )
     if value.dtype.is_float:
-        return Value(dtype, _float_to_integer(rounded(value).lane, dtype, rounding or Rounding.TRUNC))
+        return Selected(dtype, _float_to_integer(rounded(value).lane, dtype, rounding or Rounding.TRUNC))
     wide = _as_wide(value)
     is_kept = value.dtype is bool_ or np.can_cast(value.dtype.numpy, dtype.numpy)
-    return Value(dtype, wide if dtype is int64 else wide.low if is_kept else wrapped(wide.low, dtype))
+    return Selected(dtype, wide if dtype is int64 else wide.low if is_kept else wrapped(wide.low, dtype))
 
 
-def _as_wide(value: Value) -> Wide:
-    form = value.form
-    if isinstance(form, Test):
-        return Wide.signed(form.as_flag().to(int32))
-    if isinstance(form, Wide):
-        return form
-    return Wide(form, form.like(0)) if value.dtype is uint32 else Wide.signed(form)
+def _as_wide(value: Selected) -> Wide:
+    held = value.held
+    if isinstance(held, Test):
+        return Wide.signed(held.as_flag().to(int32))
+    if isinstance(held, Wide):
+        return held
+    return Wide(held, held.like(0)) if value.dtype is uint32 else Wide.signed(held)
 
 
-def _as_float(value: Value, rounding: Rounding) -> Lane:
-    if isinstance(value.form, Test):
-        return value.form.as_flag()
+def _as_float(value: Selected, rounding: Rounding) -> Lane:
+    if isinstance(value.held, Test):
+        return value.held.as_flag()
     # Rounding to odd reaches float16 from float32 only, and no integer within its range is inexact in float32.
     return (
         value.lane
@@ -134,7 +137,7 @@ def _as_float(value: Value, rounding: Rounding) -> Lane:
     )
 
 
-def _float_to_integer(lane: Lane, dtype: DataType, rounding: Rounding) -> Form:
+def _float_to_integer(lane: Lane, dtype: DataType, rounding: Rounding) -> Representation:
     if dtype is int64:
         return Wide.from_float(lane.to(float32, rounding))
     if dtype is uint32:

@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from tilefwk.backends.build_cache import file_digest
 from tilefwk.errors import BackendError, ParseError
-from tilefwk.runtime.build_cache import file_digest
 
 MANIFEST = "manifest.json"
 FORMAT = "tilefwk-export"

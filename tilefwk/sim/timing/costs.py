@@ -5,11 +5,11 @@ from __future__ import annotations
 from itertools import combinations
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.instructions import Role
 from tilefwk.ir.tile import Layout
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Step
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, REPEAT_BYTES, Pipe, Rates, Space
+from tilefwk.target.isa.record import Role
 
 # UB has 16 groups of banks, a block wide each. Every 64 KiB of addresses uses another bank of each group.
 _GROUPS_BYTES = 16 * BLOCK_BYTES

@@ -12,11 +12,11 @@ import numpy as np
 
 from tilefwk.dtypes import Array, CachePolicy
 from tilefwk.ir.common import Signature
-from tilefwk.ir.instructions import Role
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo, Step
 from tilefwk.sim.walk import Extents
 from tilefwk.target import Pipe, Space, Target
+from tilefwk.target.isa.record import Role
 
 _SECTOR_BYTES = 128  # The least that moves, and the grain at which L2's contents are followed.
 _PIECE_BYTES = (_SECTOR_BYTES, 256, 512)  # A run moves in aligned pieces of the first size that holds it, or the last.

@@ -1,0 +1,163 @@
+"""Closing a run-time branch: what its two sides leave behind becomes the outputs of one node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilefwk.dtypes import float32
+from tilefwk.errors import Location, TraceError
+from tilefwk.frontend.ops.core import as_tensor, full
+from tilefwk.frontend.trace import paths
+from tilefwk.frontend.trace.aliasing import Cell, Equality, Source
+from tilefwk.frontend.trace.recorder import Scope, Trace
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind, where
+from tilefwk.frontend.values.storage import LogicalTensor, cell_of
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frontend.values.variables import Unbound, children, describe, is_tensor, rebuild, same_structure
+from tilefwk.ir.common import TensorType
+from tilefwk.ir.graph import Branch, Operand, Region, Value, Variable
+from tilefwk.symbolic import Expr, bounds, negate, select
+from tilefwk.symbolic.expr import known_factor
+
+# A scalar that branches pick stays an expression, which proofs can see into, until its text is this long.
+_MAX_CHOICE_TEXT = 120
+
+
+def storage_of(value: Any) -> LogicalTensor:
+    """The storage of a tensor, or a new one for a float."""
+    return (
+        full((), value, float32)._held
+        if scalar_kind(value)
+        else value._held
+        if isinstance(value, Tensor)
+        else as_tensor(value)._held
+    )
+
+
+def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
+    """What a tensor holds as it crosses the edge of a region, which is not yet a use of it, and where that is from."""
+    cell, now = cell_of(trace, storage), trace.now()
+    trace.aliases.check_fresh(cell, now)
+    return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now, not storage.path)
+
+
+def stand_in(cell: Cell, *sources: LogicalTensor) -> Tensor:
+    """A tensor on `cell` that is one of `sources`, as only the run can tell."""
+    frames = {source.frame for source in sources}
+    frame = frames.pop() if len(frames) == 1 else None
+    read_only = max(source.read_only or (source.cell.frozen if source.cell else "") for source in sources)
+    return Tensor.from_storage(LogicalTensor(cell.type, sources[0].name, frame=frame, read_only=read_only, cell=cell))
+
+
+def equate(cell: Cell, condition: Expr, source: Source, others: Sequence[Cell]) -> None:
+    """Note that the stand-in `cell` is `source` when `condition` holds, and otherwise one of `others`."""
+    if source.is_whole and source.cell.type == cell.type:
+        cell.equals.append(Equality(condition, source.cell, others))
+
+
+@dataclass
+class Fork:
+    """The two sides of a branch. Neither is open while they are merged."""
+
+    trace: Trace
+    condition: Expr
+    location: Location | None
+    sides: tuple[Scope, Scope]
+    outputs: list[Variable] = field(default_factory=list)
+    results: tuple[list[Operand], list[Operand]] = field(default_factory=lambda: ([], []))
+
+    @classmethod
+    def on(cls, trace: Trace, condition: Expr) -> Fork:
+        trace.use(condition)
+        then, otherwise = (Scope(trace.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
+        then.rival, otherwise.rival = otherwise, then
+        return cls(trace, condition, trace.location(), (then, otherwise))
+
+    def _output(self, variable: Variable, pair: Iterable[Operand]) -> None:
+        self.outputs.append(variable)
+        for results, result in zip(self.results, pair, strict=True):
+            results.append(result)
+
+    def merge(self, a: Any, b: Any, hint: str) -> Any:
+        """`a` if the condition holds, and otherwise `b`."""
+        if a is b:
+            return a
+        try:
+            if same_structure(a, b):
+                return rebuild(
+                    a, (self.merge(x, y, hint) for x, y in zip(children(a) or (), children(b) or (), strict=True))
+                )
+            if scalar_kind(a) and scalar_kind(b):
+                return self._scalars(a, b, hint)
+            if is_tensor(a) and is_tensor(b):
+                return self._tensors(a, b, hint)
+        except TraceError as error:
+            return Unbound(error.message)
+        if isinstance(a, str) and a == b:
+            return a
+        explained = [side for side in (a, b) if isinstance(side, Unbound) and side.reason]
+        return explained[0] if explained else self._mismatch(a, b)
+
+    def _mismatch(self, a: object, b: object) -> Unbound:
+        line = self.location.line if self.location else "?"
+        return Unbound(
+            f"it is {describe(a)} if the run-time condition on line {line} holds and {describe(b)} if not; "
+            "make it a number on both sides, or a tensor of one dtype and rank"
+        )
+
+    def _scalars(self, a: Any, b: Any, hint: str) -> Any:
+        if float in (scalar_kind(a), scalar_kind(b)):
+            if isinstance(a, int | float) and isinstance(b, int | float):
+                return a if repr(a) == repr(b) else where(from_condition(self.condition), a, b)
+            return SymbolicFloat("", self._tensors(a, b, hint))
+        pair = as_expr(a), as_expr(b)
+        if self.trace.is_visible(*pair) and len(f"{self.condition}{pair}") <= _MAX_CHOICE_TEXT:
+            return where(from_condition(self.condition), a, b)
+        for side, expr in zip(self.sides, pair, strict=True):
+            with self.trace.inside(side):
+                self.trace.use(expr)
+        lows, highs = zip(*map(bounds, pair), strict=True)
+        symbol = self.trace.symbol(hint, min(lows), max(highs), math.gcd(*map(known_factor, pair)) or 1)
+        self._output(symbol, pair)
+        return from_condition(symbol) if scalar_kind(a) is scalar_kind(b) is bool else SymbolicScalar(symbol)
+
+    def _tensors(self, a: Any, b: Any, hint: str) -> Any:
+        storages, values, sources = [], [], []
+        for side, source in zip(self.sides, (a, b), strict=True):
+            with self.trace.inside(side):
+                storages.append(storage_of(source))
+                value, handed = hand_over(self.trace, storages[-1])
+            values.append(value)
+            sources.append(handed)
+        first, second = storages
+        if first.cell and (first.cell, first.path, first.frame) == (second.cell, second.path, second.frame):
+            return a
+        if (first.dtype, first.format, len(first.shape)) != (second.dtype, second.format, len(second.shape)):
+            return self._mismatch(a, b)
+        shape = tuple(select(self.condition, x, y) for x, y in zip(values[0].shape, values[1].shape, strict=True))
+        if not self.trace.is_visible(*shape):
+            return Unbound("its shape depends on a value that is read inside a branch; read that before the branch")
+        for place, side in enumerate(self.sides):
+            with self.trace.inside(side):
+                values[place] = paths.relabel(self.trace, values[place], shape)
+        output = Value(self.trace.name(hint), TensorType(first.dtype, shape, first.format))
+        self._output(output, values)
+        cell = self.trace.allocate(output)
+        self.trace.aliases.link(cell, self, *sources)
+        for side, ours, theirs in zip(self.sides, sources, reversed(sources), strict=True):
+            equate(cell, side.condition, ours, [theirs.cell])
+        return stand_in(cell, first, second)
+
+    def close(self) -> None:
+        """Merge the memory that either side wrote, and record the node."""
+        trace = self.trace
+        for cell in dict.fromkeys(cell for side in self.sides for cell in side.values):
+            if cell.scope in trace.scopes:
+                before = trace.value_of(cell)
+                output = trace.scope.values[cell] = Value(trace.name(before.name.rstrip("0123456789")), cell.type)
+                self._output(output, (side.values.get(cell, before) for side in self.sides))
+        then, otherwise = (Region(tuple(s.nodes), tuple(r)) for s, r in zip(self.sides, self.results, strict=True))
+        trace.scope.nodes.append(Branch(self.condition, then, otherwise, tuple(self.outputs), self.location))

@@ -1,0 +1,286 @@
+"""A run-time loop's carries: the variables that its body rebinds, and the memory that it writes.
+
+Before the body is traced, each such variable is given a placeholder. Afterwards, what the variable then holds is the
+placeholder's value on the next trip.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tilefwk.errors import TraceError
+from tilefwk.frontend.control.branches import equate, hand_over, stand_in, storage_of
+from tilefwk.frontend.control.loops import Range
+from tilefwk.frontend.ops.core import dims, full, placeholders
+from tilefwk.frontend.trace import paths
+from tilefwk.frontend.trace.aliasing import Cell, Source
+from tilefwk.frontend.trace.guards import proves, require
+from tilefwk.frontend.trace.recorder import Trace
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
+from tilefwk.frontend.values.storage import LogicalTensor
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frontend.values.variables import Unbound, children, describe, is_tensor, rebuild, same_structure
+from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
+from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, substitute, symbols_in
+
+
+@dataclass(eq=False)
+class _Carry:
+    """One number or tensor of a rebound variable."""
+
+    name: str
+    before: Any
+    initial: Operand
+    source: LogicalTensor | None = None
+    starts_as: Source | None = None
+    variable: Variable | None = None
+    cell: Cell | None = None
+    placeholder: Any = None
+    after: Any = None  # What the body leaves.
+    result: Operand | None = None  # That, in the graph; None if it does not fit.
+    ends_as: Source | None = None
+    output: Cell | None = None
+    final: Any = None  # What the variable holds after the loop.
+
+
+class Carries:
+    def __init__(self, trace: Trace, loop: Range, index_name: str, variables: dict[str, Any]) -> None:
+        """Open the body's region. `variables` has what each one that the body rebinds holds now."""
+        self.trace, self.loop, self.location = trace, loop, trace.location()
+        self.line = self.location.line if self.location else "?"
+        self.carries: list[_Carry] = []
+        self.trees = {name: self._plan(name, value) for name, value in variables.items()}
+        self.scope, self.index = loop.open(trace, index_name)
+        self.opened = trace.now()
+        for carry in self.carries:
+            self._give_placeholder(carry)
+        self.inside = {name: _fill(tree, "placeholder") for name, tree in self.trees.items()}
+
+    def _plan(self, name: str, value: Any) -> Any:
+        """`value` with a carry in the place of each number and tensor."""
+        if (entries := children(value)) is not None:
+            return _Tree(value, [self._plan(name, entry) for entry in entries])
+        try:
+            if scalar_kind(value) in (int, bool):
+                if not self.trace.is_visible(as_expr(value)):
+                    self.trace.use(as_expr(value))
+                self.carries.append(_Carry(name, value, as_expr(value)))
+            elif scalar_kind(value) or is_tensor(value):
+                source = storage_of(value)
+                initial, starts_as = hand_over(self.trace, source)
+                self.carries.append(_Carry(name, value, initial, source, starts_as))
+            elif isinstance(value, Unbound):
+                return Unbound(
+                    f"it is first set inside the run-time loop on line {self.line}, which may make no trips; "
+                    "give it a value of the same type before the loop"
+                )
+            else:
+                return Unbound(
+                    f"it is {describe(value)} before the run-time loop on line {self.line} that rebinds it, and only "
+                    "tensors and numbers can be carried; start from one of those, and test tw.is_loop_begin(i)"
+                )
+        except TraceError as error:
+            return Unbound(error.message)
+        return self.carries[-1]
+
+    def _give_placeholder(self, carry: _Carry) -> None:
+        if isinstance(carry.initial, Value) and carry.source and carry.starts_as:
+            carry.variable = Value(self.trace.name(carry.name), carry.initial.type)
+            carry.cell = self.trace.allocate(carry.variable)
+            self.trace.aliases.link(carry.cell, self, carry.starts_as)
+            tensor = stand_in(carry.cell, carry.source)
+            carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
+        elif scalar_kind(carry.before) is bool:
+            carry.variable = self.trace.symbol(carry.name, 0, 1)
+            carry.placeholder = from_condition(carry.variable)
+        else:
+            carry.variable = self.trace.symbol(carry.name, -math.inf, math.inf)
+            carry.placeholder = SymbolicScalar(carry.variable)
+
+    def adopt(self, name: str, like: Any) -> Any:
+        """Carry a variable that the first trip sets to `like` before reading it. Returns its placeholder, if it can."""
+        trace, start = self.trace, None
+        if not isinstance(self.trees.get(name), Unbound):
+            return None
+        with trace.outside():
+            if scalar_kind(like):
+                start = (scalar_kind(like) or int)()
+            elif isinstance(like, Tensor) and not like.is_empty and trace.is_visible(*dims(like)):
+                start = full(dims(like), 0, like.dtype)
+            if start is None:
+                return None
+            require(less(0, self.loop.trips), f"{name} is first set in a loop that makes no trips; set it before")
+            carry = self.trees[name] = self._plan(name, start)
+        self._give_placeholder(carry)
+        if carry.cell:
+            carry.cell.born = self.opened.time  # It has held the last trip's value since this one began.
+        return carry.placeholder
+
+    def is_true_on_first_trip(self, condition: Expr) -> bool:
+        assert self.scope.span
+        return proves(substitute(condition, {self.scope.span.index: self.scope.span.start}))
+
+    def close(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Record the loop, given what the variables hold at the end of its body. Returns what they hold after it."""
+        trace, scope = self.trace, self.scope
+        for name, tree in self.trees.items():
+            _match(tree, variables[name])
+        for carry in self.carries:
+            self._take_result(carry)
+        for carry in self.carries:
+            if carry.result is None:
+                self._give_up(carry)
+        kept = [carry for carry in self.carries if carry.result is not None]
+        for carry in kept:
+            if carry.cell and carry.ends_as:
+                trace.aliases.link(carry.cell, self, carry.ends_as)
+        trace.aliases.judge_again(self.opened.time)
+        trace.scopes.pop()
+        rows = [row for carry in kept if (row := self._finish(carry))]
+        for cell, placeholder in scope.carries.items():
+            initial = trace.value_of(cell)
+            if scope.values[cell] == placeholder:
+                trace.unchanged[placeholder] = initial
+            else:
+                trace.scope.values[cell] = Value(trace.name(placeholder.name.rstrip("0123456789")), cell.type)
+                rows.append((placeholder, initial, scope.values[cell], trace.scope.values[cell]))
+        carries, starts, results, outputs = (tuple(row[column] for row in rows) for column in range(4))
+        assert scope.span
+        span, body = scope.span, Region(tuple(scope.nodes), results)
+        options = (self.loop.parallel, self.loop.unroll, self.location)
+        trace.scope.nodes.append(
+            Loop(span.index, span.start, span.stop, span.step, carries, starts, body, outputs, *options)
+        )
+        for carry in kept:
+            if carry.output and (cycle := self._cycle(carry)) and carry is min(cycle, key=kept.index):
+                self._write_back(cycle)
+        return {name: _fill(tree, "final") for name, tree in self.trees.items()}
+
+    def _take_result(self, carry: _Carry) -> None:
+        before, after = scalar_kind(carry.before), scalar_kind(carry.after)
+        if not isinstance(carry.initial, Value):
+            if after in (before, bool) and self.trace.is_visible(as_expr(carry.after)):
+                carry.result = as_expr(carry.after)
+            return
+        if not (is_tensor(carry.after) or (before and after)):
+            return
+        try:
+            value, ends_as = hand_over(self.trace, storage_of(carry.after))
+        except TraceError as error:
+            carry.after = Unbound(error.message)
+            return
+        wanted = carry.initial.type
+        if (value.dtype, value.type.format, len(value.shape)) != (wanted.dtype, wanted.format, len(wanted.shape)):
+            return
+        same_shape = all_of(*map(equal, value.shape, wanted.shape))
+        if not proves(same_shape):
+            if same_shape == 0 or not self._is_read(carry):
+                return
+            shapes = f"{placeholders(wanted.shape)} before the loop and {placeholders(value.shape)} after a trip"
+            message = f"{carry.name} has shape {shapes}, but a carry must keep its shape; write into a slice of it"
+            require(same_shape, message, *wanted.shape, *value.shape)
+        carry.result, carry.ends_as = paths.relabel(self.trace, value, wanted.shape), ends_as
+
+    def _is_read(self, carry: _Carry) -> bool:
+        if carry.cell:
+            read = [cell for cell in self.trace.aliases.used.since(self.opened.time) if cell.reads]
+            ends = [other.ends_as.cell for other in self.carries if other.ends_as]
+            return any(carry.cell in cell.lineage() for cell in (*read, *ends))
+        results = [other.result for other in self.carries if not isinstance(other.result, Value | None)]
+        return carry.variable in self.trace.used or carry.variable in symbols_in(*results)
+
+    def _give_up(self, carry: _Carry) -> None:
+        """A variable that changes its type is an error, unless the body only reuses the name."""
+        reason = carry.after.reason if isinstance(carry.after, Unbound) else ""
+        reason = reason or (
+            f"it is {describe(carry.before)} before the run-time loop on line {self.line} and "
+            f"{describe(carry.after)} after a trip, but must keep one type and shape; start it as what the loop "
+            "makes it (tw.zeros, say), or write into a slice of it"
+        )
+        if self._is_read(carry):
+            raise TraceError(f"{carry.name} cannot be carried: {reason}", self.location)
+        carry.final = Unbound(reason)
+
+    def _cycle(self, first: _Carry) -> list[_Carry]:
+        """If trips only pass some carries round, `first` among them: `first`, the one it takes over from, and so on."""
+        owners, cycle = {carry.cell: carry for carry in self.carries if carry.cell}, [first]
+        while (end := cycle[-1].ends_as) and end.is_whole and (giver := owners.get(end.cell)):
+            if giver in cycle:
+                return cycle if giver is first else []
+            cycle.append(giver)
+        return []
+
+    def _trace_origin(self, carry: _Carry, output: Cell) -> None:
+        """Say on which runs a carry ends as which of the tensors from before the loop."""
+        assert carry.cell and carry.starts_as and carry.ends_as
+        trips, aliases = maximum(self.loop.trips, 0), self.trace.aliases
+        aliases.link(output, self.scope, Source(carry.cell, self.opened))
+        starts = [each.starts_as for each in self._cycle(carry) if each.starts_as]
+        if not starts:
+            equate(output, equal(trips, 0), carry.starts_as, [carry.ends_as.cell])
+        for turn, start in enumerate(starts):
+            others = [other.cell for other in starts if other is not start]
+            equate(output, equal(trips % len(starts), turn), start, others)
+
+    def _write_back(self, cycle: list[_Carry]) -> None:
+        """Buffers that took turns, as in `source, target = target, source`, get what the loop wrote to them."""
+        aliases = self.trace.aliases
+        written = [cell for cell in aliases.written.since(self.opened.time) if cell.sources]
+        if any(aliases.may_share(cell, carry.cell) for cell in written for carry in cycle if carry.cell):
+            reached = set.intersection(*(self.trace.write_through(carry.output) for carry in cycle if carry.output))
+            for write in (write for cell in written for write in cell.writes if self.scope in write.moment.scopes):
+                write.reached.update(reached)
+
+    def _finish(self, carry: _Carry) -> tuple[Any, Any, Any, Any] | None:
+        """Give the variable its value after the loop. Returns the carry's entries in the node, if it needs any."""
+        variable, initial, result = carry.variable, carry.initial, carry.result
+        output: Variable
+        if isinstance(variable, Value) and isinstance(initial, Value) and carry.source:
+            if result == variable and carry.after is carry.placeholder:
+                self.trace.unchanged[variable], carry.final = initial, carry.before
+                return None
+            output = Value(self.trace.name(carry.name), variable.type)
+            carry.output = self.trace.allocate(output)
+            self._trace_origin(carry, carry.output)
+            tensor = stand_in(carry.output, carry.source)
+            carry.final = SymbolicFloat("", tensor) if scalar_kind(carry.after) else tensor
+        else:
+            assert (
+                isinstance(variable, Symbol) and not isinstance(initial, Value) and not isinstance(result, Value | None)
+            )
+            self.trace.use(initial)
+            lows, highs = zip(bounds(initial), bounds(result), strict=True)
+            output = self.trace.symbol(carry.name, min(lows), max(highs))
+            carry.final = from_condition(output) if scalar_kind(carry.before) is bool else SymbolicScalar(output)
+            if carry.after is carry.placeholder:
+                carry.final = carry.before
+        return variable, initial, result, output
+
+
+@dataclass
+class _Tree:
+    """A tuple, list or dict of carries."""
+
+    like: Any
+    entries: list[Any]
+
+
+def _fill(tree: Any, attribute: str) -> Any:
+    if isinstance(tree, _Tree):
+        return rebuild(tree.like, (_fill(entry, attribute) for entry in tree.entries))
+    return getattr(tree, attribute) if isinstance(tree, _Carry) else tree
+
+
+def _match(tree: Any, after: Any) -> None:
+    if isinstance(tree, _Carry):
+        tree.after = after
+    elif isinstance(tree, _Tree):
+        if not same_structure(tree.like, after) and not isinstance(after, Unbound):
+            raise TraceError(
+                f"a run-time loop turns {describe(tree.like)} into {describe(after)}, but its body is traced once; "
+                "write into slices of a tensor, or use range() with constants"
+            )
+        for entry, value in zip(tree.entries, children(after) or [after] * len(tree.entries), strict=True):
+            _match(entry, value)

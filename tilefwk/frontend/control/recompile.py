@@ -1,0 +1,198 @@
+"""Turning a function that a kernel calls into its rewritten form: finding its source, and compiling that again."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import itertools
+import linecache
+import pickle
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilefwk.errors import TraceError
+from tilefwk.frontend.control import expressions
+from tilefwk.frontend.control import statements as control
+from tilefwk.frontend.control.snapshot import code_objects
+from tilefwk.frontend.control.syntax import HOOKS, Rewriter
+from tilefwk.frontend.location import is_authored
+from tilefwk.frontend.trace.recorder import current
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_RANDOM_MODULES = ("random", "numpy.random")
+
+# By identity: code objects from different files can be equal.
+_rewritten: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
+
+
+def convert(callee: Any) -> Any:
+    """What to call in place of `callee`."""
+    if isinstance(callee, FunctionType):
+        return _convert_function(callee)
+    if type(getattr(callee, "__self__", None)).__module__.startswith(_RANDOM_MODULES):
+        _refuse_random()
+    if isinstance(callee, BuiltinFunctionType | type | np.ufunc):
+        return expressions.SUBSTITUTES.get(callee, callee)
+    if isinstance(callee, MethodType):
+        return MethodType(convert(callee.__func__), callee.__self__)
+    if isinstance(callee, functools.partial):
+        return functools.partial(convert(callee.func), *callee.args, **callee.keywords)
+    method = inspect.getattr_static(type(callee), "__call__", None)
+    return MethodType(_convert_function(method), callee) if isinstance(method, FunctionType) else callee
+
+
+def _refuse_random() -> None:
+    if (trace := current()) and trace.in_loop:
+        raise TraceError("a run-time loop is traced once, so every trip would draw the same; pass the numbers in")
+
+
+def _convert_function(function: FunctionType) -> Callable[..., Any]:
+    code = function.__code__
+    if not is_authored(function.__globals__):
+        return function
+    if id(code) not in _rewritten:
+        forget = functools.partial(_rewritten.pop, id(code))
+        _rewritten[id(code)] = (weakref.ref(code, forget), _rewrite(code, function.__globals__))
+    if (rewritten := _rewritten[id(code)][1]) is None:
+        return _with_converted_globals(function)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS}
+    return _rebuilt(function, rewritten, function.__globals__, tuple(cells[name] for name in rewritten.co_freevars))
+
+
+class _ConvertedModule:
+    def __init__(self, module: ModuleType) -> None:
+        self._tw_module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _convert_global(getattr(self._tw_module, name))
+
+
+def _convert_global(value: Any) -> Any:
+    if isinstance(value, ModuleType) and (is_authored(vars(value)) or value.__name__ == "tilefwk"):
+        return _ConvertedModule(value)
+    if isinstance(value, FunctionType) and is_authored(value.__globals__):
+        return functools.wraps(value)(lambda *args, **kwargs: _convert_function(value)(*args, **kwargs))
+    return value
+
+
+def _with_converted_globals(function: FunctionType) -> FunctionType:
+    """A function that has no source, as at a prompt, can still call those that have, through its globals."""
+    codes, space = list(code_objects(function.__code__)), function.__globals__
+    if HOOKS in function.__code__.co_freevars or linecache.getlines(function.__code__.co_filename):
+        return function
+    if _uses(codes, "STORE_GLOBAL", "DELETE_GLOBAL"):  # It would set them in a copy.
+        return function
+    named = {name: _convert_global(space[name]) for code in codes for name in code.co_names if name in space}
+    builtins = {builtin.__name__: expressions.SUBSTITUTES[builtin] for builtin in (min, max, len)}
+    return _rebuilt(function, function.__code__, builtins | space | named, function.__closure__)
+
+
+def _rebuilt(like: FunctionType, code: CodeType, space: dict[str, Any], closure: Any) -> FunctionType:
+    function = FunctionType(code, space, like.__name__, like.__defaults__, closure)
+    function.__kwdefaults__ = like.__kwdefaults__
+    return function
+
+
+_HOOKS = CellType(SimpleNamespace(**vars(expressions), Call=control.Call, convert=convert))
+
+
+def remember_source(function: Any) -> None:
+    """Read the file now, while it is still the one that was imported."""
+    if isinstance(function, FunctionType):
+        linecache.checkcache(function.__code__.co_filename)
+        linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+@functools.lru_cache(16)
+def _parsed(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def _definitions(tree: ast.AST, code: CodeType) -> Iterator[ast.FunctionDef | ast.Lambda]:
+    """Those with the name and the first line of `code`."""
+    line, nodes = code.co_firstlineno, [tree]
+    for node in nodes:
+        first = getattr((getattr(node, "decorator_list", None) or [node])[0], "lineno", line)
+        if first <= line <= getattr(node, "end_lineno", line):
+            nodes += ast.iter_child_nodes(node)
+        start = getattr(node, "name", "<lambda>"), first
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and start == (code.co_name, line):
+            yield node
+
+
+def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
+    """None if the function is already rewritten, or cannot be. It then runs as it is, and raises if it must."""
+    if HOOKS in code.co_freevars or code.co_flags & _SUSPENDS:
+        return None
+    source = "".join(linecache.getlines(code.co_filename, space))
+    for node in _definitions(_parsed(source), code):
+        try:
+            if _is_same_code(_compile(node, code), code):
+                duplicate = pickle.loads(pickle.dumps(node))  # Several times as fast as deepcopy.
+                return _compile(Rewriter().visit(duplicate), code)
+        except SyntaxError:  # Python nests at most 20 blocks, and the rewrite adds some.
+            break
+    return None
+
+
+def _compile(node: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
+    """Compile a definition with the free variables of `like`, and in its class, for the sake of private names."""
+    owners = like.co_qualname.split(".")
+    classes = [name for name, after in itertools.pairwise(owners) if "<locals>" not in (name, after)]
+    owner = classes[-1] if classes and classes[-1].isidentifier() else "_"
+    module: Any = ast.parse(f"class {owner}:\n def _({', '.join([HOOKS, *like.co_freevars])}): pass")
+    if isinstance(node, ast.Lambda):
+        statement: ast.stmt = ast.copy_location(ast.Expr(node), node)
+    else:  # Under another name, so that the function's own stays global or free.
+        statement = copy.copy(node)
+        vars(statement).update(name="_tw_function", decorator_list=[])
+    module.body[0].body[0].body = [statement]
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings(action="ignore"):
+        code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    for _ in range(3):
+        code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+def _is_same_code(fresh: CodeType, loaded: CodeType) -> bool:
+    """Whether the source is what was imported, and not a later edit or another lambda on the line."""
+    if any(name.startswith("@py") for code in code_objects(loaded) for name in code.co_names):
+        return True  # pytest has rewritten its asserts.
+    return fresh.co_varnames == loaded.co_varnames and _outline(fresh) == _outline(loaded)
+
+
+def _outline(code: CodeType) -> list[str]:
+    """The operators, names and constants, which do not depend on what surrounded the definition."""
+    kept = (*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, *dis.hasconst, dis.opmap["BINARY_OP"])
+    return [
+        repr(sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval)
+        if step.opcode in kept
+        else step.opname
+        for each in code_objects(code)
+        for step in dis.get_instructions(each)
+        if not isinstance(step.argval, CodeType)
+        and (step.opcode in kept or step.opname.startswith(("UNARY", "POP_JUMP", "IS_", "CONTAINS", "RETURN")))
+        and not (step.opcode in dis.hasconst and isinstance(step.argval, str) and "<locals>" in step.argval)
+    ]
+
+
+def _uses(codes: Iterable[CodeType], *instructions: str) -> bool:
+    return any(dis.opmap[name] in code.co_code[::2] for code in codes for name in instructions)
+
+
+def uses_invert(function: FunctionType) -> bool:
+    return _uses(code_objects(function.__code__), "UNARY_INVERT")

@@ -1,0 +1,234 @@
+"""The Python state that some code can reach, recorded so that a change shows.
+
+A trace bakes in whatever Python values it meets. So a kernel is traced again when one of them has changed, and a
+run-time loop or branch, whose body is traced only once, may not change any.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gc
+import itertools
+import operator
+import re
+import sys
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from tilefwk.dtypes import Array
+from tilefwk.frontend.location import is_library
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
+from tilefwk.frontend.values.tensor import Tensor, is_torch
+
+_PLAIN = (int, float, complex, str, bytes, range, np.generic, SymbolicScalar, SymbolicFloat, type(None))
+_MISSING = object()
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+@functools.cache
+def _is_watched(module: str | None) -> bool:
+    """Whether a module's state may bear on a kernel: it is the author's own, or an installed one that uses tilefwk."""
+    space = getattr(sys.modules.get(module or ""), "__dict__", {})
+    if is_library(module) or not _INSTALLED.search(space.get("__file__") or ""):
+        return not is_library(module)
+    owners = (
+        value.__name__ if isinstance(value, ModuleType) else value.__module__
+        for value in list(space.values())
+        if isinstance(value, ModuleType | FunctionType | type)
+    )
+    return any(str(owner).startswith("tilefwk") for owner in owners)
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _digest(array: Array) -> tuple[object, ...]:
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    is_frozen = not array.flags.writeable and not owner.flags.writeable
+    if is_frozen or array.dtype.hasobject:
+        return (array.shape,)
+    return array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _progress(iterator: Any) -> tuple[object, ...]:
+    if isinstance(iterator, GeneratorType) and (frame := iterator.gi_frame):
+        return frame.f_lasti, *frame.f_locals.values()
+    return (repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator),)
+
+
+class Snapshot:
+    """Follows globals, closures, containers, and the attributes whose names the code mentions.
+
+    `names` are those that the code at hand mentions, `rebound` the variables that it is allowed to rebind, and
+    `ignored` the objects that it is allowed to change.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        names: Iterable[str] = (),
+        rebound: Collection[str] = (),
+        ignored: Iterable[object] = (),
+    ) -> None:
+        self.functions: list[FunctionType] = []
+        self._bindings: list[tuple[Mapping[str, object], str, object, str]] = []
+        self._probes: list[tuple[Callable[[], tuple[object, ...]], tuple[object, ...], bool, str]] = []
+        self._names = set(names)
+        self._rebound = rebound
+        self._seen = {id(value): value for value in ignored}
+        self._unmentioned: defaultdict[str, list[tuple[Mapping[str, object], str]]] = defaultdict(list)
+        self._queue = deque(roots.items())
+        self._drain()
+
+    def watch_frame(self, frame: FrameType, names: Collection[str]) -> None:
+        """Also watch those of `names` that a running function has from outside."""
+        for name in names:
+            if name in frame.f_code.co_freevars:
+                self._probe(functools.partial(lambda name: (frame.f_locals.get(name),), name), name)
+            elif name not in frame.f_locals:
+                self._bind(frame.f_globals, name, name)
+        self._drain()
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def changed(self) -> str | None:
+        """The name of something that is not as it was."""
+        for space, name, value, label in self._bindings:
+            if (now := space.get(name, _MISSING)) is not value and not _same(now, value):
+                return label
+        for read, before, by_value, label in self._probes:
+            after = read()
+            if after != before if by_value else len(after) != len(before) or not all(map(_same, after, before)):
+                return label
+        return None
+
+    def _drain(self) -> None:
+        while self._queue:
+            label, value = self._queue.popleft()
+            if not isinstance(value, _PLAIN) and id(value) not in self._seen and value is not _MISSING:
+                self._seen[id(value)] = value
+                self._visit(value, label)
+
+    def _bind(self, space: Mapping[str, object], name: str, label: str) -> None:
+        self._bindings.append((space, name, space.get(name, _MISSING), label))
+        self._queue.append((label, self._bindings[-1][2]))
+
+    def _probe(self, read: Callable[[], tuple[object, ...]], label: str, by_value: bool = False) -> None:
+        self._probes.append((read, read(), by_value, label))
+        if not by_value:
+            self._follow(self._probes[-1][1], label)
+
+    def _follow(self, values: Iterable[object], label: str) -> None:
+        self._queue.extend((label, value) for value in values)
+
+    def _attributes(self, space: Mapping[str, object], label: str, every: bool = False) -> None:
+        for name in list(space):
+            if every or name in self._names:
+                self._bind(space, name, f"{label}.{name}")
+            else:  # A function that is found later may mention it.
+                self._unmentioned[name].append((space, label))
+
+    def _visit(self, value: Any, label: str) -> None:
+        if isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, Tensor):
+            self._probe(lambda: (value.storage, value.data), label)
+        elif isinstance(value, np.ndarray):
+            self._probe(lambda: _digest(value), label, by_value=True)
+        elif is_torch(value):
+            self._probe(lambda: (value.data_ptr(), value.shape, _torch_version(value)), label, by_value=True)
+        elif isinstance(value, tuple | frozenset):
+            self._follow(value, label)
+        elif isinstance(value, list | set | deque | bytearray):
+            self._probe(lambda: tuple(value), label)
+        elif isinstance(value, dict):
+            self._probe(lambda: (*value, *value.values()), label)
+        elif isinstance(value, ModuleType):
+            if _is_watched(value.__name__):
+                self._attributes(vars(value), label)
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if _is_watched(base.__module__):
+                    self._attributes(vars(base), base.__name__)
+                    self._follow((member for name, member in vars(base).items() if name.endswith("__")), label)
+        elif isinstance(value, MethodType | functools.partial | property | staticmethod | classmethod):
+            self._follow(gc.get_referents(value), label)
+        elif isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+            self._probe(lambda: _progress(value), label)
+            self._follow((part for part in gc.get_referents(value) if isinstance(part, Iterator)), label)
+        else:
+            self._instance(value, label)
+
+    def _instance(self, value: Any, label: str) -> None:
+        kind = type(value)
+        space = getattr(value, "__dict__", {})
+        self._follow([kind, space.get("__wrapped__")], label)
+        if kind.__module__.startswith("tilefwk."):
+            return
+        # With these, code can read an attribute without naming it.
+        is_open = hasattr(kind, "__getattr__") or dataclasses.is_dataclass(kind)
+        self._probe(lambda: (len(space),), label, by_value=True)  # An attribute may be added.
+        self._attributes(space, label, every=is_open)
+        bases = [base for base in kind.__mro__ if _is_watched(base.__module__)]
+        slots = [name for base in bases for name, part in vars(base).items() if isinstance(part, MemberDescriptorType)]
+        if slots:
+            self._probe(lambda: tuple(getattr(value, name, _MISSING) for name in slots), label)
+
+    def _function(self, function: FunctionType) -> None:
+        self._follow([vars(function).get("__wrapped__")], function.__name__)
+        if not _is_watched(function.__globals__.get("__name__")):
+            return
+        self.functions.append(function)
+        codes = list(code_objects(function.__code__))
+        mentioned = {name for code in codes for name in code.co_names}
+        texts = {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+        self._names |= mentioned | texts
+        for name in mentioned | texts:
+            for space, label in self._unmentioned.pop(name, ()):
+                self._bind(space, name, f"{label}.{name}")
+        for name in mentioned & function.__globals__.keys():
+            self._bind(function.__globals__, name, name)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name not in self._rebound and not name.startswith("_tw"):
+                self._probe(functools.partial(lambda cell: (_contents(cell),), cell), name)
+        self._attributes(vars(function), function.__name__)
+        self._follow([function.__defaults__, *(function.__kwdefaults__ or {}).values()], function.__name__)
+
+
+def _torch_version(tensor: Any) -> object:
+    """torch counts writes, except to tensors made in inference mode, and to small ones through other handles."""
+    if tensor.is_inference() or tensor.numel() <= 1 << 16:
+        flat = tensor.detach().cpu().contiguous().reshape(-1)
+        return _digest(flat.view(sys.modules["torch"].uint8).numpy()) if tensor.numel() else None
+    return tensor._version

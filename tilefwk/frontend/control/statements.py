@@ -1,0 +1,307 @@
+"""What a rewritten function's `for`, `if` and `return` statements call.
+
+With a known condition or an ordinary iterable they leave Python to do its work. Otherwise the body runs once, inside
+a region of the graph, and the variables that it rebinds are swapped before and after: see `rewrite`.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+import sys
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+from tilefwk.errors import TraceError
+from tilefwk.frontend.control.branches import Fork
+from tilefwk.frontend.control.carries import Carries
+from tilefwk.frontend.control.loops import Range
+from tilefwk.frontend.control.snapshot import Snapshot
+from tilefwk.frontend.trace.guards import proves, simplify
+from tilefwk.frontend.trace.recorder import CAUGHT, Trace, current
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, from_condition
+from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frontend.values.variables import Unbound
+from tilefwk.symbolic import less_equal, truth
+
+_UNSET = Unbound()
+
+
+class Usage(NamedTuple):
+    """What the source of a loop or a branch does with names."""
+
+    rebound: tuple[str, ...]
+    augmented: tuple[str, ...]  # Those rebound only by `+=` and its kin, which for a tensor is no rebinding.
+    slots: tuple[str, ...]  # Those whose `assign` or `move` is called.
+    containers: tuple[str, ...]  # Those that have an item set.
+    mentioned: tuple[str, ...]
+
+
+def decide(value: object) -> bool | SymbolicScalar:
+    """Python's `bool(value)`, which may be known only at run time."""
+    if isinstance(value, Tensor):
+        value = value.item()
+    if isinstance(value, SymbolicFloat):
+        value = value != 0
+    return from_condition(simplify(truth(value.expr))) if isinstance(value, SymbolicScalar) else bool(value)
+
+
+def check_unchanged(snapshot: Snapshot, region: str, location: Any) -> None:
+    if (name := snapshot.changed()) is not None:
+        raise TraceError(
+            f"this run-time {region} changes {name}, a Python object from outside it, but is traced only once; keep "
+            "the value in a plain local variable, write into slices of a tensor, or use range() with constants",
+            location,
+        )
+
+
+def _is_slot(value: object) -> bool:
+    return isinstance(value, Tensor) and not (value.storage and value.storage.is_argument)
+
+
+def _refill(name: str, holder: Any, contents: Any) -> None:
+    if isinstance(holder, Tensor):
+        holder._rebind(contents.storage if isinstance(contents, Tensor) else None)
+    elif isinstance(contents, Unbound):
+        raise TraceError(f"an item of {name} cannot be set under run-time control: {contents.reason}")
+    elif isinstance(holder, list):
+        holder[:] = contents
+    else:
+        holder.clear()
+        holder.update(contents)
+
+
+class _Returned(BaseException):
+    """Leaves one side of a run-time branch at a `return`."""
+
+
+class Call:
+    """One call of a rewritten function."""
+
+    def __init__(self) -> None:
+        self.frame: FrameType = sys._getframe(1)
+        self.regions: list[_Statement] = []  # Its open run-time loops and branches.
+        self.values: dict[str, Any] = {}  # What the variables of the last statement are to be set to.
+        self.trace = current()
+        self.depth = len(self.trace.scopes) if self.trace else 0
+
+    def __enter__(self) -> Call:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        del self.frame
+        if self.trace is None or error is None:
+            return
+        if len(self.trace.scopes) > self.depth:
+            self.trace.is_broken = True
+        if isinstance(error, _Returned):
+            raise TraceError(CAUGHT).with_traceback(traceback) from None
+        quoted = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if quoted and (reason := self.trace.unbound.get(quoted[1])):
+            raise TraceError(f"{quoted[1]} has no value here: {reason}").with_traceback(traceback) from None
+
+    def loop(self, items: Iterable[Any], index_name: str, *usage: tuple[str, ...]) -> For:
+        return For(self, Usage(*usage), items, index_name)
+
+    def branch(self, condition: object, *usage: tuple[str, ...]) -> If:
+        return If(self, Usage(*usage), decide(condition))
+
+    def returns(self, value: Any) -> Any:
+        if self.trace:
+            self.trace.last_return = self.trace.location()
+        if any(isinstance(region, For) for region in self.regions):
+            raise TraceError(
+                "a run-time loop cannot be left by return; carry the result in a variable, and return it after the loop"
+            )
+        while self.regions:
+            region = self.regions[-1]
+            assert isinstance(region, If)
+            region.results[region.side] = value
+            if len(region.results) < 2 or not region.is_resumed:
+                raise _Returned
+            region.leave_side()
+            value = region.merge_results()
+        return value
+
+    @staticmethod
+    def caught() -> None:
+        """A handler may not swallow what only tracing raises: eager execution would not have entered it."""
+        if current() and isinstance(error := sys.exception(), TraceError | _Returned):
+            raise error
+
+    @staticmethod
+    def jump(word: str, *enclosing: _Statement) -> None:
+        if any(statement.is_symbolic for statement in enclosing):
+            raise TraceError(
+                f"{word} cannot be compiled in a run-time loop or under a run-time condition; put the rest of the "
+                "body under an if (on a carried flag, for break), or shorten the loop's bounds"
+            )
+
+
+class _Statement:
+    is_symbolic = False
+
+    def __init__(self, call: Call, usage: Usage) -> None:
+        self.call, self.usage = call, usage
+
+    def _begin(self) -> Trace:
+        assert self.call.trace
+        self.is_symbolic = True
+        self.call.regions.append(self)
+        found = self.call.frame.f_locals
+        # Objects whose contents are rebound carry like variables: a Tensor's storage, a list's or a dict's items.
+        holders = {name: found.get(name) for name in self.usage.slots if _is_slot(found.get(name))}
+        holders |= {name: found[name] for name in self.usage.containers if type(found.get(name)) in (list, dict)}
+        own = {name: holder for name, holder in holders.items() if holder not in self.call.trace.surroundings}
+        unique = {id(holder): (name, holder) for name, holder in own.items() if name not in self.usage.rebound}
+        self.holders: dict[str, Any] = dict(unique.values())
+        return self.call.trace
+
+    def _variables(self) -> dict[str, Any]:
+        found = self.call.frame.f_locals
+        contents = {
+            name: _UNSET if isinstance(holder, Tensor) and holder.is_empty else copy.copy(holder)
+            for name, holder in self.holders.items()
+        }
+        return {name: found.get(name, _UNSET) for name in self.usage.rebound} | contents
+
+    def _set_variables(self, values: dict[str, Any]) -> None:
+        assert self.call.trace
+        for name, value in values.items():
+            if name in self.holders:
+                _refill(name, self.holders[name], value)
+            elif isinstance(value, Unbound) and value.reason:
+                self.call.trace.unbound[name] = value.reason
+        self.call.values = {name: value for name, value in values.items() if not isinstance(value, Unbound)}
+
+    def _snapshot(self, names: Iterable[str], overrides: dict[str, Any] | None = None) -> Snapshot:
+        frame, names = self.call.frame, list(names)
+        found = {**frame.f_locals, **(overrides or {})}
+        roots = {name: found[name] for name in names if name in found}
+        snapshot = Snapshot(roots, names, self.usage.rebound, self.holders.values())
+        snapshot.watch_frame(frame, names)
+        return snapshot
+
+    def _check_innermost(self) -> None:
+        innermost = self.call.regions[-1]
+        if isinstance(innermost, If) and innermost is not self and innermost.is_resumed:
+            raise TraceError(
+                "only some paths through this run-time branch return; set a variable on every path, "
+                "and return it at the end"
+            )
+        if innermost is not self or (self.call.trace and self.call.trace.is_broken):
+            raise TraceError(CAUGHT)
+
+
+class For(_Statement):
+    def __init__(self, call: Call, usage: Usage, items: Iterable[Any], index_name: str) -> None:
+        super().__init__(call, usage)
+        self.items = items
+        if not isinstance(items, Range) or call.trace is None:
+            return
+        if proves(less_equal(items.trips, 0)):
+            self.items = ()
+            return
+        trace = self._begin()
+        variables = self._variables()
+        self.in_place = {name: variables[name] for name in usage.augmented if isinstance(variables[name], Tensor)}
+        rebound = {name: value for name, value in variables.items() if name not in self.in_place}
+        self.carries = Carries(trace, items, index_name, rebound)
+        self._set_variables(self.carries.inside | self.in_place)
+        self.snapshot = self._snapshot(usage.mentioned, self.carries.inside)
+        self.items = (self.carries.index,)
+
+    def leave(self) -> bool:
+        if self.is_symbolic:
+            self._check_innermost()
+            check_unchanged(self.snapshot, "loop", self.carries.location)
+            self._set_variables(self.carries.close(self._variables()) | self.in_place)
+            self.call.regions.pop()
+        return self.is_symbolic
+
+
+class If(_Statement):
+    """If only one side returns, the other is opened again, and the rest of the function is traced inside it."""
+
+    is_resumed = False
+    has_returned = False
+
+    def __init__(self, call: Call, usage: Usage, condition: bool | SymbolicScalar) -> None:
+        super().__init__(call, usage)
+        self.takes_then = condition is not False
+        if isinstance(condition, SymbolicScalar):
+            self.fork = Fork.on(self._begin(), condition.expr)
+            self.before = self._variables()
+            self.after: dict[int, dict[str, Any]] = {}
+            self.results: dict[int, Any] = {}
+            self.snapshot = self._snapshot(usage.mentioned)
+            self._enter_side(0)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return self.is_symbolic and isinstance(error, _Returned)
+
+    def _enter_side(self, side: int) -> None:
+        self.side = side
+        self.fork.trace.open(self.fork.sides[side])
+
+    def leave_side(self) -> None:
+        self._check_innermost()
+        check_unchanged(self.snapshot, "branch", self.fork.location)
+        self.after[self.side] = self._variables()
+        self.fork.trace.scopes.pop()
+
+    def otherwise(self) -> bool:
+        if not self.is_symbolic:
+            return not self.takes_then
+        self.leave_side()
+        self._carry_first_values()
+        self._set_variables(self.before)
+        self._enter_side(1)
+        return True
+
+    def _carry_first_values(self) -> None:
+        """What `if is_loop_begin(i):` sets needs no value before the loop: the other side sees the last trip's."""
+        loop = self.call.regions[-2] if len(self.call.regions) > 1 else None
+        unset = [name for name, value in self.before.items() if isinstance(value, Unbound)]
+        if unset and isinstance(loop, For) and loop.carries.is_true_on_first_trip(self.fork.condition):
+            for name in unset:
+                if (placeholder := loop.carries.adopt(name, self.after[0][name])) is not None:
+                    self.before[name] = placeholder
+
+    def join(self) -> bool:
+        if not self.is_symbolic:
+            return False
+        self.leave_side()
+        if len(self.results) == 2:
+            self.has_returned, self.result = True, self.merge_results()
+            return False
+        if self.results:
+            self._resume(1 - next(iter(self.results)))
+            return True
+        merged = {name: self.fork.merge(self.after[0][name], self.after[1][name], name) for name in self.before}
+        self.fork.close()
+        self.call.regions.pop()
+        self._set_variables(merged)
+        return True
+
+    def _resume(self, side: int) -> None:
+        self.is_resumed = True
+        self._set_variables(self.after[side])
+        # Local objects are this side's alone from here on; the caller's are not.
+        code = self.call.frame.f_code
+        shared = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars, *code.co_names)
+        self.usage = self.usage._replace(rebound=(*code.co_cellvars, *code.co_varnames))
+        self.snapshot = self._snapshot((name for name in shared if not name.startswith("_tw")), self.after[side])
+        self._enter_side(side)
+
+    def merge_results(self) -> Any:
+        result = self.fork.merge(self.results[0], self.results[1], "result")
+        if isinstance(result, Unbound):
+            raise TraceError(f"the value that is returned cannot be compiled: {result.reason}", self.fork.location)
+        self.fork.close()
+        self.call.regions.pop()
+        return result

@@ -1,0 +1,130 @@
+"""Exponentials, logarithms and their kin, in float32 primitives.
+
+A select costs several additions on this hardware, while minimum and maximum cost one. So tanh, erf and sigmoid, which
+networks spend their time in, have no select: one rational function covers the range, and a clamp ends it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilefwk.frontend.ops.primitives import (
+    clamp,
+    copysign,
+    exp,
+    log,
+    maximum,
+    minimum,
+    polynomial,
+    rint,
+    scale,
+    select,
+    sqrt,
+)
+from tilefwk.frontend.values.tensor import Tensor
+
+LN2 = math.log(2)
+
+# f(x) = x P(x^2) / Q(x^2), as minimax fits of the relative error up to where f rounds to 1.
+_TANH_END = 9.0
+_TANH_P = (1.0, 0.13381027, 0.0034955896, 2.0609104e-05, 1.3354688e-08)
+_TANH_Q = (1.0, 0.46714342, 0.025876988, 0.0003285637, 7.7765696e-07)
+_ERF_END = 4.1
+_ERF_P = (1.1283791, 0.18966754, 0.05266818, 0.0037383775, 0.000285063, 2.066469e-06)
+_ERF_Q = (1.0, 0.5014213, 0.11381926, 0.014914339, 0.0011573839, 3.8270016e-05)
+
+# Taylor series of f(x) / x, for the stretch around 0 where exp(x) would cancel.
+_EXPM1_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12))
+_SINH_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12, 2))
+
+_ONE_IS_LOST = 2.0**12  # From here on, x * x + 1 rounds to x * x.
+
+
+def odd_rational(x: Tensor, numerator: Sequence[float], denominator: Sequence[float]) -> Tensor:
+    square = x * x
+    return x * polynomial(square, numerator) / polynomial(square, denominator)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return clamp(odd_rational(clamp(x, -_TANH_END, _TANH_END), _TANH_P, _TANH_Q), -1, 1)
+
+
+def erf(x: Tensor) -> Tensor:
+    return clamp(odd_rational(clamp(x, -_ERF_END, _ERF_END), _ERF_P, _ERF_Q), -1, 1)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+def expm1(x: Tensor) -> Tensor:
+    return select(abs(x) < 1, x * polynomial(x, _EXPM1_SERIES), exp(x) - 1)
+
+
+def log1p(x: Tensor) -> Tensor:
+    # What rounding added to 1 + x is taken off again, to first order. Outside the clamp it is nothing, or negligible.
+    inner = clamp(x, -0.5, 2.0**23)
+    rounded = 1 + inner
+    return select(x == 0, x, log(1 + x) - (rounded - 1 - inner) / rounded)
+
+
+def split_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+    """(e, m) with x = 2 ** e * m exactly. For a positive finite x, m is within about a factor sqrt(2) of 1."""
+    exponent = clamp(rint(log(x) * (1 / LN2)), -150, 128)
+    return exponent, scale(x, -exponent)
+
+
+def log2(x: Tensor) -> Tensor:
+    exponent, mantissa = split_exponent(x)
+    return exponent + log(mantissa) * (1 / LN2)
+
+
+def log10(x: Tensor) -> Tensor:
+    exponent, mantissa = split_exponent(x)
+    head = round(math.log10(2) * 2**16) / 2**16  # Short enough for an exact product.
+    return exponent * head + (exponent * (math.log10(2) - head) + log(mantissa) * math.log10(math.e))
+
+
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    gap = select(x == y, 0, abs(x - y))  # Equal infinities would give NaN.
+    return maximum(x, y) + log1p(exp(-gap))
+
+
+def _half_exp(size: Tensor) -> Tensor:
+    """exp(size) / 2, which is finite a little further than exp is."""
+    return exp(size - 1) * (math.e / 2)
+
+
+def sinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    half = _half_exp(size)
+    return select(size < 1, x * polynomial(x * x, _SINH_SERIES), copysign(half - 0.25 / half, x))
+
+
+def cosh(x: Tensor) -> Tensor:
+    half = _half_exp(abs(x))
+    return maximum(half + 0.25 / half, 1)
+
+
+def asinh(x: Tensor) -> Tensor:
+    size, square = abs(x), x * x
+    near = log1p(size + square / (1 + sqrt(1 + square)))
+    return copysign(select(size < _ONE_IS_LOST, near, log(size) + LN2), x)
+
+
+def acosh(x: Tensor) -> Tensor:
+    excess = x - 1
+    return select(x < _ONE_IS_LOST, log1p(excess + sqrt(excess) * sqrt(x + 1)), log(x) + LN2)
+
+
+def atanh(x: Tensor) -> Tensor:
+    size = abs(x)
+    return copysign(0.5 * log1p(2 * (size / (1 - size))), x)
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    a, b = abs(x), abs(y)
+    larger = maximum(a, b)
+    ratio = select(larger == 0, 0, minimum(a, b) / larger)
+    return select((a == math.inf) | (b == math.inf), math.inf, larger * sqrt(1 + ratio * ratio))

@@ -1,0 +1,129 @@
+"""Conditions that must hold: raised at once if false, dropped if proved, and otherwise checked at run time.
+
+A guard in a loop moves in front of it where that is exact, so that the host checks it once and the body stays plain:
+
+    for b in loop(n):                   require n <= 0 or n - 1 < B
+        require b < B           ->      for b in loop(n):
+        out[b] = ...                        out[b] = ...
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefwk.frontend.location import here
+from tilefwk.frontend.trace.recorder import Scope, Trace, current
+from tilefwk.ir.common import Failure, Require
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    all_of,
+    any_of,
+    less,
+    negate,
+    nodes,
+    split_linear,
+    substitute,
+    symbols_in,
+    terms_of,
+    truth,
+)
+from tilefwk.symbolic.expr import operands, wrap
+
+_NO_FACTS = Facts()
+
+
+def facts() -> Facts:
+    trace = current()
+    return trace.scope.facts if trace else _NO_FACTS
+
+
+def proves(condition: Expr) -> bool:
+    return bool(condition) if isinstance(condition, int) else facts().proves(condition)
+
+
+def simplify(expr: Expr) -> Expr:
+    return expr if isinstance(expr, int) else facts().simplify(expr)
+
+
+def require(condition: Expr, message: str, *values: Expr, failure: Failure = Failure.SHAPE) -> bool:
+    """Insist on `condition`. Each `{}` in the message stands for the next of `values`.
+
+    Returns whether what follows may rely on it. It may not if the check falls to a kernel, which runs on after failing.
+    """
+    if proves(condition):
+        return True
+    trace = current()
+    guard = Require(truth(condition), failure, message, values, here(trace.entry if trace else None))
+    if isinstance(condition, int):
+        raise guard.error(list(values))  # type: ignore[arg-type]
+    if trace is None:
+        return True
+    trace.use(condition, *values)
+    place = _outside_loops(trace, guard)
+    if place is None or not trace.from_data.isdisjoint(symbols_in(condition)):
+        if not any(condition in scope.guarded for scope in trace.scopes):
+            trace.scope.guarded.add(condition)
+            trace.scope.nodes.append(guard)
+        return False
+    scope, guard = place
+    if guard.condition not in scope.guarded and not scope.facts.proves(guard.condition):
+        scope.guarded.add(guard.condition)
+        scope.nodes.append(guard)
+    trace.scope.facts = trace.scope.facts.assume(condition)
+    return True
+
+
+def _outside_loops(trace: Trace, guard: Require) -> tuple[Scope, Require] | None:
+    """The region around the outermost open loop, and a guard there that fails just when some trip would."""
+    depth = next((depth for depth, scope in enumerate(trace.scopes) if scope.span), None)
+    if depth is None:
+        return trace.scope, guard
+    reached: Expr = 1
+    condition, values = guard.condition, guard.values
+    for scope in reversed(trace.scopes[depth:]):
+        if span := scope.span:
+            trend = _trend(condition, span.index, scope.facts)
+            if trend is None or span.index in symbols_in(reached):
+                return None
+            worst = {span.index: span.last if trend < 0 else span.start}
+            condition, values = substitute(condition, worst), tuple(substitute(value, worst) for value in values)
+            reached = all_of(less(span.start, span.stop), reached)
+        else:
+            reached = all_of(scope.condition, reached)
+    if any(trace.homes[symbol] not in trace.scopes[:depth] for symbol in symbols_in(reached, condition, *values)):
+        return None
+    return trace.scopes[depth - 1], replace(guard, condition=any_of(negate(reached), condition), values=values)
+
+
+def _trend(expr: Expr, index: Symbol, known: Facts) -> int | None:
+    """1 if `expr` never falls as `index` rises, -1 if it never rises, 0 if it is constant; None if that is unknown."""
+    if not isinstance(expr, Formula) or index not in symbols_in(expr):
+        return 0
+    if expr == index:
+        return 1
+    if isinstance(expr.node, nodes.NonNegative | nodes.Min | nodes.Max):
+        return _agree([_trend(part, index, known) for part in operands(expr)])
+    if isinstance(expr.node, nodes.FloorDiv):
+        dividend, divisor = operands(expr)
+        steady = index not in symbols_in(divisor) and known.at_most(0, divisor)
+        return _trend(dividend, index, known) if steady else None
+    if isinstance(expr.node, nodes.Inert):
+        return None
+    trends = []
+    for coefficient, monomial in terms_of(expr):
+        if isinstance(monomial, Formula) and index in symbols_in(monomial):
+            moving = [atom for atom in map(wrap, nodes.factors(monomial.node)) if index in symbols_in(atom)]
+            assert isinstance(moving[0], Formula)
+            scale = coefficient * split_linear(monomial, moving[0])[0]
+            sign = 1 if known.at_most(0, scale) else -1 if known.at_most(scale, 0) else None
+            trend = _trend(moving[0], index, known) if len(moving) == 1 else None
+            trends.append(None if sign is None or trend is None else sign * trend)
+    return _agree(trends)
+
+
+def _agree(trends: list[int | None]) -> int | None:
+    moving = set(trends) - {0}
+    return None if len(moving) > 1 else moving.pop() if moving else 0

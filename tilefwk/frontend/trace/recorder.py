@@ -1,0 +1,283 @@
+"""The graph under construction: a stack of open regions, and the memory that the kernel's tensors name.
+
+A kernel mutates tensors and the graph does not. Each piece of memory is a `Cell`, and each open region knows the
+value that a cell has there. A loop that touches a cell from outside gets a carry for it on the spot, so a body is
+traced once; the carries that turn out unchanged are pruned afterwards.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from types import FrameType
+from typing import Any
+
+from tilefwk.dtypes import Array
+from tilefwk.errors import CapacityError, Location, TraceError
+from tilefwk.frontend.location import here
+from tilefwk.frontend.trace.aliasing import Aliases, Cell, Moment, Write
+from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
+from tilefwk.ir.graph import Apply, Branch, Node, Region, Tiling, Value
+from tilefwk.ir.graph.ops import Op
+from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
+
+MAX_OPS = 200_000
+MAX_NESTING = 64
+
+ESCAPED = (
+    "{} was made inside a run-time loop or branch, or in another kernel, and is used outside it; "
+    "assign it to a plain variable that has a value before the loop, or on both sides of the branch"
+)
+CAUGHT = "an error was caught outside the run-time loop or branch that raised it; test for its cause instead"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The trips of a loop: `range(start, stop, step)` with a positive step."""
+
+    index: Symbol
+    start: Expr
+    stop: Expr
+    step: Expr
+
+    @property
+    def last(self) -> Expr:
+        return self.start + (self.stop - self.start - 1) // self.step * self.step
+
+
+@dataclass(eq=False)
+class Scope:
+    """A region: the kernel's body, a loop's (with a `span`) or one side of a branch (with a `condition`)."""
+
+    facts: Facts = field(default_factory=Facts)
+    span: Span | None = None
+    condition: Expr = 1
+    rival: Scope | None = None  # The other side of the branch.
+    began: int = 0  # When it was last opened.
+    nodes: list[Node] = field(default_factory=list)
+    values: dict[Cell, Value] = field(default_factory=dict)
+    carries: dict[Cell, Value] = field(default_factory=dict)  # What cells from outside hold as a trip begins.
+    guarded: set[Expr] = field(default_factory=set)
+    views: dict[tuple[Op, Value], Value] = field(default_factory=dict)
+    elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
+
+
+class Run:
+    """A kernel's function being run: eagerly, or for a Trace."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, Expr] = {}  # What the symbols of the kernel's annotations stand for.
+        self.has_effect = False
+
+
+class Trace(Run):
+    def __init__(self, entry: FrameType, surroundings: Container[object]) -> None:
+        super().__init__()
+        self.entry = entry
+        self.surroundings = surroundings  # The Python objects that the kernel found, and did not make.
+        self.scopes = [Scope()]
+        self.tiling = Tiling()
+        self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
+        self.clock = 0
+        self.aliases = Aliases()
+        self.is_broken = False  # An error has left a region half traced.
+        self.homes: dict[Symbol, Scope] = {}
+        self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
+        self.unchanged: dict[Value, Value] = {}  # Carries that always equal their initial value.
+        self.used: set[Symbol] = set()
+        self.floats: list[FloatArg] = []
+        self.constants: list[Constant] = []
+        self.captured: dict[object, tuple[Array, Array, Cell]] = {}
+        self.unbound: dict[str, str] = {}  # Why a variable has no value.
+        self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
+        self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
+        self.last_return: Location | None = None
+        self._ops = 0
+        self._names = set(RESERVED_NAMES)
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @property
+    def in_loop(self) -> bool:
+        return any(scope.span for scope in self.scopes)
+
+    def location(self) -> Location | None:
+        """The author's line. Results are read after the function has returned, and take its `return`."""
+        return here(self.entry) or self.last_return
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def open(self, scope: Scope) -> None:
+        if len(self.scopes) > MAX_NESTING:
+            raise CapacityError(f"loops and branches nest more than {MAX_NESTING} deep; is a recursion unbounded?")
+        scope.began = self.tick()
+        self.scopes.append(scope)
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Add to a region that is not open."""
+        self.open(scope)
+        try:
+            yield
+        finally:
+            self.scopes.pop()
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """Add to the region around the innermost, ahead of it."""
+        scope = self.scopes.pop()
+        try:
+            yield
+        finally:
+            self.scopes.append(scope)
+
+    # Names
+
+    def reserve(self, name: str) -> None:
+        self._names.add(name)
+
+    def name(self, hint: str) -> str:
+        """A name that nothing else in the graph has."""
+        name = stem = re.sub(r"\W", "_", hint, flags=re.ASCII) or "v"
+        while name in self._names or name == "v":
+            self._counts[stem] += 1
+            name = f"{stem}{self._counts[stem]}"
+        self._names.add(name)
+        return name
+
+    def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
+        """A new symbol, defined in the current region."""
+        self._count_op()
+        symbol = Symbol(self.name(hint), low, high, multiple_of)
+        self.homes[symbol] = self.scope
+        if from_data:
+            self.from_data.add(symbol)
+        return symbol
+
+    def is_visible(self, *exprs: Expr) -> bool:
+        return all(self.homes.get(symbol) in self.scopes for symbol in symbols_in(*exprs))
+
+    def use(self, *exprs: Expr) -> None:
+        """Check that the current region can see every symbol in `exprs`."""
+        for symbol in symbols_in(*exprs):
+            if symbol not in self.homes:
+                raise TraceError(
+                    f"the symbol {symbol} is not a size of any argument of this kernel, so it has no value; "
+                    "use it in an argument's annotation, or pass it as an int argument"
+                )
+            if self.homes[symbol] not in self.scopes:
+                raise TraceError(ESCAPED.format(f"the scalar {symbol}"))
+            self.used.add(symbol)
+
+    # Nodes
+
+    def _count_op(self) -> None:
+        self._ops += 1
+        if self._ops > MAX_OPS:
+            raise CapacityError(f"the kernel has more than {MAX_OPS} ops; turn long Python loops into tw.loop")
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        self._count_op()
+        self.use(*formulas_of(op))
+        output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
+        self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
+        return output
+
+    def emit_view(self, op: Op, source: Value) -> Value:
+        """`emit`, once for each region that reads the view."""
+        if (op, source) not in self.scope.views:
+            self.scope.views[op, source] = self.emit(op, source)
+        return self.scope.views[op, source]
+
+    def constant(self, type_: TensorType, data: Array, hint: str = "") -> Value:
+        buffer = Buffer(self.name(hint or "constant"), type_)
+        self.constants.append(Constant(buffer, data))
+        return Value(buffer.name, type_)
+
+    # Memory
+
+    def now(self) -> Moment:
+        return Moment(self.tick(), tuple(self.scopes))
+
+    def allocate(self, value: Value, is_captured: bool = False) -> Cell:
+        """A cell that holds `value`. A captured array was there before the kernel began."""
+        cell = Cell(value.type, self.scopes[0], 0) if is_captured else Cell(value.type, self.scope, self.tick())
+        cell.scope.values[cell] = value
+        return cell
+
+    def load(self, cell: Cell) -> Value:
+        self.aliases.check_fresh(cell, now := self.now())
+        cell.reads[self.scope] = now
+        return self.value_of(cell)
+
+    def value_of(self, cell: Cell, depth: int | None = None) -> Value:
+        """What `cell` holds in the open region at `depth`, or in the innermost."""
+        depth = len(self.scopes) - 1 if depth is None else depth
+        if depth < 0:
+            raise TraceError(ESCAPED.format("this tensor"))
+        scope = self.scopes[depth]
+        if cell in scope.values:
+            return scope.values[cell]
+        outer = self.value_of(cell, depth - 1)
+        if scope.span is None or cell.frozen:
+            return outer
+        scope.values[cell] = scope.carries[cell] = Value(self.name(outer.name.rstrip("0123456789")), outer.type)
+        return scope.carries[cell]
+
+    def store(self, cell: Cell, value: Value) -> None:
+        if cell.frozen:
+            raise TraceError(cell.frozen)
+        self.load(cell)
+        self.scope.values[cell] = value
+        self.aliases.note_write(cell, Write(self.now(), here(self.entry), self.write_through(cell)))
+
+    def write_through(self, cell: Cell) -> set[Cell]:
+        """Copy a stand-in to the cells that it may be, on the runs where it is. Unread copies are pruned."""
+        reached = set()
+        for equality in cell.equals:
+            condition, other, _ = equality
+            is_apart = not any(self.aliases.may_share(other, rest) for rest in equality.others)
+            if is_apart and other.scope in self.scopes and self.is_visible(condition) and not other.frozen:
+                self.aliases.rely_on(equality, self.location())
+                new, old = self.value_of(cell), self.value_of(other)
+                chosen = self.scope.values[other] = Value(self.name(old.name.rstrip("0123456789")), other.type)
+                self.use(condition)
+                sides = Region((), (new,)), Region((), (old,))
+                self.scope.nodes.append(Branch(condition, *sides, (chosen,), self.location()))
+                reached.add(other)
+        return reached
+
+
+def formulas_of(op: Op) -> list[Formula]:
+    values = [getattr(op, entry.name) for entry in fields(op)]
+    parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
+    return [part for part in parts if isinstance(part, Formula)]
+
+
+_running: ContextVar[Run | None] = ContextVar("running", default=None)
+current_run = _running.get
+
+
+def current() -> Trace | None:
+    """The trace that this thread is recording."""
+    run = _running.get()
+    return run if isinstance(run, Trace) else None
+
+
+@contextmanager
+def running(run: Run | None) -> Iterator[None]:
+    token = _running.set(run)
+    try:
+        yield
+    finally:
+        _running.reset(token)

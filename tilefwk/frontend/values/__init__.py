@@ -1,0 +1,1 @@
+"""What a kernel computes with: tensors, their storage, and numbers known only at run time."""

@@ -1,0 +1,162 @@
+"""The graph IR: immutable SSA over whole tensors, with loops and branches as regions.
+
+Tensors are `Value`s and integer scalars are expressions over `Symbol`s; each is defined once, and a region sees what
+is defined before it outside. Nothing is mutated: writing a slice gives a new value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import field, replace
+from typing import TypeAlias
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims, Require, Signature, TensorType
+from tilefwk.ir.graph.ops import Op
+from tilefwk.symbolic import Expr, Symbol
+
+
+@frozen
+class Value:
+    """A tensor. An argument or constant of the signature is the value with its buffer's name and type."""
+
+    name: str
+    type: TensorType
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def dtype(self) -> DataType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Dims:
+        return self.type.shape
+
+
+@frozen
+class Tiling:
+    """Tile sizes asked for by the author or the autotuner. None leaves the choice to the compiler."""
+
+    vec: tuple[int, int] | None = None
+    cube: tuple[int, int, int] | None = None
+    buffers: int | None = None
+
+
+@frozen
+class Apply:
+    """`output = op(*inputs)`."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    output: Value
+    tiling: Tiling = Tiling()
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class ReadScalar:
+    """`symbol = source[index]`, for an integer or bool tensor. A guard before it keeps `index` in range."""
+
+    symbol: Symbol
+    source: Value
+    index: Dims
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class Show:
+    """Print a tensor at run time."""
+
+    label: str
+    source: Value
+    location: Location | None = field(default=None, compare=False)
+
+
+Variable: TypeAlias = Value | Symbol
+Operand: TypeAlias = Value | Expr
+
+
+@frozen
+class Region:
+    nodes: tuple[Node, ...]
+    results: tuple[Operand, ...] = ()
+
+
+@frozen
+class Loop:
+    """`for index in range(start, stop, step)`, with a positive step.
+
+    `carries` start as `initial` and all take the body's results at once after each trip; `outputs` are their last
+    values. The four have one type at each position.
+    """
+
+    index: Symbol
+    start: Expr
+    stop: Expr
+    step: Expr
+    carries: tuple[Variable, ...]
+    initial: tuple[Operand, ...]
+    body: Region
+    outputs: tuple[Variable, ...]
+    parallel: bool | None = None  # True promises independent iterations; False keeps them in order.
+    unroll: int = 1
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class Branch:
+    """`outputs` are the results of whichever region `condition` picks."""
+
+    condition: Expr
+    then: Region
+    otherwise: Region
+    outputs: tuple[Variable, ...]
+    location: Location | None = field(default=None, compare=False)
+
+
+Node: TypeAlias = Apply | ReadScalar | Require | Show | Loop | Branch
+
+
+@frozen
+class Graph:
+    """The body's results are the signature's `results`, then the final value of each parameter in `written`."""
+
+    signature: Signature
+    body: Region
+
+    def __str__(self) -> str:
+        from tilefwk.ir.text import print_graph  # The printer is built on this module.
+
+        return print_graph(self)
+
+
+def as_value(operand: Operand) -> Value:
+    """An operand that is known to be a tensor."""
+    assert isinstance(operand, Value)
+    return operand
+
+
+def regions_of(node: Node) -> tuple[Region, ...]:
+    if isinstance(node, Loop):
+        return (node.body,)
+    return (node.then, node.otherwise) if isinstance(node, Branch) else ()
+
+
+def map_regions(node: Node, rewrite: Callable[[Region], Region]) -> Node:
+    if isinstance(node, Loop):
+        return replace(node, body=rewrite(node.body))
+    if isinstance(node, Branch):
+        return replace(node, then=rewrite(node.then), otherwise=rewrite(node.otherwise))
+    return node
+
+
+def walk(region: Region) -> Iterator[Node]:
+    """Every node, nested ones too, in program order."""
+    for node in region.nodes:
+        yield node
+        for inner in regions_of(node):
+            yield from walk(inner)

@@ -1,0 +1,59 @@
+"""Which elements of a buffer a stage touches, and whether two stages can touch the same one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import field
+
+from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims, FloatArg
+from tilefwk.symbolic import Expr, Facts
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(item.name if isinstance(item, FloatArg) else str(item) for item in items)
+
+
+@frozen
+class Box:
+    """A part of a buffer seen as a dense tensor of `shape`: on each axis, `spans` elements from `starts`."""
+
+    shape: Dims
+    starts: Dims
+    spans: Dims
+
+
+@frozen
+class Access:
+    """The element `offset + sum(index * strides)` of a buffer, at each index of an iteration space.
+
+    Strides are never negative, and distinct indices reach distinct elements except along a stride of 0.
+    """
+
+    buffer: str
+    dtype: DataType
+    offset: Expr
+    strides: Dims
+    box: Box | None = field(default=None, compare=False)  # Holds every element reached; None is the whole buffer.
+    copy: Expr = 0  # Which copy, of a temporary that has several.
+
+    @property
+    def constant_axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, stride in enumerate(self.strides) if stride == 0)
+
+    def __str__(self) -> str:
+        copy = "" if self.copy == 0 else f"#({self.copy})"
+        return f"{self.buffer}{copy}[{self.offset}; {listed(self.strides)}]"
+
+
+def disjoint(a: Access, b: Access, facts: Facts = Facts()) -> bool:
+    """Whether `a` and `b` provably share no element."""
+    if a.buffer != b.buffer:
+        return True
+    if a.box is None or b.box is None or a.box.shape != b.box.shape:
+        return False
+    return any(
+        a_start != b_start and (facts.at_most(a_start + a_span, b_start) or facts.at_most(b_start + b_span, a_start))
+        for a_start, a_span, b_start, b_span in zip(a.box.starts, a.box.spans, b.box.starts, b.box.spans, strict=True)
+    )

@@ -1,0 +1,68 @@
+"""A schedule as text, for people who want to see what fused and how it is tiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from enum import Enum
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Require
+from tilefwk.ir.schedule.access import listed
+from tilefwk.ir.tile import Assign, Print, Sync
+
+
+def list_schedule(schedule: s.Schedule) -> str:
+    lines = [f"temporary {name}: {size} bytes" for name, size in schedule.temporaries.items()]
+    for task in schedule.tasks:
+        launch = "" if task.blocks is None else f" on {task.blocks} blocks, {task.ring_copies} copies of each tile"
+        lines.append(f"task {task.name}({listed([*task.buffers, *task.scalars])}){launch}:")
+        lines += _indented(f"grid {_range(loop)}" for loop in task.grid)
+        lines += _indented(map(_private, task.private))
+        lines += _indented(_steps(task.body))
+    return "\n".join([*lines, "host:", *_indented(_steps(schedule.steps)), ""])
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def _range(loop: s.LoopStep) -> str:
+    return f"{loop.index} in range({loop.start}, {loop.stop}, {loop.step})"
+
+
+def _private(entry: s.Private) -> str:
+    return f"private {entry.name}" + f", {entry.copies} copies" * (entry.copies > 1) + ", in UB" * (entry.ub_bytes > 0)
+
+
+def _sync(sync: Sync) -> str:
+    values = (getattr(sync, entry.name) for entry in fields(sync) if entry.compare)
+    return f"{type(sync).__name__}({listed(value.name if isinstance(value, Enum) else value for value in values)})"
+
+
+def _steps(steps: s.Steps) -> Iterator[str]:
+    for step in steps:
+        match step:
+            case s.Stage():
+                yield from step.listing()
+            case s.LoopStep():
+                yield f"for {_range(step)}:"
+                yield from _indented(_steps(step.body))
+            case s.BranchStep():
+                yield f"if {step.condition}:"
+                yield from _indented(_steps(step.then))
+                yield from ["else:", *_indented(_steps(step.otherwise))] if step.otherwise else []
+            case s.TaskCall():
+                yield f"{step.task}({listed([*step.buffers, *step.scalars])})"
+            case s.Fetch():
+                yield f"{step.variable} = {step.access}"
+            case s.Exchange():
+                yield "exchange"
+            case s.CoreSync():
+                yield f"{step.core.value}: {_sync(step.sync)}"
+            case Assign():
+                yield f"{step.variable} = {step.value}"
+            case Require():
+                yield f"require {step.condition}"
+            case Print():
+                yield f"print {step.buffer}"

@@ -1,0 +1,241 @@
+"""The schedule: the IR between the other two, in which stages read and write buffers in GM, in loops and branches.
+
+Steps run in order. Variables are int64 `Symbol`s, which may be set again and live to the end of the host program or the
+task. A schedule starts as one host program; `distribute` moves its stages into tasks, and `plan` gives them tiles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import field, replace
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import FloatArg, Require, Signature, in_whole_lines
+from tilefwk.ir.schedule.access import Access
+from tilefwk.ir.schedule.stages import Stage
+from tilefwk.ir.tile import Assign, Print, Sync
+from tilefwk.ir.traversal import rewrite
+from tilefwk.symbolic import Expr, Facts, Symbol, ceil_div, less, less_equal, maximum, negate, substitute
+from tilefwk.target import Core, Target
+
+Tree = TypeVar("Tree")
+
+
+@frozen
+class Fetch:
+    """Read one element into a variable."""
+
+    variable: Symbol
+    access: Access
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class LoopStep:
+    index: Symbol
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Steps
+    carried: tuple[Symbol, ...] = ()  # The variables that one trip sets for the next.
+    private: tuple[str, ...] = ()  # The temporaries that do not outlive a trip.
+    parallel: bool | None = None
+    unroll: int = 1
+    location: Location | None = field(default=None, compare=False)
+
+    @property
+    def trips(self) -> Expr:
+        return maximum(0, ceil_div(self.stop - self.start, self.step))
+
+    def facts_inside(self, facts: Facts) -> Facts:
+        return facts.assume(less_equal(self.start, self.index), less(self.index, self.stop))
+
+
+@frozen
+class BranchStep:
+    condition: Expr
+    then: Steps
+    otherwise: Steps
+    location: Location | None = field(default=None, compare=False)
+    implies: Expr = 1  # What else the stages of `then` can count on.
+
+    def facts_inside(self, facts: Facts) -> tuple[Facts, Facts]:
+        return facts.assume(self.condition, self.implies), facts.assume(negate(self.condition))
+
+
+@frozen
+class Exchange:
+    """A mixed block's cores all finish their earlier stages before any starts a later one."""
+
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class CoreSync:
+    """A flag or a barrier, run by the cores of one kind."""
+
+    core: Core
+    sync: Sync
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class TaskCall:
+    """Run a task, on these buffers and scalars."""
+
+    task: str
+    buffers: tuple[str, ...]
+    scalars: tuple[Expr | FloatArg, ...]
+    location: Location | None = field(default=None, compare=False)
+
+    def at_call(self, expr: Expr, task: Task) -> Expr:
+        """An expression in the scalars of `task`, in the caller's terms."""
+        pairs = zip(task.scalars, self.scalars, strict=True)
+        return substitute(expr, {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b})
+
+
+ScalarStep: TypeAlias = Fetch | Assign | Require
+Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | Exchange | CoreSync | TaskCall
+Steps: TypeAlias = tuple[Step, ...]
+
+
+@frozen
+class Private:
+    """A temporary that each block has to itself."""
+
+    name: str
+    size: Expr  # Bytes in one copy.
+    copies: int = 1
+    ub_bytes: int = 0  # What one copy takes in each vector core's UB, if it stays there and never reaches GM.
+
+    @property
+    def pitch(self) -> Expr:
+        return in_whole_lines(self.size)
+
+
+@frozen
+class Task:
+    """What becomes one kernel: a stage that spans all cores, or a body that each block runs for its part of `grid`."""
+
+    name: str
+    buffers: tuple[str, ...]
+    scalars: tuple[Symbol | FloatArg, ...]
+    grid: tuple[LoopStep, ...]  # Nested loops of independent iterations, outermost first, without their bodies.
+    body: Steps
+    private: tuple[Private, ...] = ()
+    location: Location | None = field(default=None, compare=False)
+    blocks: Expr | None = None  # Once it is planned: how many blocks to launch,
+    ring_copies: int | None = None  # and how many copies of its tiles there is room for.
+
+    @cached_property
+    def cores(self) -> tuple[Core, ...]:
+        """The kinds of core that a block needs."""
+        steps, written = list(walk(self.body)), buffers_written_in(self.body)
+        cores = {step.core for step in steps if isinstance(step, Stage)}
+        # A cube's scalar unit can only learn of its own stores by way of the vector cores.
+        if not cores or any(isinstance(step, Fetch) and step.access.buffer in written for step in steps):
+            cores.add(Core.VECTOR)
+        return tuple(core for core in Core if core in cores)
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.cores) > 1
+
+    @cached_property
+    def facts(self) -> Facts:
+        """What holds in the body, by the bounds of the grid."""
+        facts = Facts()
+        for loop in self.grid:
+            facts = loop.facts_inside(facts)
+        return facts
+
+    @property
+    def names(self) -> list[str]:
+        """Those of its buffers, scalars and variables."""
+        return [*self.buffers, *(each.name for each in (*self.scalars, *variables_set_in((*self.grid, *self.body))))]
+
+    def most_blocks(self, target: Target) -> int:
+        return target.cube_cores if Core.CUBE in self.cores else target.vector_cores
+
+
+@frozen
+class Schedule:
+    target: Target
+    signature: Signature
+    temporaries: Mapping[str, Expr]  # The most bytes that each can need.
+    steps: Steps
+    tasks: tuple[Task, ...] = ()
+
+
+def walk(steps: Steps) -> Iterator[Step]:
+    """Every step, nested ones too, in order."""
+    stack = list(reversed(steps))
+    while stack:
+        yield (step := stack.pop())
+        if isinstance(step, LoopStep):
+            stack += reversed(step.body)
+        elif isinstance(step, BranchStep):
+            stack += reversed((*step.then, *step.otherwise))
+
+
+def walk_with_facts(steps: Steps, facts: Facts) -> Iterator[tuple[Step, Facts]]:
+    """Every step, with what the loops and branches around it establish."""
+    for step in steps:
+        yield step, facts
+        if isinstance(step, LoopStep):
+            yield from walk_with_facts(step.body, step.facts_inside(facts))
+        elif isinstance(step, BranchStep):
+            for arm, known in zip((step.then, step.otherwise), step.facts_inside(facts), strict=True):
+                yield from walk_with_facts(arm, known)
+
+
+def variables_set_in(steps: Steps) -> set[Symbol]:
+    setters = (step for step in walk(steps) if isinstance(step, Assign | Fetch | LoopStep))
+    return {step.index if isinstance(step, LoopStep) else step.variable for step in setters}
+
+
+def map_bodies(step: Step, change: Callable[[Steps], Steps]) -> Step:
+    if isinstance(step, LoopStep):
+        return replace(step, body=change(step.body))
+    if isinstance(step, BranchStep):
+        return replace(step, then=change(step.then), otherwise=change(step.otherwise))
+    return step
+
+
+def map_steps(steps: Steps, change: Callable[[Step], Step]) -> Steps:
+    """With `change` applied to every step in order, but to a loop or a branch after the steps within it."""
+    return tuple(change(map_bodies(step, lambda body: map_steps(body, change))) for step in steps)
+
+
+def rename_buffers(tree: Tree, names: Mapping[str, str]) -> Tree:
+    def change(user: Access | Print | LoopStep) -> Access | Print | LoopStep:
+        if isinstance(user, LoopStep):
+            private = tuple(names.get(name, name) for name in user.private)
+            return replace(user, body=rename_buffers(user.body, names), private=private)
+        return replace(user, buffer=names[user.buffer]) if user.buffer in names else user
+
+    return rewrite(tree, (Access, Print, LoopStep), change) if names else tree
+
+
+def reads_of(step: Step) -> list[Access]:
+    """What the step itself reads, nested steps aside."""
+    if isinstance(step, Print):
+        return [Access(step.buffer, step.type.dtype, 0, ())]
+    if isinstance(step, Fetch):
+        return [step.access]
+    return step.reads if isinstance(step, Stage) else []
+
+
+def writes_of(step: Step) -> list[Access]:
+    return step.writes if isinstance(step, Stage) else []
+
+
+def accesses_of(step: Step) -> list[Access]:
+    return [*reads_of(step), *writes_of(step)]
+
+
+def buffers_written_in(steps: Steps) -> set[str]:
+    return {access.buffer for step in walk(steps) for access in writes_of(step)}

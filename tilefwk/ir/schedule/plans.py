@@ -1,0 +1,194 @@
+"""A plan is a stage with its tiles chosen. It is plain data: the planner decides, and the emitters only follow."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.access import Access, listed
+from tilefwk.ir.schedule.stages import CubeStage, Prefetch, Stage, VectorStage
+from tilefwk.ir.schedule.terms import ReduceTerm, args_of
+from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, product
+from tilefwk.target import BLOCK_BYTES, VECTORS_PER_CUBE, Core
+
+Planned = TypeVar("Planned", bound=Stage, covariant=True)
+
+
+def tile_count(extent: Expr, step: Expr) -> Expr:
+    low, high = bounds(extent)
+    return 1 if low > 0 and high <= bounds(step)[0] else ceil_div(extent, step)
+
+
+def half_of(extent: Expr) -> int:
+    """What each vector core of a block takes, in whole blocks of float32."""
+    return align_up(-(-int(bounds(extent)[1]) // VECTORS_PER_CUBE), 8)
+
+
+@frozen
+class Plan(Stage, Generic[Planned]):
+    stage: Planned  # With its axes joined where that makes longer tiles.
+
+    @property
+    @abstractmethod
+    def tile_total(self) -> Expr:
+        """How many tiles there are for cores to share."""
+
+    @abstractmethod
+    def summary(self) -> str: ...
+
+    @property
+    def kind(self) -> str:
+        return self.stage.kind
+
+    @property
+    def core(self) -> Core:
+        return self.stage.core
+
+    @property
+    def reads(self) -> list[Access]:
+        return self.stage.reads
+
+    @property
+    def writes(self) -> list[Access]:
+        return self.stage.writes
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.stage.tiling
+
+    @property
+    def location(self) -> Location | None:
+        return self.stage.location
+
+    def listing(self) -> Iterator[str]:
+        yield from self.stage.listing()
+        yield f"  plan: {self.summary()}"
+
+    def problems(self) -> Iterator[str]:
+        return self.stage.problems()
+
+
+@frozen
+class Orientation:
+    """A stage with the axes of its tiles chosen. The others are plain loops."""
+
+    stage: VectorStage
+    row: int | None
+    col: int | None
+
+    def extent(self, axis: int | None) -> Expr:
+        return 1 if axis is None else self.stage.extents[axis]
+
+    def steps(self, strides: Dims) -> tuple[Expr, Expr]:
+        """The strides down and across a tile."""
+        return 0 if self.row is None else strides[self.row], 0 if self.col is None else strides[self.col]
+
+    @property
+    def lanes(self) -> int:
+        """What a tile's width must be a multiple of."""
+        return BLOCK_BYTES // min(4, *(term.dtype.itemsize for term in self.stage.terms))
+
+    @property
+    def transposes(self) -> bool:
+        """Whether some access is not contiguous across a tile."""
+        return any(self.steps(access.strides)[1] not in (0, 1) for access in (*self.stage.reads, *self.stage.writes))
+
+    @property
+    def rereads(self) -> bool:
+        """Whether a reduction's result goes back into work along the inner axes, so that streaming reads them again."""
+        stage = self.stage
+        is_reduced: list[bool] = []
+        for term in stage.terms:
+            is_reduced.append(isinstance(term, ReduceTerm) or any(is_reduced[arg] for arg in args_of(term)))
+        along_inner = [
+            store.term for store in stage.stores if any(store.access.strides[axis] != 0 for axis in stage.inner)
+        ]
+        return bool(stage.inner) and (
+            bool(along_inner) or any(is_reduced[term.args[0]] for term in stage.terms if isinstance(term, ReduceTerm))
+        )
+
+
+@frozen
+class VectorPlan(Plan[VectorStage]):
+    row: int | None  # The axes that a tile spans.
+    col: int | None
+    rows: int  # A tile's capacity.
+    cols: int
+    steps: Dims  # How far a tile goes along each axis, which may be less, and settled only at run time.
+    streams: bool  # Whether the inner axes take a loop for each round of reductions, rather than fitting in one tile.
+    halved: int | None = None  # The axis whose halves go to the two vector cores of a mixed block.
+
+    @cached_property
+    def axes(self) -> Orientation:
+        return Orientation(self.stage, self.row, self.col)
+
+    @property
+    def tile_total(self) -> Expr:
+        axes = enumerate(zip(self.stage.extents, self.steps, strict=True))
+        return product(tile_count(extent, step) for axis, (extent, step) in axes if axis not in self.stage.inner)
+
+    def summary(self) -> str:
+        halved = "" if self.halved is None else f", axis {self.halved} halved"
+        return f"tiles of {self.rows} x {self.cols}, steps [{listed(self.steps)}]{', streamed' * self.streams}{halved}"
+
+    def problems(self) -> Iterator[str]:
+        yield from self.stage.problems()
+        if len(self.steps) != len(self.stage.extents):
+            yield f"the plan needs {len(self.stage.extents)} steps"
+        capacities = {self.row: self.rows, self.col: self.cols}
+        for axis, step in enumerate(self.steps):
+            if bounds(step)[1] > capacities.get(axis, 1):
+                yield f"a step of {step} along axis {axis} is more than a tile holds"
+
+
+@frozen
+class CubePlan(Plan[CubeStage]):
+    m_step: Expr  # An output tile's size, which may be settled only at run time.
+    n_step: Expr
+    m: int  # The most that it can be.
+    n: int
+    a_depth: int  # How much of K each operand's tile in L1 holds.
+    b_depth: int
+    k_l0: int  # And how much of it L0A and L0B hold.
+    band: int  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
+
+    @property
+    def shortest(self) -> int:
+        return min(self.a_depth, self.b_depth)
+
+    @property
+    def counts(self) -> Dims:
+        return (*self.stage.batch, tile_count(self.stage.m, self.m_step), tile_count(self.stage.n, self.n_step))
+
+    @property
+    def tile_total(self) -> Expr:
+        return product(self.counts)
+
+    def summary(self) -> str:
+        depths = f"K chunks of {self.a_depth} and {self.b_depth} in L1 and {self.k_l0} in L0"
+        return f"tiles of {self.m} x {self.n}, steps [{self.m_step}, {self.n_step}], {depths}"
+
+    def problems(self) -> Iterator[str]:
+        yield from self.stage.problems()
+        if bounds(self.m_step)[1] > self.m or bounds(self.n_step)[1] > self.n:
+            yield f"steps of {self.m_step} and {self.n_step} are more than a tile of {self.m} x {self.n} holds"
+        if self.shortest % self.k_l0 or max(self.a_depth, self.b_depth) % self.shortest:
+            yield f"the K chunks {self.a_depth}, {self.b_depth} and {self.k_l0} do not nest"
+
+
+@frozen
+class PrefetchPlan(Plan[Prefetch]):
+    chunk: int
+
+    @property
+    def tile_total(self) -> Expr:
+        return ceil_div(self.stage.size, self.chunk)
+
+    def summary(self) -> str:
+        return f"chunks of {self.chunk}"

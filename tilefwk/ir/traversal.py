@@ -1,0 +1,72 @@
+"""Looking through and rewriting whole trees of IR dataclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tilefwk.ir.common import FloatArg
+from tilefwk.symbolic import Expr, Formula, Symbol, bounds, substitute, symbols_in
+
+Tree = TypeVar("Tree")
+
+
+@cache
+def _compared_fields(kind: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in fields(kind) if entry.compare) if is_dataclass(kind) else ()
+
+
+@cache
+def _rewritten_fields(kind: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in fields(kind) if entry.name != "location") if is_dataclass(kind) else ()
+
+
+def find(tree: object, kind: type[Tree] | tuple[type[Tree], ...]) -> Iterator[Tree]:
+    """Everything of `kind` in a tree of dataclasses and tuples, in order, but for annotations that equality ignores."""
+    stack: list[Any] = [tree]
+    while stack:
+        part = stack.pop()
+        if isinstance(part, kind):
+            yield part
+        elif isinstance(part, tuple):
+            stack += part[::-1]
+        elif names := _compared_fields(part.__class__):
+            stack += [getattr(part, name) for name in names[::-1]]
+
+
+def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Tree:
+    """The tree with `change` applied to everything of `kind`, in annotations too, so that those stay true."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, kind):
+            return change(part)
+        if type(part) is tuple:
+            items = tuple(map(visit, part))
+            return part if all(new is old for new, old in zip(items, part, strict=True)) else items
+        changed = {}
+        for name in _rewritten_fields(part.__class__):
+            if (new := visit(old := getattr(part, name))) is not old:
+                changed[name] = new
+        return replace(part, **changed) if changed else part
+
+    result: Tree = visit(tree)
+    return result
+
+
+def scalars_of(tree: object) -> list[Symbol | FloatArg]:
+    """The symbols and float arguments in a tree, in order of first appearance."""
+    found: dict[Symbol | FloatArg, None] = {}
+    parts: Iterator[Formula | FloatArg] = find(tree, (Formula, FloatArg))
+    for part in dict.fromkeys(parts):
+        found.update(dict.fromkeys([part] if isinstance(part, FloatArg) else sorted(symbols_in(part), key=repr)))
+    return list(found)
+
+
+def substitute_all(tree: Tree, values: Mapping[Symbol, Expr]) -> Tree:
+    return rewrite(tree, Formula, lambda formula: substitute(formula, values)) if values else tree
+
+
+def renamed(symbol: Symbol, name: str) -> Symbol:
+    return Symbol(name, *bounds(symbol), symbol.multiple_of)

@@ -1,0 +1,150 @@
+"""Builds one kernel's statements and slots."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.schedule import Access, Private
+from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
+from tilefwk.ir.tile.instructions import scratch_for
+from tilefwk.names import Names
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, minimum, product
+from tilefwk.target import Architecture, Space
+
+
+@frozen
+class Workers:
+    """The cores that share a stage's tiles, and which of them this is."""
+
+    index: Expr = 0
+    count: Expr = 1
+    blocks: int = 1  # The most that they can belong to.
+
+
+@frozen
+class Span:
+    """One tile's part of an axis."""
+
+    start: Expr
+    length: Expr
+
+
+class Builder:
+    def __init__(self, arch: Architecture, names: Names, private: Sequence[Private]) -> None:
+        self.arch, self.names = arch, names
+        self.private = {entry.name: entry for entry in private}
+        self.slots: list[Slot] = []
+        self.buffers: set[str] = set()
+        self.location: Location | None = None
+        self.facts = Facts()  # What holds where statements are being added.
+        self._statements: list[Statement] = []
+        self.on_chip: dict[str, tuple[str, int]] = {}  # The slot of each temporary in UB, and the bytes of a copy.
+        for entry in sorted(private, key=lambda entry: entry.ub_bytes * entry.copies):
+            if entry.ub_bytes:
+                slot = self.slot(f"{entry.name}_kept", Space.UB, entry.ub_bytes * entry.copies, pinned=True)
+                self.on_chip[entry.name] = slot, entry.ub_bytes
+
+    def add(self, *statements: Statement) -> None:
+        self._statements += statements
+
+    def slot(self, stem: str, space: Space, size: int, pinned: bool = False) -> str:
+        self.slots.append(Slot(self.names.fresh(stem), space, size, pinned=pinned))
+        return self.slots[-1].name
+
+    def tile(
+        self,
+        stem: str,
+        space: Space,
+        dtype: DataType,
+        capacity: tuple[int, int],
+        valid: tuple[Expr, Expr],
+        layout: Layout = Layout.ND,
+    ) -> Tile:
+        """A tile in a new slot."""
+        return Tile(self.slot(stem, space, math.prod(capacity) * dtype.itemsize), space, dtype, capacity, valid, layout)
+
+    def offset(self, access: Access, offset: Expr) -> Expr:
+        """Where `offset` elements past `access` lies, in this block's part of the buffer."""
+        self.buffers.add(access.buffer)
+        if private := self.private.get(access.buffer):
+            offset = offset + (BLOCK * private.copies + access.copy) * (private.pitch // access.dtype.itemsize)
+        return access.offset + offset
+
+    def window(
+        self, access: Access, offset: Expr, extents: tuple[Expr, Expr], stride: Expr, layout: Layout = Layout.ND
+    ) -> Window:
+        return Window(access.buffer, access.dtype, self.offset(access, offset), extents, stride, layout)
+
+    def emit(self, name: str, *operands: Operand, mode: str = "") -> None:
+        if scratch := scratch_for(name, operands, self.arch):
+            dtype, capacity = scratch
+            operands = (*operands, self.tile("scratch", Space.UB, dtype, capacity, capacity))
+        self.add(Instruction(name, operands, mode, self.location))
+
+    def let(self, stem: str, value: Expr, low: float = 0, high: float = math.inf, multiple_of: int = 1) -> Expr:
+        """A variable holding `value`, which the caller knows to be in [low, high]."""
+        least, most = bounds(value)
+        if isinstance(value, int) or (isinstance(value, Symbol) and low <= least and most <= high):
+            return value
+        variable = Symbol(self.names.fresh(stem), max(low, least), min(high, most), multiple_of)
+        self.add(Assign(variable, value, self.location))
+        return variable
+
+    @contextmanager
+    def block(self) -> Iterator[list[Statement]]:
+        """Collects the statements added inside, instead of adding them."""
+        outer, self._statements = self._statements, []
+        yield self._statements
+        self._statements = outer
+
+    @contextmanager
+    def loop(
+        self, stem: str, start: Expr, stop: Expr, step: Expr = 1, multiple_of: int = 1, keep: bool = False
+    ) -> Iterator[Expr]:
+        """A loop over values that are not negative. One that surely runs once is no loop, unless it is to be kept."""
+        if not keep and start == 0 and bounds(stop)[0] > 0 and bounds(stop)[1] <= bounds(step)[0]:
+            yield 0
+            return
+        location = self.location
+        index = Symbol(self.names.fresh(stem), 0, max(0, bounds(stop)[1] - 1), multiple_of)
+        with self.block() as body:
+            yield index
+        if bounds(stop)[1] > 0:
+            self.add(For(index, start, stop, step, tuple(body), location=location))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.block() as body:
+            yield
+        self.choose(condition, tuple(body), ())
+
+    def choose(self, condition: Expr, then: Sequence[Statement], otherwise: Sequence[Statement]) -> None:
+        if isinstance(condition, int):
+            self.add(*(then if condition else otherwise))
+        elif then or otherwise:
+            self.add(If(condition, tuple(then), tuple(otherwise), self.location))
+
+    def take(self) -> Body:
+        body, self._statements = tuple(self._statements), []
+        return body
+
+    def unflatten(self, flat: Expr, counts: Sequence[Expr]) -> list[Expr]:
+        """The indices of position `flat` in a row-major grid."""
+        if 0 in counts:
+            return [0] * len(counts)  # The loop over it never runs.
+        indices = []
+        for axis, count in enumerate(counts):
+            index = flat // product(counts[axis + 1 :])
+            indices.append(0 if count == 1 else index if product(counts[:axis]) == 1 else index % count)
+        return indices
+
+    def span(self, stem: str, start: Expr, extent: Expr, step: Expr) -> Span:
+        """The span of at most `step` from `start`, a multiple of `step` that is below `extent`."""
+        start = self.let(stem, start, multiple_of=step if isinstance(step, int) else 1)
+        is_even = isinstance(step, int) and extent % step == 0
+        return Span(start, self.let(f"{stem}s", step if is_even else minimum(step, extent - start), 1, bounds(step)[1]))

@@ -1,0 +1,60 @@
+"""Each task becomes a kernel of loop nests over tiles, and the schedule becomes the host program that launches them.
+
+stage [M, N]: y = exp(x)     =>     for tile in range(block, tiles, blocks):
+                                        load a, x[...]; exp b, a; store y[...], b
+"""
+
+from __future__ import annotations
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Require
+from tilefwk.ir.tile import Assign, Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
+from tilefwk.passes.emit.kernel import emit_kernel
+from tilefwk.symbolic import minimum, product, symbols_in
+
+
+def tile(schedule: s.Schedule) -> TileProgram:
+    """A program that has no rings, addresses or barriers yet."""
+    host = _Host(schedule)
+    body = host.convert(schedule.steps)
+    used = {name for step in walk(body) if isinstance(step, Launch) for name in step.buffers}
+    used |= {step.buffer for step in walk(body) if isinstance(step, Read | Print)}
+    temporaries = tuple(Temporary(name, 0, size) for name, size in host.sizes.items() if name in used)
+    return TileProgram(schedule.target, schedule.signature, 0, temporaries, tuple(host.kernels.values()), body)
+
+
+class _Host:
+    def __init__(self, schedule: s.Schedule) -> None:
+        self.schedule = schedule
+        self.tasks = {task.name: task for task in schedule.tasks}
+        self.kernels = {task.name: emit_kernel(task, schedule.target) for task in schedule.tasks}
+        self.sizes = dict(schedule.temporaries)
+
+    def convert(self, steps: s.Steps) -> Body:
+        return tuple(map(self._statement, steps))
+
+    def _statement(self, step: s.Step) -> Statement:
+        if isinstance(step, s.TaskCall):
+            return self._launch(step)
+        if isinstance(step, s.LoopStep):
+            return For(step.index, step.start, step.stop, step.step, self.convert(step.body), 1, step.location)
+        if isinstance(step, s.BranchStep):
+            return If(step.condition, self.convert(step.then), self.convert(step.otherwise), step.location)
+        if isinstance(step, s.Fetch):
+            return Read(step.variable, step.access.buffer, step.access.dtype, step.access.offset, False, step.location)
+        assert isinstance(step, Assign | Require | Print)
+        return step
+
+    def _launch(self, call: s.TaskCall) -> Launch:
+        task, kernel = self.tasks[call.task], self.kernels[call.task]
+        assert task.blocks is not None
+        buffers = dict(zip(task.buffers, call.buffers, strict=True))
+        trips = call.at_call(product(loop.trips for loop in task.grid), task)
+        most = task.most_blocks(self.schedule.target)
+        for entry in task.private:
+            # A fixed size is kept for every block, so that the workspace does not depend on the problem's size.
+            is_known = symbols_in(trips) <= set(() if isinstance(entry.size, int) else self.schedule.signature.scalars)
+            blocks = minimum(most, trips) if is_known else most
+            self.sizes[buffers[entry.name]] = call.at_call(entry.pitch, task) * entry.copies * blocks
+        passed = tuple(buffers[name] for name in kernel.buffers)
+        return Launch(kernel.name, call.at_call(task.blocks, task), passed, call.scalars, call.location)

@@ -1,0 +1,89 @@
+"""Turn a planned task into a kernel. Each kind of core gets all the control flow, and its own stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Require
+from tilefwk.ir.schedule.plans import CubePlan, PrefetchPlan, VectorPlan
+from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
+from tilefwk.names import Names
+from tilefwk.passes.emit.builder import Builder, Workers
+from tilefwk.passes.emit.cube import emit_cube
+from tilefwk.passes.emit.prefetch import emit_prefetch
+from tilefwk.passes.emit.vector import emit_vector
+from tilefwk.passes.memo import once_per_node
+from tilefwk.symbolic import Facts, product
+from tilefwk.target import VECTORS_PER_CUBE, Core, Target
+
+_EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
+    VectorPlan: emit_vector,
+    CubePlan: emit_cube,
+    PrefetchPlan: emit_prefetch,
+}
+
+
+@once_per_node
+def emit_kernel(task: s.Task, target: Target) -> Kernel:
+    builder = Builder(target.arch, Names([*RESERVED_NAMES, *task.names]), task.private)
+    parts = {core: _Part(builder, task, core, _workers(task, core, target)).emit() for core in task.cores}
+    buffers = tuple(name for name in task.buffers if name in builder.buffers)
+    cube, vector = parts.get(Core.CUBE), parts.get(Core.VECTOR)
+    return Kernel(task.name, buffers, task.scalars, tuple(builder.slots), cube, vector, task.location, task.ring_copies)
+
+
+def _workers(task: s.Task, core: Core, target: Target) -> Workers:
+    if not task.grid:
+        return Workers(BLOCK, BLOCKS, task.most_blocks(target))
+    return Workers(SUBBLOCK, VECTORS_PER_CUBE) if task.is_mixed and core is Core.VECTOR else Workers()
+
+
+class _Part:
+    def __init__(self, builder: Builder, task: s.Task, core: Core, workers: Workers) -> None:
+        self.builder, self.task, self.core, self.workers = builder, task, core, workers
+        self.written = dict.fromkeys(access.buffer for step in s.walk(task.body) for access in s.writes_of(step))
+
+    def emit(self) -> Body:
+        builder, task = self.builder, self.task
+        builder.location = task.location
+        if not task.grid:
+            return self._block(task.body, task.facts)
+        counts = [builder.let("trips", loop.trips) for loop in task.grid]
+        with builder.loop("iteration", BLOCK, product(counts), BLOCKS) as flat:
+            for loop, trip in zip(task.grid, builder.unflatten(flat, counts), strict=True):
+                builder.add(Assign(loop.index, loop.start + trip * loop.step, loop.location))
+            if promised := [loop for loop in task.grid if loop.parallel]:
+                shared = tuple(name for name in self.written if name not in builder.private)
+                builder.add(Iteration(tuple(loop.index for loop in task.grid), shared, promised[0].location))
+            builder.add(*self._block(task.body, task.facts))
+        return builder.take()
+
+    def _block(self, steps: s.Steps, facts: Facts) -> Body:
+        with self.builder.block() as statements:
+            for step in steps:
+                self._step(step, facts)
+        return tuple(statements)
+
+    def _step(self, step: s.Step, facts: Facts) -> None:
+        builder = self.builder
+        match step:
+            case s.Stage() if step.core is self.core:
+                builder.facts = facts
+                _EMITTERS[type(step)](builder, step, self.workers)
+            case s.CoreSync() if step.core is self.core:
+                builder.add(replace(step.sync, location=step.location))
+            case s.Fetch(variable, access):
+                offset, refresh = builder.offset(access, 0), access.buffer in self.written
+                builder.add(Read(variable, access.buffer, access.dtype, offset, refresh, step.location))
+            case Assign() | Require():
+                builder.add(step)
+            case s.LoopStep():
+                if body := self._block(step.body, step.facts_inside(facts)):
+                    builder.add(For(step.index, step.start, step.stop, step.step, body, step.unroll, step.location))
+            case s.BranchStep():
+                then, otherwise = map(self._block, (step.then, step.otherwise), step.facts_inside(facts))
+                builder.location = step.location
+                builder.choose(step.condition, then, otherwise)

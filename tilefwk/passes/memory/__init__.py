@@ -1,0 +1,1 @@
+"""Addresses. Whatever is never live together shares bytes."""

@@ -1,0 +1,107 @@
+"""Addresses on chip for slots."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tilefwk.errors import CapacityError
+from tilefwk.ir.tile import (
+    Instruction,
+    Kernel,
+    Slot,
+    Statement,
+    Tile,
+    walk,
+)
+from tilefwk.ir.tile.instructions import effects_of, record_for
+from tilefwk.passes.memo import once_per_node
+from tilefwk.passes.memory.lifetimes import Lifetime, lifetimes_in, overlap
+from tilefwk.symbolic import align_up
+from tilefwk.target import Architecture, Pipe, Space, Target
+from tilefwk.target.isa.record import Role
+
+
+class Overflow(CapacityError):
+    """A kernel's slots do not fit in one of the on-chip buffers."""
+
+    def __init__(self, space: Space, needed: int, available: int) -> None:
+        super().__init__(f"these tiles need {needed} bytes of {space}, which has {available}")
+        self.space, self.needed, self.available = space, needed, available
+
+
+@once_per_node
+def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
+    """Each ring gets a range of its own for each copy, and so does a pinned slot. The other slots share one."""
+    arch = target.arch
+
+    def slots_of(statement: Statement) -> list[str]:
+        return [effect.slot for effect in effects_of(statement, arch)] if isinstance(statement, Instruction) else []
+
+    lifetimes: dict[str, Lifetime] = {}
+    for body in kernel.parts.values():
+        lifetimes |= lifetimes_in(body, slots_of, lasting=False)
+    groups: defaultdict[tuple[Space, object], list[Slot]] = defaultdict(list)
+    for slot in kernel.slots:
+        if slot.name in lifetimes:
+            groups[slot.space, slot.name if slot.pinned else slot.ring].append(slot)
+
+    shifted = _shifted_slots(kernel, arch)
+    placed: dict[str, Slot] = {}
+    ends: defaultdict[Space, int] = defaultdict(int)
+    for (space, _), slots in groups.items():
+        alignment = target.memory(space).alignment
+        offsets = _pack(slots, lifetimes, alignment, shifted, arch.bank_period)
+        period = arch.bank_period if not shifted.keys().isdisjoint(offsets) else alignment
+        base, size = (
+            align_up(ends[space], period),
+            align_up(max(offsets[slot.name] + slot.size for slot in slots), period),
+        )
+        copies = slots[0].ring.copies if slots[0].ring else 1
+        for slot in slots:
+            placed[slot.name] = replace(
+                slot, addresses=tuple(base + k * size + offsets[slot.name] for k in range(copies))
+            )
+        ends[space] = base + copies * size
+    for space, end in ends.items():
+        if end > target.memory(space).size:
+            raise Overflow(space, end, target.memory(space).size)
+    return replace(kernel, slots=tuple(placed[slot.name] for slot in kernel.slots if slot.name in placed))
+
+
+def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
+    """For the slots that are read side by side, whether each sits half a bank period along.
+
+    Two sources at the same place in that period are in the same banks, which halves an instruction's rate.
+    """
+    shifted: dict[str, bool] = {}
+    for statement in walk(kernel.vector or ()):
+        if isinstance(statement, Instruction) and (record := record_for(statement, arch)).pipe is Pipe.V:
+            sources = [
+                operand.slot
+                for parameter, operand in zip(record.parameters, statement.operands, strict=True)
+                if isinstance(operand, Tile) and parameter.role is Role.READ and operand.nbytes >= arch.bank_period
+            ]
+            if len(sources) >= 2 and sources[-2] != sources[-1]:
+                a, b = sorted(sources[-2:], key=lambda name: name not in shifted)
+                shifted.setdefault(b, not shifted.setdefault(a, False))
+    return shifted
+
+
+def _pack(
+    slots: list[Slot], lifetimes: dict[str, Lifetime], alignment: int, shifted: dict[str, bool], bank_period: int
+) -> dict[str, int]:
+    """First fit, in order of birth."""
+    offsets: dict[str, int] = {}
+    live: list[Slot] = []
+    for slot in sorted(slots, key=lambda slot: (lifetimes[slot.name][0], -slot.size)):
+        live = [other for other in live if overlap(lifetimes[other.name], lifetimes[slot.name])]
+        period = bank_period if slot.name in shifted else alignment
+        offset = shift = bank_period // 2 if shifted.get(slot.name) else 0
+        for other in sorted(live, key=lambda other: offsets[other.name]):
+            if offset + slot.size <= offsets[other.name]:
+                break
+            offset = max(offset, align_up(offsets[other.name] + other.size - shift, period) + shift)
+        offsets[slot.name] = offset
+        live.append(slot)
+    return offsets

@@ -1,0 +1,82 @@
+"""Keep a block's temporaries in UB, where every stage that uses one cuts it up the same way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims
+from tilefwk.ir.schedule.plans import Plan, VectorPlan, half_of
+from tilefwk.symbolic import align_up, static_upper
+from tilefwk.target import BLOCK_BYTES, block_elements
+
+
+@frozen
+class Resident:
+    """How one core holds its part of a temporary: `rows` rows of `pitch` elements."""
+
+    dtype: DataType
+    extents: Dims
+    is_halved: bool
+    rows: int
+    pitch: int
+
+
+def with_residents(task: s.Task, plans: Iterable[Plan[s.Stage]], room: int) -> tuple[s.Private, ...]:
+    """The task's temporaries, given a plan for each stage in order. The smallest stay on chip, while `room` lasts."""
+    uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
+    remaining = iter(plans)
+    for step in s.walk(task.body):
+        plan = next(remaining) if isinstance(step, s.Stage) else None
+        for access in s.accesses_of(step):
+            uses[access.buffer].append(_holding(plan, access, task.is_mixed) if isinstance(plan, VectorPlan) else None)
+    sizes = {entry: size for entry in task.private if (size := _agreed_size(uses[entry.name]))}
+    kept = {}
+    for entry in sorted(sizes, key=lambda entry: sizes[entry] * entry.copies):
+        if (room := room - sizes[entry] * entry.copies) >= 0:
+            kept[entry.name] = sizes[entry]
+    return tuple(replace(entry, ub_bytes=kept.get(entry.name, 0)) for entry in task.private)
+
+
+def _agreed_size(uses: Iterable[tuple[Resident, int] | None]) -> int | None:
+    found = [use for use in uses if use is not None]
+    if None in uses or len({resident for resident, _ in found}) != 1:
+        return None
+    return max(size for _, size in found)
+
+
+def _holding(plan: VectorPlan, access: s.Access, is_mixed: bool) -> tuple[Resident, int] | None:
+    """How the stage would hold the buffer, and the bytes that its tiles would reach."""
+    axes, stage = plan.axes, plan.stage
+    if len(access.strides) != len(stage.extents) and any(stride != 0 for stride in access.strides):
+        return None  # The plan has joined axes, so its tiles are not rows of the temporary.
+    varying = [axis for axis in (axes.row, axes.col) if axis is not None and access.strides[axis] != 0]
+    if access.offset != 0 or sum(stride != 0 for stride in access.strides) != len(varying):
+        return None
+    extents = tuple(stage.extents[axis] for axis in varying)
+    if [access.strides[axis] for axis in varying] != [*extents[1:], 1][: len(varying)]:
+        return None
+    is_halved = is_mixed and bool(varying) and varying[0] == plan.halved
+    if is_mixed and not is_halved and len(stage.inner) < len(stage.extents):
+        return None  # Both cores would need all of it.
+    limits = [static_upper(extent) for extent in extents]
+    if None in limits:
+        return None
+    most = [half_of(extents[0]) if is_halved and k == 0 else limit or 1 for k, limit in enumerate(limits)]
+
+    if len(varying) == 2:
+        if most[1] > plan.cols:
+            return None
+        reach = align_up(most[0], plan.rows) * plan.cols
+        return Resident(access.dtype, extents, is_halved, most[0], plan.cols), reach * access.dtype.itemsize
+    length, step = most[0] if most else 1, plan.cols if varying == [axes.col] else plan.rows
+    if step < length and step % block_elements(access.dtype):
+        return None  # A tile would start inside a block.
+    reach = align_up(align_up(length, step) + BLOCK_BYTES, BLOCK_BYTES)
+    if varying != [axes.col]:
+        reach += align_up(plan.rows, BLOCK_BYTES)
+    return Resident(access.dtype, extents, is_halved, 1, length), reach * access.dtype.itemsize

@@ -1,0 +1,119 @@
+"""Plan all the stages of one task, with tiles as large as fit on chip together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tilefwk.errors import CapacityError
+from tilefwk.ir import schedule as s
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.plans import Plan, PrefetchPlan, VectorPlan
+from tilefwk.ir.traversal import rewrite
+from tilefwk.passes.emit.kernel import emit_kernel
+from tilefwk.passes.memory.slots import Overflow, allocate_slots
+from tilefwk.passes.plan.budget import Budget
+from tilefwk.passes.plan.cube import plan_cube
+from tilefwk.passes.plan.residency import with_residents
+from tilefwk.passes.plan.vector import plan_vector
+from tilefwk.passes.sync.handoff import insert_handoffs
+from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
+from tilefwk.symbolic import Facts, minimum, product
+from tilefwk.target import KIB, Space, Target
+
+_PREFETCH_CHUNK = 32 * KIB
+_SMALLEST_BUDGET = 256
+
+_PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
+    s.VectorStage: plan_vector,
+    s.CubeStage: plan_cube,
+    s.Prefetch: lambda stage, facts, budget: PrefetchPlan(stage, _PREFETCH_CHUNK),
+}
+
+
+def plan_task(task: s.Task, target: Target, narrow: bool = False) -> s.Task:
+    try:
+        return fit(task, target, copies_asked(task), narrow=narrow)
+    except Overflow as overflow:
+        raise _explain(task, target, overflow) from None
+
+
+def copies_asked(task: s.Task) -> int:
+    return next((stage.tiling.buffers for stage in _stages(task) if stage.tiling.buffers), DEFAULT_COPIES)
+
+
+def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, narrow: bool = False) -> s.Task:
+    """Shrink the tiles until they can be allocated. With `one_pass`, give up rather than stream."""
+    stages = [pair for pair in s.walk_with_facts(task.body, task.facts) if isinstance(pair[0], s.Stage)]
+    capacity, cores = target.memory(Space.UB).size, 1 if task.grid else task.most_blocks(target)
+    overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
+    for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
+        ub_bytes = capacity - room // 4
+        while ub_bytes >= _SMALLEST_BUDGET:
+            budget = Budget(target, cores, task.is_mixed, copies, ub_bytes, narrow)
+            plans = [_PLANNERS[type(stage)](stage, facts, budget) for stage, facts in stages]  # type: ignore[index]
+            if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
+                break
+            private = with_residents(task, plans, room)
+            if (plans, private) == tried:
+                ub_bytes = ub_bytes * 7 // 8
+                continue
+            tried, planned = (plans, private), _planned(task, target, plans, private, copies)
+            try:
+                allocate_slots(pipeline(emit_kernel(insert_handoffs(planned, target), target), target), target)
+            except Overflow as error:
+                if (overflow := error).space is not Space.UB:
+                    raise
+                fixed = sum(entry.ub_bytes * entry.copies for entry in private)
+                ub_bytes = int(ub_bytes * min(0.97, max(0.25, (capacity - fixed) / (error.needed - fixed))))
+            else:
+                return planned
+    raise overflow
+
+
+def _stages(task: s.Task) -> Iterator[s.Stage]:
+    return (step for step in s.walk(task.body) if isinstance(step, s.Stage))
+
+
+def _planned(
+    task: s.Task, target: Target, plans: list[Plan[Any]], private: tuple[s.Private, ...], copies: int
+) -> s.Task:
+    remaining = iter(plans)
+    body = s.map_steps(task.body, lambda step: next(remaining) if isinstance(step, s.Stage) else step)
+    work = product(loop.trips for loop in task.grid) if task.grid else plans[0].tile_total
+    return replace(task, body=body, private=private, blocks=minimum(task.most_blocks(target), work), ring_copies=copies)
+
+
+def _explain(task: s.Task, target: Target, overflow: Overflow) -> CapacityError:
+    """Only the author's own tile sizes can be too large. Find smaller ones to suggest."""
+    kind = "vec" if overflow.space is Space.UB else "cube"
+    stage = next((stage for stage in _stages(task) if getattr(stage.tiling, kind)), None)
+    if stage is None:
+        return CapacityError(f"{overflow.message}; split the expression, or lower buffers=", task.location)
+    asked = getattr(stage.tiling, kind)
+    remedy = "leave the tiles to the compiler"
+    for sizes in _halvings(asked):
+        try:
+            fit(_resized(task, kind, sizes), target, copies_asked(task))
+        except Overflow as error:
+            if (error.space is Space.UB) == (kind == "vec"):
+                continue
+        remedy = f"{kind}={sizes} fits, or {remedy}"
+        break
+    return CapacityError(
+        f"tiling({kind}={asked}) needs {overflow.needed} bytes of {overflow.space}, which has "
+        f"{overflow.available}; {remedy}",
+        stage.location,
+    )
+
+
+def _resized(task: s.Task, kind: str, sizes: tuple[int, ...]) -> s.Task:
+    return rewrite(task, Tiling, lambda hint: replace(hint, **{kind: sizes}) if getattr(hint, kind) else hint)
+
+
+def _halvings(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    while max(sizes) > 1:
+        largest = sizes.index(max(sizes))
+        sizes = tuple(size // 2 if axis == largest else size for axis, size in enumerate(sizes))
+        yield sizes

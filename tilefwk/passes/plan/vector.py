@@ -1,0 +1,149 @@
+"""Choose which two axes of a vector stage a tile spans, and how large it is."""
+
+from __future__ import annotations
+
+import math
+from itertools import permutations
+
+from tilefwk.ir.common import Dims
+from tilefwk.ir.schedule import Load, VectorStage
+from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
+from tilefwk.passes.memo import once_per_node
+from tilefwk.passes.plan.budget import Budget
+from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, static_upper
+from tilefwk.target import BLOCK_BYTES
+
+MAX_ROWS = 240  # One vector instruction takes at most 255 repeats, and a narrow tile spends one on each row.
+_WIDEST_LANES = BLOCK_BYTES  # Columns that make a whole block of any dtype.
+_LINE_ELEMENTS = 128  # Tiles that split a row do so at whole L2 lines, for float32.
+_UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out long.
+_STREAMING_ROWS = 8
+_COLUMN_SUM_WIDTH = 256
+_LEAST_TILE = 2048  # Elements. Below this, one more core costs more to start than it saves.
+_SHARE_UNIT = 256
+
+
+@once_per_node
+def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
+    """If `keeps_rows`, a matrix is not flattened, since its neighbours or the author count on its rows."""
+    stage = _collapse(stage, keeps_rows or stage.tiling.vec is not None)
+    axes = range(len(stage.extents))
+    if not axes:
+        return Orientation(stage, None, None)
+    accesses = [access.strides for access in (*stage.reads, *stage.writes)]
+
+    def cost(axis: int) -> tuple[int, bool, int]:
+        gaps = sum(strides[axis] not in (0, 1) for strides in accesses)
+        return gaps, all(strides[axis] != 1 for strides in accesses), -axis
+
+    col = min(axes, key=cost)
+    gapped = [strides for strides in accesses if strides[col] not in (0, 1)]
+    candidates = [axis for axis in axes if axis != col and all(strides[axis] in (0, 1) for strides in gapped)]
+    if stage.inner:  # A tile is reduced across or down, not both.
+        candidates = [axis for axis in candidates if (axis in stage.inner) != (col in stage.inner)]
+    row = max(candidates, key=lambda axis: (min(bounds(stage.extents[axis])[1], MAX_ROWS), axis), default=None)
+    return Orientation(stage, row, col)
+
+
+def _collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
+    """Join the axes that every access runs through without a break."""
+    rank, strides = len(stage.extents), set(stage.strides)
+    for outer, inner in permutations(range(rank), 2):
+        if (outer in stage.inner) != (inner in stage.inner) or (keeps_rows and inner == rank - 1):
+            continue
+        if all(steps[outer] == steps[inner] * stage.extents[inner] for steps in strides):
+            extents = tuple(n * stage.extents[outer] if axis == inner else n for axis, n in enumerate(stage.extents))
+            return _collapse(stage.keeping([axis for axis in range(rank) if axis != outer], extents), keeps_rows)
+    return stage
+
+
+def bytes_per_element(axes: Orientation, copies: int) -> int:
+    """A low estimate of the UB that each element of a tile takes. Allocation has the last word."""
+    stage = axes.stage
+    moved = [
+        access.dtype.itemsize
+        for access in (*stage.reads, *stage.writes)
+        if all(axis is None or access.strides[axis] != 0 for axis in (axes.row, axes.col))
+    ]
+    is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in stage.terms if not isinstance(term, Load))
+    return max(4, copies * sum(moved) + 4 * is_widened + 2 * bool(stage.inner))
+
+
+def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
+    in_block = budget.in_block
+    axes = orient(stage, in_block)
+    stage, elements = axes.stage, max(BLOCK_BYTES, budget.ub_bytes // bytes_per_element(axes, budget.copies))
+    halved = _halved_axis(axes) if budget.is_mixed else None
+    most_rows, most_cols = (
+        half_of(axes.extent(axis)) if axis is not None and axis == halved else bounds(axes.extent(axis))[1]
+        for axis in (axes.row, axes.col)
+    )
+    # In a block, every stage pads a width alike, so that a value can stay on chip from one to the next.
+    lanes = _WIDEST_LANES if in_block else max(axes.lanes, 16) if axes.transposes else axes.lanes
+    if stage.tiling.vec:
+        rows, cols = stage.tiling.vec if axes.row is not None else (1, stage.tiling.vec[1])
+    else:
+        cols = _width(axes, elements, most_rows, most_cols, lanes, budget.target.arch.max_dma_rows)
+        rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
+        if in_block and 8 < rows < most_rows:
+            rows = 8 * (rows // 8) if math.isinf(most_rows) else _even_share(int(most_rows), rows // 8 * 8, 8)
+    cols = align_up(cols, lanes)
+
+    fits = {axes.row: most_rows <= rows, axes.col: most_cols <= cols}
+    is_one_tile = all(fits.get(axis, False) for axis in stage.inner)
+    # With nothing to reduce there is no tile, but the reductions' identities must still be stored.
+    stores_reduced = any(store.access.strides[axis] == 0 for store in stage.stores for axis in stage.inner)
+    may_be_empty = not all(facts.proves(less(0, stage.extents[axis])) for axis in stage.inner)
+    steps, streams = _steps(axes, rows, cols, budget.cores), not is_one_tile or (stores_reduced and may_be_empty)
+    return VectorPlan(stage, axes.row, axes.col, rows, cols, steps, streams, halved)
+
+
+def _steps(axes: Orientation, rows: int, cols: int, cores: int) -> Dims:
+    """How far a tile goes along each axis. A stage too small to give each of `cores` a full tile takes smaller ones."""
+    stage = axes.stage
+    steps: dict[int, Expr] = dict.fromkeys(range(len(stage.extents)), 1)
+    steps |= {axis: step for axis, step in ((axes.row, rows), (axes.col, cols)) if axis is not None}
+    spread = [axis for axis in steps if axis not in stage.inner and tile_count(stage.extents[axis], steps[axis]) != 1]
+    spread = spread or [axis for axis in (axes.row, axes.col) if axis is not None and axis not in stage.inner][:1]
+    if cores > 1 and len(spread) == 1 and stage.tiling.vec is None:
+        (axis,) = spread
+        if axis == axes.row:
+            least = max(1, _LEAST_TILE // cols)
+            steps[axis] = minimum(rows, maximum(least, ceil_div(stage.extents[axis], cores)))
+        elif axis == axes.col and not stage.inner:
+            share = ceil_div(stage.extents[axis], cores * _SHARE_UNIT) * _SHARE_UNIT
+            steps[axis] = minimum(cols, maximum(_LEAST_TILE, share))
+    return tuple(steps.values())
+
+
+def _halved_axis(axes: Orientation) -> int | None:
+    spread = [axis for axis in range(len(axes.stage.extents)) if axis not in axes.stage.inner]
+    if not spread or not set(spread) <= {axes.row, axes.col}:
+        return None
+    axis = axes.row if axes.row in spread else axes.col
+    return axis if static_upper(axes.extent(axis)) is not None else None
+
+
+def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, dma_rows: int) -> int:
+    inner = axes.stage.inner
+    if axes.transposes:
+        widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / most_rows))
+    elif axes.row in inner:
+        widest = min(elements, max(_COLUMN_SUM_WIDTH, elements / max(1, most_rows)))
+    elif most_cols <= elements // lanes * lanes or axes.row is None:
+        widest = elements
+    elif axes.col in inner:
+        widest = elements / max(1, min(most_rows, _STREAMING_ROWS))
+    else:
+        widest = elements if most_cols < math.inf else min(elements, max(_UNKNOWN_WIDTH, elements / max(1, most_rows)))
+    widest = max(lanes, int(widest) // lanes * lanes)
+    if most_cols <= widest:
+        return max(1, int(most_cols))
+    unit = _LINE_ELEMENTS * 2 if widest >= 4 * _LINE_ELEMENTS else lanes
+    return widest // unit * unit if math.isinf(most_cols) else _even_share(int(most_cols), widest // unit * unit, unit)
+
+
+def _even_share(total: int, most: int, unit: int) -> int:
+    """The least multiple of `unit` that cuts `total` into no more pieces than `most` does."""
+    pieces = -(-total // most)
+    return align_up(-(-total // pieces), unit)

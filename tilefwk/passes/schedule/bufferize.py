@@ -1,0 +1,486 @@
+"""Give the graph's values places in GM, and turn its ops into stages that read and write them.
+
+Index maps become strides, elementwise ops are inlined into the stage that needs them, and an update writes in place
+where the old value has no later reader.
+
+    y = exp(x)                          stage [n]: out[i + :] = exp(x[:])
+    out1 = update(out, y, at i)    =>
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
+from tilefwk.errors import CapacityError, Location
+from tilefwk.ir import graph as g
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Require, TensorType
+from tilefwk.ir.graph import Tiling, Value, ops
+from tilefwk.ir.graph.uses import Uses, scalar_names
+from tilefwk.ir.schedule import rename_buffers
+from tilefwk.ir.schedule.access import disjoint
+from tilefwk.ir.tile import Assign, Print
+from tilefwk.ir.traversal import renamed
+from tilefwk.names import Names
+from tilefwk.passes.schedule.inlining import shared_values
+from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    bounds,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    negate,
+    product,
+    split_linear,
+    symbols_in,
+)
+from tilefwk.target import MIB, Target
+
+_MAX_RECIPE = 128  # Longer chains are cut, to be joined again stage by stage, which keeps the work linear.
+_SMALL_TEMPORARY = 4 * MIB  # In a loop, one that is never larger than this gets a fixed size.
+_CHEAP_GENERATOR = 24  # A recipe of this many ops that reads no memory is computed again wherever it is needed.
+
+
+def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
+    bufferizer = _Bufferizer(graph)
+    prefetches = tuple(
+        s.Prefetch(s.Access(buffer.name, uint8, 0, (1,)), buffer.type.nbytes)
+        for buffer in graph.signature.arguments
+        if buffer.policy is CachePolicy.PREFETCH
+    )
+    steps = prefetches + bufferizer.run()
+    return s.Schedule(target, graph.signature, bufferizer.temporaries, steps)
+
+
+@dataclass
+class _RegionState:
+    """A region being converted."""
+
+    last_use: dict[Value, int]
+    facts: Facts
+    repeats: bool = False
+    position: int = -1
+    steps: list[s.Step] = field(default_factory=list)
+    sources: dict[Value, Source | Packed] = field(default_factory=dict)
+    slices: dict[Formula, Expr] = field(default_factory=dict)  # Each sliced extent, and the axis it is cut from.
+    readers: defaultdict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))
+
+
+class _Bufferizer:
+    def __init__(self, graph: g.Graph) -> None:
+        self.graph = graph
+        signature = graph.signature
+        self.uses = Uses()
+        self.names = Names([*(buffer.name for buffer in signature.buffers), *scalar_names(graph)])
+        self.known_at_entry = [scalar for scalar in signature.scalars if isinstance(scalar, Symbol)]
+        self.temporaries: dict[str, Expr] = {}
+        self.unwritten: set[Value] = set()
+        self.products: set[Value] = set()  # What the cube has written, and so already rounded.
+        self.frames = [_RegionState(self.uses.last(graph.body), Facts())]
+        self.location: Location | None = None
+        self.tiling = Tiling()
+
+    @property
+    def frame(self) -> _RegionState:
+        return self.frames[-1]
+
+    def run(self) -> s.Steps:
+        signature = self.graph.signature
+        homes = {
+            buffer.name: View.whole(buffer.name, buffer.type.dtype, buffer.type.shape) for buffer in signature.buffers
+        }
+        for buffer in (*signature.arguments, *(constant.buffer for constant in signature.constants)):
+            is_packed = buffer.type.format is TileOpFormat.NZ
+            place = Packed.whole(buffer.name, buffer.type) if is_packed else homes[buffer.name]
+            self._bind(Value(buffer.name, buffer.type), place)
+        self._convert(self.graph.body)
+
+        promoted: dict[str, str] = {}  # A temporary that ends up holding a result is that result from the start.
+        copies = []
+        names = [*(result.name for result in signature.results), *signature.written]
+        for name, value in zip(names, self.graph.body.results, strict=True):
+            assert isinstance(value, Value)
+            source = self._source(value)
+            is_result = name not in signature.written
+            if is_result and isinstance(source, View) and source.is_whole and source.access.buffer in self.temporaries:
+                promoted[source.access.buffer] = name
+                del self.temporaries[source.access.buffer]
+            else:
+                copies.append((homes[name], value))
+        self._settle(copies)
+        return rename_buffers(tuple(self.frame.steps), promoted)
+
+    def _convert(self, region: g.Region) -> None:
+        shared = shared_values(region, self.uses)
+        self.frame.slices = _sliced_extents(region, self.known_at_entry)
+        for self.frame.position, node in enumerate(region.nodes):
+            self.location = node.location
+            self.tiling = node.tiling if isinstance(node, g.Apply) else Tiling()
+            if isinstance(node, g.Apply):
+                self._bind(node.output, self._apply(node, node.output in shared))
+            elif isinstance(node, g.Loop):
+                self._loop(node)
+            elif isinstance(node, g.Branch):
+                self._branch(node)
+            elif isinstance(node, g.ReadScalar):
+                rank = len(node.index)
+                element = self._view(node.source).through(ops.Slice(node.index, (1,) * rank, (1,) * rank), (1,) * rank)
+                assert element is not None
+                self.frame.steps.append(s.Fetch(node.symbol, replace(element.access, strides=()), node.location))
+            elif isinstance(node, Require):
+                self.frame.steps.append(node)
+                self.frame.facts = self.frame.facts.assume(node.condition)
+            else:
+                view = self._view(node.source)
+                view = view if view.is_whole else self._copy(node.source)
+                self.frame.steps.append(Print(node.label, view.access.buffer, node.source.type, node.location))
+        self.frame.position = len(region.nodes)
+
+    # Values and their places
+
+    def _bind(self, value: Value, source: Source | Packed) -> None:
+        self.frame.sources[value] = source
+        for buffer in source.buffers:
+            self.frame.readers[buffer].append(value)
+
+    def _lookup(self, value: Value) -> Source | Packed:
+        return next(frame.sources[value] for frame in reversed(self.frames) if value in frame.sources)
+
+    def _source(self, value: Value) -> Source:
+        source = self._lookup(value)
+        if isinstance(source, Packed):
+            raise source.refusal(self.location)
+        return source
+
+    def _view(self, value: Value) -> View:
+        source = self._source(value)
+        return source if isinstance(source, View) else self._copy(value)
+
+    def _largest(self, extent: Expr) -> Expr | None:
+        """A bound known at the call. However its ends are computed, a slice is no longer than its axis."""
+        if symbols_in(extent) <= set(self.known_at_entry):
+            return extent
+        found = [self.frame.facts.upper_bound(extent, self.known_at_entry)]
+        for part, whole in (pair for frame in self.frames for pair in frame.slices.items()):
+            scale, rest = (1, 0) if part == extent else split_linear(extent, part)
+            if scale != 0 and self.frame.facts.at_most(0, scale):
+                found.append(self._largest(scale * whole + rest))
+                break
+        return minimum(*known) if (known := [bound for bound in found if bound is not None]) else None
+
+    def _allocate(self, tensor: TensorType) -> View:
+        extents = [self._largest(extent) for extent in tensor.shape]
+        if None in extents:
+            raise CapacityError(
+                f"a temporary of shape {list(tensor.shape)} has no upper bound that is known at the call, "
+                "so no workspace can be set aside for it; bound the size, as in min(n, 1024)",
+                self.location,
+            )
+        name = self.names.fresh("tmp")
+        size = product(maximum(0, n) for n in extents if n is not None) * tensor.dtype.itemsize
+        is_a_tile = len(self.frames) > 1 and bounds(size)[1] <= _SMALL_TEMPORARY
+        self.temporaries[name] = int(bounds(size)[1]) if is_a_tile else size
+        return View.whole(name, tensor.dtype, tensor.shape)
+
+    def _copy(self, value: Value) -> View:
+        view = self._allocate(value.type)
+        if value not in self.unwritten:
+            self._write(view, self._source(value))
+        return view
+
+    def _write(self, destination: View, source: Source) -> None:
+        """Emit the stage `destination[...] = source`, through a temporary if it would overwrite what it reads."""
+        terms = s.Terms()
+        store = s.Store(destination.access, inline(source, terms), self.location)
+        stage = _squeezed(s.VectorStage(destination.shape, frozenset(), tuple(terms.items), (store,), self.tiling))
+        written = stage.stores[0].access
+        if stage.terms == (s.Load(written),):
+            return
+        if all(read == written or disjoint(read, written, self.frame.facts) for read in stage.reads):
+            self._emit(stage)
+            return
+        staging = self._allocate(TensorType(written.dtype, destination.shape))
+        self._write(staging, source)
+        self._write(destination, staging)
+
+    def _emit(self, stage: s.VectorStage) -> None:
+        if all(extent != 0 or axis in stage.inner for axis, extent in enumerate(stage.extents)):
+            self.frame.steps.append(replace(stage, location=self.location))
+
+    # Writing in place
+
+    def _is_live(self, value: Value) -> bool:
+        """Whether `value` may be read after the node being converted."""
+        for frame in reversed(self.frames):
+            if frame.last_use.get(value, -1) > frame.position:
+                return True
+            if value in frame.sources:
+                break
+            if frame.repeats and value in frame.last_use:
+                return True
+        return False
+
+    def _claim(self, value: Value, also_live: Collection[Value] = ()) -> View | None:
+        """The place of `value`, made safe to overwrite by copying out what else needs it; None if it cannot be."""
+        view = self._source(value)
+        if not isinstance(view, View) or view.repeats or value in also_live or self._is_live(value):
+            return None
+        buffer = view.access.buffer
+        if buffer not in self.temporaries and buffer not in self.graph.signature.written:
+            return None
+
+        def needs_buffer(reader: Value) -> bool:
+            return (reader in also_live or self._is_live(reader)) and buffer in self._lookup(reader).buffers
+
+        if any(needs_buffer(reader) for frame in self.frames[:-1] for reader in frame.readers.get(buffer, ())):
+            return None
+        readers = [reader for reader in self.frame.readers[buffer] if needs_buffer(reader)]
+        # Rescuing a value as large as the buffer costs as much as leaving the buffer alone.
+        if any(isinstance(source := self._source(reader), View) and source.is_whole for reader in readers):
+            return None
+        for reader in readers:
+            self._bind(reader, self._copy(reader))
+        self.frame.readers[buffer] = [value]
+        return view
+
+    def _settle(self, copies: Sequence[tuple[View, Value]]) -> None:
+        """Write each value to its home, all as if at once."""
+        pending = [(home, self._source(value), value.type) for home, value in copies if value not in self.unwritten]
+        pending = [copy for copy in pending if copy[0] != copy[1]]
+        while pending:
+            needed = [(k, buffer) for k, (_, source, _) in enumerate(pending) for buffer in source.buffers]
+            for k, (home, source, _) in enumerate(pending):
+                if not any(other != k and buffer == home.access.buffer for other, buffer in needed):
+                    self._write(home, source)
+                    del pending[k]
+                    break
+            else:  # A cycle, as in a swap.
+                k = next(k for k, buffer in needed if any(buffer == home.access.buffer for home, _, _ in pending))
+                home, source, tensor = pending[k]
+                pending[k] = home, (staging := self._allocate(tensor)), tensor
+                self._write(staging, source)
+
+    # Ops
+
+    def _apply(self, node: g.Apply, is_shared: bool) -> Source | Packed:
+        op = node.op
+        if isinstance(op, ops.Empty):
+            self.unwritten.add(node.output)
+            return self._allocate(node.output.type)
+        if isinstance(op, ops.IndexMap):
+            return self._index_map(op, node)
+        if isinstance(op, ops.Update):
+            return self._update(op, *node.inputs)
+        if isinstance(op, ops.Reduce):
+            return self._reduce(op, node)
+        if isinstance(op, ops.Matmul):
+            return self._matmul(node)
+        recipe = Recipe(node, tuple(map(self._source, node.inputs)))
+        if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
+            return recipe.inputs[0]
+        is_cheap = _is_widened_view(recipe) if recipe.buffers else len(recipe.parts) <= _CHEAP_GENERATOR
+        if len(recipe.parts) <= _MAX_RECIPE and (is_cheap or not is_shared):
+            return recipe
+        view = self._allocate(node.output.type)
+        self._write(view, recipe)
+        return view
+
+    def _index_map(self, op: ops.IndexMap, node: g.Apply) -> Source | Packed:
+        source, shape = self._lookup(node.inputs[0]), node.output.shape
+        if node.inputs[0] in self.products:
+            self.products.add(node.output)
+        if isinstance(source, Packed):
+            return source.through(op, shape, self.location)
+        moved: Source | None = source.through(op, shape) if isinstance(source, View) else Recipe(node, (source,))
+        if isinstance(moved, Recipe) and (len(moved.parts) > _MAX_RECIPE or not _can_inline(moved)):
+            moved = None
+        moved = moved or self._copy(node.inputs[0]).through(op, shape)
+        assert moved is not None
+        return moved
+
+    def _update(self, op: ops.Update, base: Value, piece: Value) -> View:
+        source = self._source(piece)
+        view = self._claim(base) or self._copy(base)
+        window = view.through(op.window(piece.shape), piece.shape)
+        assert window is not None
+        self._write(window, source)
+        return view
+
+    def _reduce(self, op: ops.Reduce, node: g.Apply) -> View:
+        (value,), view, terms = node.inputs, self._allocate(node.output.type), s.Terms()
+        term = inline(self._source(value), terms)
+        term = terms.add(s.ReduceTerm(op.kind, (term,), value.dtype, self.location))
+        strides = tuple(0 if axis in op.axes else stride for axis, stride in enumerate(view.access.strides))
+        store = s.Store(replace(view.access, strides=strides), term, self.location)
+        self._emit(_squeezed(s.VectorStage(value.shape, frozenset(op.axes), tuple(terms.items), (store,), self.tiling)))
+        return view
+
+    def _matmul(self, node: g.Apply) -> View:
+        a, b, *bias = node.inputs
+        *batch, m, n = node.output.shape
+        left, right, row = self._matrix(a), self._matrix(b), self._bias(*bias) if bias else None
+        out = self._allocate(node.output.type)
+        self.products.add(node.output)
+        if 0 not in node.output.shape:
+            stage = s.CubeStage(
+                tuple(batch), m, n, a.shape[-1], left, right, row, out.access, self.tiling, self.location
+            )
+            self.frame.steps.append(stage)
+        return out
+
+    def _matrix(self, value: Value) -> s.Matrix:
+        source = self._lookup(value)
+        if isinstance(source, Packed):
+            return source.matrix
+        view = self._view(value)
+        *batch, down, across = view.access.strides
+        rows, cols = value.shape[-2:]
+        if (across == 1 or cols == 1) and (down != 0 or rows == 1):
+            return s.Matrix(replace(view.access, strides=(*batch, cols if rows == 1 else down, 1)))
+        if (down == 1 or rows == 1) and (across != 0 or cols == 1):
+            return s.Matrix(replace(view.access, strides=(*batch, 1, rows if cols == 1 else across)), transposed=True)
+        return s.Matrix(self._copy(value).access)
+
+    def _bias(self, value: Value) -> s.Access:
+        source = self._source(value)
+        if isinstance(source, Recipe) and _is_widened_view(source) and source.node.inputs[0].dtype is float16:
+            source = source.inputs[0]  # The cube widens a float16 bias as it loads it.
+        is_row = isinstance(source, View) and source.access.strides == (1,)
+        return (source if isinstance(source, View) and is_row else self._copy(value)).access
+
+    # Control flow
+
+    @contextmanager
+    def _inside(self, frame: _RegionState) -> Iterator[None]:
+        self.frames.append(frame)
+        yield
+        self.frames.pop()
+
+    def _assign(self, variables: Sequence[g.Variable], values: Sequence[g.Operand]) -> None:
+        """Set the scalars among `variables`, all as if at once."""
+        pairs = [
+            (variable, value)
+            for variable, value in zip(variables, values, strict=True)
+            if isinstance(variable, Symbol) and not isinstance(value, Value) and variable != value
+        ]
+        for k, (_, value) in enumerate(pairs):
+            if symbols_in(value) & {variable for variable, _ in pairs[:k]}:
+                pairs[k] = pairs[k][0], (staging := renamed(pairs[k][0], self.names.fresh("next")))
+                self.frame.steps.append(Assign(staging, value, self.location))
+        self.frame.steps.extend(Assign(variable, value, self.location) for variable, value in pairs)
+
+    def _loop(self, loop: g.Loop) -> None:
+        homes: dict[int, View] = {}
+        read_inside = set(self.uses.inside(loop))
+        for k, value in enumerate(loop.initial):
+            if isinstance(value, Value):
+                source = self._source(value)
+                taken = {home.access.buffer for home in homes.values()}
+                may_stay = isinstance(source, View) and source.is_whole and source.access.buffer not in taken
+                homes[k] = (self._claim(value, read_inside) if may_stay else None) or self._copy(value)
+        self._assign(loop.carries, loop.initial)
+
+        facts = self.frame.facts.assume(less_equal(loop.start, loop.index), less(loop.index, loop.stop))
+        body, older = _RegionState(self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
+        with self._inside(body):
+            for k, home in homes.items():
+                self._bind(g.as_value(loop.carries[k]), home)
+            self._convert(loop.body)
+            self._settle([(home, g.as_value(loop.body.results[k])) for k, home in homes.items()])
+            self._assign(loop.carries, loop.body.results)
+        self.frame.steps.append(
+            s.LoopStep(
+                loop.index,
+                loop.start,
+                loop.stop,
+                loop.step,
+                tuple(body.steps),
+                carried=tuple(carry for carry in loop.carries if isinstance(carry, Symbol)),
+                private=tuple(self.temporaries)[older:],
+                parallel=loop.parallel,
+                unroll=loop.unroll,
+                location=loop.location,
+            )
+        )
+        self._assign(loop.outputs, loop.carries)
+        for k, home in homes.items():
+            self._bind(g.as_value(loop.outputs[k]), home)
+
+    def _branch(self, branch: g.Branch) -> None:
+        arms = list(zip(g.regions_of(branch), (branch.condition, negate(branch.condition)), strict=True))
+        frames = [
+            _RegionState(self.uses.last(region), self.frame.facts.assume(condition)) for region, condition in arms
+        ]
+        older = {*self.temporaries, *self.graph.signature.written}
+        results: list[dict[int, Source]] = []
+        for (region, _), frame in zip(arms, frames, strict=True):
+            with self._inside(frame):
+                self._convert(region)
+                results.append({k: self._source(v) for k, v in enumerate(region.results) if isinstance(v, Value)})
+
+        self.location = branch.location
+        homes: dict[int, View] = {}
+        for k in results[0]:
+            output = g.as_value(branch.outputs[k])
+            taken = {home.access.buffer for home in homes.values()}
+            kept = (arm[k] for arm in results if self._can_stay(arm[k], output, older - taken))
+            home = next(kept, None)
+            homes[k] = home if isinstance(home, View) else self._allocate(output.type)
+        for (region, _), frame in zip(arms, frames, strict=True):
+            with self._inside(frame):
+                self._settle([(home, g.as_value(region.results[k])) for k, home in homes.items()])
+                self._assign(branch.outputs, region.results)
+        then, otherwise = (tuple(frame.steps) for frame in frames)
+        self.frame.steps.append(s.BranchStep(branch.condition, then, otherwise, branch.location))
+        for k, home in homes.items():
+            self._bind(g.as_value(branch.outputs[k]), home)
+
+    def _can_stay(self, source: Source, output: Value, writable: Collection[str]) -> bool:
+        """Whether a branch's output can live where one arm leaves it, which the other arm must then write."""
+        if not (isinstance(source, View) and source.is_whole and source.shape == output.shape):
+            return False
+        buffer = source.access.buffer
+        readers = (reader for frame in self.frames for reader in frame.readers.get(buffer, ()))
+        return buffer in writable and not any(
+            self._is_live(reader) and buffer in self._lookup(reader).buffers for reader in readers
+        )
+
+
+def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula, Expr]:
+    """The extents that depend on more than `known`, and on more than their axes do, so that bounding them ends."""
+    return {
+        part: whole
+        for node in region.nodes
+        if isinstance(node, g.Apply) and isinstance(node.op, ops.Slice)
+        for part, whole in zip(node.op.extents, node.inputs[0].shape, strict=True)
+        if isinstance(part, Formula) and symbols_in(whole).difference(known) < symbols_in(part).difference(known)
+    }
+
+
+def _squeezed(stage: s.VectorStage) -> s.VectorStage:
+    return stage.keeping([axis for axis, extent in enumerate(stage.extents) if extent != 1])
+
+
+def _is_widened_view(recipe: Recipe) -> bool:
+    """Such a cast is better repeated than stored: its input is the smaller read."""
+    node = recipe.node
+    is_wider = isinstance(node.op, ops.Cast) and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
+    return is_wider and isinstance(recipe.inputs[0], View)
+
+
+def _can_inline(recipe: Recipe) -> bool:
+    if isinstance(recipe.node.op, ops.Reshape):
+        try:
+            inline(recipe, s.Terms())
+        except NeedsCopy:
+            return False
+    return True

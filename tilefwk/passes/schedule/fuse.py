@@ -1,0 +1,222 @@
+"""Merge stages into as few as their dependences allow.
+
+Bufferizing leaves a stage for each reduction and shared value. Stages over the same space are then merged, a stored
+value is handed straight to the loads of it, and a temporary that nothing reads any more is never written.
+
+    stage [M, N]: m[i] = max_j x[i, j]
+    stage [M, N]: y[i, j] = x[i, j] - m[i]     =>     stage [M, N]: y[i, j] = x[i, j] - max_j x[i, j]
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims, Require
+from tilefwk.ir.graph import Tiling, ops
+from tilefwk.ir.schedule import CubeStage, VectorStage
+from tilefwk.ir.schedule.access import disjoint
+from tilefwk.symbolic import Symbol, product, symbols_in
+
+_LOOK_BACK = 32  # How many steps a stage may move up to meet another.
+_MAX_TERMS = 2048
+_MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
+
+
+def fuse(schedule: s.Schedule) -> s.Schedule:
+    steps = _Merger(schedule).merge(schedule.steps)
+    used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+
+    def without_unused(step: s.Step) -> s.Step:
+        if isinstance(step, s.LoopStep):
+            return replace(step, private=tuple(name for name in step.private if name in used))
+        return step
+
+    temporaries = {name: size for name, size in schedule.temporaries.items() if name in used}
+    return replace(schedule, steps=s.map_steps(steps, without_unused), temporaries=temporaries)
+
+
+def _conflict(first: s.Step, second: s.Step) -> bool:
+    """Whether two steps, nested ones included, must keep their order because of the buffers they touch."""
+    reads, writes = s.reads_of(second), s.writes_of(second)
+    return any(
+        not disjoint(a, b)
+        for step in s.walk((first,))
+        for earlier, later in ((s.writes_of(step), [*reads, *writes]), (s.reads_of(step), writes))
+        for a in earlier
+        for b in later
+    )
+
+
+def _guards_first(steps: s.Steps) -> list[s.Step]:
+    """Move each guard up to where its symbols are set, so that it fails early and keeps no stages apart."""
+    guards: dict[int, list[Require]] = {}
+    others: list[s.Step] = []
+    set_by: dict[Symbol, int] = {}
+    for step in steps:
+        if isinstance(step, Require):
+            place = max((set_by.get(symbol, 0) for symbol in symbols_in(step.condition, *step.values)), default=0)
+            guards.setdefault(place, []).append(step)
+        else:
+            others.append(step)
+            set_by.update(dict.fromkeys(s.variables_set_in((step,)), len(others)))
+    ordered: list[s.Step] = [*guards.get(0, ())]
+    for place, step in enumerate(others, 1):
+        ordered += [step, *guards.get(place, ())]
+    return ordered
+
+
+class _Merger:
+    def __init__(self, schedule: s.Schedule) -> None:
+        self.temporaries = schedule.temporaries
+        self.readers = Counter(access.buffer for step in s.walk(schedule.steps) for access in s.reads_of(step))
+
+    def merge(self, steps: s.Steps) -> s.Steps:
+        merged: list[s.Step] = []
+        for step in _guards_first(steps):
+            merged.append(s.map_bodies(step, self.merge))
+            position: int | None = len(merged) - 1
+            while position is not None:
+                position = self._merge_upwards(merged, position)
+        return tuple(merged)
+
+    def _merge_upwards(self, steps: list[s.Step], position: int) -> int | None:
+        """Merge the step at `position` into an earlier one, and give that one's position."""
+        stage = steps[position]
+        if not isinstance(stage, VectorStage):
+            return None
+        buffers = {access.buffer for access in (*stage.reads, *stage.writes)}
+        for earlier in reversed(range(max(0, position - _LOOK_BACK), position)):
+            other = steps[earlier]
+            if not isinstance(other, VectorStage | CubeStage):
+                break
+            merged: s.Stage | None = None
+            # Unrelated stages would save no traffic, and would crowd each other's tiles.
+            if not buffers.isdisjoint(access.buffer for access in (*other.reads, *other.writes)):
+                merged = self._join(other, stage) if isinstance(other, VectorStage) else self._redirect(other, stage)
+            if merged is not None:
+                self.readers.update(access.buffer for access in merged.reads)
+                self.readers.subtract(access.buffer for access in (*other.reads, *stage.reads))
+                steps[earlier] = merged
+                del steps[position]
+                return earlier
+            if _conflict(other, stage):
+                break
+        return None
+
+    def _redirect(self, matmul: CubeStage, copy: VectorStage) -> CubeStage | None:
+        """Have a matmul write where its result is only copied to."""
+        source = matmul.out.buffer
+        if len(copy.terms) != 1 or len(copy.stores) != 1 or [access.buffer for access in copy.reads] != [source]:
+            return None
+        (read,), (written,) = copy.reads, copy.writes
+        if source not in self.temporaries or self.readers[source] != 1 or read.offset != matmul.out.offset:
+            return None
+        shape = (*matmul.batch, matmul.m, matmul.n)
+        axes = {stride: axis for axis, stride in enumerate(read.strides)}
+        order = [axes.get(stride) for stride, n in zip(matmul.out.strides, shape, strict=True) if n != 1]
+        if sorted(axis for axis in order if axis is not None) != list(range(len(copy.extents))) or None in order:
+            return None
+        copy = copy.keeping([axis for axis in order if axis is not None])
+        moved = ops.Reshape(shape).restride(copy.extents, copy.writes[0].strides)
+        if copy.extents != tuple(n for n in shape if n != 1) or moved is None or (moved[1][-1] != 1 and matmul.n != 1):
+            return None
+        if not all(disjoint(operand, written) for operand in matmul.reads):
+            return None
+        return replace(matmul, out=replace(written, strides=moved[1]))
+
+    def _join(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
+        if len(first.terms) + len(second.terms) > _MAX_TERMS:
+            return None
+        if first.tiling != second.tiling and Tiling() not in (first.tiling, second.tiling):
+            return None
+        for a, b in _reshapings(first, second):
+            if (aligned := _align(a, b)) and (merged := self._combine(*aligned)):
+                return merged
+        return None
+
+    def _combine(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
+        """Two stages over one space, as one."""
+        if first.inner and second.inner and first.inner != second.inner:
+            return None
+        inner = first.inner or second.inner
+        stored = {store.access: store.term for store in first.stores}
+        for earlier, later in ((first.writes, [*second.reads, *second.writes]), (first.reads, second.writes)):
+            if not all(a == b or disjoint(a, b) for a in earlier for b in later):
+                return None
+
+        terms, moved = s.Terms(), list[int]()
+        for term in first.terms:
+            moved.append(terms.copy(term, moved))
+        stores = {store.access: replace(store, term=moved[store.term]) for store in first.stores}
+        first_moved, moved = moved, []
+        for term in second.terms:
+            forwarded = stored.get(term.access) if isinstance(term, s.Load) else None
+            moved.append(terms.copy(term, moved) if forwarded is None else first_moved[forwarded])
+        stores.update((store.access, replace(store, term=moved[store.term])) for store in second.stores)
+
+        readers = Counter(term.access.buffer for term in terms.items if isinstance(term, s.Load))
+        readers.subtract(access.buffer for access in (*first.reads, *second.reads))
+        kept = tuple(
+            store
+            for access, store in stores.items()
+            if access.buffer not in self.temporaries or self.readers[access.buffer] + readers[access.buffer] > 0
+        )
+        # A store that lacks an axis would be repeated along it, or lost if it is empty, unless it is an inner axis.
+        if any(store.access.constant_axes not in (frozenset(), inner) for store in kept) or not kept:
+            return None
+        lead = first if first.tiling != Tiling() else second  # An error about the tiles must name their line.
+        merged = VectorStage(first.extents, inner, tuple(terms.items), kept, lead.tiling, lead.location).pruned()
+        return merged if len(merged.reads) + len(merged.writes) <= _MAX_ACCESSES else None
+
+
+def _reshapings(first: VectorStage, second: VectorStage) -> Iterator[tuple[VectorStage, VectorStage]]:
+    """The pair as it is, then with either one reshaped to the other's space, or to the other's outer axes."""
+    yield first, second
+    for stage, other in ((first, second), (second, first)):
+        outer = tuple(n for axis, n in enumerate(other.extents) if axis not in other.inner)
+        for extents in dict.fromkeys((other.extents, outer)):
+            if not stage.inner and extents != stage.extents and product(extents) == product(stage.extents):
+                reshape = ops.Reshape(extents)
+                moved = {strides: reshape.restride(stage.extents, strides) for strides in stage.strides}
+                if None not in moved.values():
+                    found = {old: new[1] for old, new in moved.items() if new}
+                    reshaped = stage.reindexed(extents, (), found.__getitem__)
+                    yield (reshaped, second) if stage is first else (first, reshaped)
+
+
+def _align(first: VectorStage, second: VectorStage) -> tuple[VectorStage, VectorStage] | None:
+    """Both stages over the axes of the one that has more."""
+    small, large = (second, first) if len(second.extents) <= len(first.extents) else (first, second)
+    matches = _match_axes(small, large)
+    if matches is None or (small.inner and len(matches) < len(large.extents)):
+        return None
+
+    def spread(strides: Dims) -> Dims:
+        return tuple(strides[matches[axis]] if axis in matches else 0 for axis in range(len(large.extents)))
+
+    inner = (axis for axis, match in matches.items() if match in small.inner)
+    small = small.reindexed(large.extents, inner, spread)
+    return (large, small) if large is first else (small, large)
+
+
+def _match_axes(small: VectorStage, large: VectorStage) -> dict[int, int] | None:
+    """For axes of `large`, the axis of `small` that goes with it: by the strides of common accesses, then by size."""
+    matches: dict[int, int] = {}
+
+    def pair(axis: int, match: int) -> None:
+        if axis not in matches and match not in matches.values() and large.extents[axis] == small.extents[match]:
+            matches[axis] = match
+
+    for mine in (*small.writes, *small.reads):
+        for theirs in (*large.writes, *large.reads):
+            if (mine.buffer, mine.offset) == (theirs.buffer, theirs.offset):
+                for match, stride in enumerate(mine.strides):
+                    if stride != 0 and stride in theirs.strides:
+                        pair(theirs.strides.index(stride), match)
+    for match in range(len(small.extents)):
+        for axis in range(len(large.extents)):
+            pair(axis, match)
+    return matches if len(matches) == len(small.extents) else None

@@ -1,0 +1,38 @@
+"""Which elementwise values should be computed once and stored, rather than inlined into their users."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tilefwk.ir.graph import Apply, Region, Value, ops
+from tilefwk.ir.graph.uses import Uses, operands_of
+
+_ELEMENTWISE = (ops.Map, ops.Where, ops.Cast, ops.Bitcast)
+_MAX_ROUTES = 2  # One stage may compute a value under this many index maps, as the two halves of a rotation do.
+
+_Route = tuple[Value, ...]  # The value whose stage does the computing, then the index maps on the way from it.
+_MEMORY: _Route = ()
+
+
+def shared_values(region: Region, uses: Uses) -> set[Value]:
+    """The values that several stages need, or that some user must find in memory."""
+    routes: defaultdict[Value, set[_Route]] = defaultdict(set)
+    for result in region.results:
+        if isinstance(result, Value):
+            routes[result].add((result,))
+    shared = set()
+    for node in reversed(region.nodes):
+        if not isinstance(node, Apply) or isinstance(node.op, ops.Matmul):
+            for value in (*operands_of(node), *uses.inside(node)):
+                routes[value].add(_MEMORY)
+            continue
+        mine = routes.pop(node.output, set())
+        is_contested = _MEMORY in mine or len(mine) > _MAX_ROUTES or len({route[0] for route in mine}) > 1
+        if isinstance(node.op, ops.IndexMap):
+            mine = {_MEMORY} if is_contested else {(*route, node.output) for route in mine}
+        elif is_contested or not isinstance(node.op, _ELEMENTWISE):
+            shared.add(node.output)
+            mine = {(node.output,)}
+        for value in node.inputs:
+            routes[value] |= mine
+    return shared

@@ -1,0 +1,1 @@
+"""Flags and barriers: between stages, between pipes, and within a pipe."""

@@ -1,0 +1,66 @@
+"""Forward data flow over structured code, the schedule's and the tile IR's alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeAlias, TypeVar
+
+from tilefwk.ir.schedule import BranchStep, LoopStep
+from tilefwk.ir.tile import For, If
+
+Fact = TypeVar("Fact")
+Site: TypeAlias = int  # A statement's place in program order. The same node may stand at several.
+
+
+def rewrite_by_flow(
+    body: Sequence[Any],
+    transfer: Callable[[Site, Any, frozenset[Fact]], tuple[Sequence[Any], frozenset[Fact]]],
+    again: Callable[[frozenset[Fact]], frozenset[Fact]] = lambda _: frozenset(),
+) -> tuple[Any, ...]:
+    """`transfer` is told what may hold before a statement, on any path, and gives its replacement and what holds after.
+
+    A loop may run no times and a branch may go either way. `transfer` may see a statement several times; the last call
+    is the one that counts. If the body as a whole repeats, `again` says what survives from one run to the next.
+    """
+    carried: dict[Site, frozenset[Fact]] = {}
+    replacements: dict[Site, Sequence[Any]] = {}
+    is_stable = False
+
+    def repeat(
+        site: Site, block: Sequence[Any], facts: frozenset[Fact], keep: Callable[[frozenset[Fact]], frozenset[Fact]]
+    ) -> frozenset[Fact]:
+        nonlocal is_stable
+        head = facts | carried.get(site, frozenset())
+        tail = keep(run(block, head))
+        if not tail <= head:
+            carried[site], is_stable = carried.get(site, frozenset()) | tail, False
+        return facts | tail
+
+    def run(block: Sequence[Any], facts: frozenset[Fact]) -> frozenset[Fact]:
+        for statement, site in zip(block, sites, strict=False):
+            if isinstance(statement, For | LoopStep):
+                facts = repeat(site, statement.body, facts, lambda kept: kept)
+            elif isinstance(statement, If | BranchStep):
+                facts = run(statement.then, facts) | run(statement.otherwise, facts)
+            else:
+                replacements[site], facts = transfer(site, statement, facts)
+        return facts
+
+    while not is_stable:
+        is_stable, sites = True, count()
+        repeat(-1, body, frozenset(), again)
+    return _rebuilt(body, replacements, count())
+
+
+def _rebuilt(block: Sequence[Any], replacements: dict[Site, Sequence[Any]], sites: Iterator[Site]) -> tuple[Any, ...]:
+    statements: list[Any] = []
+    for statement, site in zip(block, sites, strict=False):
+        if isinstance(statement, For | LoopStep | If | BranchStep):
+            bodies = ("body",) if isinstance(statement, For | LoopStep) else ("then", "otherwise")
+            inner: dict[str, Any] = {name: _rebuilt(getattr(statement, name), replacements, sites) for name in bodies}
+            statements.append(replace(statement, **inner))
+        else:
+            statements += replacements[site]
+    return tuple(statements)

@@ -1,0 +1,136 @@
+"""Instructions that move data between GM and the on-chip buffers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32
+from tilefwk.symbolic import align_up
+from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_MATRIX_STRIDE
+from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
+from tilefwk.target.isa import meanings, views
+from tilefwk.target.isa.record import Parameter, Reach, Record, Role, Rule
+from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_extents
+
+CUBE_INPUTS = (float16, bfloat16, float32, int8)
+
+_MOVABLE = tuple(dtype for dtype in DataType if dtype is not bool_)
+_MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
+_MAX_GAP_BYTES = (1 << 32) - 1
+_MAX_BLOCK_GAP = 65535
+_MAX_DRAINED_COLUMNS = 4095
+
+
+def _lines(position: int, most: int | None = _MAX_STRIDE) -> Rule:
+    """The rows of an ND window, or the columns of a DN one, do not overlap and are at most `most` elements apart."""
+
+    def rule(operands: Operands) -> str | None:
+        window = operands[position]
+        count, length = window.extents if window.layout is Layout.ND else window.extents[::-1]
+        if count == 1:
+            return None
+        if window.stride < length:
+            return f"the GM stride {window.stride} is less than the {length} elements it steps over"
+        if most and window.stride > (limit := min(most, _MAX_GAP_BYTES // window.dtype.itemsize)):
+            return f"the GM stride is {window.stride} elements; the limit is {limit}"
+        return None
+
+    return rule
+
+
+def _strips(operands: Operands) -> str | None:
+    window = operands[1]
+    width = block_elements(window.dtype)
+    length, count = window.extents if window.layout is Layout.NZ else window.extents[::-1]
+    gap = window.stride // width - align_up(length, FRACTAL_ROWS)
+    if count > width and (window.stride % width or not 0 <= gap <= _MAX_BLOCK_GAP):
+        return f"strips of fractals {window.stride} elements apart must leave a gap of 0 to {_MAX_BLOCK_GAP} blocks"
+    return None
+
+
+def _load(
+    name: str, tile: Parameter, window: Parameter, dtypes: tuple[DataType, ...], cpp: str, **fields: Any
+) -> Record:
+    pairs = tuple((dtype, dtype) for dtype in dtypes)
+    limits = (same_extents(0, 1), *fields.pop("limits", ()))
+    return Record(name, Pipe.MTE2, (tile, window), pairs, meanings.copy, cpp, moves_only=True, limits=limits, **fields)
+
+
+def _fractal_loads(fractal: Layout, plain: Layout) -> tuple[Record, ...]:
+    tile = Parameter(Role.WRITE, (Space.L1,), layouts=(fractal,))
+    window = Parameter(Role.READ, layouts=(plain,))
+    packed_tile = Parameter(Role.WRITE, (Space.L1,), Reach.FRACTALS, (fractal,))
+    packed_window = Parameter(Role.READ, (), Reach.FRACTALS, (fractal,))
+    return (
+        _load("load", tile, window, CUBE_INPUTS, _TLOAD, limits=(_lines(1, MAX_MATRIX_STRIDE),)),
+        _load(
+            "load_rows",
+            tile,
+            window,
+            CUBE_INPUTS,
+            "tw::load_rows({0}, {1})",
+            views=views.as_nz,
+            limits=(_lines(1, None),),
+        ),
+        _load(
+            "load", packed_tile, packed_window, CUBE_INPUTS, _TLOAD, views=views.whole_nz_fractals, limits=(_strips,)
+        ),
+    )
+
+
+_TLOAD = "TLOAD({0}, {1})"
+_SOURCE = Parameter(Role.READ)
+_DESTINATION = Parameter(Role.WRITE)
+_UB_LOAD = _load(
+    "load",
+    Parameter(Role.WRITE, (Space.UB,), spills=True),
+    _SOURCE,
+    _MOVABLE,
+    _TLOAD,
+    rules=(capacity_at_most(0, ROWS, MAX_DMA_ROWS),),
+    limits=(_lines(1),),
+)
+
+RECORDS = (
+    _UB_LOAD,
+    # A device packs the rows it prefetches, so any of the tile may be overwritten.
+    replace(
+        _UB_LOAD,
+        name="prefetch",
+        parameters=(Parameter(Role.WRITE, (Space.UB,), Reach.CAPACITY), _SOURCE),
+        meaning=meanings.copy_to_corner,
+        cpp="TPREFETCH({0}, {1})",
+    ),
+    *_fractal_loads(Layout.NZ, Layout.ND),
+    *_fractal_loads(Layout.ZN, Layout.DN),
+    _load(
+        "load",
+        Parameter(Role.WRITE, (Space.L1,)),
+        _SOURCE,
+        (float32, int32, float16),
+        _TLOAD,
+        rules=(capacity_at_most(0, ROWS, 1),),
+    ),
+    Record(
+        "store",
+        Pipe.MTE3,
+        (_DESTINATION, Parameter(Role.READ, (Space.UB,))),
+        tuple((dtype, dtype) for dtype in _MOVABLE),
+        meanings.copy,
+        "TSTORE({0}, {1})",
+        moves_only=True,
+        rules=(capacity_at_most(1, ROWS, MAX_DMA_ROWS),),
+        limits=(same_extents(0, 1), _lines(0)),
+    ),
+    Record(
+        "store",
+        Pipe.FIX,
+        (_DESTINATION, Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,))),
+        ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
+        meanings.copy,
+        "TSTORE({0}, {1})",
+        rules=(capacity_at_most(1, COLS, _MAX_DRAINED_COLUMNS),),
+        limits=(same_extents(0, 1), _lines(0)),
+    ),
+)

@@ -1,0 +1,51 @@
+"""Everything that differs between generations of the chip. The passes and the simulator ask, and assume nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
+from tilefwk.target.hardware import Core, Layout, Memory, Pipe
+
+if TYPE_CHECKING:
+    from tilefwk.target.isa.table import InstructionTable
+
+
+@frozen
+class Architecture:
+    name: str
+    build_instructions: Callable[[], InstructionTable] = field(repr=False)  # Called on first use, to keep import quick.
+    native_floats: tuple[DataType, ...]  # What the vector unit computes in. Any other float goes through float32.
+    vector_core_multiple: int  # The count of vector cores of every chip divides this.
+
+    # Memory
+    memories: tuple[Memory, ...]
+    bank_period: int  # Bytes after which UB's bank groups repeat.
+    left_layout: Layout  # Of a matmul's operands, in L0A and L0B.
+    right_layout: Layout
+    max_dma_rows: int
+    max_matrix_stride: int  # In elements, of a GM matrix that is turned into fractals on its way to L1.
+
+    # Flags
+    flag_pairs: Mapping[Core, frozenset[frozenset[Pipe]]]  # The pipes that a flag can join, in either direction.
+    flag_ids: int
+    cross_flag_ids: int
+    max_pending_cross_flags: int
+
+    # Barriers. A pipe starts its instructions in order but may overlap them, with two exceptions.
+    in_order_pipes: frozenset[Pipe]
+    in_order_fractals: int  # A matmul with this many in its result writes the first before the next one reads it.
+
+    compiler_flags: tuple[str, ...]  # What tells bisheng, and the vendor's headers, which generation to build for.
+
+    @cached_property
+    def instructions(self) -> InstructionTable:
+        return self.build_instructions()
+
+    def pipes(self, core: Core) -> list[Pipe]:
+        """Those of one kind of core, the scalar unit first."""
+        return [pipe for pipe in Pipe if pipe is Pipe.S or any(pipe in pair for pair in self.flag_pairs[core])]

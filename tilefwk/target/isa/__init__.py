@@ -1,0 +1,1 @@
+"""How an instruction is described, whatever the architecture."""

@@ -1,0 +1,97 @@
+"""What the instruction table says about one instruction."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tilefwk.dtypes import DataType
+from tilefwk.frozen import frozen
+from tilefwk.target.hardware import Layout, Pipe, Space
+from tilefwk.target.isa.operands import Tile, Window
+
+
+class Role(enum.Enum):
+    """What an instruction does with an operand."""
+
+    READ = "read"
+    WRITE = "write"
+    UPDATE = "update"  # Read, then written.
+    SCRATCH = "scratch"  # Left holding junk, over its whole capacity.
+    SCALAR = "scalar"
+
+
+class Reach(enum.Enum):
+    """How much of a tile or window an instruction touches."""
+
+    VALID = "valid"
+    FRACTALS = "fractals"  # The valid extents, rounded up to whole fractals.
+    DEPTH = "depth"  # A cube operand: its valid m or n, and k rounded up to whole fractals.
+    CAPACITY = "capacity"
+
+
+@frozen
+class Parameter:
+    role: Role
+    spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
+    reach: Reach = Reach.VALID
+    layouts: tuple[Layout, ...] = (Layout.ND,)
+    spills: bool = False  # It is written in whole blocks, so each row's last block ends in junk.
+
+    def accepts(self, operand: object) -> bool:
+        """Whether the operand is of this kind, space and layout."""
+        if isinstance(operand, Tile):
+            return operand.space in self.spaces and operand.layout in self.layouts
+        if isinstance(operand, Window):
+            return not self.spaces and self.role is not Role.SCALAR and operand.layout in self.layouts
+        return self.role is Role.SCALAR
+
+    def __str__(self) -> str:
+        if self.role is Role.SCALAR:
+            return "scalar"
+        return f"{'/'.join(map(str, self.spaces)) or 'GM'} {'/'.join(layout.name for layout in self.layouts)}"
+
+
+@frozen
+class Cost:
+    """A vector instruction takes `startup + per_repeat * repeats + per_row * rows` cycles, bank conflicts aside."""
+
+    per_repeat: float = 0
+    startup: float = 0
+    per_row: float = 0
+
+
+# A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator
+# applies `limits` to operands whose expressions it has replaced by their values.
+Rule: TypeAlias = Callable[[Sequence[Any]], str | None]
+
+
+@frozen
+class Record:
+    """The verifier, the synchroniser, the simulator and the code generator know an instruction only by this."""
+
+    name: str
+    pipe: Pipe
+    parameters: tuple[Parameter, ...]
+    dtypes: tuple[tuple[DataType, ...], ...]  # Each legal combination, over the tiles and windows other than scratch.
+    # Takes, for each operand but scratch, a number or the operand's reach as a 2-D array, then the mode if there is
+    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first. The caller
+    # silences NumPy's floating-point warnings.
+    meaning: Callable[..., object]
+    cpp: str  # The PTO-ISA call: {0}, {1}, ... are the operands and {mode} is the mode's value in `modes`.
+    modes: Mapping[str, str] | None = None
+    views: Callable[[Sequence[Any]], Sequence[Any]] | None = None  # The same bytes, as `cpp` needs to see them.
+    in_place: tuple[int, ...] = ()  # The operands that may be exactly the destination.
+    moves_only: bool = False  # It copies elements without looking at them.
+    takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
+    indices: bool = False  # Its scalars are positions, not elements.
+    scratch: Callable[[Sequence[Any]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
+    rules: tuple[Rule, ...] = ()
+    limits: tuple[Rule, ...] = ()
+    cost: Cost = Cost()
+
+    @property
+    def usage(self) -> str:
+        """The operands that it takes, for messages."""
+        return f"({', '.join(map(str, self.parameters))})"
