@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tilefwk.passes import PASSES, text_after
+from tilefwk.target import get_target
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -46,3 +49,18 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_listings_after_each_pass_are_real(tmp_path):
+    """Each line shown is the start of a line that the compiler prints, in that order. `...` marks what is left out."""
+    page = ROOT / "docs" / "architecture.md"
+    (script := tmp_path / "pool.py").write_text(python_of(page), encoding="utf-8")
+    graph = runpy.run_path(str(script))["pool"].compile().graph
+    listings = re.findall(r"^\*\*`(\w+)`\*\*.*?^```text\n(.*?)^```$", page.read_text(encoding="utf-8"), re.S | re.M)
+    assert [name for name, _ in listings] == ["trace", *PASSES]
+    for name, listing in listings:
+        text = str(graph) if name == "trace" else text_after(graph, get_target("910B2"), name)
+        printed = map(str.strip, text.splitlines())
+        for shown in listing.splitlines():
+            pattern = ".*".join(map(re.escape, shown.strip().split("...")))
+            assert not pattern.strip(".*") or any(re.match(pattern, line) for line in printed), f"{name}: {shown}"

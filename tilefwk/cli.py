@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from tilefwk.importers.entry import needs_torch
 from tilefwk.ir.common import Buffer
 from tilefwk.ir.text import parse_text
 from tilefwk.ir.tile import TileProgram
+from tilefwk.nested import leaves
 from tilefwk.numerics import widen
 from tilefwk.passes import PASSES, text_after
 from tilefwk.runtime.binding import dense
@@ -126,7 +127,8 @@ def _run(options: argparse.Namespace) -> None:
     program, values = _open(options)
     rng, signature = np.random.default_rng(abs(options.seed)), program.signature
     values = _complete(program, values, options, lambda spec: _random(rng, spec))
-    outputs = dict(_named("result", program.run(values)))
+    results = ((".".join(map(str, ("result", *keys))), leaf) for keys, leaf in leaves(program.run(values)))
+    outputs = {name: np.asarray(leaf) for name, leaf in results if not isinstance(leaf, str | None)}
     for param, value in zip(signature.params, values, strict=True):
         if param.name in signature.written:
             outputs[param.name] = value
@@ -187,14 +189,6 @@ def _import(options: argparse.Namespace) -> None:
 def _doctor(options: argparse.Namespace) -> None:
     """Say which back ends can run here, and what the others lack."""
     print(report())
-
-
-def _named(name: str, result: Any) -> Iterator[tuple[str, Array]]:
-    if isinstance(result, dict | tuple | list):
-        for key, entry in result.items() if isinstance(result, dict) else enumerate(result):
-            yield from _named(f"{name}.{key}", entry)
-    elif result is not None and not isinstance(result, str):
-        yield name, np.asarray(result)
 
 
 def _summary(array: Array) -> str:

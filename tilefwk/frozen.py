@@ -1,7 +1,9 @@
 """`@frozen` is `@dataclass(frozen=True)`, made in a sixth of the time.
 
 The standard one compiles six methods for each class, which for the IRs' hundred classes took longer than the rest of a
-first compile. Here only `__init__` is compiled. Fields take plain defaults, and there is no `__post_init__`.
+first compile. Here only `__init__` is compiled, and fields take plain defaults.
+
+Every immutable record is one, unless it is unpacked, or made and hashed in a hot loop: that is a NamedTuple.
 """
 
 from __future__ import annotations
@@ -34,11 +36,13 @@ def frozen(cls: Class) -> Class:
 
 def _initializer(cls: type) -> Any:
     parameters, lines = ["self"], []
-    namespace: dict[str, Any] = {"_assign": object.__setattr__}
+    namespace: dict[str, Any] = {"_assign": object.__setattr__, "__name__": cls.__module__}
     for entry in fields(cls):
         namespace[entry.name] = entry.default
         parameters.append(entry.name if entry.default is MISSING else f"{entry.name}={entry.name}")
         lines.append(f"_assign(self, {entry.name!r}, {entry.name})")
+    if hasattr(cls, "__post_init__"):
+        lines.append("self.__post_init__()")
     exec(f"def __init__({', '.join(parameters)}): {'; '.join(lines) or 'pass'}", namespace)
     namespace["__init__"].__qualname__ = f"{cls.__qualname__}.__init__"
     return namespace["__init__"]

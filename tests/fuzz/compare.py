@@ -7,7 +7,7 @@ import numpy as np
 
 import tilefwk as tw
 from tests.fuzz.programs import LIMIT, define
-from tilefwk.ir.tile.verifier import verify_tiles
+from tests.passes.support import verified
 
 
 class NumPy:
@@ -76,7 +76,7 @@ def check(program, backends=("eager", "sim")):
             for position, (got, want) in enumerate(zip(outcome(function, program, sizes), expected, strict=True)):
                 np.testing.assert_array_equal(got, want, strict=True, err_msg=f"{backend}, value {position}, {sizes}")
     if accepted:
-        verify_tiles(kernels[-1].compile().tiles)
+        verified(kernels[-1])
     return accepted
 
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from tilefwk.backends.toolchain import Cann
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError
+from tilefwk.target import ARCHITECTURES
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclInit": (c_char_p,),
@@ -33,7 +34,6 @@ _RETURN_TEXT = ("aclGetRecentErrMsg", "aclrtGetSocName")
 _HUGE_PAGES_FIRST = 0
 _HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
 _ALREADY_INITIALISED = 100002
-_SUPPORTED_CHIPS = re.compile(r"Ascend910(B\d|_93)")  # The plain "Ascend910B" is of the generation before.
 
 
 class Acl:
@@ -52,7 +52,7 @@ class Acl:
             function.argtypes, function.restype = _SIGNATURES[name], c_char_p if name in _RETURN_TEXT else c_int
         self._lock = threading.Lock()
         self._initialised = self._has_default_device = False
-        self._held = Held(self)
+        self._held = Resources(self)
         weakref.finalize(self, self._held.release)
 
     def call(self, name: str, *arguments: Any, allowed: int = 0) -> int:
@@ -87,7 +87,8 @@ class Acl:
         return self._text("aclrtGetSocName")
 
     def check_chip(self) -> None:
-        if not _SUPPORTED_CHIPS.match(chip := self.chip()):
+        chip = self.chip()
+        if not any(re.match(arch.device_names, chip) for arch in ARCHITECTURES.values()):
             raise BackendError(f"the device is {chip or 'unknown'}, but tilefwk compiles only for Ascend A2 and A3")
 
     def download(self, array: Array, address: int) -> None:
@@ -95,7 +96,7 @@ class Acl:
             self.call("aclrtMemcpy", array.ctypes.data, array.nbytes, address, array.nbytes, _DEVICE_TO_HOST)
 
 
-class Held:
+class Resources:
     """Device resources, released in reverse order. A release that fails stops no other and hides no error."""
 
     def __init__(self, acl: Acl) -> None:
@@ -126,9 +127,9 @@ class Held:
         self.defer("aclrtSynchronizeStream", stream)
         return stream.value or 0
 
-    def hand_over(self) -> Held:
+    def hand_over(self) -> Resources:
         """Another holder of everything taken so far."""
-        heir = Held(self._acl)
+        heir = Resources(self._acl)
         heir._releases, self._releases = self._releases, []
         return heir
 

@@ -37,7 +37,7 @@ class PerProgram(Generic[T]):
         return self._values[id(program)]
 
 
-class _Failure(ctypes.Structure):
+class _ErrorRecord(ctypes.Structure):
     """The `tw_error` of tilefwk/status.h."""
 
     _fields_ = (
@@ -73,13 +73,13 @@ class Library:
 
     def run(self, values: Mapping[str, int | float], workspace: int, size: int, stream: int | None = None) -> None:
         """`values` has each buffer's address and each scalar's value."""
-        failure = _Failure()
+        failure = _ErrorRecord()
         if code := self._run(
             ctypes.byref(self._pack(values, workspace, size)), ctypes.c_void_p(stream), ctypes.byref(failure)
         ):
             raise self._error(code, failure)
 
-    def _error(self, code: int, failure: _Failure) -> Error:
+    def _error(self, code: int, failure: _ErrorRecord) -> Error:
         if failure.guard >= 0:
             guard = self._interface.guards[int(failure.guard)]
             return guard.error(failure.values[: len(guard.values)])

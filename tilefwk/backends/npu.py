@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tilefwk.backends import toolchain
-from tilefwk.backends.acl import Acl, Held
+from tilefwk.backends.acl import Acl, Resources
 from tilefwk.backends.build_cache import cached, key_of
 from tilefwk.backends.library import Library, PerProgram
 from tilefwk.backends.toolchain import Cann
@@ -23,7 +23,7 @@ def run(program: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str,
     built, signature = builds.get(program), program.signature
     results = [buffer.name for buffer in signature.results]
     weights = built.weights_on(built.acl.device())
-    with Held(built.acl) as held:
+    with Resources(built.acl) as held:
         addresses = {buffer.name: held.upload(arrays[buffer.name]) for buffer in signature.arguments}
         addresses |= {name: held.allocate(arrays[name].nbytes) for name in results}
         size = built.library.workspace_size(scalars)
@@ -74,7 +74,7 @@ class Built:
 
     def weights_on(self, device: int) -> dict[str, int]:
         """The address of each constant on the current device."""
-        with self._lock, Held(self.acl) as held:
+        with self._lock, Resources(self.acl) as held:
             if device not in self._weights:
                 self._weights[device] = {each.buffer.name: held.upload(each.data) for each in self._constants}
                 weakref.finalize(self, held.hand_over().release)

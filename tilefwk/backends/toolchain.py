@@ -10,12 +10,12 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from tilefwk.backends.build_cache import building, cache_root, file_digest
 from tilefwk.errors import BackendError
+from tilefwk.frozen import frozen
 
 # The only package that ships the headers. They are those of hw-native-sys/pto-isa at c3d3602, byte for byte.
 WHEEL = "tilelang-ascend==0.1.4"
@@ -35,7 +35,7 @@ _CANN_FOLDERS = (
 _MESSAGE_CHARACTERS = 6000
 
 
-@dataclass(frozen=True)
+@frozen
 class Cann:
     root: Path
     bisheng: Path

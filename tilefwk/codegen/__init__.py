@@ -7,7 +7,7 @@ from pathlib import Path
 from tilefwk.codegen.host import write_host
 from tilefwk.codegen.interface import Interface, declare_arguments, interface_of
 from tilefwk.codegen.kernel import write_kernel
-from tilefwk.codegen.text import Names, Writer, comment
+from tilefwk.codegen.text import Identifiers, Writer, comment
 from tilefwk.ir.tile import TileProgram
 
 __all__ = ["INCLUDE", "Interface", "emit_source", "interface_of"]
@@ -20,7 +20,7 @@ def emit_source(program: TileProgram) -> str:
     out, interface = Writer(), interface_of(program)
     out.line(f"// {comment(program.signature.name)}, compiled by tilefwk for Ascend {program.target.name}.")
     out.line("#include <tilefwk/port.hpp>")
-    names, prefix = Names(), f"{interface.prefix}_"  # Kernels are global symbols, and programs share a process.
+    names, prefix = Identifiers(), f"{interface.prefix}_"  # Kernels are global symbols, and programs share a process.
     symbols = {each.name: names.fresh(f"{prefix}{each.name.removeprefix(prefix)}_kernel") for each in program.kernels}
     for kernel in program.kernels:
         out.line()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from tilefwk.codegen.interface import Interface
-from tilefwk.codegen.text import Names, Writer, comment, place
+from tilefwk.codegen.text import Identifiers, Writer, comment, place
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.ir.common import Require
@@ -31,7 +31,7 @@ def variables_set_in(body: Body) -> list[str]:
 class ControlWriter(ABC):
     """Prints one function. Subclasses print the statements that only their side has."""
 
-    def __init__(self, out: Writer, interface: Interface, names: Names) -> None:
+    def __init__(self, out: Writer, interface: Interface, names: Identifiers) -> None:
         self.out = out
         self.names = names
         self._guards = {id(guard): number for number, guard in enumerate(interface.guards)}

@@ -8,7 +8,7 @@ from itertools import takewhile
 from tilefwk.codegen.control import ControlWriter, element_type
 from tilefwk.codegen.interface import Interface
 from tilefwk.codegen.kernel import has_guards, kind_of
-from tilefwk.codegen.text import Names, Writer, place, string
+from tilefwk.codegen.text import Identifiers, Writer, place, string
 from tilefwk.dtypes import CachePolicy
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.common import Buffer, FloatArg, Require, in_whole_lines
@@ -22,7 +22,7 @@ def write_host(out: Writer, interface: Interface, program: TileProgram, symbols:
 
 class _HostWriter(ControlWriter):
     def __init__(self, out: Writer, interface: Interface, program: TileProgram, symbols: Mapping[str, str]) -> None:
-        super().__init__(out, interface, Names(*symbols.values(), f"{interface.prefix}_workspace_size"))
+        super().__init__(out, interface, Identifiers(*symbols.values(), f"{interface.prefix}_workspace_size"))
         self._interface = interface
         self._program = program
         self._symbols = symbols

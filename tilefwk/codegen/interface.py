@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tilefwk.codegen.text import Names, Writer, comment, identifier
+from tilefwk.codegen.text import Identifiers, Writer, comment, identifier
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Failure, FloatArg, Require, Signature
 from tilefwk.ir.tile import TileProgram, walk
@@ -31,7 +31,7 @@ class Interface:
 
 
 def interface_of(program: TileProgram) -> Interface:
-    signature, names = program.signature, Names()
+    signature, names = program.signature, Identifiers()
     values: tuple[Buffer | Symbol | FloatArg, ...] = (*signature.buffers, *signature.scalars)
     ranges = tuple(_range_guards(signature))
     bodies = (program.host, *(body for kernel in program.kernels for body in kernel.parts.values()))

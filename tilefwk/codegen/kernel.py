@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefwk.codegen.control import ControlWriter, element_type, variables_set_in
 from tilefwk.codegen.interface import Interface
-from tilefwk.codegen.text import Names, Writer, comment, place
+from tilefwk.codegen.text import Identifiers, Writer, comment, place
 from tilefwk.dtypes import DataType, float32
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.common import FloatArg, Require, Scalar
@@ -71,7 +71,7 @@ def float_literal(value: float) -> str:
 
 class _KernelWriter(ControlWriter):
     def __init__(self, out: Writer, interface: Interface, kernel: Kernel, arch: Architecture) -> None:
-        super().__init__(out, interface, Names())
+        super().__init__(out, interface, Identifiers())
         self._kernel, self._arch = kernel, arch
         operands = {(Space.L0A, arch.left_layout): "Left", (Space.L0B, arch.right_layout): "Right"}
         self._tile_types = _TILE_TYPES | operands

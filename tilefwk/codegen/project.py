@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
-from typing import NamedTuple
 
 from tilefwk.codegen import INCLUDE, emit_source, flags
 from tilefwk.codegen.interface import declare_arguments, interface_of
 from tilefwk.codegen.kernel import float_literal
 from tilefwk.codegen.text import Writer, comment, string
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, FloatArg
 from tilefwk.ir.tile import TileProgram
 
@@ -21,7 +21,8 @@ class _Template(Template):
     delimiter = "%"  # CMake and the shell have their own uses for `$`.
 
 
-class Stored(NamedTuple):
+@frozen
+class Stored:
     """Where a tensor's bytes are in a file."""
 
     offset: int
@@ -32,7 +33,8 @@ class Stored(NamedTuple):
         return f"{{{self.offset}, {self.size}, {self.crc32:#010x}}}"
 
 
-class SelfTest(NamedTuple):
+@frozen
+class SelfTest:
     """One call: its scalars, each tensor before it, and the written ones after it, all by the signature's names."""
 
     scalars: Mapping[str, int | float]

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 from tilefwk.errors import Location
+from tilefwk.names import Names
 
 _RESERVED = frozenset(
     """
@@ -27,20 +28,14 @@ _RESERVED = frozenset(
 _PLAIN = re.compile(r"(?!(tw|sa|si|st|sigev|sched)_)(?!.*_t$)[a-z]\w*|[A-Z]", re.ASCII)
 
 
-class Names:
+class Identifiers(Names):
     """Distinct identifiers, as close to the wishes as is safe."""
 
     def __init__(self, *taken: str) -> None:
-        self._taken = set(taken)
+        super().__init__(taken, lambda stem, count: f"{stem.rstrip('_')}_{count + 1}")
 
-    def fresh(self, wish: str) -> str:
-        stem = name = identifier(wish)
-        count = 1
-        while name in self._taken:
-            count += 1
-            name = f"{stem.rstrip('_')}_{count}"
-        self._taken.add(name)
-        return name
+    def fresh(self, stem: str) -> str:
+        return super().fresh(identifier(stem))
 
 
 def identifier(wish: str) -> str:

@@ -19,7 +19,8 @@ from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, FloatArg, Signature
 from tilefwk.ir.graph import Graph, Region, Value
-from tilefwk.ir.graph.dead_code import prune
+from tilefwk.ir.graph.dead_code import without_dead_code
+from tilefwk.ir.graph.uses import Uses, substitute_values
 from tilefwk.symbolic import Expr, Symbol, symbols_in
 
 MAX_PREFETCHES = 4
@@ -44,7 +45,7 @@ def trace_kernel(
     trace = Trace(sys._getframe(), surroundings)
     trace.sizes, trace.last_return = dict(sizes), location
     for each in (*inputs.sizes, *inputs.params):
-        trace.reserve(each.name)
+        trace.names.reserve(each.name)
         if isinstance(each, Symbol):
             trace.homes[each] = trace.scope
     with running(trace):
@@ -65,14 +66,17 @@ def trace_kernel(
     is_empty = any(0 in buffer.type.shape for buffer in inputs.arguments)
     if returned is None and not trace.has_effect and not is_empty:
         raise TraceError(NO_EFFECT, location)
-    body, live = prune(Region(tuple(trace.scope.nodes), (*values, *written.values())), trace.unchanged)
+    # Tracing carries every variable that a loop rebinds and every tensor that it touches, not knowing what comes later.
+    body = Region(tuple(trace.scope.nodes), (*values, *written.values()))
+    body = without_dead_code(substitute_values(body, trace.unchanged))
+    used = {value.name for value in Uses().last(body)} if trace.constants else ()
     _check_policies(trace, storages, results, list(written), location)
     signature = replace(
         inputs,
         params=tuple(replace(p, policy=storages[p.name].policy) if isinstance(p, Buffer) else p for p in inputs.params),
         results=tuple(Buffer(trace.name("result"), v.type, _policy(r)) for v, r in zip(values, results, strict=True)),
         written=tuple(written),
-        constants=tuple(constant for constant in trace.constants if constant.buffer.name in live),
+        constants=tuple(constant for constant in trace.constants if constant.buffer.name in used),
         returns=json.dumps(returns),
     )
     return Graph(signature, body), [array for array, _, _ in trace.captured.values()]

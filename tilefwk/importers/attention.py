@@ -10,13 +10,14 @@ code, unless the model has another use for them.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import dims, scalar_kind
+from tilefwk.frozen import frozen
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import attend
 from tilefwk.nn.common import to, wide
@@ -29,7 +30,7 @@ _FUSED = ("aten.scaled_dot_product_attention", "aten._scaled_dot_product_flash_a
 _SWAMPING = -1e30  # Adding a float32 this low to a score gives what putting it in the score's place does.
 
 
-@dataclass(frozen=True)
+@frozen
 class _Scores:
     """`queries @ keys * scale + mask`, or its softmax."""
 

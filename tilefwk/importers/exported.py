@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils import _pytree as pytree
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frozen import frozen
 from tilefwk.importers.decompose import decomposed
 from tilefwk.importers.sizes import Sizes
 from tilefwk.importers.translate import translate
@@ -46,7 +46,7 @@ def from_exported(exported: ExportedProgram, options: Options, weight_dtype: obj
     return ModuleProgram(graph, options, importer.convention)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fixed:
     """An argument that export made part of the program."""
 
@@ -54,7 +54,7 @@ class _Fixed:
     value: object
 
 
-@dataclass(frozen=True)
+@frozen
 class _Convention:
     """How the module is called."""
 

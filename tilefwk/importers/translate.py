@@ -32,7 +32,7 @@ _MISSING = object()  # The value of a node that could not be translated, or that
 
 def translate(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
-    translator = _Translator()
+    translator = _FxTranslator()
     outputs = translator.run(module, inputs)
     if translator.refused:
         raise translator.refusal()
@@ -54,7 +54,7 @@ def targets_without_rules(module: GraphModule) -> Iterator[Any]:
             yield from targets_without_rules(block[0]) if (block := inlined(node)) else [node.target]
 
 
-class _Translator:
+class _FxTranslator:
     def __init__(self) -> None:
         self.values: dict[Node, Any] = {}
         self.attention = AttentionFinder(self.values)
@@ -134,12 +134,12 @@ class _Translator:
 def _common_dtype(node: Node) -> torch.dtype:
     """Only a number's kind matters, and the ranks and dtypes of tensors."""
 
-    def stand_in(value: Any) -> Any:
+    def example(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.empty((0,) * value.ndim, dtype=value.dtype)
         return 0.0 if isinstance(value, torch.SymFloat) else 0 if isinstance(value, torch.SymInt) else value
 
-    return torch.result_type(*(stand_in(x.meta["val"] if isinstance(x, Node) else x) for x in node.args[:2]))
+    return torch.result_type(*(example(x.meta["val"] if isinstance(x, Node) else x) for x in node.args[:2]))
 
 
 def _conformed(result: Any, traced: Any) -> Any:

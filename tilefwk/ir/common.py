@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 import numpy as np
@@ -79,7 +79,7 @@ def exactly(value: object) -> object:
     return repr(value) if isinstance(value, float) else value
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Constant:
     """A tensor whose elements are part of the program. `data` is contiguous, in the buffer's stored shape."""
 

@@ -12,10 +12,10 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
@@ -23,6 +23,7 @@ from tilefwk import sim
 from tilefwk.backends.build_cache import cached, key_of
 from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError
+from tilefwk.frozen import frozen
 from tilefwk.ir import tile
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Apply, Graph, Node, Region, map_regions, walk
@@ -43,7 +44,8 @@ _BUFFERS = (1, 2, 3)
 Choice: TypeAlias = tuple[int | None, ...]  # For each knob, which of its settings; None leaves it to the compiler.
 
 
-class _Knob(NamedTuple):
+@frozen
+class _Knob:
     field: str  # Of Tiling.
     settings: Sequence[Any]
     operands: tuple[TensorType, ...] | None = None  # It is for the matmuls of these types, or else for every op.
@@ -64,7 +66,7 @@ def autotune(
     return program.with_graph(problem.tuned(choice)) if problem.time(choice) < default_time else program
 
 
-@dataclass(frozen=True)
+@frozen
 class _Problem:
     """All that a worker needs to time a choice. It is pickled."""
 

@@ -122,10 +122,10 @@ def check_workspace(size: Expr, scalars: dict[str, Any]) -> None:
         raise CapacityError(f"the byte count of the kernel's temporaries overflows 64 bits at {scalars}")
 
 
-def _decode(form: Any, results: list[Array], make: Callable[[Array], Any]) -> Any:
-    if not isinstance(form, dict):
-        return None if form is None else make(results[form])
-    ((kind, content),) = form.items()
+def _decode(nesting: Any, results: list[Array], make: Callable[[Array], Any]) -> Any:
+    if not isinstance(nesting, dict):
+        return None if nesting is None else make(results[nesting])
+    ((kind, content),) = nesting.items()
     if kind == "dict":
         return {key: _decode(entry, results, make) for key, entry in content}
     if kind in ("tuple", "list"):

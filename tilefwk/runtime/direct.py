@@ -20,8 +20,9 @@ from tilefwk.frontend.values.scalar import SymbolicFloat, as_expr, from_expr, re
 from tilefwk.frontend.values.sizes import solvable_for
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Annotation, Tensor
-from tilefwk.frontend.values.variables import children, is_tensor, rebuild
+from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, Dims
+from tilefwk.nested import map_leaves
 from tilefwk.runtime.binding import Binder, dense, result_maker
 from tilefwk.runtime.parameters import Kind, Parameters
 from tilefwk.runtime.shared_arguments import overlapping_groups
@@ -29,9 +30,7 @@ from tilefwk.symbolic import Expr, Symbol, bounds, equal, evaluate, less_equal, 
 
 
 def _map_results(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if (entries := children(value)) is not None:
-        return rebuild(value, [_map_results(entry, change) for entry in entries])
-    return change(as_tensor(value)) if is_tensor(value) else resolved(value)
+    return map_leaves(value, lambda _, leaf: change(as_tensor(leaf)) if is_tensor(leaf) else resolved(leaf))
 
 
 def run_eagerly(

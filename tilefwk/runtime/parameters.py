@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import FrameType, UnionType
 from typing import Any, NamedTuple, TypeAlias
@@ -23,9 +23,11 @@ from tilefwk.frontend.values.scalar import SymbolicScalar
 from tilefwk.frontend.values.sizes import check_solvable
 from tilefwk.frontend.values.storage import checked
 from tilefwk.frontend.values.tensor import FRESH_PREFIX, Annotation, Tensor, is_on_npu
-from tilefwk.frontend.values.variables import children, is_tensor, rebuild
+from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.names import Names
+from tilefwk.nested import Keys, children, map_leaves
 from tilefwk.runtime.binding import argument_array
 from tilefwk.symbolic import Expr, Symbol, bounds, substitute, symbols_in
 
@@ -36,7 +38,7 @@ DECLARED = object()  # Stands for a run-time argument that `compile` was not giv
 _BY_VALUE = (int, str, bytes, enum.Enum, range, np.dtype, type(None))
 
 
-class Layout(NamedTuple):
+class ArgumentKey(NamedTuple):
     """What a tensor argument settles at compile time. An annotated one leaves `type` to its annotation."""
 
     type: TensorType | None
@@ -44,14 +46,14 @@ class Layout(NamedTuple):
     policy: CachePolicy | None
 
 
-_PLAIN = Layout(None, TileOpFormat.ND, None)
+_PLAIN = ArgumentKey(None, TileOpFormat.ND, None)
 
 
 class Key(NamedTuple):
     """Calls with equal keys run one program."""
 
     constants: tuple[Any, ...]
-    layouts: tuple[Layout | None, ...]  # One for each run-time value; None for a scalar.
+    layouts: tuple[ArgumentKey | None, ...]  # One for each run-time value; None for a scalar.
 
 
 def defining_scope(function: Any) -> dict[str, Any]:
@@ -142,7 +144,7 @@ class Parameters:
     def split(self, values: Sequence[Any]) -> tuple[Key, list[Any]]:
         """What to compile for, and the run-time values."""
         constants: list[Any] = []
-        layouts: list[Layout | None] = []
+        layouts: list[ArgumentKey | None] = []
         flat: list[Any] = []
         for name, kind, value in zip(self.names, self.kinds, values, strict=True):
             if kind is None or value is None:
@@ -153,20 +155,19 @@ class Parameters:
             if not isinstance(kind, Annotation):
                 layouts.append(None)
             else:
-                layouts.append(Layout(None, value.format, value._held.policy) if isinstance(value, Tensor) else _PLAIN)
+                layouts.append(
+                    ArgumentKey(None, value.format, value._held.policy) if isinstance(value, Tensor) else _PLAIN
+                )
         return Key(tuple(constants), tuple(layouts)), flat
 
     def substitute(self, values: Sequence[Any], replace: Callable[[str, Kind, Any], Any]) -> list[Any]:
         """`values` with `replace(name, kind, value)` for each run-time one, in order."""
 
         def visit(name: str, value: Any) -> Any:
-            if is_tensor(value):
-                return replace(name, None, value)
-            if not any(map(is_tensor, _leaves(value))):
-                return value
-            labels = value if isinstance(value, dict) else range(len(value))
-            entries = zip(labels, children(value) or (), strict=True)
-            return rebuild(value, [visit(f"{name}_{label}", entry) for label, entry in entries])
+            def change(keys: Keys, leaf: Any) -> Any:
+                return replace("_".join(map(str, (name, *keys))), None, leaf) if is_tensor(leaf) else leaf
+
+            return map_leaves(value, change)
 
         return [
             visit(name, value) if kind is None or value is None else replace(name, kind, value)
@@ -186,13 +187,6 @@ class Parameters:
         return _with_distinct_names(self.name, params)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if (entries := children(value)) is None:
-        yield value
-    for entry in entries or ():
-        yield from _leaves(entry)
-
-
 class _Identity:
     """Keys on an object itself. What it holds is the snapshot's to watch."""
 
@@ -206,16 +200,16 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
-def _constant_key(name: str, value: Any, layouts: list[Layout | None], flat: list[Any]) -> Any:
+def _constant_key(name: str, value: Any, layouts: list[ArgumentKey | None], flat: list[Any]) -> Any:
     """The key of an unannotated value. The tensors in it go to `flat`, and their layouts to `layouts`."""
     if isinstance(value, Tensor):
         storage = value._held
-        layouts.append(Layout(storage.type, storage.format, storage.policy))
+        layouts.append(ArgumentKey(storage.type, storage.format, storage.policy))
     elif is_tensor(value):
         array = value if is_on_npu(value) else argument_array(name, value)
-        layouts.append(Layout(TensorType(as_dtype(array.dtype), tuple(array.shape)), TileOpFormat.ND, None))
+        layouts.append(ArgumentKey(TensorType(as_dtype(array.dtype), tuple(array.shape)), TileOpFormat.ND, None))
     elif (entries := children(value)) is not None:
-        keys = tuple(_constant_key(name, entry, layouts, flat) for entry in entries)
+        keys = tuple(_constant_key(name, entry, layouts, flat) for entry in entries.values())
         return type(value), tuple(value) if isinstance(value, dict) else (), keys
     else:
         return _value_key(value)
@@ -237,7 +231,7 @@ def _value_key(value: Any) -> Any:
     return _Identity(value)
 
 
-def _buffer(name: str, annotation: Annotation | None, layout: Layout) -> Buffer:
+def _buffer(name: str, annotation: Annotation | None, layout: ArgumentKey) -> Buffer:
     if annotation is None:
         assert layout.type
         return Buffer(name, checked(layout.type), layout.policy)
@@ -257,14 +251,10 @@ def _with_distinct_names(kernel: str, params: list[Buffer | Symbol | FloatArg]) 
                 owners.setdefault(symbol, f"{buffer.name}_{axis}")
     if len({symbol.name for symbol in ints}) < len(ints):
         raise ShapeError("two int parameters are annotated with one symbol; give each its own")
-    taken = set(RESERVED_NAMES)
+    names = Names(RESERVED_NAMES, lambda stem, count: stem + "_" * count)
 
     def distinct(name: str) -> str:
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        return name
+        return names.fresh(re.sub(r"\W", "_", name, flags=re.ASCII))
 
     merged: dict[str, Symbol] = {}
     for name in dict.fromkeys(symbol.name for symbol in (*owners, *ints)):

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from tilefwk.dtypes import Array
@@ -14,6 +14,7 @@ from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.trace.recorder import running
 from tilefwk.frontend.values.tensor import is_on_npu
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
@@ -27,7 +28,7 @@ _BACKENDS = ("eager", "sim", "pto-cpu", "npu")
 _KEPT_VARIANTS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     target: str = "910B2"
     backend: str = "sim"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import UnsupportedError
 from tilefwk.frontend.ops import views
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Signature, TensorType
 from tilefwk.runtime.binding import Bound
 from tilefwk.symbolic import substitute
@@ -49,8 +50,8 @@ def refusal(names: Iterable[str], reason: str) -> UnsupportedError:
     return UnsupportedError(f"{' and '.join(names)} share memory and one is written, but {reason}; pass a copy")
 
 
-@dataclass(frozen=True)
-class _Placement:
+@frozen
+class _Overlay:
     """Where an argument lies in its group's buffer, in elements."""
 
     offset: int
@@ -92,7 +93,7 @@ class _Placement:
         return view if view.shape == self.shape else views.broadcast_to(view, self.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class Sharing:
     """How a call's arguments overlap. Calls with equal ones run the same variant.
 
@@ -101,7 +102,7 @@ class Sharing:
     """
 
     owners: tuple[tuple[str, str], ...]  # Each argument that shares memory, and the first of its group.
-    placements: tuple[tuple[str, _Placement], ...] = ()
+    placements: tuple[tuple[str, _Overlay], ...] = ()
     sizes: tuple[tuple[str, int], ...] = ()
 
     @classmethod
@@ -125,7 +126,7 @@ class Sharing:
                 if array.dtype != arrays[0].dtype or is_packed or any(step % size for step in steps):
                     raise refusal(group, "their elements do not line up")
                 offset, *strides = (step // size for step in steps)
-                placements.append((name, _Placement(offset, array.shape, tuple(strides))))
+                placements.append((name, _Overlay(offset, array.shape, tuple(strides))))
         sizes = tuple((symbol.name, bound.scalars[symbol.name]) for symbol in signature.sizes)
         return cls(owners, tuple(placements), sizes)
 

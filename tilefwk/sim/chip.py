@@ -11,7 +11,7 @@ import numpy as np
 from tilefwk.dtypes import Array
 from tilefwk.ir.tile import Layout
 from tilefwk.sim.geometry import Placement
-from tilefwk.sim.steps import Access, Memo, Step
+from tilefwk.sim.steps import Memo, OperandUse, Step
 from tilefwk.target import Space, Target
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Role
@@ -31,10 +31,10 @@ class Chip:
         largest = max(memory.size for memory in target.memories)
         self._stages: Memo[int, Array] = Memo(lambda _: np.empty(largest, np.uint8))
 
-    def memory(self, step: Step, tile: Access) -> Array:
+    def memory(self, step: Step, tile: OperandUse) -> Array:
         return self.memories[step.processor.subblock, tile.space]
 
-    def matrix(self, step: Step, tile: Access) -> Array:
+    def matrix(self, step: Step, tile: OperandUse) -> Array:
         """A view of a tile that is not in fractals."""
         return _plain(tile.placement)(self.memory(step, tile), tile.placement.start)
 
@@ -48,7 +48,7 @@ class Chip:
         after: list[tuple[Array, Array]] = []
         window = None
         for position, access in enumerate(arguments):
-            if not isinstance(access, Access):
+            if not isinstance(access, OperandUse):
                 continue
             placement = access.placement
             if access.space is None:
@@ -89,7 +89,7 @@ class Chip:
 
         return unpack
 
-    def _block_copy(self, step: Step, destination: Access, source: Access) -> Action:
+    def _block_copy(self, step: Step, destination: OperandUse, source: OperandUse) -> Action:
         """Changing layout only reorders whole blocks, which needs no plain matrix in between."""
         into = _blocks(destination.placement)(self.memory(step, destination), destination.placement.start)
         blocks = _blocks(source.placement)

@@ -17,11 +17,11 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.tile import Print, Read, TileProgram
 from tilefwk.sim.checks.chip_races import BlockOrder, Moment
-from tilefwk.sim.checks.gm_races import Sharing
+from tilefwk.sim.checks.gm_races import GmRaces
 from tilefwk.sim.checks.unwritten import UNWRITTEN, ChipShadows, Shadows
 from tilefwk.sim.chip import Action, Chip
 from tilefwk.sim.steps import Memo, Step, element_access
-from tilefwk.sim.walk import Block, Extents, Launched, Observer, Walker
+from tilefwk.sim.walk import Block, BufferRanges, Launched, Observer, Walker
 
 _POISON = 0xFF  # NaN in every float type.
 
@@ -37,7 +37,7 @@ Call: TypeAlias = tuple[Action, str | None, int]  # With the GM buffer and the o
 class _Tape:
     """The calls of a run that passed without looking at its data. Another with the same scalars makes the same."""
 
-    extents: Extents
+    extents: BufferRanges
     calls: list[Call]
 
 
@@ -69,7 +69,7 @@ class Machine:
             action = partial(_steered, step, action, self.chip.matrix(step, step.indices), self.indices)
         return action, None, 0
 
-    def memory(self, arrays: Mapping[str, Array], extents: Extents, *, poisoned: bool) -> dict[str, Array]:
+    def memory(self, arrays: Mapping[str, Array], extents: BufferRanges, *, poisoned: bool) -> dict[str, Array]:
         memory = {name: _bytes(arrays[name]) for name in self._given} | self.constants
         if extents.temporaries:
             workspace = np.empty(extents.workspace, np.uint8)
@@ -86,7 +86,7 @@ class Machine:
             self.indices.clear()
             return
         extents = self.walker.extents(values)
-        run = (CheckedRun if check else Run)(self, self.memory(arrays, extents, poisoned=True), extents)
+        run = (CheckedExecution if check else Execution)(self, self.memory(arrays, extents, poisoned=True), extents)
         self.walker.walk(values, extents, run)
         if (calls := run.finish()) is not None:
             self._tapes[check, values] = _Tape(extents, calls)
@@ -133,12 +133,12 @@ def _show(label: str, type: TensorType, memory: Array, offset: int) -> None:
     print(f"{label}: {np.ndarray(shape, type.dtype.numpy, memory, offset)}")
 
 
-class Run(Observer):
+class Execution(Observer):
     """Computes, and checks only what the walk does."""
 
     _checked = False
 
-    def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
+    def __init__(self, machine: Machine, memory: dict[str, Array], extents: BufferRanges) -> None:
         self._machine, self._memory = machine, memory
         self._tape: list[Call] | None = []
         self._steps_done = self._transfers_done = 0  # Of the current block.
@@ -182,12 +182,12 @@ class Run(Observer):
         return self._tape
 
 
-class CheckedRun(Run):
+class CheckedExecution(Execution):
     """Blocks often take the very same steps, which need the same verdict on chip only once."""
 
     _checked = True
 
-    def __init__(self, machine: Machine, memory: dict[str, Array], extents: Extents) -> None:
+    def __init__(self, machine: Machine, memory: dict[str, Array], extents: BufferRanges) -> None:
         super().__init__(machine, memory, extents)
         self._shadows = Shadows(machine.walker.signature, extents)
         self._on_chip = ChipShadows(machine.shadow_chip, self._shadows)
@@ -197,7 +197,7 @@ class CheckedRun(Run):
         self._last: Location | None = None
 
     def begin(self, launch: Launched) -> None:
-        self._launch, self._sharing, self._last = launch, Sharing(launch), launch.statement.location
+        self._launch, self._gm_races, self._last = launch, GmRaces(launch), launch.statement.location
         self._unwritten: HazardError | None = None
         self._shadows.begin(launch)
         self._on_chip.new_kernel()
@@ -215,7 +215,7 @@ class CheckedRun(Run):
                 self._moments, self._repeatable, self._remembered = {}, set(), 0
             moments = self._moments[steps] = order.moments
             self._remembered += len(steps)
-        self._sharing.add(block, moments)
+        self._gm_races.add(block, moments)
         if self._unwritten or (steps in self._repeatable and self._on_chip.repeat(block.transfers)):
             return
         try:
@@ -225,15 +225,15 @@ class CheckedRun(Run):
             self._unwritten = error  # It may be only the symptom of a race with a block that is yet to run.
 
     def end(self) -> None:
-        self._sharing.check()
+        self._gm_races.check()
         if self._unwritten:
             raise self._unwritten
         self._shadows.end(self._launch)
 
     def interrupted(self, block: Block) -> None:
         try:
-            self._sharing.add(block, BlockOrder(self._launch.shape, block.steps).moments)
-            self._sharing.check()
+            self._gm_races.add(block, BlockOrder(self._launch.shape, block.steps).moments)
+            self._gm_races.check()
             if self._unwritten:
                 raise self._unwritten
             self._on_chip.follow(block, iter(self._machine.indices))

@@ -14,6 +14,7 @@ from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tilefwk.errors import BoundsError, CapacityError, HazardError, Location
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.tile import (
     Instruction,
@@ -63,7 +64,7 @@ class Kind(enum.Enum):
     CROSS_WAIT = enum.auto()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Processor:
     """One core of a block. A lane is a pipe of one core, numbered across the block."""
 
@@ -71,11 +72,13 @@ class Processor:
     subblock: int
     lanes: dict[Pipe, int]
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # There is one of each, and they key hot tables.
+
     def __str__(self) -> str:
         return "the cube core" if self.core is Core.CUBE else f"vector core {self.subblock}"
 
 
-class Access(NamedTuple):
+class OperandUse(NamedTuple):
     """What a step does to one matrix: on chip, or with no `space` in GM."""
 
     role: Role
@@ -95,9 +98,9 @@ class Step:
     flag: tuple[int, int, int] = (0, 0, 0)  # The source lane, the target lane and the id.
     record: Record | None = None
     meaning: Callable[..., object] | None = None
-    arguments: list[Any] = field(default_factory=list)  # What `meaning` takes, with an Access for each matrix.
-    tiles: list[Access] = field(default_factory=list)
-    window: Access | None = None
+    arguments: list[Any] = field(default_factory=list)  # What `meaning` takes, with an OperandUse for each matrix.
+    tiles: list[OperandUse] = field(default_factory=list)
+    window: OperandUse | None = None
     depth: int = 0  # A matmul's valid K.
     span: int = 0  # From the window's first byte to the end of its last.
 
@@ -106,9 +109,9 @@ class Step:
         return self.statement.location
 
     @property
-    def indices(self) -> Access | None:
+    def indices(self) -> OperandUse | None:
         """The operand that steers a move, if there is one: its values matter, unlike those that are moved."""
-        matrices = [argument for argument in self.arguments if isinstance(argument, Access)]
+        matrices = [argument for argument in self.arguments if isinstance(argument, OperandUse)]
         return matrices[2] if self.record and self.record.moves_only and len(matrices) > 2 else None
 
     @property
@@ -209,14 +212,14 @@ class KernelShape:
     ) -> None:
         step.record, step.meaning = record, record.meaning
         operands: list[Any] = []
-        tiles: dict[int, Access] = {}
+        tiles: dict[int, OperandUse] = {}
         for position, (operand, parameter) in enumerate(zip(instruction.operands, record.parameters, strict=True)):
-            argument: Access | int | float
+            argument: OperandUse | int | float
             if isinstance(operand, Tile):
                 valid, offset = (value(operand.valid[0]), value(operand.valid[1])), value(operand.offset)
                 reach = Reach.CAPACITY if parameter.role is Role.SCRATCH else parameter.reach
                 placement = self._place(step, operand, valid, offset, value(self.slots[operand.slot].phase), reach)
-                argument = Access(parameter.role, operand.slot, operand.space, placement, placement.footprint)
+                argument = OperandUse(parameter.role, operand.slot, operand.space, placement, placement.footprint)
                 tiles[position] = argument
                 if reach is Reach.DEPTH and operand.space is Space.L0A:
                     step.depth = valid[1]
@@ -228,7 +231,9 @@ class KernelShape:
                 if min(extents) < 0 or (stride < 0 and placement.rows > 1):
                     message = f"{step.name}: a window of {extents[0]} x {extents[1]} with stride {stride}"
                     raise BoundsError(f"{message} on '{operand.buffer}'; none may be negative", step.location)
-                argument = step.window = Access(parameter.role, operand.buffer, None, placement, placement.footprint)
+                argument = step.window = OperandUse(
+                    parameter.role, operand.buffer, None, placement, placement.footprint
+                )
                 operands.append(replace(operand, extents=extents, stride=stride))
             else:
                 argument = operand if isinstance(operand, float) else value(operand)
@@ -274,12 +279,12 @@ class KernelShape:
         return placement
 
 
-def element_access(read: Read) -> Access:
+def element_access(read: Read) -> OperandUse:
     placement = place_window(read.dtype, Layout.ND, (1, 1), 1, Reach.VALID)
-    return Access(Role.READ, read.buffer, None, placement, placement.footprint)
+    return OperandUse(Role.READ, read.buffer, None, placement, placement.footprint)
 
 
-def _extracted(step: Step, destination: Access, source: Access, row: int, col: int) -> Access:
+def _extracted(step: Step, destination: OperandUse, source: OperandUse, row: int, col: int) -> OperandUse:
     """The part of its source that an extract reads."""
     (rows, cols), whole = destination.placement.shape, source.placement.shape
     if row + rows > whole[0] or col + cols > whole[1]:
@@ -289,15 +294,15 @@ def _extracted(step: Step, destination: Access, source: Access, row: int, col: i
     return source._replace(placement=part, footprint=part.footprint)
 
 
-def _spill(tile: Access) -> list[Access]:
+def _spill(tile: OperandUse) -> list[OperandUse]:
     """The junk that a write in whole blocks leaves between the end of each row and the end of its last block."""
     placement = tile.placement
     length, rest = placement.cols * placement.dtype.itemsize, -placement.cols % placement.width
     padding = placement._replace(start=placement.start + length, cols=rest)
-    return [Access(Role.SCRATCH, tile.name, tile.space, padding, padding.footprint)] if rest else []
+    return [OperandUse(Role.SCRATCH, tile.name, tile.space, padding, padding.footprint)] if rest else []
 
 
-def _check_aliasing(step: Step, record: Record, tiles: dict[int, Access]) -> None:
+def _check_aliasing(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:
     for (first, a), (second, b) in combinations(tiles.items(), 2):
         if a.space is not b.space or a.role is b.role is Role.READ:
             continue

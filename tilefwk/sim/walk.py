@@ -15,18 +15,20 @@ from tilefwk.errors import BoundsError, Error, HazardError, Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.tile import Iteration, Launch, Peers, Print, Read, SetCrossFlag, TileProgram, WaitCrossFlag
-from tilefwk.sim.steps import Access, KernelShape, Memo, Processor, Step, element_access, float_bits
+from tilefwk.sim.steps import KernelShape, Memo, OperandUse, Processor, Step, element_access, float_bits
 from tilefwk.sim.translate import blame, translate_core, translate_host
 from tilefwk.symbolic import Expr, evaluate
 from tilefwk.target import Core
 
-Turn: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
-Transfer: TypeAlias = tuple[Step, str, int, Turn]  # A step's window: the program's buffer and the offset in bytes.
+CurrentIteration: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
+Transfer: TypeAlias = tuple[
+    Step, str, int, CurrentIteration
+]  # A step's window: the program's buffer and the offset in bytes.
 Channel: TypeAlias = tuple[Processor, Processor, int]  # A cross-core counter: the setter, the waiter and the id.
 
 
 @frozen
-class Extents:
+class BufferRanges:
     """Where the buffers of one run lie, in bytes."""
 
     sizes: dict[str, int]
@@ -119,7 +121,7 @@ class Walker:
         """The scalars in the signature's order, as the walk takes them."""
         return tuple([float_bits(scalars[name]) if real else int(scalars[name]) for name, real in self._scalars])
 
-    def extents(self, values: tuple[int, ...]) -> Extents:
+    def extents(self, values: tuple[int, ...]) -> BufferRanges:
         known = {name: value for (name, _), value in zip(self._scalars, values, strict=True)}
 
         def measure(size: Expr) -> int:
@@ -134,15 +136,15 @@ class Walker:
         for temporary in self._temporaries:
             offsets[temporary.name] = offset = min(measure(temporary.offset), workspace)
             sizes[temporary.name] = min(measure(temporary.size), workspace - offset)
-        return Extents(sizes, offsets, workspace)
+        return BufferRanges(sizes, offsets, workspace)
 
-    def walk(self, values: tuple[int, ...], extents: Extents, observer: Observer) -> None:
+    def walk(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> None:
         try:
             self._walk(values, extents, observer)
         except (ZeroDivisionError, NameError) as error:
             raise blame(error) from None
 
-    def _walk(self, values: tuple[int, ...], extents: Extents, observer: Observer) -> None:
+    def _walk(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> None:
         def read(statement: Read, offset: int) -> int:
             start, size = offset * statement.dtype.itemsize, extents.sizes[statement.buffer]
             if not 0 <= start <= size - statement.dtype.itemsize:
@@ -170,7 +172,7 @@ class Walker:
                 observer.end()
 
 
-def _outside(name: str, window: Access, buffer: str, offset: int, size: int, location: Location | None) -> Error:
+def _outside(name: str, window: OperandUse, buffer: str, offset: int, size: int, location: Location | None) -> Error:
     itemsize = window.placement.dtype.itemsize
     last = offset + window.footprint.end // itemsize - 1
     covered = f"elements {offset} to {last}" if last > offset else f"element {offset}"
@@ -187,18 +189,18 @@ def _walk_block(
 ) -> None:
     emit, record, buffers = block.steps.append, block.transfers.append, launch.buffers
 
-    def transfer(step: Step, offset: int, turn: Turn) -> None:
+    def transfer(step: Step, offset: int, current: CurrentIteration) -> None:
         window = step.window
         assert window
         buffer, start = buffers[window.name], offset * window.placement.dtype.itemsize
         if start < 0 or start + step.span > sizes[buffer]:
             raise _outside(step.name, window, buffer, offset, sizes[buffer], step.location)
         emit(step)
-        record((step, buffer, start, turn))
+        record((step, buffer, start, current))
 
-    def read(step: Step, offset: int, turn: Turn) -> int:
+    def read(step: Step, offset: int, current: CurrentIteration) -> int:
         assert isinstance(step.statement, Read)
-        transfer(step, offset, turn)
+        transfer(step, offset, current)
         observer.compute(block)
         return observer.read(step.statement, *block.transfers[-1][1:3], on_host=False)
 

@@ -40,7 +40,7 @@ _RELATIONS = {nodes.NonNegative: ">=", nodes.Zero: "==", nodes.NonZero: "!="}
 
 
 @frozen
-class _Printer:
+class _ExprPrinter:
     name: Namer
     cpp: bool
 
@@ -128,7 +128,7 @@ class _Printer:
 def _template(expr: Expr, cpp: bool) -> tuple[str, tuple[str, ...]]:
     """Text with a numbered gap for each symbol, and their names."""
     gaps: dict[str, str] = {}
-    text = _Printer(lambda name: gaps.setdefault(name, f"{{{len(gaps)}}}"), cpp).text(unwrap(expr))
+    text = _ExprPrinter(lambda name: gaps.setdefault(name, f"{{{len(gaps)}}}"), cpp).text(unwrap(expr))
     return text, tuple(gaps)
 
 

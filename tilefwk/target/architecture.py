@@ -40,6 +40,7 @@ class Architecture:
     in_order_pipes: frozenset[Pipe]
     in_order_fractals: int  # A matmul with this many in its result writes the first before the next one reads it.
 
+    device_names: str  # A regular expression for the start of what the driver calls its chips.
     compiler_flags: tuple[str, ...]  # What tells bisheng, and the vendor's headers, which generation to build for.
 
     @cached_property

@@ -16,9 +16,10 @@ from tilefwk.frontend.trace.recorder import Scope, Trace
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind, where
 from tilefwk.frontend.values.storage import LogicalTensor, cell_of
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import Unbound, children, describe, is_tensor, rebuild, same_structure
+from tilefwk.frontend.values.variables import Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Branch, Operand, Region, Value, Variable
+from tilefwk.nested import children, same_structure
 from tilefwk.symbolic import Expr, bounds, negate, select
 from tilefwk.symbolic.expr import known_factor
 
@@ -44,7 +45,7 @@ def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
     return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now, not storage.path)
 
 
-def stand_in(cell: Cell, *sources: LogicalTensor) -> Tensor:
+def phi(cell: Cell, *sources: LogicalTensor) -> Tensor:
     """A tensor on `cell` that is one of `sources`, as only the run can tell."""
     frames = {source.frame for source in sources}
     frame = frames.pop() if len(frames) == 1 else None
@@ -53,7 +54,7 @@ def stand_in(cell: Cell, *sources: LogicalTensor) -> Tensor:
 
 
 def equate(cell: Cell, condition: Expr, source: Source, others: Sequence[Cell]) -> None:
-    """Note that the stand-in `cell` is `source` when `condition` holds, and otherwise one of `others`."""
+    """Note that the phi `cell` is `source` when `condition` holds, and otherwise one of `others`."""
     if source.is_whole and source.cell.type == cell.type:
         cell.equals.append(Equality(condition, source.cell, others))
 
@@ -87,9 +88,7 @@ class Fork:
             return a
         try:
             if same_structure(a, b):
-                return rebuild(
-                    a, (self.merge(x, y, hint) for x, y in zip(children(a) or (), children(b) or (), strict=True))
-                )
+                return rebuild_or_unbound(a, (self.merge(x, b[key], hint) for key, x in (children(a) or {}).items()))
             if scalar_kind(a) and scalar_kind(b):
                 return self._scalars(a, b, hint)
             if is_tensor(a) and is_tensor(b):
@@ -149,7 +148,7 @@ class Fork:
         self.trace.aliases.link(cell, self, *sources)
         for side, ours, theirs in zip(self.sides, sources, reversed(sources), strict=True):
             equate(cell, side.condition, ours, [theirs.cell])
-        return stand_in(cell, first, second)
+        return phi(cell, first, second)
 
     def close(self) -> None:
         """Merge the memory that either side wrote, and record the node."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilefwk.errors import TraceError
-from tilefwk.frontend.control.branches import equate, hand_over, stand_in, storage_of
+from tilefwk.frontend.control.branches import equate, hand_over, phi, storage_of
 from tilefwk.frontend.control.loops import Range
 from tilefwk.frontend.ops.core import dims, full, placeholders
 from tilefwk.frontend.trace import paths
@@ -21,8 +21,9 @@ from tilefwk.frontend.trace.recorder import Trace
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import Unbound, children, describe, is_tensor, rebuild, same_structure
+from tilefwk.frontend.values.variables import Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
+from tilefwk.nested import children, same_structure
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, substitute, symbols_in
 
 
@@ -61,7 +62,7 @@ class Carries:
     def _plan(self, name: str, value: Any) -> Any:
         """`value` with a carry in the place of each number and tensor."""
         if (entries := children(value)) is not None:
-            return _Tree(value, [self._plan(name, entry) for entry in entries])
+            return _Tree(value, [self._plan(name, entry) for entry in entries.values()])
         try:
             if scalar_kind(value) in (int, bool):
                 if not self.trace.is_visible(as_expr(value)):
@@ -90,7 +91,7 @@ class Carries:
             carry.variable = Value(self.trace.name(carry.name), carry.initial.type)
             carry.cell = self.trace.allocate(carry.variable)
             self.trace.aliases.link(carry.cell, self, carry.starts_as)
-            tensor = stand_in(carry.cell, carry.source)
+            tensor = phi(carry.cell, carry.source)
             carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
         elif scalar_kind(carry.before) is bool:
             carry.variable = self.trace.symbol(carry.name, 0, 1)
@@ -220,9 +221,9 @@ class Carries:
         starts = [each.starts_as for each in self._cycle(carry) if each.starts_as]
         if not starts:
             equate(output, equal(trips, 0), carry.starts_as, [carry.ends_as.cell])
-        for turn, start in enumerate(starts):
+        for position, start in enumerate(starts):
             others = [other.cell for other in starts if other is not start]
-            equate(output, equal(trips % len(starts), turn), start, others)
+            equate(output, equal(trips % len(starts), position), start, others)
 
     def _write_back(self, cycle: list[_Carry]) -> None:
         """Buffers that took turns, as in `source, target = target, source`, get what the loop wrote to them."""
@@ -244,7 +245,7 @@ class Carries:
             output = Value(self.trace.name(carry.name), variable.type)
             carry.output = self.trace.allocate(output)
             self._trace_origin(carry, carry.output)
-            tensor = stand_in(carry.output, carry.source)
+            tensor = phi(carry.output, carry.source)
             carry.final = SymbolicFloat("", tensor) if scalar_kind(carry.after) else tensor
         else:
             assert (
@@ -269,7 +270,7 @@ class _Tree:
 
 def _fill(tree: Any, attribute: str) -> Any:
     if isinstance(tree, _Tree):
-        return rebuild(tree.like, (_fill(entry, attribute) for entry in tree.entries))
+        return rebuild_or_unbound(tree.like, (_fill(entry, attribute) for entry in tree.entries))
     return getattr(tree, attribute) if isinstance(tree, _Carry) else tree
 
 
@@ -282,5 +283,6 @@ def _match(tree: Any, after: Any) -> None:
                 f"a run-time loop turns {describe(tree.like)} into {describe(after)}, but its body is traced once; "
                 "write into slices of a tensor, or use range() with constants"
             )
-        for entry, value in zip(tree.entries, children(after) or [after] * len(tree.entries), strict=True):
+        values = [after] * len(tree.entries) if (entries := children(after)) is None else entries.values()
+        for entry, value in zip(tree.entries, values, strict=True):
             _match(entry, value)

@@ -6,18 +6,19 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tilefwk.errors import ShapeError, TraceError
 from tilefwk.frontend.trace.guards import require, simplify
-from tilefwk.frontend.trace.recorder import Scope, Span, Trace, current
+from tilefwk.frontend.trace.recorder import Scope, Trace, Trips, current
 from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, from_condition, from_expr
+from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, divides, equal, less, less_equal, not_equal, select
 from tilefwk.symbolic.expr import known_factor
 
 
-@dataclass(frozen=True)
+@frozen
 class Range:
     """What `loop` returns. A `for` statement of a traced kernel turns it into a loop; elsewhere it is a `range`."""
 
@@ -59,7 +60,7 @@ class Range:
         index = Symbol(trace.name(hint), low, max(low, high), multiple)
         margin = step if isinstance(step, int) and divides(step, stop - start) else 1
         known = trace.scope.facts.assume(less_equal(start, index), less_equal(index + margin, stop))
-        trace.open(Scope(known, Span(index, start, stop, step)))
+        trace.open(Scope(known, Trips(index, start, stop, step)))
         trace.homes[index] = trace.scope
         return trace.scope, _SymbolicIndex(index if is_direct else self.start + index * self.step, self)
 

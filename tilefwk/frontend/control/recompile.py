@@ -21,8 +21,8 @@ import numpy as np
 
 from tilefwk.errors import TraceError
 from tilefwk.frontend.control import expressions
-from tilefwk.frontend.control import statements as control
 from tilefwk.frontend.control.snapshot import code_objects
+from tilefwk.frontend.control.statements import TracedCall
 from tilefwk.frontend.control.syntax import HOOKS, Rewriter
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
@@ -102,7 +102,7 @@ def _rebuilt(like: FunctionType, code: CodeType, space: dict[str, Any], closure:
     return function
 
 
-_HOOKS = CellType(SimpleNamespace(**vars(expressions), Call=control.Call, convert=convert))
+_HOOKS = CellType(SimpleNamespace(**vars(expressions), TracedCall=TracedCall, convert=convert))
 
 
 def remember_source(function: Any) -> None:

@@ -76,7 +76,7 @@ class _Returned(BaseException):
     """Leaves one side of a run-time branch at a `return`."""
 
 
-class Call:
+class TracedCall:
     """One call of a rewritten function."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class Call:
         self.trace = current()
         self.depth = len(self.trace.scopes) if self.trace else 0
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> TracedCall:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -101,22 +101,22 @@ class Call:
         if quoted and (reason := self.trace.unbound.get(quoted[1])):
             raise TraceError(f"{quoted[1]} has no value here: {reason}").with_traceback(traceback) from None
 
-    def loop(self, items: Iterable[Any], index_name: str, *usage: tuple[str, ...]) -> For:
-        return For(self, Usage(*usage), items, index_name)
+    def loop(self, items: Iterable[Any], index_name: str, *usage: tuple[str, ...]) -> TracedFor:
+        return TracedFor(self, Usage(*usage), items, index_name)
 
-    def branch(self, condition: object, *usage: tuple[str, ...]) -> If:
-        return If(self, Usage(*usage), decide(condition))
+    def branch(self, condition: object, *usage: tuple[str, ...]) -> TracedIf:
+        return TracedIf(self, Usage(*usage), decide(condition))
 
     def returns(self, value: Any) -> Any:
         if self.trace:
             self.trace.last_return = self.trace.location()
-        if any(isinstance(region, For) for region in self.regions):
+        if any(isinstance(region, TracedFor) for region in self.regions):
             raise TraceError(
                 "a run-time loop cannot be left by return; carry the result in a variable, and return it after the loop"
             )
         while self.regions:
             region = self.regions[-1]
-            assert isinstance(region, If)
+            assert isinstance(region, TracedIf)
             region.results[region.side] = value
             if len(region.results) < 2 or not region.is_resumed:
                 raise _Returned
@@ -142,7 +142,7 @@ class Call:
 class _Statement:
     is_symbolic = False
 
-    def __init__(self, call: Call, usage: Usage) -> None:
+    def __init__(self, call: TracedCall, usage: Usage) -> None:
         self.call, self.usage = call, usage
 
     def _begin(self) -> Trace:
@@ -185,7 +185,7 @@ class _Statement:
 
     def _check_innermost(self) -> None:
         innermost = self.call.regions[-1]
-        if isinstance(innermost, If) and innermost is not self and innermost.is_resumed:
+        if isinstance(innermost, TracedIf) and innermost is not self and innermost.is_resumed:
             raise TraceError(
                 "only some paths through this run-time branch return; set a variable on every path, "
                 "and return it at the end"
@@ -194,8 +194,8 @@ class _Statement:
             raise TraceError(CAUGHT)
 
 
-class For(_Statement):
-    def __init__(self, call: Call, usage: Usage, items: Iterable[Any], index_name: str) -> None:
+class TracedFor(_Statement):
+    def __init__(self, call: TracedCall, usage: Usage, items: Iterable[Any], index_name: str) -> None:
         super().__init__(call, usage)
         self.items = items
         if not isinstance(items, Range) or call.trace is None:
@@ -221,13 +221,13 @@ class For(_Statement):
         return self.is_symbolic
 
 
-class If(_Statement):
+class TracedIf(_Statement):
     """If only one side returns, the other is opened again, and the rest of the function is traced inside it."""
 
     is_resumed = False
     has_returned = False
 
-    def __init__(self, call: Call, usage: Usage, condition: bool | SymbolicScalar) -> None:
+    def __init__(self, call: TracedCall, usage: Usage, condition: bool | SymbolicScalar) -> None:
         super().__init__(call, usage)
         self.takes_then = condition is not False
         if isinstance(condition, SymbolicScalar):
@@ -267,7 +267,7 @@ class If(_Statement):
         """What `if is_loop_begin(i):` sets needs no value before the loop: the other side sees the last trip's."""
         loop = self.call.regions[-2] if len(self.call.regions) > 1 else None
         unset = [name for name, value in self.before.items() if isinstance(value, Unbound)]
-        if unset and isinstance(loop, For) and loop.carries.is_true_on_first_trip(self.fork.condition):
+        if unset and isinstance(loop, TracedFor) and loop.carries.is_true_on_first_trip(self.fork.condition):
             for name in unset:
                 if (placeholder := loop.carries.adopt(name, self.after[0][name])) is not None:
                     self.before[name] = placeholder

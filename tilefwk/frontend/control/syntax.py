@@ -9,7 +9,7 @@ Bodies stay where they are, in the same frame and on the same lines. Each statem
                                     else:
                                         if _tw1.leave(): <set acc and i from _tw0.values>
 
-`_tw` holds the functions of `expressions`, and `_tw0` is this call's `control.Call`.
+`_tw` holds the functions of `expressions`, and `_tw0` is this call's `statements.TracedCall`.
 """
 
 from __future__ import annotations
@@ -164,7 +164,7 @@ class Rewriter(ast.NodeTransformer):
         if _has(node.body, ast.Yield | ast.YieldFrom):
             return node
         outer = self._outer_names
-        (frame,) = _code("with _tw.Call() as _tw0: pass", node)
+        (frame,) = _code("with _tw.TracedCall() as _tw0: pass", node)
         # Declarations go first: the code that sets variables may mention a name before its declaration does.
         declarations = [each for each in _own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
         self._outer_names = {name for each in declarations for name in each.names}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,6 +58,15 @@ DEFAULT_DTYPES: dict[type | None, DataType] = {bool: bool_, int: int32, float: f
 def apply(op: Op, *inputs: Tensor) -> Tensor:
     """A fresh tensor: computed if the inputs hold data, recorded in a kernel, and otherwise only a shape."""
     return Tensor.from_storage(storage.compute(op, *(tensor._held for tensor in inputs)))
+
+
+def call(name: str, body: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`body` of `inputs`, which a kernel records as one library op."""
+
+    def on_storages(*storages: LogicalTensor) -> LogicalTensor:
+        return body(*map(Tensor.from_storage, storages))._held
+
+    return Tensor.from_storage(storage.call(name, on_storages, *(tensor._held for tensor in inputs)))
 
 
 @provide

@@ -77,7 +77,7 @@ def _stretch(key: slice, size: Expr) -> tuple[Expr, Expr, int]:
 
 
 @dataclass
-class _Selection:
+class _SplitKey:
     """A key, split into a view and the integer tensors that then index some of the view's axes."""
 
     view: Tensor
@@ -110,7 +110,7 @@ def _parts(key: Any) -> list[Any]:
     return parts
 
 
-def _select(source: Tensor, key: Any) -> _Selection:
+def _select(source: Tensor, key: Any) -> _SplitKey:
     parts = _parts(key)
     spare = source.ndim - sum(part is not None and part is not Ellipsis for part in parts)
     ellipses = sum(part is Ellipsis for part in parts)
@@ -146,10 +146,10 @@ def _select(source: Tensor, key: Any) -> _Selection:
     if tuple(shape) != extents:
         view = view_of(view, Reshape(tuple(shape)))
     adjacent = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
-    return _Selection(view, indices, picks[0][1] if adjacent else 0, not shape and not ellipses)
+    return _SplitKey(view, indices, picks[0][1] if adjacent else 0, not shape and not ellipses)
 
 
-def _indexed_axes_first(selection: _Selection) -> tuple[Tensor, list[Tensor]]:
+def _indexed_axes_first(selection: _SplitKey) -> tuple[Tensor, list[Tensor]]:
     front = moveaxis(selection.view, selection.indices, range(len(selection.indices)))
     return front, broadcast(*selection.indices.values())
 

@@ -1,14 +1,14 @@
 """Which of a kernel's tensors may be the same memory, when only the run can tell.
 
-After `y = a if n else b`, `y` is a *stand-in*: a cell of its own, with a copy of one of its `sources`. That is exact
+After `y = a if n else b`, `y` is a *phi*: a cell of its own, with a copy of one of its `sources`. That is exact
 until a write. The cells that may be the same memory as the written one are then stale, and using them is an error.
 
-Stand-ins that are made together take their sources together, so two that are swapped are still known to be apart:
+Phis that are made together take their sources together, so two that are swapped are still known to be apart:
 
     if n: a, b = b, a           a' has sources (b, a), and b' has (a, b)
     a += 1                      b' is not stale: b is not a, and a is not b
 
-Where a condition tells which cell a stand-in is, a write goes through to that cell too, so it does not go stale.
+Where a condition tells which cell a phi is, a write goes through to that cell too, so it does not go stale.
 
 A loop's body is traced knowing only what its carries are on the first trip. When it closes they get a second source,
 what a trip leaves, and everything that the body did is judged again.
@@ -47,7 +47,7 @@ class Write(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A cell, as it was handed to a stand-in."""
+    """A cell, as it was handed to a phi."""
 
     cell: Cell
     moment: Moment
@@ -55,7 +55,7 @@ class Source(NamedTuple):
 
 
 class Equality(NamedTuple):
-    """A stand-in is all of `cell` when `condition` holds. Otherwise it is one of `others`."""
+    """A phi is all of `cell` when `condition` holds. Otherwise it is one of `others`."""
 
     condition: Expr
     cell: Cell
@@ -70,10 +70,10 @@ class Cell:
     scope: Scope
     born: int
     frozen: str = ""  # Why it may not be written.
-    junction: object = None  # What stand-ins that are made together have in common.
+    junction: object = None  # What phis that are made together have in common.
     sources: list[Cell] = field(default_factory=list)
     equals: list[Equality] = field(default_factory=list)
-    heirs: list[tuple[Moment, Cell]] = field(default_factory=list)  # The stand-ins that it is a source of.
+    heirs: list[tuple[Moment, Cell]] = field(default_factory=list)  # The phis that it is a source of.
     reads: dict[Scope, Moment] = field(default_factory=dict)  # The last in each region.
     writes: list[Write] = field(default_factory=list)
     spoiled: Write | None = None  # The write that had made a source stale, if that was found too late to refuse it.
@@ -110,7 +110,7 @@ class _Recent(dict[Cell, int]):
 
 class Aliases:
     def __init__(self) -> None:
-        self.used, self.written, self._written_stand_ins = _Recent(), _Recent(), _Recent()
+        self.used, self.written, self._written_phis = _Recent(), _Recent(), _Recent()
         self._apart: set[tuple[Cell, Cell]] = set()
         self._relied_on: list[tuple[Cell, Cell, Location | None]] = []
 
@@ -147,7 +147,7 @@ class Aliases:
         if cell.spoiled:
             raise TraceError(_AMBIGUOUS_WRITE, cell.spoiled.location)
         self.used.note(cell, now.time)
-        for other in (self.written if cell.sources else self._written_stand_ins).since(cell.born):
+        for other in (self.written if cell.sources else self._written_phis).since(cell.born):
             if other is not cell and self.may_share(cell, other):
                 for write in reversed(other.writes):
                     if _misses(cell, now, write):
@@ -157,7 +157,7 @@ class Aliases:
         cell.writes.append(write)
         self.written.note(cell, write.moment.time)
         if cell.sources:
-            self._written_stand_ins.note(cell, write.moment.time)
+            self._written_phis.note(cell, write.moment.time)
 
     def judge_again(self, began: int) -> None:
         """Check what has happened since a loop `began`, now that its carries have all their sources."""
@@ -166,11 +166,11 @@ class Aliases:
             if self.may_share(first, second):
                 raise TraceError(_AMBIGUOUS_WRITE, location)
         used = self.used.since(began)
-        stand_ins = [cell for cell in used if cell.sources]
+        phis = [cell for cell in used if cell.sources]
         for written in self.written.since(began):
             if frozen := max(cell.frozen for cell in written.lineage()):
                 raise TraceError(frozen, written.writes[-1].location)
-            for cell in used if written.sources else stand_ins:
+            for cell in used if written.sources else phis:
                 if cell is not written and self.may_share(cell, written):
                     for write in written.writes:
                         _judge(cell, write)

@@ -8,11 +8,10 @@ traced once; the carries that turn out unchanged are pruned afterwards.
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -20,10 +19,13 @@ from tilefwk.dtypes import Array
 from tilefwk.errors import CapacityError, Location, TraceError
 from tilefwk.frontend.location import here
 from tilefwk.frontend.trace.aliasing import Aliases, Cell, Moment, Write
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
-from tilefwk.ir.graph import Apply, Branch, Node, Region, Tiling, Value
+from tilefwk.ir.graph import Apply, Branch, Call, Node, Region, Tiling, Value
 from tilefwk.ir.graph.ops import Op
 from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.ir.traversal import find
+from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
 
 MAX_OPS = 200_000
@@ -36,8 +38,8 @@ ESCAPED = (
 CAUGHT = "an error was caught outside the run-time loop or branch that raised it; test for its cause instead"
 
 
-@dataclass(frozen=True)
-class Span:
+@frozen
+class Trips:
     """The trips of a loop: `range(start, stop, step)` with a positive step."""
 
     index: Symbol
@@ -52,10 +54,10 @@ class Span:
 
 @dataclass(eq=False)
 class Scope:
-    """A region: the kernel's body, a loop's (with a `span`) or one side of a branch (with a `condition`)."""
+    """A region: the kernel's body, a loop's (with a `span`), one side of a branch (with a `condition`) or a call's."""
 
     facts: Facts = field(default_factory=Facts)
-    span: Span | None = None
+    span: Trips | None = None
     condition: Expr = 1
     rival: Scope | None = None  # The other side of the branch.
     began: int = 0  # When it was last opened.
@@ -97,9 +99,8 @@ class Trace(Run):
         self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
         self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
         self.last_return: Location | None = None
+        self.names = Names([*RESERVED_NAMES, "v"])  # So that the first value is v1.
         self._ops = 0
-        self._names = set(RESERVED_NAMES)
-        self._counts: Counter[str] = Counter()
 
     @property
     def scope(self) -> Scope:
@@ -143,17 +144,9 @@ class Trace(Run):
 
     # Names
 
-    def reserve(self, name: str) -> None:
-        self._names.add(name)
-
     def name(self, hint: str) -> str:
         """A name that nothing else in the graph has."""
-        name = stem = re.sub(r"\W", "_", hint, flags=re.ASCII) or "v"
-        while name in self._names or name == "v":
-            self._counts[stem] += 1
-            name = f"{stem}{self._counts[stem]}"
-        self._names.add(name)
-        return name
+        return self.names.fresh(re.sub(r"\W", "_", hint, flags=re.ASCII) or "v")
 
     def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
         """A new symbol, defined in the current region."""
@@ -188,9 +181,22 @@ class Trace(Run):
 
     def emit(self, op: Op, *inputs: Value) -> Value:
         self._count_op()
-        self.use(*formulas_of(op))
+        self.use(*find(op, Formula))
         output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
         self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
+        return output
+
+    def call(self, name: str, inputs: Sequence[Value], body: Callable[[Sequence[Value]], Value]) -> Value:
+        """Record a Call. `body` traces its meaning, from its parameters."""
+        parameters = tuple(Value(self.name("v"), value.type) for value in inputs)
+        self.scopes.append(scope := Scope(self.scope.facts, began=self.tick()))
+        try:
+            result = body(parameters)
+        finally:
+            self.scopes.pop()
+        output = Value(self.name("v"), result.type)
+        region = Region(tuple(scope.nodes), (result,))
+        self.scope.nodes.append(Call(name, parameters, tuple(inputs), region, (output,), self.location()))
         return output
 
     def emit_view(self, op: Op, source: Value) -> Value:
@@ -242,7 +248,7 @@ class Trace(Run):
         self.aliases.note_write(cell, Write(self.now(), here(self.entry), self.write_through(cell)))
 
     def write_through(self, cell: Cell) -> set[Cell]:
-        """Copy a stand-in to the cells that it may be, on the runs where it is. Unread copies are pruned."""
+        """Copy a phi to the cells that it may be, on the runs where it is. Unread copies are pruned."""
         reached = set()
         for equality in cell.equals:
             condition, other, _ = equality
@@ -256,12 +262,6 @@ class Trace(Run):
                 self.scope.nodes.append(Branch(condition, *sides, (chosen,), self.location()))
                 reached.add(other)
         return reached
-
-
-def formulas_of(op: Op) -> list[Formula]:
-    values = [getattr(op, entry.name) for entry in fields(op)]
-    parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
-    return [part for part in parts if isinstance(part, Formula)]
 
 
 _running: ContextVar[Run | None] = ContextVar("running", default=None)

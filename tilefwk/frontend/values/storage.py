@@ -6,6 +6,7 @@ infer shapes). While a kernel is traced, a storage that holds an array is a cons
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +15,14 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
-from tilefwk.frontend.trace.recorder import ESCAPED, Trace, current, current_run, formulas_of
+from tilefwk.frontend.trace.recorder import ESCAPED, Trace, current, current_run
 from tilefwk.frontend.values.edges import Extents, uncut_result
 from tilefwk.frontend.values.scalar import Shape
 from tilefwk.ir import nz
-from tilefwk.ir.common import MAX_RANK, Dims, FloatArg, TensorType, dense_strides
+from tilefwk.ir.common import MAX_RANK, Dims, TensorType, dense_strides
 from tilefwk.ir.graph import Value
-from tilefwk.ir.graph.ops import Broadcast, Empty, Full, IndexMap, Op, Reshape, Scatter, Slice, Update
+from tilefwk.ir.graph.ops import Broadcast, Empty, IndexMap, Op, Reshape, Scatter, Slice, Update
+from tilefwk.ir.traversal import scalars_of
 
 MAX_BYTES = (1 << 63) - 1
 
@@ -178,8 +180,7 @@ def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
             trace.declared.add(value)
         return LogicalTensor.of_value(trace, value)
     _refuse_traced(*inputs)
-    is_symbolic = formulas_of(op) or (isinstance(op, Full) and isinstance(op.value, FloatArg))
-    if is_symbolic or any(storage.array is None for storage in inputs):
+    if scalars_of(op) or any(storage.array is None for storage in inputs):
         return LogicalTensor(type_)
     arrays = [replace(base, unwritten=None).elements()] if base else []
     arrays += [storage.elements() for storage in read]
@@ -192,6 +193,24 @@ def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     return LogicalTensor(
         type_, array=result, unwritten=unwritten if unwritten is not None and unwritten.any() else None
     )
+
+
+def call(name: str, body: Callable[..., LogicalTensor], *inputs: LogicalTensor) -> LogicalTensor:
+    """`body` of `inputs`, which a trace records as one library op. It reads nothing else, and gives a fresh storage."""
+    if not (trace := current()):
+        return body(*inputs)
+    results = []
+
+    def on_parameters(parameters: Sequence[Value]) -> Value:
+        pairs = zip(parameters, inputs, strict=True)
+        results.append(body(*(_holding(trace, value, like) for value, like in pairs)))
+        return value_of(trace, results[0])
+
+    return _holding(trace, trace.call(name, [value_of(trace, each) for each in inputs], on_parameters), results[0])
+
+
+def _holding(trace: Trace, value: Value, like: LogicalTensor) -> LogicalTensor:
+    return LogicalTensor(value.type, _uncut=like._uncut, cell=trace.allocate(value))
 
 
 def duplicate(source: LogicalTensor) -> LogicalTensor:
@@ -220,7 +239,7 @@ def view(source: LogicalTensor, op: IndexMap) -> LogicalTensor:
         result.cell, result.path = cell, paths.extend(cell.type, source.path, op)
         return result
     _refuse_traced(source)
-    if source.array is not None and not formulas_of(op):
+    if source.array is not None and not scalars_of(op):
         result.array = op.reference(source.array if source.format is TileOpFormat.ND else source.elements())
         result.unwritten = None if source.unwritten is None else op.reference(source.unwritten)
         if isinstance(op, Reshape) and not np.may_share_memory(result.array, source.array):

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,6 +22,7 @@ from tilefwk.frontend.values import dlpack
 from tilefwk.frontend.values.scalar import Index, Shape, SymbolicFloat, as_expr, scalar_kind, symbol
 from tilefwk.frontend.values.sizes import match_shapes
 from tilefwk.frontend.values.storage import LogicalTensor, checked, compute, static
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.graph.ops import Empty
 from tilefwk.symbolic import Expr, Symbol, less_equal
@@ -64,7 +65,7 @@ def _declared_type(dtype: object, shape: Sequence[Dim], format: TileOpFormat) ->
     return checked(TensorType(as_dtype(dtype), tuple(map(_declared_size, shape)), TileOpFormat(format)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Annotation:
     """`Tensor[dtype, *dims]`. A format or a cache policy may follow the dims."""
 

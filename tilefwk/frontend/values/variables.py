@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from tilefwk.frontend.values.scalar import scalar_kind
 from tilefwk.frontend.values.tensor import Tensor, host_array
+from tilefwk.frozen import frozen
+from tilefwk.nested import rebuild
 
 
-@dataclass(frozen=True)
+@frozen
 class Unbound:
     """Stands for a variable that has no value, or none that can be compiled."""
 
@@ -33,25 +34,7 @@ def describe(value: object) -> str:
     return "None" if value is None else f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 
-def children(value: Any) -> list[Any] | None:
-    """The entries of a tuple, a list or a dict."""
-    if isinstance(value, tuple) or type(value) in (list, dict):
-        return list(value.values() if isinstance(value, dict) else value)
-    return None
-
-
-def same_structure(a: Any, b: Any) -> bool:
-    if children(a) is None or children(b) is None or len(a) != len(b):
-        return False
-    is_plain_tuple = isinstance(a, tuple) and isinstance(b, tuple) and not hasattr(a, "_make")
-    return (type(a) is type(b) or is_plain_tuple) and (not isinstance(a, dict) or list(a) == list(b))
-
-
-def rebuild(like: Any, entries: Iterable[Any]) -> Any:
+def rebuild_or_unbound(like: Any, entries: Iterable[Any]) -> Any:
+    """A container that would hold an Unbound is unbound itself."""
     entries = list(entries)
-    for entry in entries:
-        if isinstance(entry, Unbound):
-            return entry
-    if isinstance(like, dict):
-        return dict(zip(like, entries, strict=True))
-    return like._make(entries) if hasattr(like, "_make") else type(like)(entries)
+    return next((entry for entry in entries if isinstance(entry, Unbound)), None) or rebuild(like, entries)

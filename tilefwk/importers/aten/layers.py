@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tilefwk as tw
 from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
+from tilefwk.frozen import frozen
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import TensorLike, to, wide
 
@@ -22,7 +22,7 @@ def multiply(a: tw.Tensor, b: tw.Tensor, bias: TensorLike = None) -> tw.Tensor:
     return product if bias is None else product + wide(bias)
 
 
-@dataclass(frozen=True)
+@frozen
 class Joined:
     """The weight of a linear layer that is stacked with those of other layers on the same input."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frozen import frozen
 
 
 class Operands(enum.Enum):
@@ -20,7 +20,7 @@ class Operands(enum.Enum):
     WITH_COUNT = enum.auto()  # The number of results arrives as the keyword `count`.
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     """`function` takes the op's arguments in the order of its schema."""
 

@@ -13,10 +13,10 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frozen import frozen
 from tilefwk.importers.aten.layers import multiply
 from tilefwk.importers.aten.rule import Operands, along, replaced, rules
 from tilefwk.nn.common import TensorLike, to, wide
@@ -24,8 +24,8 @@ from tilefwk.nn.common import TensorLike, to, wide
 Sizes = Sequence[int]
 
 
-@dataclass(frozen=True)
-class _Window:
+@frozen
+class _Sliding:
     """How a window slides along one axis. The axis is counted from the end, behind which are the channels."""
 
     axis: int
@@ -51,7 +51,9 @@ def _each(values: int | Sizes, rank: int) -> Sizes:
     return values if len(values) == rank else [*values] * rank
 
 
-def _windows(x: tw.Tensor, sizes: Sizes, stride: Any, padding: Any, dilation: Any, ceil: bool = False) -> list[_Window]:
+def _windows(
+    x: tw.Tensor, sizes: Sizes, stride: Any, padding: Any, dilation: Any, ceil: bool = False
+) -> list[_Sliding]:
     rank, windows = len(sizes), []
     settings = (_each(values, rank) for values in (stride or sizes, padding, dilation))
     for axis, size, step, pad, gap in zip(range(-rank - 1, -1), sizes, *settings, strict=True):
@@ -59,18 +61,18 @@ def _windows(x: tw.Tensor, sizes: Sizes, stride: Any, padding: Any, dilation: An
         count = room // step + 1
         if ceil:  # A last, partial window counts if it starts before the padding does.
             count = tw.minimum(tw.ceil_div(room, step) + 1, tw.ceil_div(x.shape[axis] + pad, step))
-        windows.append(_Window(axis, size, step, pad, gap, count))
+        windows.append(_Sliding(axis, size, step, pad, gap, count))
     return windows
 
 
-def _padded(x: tw.Tensor, windows: Sequence[_Window], value: Any) -> tw.Tensor:
+def _padded(x: tw.Tensor, windows: Sequence[_Sliding], value: Any) -> tw.Tensor:
     widths = [(w.padding, tw.maximum(w.reach - w.padding - x.shape[w.axis], 0)) for w in windows]
     if all(isinstance(width, int) and width == 0 for pair in widths for width in pair):
         return x
     return tw.pad(x, [*[(0, 0)] * (x.ndim - len(windows) - 1), *widths, (0, 0)], constant_values=value)
 
 
-def _all_taps(padded: tw.Tensor, windows: Sequence[_Window]) -> list[tw.Tensor]:
+def _all_taps(padded: tw.Tensor, windows: Sequence[_Sliding]) -> list[tw.Tensor]:
     """In row-major order of the window."""
     taps = [padded]
     for window in windows:
@@ -135,7 +137,7 @@ def _conv(x: Any, weight: Any, bias: Any = None, stride: Any = 1, pad: Any = 0, 
     return _convolve(x, weight, bias, stride, pad, gap, groups)
 
 
-def _slide(x: tw.Tensor, windows: Sequence[_Window], combine: Callable[[Any, Any], Any], outside: Any) -> tw.Tensor:
+def _slide(x: tw.Tensor, windows: Sequence[_Sliding], combine: Callable[[Any, Any], Any], outside: Any) -> tw.Tensor:
     result: tw.Tensor = functools.reduce(combine, _all_taps(_padded(x, windows, outside), windows))
     return result
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import BoundsError, Error, ShapeError
 from tilefwk.ir import nz
 from tilefwk.ir.common import Dims, FloatArg, Require, TensorType
-from tilefwk.ir.graph import Apply, Branch, Graph, Loop, Node, Operand, ReadScalar, Region, Show, Value, Variable
+from tilefwk.ir.graph import Apply, Branch, Call, Graph, Loop, Node, Operand, ReadScalar, Region, Show, Value, Variable
 from tilefwk.ir.graph.ops import Op, Slice, Update
-from tilefwk.symbolic import Expr, evaluate
+from tilefwk.ir.traversal import rewrite
+from tilefwk.symbolic import Expr, Formula, evaluate
 
 
 def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]) -> None:
@@ -22,17 +22,17 @@ def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, i
     Nothing is written unless the whole graph runs.
     """
     signature = graph.signature
-    machine = _Machine(scalars)
+    interpreter = _Interpreter(scalars)
     for buffer in signature.arguments:
-        machine.tensors[buffer.name] = machine.unpacked(arrays[buffer.name], buffer.type)
+        interpreter.tensors[buffer.name] = interpreter.unpacked(arrays[buffer.name], buffer.type)
     for constant in signature.constants:
-        machine.tensors[constant.buffer.name] = machine.unpacked(constant.data, constant.buffer.type)
+        interpreter.tensors[constant.buffer.name] = interpreter.unpacked(constant.data, constant.buffer.type)
     # A result may be a view of an argument that is about to be overwritten.
-    results = [np.array(result) for result in machine.run(graph.body)]
+    results = [np.array(result) for result in interpreter.run(graph.body)]
     arguments = {buffer.name: buffer for buffer in signature.arguments}
     outputs = list(zip((*signature.results, *(arguments[name] for name in signature.written)), results, strict=True))
     for buffer, result in outputs:
-        machine.check_shape(buffer.name, buffer.type, result)
+        interpreter.check_shape(buffer.name, buffer.type, result)
     for buffer, result in outputs:
         is_packed = buffer.type.format is TileOpFormat.NZ
         arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_packed else result
@@ -45,7 +45,7 @@ def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
         raise BoundsError(f"{window} is out of range for shape {list(shape)}")
 
 
-class _Machine:
+class _Interpreter:
     def __init__(self, scalars: Mapping[str, int | float]) -> None:
         self.arguments = scalars
         self.integers = {name: int(value) for name, value in scalars.items() if not isinstance(value, float)}
@@ -103,6 +103,9 @@ class _Machine:
                 self._loop(node)
             case Branch():
                 self.bind(node.outputs, self.run(node.then if self.number(node.condition) else node.otherwise))
+            case Call():
+                self.bind(node.parameters, self.read(node.inputs))
+                self.bind(node.outputs, self.run(node.body))
 
     def _apply(self, node: Apply) -> None:
         op, inputs = self._concrete(node.op), [self.tensors[value.name] for value in node.inputs]
@@ -116,9 +119,10 @@ class _Machine:
         self.check_shape(node.output.name, node.output.type, result)
 
     def _concrete(self, op: Op) -> Op:
-        attributes = {entry.name: getattr(op, entry.name) for entry in fields(op)}
-        floats = {key: float(self.arguments[v.name]) for key, v in attributes.items() if isinstance(v, FloatArg)}
-        return replace(op, **floats).map_exprs(self.number)
+        def value(scalar: Formula | FloatArg) -> float:
+            return float(self.arguments[scalar.name]) if isinstance(scalar, FloatArg) else self.number(scalar)
+
+        return rewrite(op, (Formula, FloatArg), value)
 
     def _loop(self, loop: Loop) -> None:
         start, stop, step = self.numbers((loop.start, loop.stop, loop.step))

@@ -1,4 +1,4 @@
-"""The graph IR: immutable SSA over whole tensors, with loops and branches as regions.
+"""The graph IR: immutable SSA over whole tensors, with loops, branches and calls as regions.
 
 Tensors are `Value`s and integer scalars are expressions over `Symbol`s; each is defined once, and a region sees what
 is defined before it outside. Nothing is mutated: writing a slice gives a new value.
@@ -118,7 +118,22 @@ class Branch:
     location: Location | None = field(default=None, compare=False)
 
 
-Node: TypeAlias = Apply | ReadScalar | Require | Show | Loop | Branch
+@frozen
+class Call:
+    """A library op, kept whole until `expand`. Its meaning is `body`, in which `parameters` stand for `inputs`.
+
+    The body sees the scalars around it, but no other tensors.
+    """
+
+    name: str
+    parameters: tuple[Value, ...]
+    inputs: tuple[Value, ...]
+    body: Region
+    outputs: tuple[Value, ...]
+    location: Location | None = field(default=None, compare=False)
+
+
+Node: TypeAlias = Apply | ReadScalar | Require | Show | Loop | Branch | Call
 
 
 @frozen
@@ -141,13 +156,13 @@ def as_value(operand: Operand) -> Value:
 
 
 def regions_of(node: Node) -> tuple[Region, ...]:
-    if isinstance(node, Loop):
+    if isinstance(node, Loop | Call):
         return (node.body,)
     return (node.then, node.otherwise) if isinstance(node, Branch) else ()
 
 
 def map_regions(node: Node, rewrite: Callable[[Region], Region]) -> Node:
-    if isinstance(node, Loop):
+    if isinstance(node, Loop | Call):
         return replace(node, body=rewrite(node.body))
     if isinstance(node, Branch):
         return replace(node, then=rewrite(node.then), otherwise=rewrite(node.otherwise))

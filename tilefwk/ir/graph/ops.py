@@ -9,9 +9,8 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import fields, replace
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from tilefwk.errors import BoundsError, DTypeError, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar, TensorType, exactly
 from tilefwk.numerics import Rounding, cast, fill, widen
-from tilefwk.symbolic import Expr, Formula, product
+from tilefwk.symbolic import Expr, product
 
 
 @frozen
@@ -32,16 +31,6 @@ class Op(ABC):
     @abstractmethod
     def reference(self, *inputs: Array) -> Array:
         """The result, on logical (never NZ-packed) arrays, for an op whose expressions are all numbers."""
-
-    def map_exprs(self, rewrite: Callable[[Expr], Expr]) -> Self:
-        """This op with each symbolic expression in it rewritten."""
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return rewrite(value) if isinstance(value, Formula) else value
-
-        return replace(self, **{entry.name: visit(getattr(self, entry.name)) for entry in fields(self)})
 
 
 def _numbers(dims: Dims) -> tuple[int, ...]:

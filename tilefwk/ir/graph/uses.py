@@ -2,17 +2,64 @@
 
 from __future__ import annotations
 
-from tilefwk.ir.graph import Apply, Graph, Loop, Node, ReadScalar, Region, Show, Value, regions_of
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from tilefwk.ir.graph import (
+    Apply,
+    Call,
+    Graph,
+    Loop,
+    Node,
+    Operand,
+    ReadScalar,
+    Region,
+    Show,
+    Value,
+    map_regions,
+    regions_of,
+)
 from tilefwk.ir.traversal import scalars_of
 
 
 def operands_of(node: Node) -> list[Value]:
     """The tensors that a node takes, its regions aside."""
-    if isinstance(node, Apply):
+    if isinstance(node, Apply | Call):
         return list(node.inputs)
     if isinstance(node, ReadScalar | Show):
         return [node.source]
     return [value for value in node.initial if isinstance(value, Value)] if isinstance(node, Loop) else []
+
+
+def map_operands(node: Node, change: Callable[[Value], Value]) -> Node:
+    """The node on other tensors, its regions aside."""
+    if isinstance(node, Apply | Call):
+        return replace(node, inputs=tuple(map(change, node.inputs)))
+    if isinstance(node, ReadScalar | Show):
+        return replace(node, source=change(node.source))
+    return replace(node, initial=map_tensors(node.initial, change)) if isinstance(node, Loop) else node
+
+
+def map_tensors(operands: Iterable[Operand], change: Callable[[Value], Value]) -> tuple[Operand, ...]:
+    return tuple(change(operand) if isinstance(operand, Value) else operand for operand in operands)
+
+
+def substitute_values(region: Region, values: Mapping[Value, Value]) -> Region:
+    """The region with each use of a key replaced by its value, which may be a key itself."""
+
+    def resolve(value: Value) -> Value:
+        while value in values:
+            value = values[value]
+        return value
+
+    def visit(region: Region) -> Region:
+        nodes = (
+            map_operands(node, resolve) if any(value in values for value in operands_of(node)) else node
+            for node in region.nodes
+        )
+        return Region(tuple(map_regions(node, visit) for node in nodes), map_tensors(region.results, resolve))
+
+    return visit(region) if values else region
 
 
 def scalar_names(graph: Graph) -> list[str]:

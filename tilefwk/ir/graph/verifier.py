@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from tilefwk.dtypes import TileOpFormat
@@ -12,6 +11,7 @@ from tilefwk.ir.common import MAX_RANK, Buffer, FloatArg, Require, Signature, Te
 from tilefwk.ir.graph import (
     Apply,
     Branch,
+    Call,
     Graph,
     Loop,
     Node,
@@ -24,7 +24,8 @@ from tilefwk.ir.graph import (
     Variable,
 )
 from tilefwk.ir.graph.ops import Empty, Full, Iota, Op
-from tilefwk.symbolic import Expr, Formula, Symbol, bounds, symbols_in
+from tilefwk.ir.traversal import scalars_of
+from tilefwk.symbolic import Expr, Symbol, bounds, symbols_in
 
 
 def verify_graph(graph: Graph) -> None:
@@ -52,14 +53,6 @@ def _describe(type: TensorType) -> str:
     return f"{type.dtype}{list(type.shape)}" + (" NZ" if type.format is TileOpFormat.NZ else "")
 
 
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
 def _check_match(rule: str, what: str, given: TensorType, wanted: TensorType) -> None:
     """As in the ops' own rules, sizes must not be provably different; a guard settles the rest at run time."""
     message = f"{what} is {_describe(given)}, but must be {_describe(wanted)}"
@@ -74,6 +67,7 @@ class _Verifier:
     def __init__(self) -> None:
         self.defined: set[tuple[bool, str]] = set()  # Tensors and scalars have a name space each.
         self.visible: set[Variable | FloatArg] = set()
+        self.hidden: set[Value] = set()  # The tensors around the call that is being checked.
 
     def graph(self, graph: Graph) -> None:
         signature = graph.signature
@@ -132,6 +126,8 @@ class _Verifier:
         if any(type(other) is type(variable) and other.name == variable.name for other in self.visible):
             difference = "type" if isinstance(variable, Value) else "range"
             _broken("scope", f"{variable.name} is used with another {difference} than it was defined with")
+        if variable in self.hidden:
+            _broken("calls", f"{variable.name} is used in the body of a call that is not given it; make it an input")
         if (isinstance(variable, Value), variable.name) in self.defined:
             _broken("scope", f"{variable.name} is used outside the region that defines it; make it a result")
         _broken("scope", f"{variable.name} is used before it is defined")
@@ -185,10 +181,20 @@ class _Verifier:
                 self._region(node.then, node.outputs, "branch results")
                 self._region(node.otherwise, node.outputs, "branch results")
                 self._define_outputs(node.outputs)
+            case Call():
+                self._call(node)
+
+    def _call(self, call: Call) -> None:
+        self._use(*call.inputs)
+        self._flow("calls", call.inputs, call.parameters)
+        tensors = {each for each in self.visible if isinstance(each, Value)}
+        self.visible, self.hidden = self.visible - tensors, self.hidden | tensors
+        self._region(call.body, call.outputs, "calls", entry=call.parameters)
+        self.visible, self.hidden = self.visible | tensors, self.hidden - tensors
+        self._define_outputs(call.outputs)
 
     def _apply(self, node: Apply) -> None:
-        attributes = _leaves(tuple(getattr(node.op, entry.name) for entry in fields(node.op)))
-        self._use(*node.inputs, *(item for item in attributes if isinstance(item, Formula | FloatArg)))
+        self._use(*node.inputs, *scalars_of(node.op))
         inferred = result_type(node.op, node.inputs)
         _check_match("types", node.output.name, node.output.type, inferred)
         if node.output.type.format is not inferred.format:

@@ -228,6 +228,11 @@ class _GraphPrinter(_Printer):
                     if node.otherwise.nodes or node.otherwise.results:
                         self.otherwise()
                         self.region(node.otherwise)
+            case graph.Call():
+                pairs = zip(node.parameters, node.inputs, strict=False)
+                given = ", ".join(f"{self.declare(parameter)} = {self.term(value)}" for parameter, value in pairs)
+                with self.block(f"call {spell(node.name)}({given})", node.location, node.outputs):
+                    self.region(node.body)
             case _:
                 self.command(node)
 

@@ -19,7 +19,7 @@ from tilefwk.ir.graph.ops import OPS
 from tilefwk.ir.graph.verifier import result_type, verify_graph
 from tilefwk.ir.text.lines import Line, Syntax, excerpt, fail, parse_lines
 from tilefwk.ir.text.syntax import COMMANDS, plain_returns
-from tilefwk.ir.text.terms import Terms, is_call, kind_of
+from tilefwk.ir.text.terms import TermReader, is_call, kind_of
 from tilefwk.ir.tile.verifier import verify_tiles
 from tilefwk.symbolic import Expr, Symbol, symbols_in
 from tilefwk.target import ARCHITECTURES, TARGETS, Target
@@ -43,9 +43,9 @@ def read_program(text: str, filename: str, constants: Mapping[str, Array]) -> gr
         raise ParseError(error.message, error.location or Location(filename, 1)) from None
 
 
-def _is_nesting(form: Any, results: int) -> bool:
-    """Whether `form` is what `Signature.returns` holds, for so many results."""
-    match list(form.items()) if isinstance(form, dict) else [("result", form)]:
+def _is_nesting(nesting: Any, results: int) -> bool:
+    """Whether `nesting` is what `Signature.returns` holds, for so many results."""
+    match list(nesting.items()) if isinstance(nesting, dict) else [("result", nesting)]:
         case [("result", None)] | [("value", _)]:
             return True
         case [("result" | "scalar", int(position))]:
@@ -58,7 +58,7 @@ def _is_nesting(form: Any, results: int) -> bool:
     return False
 
 
-class _Reader(Terms):
+class _Reader(TermReader):
     """What the two IRs share: the signature, declarations and simple statements."""
 
     def __init__(self, filename: str, constants: Mapping[str, Array], keep_locations: bool) -> None:
@@ -98,7 +98,7 @@ class _Reader(Terms):
     def inside(self, line: Line) -> list[Line]:
         """The lines of a block that has no outputs."""
         if line.closer is not None and line.closer.statement.children:
-            line.closer.fail("only the loops and branches of a graph have outputs")
+            line.closer.fail("only the loops, branches and calls of a graph have outputs")
         return line.body or []
 
     def only(self, lines: Iterable[Line], word: str, is_block: bool = False) -> Line:
@@ -247,6 +247,8 @@ class _GraphReader(_Reader):
                 line.fail("in a graph, 'let' reads an element, as in let n: int = read(%x, [0])", parts[1])
             case "loop":
                 return self._loop(line)
+            case "composite":
+                return self._call(line)
             case "branch":
                 condition = self.expression(parts[0])
                 then, otherwise = self._region(line.body or []), self._region(line.otherwise or [])
@@ -282,6 +284,14 @@ class _GraphReader(_Reader):
         body, outputs = self._region(line.body or []), self._outputs(line)
         steps = {"index": index, "start": start, "stop": stop, "step": step}
         return self.node(graph.Loop, line, **steps, carries=carries, initial=initial, body=body, outputs=outputs)
+
+    def _call(self, line: Line) -> graph.Call:
+        token, *given = self.at(line)
+        name, inputs = self.name(token), tuple(self.value(pair.children[1], graph.Value) for pair in given)
+        parameters, body = tuple(self._tensor(pair.children[0]) for pair in given), self._region(line.body or [])
+        assert line.closer is not None
+        outputs = tuple(map(self._tensor, self.at(line.closer)))
+        return self.node(graph.Call, line, name=name, parameters=parameters, inputs=inputs, body=body, outputs=outputs)
 
     def _outputs(self, line: Line) -> tuple[graph.Variable, ...]:
         assert line.closer is not None

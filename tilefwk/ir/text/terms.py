@@ -95,7 +95,7 @@ def _describe(hint: Any) -> str:
     return _DESCRIPTIONS.get(hint) or f"{hint.__name__}(...)"
 
 
-class Terms:
+class TermReader:
     """Reads the terms of `line`, given the names declared above it."""
 
     line: Line

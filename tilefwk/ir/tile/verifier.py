@@ -55,7 +55,7 @@ def verify_tiles(program: TileProgram) -> None:
     buffers = [buffer.name for buffer in signature.buffers] + [temporary.name for temporary in program.temporaries]
     _distinct("buffer or scalar", [*buffers, *(scalar.name for scalar in signature.scalars)], None)
     _distinct("kernel", [kernel.name for kernel in program.kernels], None)
-    host = _Scope(program.target, None, set(buffers), kernels={kernel.name: kernel for kernel in program.kernels})
+    host = _PartChecker(program.target, None, set(buffers), kernels={kernel.name: kernel for kernel in program.kernels})
     host.declare(signature.scalars)
     host.known(program.workspace_size, *(dim for buffer in signature.buffers for dim in buffer.type.shape))
     host.known(*(expr for temporary in program.temporaries for expr in (temporary.offset, temporary.size)))
@@ -82,7 +82,9 @@ def _verify_kernel(kernel: Kernel, target: Target) -> None:
         _verify_slot(slot, target, kernel.location)
     slots = {slot.name: slot for slot in kernel.slots}
     for core, body in kernel.parts.items():
-        scope = _Scope(target, core, set(kernel.buffers), slots, mixed=len(kernel.parts) > 1, location=kernel.location)
+        scope = _PartChecker(
+            target, core, set(kernel.buffers), slots, mixed=len(kernel.parts) > 1, location=kernel.location
+        )
         scope.declare(scalars)
         scope.body(body)
 
@@ -101,7 +103,7 @@ def _verify_slot(slot: Slot, target: Target, location: Location | None) -> None:
 
 
 @dataclass
-class _Scope:
+class _PartChecker:
     """The host program (`core` is None) or one part of a kernel, with what is in scope so far."""
 
     target: Target

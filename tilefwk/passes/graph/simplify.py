@@ -17,11 +17,9 @@ from tilefwk.dtypes import accumulator_of, bfloat16, float32
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import (
     Apply,
-    Branch,
+    Call,
     Graph,
-    Loop,
     Node,
-    Operand,
     Region,
     Value,
     map_regions,
@@ -29,15 +27,16 @@ from tilefwk.ir.graph import (
     regions_of,
     walk,
 )
-from tilefwk.ir.graph.uses import operands_of
+from tilefwk.ir.graph.dead_code import without_dead_code
+from tilefwk.ir.graph.uses import map_operands, map_tensors, operands_of
 from tilefwk.numerics import Rounding, fill
 
 
 def simplify(graph: Graph) -> Graph:
-    body = _prune(_Rewriter(_FORWARDING).region(graph.body), set())
+    body = without_dead_code(_Simplifier(_FORWARDING).region(graph.body))
     # These rules need to know that a matmul has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul) for node in walk(body)):
-        body = _prune(_Rewriter(_MATMUL_EPILOGUES, Counter(_every_use(body))).region(body), set())
+        body = without_dead_code(_Simplifier(_MATMUL_EPILOGUES, Counter(_every_use(body))).region(body))
     return replace(graph, body=body)
 
 
@@ -50,14 +49,15 @@ def _every_use(region: Region) -> Iterator[Value]:
 
 
 # A rule gives a value that already holds the node's result, a simpler node, or None.
-Rule = Callable[["_Rewriter", Apply], Value | Apply | None]
+Rule = Callable[["_Simplifier", Apply], Value | Apply | None]
 
 
-class _Rewriter:
+class _Simplifier:
     def __init__(self, rules: Mapping[type[ops.Op], tuple[Rule, ...]], uses: Counter[Value] | None = None) -> None:
         self.rules = rules
         self.uses = uses or Counter()
         self.definitions: dict[Value, Apply] = {}
+        self.called: set[Value] = set()
         self.replacements: dict[Value, Value] = {}
         self.seen: ChainMap[object, Node] = ChainMap()
         self.nodes: list[Node] = []
@@ -66,26 +66,22 @@ class _Rewriter:
         outer, self.nodes, self.seen = self.nodes, [], self.seen.new_child()
         for node in region.nodes:
             self._visit(node)
-        rewritten = Region(tuple(self.nodes), tuple(map(self._operand, region.results)))
+        rewritten = Region(tuple(self.nodes), map_tensors(region.results, self._value))
         self.nodes, self.seen = outer, self.seen.parents
         return rewritten
 
     def _value(self, value: Value) -> Value:
         return self.replacements.get(value, value)
 
-    def _operand(self, operand: Operand) -> Operand:
-        return self._value(operand) if isinstance(operand, Value) else operand
-
     def _visit(self, node: Node) -> None:
+        node = map_operands(node, self._value)
         if isinstance(node, Apply):
-            self.replacements[node.output] = self.add(replace(node, inputs=tuple(map(self._value, node.inputs))))
-        elif isinstance(node, Loop):
-            initial = tuple(map(self._operand, node.initial))
-            self.nodes.append(replace(node, initial=initial, body=self.region(node.body)))
-        elif isinstance(node, Branch):
-            self.nodes.append(map_regions(node, self.region))
+            self.replacements[node.output] = self.add(node)
+        elif isinstance(node, Call):  # It stays whole. Its body is simplified once it is inlined.
+            self.called.update(node.outputs)
+            self.nodes.append(node)
         elif not isinstance(node, Require):
-            self.nodes.append(replace(node, source=self._value(node.source)))
+            self.nodes.append(map_regions(node, self.region))
         elif node.condition != 1 and node.condition not in self.seen:
             self.seen[node.condition] = node
             self.nodes.append(node)
@@ -110,7 +106,7 @@ class _Rewriter:
         return node if node and isinstance(node.op, kind) else None
 
 
-def _drop_identity(_: _Rewriter, node: Apply) -> Value | None:
+def _drop_identity(_: _Simplifier, node: Apply) -> Value | None:
     op, source = node.op, node.inputs[0]
     if isinstance(op, ops.Permute) and op.axes != tuple(range(len(op.axes))):
         return None
@@ -119,8 +115,8 @@ def _drop_identity(_: _Rewriter, node: Apply) -> Value | None:
     return node.inputs[1] if isinstance(op, ops.Update) else source
 
 
-def _compose(rewriter: _Rewriter, node: Apply) -> Apply | None:
-    first = rewriter.made_by(node.inputs[0], type(node.op))
+def _compose(simplifier: _Simplifier, node: Apply) -> Apply | None:
+    first = simplifier.made_by(node.inputs[0], type(node.op))
     if first is None:
         return None
     if isinstance(node.op, ops.Permute) and isinstance(first.op, ops.Permute):
@@ -128,17 +124,17 @@ def _compose(rewriter: _Rewriter, node: Apply) -> Apply | None:
     return replace(node, inputs=first.inputs)
 
 
-def _map_a_fill(rewriter: _Rewriter, node: Apply) -> Apply | None:
-    source = rewriter.made_by(node.inputs[0], ops.Full)
+def _map_a_fill(simplifier: _Simplifier, node: Apply) -> Apply | None:
+    source = simplifier.made_by(node.inputs[0], ops.Full)
     if source is None or not isinstance(source.op, ops.Full):
         return None
     return replace(node, op=replace(source.op, shape=node.output.shape), inputs=())
 
 
-def _fold_numbers(rewriter: _Rewriter, node: Apply) -> Apply | None:
+def _fold_numbers(simplifier: _Simplifier, node: Apply) -> Apply | None:
     numbers = []
     for value in node.inputs:
-        source = rewriter.made_by(value, ops.Full)
+        source = simplifier.made_by(value, ops.Full)
         if source is None or not isinstance(source.op, ops.Full) or not isinstance(source.op.value, int | float):
             return None
         numbers.append(fill((1,), source.op.value, value.dtype))
@@ -147,35 +143,35 @@ def _fold_numbers(rewriter: _Rewriter, node: Apply) -> Apply | None:
     return replace(node, op=ops.Full(node.output.dtype, node.output.shape, number), inputs=())
 
 
-def _drop_exact_cast(rewriter: _Rewriter, node: Apply) -> Value | None:
+def _drop_exact_cast(simplifier: _Simplifier, node: Apply) -> Value | None:
     """A cast to its own dtype only matters to a 16-bit float that may be carrying extra precision."""
     (source,) = node.inputs
-    maker = rewriter.definitions.get(source)
-    is_rounded = maker is None or isinstance(maker.op, ops.Cast)
+    maker = simplifier.definitions.get(source)
+    is_rounded = isinstance(maker.op, ops.Cast) if maker else source not in simplifier.called
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
 
 
-def _sole_matmul(rewriter: _Rewriter, value: Value) -> Apply | None:
+def _sole_matmul(simplifier: _Simplifier, value: Value) -> Apply | None:
     """The matmul in this region that makes `value`, with its rows perhaps regrouped, if nothing else uses it."""
-    reshape = rewriter.made_by(value, ops.Reshape)
-    if reshape and rewriter.uses[value] == 1 and reshape.inputs[0].shape[-1:] == value.shape[-1:]:
+    reshape = simplifier.made_by(value, ops.Reshape)
+    if reshape and simplifier.uses[value] == 1 and reshape.inputs[0].shape[-1:] == value.shape[-1:]:
         value = reshape.inputs[0]
-    matmul = rewriter.made_by(value, ops.Matmul)
-    is_here = matmul is not None and (matmul.op, matmul.inputs) in rewriter.seen.maps[0]
-    return matmul if is_here and rewriter.uses[value] == 1 else None
+    matmul = simplifier.made_by(value, ops.Matmul)
+    is_here = matmul is not None and (matmul.op, matmul.inputs) in simplifier.seen.maps[0]
+    return matmul if is_here and simplifier.uses[value] == 1 else None
 
 
-def _in_place_of(rewriter: _Rewriter, node: Apply, matmul: Apply) -> Apply:
+def _in_place_of(simplifier: _Simplifier, node: Apply, matmul: Apply) -> Apply:
     """A node that gives the result of `matmul`, which now does the work of `node`, in the shape that `node` had."""
     if matmul.output.shape == node.output.shape:
         return replace(matmul, output=node.output)
     product = Value(f"{node.output.name}_product", TensorType(node.output.dtype, matmul.output.shape))
-    rewriter.uses[product] = 1
-    return replace(node, op=ops.Reshape(node.output.shape), inputs=(rewriter.add(replace(matmul, output=product)),))
+    simplifier.uses[product] = 1
+    return replace(node, op=ops.Reshape(node.output.shape), inputs=(simplifier.add(replace(matmul, output=product)),))
 
 
-def _cast_on_the_way_out(rewriter: _Rewriter, node: Apply) -> Apply | None:
-    matmul = _sole_matmul(rewriter, node.inputs[0])
+def _cast_on_the_way_out(simplifier: _Simplifier, node: Apply) -> Apply | None:
+    matmul = _sole_matmul(simplifier, node.inputs[0])
     assert isinstance(node.op, ops.Cast)
     if matmul is None or matmul.output.dtype is not float32 or not node.op.dtype.is_float:
         return None
@@ -183,15 +179,15 @@ def _cast_on_the_way_out(rewriter: _Rewriter, node: Apply) -> Apply | None:
         return None
     # The cast stays, at no cost, so that no bias can later slip in ahead of its rounding.
     product = replace(node, output=Value(f"{node.output.name}_narrow", node.output.type))
-    narrow = rewriter.add(_in_place_of(rewriter, product, replace(matmul, op=ops.Matmul(node.op.dtype))))
+    narrow = simplifier.add(_in_place_of(simplifier, product, replace(matmul, op=ops.Matmul(node.op.dtype))))
     return replace(node, inputs=(narrow,))
 
 
-def _bias_in_the_cube(rewriter: _Rewriter, node: Apply) -> Apply | None:
+def _bias_in_the_cube(simplifier: _Simplifier, node: Apply) -> Apply | None:
     if node.op != ops.Map("add"):
         return None
     for product, addend in (node.inputs, reversed(node.inputs)):
-        matmul, spread = _sole_matmul(rewriter, product), rewriter.made_by(addend, ops.Broadcast)
+        matmul, spread = _sole_matmul(simplifier, product), simplifier.made_by(addend, ops.Broadcast)
         if matmul is None or spread is None or len(matmul.inputs) > 2:
             continue
         bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
@@ -200,8 +196,8 @@ def _bias_in_the_cube(rewriter: _Rewriter, node: Apply) -> Apply | None:
             continue
         if bias.dtype is not wide:
             widened = Value(f"{node.output.name}_bias", TensorType(wide, bias.shape))
-            bias = rewriter.add(replace(node, op=ops.Cast(wide), inputs=(bias,), output=widened))
-        return _in_place_of(rewriter, node, replace(matmul, inputs=(*matmul.inputs, bias)))
+            bias = simplifier.add(replace(node, op=ops.Cast(wide), inputs=(bias,), output=widened))
+        return _in_place_of(simplifier, node, replace(matmul, inputs=(*matmul.inputs, bias)))
     return None
 
 
@@ -221,27 +217,3 @@ _MATMUL_EPILOGUES: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Cast: (_cast_on_the_way_out,),
     ops.Map: (_bias_in_the_cube,),
 }
-
-
-def _prune(region: Region, live: set[Value]) -> Region:
-    """The region without the ops whose results nothing needs. What it does need joins `live`."""
-    live.update(result for result in region.results if isinstance(result, Value))
-    kept: list[Node] = []
-    for node in reversed(region.nodes):
-        if isinstance(node, Apply) and node.output not in live:
-            continue
-        if isinstance(node, Loop):
-            node = replace(node, body=_prune(node.body, live))
-        elif isinstance(node, Branch):
-            node = _prune_branch(node, live)
-        live.update(operands_of(node))
-        kept.append(node)
-    return Region(tuple(reversed(kept)), region.results)
-
-
-def _prune_branch(branch: Branch, live: set[Value]) -> Branch:
-    kept = [k for k, output in enumerate(branch.outputs) if not isinstance(output, Value) or output in live]
-    then, otherwise = (
-        _prune(Region(arm.nodes, tuple(arm.results[k] for k in kept)), live) for arm in regions_of(branch)
-    )
-    return replace(branch, then=then, otherwise=otherwise, outputs=tuple(branch.outputs[k] for k in kept))

@@ -91,11 +91,11 @@ def _bitonic(builder: GraphBuilder, keys: Value, count: Expr) -> Value:
     half = minimum(doubled, length)  # Always the former; the latter bounds the workspace.
 
     def merge(number: Expr, keys: Value, positions: Value) -> Carried:
-        def step(turn: Expr, keys: Value, positions: Value, bit: Expr) -> Carried:
+        def step(rotation: Expr, keys: Value, positions: Value, bit: Expr) -> Carried:
             lows, highs = ([builder.along(row, 1, start, half) for row in (keys, positions)] for start in (0, half))
             direction = builder.map("and", builder.counting((rows, half)), select(less(number + 1, bits), bit, 0))
             disordered = builder.map("xor", _precedes(builder, *highs, *lows), builder.map("not_equal", direction, 0))
-            is_compared = less_equal(bits - 1 - number, turn)
+            is_compared = less_equal(bits - 1 - number, rotation)
             swap = builder.map("and", disordered, is_compared)
             woven = []
             for low, high in zip(lows, highs, strict=True):

@@ -140,6 +140,7 @@ class _Bufferizer:
                 self.frame.steps.append(node)
                 self.frame.facts = self.frame.facts.assume(node.condition)
             else:
+                assert isinstance(node, g.Show)  # Calls have been inlined.
                 view = self._view(node.source)
                 view = view if view.is_whole else self._copy(node.source)
                 self.frame.steps.append(Print(node.label, view.access.buffer, node.source.type, node.location))

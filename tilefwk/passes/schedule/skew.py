@@ -16,8 +16,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
 
+from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import rewrite, scalars_of
@@ -26,7 +26,8 @@ from tilefwk.symbolic import Symbol, all_of, bounds, less, less_equal
 from tilefwk.target import Core
 
 
-class _PipelineStage(NamedTuple):
+@frozen
+class _PipelineStage:
     cores: frozenset[Core]
     steps: s.Steps
 

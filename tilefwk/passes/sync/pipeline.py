@@ -17,9 +17,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tilefwk.errors import CapacityError, UnsupportedError
+from tilefwk.frozen import frozen
 from tilefwk.ir.tile import (
     RESERVED_NAMES,
     Assign,
@@ -76,7 +77,8 @@ class _Transaction:
         self.spans[pipe] = min(known[0], first), max(known[1], last)
 
 
-class _Scanned(NamedTuple):
+@frozen
+class _Scanned:
     """A block of statements, with its own transactions."""
 
     statements: Body

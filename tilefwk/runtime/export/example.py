@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from tilefwk import sim
 from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import BoundsError, CapacityError, Error, ShapeError
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Signature, TensorType
 from tilefwk.ir.tile import TileProgram
 from tilefwk.symbolic import Symbol, bounds, evaluate
@@ -21,14 +21,16 @@ _SIZE_CHOICES = ((37, 21, 5, 3, 2), (19,), (64,), (16,), (5,), (2,), (1,))
 _MOST_GROWTH = 1 << 24  # Bytes by which the chosen sizes may grow the tensors, over the least ones.
 
 
-class Example(NamedTuple):
+@frozen
+class Example:
     """The arguments of one call, as a back end takes them."""
 
     arrays: Mapping[str, Array]
     scalars: Mapping[str, int | float]
 
 
-class Answered(NamedTuple):
+@frozen
+class Answered:
     scalars: Mapping[str, int | float]
     before: dict[str, Array]
     after: dict[str, Array]  # Only what the program writes.

@@ -9,12 +9,13 @@ import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeAlias
 
 from tilefwk.backends.build_cache import file_digest
 from tilefwk.errors import BackendError, ParseError
+from tilefwk.frozen import frozen
 
 MANIFEST = "manifest.json"
 FORMAT = "tilefwk-export"
@@ -25,7 +26,7 @@ Content: TypeAlias = Sequence[bytes | memoryview]
 _INSIDE = re.compile(r"(\w[\w.]*/)*\w[\w.]*", re.ASCII)
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     name: str
     target: str

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from tilefwk.errors import HazardError
-from tilefwk.sim.checks.regions import Region, Regions
+from tilefwk.sim.checks.regions import ByteRegion, Regions
 from tilefwk.sim.geometry import Footprint
-from tilefwk.sim.steps import Access, KernelShape, Kind, Memo, Processor, Step
+from tilefwk.sim.steps import KernelShape, Kind, Memo, OperandUse, Processor, Step
 from tilefwk.sim.walk import Channel, channels_of_set, channels_of_wait
 from tilefwk.target import FRACTAL_ROWS, Architecture, Pipe
 from tilefwk.target.isa.record import Role
@@ -41,7 +41,7 @@ def remedy(earlier: Step, later: Step) -> str:
     return f"put set_flag({earlier.pipe}, {later.pipe}) and its wait_flag between them"
 
 
-def verb(access: Access) -> str:
+def verb(access: OperandUse) -> str:
     return "reads" if access.role is Role.READ else "writes"
 
 
@@ -51,12 +51,12 @@ def quote(earlier: Step, later: Step) -> str:
     return text and f"\n    {text}"
 
 
-class _History(Region):
+class _History(ByteRegion):
     """The last write of a region, and each lane's last read since."""
 
     __slots__ = ("reads", "write_lane", "write_time")
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: OperandUse) -> None:
         super().__init__(access)
         self.write_lane = self.write_time = 0
         self.reads: dict[int, int] = {}
@@ -148,7 +148,7 @@ class BlockOrder:
         if step.window:
             self.moments.append((now, clock))
 
-    def _race(self, time: int, theirs: Region, did: str, step: Step, ours: Region, does: str) -> None:
+    def _race(self, time: int, theirs: ByteRegion, did: str, step: Step, ours: ByteRegion, does: str) -> None:
         earlier = self._at(time)
         if in_order(earlier, step, self._arch):
             return

@@ -16,8 +16,8 @@ from tilefwk.errors import HazardError
 from tilefwk.ir.tile import Read
 from tilefwk.sim.checks.chip_races import Clock, Moment, quote, remedy, verb
 from tilefwk.sim.geometry import Footprint
-from tilefwk.sim.steps import Access, Step
-from tilefwk.sim.walk import Block, Launched, Turn
+from tilefwk.sim.steps import OperandUse, Step
+from tilefwk.sim.walk import Block, CurrentIteration, Launched
 from tilefwk.target.isa.record import Role
 
 _PAIRS_AT_ONCE = 1 << 20
@@ -25,7 +25,7 @@ _PAIRS_AT_ONCE = 1 << 20
 
 class _Visit(NamedTuple):
     step: Step
-    window: Access
+    window: OperandUse
     start: int
     block: int
     time: int
@@ -46,20 +46,20 @@ class _Area:
         self.iterations: list[_Visit] = []  # Reads by at most two different iterations.
 
 
-class Sharing:
+class GmRaces:
     def __init__(self, launch: Launched) -> None:
         self._launch = launch
         self._written = launch.written
         self._visits: dict[str, list[_Visit]] = defaultdict(list)
 
     def add(self, block: Block, moments: list[Moment]) -> None:
-        for (step, buffer, start, turn), (time, clock) in zip(block.transfers, moments, strict=True):
+        for (step, buffer, start, current), (time, clock) in zip(block.transfers, moments, strict=True):
             if buffer in self._written and step.window and step.span:
-                iteration = self._iteration(turn, buffer) if turn else None
+                iteration = self._iteration(current, buffer) if current else None
                 self._visits[buffer].append(_Visit(step, step.window, start, block.index, time, clock, iteration))
 
-    def _iteration(self, turn: Turn, buffer: str) -> tuple[int, ...] | None:
-        return turn[1] if turn and buffer in map(self._launch.buffers.get, turn[0].shared) else None
+    def _iteration(self, current: CurrentIteration, buffer: str) -> tuple[int, ...] | None:
+        return current[1] if current and buffer in map(self._launch.buffers.get, current[0].shared) else None
 
     def check(self) -> None:
         for buffer, visits in self._visits.items():

@@ -7,30 +7,30 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar, cast
 
 from tilefwk.sim.geometry import Placement
-from tilefwk.sim.steps import Access, Processor
+from tilefwk.sim.steps import OperandUse, Processor
 from tilefwk.target import Space
 
 _PAGE_BYTES = 4096
 
 
-class Region:
+class ByteRegion:
     __slots__ = ("access", "overlaps")
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: OperandUse) -> None:
         self.access = access
         self.overlaps: list[Self] = [cast(Self, self)]
 
 
-R = TypeVar("R", bound=Region)
+R = TypeVar("R", bound=ByteRegion)
 
 
 class Regions(Generic[R]):
-    def __init__(self, make: Callable[[Access], R]) -> None:
+    def __init__(self, make: Callable[[OperandUse], R]) -> None:
         self._make = make
         self._known: dict[tuple[Processor, Space | None, Placement], R] = {}
         self._pages: dict[tuple[Processor, Space | None, int], list[R]] = defaultdict(list)
 
-    def of(self, processor: Processor, access: Access) -> R:
+    def of(self, processor: Processor, access: OperandUse) -> R:
         key = processor, access.space, access.placement
         if key not in self._known:
             region = self._known[key] = self._make(access)

@@ -15,10 +15,10 @@ from tilefwk.dtypes import Array
 from tilefwk.errors import HazardError, Location
 from tilefwk.ir.common import Signature
 from tilefwk.ir.tile import Read
-from tilefwk.sim.checks.regions import Region, Regions
+from tilefwk.sim.checks.regions import ByteRegion, Regions
 from tilefwk.sim.chip import Action, Chip
-from tilefwk.sim.steps import Access, Memo, Step
-from tilefwk.sim.walk import Block, Extents, Launched, Transfer
+from tilefwk.sim.steps import Memo, OperandUse, Step
+from tilefwk.sim.walk import Block, BufferRanges, Launched, Transfer
 from tilefwk.target import Space
 from tilefwk.target.isa.record import Role
 
@@ -28,7 +28,7 @@ UNWRITTEN = 1  # So that a shadow reads as booleans, and the zeros that a move p
 class Shadows:
     """Which bytes of GM are unwritten. A buffer with no shadow is written throughout."""
 
-    def __init__(self, signature: Signature, extents: Extents) -> None:
+    def __init__(self, signature: Signature, extents: BufferRanges) -> None:
         self._signature, self._extents = signature, extents
         self._fresh = {*extents.temporaries, *(result.name for result in signature.results)}  # Nothing is written.
         self._shadows: dict[str, Array] = {}
@@ -65,15 +65,15 @@ class Shadows:
             self._fresh.discard(buffer)
         return self._shadows[buffer]
 
-    def _views(self, window: Access, buffer: str, offset: int) -> list[Array]:
+    def _views(self, window: OperandUse, buffer: str, offset: int) -> list[Array]:
         if buffer in self._shadows or buffer in self._fresh:
             return window.placement.bytes_in(self.of(buffer), offset)
         return []
 
-    def is_written(self, window: Access, buffer: str, offset: int) -> bool:
+    def is_written(self, window: OperandUse, buffer: str, offset: int) -> bool:
         return not any(view.any() for view in self._views(window, buffer, offset))
 
-    def write(self, step: Step, window: Access, buffer: str, offset: int) -> None:
+    def write(self, step: Step, window: OperandUse, buffer: str, offset: int) -> None:
         self._stores.setdefault(buffer, step)
         for view in self._views(window, buffer, offset):
             view.fill(False)
@@ -86,7 +86,7 @@ class Shadows:
             return f"; see {self._stores[buffer]}"
         return f", since '{self._evicted[buffer]}' took over its workspace" if buffer in self._evicted else ""
 
-    def check_read(self, read: Read, window: Access, buffer: str, offset: int) -> None:
+    def check_read(self, read: Read, window: OperandUse, buffer: str, offset: int) -> None:
         if not self.is_written(window, buffer, offset):
             message = f"scalar read of element {offset // read.dtype.itemsize} of '{buffer}', which is unwritten"
             raise HazardError(message + self.why(buffer), read.location)
@@ -104,17 +104,17 @@ class Shadows:
                 )
 
 
-class _Patch(Region):
+class _Patch(ByteRegion):
     __slots__ = ("origin", "views", "written")
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: OperandUse) -> None:
         super().__init__(access)
         self.views: list[Array] = []
         self.written = False  # True only if all of its shadow is known to say so.
         self.origin: tuple[Step, str | None] | None = None  # What last left junk here, and from which GM buffer.
 
 
-class _Plan:
+class _Patches:
     """A step's patches, by what it does with them."""
 
     __slots__ = ("carried", "junk", "needed", "results", "steered")
@@ -147,13 +147,13 @@ class ChipShadows:
         self._regions, self._patches = Regions(_Patch), []
         self._plans.clear()
 
-    def _plan(self, step: Step) -> _Plan:
+    def _plan(self, step: Step) -> _Patches:
         patches = [self._regions.of(step.processor, tile) for tile in step.tiles]
         for patch, tile in zip(patches, step.tiles, strict=True):
             if not patch.views:
                 patch.views = tile.placement.bytes_in(self._chip.memory(step, tile).view(np.bool_))
                 self._patches.append(patch)
-        return _Plan(step, patches)
+        return _Patches(step, patches)
 
     def repeat(self, transfers: list[Transfer]) -> bool:
         """Do what a block does to GM, given that its steps are known to store no junk unless they load some."""
@@ -207,7 +207,7 @@ class ChipShadows:
                 _spoil([patch], (step, None))
         return repeatable
 
-    def _transfer(self, plan: _Plan, whole: bool, step: Step, buffer: str, offset: int) -> bool:
+    def _transfer(self, plan: _Patches, whole: bool, step: Step, buffer: str, offset: int) -> bool:
         assert step.window
         if isinstance(step.statement, Read):
             self._gm.check_read(step.statement, step.window, buffer, offset)
@@ -224,7 +224,7 @@ class ChipShadows:
         self._moves[step](self._gm.of(buffer), offset)
         return False
 
-    def _unwritten(self, step: Step, patch: _Patch, tile: Access) -> HazardError:
+    def _unwritten(self, step: Step, patch: _Patch, tile: OperandUse) -> HazardError:
         count = sum(int(view.sum()) for view in patch.views)
         rows, cols = tile.placement.shape
         message = (

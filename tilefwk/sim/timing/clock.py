@@ -13,13 +13,22 @@ import numpy as np
 from tilefwk.dtypes import Array
 from tilefwk.errors import Location, TraceError
 from tilefwk.ir.tile import Launch, Read, TileProgram, walk
-from tilefwk.sim.execute import MACHINES, Machine, Run
+from tilefwk.sim.execute import MACHINES, Execution, Machine
 from tilefwk.sim.steps import Kind, Memo, Step
 from tilefwk.sim.timing.costs import cycles, operations
 from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
 from tilefwk.sim.timing.records import Event, LaunchProfile
-from tilefwk.sim.walk import Block, Channel, Extents, Launched, Observer, Transfer, channels_of_set, channels_of_wait
+from tilefwk.sim.walk import (
+    Block,
+    BufferRanges,
+    Channel,
+    Launched,
+    Observer,
+    Transfer,
+    channels_of_set,
+    channels_of_wait,
+)
 from tilefwk.target import Core, Pipe
 
 _EVENTS = 20_000  # A profile keeps every block's events until it has this many, then the first block's up to 10 times.
@@ -41,7 +50,9 @@ _Timing: TypeAlias = Generator[float, float, float]
 
 
 class Timer(Observer):
-    def __init__(self, machine: Machine, extents: Extents, data: Mapping[str, Array], run: Run | None) -> None:
+    def __init__(
+        self, machine: Machine, extents: BufferRanges, data: Mapping[str, Array], run: Execution | None
+    ) -> None:
         self.now = 0.0
         self.timeline: list[LaunchProfile] = []
         self._target, self._data, self._run = machine.walker.target, data, run
@@ -274,7 +285,7 @@ def profile(
             data.update({name: data[name].copy() for name in signature.written})
             data.update({result.name: np.empty(extents.sizes[result.name], np.uint8) for result in signature.results})
             data = machine.memory(data, extents, poisoned=True)
-            run = Run(machine, data, extents)
+            run = Execution(machine, data, extents)
         elif computes:
             data = {}
         timer = Timer(machine, extents, data, run)

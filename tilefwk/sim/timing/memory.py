@@ -14,7 +14,7 @@ from tilefwk.dtypes import Array, CachePolicy
 from tilefwk.ir.common import Signature
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo, Step
-from tilefwk.sim.walk import Extents
+from tilefwk.sim.walk import BufferRanges
 from tilefwk.target import Pipe, Space, Target
 from tilefwk.target.isa.record import Role
 
@@ -134,7 +134,7 @@ def _tally(values: Array) -> list[tuple[int, int]]:
 class MemorySystem:
     """Times the transfers of one run, in cycles since it began."""
 
-    def __init__(self, target: Target, signature: Signature, extents: Extents) -> None:
+    def __init__(self, target: Target, signature: Signature, extents: BufferRanges) -> None:
         self.hbm_bytes = 0.0
         self.hbm_cycles = self.l2_cycles = 0.0  # How long each has been busy.
         self._rates = rates = target.rates

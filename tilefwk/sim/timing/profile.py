@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.sim.timing.records import LaunchProfile
 from tilefwk.target import Pipe, Target
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Profile:
     """The modelled timing of one call."""
 

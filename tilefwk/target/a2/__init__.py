@@ -53,6 +53,7 @@ A2 = Architecture(
     max_pending_cross_flags=15,
     in_order_pipes=frozenset([Pipe.S, Pipe.MTE1]),
     in_order_fractals=10,
+    device_names=r"Ascend910(B\d|_93)",  # The plain "Ascend910B" is of the generation before.
     # dav-c220 has a pass for each kind of core. MEMORY_BASE selects PTO-ISA's manual mode there.
     compiler_flags=("-DMEMORY_BASE", "--cce-aicore-arch=dav-c220"),
 )

@@ -115,7 +115,7 @@ def _shift_by_scalar(name: str, function: np.ufunc) -> Record:
 
 
 def _partial_results(halved: bool) -> Callable[[Operands], Scratch]:
-    """A row is folded down to one repeat: by pairs for a sum, and into a running result otherwise."""
+    """A row is reduced to one repeat: by pairs for a sum, and into a running result otherwise."""
 
     def scratch(operands: Operands) -> Scratch:
         src = operands[1]
@@ -133,7 +133,7 @@ def _one_block(operands: Operands) -> Scratch:
 
 def _row_reductions(name: str, function: np.ufunc) -> tuple[Record, ...]:
     call = f"TROW{name.upper()}({{0}}, {{1}}, {{2}})"
-    folding = Record(
+    reducing = Record(
         f"row_{name}",
         Pipe.V,
         (_COLUMN_OUT, _IN, _SCRATCH),
@@ -145,10 +145,10 @@ def _row_reductions(name: str, function: np.ufunc) -> tuple[Record, ...]:
         cost=Cost(1, 44, 6),
     )
     # Integers and products go a block at a time, with a barrier after each, and finish on the scalar unit.
-    by_blocks = replace(folding, scratch=_one_block, cost=Cost(8 * 25, 0, 150))
+    by_blocks = replace(reducing, scratch=_one_block, cost=Cost(8 * 25, 0, 150))
     if name == "prod":
         return (replace(by_blocks, dtypes=_uniform(_ARITHMETIC, 2)),)
-    return folding, replace(by_blocks, dtypes=_uniform(_INTEGERS, 2), cpp=f"{call}; tw::finish_scalar_writes()")
+    return reducing, replace(by_blocks, dtypes=_uniform(_INTEGERS, 2), cpp=f"{call}; tw::finish_scalar_writes()")
 
 
 def _column_reduction(name: str, function: np.ufunc) -> Record:

@@ -10,7 +10,7 @@ from tilefwk.dtypes import bool_, float32
 from tilefwk.frontend.ops import primitives
 from tilefwk.frontend.ops.core import apply, copy, dims, full
 from tilefwk.frontend.ops.elementwise import division, exponential, power, trigonometric
-from tilefwk.frontend.ops.elementwise.dispatch import TABLE, Body, binary, in_float32, unary
+from tilefwk.frontend.ops.elementwise.dispatch import TABLE, Body, Composite, binary, unary
 from tilefwk.frontend.ops.primitives import bits_of, clamp, convert, from_bits, primitive, select
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
@@ -91,21 +91,21 @@ divide = binary("divide", "x / y", primitive("divide"))
 floor_divide = binary(
     "floor_divide",
     "x // y, as in Python; an integer divided by 0 gives 0",
-    in_float32(division.float_floor_divide),
+    Composite(division.float_floor_divide),
     division.integer_floor_divide,
     by_constant=division.constant_floor_divide,
 )
 remainder = binary(
     "remainder",
     "x % y, with the sign of y; an integer modulo 0 gives 0",
-    in_float32(division.float_remainder),
+    Composite(division.float_remainder),
     division.integer_remainder,
     by_constant=division.constant_remainder,
 )
 pow = binary(
     "pow",
     "x ** y",
-    in_float32(power.float_power),
+    Composite(power.float_power),
     power.integer_power,
     by_constant=power.constant_power,
     check_number=power.check_exponent,
@@ -116,8 +116,8 @@ abs = unary("abs", "the size of x", _abs, _abs, copy)
 square = unary("square", "x * x", lambda x: x * x, lambda x: x * x)
 reciprocal = unary("reciprocal", "1 / x", lambda x: 1 / x)
 sqrt = unary("sqrt", "the square root", primitives.sqrt)
-rsqrt = unary("rsqrt", "1 / sqrt(x)", in_float32(lambda x: 1 / primitives.sqrt(x)))
-hypot = binary("hypot", "sqrt(x * x + y * y), without overflow", in_float32(exponential.hypot))
+rsqrt = unary("rsqrt", "1 / sqrt(x)", Composite(lambda x: 1 / primitives.sqrt(x)))
+hypot = binary("hypot", "sqrt(x * x + y * y), without overflow", Composite(exponential.hypot))
 maximum = binary("maximum", "the greater; NaN if either is", *_for_all(primitives.maximum), on_numbers=scalar.maximum)
 minimum = binary("minimum", "the lesser; NaN if either is", *_for_all(primitives.minimum), on_numbers=scalar.minimum)
 
@@ -126,9 +126,9 @@ floor = unary("floor", "round down", primitives.floor, copy, copy)
 ceil = unary("ceil", "round up", primitive("ceil"), copy, copy)
 trunc = unary("trunc", "round towards 0", primitives.trunc, copy, copy)
 round = unary("round", "round to nearest, ties to even", primitives.rint, copy, copy)
-sign = unary("sign", "-1, 0, 1 or NaN", in_float32(_float_sign), lambda x: clamp(x, -_is_signed(x), 1))
-signbit = unary("signbit", "whether the sign bit is set", in_float32(primitives.signbit))
-copysign = binary("copysign", "the size of x with the sign of y", in_float32(primitives.copysign))
+sign = unary("sign", "-1, 0, 1 or NaN", Composite(_float_sign), lambda x: clamp(x, -_is_signed(x), 1))
+signbit = unary("signbit", "whether the sign bit is set", Composite(primitives.signbit))
+copysign = binary("copysign", "the size of x with the sign of y", Composite(primitives.copysign))
 nextafter = binary("nextafter", "the neighbour of x on the side of y", _nextafter)
 isnan = unary("isnan", "whether x is NaN", lambda x: x != x, *_always(False))
 isinf = unary("isinf", "whether x is infinite", lambda x: _abs(x) == math.inf, *_always(False))
@@ -136,29 +136,29 @@ isfinite = unary("isfinite", "whether x is neither", lambda x: _abs(x) < math.in
 
 # Exponentials and logarithms
 exp = unary("exp", "e ** x", primitives.exp)
-expm1 = unary("expm1", "exp(x) - 1, accurate near 0", in_float32(exponential.expm1))
+expm1 = unary("expm1", "exp(x) - 1, accurate near 0", Composite(exponential.expm1))
 log = unary("log", "the natural logarithm", primitives.log)
-log1p = unary("log1p", "log(1 + x), accurate near 0", in_float32(exponential.log1p))
-log2 = unary("log2", "the logarithm to base 2", in_float32(exponential.log2))
-log10 = unary("log10", "the logarithm to base 10", in_float32(exponential.log10))
-logaddexp = binary("logaddexp", "log(exp(x) + exp(y)), without overflow", in_float32(exponential.logaddexp))
-sigmoid = unary("sigmoid", "1 / (1 + exp(-x))", in_float32(exponential.sigmoid))
-erf = unary("erf", "the error function", in_float32(exponential.erf))
-sinh = unary("sinh", "the hyperbolic sine", in_float32(exponential.sinh))
-cosh = unary("cosh", "the hyperbolic cosine", in_float32(exponential.cosh))
-tanh = unary("tanh", "the hyperbolic tangent", in_float32(exponential.tanh))
-asinh = unary("asinh", "the inverse of sinh", in_float32(exponential.asinh))
-acosh = unary("acosh", "the inverse of cosh", in_float32(exponential.acosh))
-atanh = unary("atanh", "the inverse of tanh", in_float32(exponential.atanh))
+log1p = unary("log1p", "log(1 + x), accurate near 0", Composite(exponential.log1p))
+log2 = unary("log2", "the logarithm to base 2", Composite(exponential.log2))
+log10 = unary("log10", "the logarithm to base 10", Composite(exponential.log10))
+logaddexp = binary("logaddexp", "log(exp(x) + exp(y)), without overflow", Composite(exponential.logaddexp))
+sigmoid = unary("sigmoid", "1 / (1 + exp(-x))", Composite(exponential.sigmoid))
+erf = unary("erf", "the error function", Composite(exponential.erf))
+sinh = unary("sinh", "the hyperbolic sine", Composite(exponential.sinh))
+cosh = unary("cosh", "the hyperbolic cosine", Composite(exponential.cosh))
+tanh = unary("tanh", "the hyperbolic tangent", Composite(exponential.tanh))
+asinh = unary("asinh", "the inverse of sinh", Composite(exponential.asinh))
+acosh = unary("acosh", "the inverse of cosh", Composite(exponential.acosh))
+atanh = unary("atanh", "the inverse of tanh", Composite(exponential.atanh))
 
 # Trigonometry
-sin = unary("sin", "the sine of x radians", in_float32(trigonometric.sin))
-cos = unary("cos", "the cosine of x radians", in_float32(trigonometric.cos))
-tan = unary("tan", "the tangent of x radians", in_float32(trigonometric.tan))
-asin = unary("asin", "the inverse of sin", in_float32(trigonometric.asin))
-acos = unary("acos", "the inverse of cos", in_float32(trigonometric.acos))
-atan = unary("atan", "the inverse of tan", in_float32(trigonometric.atan))
-atan2 = binary("atan2", "the angle whose tangent is x / y, from -pi to pi", in_float32(trigonometric.atan2))
+sin = unary("sin", "the sine of x radians", Composite(trigonometric.sin))
+cos = unary("cos", "the cosine of x radians", Composite(trigonometric.cos))
+tan = unary("tan", "the tangent of x radians", Composite(trigonometric.tan))
+asin = unary("asin", "the inverse of sin", Composite(trigonometric.asin))
+acos = unary("acos", "the inverse of cos", Composite(trigonometric.acos))
+atan = unary("atan", "the inverse of tan", Composite(trigonometric.atan))
+atan2 = binary("atan2", "the angle whose tangent is x / y, from -pi to pi", Composite(trigonometric.atan2))
 
 # Comparisons
 equal = binary("equal", "x == y", *_for_all(primitive("equal")), compares=True)

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilefwk.dtypes import DataType, bool_, float32, int32, int64
 from tilefwk.errors import DTypeError
-from tilefwk.frontend.ops.core import Number, Operand, scalar_kind
+from tilefwk.frontend.ops.core import Number, Operand, call, scalar_kind
 from tilefwk.frontend.ops.primitives import convert
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frozen import frozen
 
 Body: TypeAlias = Callable[..., Tensor]  # From tensors of one dtype and shape to a fresh tensor.
 
-TABLE: dict[str, Recipe] = {}
+TABLE: dict[str, Elementwise] = {}
 
 
-def in_float32(body: Body) -> Body:
-    """A float32 composite for any float: 16-bit operands are cast up once, and the result down once."""
+@frozen
+class Composite:
+    """A body of many float32 primitives, for any float: 16-bit operands are cast up once, and the result down once.
 
-    def widened(*operands: Tensor) -> Tensor:
-        result = body(*(convert(x, float32) for x in operands))
+    The graph holds it as one Call, under the op's name.
+    """
+
+    in_float32: Body
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        result = self.in_float32(*(convert(x, float32) for x in operands))
         return result if result.dtype is bool_ else convert(result, operands[0].dtype)
 
-    return widened
 
-
-@dataclass(frozen=True)
-class Recipe:
+@frozen
+class Elementwise:
     """An elementwise op, with a body for each kind of dtype. An op for floats alone takes the rest as float32."""
 
     name: str
@@ -61,7 +65,8 @@ class Recipe:
             result = self.by_constant(convert(first, float32 if dtype.is_float else dtype), np.asarray(number).item())
             if result is not None:
                 return convert(result, dtype)
-        return body(*aligned(operands, [dtype] * len(operands)))
+        tensors = aligned(operands, [dtype] * len(operands))
+        return call(self.name, body, *tensors) if isinstance(body, Composite) else body(*tensors)
 
     def _dtype_for(self, operands: list[Operand]) -> DataType:
         dtype = common_dtype(operands)
@@ -77,23 +82,23 @@ class Recipe:
         return dtype
 
 
-def _enter(function: Callable[..., Any], recipe: Recipe) -> None:
-    TABLE[recipe.name] = recipe
-    function.__name__ = function.__qualname__ = recipe.name
-    function.__doc__ = f"Elementwise: {recipe.meaning}."
+def _enter(function: Callable[..., Any], op: Elementwise) -> None:
+    TABLE[op.name] = op
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"Elementwise: {op.meaning}."
 
 
 def unary(name: str, meaning: str, *bodies: Body | None) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Any:
-        return recipe(x)
+        return op(x)
 
-    _enter(function, recipe := Recipe(name, meaning, *bodies))  # type: ignore[arg-type]
+    _enter(function, op := Elementwise(name, meaning, *bodies))  # type: ignore[arg-type]
     return function
 
 
 def binary(name: str, meaning: str, *bodies: Body | None, **options: Any) -> Callable[[Operand, Operand], Any]:
     def function(x: Operand, y: Operand, /) -> Any:
-        return recipe(x, y)
+        return op(x, y)
 
-    _enter(function, recipe := Recipe(name, meaning, *bodies, **options))  # type: ignore[arg-type]
+    _enter(function, op := Elementwise(name, meaning, *bodies, **options))  # type: ignore[arg-type]
     return function

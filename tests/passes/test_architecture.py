@@ -1,0 +1,50 @@
+"""The passes take what differs between chips from the target's architecture, and from nowhere else."""
+
+from dataclasses import replace
+
+import pytest
+
+import tilefwk as tw
+from tilefwk.ir.tile import Instruction, PipeBarrier, walk
+from tilefwk.passes import lower
+from tilefwk.target import ARCHITECTURES, Layout, Pipe, get_target
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """Those of a kernel, on an A2 with some changes."""
+
+    def compile_for(function, *shapes, **changes):
+        monkeypatch.setitem(ARCHITECTURES, "other", replace(ARCHITECTURES["A2"], name="other", **changes))
+        graph = tw.jit(function).compile(*(tw.Tensor(tw.float16, shape) for shape in shapes)).graph
+        tiles = lower(graph, replace(get_target("910B2"), architecture="other"))
+        return [each for kernel in tiles.kernels for body in kernel.parts.values() for each in walk(body)]
+
+    return compile_for
+
+
+def names(statements):
+    return [each.name for each in statements if isinstance(each, Instruction)]
+
+
+def test_native_dtypes(statements):
+    assert "convert" not in names(statements(tw.add, [64], [64]))
+    assert "convert" in names(statements(tw.add, [64], [64], native_floats=(tw.float32,)))
+
+
+def test_barrier_rules(statements):
+    def barriers(**changes):
+        return [each for each in statements(lambda x: tw.exp(x) * 2, [64], **changes) if isinstance(each, PipeBarrier)]
+
+    assert barriers()
+    assert barriers(in_order_pipes=frozenset(Pipe)) == []
+
+
+def test_flag_ids(statements):
+    with pytest.raises(tw.CapacityError, match="use 1 to 1"):
+        statements(tw.add, [64], [64], flag_ids=3)
+
+
+def test_layouts_and_the_instruction_table(statements):
+    with pytest.raises(tw.UnsupportedError, match="extract takes"):
+        statements(lambda a, b: a @ b, [64, 64], [64, 64], left_layout=Layout.NZ)
