@@ -1,7 +1,7 @@
 """`@frozen` is `@dataclass(frozen=True)`, made in a sixth of the time.
 
 The standard one compiles six methods for each class, which for the IRs' hundred classes took longer than the rest of a
-first compile. Here only `__init__` is compiled, and fields take plain defaults.
+first compile. Here only `__init__` is compiled, once for each number of fields. Fields take plain defaults.
 
 Every immutable record is one, unless it is unpacked, or made and hashed in a hot loop: that is a NamedTuple.
 """
@@ -9,7 +9,9 @@ Every immutable record is one, unless it is unpacked, or made and hashed in a ho
 from __future__ import annotations
 
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from functools import cache
 from operator import attrgetter
+from types import CodeType, FunctionType
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 Class = TypeVar("Class", bound=type)
@@ -34,18 +36,31 @@ def frozen(cls: Class) -> Class:
     return cls
 
 
-def _initializer(cls: type) -> Any:
-    parameters, lines = ["self"], []
-    namespace: dict[str, Any] = {"_assign": object.__setattr__, "__name__": cls.__module__}
-    for entry in fields(cls):
-        namespace[entry.name] = entry.default
-        parameters.append(entry.name if entry.default is MISSING else f"{entry.name}={entry.name}")
-        lines.append(f"_assign(self, {entry.name!r}, {entry.name})")
-    if hasattr(cls, "__post_init__"):
-        lines.append("self.__post_init__()")
-    exec(f"def __init__({', '.join(parameters)}): {'; '.join(lines) or 'pass'}", namespace)
-    namespace["__init__"].__qualname__ = f"{cls.__qualname__}.__init__"
-    return namespace["__init__"]
+def _initializer(cls: type) -> FunctionType:
+    names = {f"_{position}": entry.name for position, entry in enumerate(fields(cls))}
+    template = _template(len(names), hasattr(cls, "__post_init__"))
+    code = template.replace(
+        co_varnames=("self", *names.values()),
+        co_consts=tuple(names.get(constant, constant) for constant in template.co_consts),
+        co_qualname=f"{cls.__qualname__}.__init__",
+    )
+    defaults = tuple(entry.default for entry in fields(cls) if entry.default is not MISSING)
+    if any(entry.default is MISSING for entry in fields(cls)[len(names) - len(defaults) :]):
+        raise TypeError(f"in {cls.__name__}, a field without a default follows one that has one")
+    return FunctionType(code, {"_assign": object.__setattr__, "__name__": cls.__module__}, argdefs=defaults)
+
+
+@cache
+def _template(count: int, has_post_init: bool) -> CodeType:
+    """The code of an `__init__` for fields named _0, _1 and so on."""
+    names = [f"_{position}" for position in range(count)]
+    lines = [
+        *(f"_assign(self, {name!r}, {name})" for name in names),
+        "self.__post_init__()" if has_post_init else "pass",
+    ]
+    namespace: dict[str, FunctionType] = {}
+    exec(f"def __init__({', '.join(['self', *names])}): {'; '.join(lines)}", namespace)
+    return namespace["__init__"].__code__
 
 
 def _repr(self: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 from tilefwk.ir.common import FloatArg
@@ -14,8 +15,14 @@ Tree = TypeVar("Tree")
 
 
 @cache
-def _compared_fields(kind: Any) -> tuple[str, ...]:
-    return tuple(entry.name for entry in fields(kind) if entry.compare) if is_dataclass(kind) else ()
+def _parts_getter(kind: Any) -> Callable[[Any], tuple[Any, ...]] | None:
+    """What gives the compared parts of a `kind`, last first. None if it has none."""
+    if issubclass(kind, tuple):
+        return itemgetter(slice(None, None, -1))
+    names = [entry.name for entry in reversed(fields(kind)) if entry.compare] if is_dataclass(kind) else []
+    if len(names) == 1:
+        return lambda node: (getattr(node, names[0]),)
+    return attrgetter(*names) if names else None
 
 
 @cache
@@ -30,10 +37,8 @@ def find(tree: object, kind: type[Tree] | tuple[type[Tree], ...]) -> Iterator[Tr
         part = stack.pop()
         if isinstance(part, kind):
             yield part
-        elif isinstance(part, tuple):
-            stack += part[::-1]
-        elif names := _compared_fields(part.__class__):
-            stack += [getattr(part, name) for name in names[::-1]]
+        elif parts_of := _parts_getter(part.__class__):
+            stack += parts_of(part)
 
 
 def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Tree:

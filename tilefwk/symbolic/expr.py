@@ -156,7 +156,7 @@ def static_upper(expr: Expr) -> int | None:
 
 
 def symbols_in(*exprs: Expr) -> frozenset[Symbol]:
-    return frozenset().union(*(_symbols_in(expr) for expr in exprs if isinstance(expr, Formula)))
+    return frozenset().union(*[_symbols_in(expr) for expr in exprs if isinstance(expr, Formula)])
 
 
 @lru_cache(CACHE_SIZE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tilefwk.ir.graph import (
@@ -31,35 +31,34 @@ def operands_of(node: Node) -> list[Value]:
     return [value for value in node.initial if isinstance(value, Value)] if isinstance(node, Loop) else []
 
 
-def map_operands(node: Node, change: Callable[[Value], Value]) -> Node:
-    """The node on other tensors, its regions aside."""
+def with_operands(node: Node, values: Mapping[Value, Value]) -> Node:
+    """The node with each key that it takes replaced by its value, its regions aside."""
+    if values.keys().isdisjoint(operands_of(node)):
+        return node
     if isinstance(node, Apply | Call):
-        return replace(node, inputs=tuple(map(change, node.inputs)))
-    if isinstance(node, ReadScalar | Show):
-        return replace(node, source=change(node.source))
-    return replace(node, initial=map_tensors(node.initial, change)) if isinstance(node, Loop) else node
+        return replace(node, inputs=tuple(values.get(value, value) for value in node.inputs))
+    if isinstance(node, Loop):
+        return replace(node, initial=substituted(node.initial, values))
+    assert isinstance(node, ReadScalar | Show)
+    return replace(node, source=values[node.source])
 
 
-def map_tensors(operands: Iterable[Operand], change: Callable[[Value], Value]) -> tuple[Operand, ...]:
-    return tuple(change(operand) if isinstance(operand, Value) else operand for operand in operands)
+def substituted(operands: Iterable[Operand], values: Mapping[Value, Value]) -> tuple[Operand, ...]:
+    return tuple(values.get(operand, operand) if isinstance(operand, Value) else operand for operand in operands)
 
 
 def substitute_values(region: Region, values: Mapping[Value, Value]) -> Region:
     """The region with each use of a key replaced by its value, which may be a key itself."""
 
     def resolve(value: Value) -> Value:
-        while value in values:
-            value = values[value]
-        return value
+        return resolve(values[value]) if value in values else value
 
     def visit(region: Region) -> Region:
-        nodes = (
-            map_operands(node, resolve) if any(value in values for value in operands_of(node)) else node
-            for node in region.nodes
-        )
-        return Region(tuple(map_regions(node, visit) for node in nodes), map_tensors(region.results, resolve))
+        nodes = tuple(map_regions(with_operands(node, final), visit) for node in region.nodes)
+        return Region(nodes, substituted(region.results, final))
 
-    return visit(region) if values else region
+    final = {value: resolve(value) for value in values}
+    return visit(region) if final else region
 
 
 def scalar_names(graph: Graph) -> list[str]:

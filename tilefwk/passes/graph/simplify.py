@@ -28,7 +28,7 @@ from tilefwk.ir.graph import (
     walk,
 )
 from tilefwk.ir.graph.dead_code import without_dead_code
-from tilefwk.ir.graph.uses import map_operands, map_tensors, operands_of
+from tilefwk.ir.graph.uses import operands_of, substituted, with_operands
 from tilefwk.numerics import Rounding, fill
 
 
@@ -66,17 +66,15 @@ class _Simplifier:
         outer, self.nodes, self.seen = self.nodes, [], self.seen.new_child()
         for node in region.nodes:
             self._visit(node)
-        rewritten = Region(tuple(self.nodes), map_tensors(region.results, self._value))
+        rewritten = Region(tuple(self.nodes), substituted(region.results, self.replacements))
         self.nodes, self.seen = outer, self.seen.parents
         return rewritten
 
-    def _value(self, value: Value) -> Value:
-        return self.replacements.get(value, value)
-
     def _visit(self, node: Node) -> None:
-        node = map_operands(node, self._value)
+        node = with_operands(node, self.replacements)
         if isinstance(node, Apply):
-            self.replacements[node.output] = self.add(node)
+            if (value := self.add(node)) is not node.output:
+                self.replacements[node.output] = value
         elif isinstance(node, Call):  # It stays whole. Its body is simplified once it is inlined.
             self.called.update(node.outputs)
             self.nodes.append(node)
