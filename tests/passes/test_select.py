@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import verified
+from tests.passes.support import instructions, verified
 
+BFLOAT16 = tw.bfloat16.numpy
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64]
 
 
@@ -57,6 +58,41 @@ def test_floats_truncate_and_saturate(dtype):
     assert tw.jit(lambda x: x.astype(dtype))(x).tolist() == expected
 
 
-def test_a_fused_float16_value_compares_as_its_stored_copy_does():
-    a, b = np.float16([1, 1, 2048]), np.float16([2**-12, 1, 0.5])
-    assert_array_equal(tw.jit(lambda a, b: a + b == a)(a, b), a + b == a)
+READERS = {
+    "a cast up": lambda xp, x, y: (x * x).astype(np.float32),
+    "a cast across": lambda xp, x, y: (x * y).astype(np.float16).astype(BFLOAT16),
+    "a cast to an integer": lambda xp, x, y: xp.clip(x + y - y, -99, 99).astype(np.int32)[4:],
+    "promotion": lambda xp, x, y: x / y + y.astype(np.float32),
+    "a comparison": lambda xp, x, y: x + y - y == x,
+    "a sign": lambda xp, x, y: xp.sign(x * x * y),
+    "a test for infinity": lambda xp, x, y: xp.isinf(x * x / x),
+    "a sort": lambda xp, x, y: xp.argsort((x + y[1]).astype(np.float32)[4:], stable=True),
+    "a position": lambda xp, x, y: xp.argmax((x + y[1])[4:]),
+    "a store after an overflow": lambda xp, x, y: xp.sqrt(x * x),
+    "a store after a cancellation": lambda xp, x, y: -(x + y[1]) + y[1],
+    "a store after a choice": lambda xp, x, y: xp.where(x < y, x * y, xp.maximum(x / y, x)) - abs(x),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_fused_16_bit_floats_round_as_numpys_do(dtype):
+    x, y = (np.random.default_rng(seed).standard_normal(300) for seed in (0, 1))
+    x[:4], y[:4] = [300, 1e-4, 1e-23, np.inf], [1, 2048, 1, 0]
+    x, y = x.astype(dtype), y.astype(dtype)
+    results = verified(tw.jit(lambda x, y: [read(tw, x, y) for read in READERS.values()]), x, y)(x, y)
+    for (name, read), result in zip(READERS.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            assert_array_equal(result.astype(np.float64), read(np, x, y).astype(np.float64), name)
+
+
+def test_a_16_bit_sum_is_rounded_before_it_is_used():
+    x = np.float16([[2048, 0.5], [60000, 60000]])
+    rest = tw.jit(lambda x: tw.sum(x, axis=1, keepdims=True) - x)(x)
+    assert rest.tolist() == [[0, 2048], [np.inf, np.inf]]
+
+
+def test_float16_arithmetic_needs_no_conversions():
+    x = np.float16([3, 0.1, -7])
+    program = verified(tw.jit(lambda x: tw.maximum(x * x - 0.3, abs(x))), x)
+    assert "convert" not in {instruction.name for instruction in instructions(program)}
+    assert_array_equal(program(x), np.maximum(x * x - 0.3, abs(x)))

@@ -20,7 +20,7 @@ __all__ = ["astype", "clip", "tril", "triu", "where"]
 
 
 def astype(x: Operand, dtype: object, /, rounding: str | None = None, *, copy: bool = True) -> Tensor:
-    """Convert, and round even inside a fused stage.
+    """The elements in another dtype.
 
     `rounding` is "rint" (ties to even; the default to a float), "round" (ties away from 0), "floor", "ceil", "trunc"
     (the default to an integer) or "odd" (float32 to float16 only). Floats saturate in an integer, and NaN gives 0.

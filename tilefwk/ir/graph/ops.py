@@ -193,7 +193,7 @@ class Where(Op):
 
 @frozen
 class Cast(Op):
-    """Convert values, as `numerics.cast` defines. It rounds even to the dtype that the input already has."""
+    """Convert values, as `numerics.cast` defines."""
 
     dtype: DataType
     rounding: Rounding | None = None

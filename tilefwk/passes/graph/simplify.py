@@ -142,10 +142,10 @@ def _fold_numbers(simplifier: _Simplifier, node: Apply) -> Apply | None:
 
 
 def _drop_exact_cast(simplifier: _Simplifier, node: Apply) -> Value | None:
-    """A cast to its own dtype only matters to a 16-bit float that may be carrying extra precision."""
+    """A cast to its own dtype only matters after a 16-bit matmul, where it keeps a bias out of the accumulator."""
     (source,) = node.inputs
     maker = simplifier.definitions.get(source)
-    is_rounded = isinstance(maker.op, ops.Cast) if maker else source not in simplifier.called
+    is_rounded = not isinstance(maker.op, ops.Matmul | ops.Reshape) if maker else source not in simplifier.called
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
 
 

@@ -1,4 +1,4 @@
-"""Leave only the instructions that the vector unit has: it computes in float32 and int32.
+"""Leave only the instructions that the vector unit has: it computes in float32 and int32, and a little in float16.
 
     t2: bfloat16 = add(t0, t1)     =>     t2: float32 = convert(t0)
                                           t3: float32 = convert(t1)
@@ -18,7 +18,6 @@ from tilefwk.ir.schedule import (
     Compute,
     Literal,
     Load,
-    Primitive,
     Ramp,
     ReduceTerm,
     Step,
@@ -34,8 +33,6 @@ from tilefwk.passes.select.lanes import Selection
 from tilefwk.passes.select.values import Selected
 from tilefwk.target import Architecture, Target
 
-_IN_16_BITS = {"add": "add", "subtract": "sub", "multiply": "mul", "maximum": "max", "minimum": "min", "abs": "abs"}
-
 
 def select_instructions(task: Task, target: Target) -> Task:
     def change(step: Step) -> Step:
@@ -45,7 +42,7 @@ def select_instructions(task: Task, target: Target) -> Task:
 
 
 def _select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
-    if special := _as_words(stage) or _in_16_bits(stage, arch):
+    if special := _as_words(stage):
         return special
     selection, selected = Selection(arch), list[Selected]()
     for term in stage.terms:
@@ -88,16 +85,3 @@ def _as_words(stage: VectorStage) -> VectorStage | None:
         stores=tuple(replace(store, access=values.accesses_for(store.access)[0]) for store in stage.stores),
     )
     return words.reindexed((*stage.extents, 2), (), lambda strides: (*strides, 1))
-
-
-def _in_16_bits(stage: VectorStage, arch: Architecture) -> VectorStage | None:
-    """One op from loads to a store rounds once either way, so it need not widen."""
-    *loads, last = stage.terms
-    if not (isinstance(last, Compute) and isinstance(last.op, ops.Map) and last.op.function in _IN_16_BITS):
-        return None
-    dtype = last.dtype
-    if dtype.itemsize != 2 or dtype not in arch.native_floats:
-        return None
-    if not all(isinstance(term, Load) and term.dtype is dtype for term in loads):
-        return None
-    return replace(stage, terms=(*loads, Primitive(_IN_16_BITS[last.op.function], last.args, dtype, "", last.location)))

@@ -13,12 +13,14 @@ from tilefwk.ir.schedule import ReduceTerm
 from tilefwk.numerics import Rounding
 from tilefwk.passes.select import wide
 from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Test
-from tilefwk.passes.select.values import Representation, Selected, rounded, wrapped
+from tilefwk.passes.select.values import Representation, Selected, from_stored, rounded, to_stored, wrapped
 from tilefwk.passes.select.wide import Wide
 
 _ROUNDINGS = {"floor": Rounding.FLOOR, "ceil": Rounding.CEIL, "trunc": Rounding.TRUNC, "round": Rounding.RINT}
 _MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
 _EXTREMES = {"maximum": "max", "minimum": "min"}
+_EXACT = frozenset([*_EXTREMES, *_ROUNDINGS, "abs"])  # The result fits the dtype of the operands.
+_IN_16_BITS = frozenset([*_EXTREMES, "abs", "add", "subtract", "multiply"])  # These round correctly at any width.
 _OPERATORS: dict[str, Callable[..., Lane]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -33,17 +35,12 @@ _OPERATORS: dict[str, Callable[..., Lane]] = {
 
 def apply(function: str, values: list[Selected]) -> Selected:
     dtype = values[0].dtype
-    if FUNCTIONS[function].is_predicate or function in _ROUNDINGS:
-        values = list(map(rounded, values))  # These jump, so a fused value must agree with a stored one exactly.
     held = [value.held for value in values]
     if FUNCTIONS[function].is_predicate:
         test = _compare(_MODES[function], dtype, *held)
         return Selected(bool_, ~test if function == "not_equal" else test)
     if dtype.is_float:
-        is_exact = function in (*_EXTREMES, *_ROUNDINGS, "abs") and all(value.is_rounded for value in values)
-        return Selected(
-            dtype, _of_floats(function, *(value.lane for value in values)), None, is_exact or dtype is float32
-        )
+        return _of_floats(function, dtype, values)
     first, last = held[0], held[-1]
     if isinstance(first, Test) and isinstance(last, Test):
         if function == "xor":
@@ -63,7 +60,17 @@ def _compare(mode: str, dtype: DataType, a: Representation, b: Representation) -
     return a.signed_order().compare(mode, b.signed_order()) if dtype is uint32 else a.compare(mode, b)
 
 
-def _of_floats(function: str, a: Lane, *rest: Lane) -> Lane:
+def _of_floats(function: str, dtype: DataType, values: list[Selected]) -> Selected:
+    """Every result is rounded to its dtype. Precision kept for the next op would hide an overflow or a tie."""
+    lanes = [value.lane for value in values]
+    if function in _IN_16_BITS and dtype in lanes[0].selection.native_floats:
+        return from_stored(_of_lanes(function, *(lane for value in values for lane in to_stored(value))), dtype)
+    result = _of_lanes(function, *lanes)
+    is_exact = function in _EXACT or (function == "multiply" and lanes[1].known == -1)
+    return Selected(dtype, result) if is_exact else rounded(result, dtype)
+
+
+def _of_lanes(function: str, a: Lane, *rest: Lane) -> Lane:
     if function in _ROUNDINGS:
         return a.to(float32, _ROUNDINGS[function])
     if function == "divide":
@@ -108,7 +115,7 @@ def where(condition: Selected, then: Selected, otherwise: Selected) -> Selected:
         return Selected(then.dtype, wide.choose(test, a, b))
     if isinstance(a, Test) and isinstance(b, Test):
         return Selected(bool_, Test.of_flag(test.choose(a.as_flag(), b.as_flag())))
-    return Selected(then.dtype, test.choose(then.lane, otherwise.lane), None, then.is_rounded and otherwise.is_rounded)
+    return Selected(then.dtype, test.choose(then.lane, otherwise.lane))
 
 
 def reduce(kind: Reduction, value: Selected) -> Selected:
@@ -123,7 +130,7 @@ def reduce(kind: Reduction, value: Selected) -> Selected:
     if isinstance(held, Wide):
         return Selected(dtype, _reduce_wides(kind, held, reduced))
     if dtype.is_float:
-        return Selected(dtype, reduced(held), None, dtype is float32 or (is_extreme and value.is_rounded))
+        return Selected(dtype, reduced(held)) if is_extreme else rounded(reduced(held), dtype)
     if is_extreme and dtype is uint32:
         return Selected(dtype, reduced(held.signed_order()).signed_order())
     if is_extreme and dtype is not int32:

@@ -1,4 +1,4 @@
-"""Arithmetic on the terms of a selected stage, in the two dtypes that the vector unit computes in."""
+"""Arithmetic on the terms of a selected stage, in the dtypes that the vector unit computes in."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class Selection:
 
     def __init__(self, arch: Architecture) -> None:
         self.instructions = arch.instructions
+        self.native_floats = arch.native_floats
         self.terms = Terms()
         self.location: Location | None = None
 

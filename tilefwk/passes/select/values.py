@@ -21,12 +21,14 @@ Representation: TypeAlias = Lane | Test | Wide
 
 @frozen
 class Selected:
-    """Floats are held as float32, integers as int32 (uint32 by its bits), int64 as a Wide and bool as a Test."""
+    """Floats are held as float32, integers as int32 (uint32 by its bits), int64 as a Wide and bool as a Test.
+
+    What is held is always a value of `dtype`, so fusing ops changes no bit of their results.
+    """
 
     dtype: DataType
     held: Representation
     stored: Lane | None = None  # Its bits as they lie in GM, where those are at hand.
-    is_rounded: bool = True  # False for a 16-bit float that is carrying float32's precision.
 
     @property
     def lane(self) -> Lane:
@@ -75,7 +77,8 @@ def literal(selection: Selection, number: Scalar, dtype: DataType) -> Selected:
         number = fill((), number, dtype).astype(np.float32 if dtype.is_float else np.int64).item()
     assert not isinstance(number, FloatArg)
     if isinstance(number, float):
-        return Selected(dtype, selection.number(number, float32))
+        stored = selection.number(number, dtype) if dtype in selection.native_floats else None
+        return Selected(dtype, selection.number(number, float32), stored)
     if dtype is bool_:
         return Selected(dtype, Test.of_flag(selection.number(truth(number), float32)))
     if dtype.is_float:
@@ -93,25 +96,22 @@ def wrapped(lane: Lane, dtype: DataType) -> Lane:
     return lane if spare <= 0 else lane & 0xFF if dtype is uint8 else (lane << spare) >> spare
 
 
-def rounded(value: Selected) -> Selected:
-    """At its declared precision, as a stored copy would be."""
-    return value if value.is_rounded else from_stored(value.lane.to(value.dtype), value.dtype)
+def rounded(lane: Lane, dtype: DataType, rounding: Rounding = Rounding.RINT) -> Selected:
+    """A float32 brought to the precision and range of a float dtype, as storing it would."""
+    return Selected(dtype, lane) if dtype is float32 else from_stored(lane.to(dtype, rounding), dtype)
 
 
 def cast(value: Selected, dtype: DataType, rounding: Rounding | None) -> Selected:
     if dtype is value.dtype:
-        return rounded(value)
+        return value
     if dtype is bool_:
-        held = rounded(value).held
+        held = value.held
         assert not isinstance(held, Test)
         return Selected(dtype, ~(held.low | held.high if isinstance(held, Wide) else held).compare("eq", 0))
     if dtype.is_float:
-        lane = _as_float(rounded(value) if rounding else value, rounding or Rounding.RINT)
-        return (
-            Selected(dtype, lane) if dtype is float32 else from_stored(lane.to(dtype, rounding or Rounding.RINT), dtype)
-        )
+        return rounded(_as_float(value, rounding or Rounding.RINT), dtype, rounding or Rounding.RINT)
     if value.dtype.is_float:
-        return Selected(dtype, _float_to_integer(rounded(value).lane, dtype, rounding or Rounding.TRUNC))
+        return Selected(dtype, _float_to_integer(value.lane, dtype, rounding or Rounding.TRUNC))
     wide = _as_wide(value)
     is_kept = value.dtype is bool_ or np.can_cast(value.dtype.numpy, dtype.numpy)
     return Selected(dtype, wide if dtype is int64 else wide.low if is_kept else wrapped(wide.low, dtype))
