@@ -40,15 +40,15 @@ def wave(x: tw.Tensor[tw.float32, "M", 8]):
     return tw.atan2(tw.sin(x[:, :1]), x) + x
 
 
-def test_composite_maths_stays_whole_until_it_is_expanded():
+def test_composite_maths_stays_whole_until_it_is_lowered():
     program, x = verified(wave), normal(5, 8)
     after = dict(run_passes(program.graph, get_target("910B2")))
-    assert calls(program.graph) == calls(after["simplify"]) == ["sin", "atan2"]
-    assert calls(after["expand"]) == []
+    assert calls(program.graph) == ["sin", "atan2"]
+    assert calls(after["inline"]) == []
     np.testing.assert_allclose(program(x), np.arctan2(np.sin(x[:, :1]), x) + x, atol=2e-6)
 
 
-@pytest.mark.parametrize("name", ["simplify", "expand", "tile", "pipeline", "allocate"])
+@pytest.mark.parametrize("name", ["inline", "expand", "tile", "pipeline", "allocate"])
 def test_the_text_after_a_pass_reads_back(name):
     text = text_after(wave.compile().graph, get_target("910B2"), name)
     program = tw.parse(text)

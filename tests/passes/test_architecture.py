@@ -7,7 +7,7 @@ import pytest
 import tilefwk as tw
 from tilefwk.ir.tile import Instruction, PipeBarrier, walk
 from tilefwk.passes import lower
-from tilefwk.target import ARCHITECTURES, Layout, Pipe, get_target
+from tilefwk.target import ARCHITECTURES, Layout, Pipe, Target, get_target
 
 
 @pytest.fixture
@@ -48,3 +48,9 @@ def test_flag_ids(statements):
 def test_layouts_and_the_instruction_table(statements):
     with pytest.raises(tw.UnsupportedError, match="extract takes"):
         statements(lambda a, b: a @ b, [64, 64], [64, 64], left_layout=Layout.NZ)
+
+
+def test_memories(monkeypatch):
+    doubled = tuple(replace(memory, size=2 * memory.size) for memory in ARCHITECTURES["A2"].memories)
+    monkeypatch.setitem(ARCHITECTURES, "other", replace(ARCHITECTURES["A2"], memories=doubled))
+    assert Target("new", 8, 1000, 1 << 20, architecture="other").memories == doubled

@@ -71,6 +71,12 @@ add("a @ b", lambda a, b: a @ b, half(2304, 640), half(640, 1792), target="910B4
 add("a.T @ b", lambda a, b: a.T @ b, half(3000, 700), half(3000, 900))
 add("float32 a @ b", lambda a, b: a @ b, single(900, 700), single(700, 1100))
 add("batched a @ b", lambda a, b: a @ b, half(60, 200, 72), half(60, 72, 200))
+add(
+    "tanh(a) @ b + bias twice",
+    lambda a, b, c, d: (tw.tanh(a) @ b + c, tw.tanh(a) @ b + d),
+    *(single(*shape) for shape in [(900, 700), (700, 1100), (1100,), (1100,)]),
+)
+add("tanh(x)[i] twice", lambda x, i: (tw.tanh(x)[i] * 2, tw.tanh(x)[i] + 1), single(900, 700), shuffled(300, 900))
 add("gelu(a @ b)", lambda a, b: nn.gelu(a @ b, "tanh"), half(2304, 640), half(640, 1792))
 add("a @ b + residual", lambda a, b, r: a @ b + r, half(2304, 640), half(640, 1792), half(2304, 1792))
 add("(x @ a) @ b", lambda x, a, b: (x @ a) @ b, half(3000, 1024), half(1024, 16), half(16, 1024))

@@ -13,6 +13,7 @@ from tilefwk.ir.schedule.listing import list_schedule
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.passes.emit.host import tile
 from tilefwk.passes.graph.expand import expand
+from tilefwk.passes.graph.inline import inline_calls
 from tilefwk.passes.graph.simplify import simplify
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
@@ -39,6 +40,7 @@ def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel
 
 
 _PASSES: dict[str, Callable[[Any, Target], IR]] = {
+    "inline": lambda graph, _: inline_calls(graph),
     "simplify": lambda graph, _: simplify(graph),
     "expand": lambda graph, target: expand(graph, target.arch),
     "bufferize": bufferize,

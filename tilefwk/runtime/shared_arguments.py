@@ -70,7 +70,7 @@ class _Overlay:
 
     @property
     def length(self) -> int:
-        """Of the stretch that `carve` cuts it from."""
+        """Of the range that `carve` cuts it from."""
         return max((abs(self.strides[axis]) * self.shape[axis] for axis in self.moving[:1]), default=1)
 
     def of_array(self, flat: Array) -> Array:

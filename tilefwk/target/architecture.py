@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Architecture:
     name: str
     build_instructions: Callable[[], InstructionTable] = field(repr=False)  # Called on first use, to keep import quick.
-    native_floats: tuple[DataType, ...]  # What the vector unit computes in. Any other float goes through float32.
+    native_floats: tuple[DataType, ...]  # What the vector unit can compute in. Chains of ops use float32 anyway.
     vector_core_multiple: int  # The count of vector cores of every chip divides this.
 
     # Memory

@@ -56,9 +56,13 @@ class Target:
     cube_cores: int
     clock_mhz: int
     l2_bytes: int
-    memories: tuple[Memory, ...] = A2.memories
+    memories: tuple[Memory, ...] = ()  # Those of its architecture, unless they are given.
     rates: Rates = Rates()
     architecture: str = A2.name  # By name, since a target is stored as text and sent to other processes.
+
+    def __post_init__(self) -> None:
+        if not self.memories and self.architecture in ARCHITECTURES:
+            object.__setattr__(self, "memories", self.arch.memories)
 
     @property
     def arch(self) -> Architecture:

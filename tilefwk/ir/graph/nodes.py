@@ -120,7 +120,7 @@ class Branch:
 
 @frozen
 class Call:
-    """A library op, kept whole until `expand`. Its meaning is `body`, in which `parameters` stand for `inputs`.
+    """A library op, kept whole until it is lowered. Its meaning is `body`, in which `parameters` stand for `inputs`.
 
     The body sees the scalars around it, but no other tensors.
     """

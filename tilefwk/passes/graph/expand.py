@@ -1,4 +1,4 @@
-"""Inline calls, and rewrite the ops that have no stage of their own into loops over those that do.
+"""Rewrite the ops that have no stage of their own into loops over those that do.
 
 y = gather(table, ids)     =>     for i in range(n):
                                       k = ids[i]; require 0 <= k < len(table)
@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefwk.dtypes import float32, int32
-from tilefwk.ir.graph import Apply, Call, Graph, Node, Operand, Region, Value, as_value, map_regions, ops, walk
+from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, ops, walk
 from tilefwk.ir.graph.uses import scalar_names
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
@@ -24,32 +24,8 @@ _LONG_REDUCTION = 1 << 16
 
 
 def expand(graph: Graph, arch: Architecture) -> Graph:
-    expanded = graph
-    if any(isinstance(node, Call) for node in walk(graph.body)):
-        expanded = replace(graph, body=_inline_calls(graph.body))
-    if any(map(_is_compound, walk(expanded.body))) or any(map(_is_long_reduction, expanded.body.nodes)):
-        expanded = _expand_ops(expanded, arch)
-    return graph if expanded is graph else simplify(expanded)
-
-
-def _inline_calls(region: Region) -> Region:
-    def alias(output: Value, source: Operand, call: Call) -> Apply:
-        """A reshape to the same shape, which `simplify` removes."""
-        return Apply(ops.Reshape(output.shape), (as_value(source),), output, location=call.location)
-
-    nodes: list[Node] = []
-    for node in region.nodes:
-        node = map_regions(node, _inline_calls)
-        if isinstance(node, Call):
-            nodes += (alias(*pair, node) for pair in zip(node.parameters, node.inputs, strict=True))
-            nodes += node.body.nodes
-            nodes += (alias(*pair, node) for pair in zip(node.outputs, node.body.results, strict=True))
-        else:
-            nodes.append(node)
-    return Region(tuple(nodes), region.results)
-
-
-def _expand_ops(graph: Graph, arch: Architecture) -> Graph:
+    if not any(map(_is_compound, walk(graph.body))) and not any(map(_is_long_reduction, graph.body.nodes)):
+        return graph
     taken = [*(buffer.name for buffer in graph.signature.buffers), *(value.name for value in find(graph.body, Value))]
     builder = GraphBuilder(Names([*taken, *scalar_names(graph)]))
     definitions = {node.output: node for node in walk(graph.body) if isinstance(node, Apply)}
@@ -69,7 +45,7 @@ def _expand_ops(graph: Graph, arch: Architecture) -> Graph:
 
         return builder.region(write)
 
-    return replace(graph, body=rewrite(graph.body))
+    return simplify(replace(graph, body=rewrite(graph.body)))
 
 
 def _is_compound(node: Node) -> bool:

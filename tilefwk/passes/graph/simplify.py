@@ -17,7 +17,6 @@ from tilefwk.dtypes import accumulator_of, bfloat16, float32
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import (
     Apply,
-    Call,
     Graph,
     Node,
     Region,
@@ -33,6 +32,7 @@ from tilefwk.numerics import Rounding, fill
 
 
 def simplify(graph: Graph) -> Graph:
+    """Of a graph that has no calls."""
     body = without_dead_code(_Simplifier(_FORWARDING).region(graph.body))
     # These rules need to know that a matmul has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul) for node in walk(body)):
@@ -57,7 +57,6 @@ class _Simplifier:
         self.rules = rules
         self.uses = uses or Counter()
         self.definitions: dict[Value, Apply] = {}
-        self.called: set[Value] = set()
         self.replacements: dict[Value, Value] = {}
         self.seen: ChainMap[object, Node] = ChainMap()
         self.nodes: list[Node] = []
@@ -75,9 +74,6 @@ class _Simplifier:
         if isinstance(node, Apply):
             if (value := self.add(node)) is not node.output:
                 self.replacements[node.output] = value
-        elif isinstance(node, Call):  # It stays whole. Its body is simplified once it is inlined.
-            self.called.update(node.outputs)
-            self.nodes.append(node)
         elif not isinstance(node, Require):
             self.nodes.append(map_regions(node, self.region))
         elif node.condition != 1 and node.condition not in self.seen:
@@ -145,7 +141,7 @@ def _drop_exact_cast(simplifier: _Simplifier, node: Apply) -> Value | None:
     """A cast to its own dtype only matters after a 16-bit matmul, where it keeps a bias out of the accumulator."""
     (source,) = node.inputs
     maker = simplifier.definitions.get(source)
-    is_rounded = not isinstance(maker.op, ops.Matmul | ops.Reshape) if maker else source not in simplifier.called
+    is_rounded = maker is None or not isinstance(maker.op, ops.Matmul | ops.Reshape)
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
 
 

@@ -9,12 +9,9 @@ from tilefwk.target import Target
 @frozen
 class Budget:
     target: Target
-    cores: int  # How many the stage can spread over: 1 inside a block.
+    cores: int  # How many the stage can spread over.
+    in_block: bool  # Whether it shares a block, and its memories, with the other stages of a loop.
     is_mixed: bool  # Whether that block has a cube, and so two vector cores.
     copies: int  # Of each tile that passes from one pipe to another.
     ub_bytes: int
     narrow: bool = False  # Whether to cap the width of a matmul's tiles.
-
-    @property
-    def in_block(self) -> bool:
-        return self.cores == 1

@@ -51,7 +51,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, na
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
         ub_bytes = capacity - room // 4
         while ub_bytes >= _SMALLEST_BUDGET:
-            budget = Budget(target, cores, task.is_mixed, copies, ub_bytes, narrow)
+            budget = Budget(target, cores, bool(task.grid), task.is_mixed, copies, ub_bytes, narrow)
             plans = [_PLANNERS[type(stage)](stage, facts, budget) for stage, facts in stages]  # type: ignore[index]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break
@@ -61,7 +61,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, na
                 continue
             tried, planned = (plans, private), _planned(task, target, plans, private, copies)
             try:
-                allocate_slots(pipeline(emit_kernel(insert_handoffs(planned, target), target), target), target)
+                _lower_on_trial(planned, target)
             except Overflow as error:
                 if (overflow := error).space is not Space.UB:
                     raise
@@ -70,6 +70,12 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, na
             else:
                 return planned
     raise overflow
+
+
+def _lower_on_trial(task: s.Task, target: Target) -> None:
+    """The passes from here to `allocate`. While this matches their list, the trial that succeeds is not run again."""
+    kernel = emit_kernel(insert_handoffs(task, target), target)
+    allocate_slots(pipeline(kernel, target), target)
 
 
 def _stages(task: s.Task) -> Iterator[s.Stage]:

@@ -26,7 +26,7 @@ def rewrite_by_flow(
     """
     carried: dict[Site, frozenset[Fact]] = {}
     replacements: dict[Site, Sequence[Any]] = {}
-    is_stable = False
+    is_stable, sites = False, count()
 
     def repeat(
         site: Site, block: Sequence[Any], facts: frozenset[Fact], keep: Callable[[frozenset[Fact]], frozenset[Fact]]
@@ -39,7 +39,8 @@ def rewrite_by_flow(
         return facts | tail
 
     def run(block: Sequence[Any], facts: frozenset[Fact]) -> frozenset[Fact]:
-        for statement, site in zip(block, sites, strict=False):
+        for statement in block:
+            site = next(sites)
             if isinstance(statement, For | LoopStep):
                 facts = repeat(site, statement.body, facts, lambda kept: kept)
             elif isinstance(statement, If | BranchStep):
@@ -56,7 +57,8 @@ def rewrite_by_flow(
 
 def _rebuilt(block: Sequence[Any], replacements: dict[Site, Sequence[Any]], sites: Iterator[Site]) -> tuple[Any, ...]:
     statements: list[Any] = []
-    for statement, site in zip(block, sites, strict=False):
+    for statement in block:
+        site = next(sites)
         if isinstance(statement, For | LoopStep | If | BranchStep):
             bodies = ("body",) if isinstance(statement, For | LoopStep) else ("then", "otherwise")
             inner: dict[str, Any] = {name: _rebuilt(getattr(statement, name), replacements, sites) for name in bodies}

@@ -88,7 +88,8 @@ class _Scanned:
 
 @once_per_node
 def pipeline(kernel: Kernel, target: Target) -> Kernel:
-    copies = DEFAULT_COPIES if kernel.ring_copies is None else kernel.ring_copies
+    copies = kernel.ring_copies
+    assert copies is not None, "it has its rings already"
     most = target.arch.flag_ids - FIRST_RING_ID - 1  # One id is left for a ring that stays open around this one.
     if not 1 <= copies <= most:
         raise CapacityError(f"buffers={copies} needs more flags than a core has; use 1 to {most}", kernel.location)
