@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from tilefwk.codegen.interface import Interface
+from tilefwk.codegen.scopes import local_variables
 from tilefwk.codegen.text import Identifiers, Writer, comment, place
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.ir.common import Require
-from tilefwk.ir.tile import Assign, Body, For, If, Iteration, Read, Statement, walk
-from tilefwk.symbolic import Expr, symbols_in, to_cpp
+from tilefwk.ir.tile import Assign, Body, For, If, Iteration, Slot, Statement
+from tilefwk.ir.tile.expressions import assignments_in
+from tilefwk.symbolic import Expr, Symbol, split_linear, symbols_in, terms_of, to_cpp
 
 _ELEMENT_TYPES = {
     DataType.bool_: "uint8_t",
@@ -24,10 +27,6 @@ def element_type(dtype: DataType) -> str:
     return _ELEMENT_TYPES.get(dtype) or f"{dtype}_t"
 
 
-def variables_set_in(body: Body) -> list[str]:
-    return list(dict.fromkeys(s.variable.name for s in walk(body) if isinstance(s, Assign | Read)))
-
-
 class ControlWriter(ABC):
     """Prints one function. Subclasses print the statements that only their side has."""
 
@@ -36,6 +35,7 @@ class ControlWriter(ABC):
         self.names = names
         self._guards = {id(guard): number for number, guard in enumerate(interface.guards)}
         self._variables: dict[str, str] = {}
+        self._undeclared: dict[str, str] = {}  # The type of each variable that its first assignment declares.
         self._location: Location | None = None
 
     @abstractmethod
@@ -53,8 +53,11 @@ class ControlWriter(ABC):
     def expr(self, expr: Expr) -> str:
         return to_cpp(expr, self.variable)
 
-    def declare_variables(self, body: Body) -> None:
-        if names := variables_set_in(body):
+    def declare_variables(self, body: Body, slots: Iterable[Slot] = ()) -> None:
+        """Those that cannot wait until they are first set."""
+        counts, local = assignments_in(body), local_variables(body, slots)
+        self._undeclared = {name: "const int64_t" if counts[name] == 1 else "int64_t" for name in local}
+        if names := [name for name in counts if name not in local]:
             self.out.line(f"int64_t {', '.join(f'{self.variable(name)} = 0' for name in names)};")
 
     def body(self, body: Body) -> None:
@@ -67,7 +70,7 @@ class ControlWriter(ABC):
         self._point_at(statement.location)
         match statement:
             case Assign(variable, value):
-                self.out.line(f"{self.variable(variable.name)} = {self.expr(value)};")
+                self._assign(variable, value)
             case Require(condition, _, _, values):
                 report = self.failure(self._guards[id(statement)], [self.expr(value) for value in values])
                 self.out.line(f"if (!({self.expr(condition)})) {report};")
@@ -83,8 +86,18 @@ class ControlWriter(ABC):
             case _:
                 self.other(statement)
 
+    def _assign(self, variable: Symbol, value: Expr) -> None:
+        name, (scale, change) = self.variable(variable.name), split_linear(value, variable)
+        if kind := self._undeclared.pop(variable.name, None):
+            self.out.line(f"{kind} {name} = {self.expr(value)};")
+        elif scale == 1:
+            is_decrease = all(coefficient < 0 for coefficient, _ in terms_of(change))
+            self.out.line(f"{name} -= {self.expr(-change)};" if is_decrease else f"{name} += {self.expr(change)};")
+        else:
+            self.out.line(f"{name} = {self.expr(value)};")
+
     def _loop(self, loop: For) -> None:
-        index, changing = self.variable(loop.index.name), variables_set_in(loop.body)
+        index, changing = self.variable(loop.index.name), assignments_in(loop.body)
         starts = [f"{index} = {self.expr(loop.start)}"]
 
         def fixed(expr: Expr, role: str) -> str:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tilefwk.codegen.control import ControlWriter, element_type, variables_set_in
+from tilefwk.codegen.control import ControlWriter, element_type
 from tilefwk.codegen.interface import Interface
 from tilefwk.codegen.text import Identifiers, Writer, comment, place
 from tilefwk.dtypes import DataType, float32
@@ -33,6 +33,7 @@ from tilefwk.ir.tile import (
     Window,
     walk,
 )
+from tilefwk.ir.tile.expressions import assignments_in
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.symbolic import Expr, Formula, symbols_in
 from tilefwk.target import Architecture, Core, Space
@@ -109,7 +110,7 @@ class _KernelWriter(ControlWriter):
                 self.out.line("set_ffts_base_addr(ffts);")
             if any(isinstance(statement, Require) for statement in walk(body)):
                 self.out.line("bool failed = false;")
-            self.declare_variables(body)
+            self.declare_variables(body, self._kernel.slots)
             self.body(body)
             self.out.line("tw::leave(control);")
 
@@ -119,7 +120,7 @@ class _KernelWriter(ControlWriter):
         self._objects = {operand: entry for operand, entry in self._objects.items() if entry[0] in outer}
 
     def statement(self, statement: Statement) -> None:
-        if isinstance(statement, Assign | Read | For) and (changed := variables_set_in((statement,))):
+        if isinstance(statement, Assign | Read | For) and (changed := assignments_in((statement,))):
             self._objects = {key: entry for key, entry in self._objects.items() if entry[1].isdisjoint(changed)}
         super().statement(statement)
 

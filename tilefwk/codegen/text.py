@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
+from tilefwk.codegen.wrapping import wrapped
 from tilefwk.errors import Location
 from tilefwk.names import Names
 
@@ -52,12 +53,13 @@ def comment(text: str) -> str:
 
 
 def string(text: str) -> str:
-    """A string literal, in ASCII."""
+    """A string literal, in ASCII. A long one is several side by side, so that its line can be broken between them."""
     escaped = (
         chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
         for byte in text.replace("\0", " ").encode(errors="replace")
     )
-    return f'"{"".join(escaped)}"'
+    pieces = re.findall(r"(?:\\...|[^\\]){1,80}(?: |$)|(?:\\...|[^\\]){80}", "".join(escaped))
+    return " ".join(f'"{piece}"' for piece in pieces or [""])
 
 
 def place(location: Location) -> str:
@@ -73,7 +75,7 @@ class Writer:
         self._indent = ""
 
     def line(self, text: str = "") -> None:
-        self._lines.append(text if text[:1] in ("", "#") else self._indent + text)
+        self._lines += [text] if text[:1] in ("", "#") else wrapped(text, self._indent)
 
     @contextmanager
     def indented(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from tilefwk.passes.graph.simplify import simplify
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
+from tilefwk.passes.scalars import optimise_scalars
 from tilefwk.passes.schedule.bufferize import bufferize
 from tilefwk.passes.schedule.distribute import distribute
 from tilefwk.passes.schedule.fuse import fuse
@@ -54,6 +55,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "pipeline": lambda program, _: _each_kernel(program, pipeline),
     "allocate": lambda program, _: allocate_workspace(_each_kernel(program, allocate_slots)),
     "synchronise": lambda program, _: _each_kernel(program, synchronise),
+    "scalars": lambda program, _: optimise_scalars(program),
 }
 PASSES = tuple(_PASSES)
 

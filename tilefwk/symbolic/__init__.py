@@ -11,8 +11,10 @@ from tilefwk.symbolic.expr import (
     ceil_div,
     equal,
     is_condition,
+    known_factor,
     less,
     less_equal,
+    map_operands,
     maximum,
     minimum,
     negate,
@@ -27,6 +29,7 @@ from tilefwk.symbolic.expr import (
     truth,
 )
 from tilefwk.symbolic.facts import Facts, divides
+from tilefwk.symbolic.parts import as_division, divides_by_a_variable, factors_of, is_atom, may_divide_by_zero, parts_of
 from tilefwk.symbolic.printers import CPP_HELPERS, evaluate, to_cpp, to_python
 
 __all__ = [
@@ -38,18 +41,26 @@ __all__ = [
     "align_up",
     "all_of",
     "any_of",
+    "as_division",
     "bounds",
     "ceil_div",
     "divides",
+    "divides_by_a_variable",
     "equal",
     "evaluate",
+    "factors_of",
+    "is_atom",
     "is_condition",
+    "known_factor",
     "less",
     "less_equal",
+    "map_operands",
     "maximum",
+    "may_divide_by_zero",
     "minimum",
     "negate",
     "not_equal",
+    "parts_of",
     "product",
     "select",
     "split_linear",

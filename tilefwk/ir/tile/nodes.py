@@ -230,6 +230,12 @@ class Kernel:
     def parts(self) -> dict[Core, Body]:
         return {core: body for core, body in ((Core.CUBE, self.cube), (Core.VECTOR, self.vector)) if body is not None}
 
+    @property
+    def names(self) -> list[str]:
+        """Every name that is taken in it."""
+        variables = (variable for body in self.parts.values() for variable in variables_of(body))
+        return [*RESERVED_NAMES, *self.buffers, *(each.name for each in (*self.scalars, *self.slots, *variables))]
+
 
 @frozen
 class Temporary:
@@ -273,6 +279,12 @@ def walk(body: Body) -> Iterator[Statement]:
         elif isinstance(statement, If):
             yield from walk(statement.then)
             yield from walk(statement.otherwise)
+
+
+def variables_of(body: Body) -> Iterator[Symbol]:
+    """What its statements set, loop indices included."""
+    setters = (statement for statement in walk(body) if isinstance(statement, Assign | Read | For))
+    return (setter.index if isinstance(setter, For) else setter.variable for setter in setters)
 
 
 def map_bodies(statement: Statement, rewrite: Callable[[Body], Body]) -> Statement:

@@ -138,10 +138,10 @@ class Builder:
         if 0 in counts:
             return [0] * len(counts)  # The loop over it never runs.
         indices = []
-        for axis, count in enumerate(counts):
-            index = flat // product(counts[axis + 1 :])
-            indices.append(0 if count == 1 else index if product(counts[:axis]) == 1 else index % count)
-        return indices
+        for axis, count in reversed(list(enumerate(counts))):
+            indices.append(0 if count == 1 else flat if product(counts[:axis]) == 1 else flat % count)
+            flat = flat // count
+        return indices[::-1]
 
     def span(self, stem: str, start: Expr, extent: Expr, step: Expr) -> Span:
         """The span of at most `step` from `start`, a multiple of `step` that is below `extent`."""

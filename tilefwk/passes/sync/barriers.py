@@ -20,7 +20,7 @@ from tilefwk.target import FRACTAL_ROWS, Architecture, Pipe, Target
 
 
 def synchronise(kernel: Kernel, target: Target) -> Kernel:
-    """This finishes a kernel, so its slots come out as plain addresses."""
+    """No later pass needs the rings, so slots come out as plain addresses."""
     arch, slots = target.arch, {slot.name: slot for slot in kernel.slots}
     releases = {slot.name: slot.ring.release for slot in kernel.slots if slot.ring}
 

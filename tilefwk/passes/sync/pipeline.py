@@ -22,13 +22,11 @@ from typing import TypeAlias
 from tilefwk.errors import CapacityError, UnsupportedError
 from tilefwk.frozen import frozen
 from tilefwk.ir.tile import (
-    RESERVED_NAMES,
     Assign,
     Body,
     For,
     Instruction,
     Kernel,
-    Read,
     Ring,
     SetFlag,
     Statement,
@@ -100,7 +98,7 @@ def pipeline(kernel: Kernel, target: Target) -> Kernel:
 class _Pipeliner:
     def __init__(self, kernel: Kernel, target: Target, copies: int) -> None:
         self.kernel, self.target, self.copies = kernel, target, copies
-        self.names = Names(_names_in(kernel))
+        self.names = Names(kernel.names)
         self.slots = {slot.name: slot for slot in kernel.slots}
         self.uses: Counter[str] = Counter()
         self.transactions: dict[_RingKey, list[_Transaction]] = {}
@@ -207,12 +205,6 @@ class _Pipeliner:
             for at, statement in enumerate(block)
             for each in (*before[at], map_bodies(statement, lambda _: self._rewrite(next(inner))), *after[at])
         )
-
-
-def _names_in(kernel: Kernel) -> list[str]:
-    setters = (each for body in kernel.parts.values() for each in walk(body) if isinstance(each, Assign | Read | For))
-    variables = (each.index if isinstance(each, For) else each.variable for each in setters)
-    return [*RESERVED_NAMES, *kernel.buffers, *(each.name for each in (*kernel.scalars, *kernel.slots, *variables))]
 
 
 def _join(found: list[_Transaction], slot: str, uses: list[tuple[int, Effect]]) -> None:
