@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from functools import cache
+from operator import is_
 from typing import Any, TypeVar
 
+from tilefwk.ir.common import TensorType
 from tilefwk.ir.tile.nodes import Assign, Body, Instruction, Read, Slot, Statement, walk
-from tilefwk.ir.traversal import find, rewrite
 from tilefwk.symbolic import Expr, Formula, Symbol, symbols_in
 from tilefwk.target.isa.operands import Tile, Window
 
 Owner = TypeVar("Owner")
 
 _NOT_EVALUATED = ("variable", "index", "body", "then", "otherwise", "location")
+_WORDS = ("slot", "space", "dtype", "capacity", "layout", "buffer", "name", "mode")  # Never formulas.
 
 
 def _evaluated_fields(owner: Any) -> tuple[str, ...]:
@@ -24,20 +26,24 @@ def _evaluated_fields(owner: Any) -> tuple[str, ...]:
 
 @cache
 def _evaluated_fields_of(kind: Any) -> tuple[str, ...]:
-    return tuple(entry.name for entry in fields(kind) if entry.name not in _NOT_EVALUATED)
+    return tuple(entry.name for entry in fields(kind) if entry.name not in _NOT_EVALUATED + _WORDS)
 
 
-def formulas_in(statement: Statement) -> list[Formula]:
-    """Its own, those of nested statements aside."""
-    if not isinstance(statement, Instruction):
-        return list(find(tuple(getattr(statement, name) for name in _evaluated_fields(statement)), Formula))
-    exprs: list[object] = []
-    for operand in statement.operands:
-        if isinstance(operand, Tile):
-            exprs += (*operand.valid, operand.offset)
-        else:
-            exprs += (operand.offset, *operand.extents, operand.stride) if isinstance(operand, Window) else [operand]
-    return [expr for expr in exprs if isinstance(expr, Formula)]
+def formulas_in(statement: Statement) -> tuple[Formula, ...]:
+    """Its own, those of nested statements aside. Several passes ask, so the answer is kept on the statement."""
+    kept = vars(statement)
+    if "_formulas" not in kept:
+        kept["_formulas"] = tuple(expr for expr in _evaluated(statement) if isinstance(expr, Formula))
+    formulas: tuple[Formula, ...] = kept["_formulas"]
+    return formulas
+
+
+def _evaluated(owner: object) -> list[object]:
+    values: list[object] = []
+    for name in _evaluated_fields(owner):
+        for item in value if type(value := getattr(owner, name)) is tuple else (value,):
+            values += _evaluated(item) if isinstance(item, Tile | Window | TensorType) else [item]
+    return values
 
 
 def map_formulas(owner: Owner, change: Callable[[Formula, str], Expr]) -> Owner:
@@ -46,12 +52,10 @@ def map_formulas(owner: Owner, change: Callable[[Formula, str], Expr]) -> Owner:
     def visit(value: Any, role: str) -> Any:
         if isinstance(value, Formula):
             return change(value, role)
-        if isinstance(value, Tile | Window):
-            return map_formulas(value, change)
         if type(value) is tuple:
-            items = tuple(visit(item, role) for item in value)
-            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-        return rewrite(value, Formula, lambda formula: change(formula, role))
+            items = tuple([visit(item, role) for item in value])
+            return value if all(map(is_, items, value)) else items
+        return map_formulas(value, change) if isinstance(value, Tile | Window | TensorType) else value
 
     prefix = f"{owner.buffer}_" if isinstance(owner, Window) else f"{owner.slot}_" if isinstance(owner, Tile) else ""
     old = {name: getattr(owner, name) for name in _evaluated_fields(owner)}
@@ -61,11 +65,13 @@ def map_formulas(owner: Owner, change: Callable[[Formula, str], Expr]) -> Owner:
 
 def variable_reader(slots: Iterable[Slot]) -> Callable[[Statement], frozenset[Symbol]]:
     """What gives the variables that a statement itself reads. An instruction reads the phases of its slots."""
-    phases = {slot.name: slot.phase for slot in slots}
+    phases = {slot.name: symbols_in(slot.phase) for slot in slots}
 
     def variables_read(statement: Statement) -> frozenset[Symbol]:
-        operands = statement.operands if isinstance(statement, Instruction) else ()
-        return symbols_in(*formulas_in(statement), *(phases[each.slot] for each in operands if isinstance(each, Tile)))
+        read = symbols_in(*formulas) if (formulas := formulas_in(statement)) else frozenset()
+        if isinstance(statement, Instruction):
+            return read.union(*[phases[each.slot] for each in statement.operands if isinstance(each, Tile)])
+        return read
 
     return variables_read
 

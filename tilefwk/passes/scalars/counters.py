@@ -80,7 +80,7 @@ class _LoopCounters:
         """The statements that start the counters, then the loop."""
 
         def block(body: Body) -> Body:
-            return tuple(map_bodies(map_formulas(each, lambda part, _: self._counted(part)), block) for each in body)
+            return tuple(map_bodies(self._counted_in(statement), block) for statement in body)
 
         body = block(self.loop.body) if self._is_invariant(self.loop.step) else self.loop.body
         carries = (
@@ -92,6 +92,11 @@ class _LoopCounters:
     def _is_invariant(self, expr: Expr) -> bool:
         """And so safe to compute ahead of the loop."""
         return isinstance(expr, int) or (self.varying.isdisjoint(symbols_in(expr)) and not may_divide_by_zero(expr))
+
+    def _counted_in(self, statement: Statement) -> Statement:
+        if not any(map(divides_by_a_variable, formulas_in(statement))):
+            return statement
+        return map_formulas(statement, lambda formula, _: self._counted(formula))
 
     def _counted(self, expr: Expr) -> Expr:
         if isinstance(expr, int) or not divides_by_a_variable(expr) or self.loop.index not in symbols_in(expr):

@@ -93,7 +93,7 @@ class Hoister:
 
         def visit(block: Body, seen: set[Expr]) -> None:
             for statement in block:
-                pending = formulas_in(statement)
+                pending = list(formulas_in(statement))
                 if isinstance(statement, Assign) and statement.variable.name in self.mutable:
                     pending = [part for formula in pending for part in parts_of(formula)]
                 elif isinstance(statement, Assign) and _can_move(statement):
@@ -140,7 +140,9 @@ class Hoister:
             statement = map_formulas(statement, lambda formula, _: substitute(formula, self.aliases))
         elif isinstance(statement, For):
             statement = self._loop(statement, here)
-        elif any(not isinstance(each, Symbol) or each in self.aliases for each in formulas_in(statement)):
+        elif not all(
+            _is_trivial(each) and self.aliases.keys().isdisjoint(symbols_in(each)) for each in formulas_in(statement)
+        ):
             statement = map_formulas(statement, lambda formula, role: self._value(formula, here, role))
         if isinstance(statement, If):
             then, otherwise = (self._block(arm, repeats=False) for arm in (statement.then, statement.otherwise))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilefwk.ir.tile import Assign, Body, For, If, Read, Slot, Statement, walk
 from tilefwk.ir.tile.expressions import variable_reader
-from tilefwk.symbolic import Symbol
+from tilefwk.symbolic import Symbol, symbols_in
 
 
-def without_dead_variables(body: Body, slots: Iterable[Slot]) -> tuple[Body, set[Symbol]]:
+def without_dead_variables(body: Body, slots: Sequence[Slot]) -> tuple[Body, set[Symbol]]:
     """Also gives the variables that the body needs from outside."""
-    variables_read = variable_reader(slots)
+    variables_read, phases = variable_reader(slots), symbols_in(*(slot.phase for slot in slots))
     carried: dict[Symbol, set[Symbol]] = {}  # For each loop's index, what a trip is known to need of the trip before.
 
     def sweep(block: Body, live: set[Symbol]) -> Body:
@@ -39,7 +39,8 @@ def without_dead_variables(body: Body, slots: Iterable[Slot]) -> tuple[Body, set
 
     def loop(statement: For, live: set[Symbol]) -> For | None:
         assigned = {each.variable for each in walk(statement.body) if isinstance(each, Assign)}
-        known = carried.setdefault(statement.index, set())
+        # A ring's phase is as good as certain to be needed, and assuming so saves a second sweep.
+        known = carried.setdefault(statement.index, assigned & phases)
         while True:
             body = sweep(statement.body, before := live | known)
             if before & assigned <= live | known:
