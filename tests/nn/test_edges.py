@@ -105,3 +105,20 @@ def test_a_sequence_outside_the_cache_raises(table, length, backend):
 def test_refusals(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@BACKENDS
+def test_padding_slots_are_skipped(backend):
+    Cache, New = tw.Tensor[tw.float32, "pages", 4, 2, 8], tw.Tensor[tw.float32, "tokens", 2, 8]
+
+    @tw.jit(backend=backend)
+    def append(k_cache: Cache, v_cache: Cache, k: New, slots: tw.Tensor[tw.int64, "tokens"]):
+        nn.update_kv_cache(k_cache, v_cache, k, -k, slots, skip_negative=True)
+
+    k = np.arange(1, 97, dtype=np.float32).reshape(6, 2, 8)
+    caches, expected = np.zeros((2, 3, 4, 2, 8), np.float32), np.zeros((12, 2, 8), np.float32)
+    append(*caches, k, np.int64([5, -1, 0, -99, 5, 10]))
+    expected[[0, 5, 10]] = k[[2, 4, 5]]
+    assert_close(caches.reshape(2, 12, 2, 8), np.stack([expected, -expected]), rtol=0, atol=0)
+    with pytest.raises(tw.BoundsError, match="index 3 is out of range"):
+        append(*caches, k[:1], np.int64([12]))

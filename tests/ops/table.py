@@ -1,4 +1,4 @@
-"""A row for every public op: a call of it, and the same in NumPy.
+"""A row for nearly every public op: a call of it, and the same in NumPy.
 
 Both take x and y, of the dtype under test, and int32 positions i along the last axis; all three are [M, N]. NumPy gets
 floats as float64, and its float results are rounded to the dtype that ours should have.
@@ -47,7 +47,7 @@ class Row:
         dtype = tw.DataType(x.dtype.name)
         result_float = dtype.numpy if dtype.is_float else np.float32
         # NumPy takes a bool and a Python int to its default integer, and so do we.
-        result_int = np.int32 if dtype is tw.bool_ and self.op != "astype" else np.int64
+        result_int = np.int32 if dtype is tw.bool_ and self.op not in ("astype", "bitcast") else np.int64
         with np.errstate(all="ignore"):
             if (dtype.is_float and not self.native) or self.in_floats:
                 x, y = (each.astype(np.float32).astype(np.float64) for each in (x, y))
@@ -130,6 +130,13 @@ def _cast(x, dtype):
     low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
     whole = [0 if math.isnan(v) else int(min(max(v, low), high)) for v in x.ravel().tolist()]
     return np.array(whole, dtype.numpy).reshape(x.shape)
+
+
+def _bits(x):
+    """Floats as integers, so that the payload of a NaN counts."""
+    if tw.DataType(str(x.dtype)).is_integer:
+        return x
+    return tw.bitcast(x, f"int{8 * x.dtype.itemsize}") if isinstance(x, tw.Tensor) else x.view(f"i{x.itemsize}")
 
 
 def _written(empty, y):
@@ -247,6 +254,12 @@ CHOOSING = [
         lambda x: tuple(tw.astype(x, tw.int32, rounding=mode) for mode in _ROUNDINGS),
         variant="rounded",
     ),
+    Row(
+        "bitcast",
+        lambda x: tuple(_bits(x[:, : x.shape[1] // 8 * 8].copy().view(to.numpy)) for to in NUMBERS),
+        lambda x: tuple(_bits(tw.bitcast(x[:, : x.shape[1] // 8 * 8], to)) for to in NUMBERS),
+        native=True,
+    ),
     Row("where", lambda x, y, i: np.where(i < 0, x, y), lambda x, y, i: tw.where(i < 0, x, y)),
     Row("clip", lambda x, y: np.clip(x, y, True), lambda x, y: tw.clip(x, y, True), signed_zeros=False),
     Row("tril", lambda x: np.tril(x, 2), lambda x: tw.tril(x, 2)),
@@ -350,5 +363,7 @@ MOVING = [
         variant="batched",
     ),
 ]
+
+TESTED_ELSEWHERE = {"einsum", "tensordot", "vecdot", "random_normal", "random_uniform"}
 
 ROWS = ELEMENTWISE + CHOOSING + CREATION + REDUCTIONS + MOVING

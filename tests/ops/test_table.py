@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.ops.table import ALL, ROWS, as_tuple
+from tests.ops.table import ALL, ROWS, TESTED_ELSEWHERE, as_tuple
 from tests.ops.unoptimized import unoptimized
 from tests.vendor.support import needs_toolchain
 from tilefwk.frontend import ops
@@ -86,7 +86,7 @@ def kernel_of(rows, dtype, backend):
 
 
 def test_every_op_has_a_row():
-    assert {row.op for row in ROWS} == set(ops.__all__)
+    assert {row.op for row in ROWS} | TESTED_ELSEWHERE == set(ops.__all__)
 
 
 def is_worth_compiling(row, dtype):

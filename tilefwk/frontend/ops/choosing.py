@@ -7,16 +7,16 @@ from typing import Any
 from tilefwk.dtypes import as_dtype, bool_, float16, float32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.ops import core
-from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, scalar_kind
+from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, require, scalar_kind
 from tilefwk.frontend.ops.elementwise import maximum, minimum
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.ir.graph.ops import Cast, Iota, Where
+from tilefwk.ir.graph.ops import Bitcast, Cast, Iota, Repack, Where
 from tilefwk.numerics import Rounding
-from tilefwk.symbolic import Expr
+from tilefwk.symbolic import Expr, equal
 
-__all__ = ["astype", "clip", "tril", "triu", "where"]
+__all__ = ["astype", "bitcast", "clip", "tril", "triu", "where"]
 
 
 def astype(x: Operand, dtype: object, /, rounding: str | None = None, *, copy: bool = True) -> Tensor:
@@ -36,6 +36,23 @@ def astype(x: Operand, dtype: object, /, rounding: str | None = None, *, copy: b
     is_exact = source.dtype is target or bool_ in (source.dtype, target)
     rounds = rounding is not None and not is_exact and (source.dtype.is_float or target.is_float)
     return apply(Cast(target, Rounding(rounding) if rounds else None), source)
+
+
+def bitcast(x: Operand, dtype: object, /) -> Tensor:
+    """A copy of the bits of `x`, as `ndarray.view` reads them: the last axis changes size if the elements do."""
+    source, target = as_tensor(x), as_dtype(dtype)
+    if target is source.dtype:
+        return core.copy(source)
+    if target is bool_:
+        raise DTypeError("a bool is a byte of 0 or 1, so other bits cannot be one; write tw.bitcast(x, tw.uint8) != 0")
+    if target.itemsize == source.dtype.itemsize:
+        return apply(Bitcast(target), source)
+    if not source.ndim:
+        raise ShapeError(f"a bitcast of {source.dtype} to {target} resizes the last axis, but there is none: x[None]")
+    length, group = dims(source)[-1], max(1, target.itemsize // source.dtype.itemsize)
+    message = f"one {target} takes {group} of {source.dtype}, but the last axis has {{}}; slice or tw.pad it first"
+    require(equal(length % group, 0), message, length)
+    return apply(Repack(target), source)
 
 
 def where(condition: Operand, x: Operand, y: Operand, /) -> Any:

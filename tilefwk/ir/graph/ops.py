@@ -208,18 +208,35 @@ class Cast(Op):
 
 @frozen
 class Bitcast(Op):
-    """The bits of a float32 as an int32, or the reverse."""
+    """The bits of each element as another dtype of the same size."""
 
     dtype: DataType
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        _check_dtype("bitcast", source.dtype, float32, int32)
-        _check_dtype("bitcast", self.dtype, float32, int32)
+        _check_dtype("bitcast", self.dtype, *NUMBERS)
+        _check_dtype("bitcast", source.dtype, *(each for each in ANY if each.itemsize == self.dtype.itemsize))
         return TensorType(self.dtype, source.shape)
 
     def reference(self, *inputs: Array) -> Array:
         return inputs[0].view(self.dtype.numpy)
+
+
+@frozen
+class Repack(Op):
+    """The bytes along the last axis, little-endian, as elements of another size. They must make a whole number."""
+
+    dtype: DataType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (source,) = inputs
+        _check_dtype("repack", self.dtype, *(each for each in NUMBERS if each.itemsize != source.dtype.itemsize))
+        _check_axes("repack", (len(source.shape) - 1,), source.shape)
+        *outer, last = source.shape
+        return TensorType(self.dtype, (*outer, last * source.dtype.itemsize // self.dtype.itemsize))
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.ascontiguousarray(inputs[0]).view(self.dtype.numpy)
 
 
 # Index maps: each element of the result is an element of the input, so they fold into strided accesses.
@@ -551,7 +568,7 @@ class Scatter(Op):
 OPS: dict[str, type[Op]] = {
     op.__name__.lower(): op
     for op in (
-        *(Full, Empty, Iota, Map, Where, Cast, Bitcast),
+        *(Full, Empty, Iota, Map, Where, Cast, Bitcast, Repack),
         *(Slice, Permute, Broadcast, Reshape, Flip, Update),
         *(Reduce, Scan, Argsort, Matmul, Gather, Scatter),
     )

@@ -279,6 +279,8 @@ class _Bufferizer:
             return self._allocate(node.output.type)
         if isinstance(op, ops.IndexMap):
             return self._index_map(op, node)
+        if isinstance(op, ops.Repack):
+            return self._repack(node.inputs[0], node.output)
         if isinstance(op, ops.Update):
             return self._update(op, *node.inputs)
         if isinstance(op, ops.Reduce):
@@ -307,6 +309,12 @@ class _Bufferizer:
         moved = moved or self._copy(node.inputs[0]).through(op, shape)
         assert moved is not None
         return moved
+
+    def _repack(self, value: Value, result: Value) -> View:
+        dtype, shape = result.dtype, result.shape
+        view = self._view(value).repacked(dtype, shape) or self._copy(value).repacked(dtype, shape)
+        assert view is not None
+        return view
 
     def _update(self, op: ops.Update, base: Value, piece: Value) -> View:
         source = self._source(piece)

@@ -114,6 +114,8 @@ class _Merger:
         (read,), (written,) = copy.reads, copy.writes
         if source not in self.temporaries or self.readers[source] != 1 or read.offset != matmul.out.offset:
             return None
+        if read.dtype is not matmul.out.dtype:
+            return None
         shape = (*matmul.batch, matmul.m, matmul.n)
         axes = {stride: axis for axis, stride in enumerate(read.strides)}
         order = [axes.get(stride) for stride, n in zip(matmul.out.strides, shape, strict=True) if n != 1]

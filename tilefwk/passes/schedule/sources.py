@@ -47,6 +47,17 @@ class View:
         access = replace(self.access, offset=self.access.offset + moved[0], strides=moved[1], box=box)
         return View(access, shape, False, box_axes)
 
+    def repacked(self, dtype: DataType, shape: Dims) -> View | None:
+        """The same bytes as elements of another size; None if those would have gaps in them, or be misaligned."""
+        old, new = self.access.dtype.itemsize, dtype.itemsize
+        *outer, last = self.access.strides
+        places = [old * step for step in (self.access.offset, *outer)]
+        if not (self.is_whole or (last == 1 and all(divides(new, place) for place in places))):
+            return None
+        offset, *outer = (place // new for place in places)
+        strides = dense_strides(shape) if self.is_whole else (*outer, 1)
+        return View(Access(self.access.buffer, dtype, offset, strides), shape)
+
     def _narrowed(self, op: ops.IndexMap, shape: Dims) -> tuple[Box | None, tuple[int | None, ...]]:
         box = self.access.box
         if box is None:

@@ -71,7 +71,7 @@ def _select_term(selection: Selection, term: Term, args: list[Selected]) -> Sele
         case Compute(op=ops.Cast(dtype, rounding)):
             return values.cast(args[0], dtype, rounding)
         case Compute(op=ops.Bitcast(dtype)):
-            return Selected(dtype, args[0].lane.bits_as(dtype))
+            return values.bitcast(args[0], dtype)
     return functions.where(*args)
 
 

@@ -36,10 +36,15 @@ class Selected:
         return self.held
 
 
+def _moved_as(dtype: DataType) -> DataType:
+    """The dtype of the same size that DMA knows."""
+    return {bool_: uint8, uint32: int32}.get(dtype, dtype)
+
+
 def accesses_for(access: Access) -> list[Access]:
-    """The accesses that move a dtype: itself, one of the same size that DMA knows, or two words."""
+    """The accesses that move a dtype: one, or two words for int64."""
     if access.dtype is not int64:
-        return [replace(access, dtype={bool_: uint8, uint32: int32}.get(access.dtype, access.dtype))]
+        return [replace(access, dtype=_moved_as(access.dtype))]
     strides = tuple(2 * stride for stride in access.strides)
     words = replace(access, dtype=int32, strides=strides, box=None)  # The box counted whole elements.
     return [replace(words, offset=2 * access.offset + word) for word in (0, 1)]
@@ -115,6 +120,10 @@ def cast(value: Selected, dtype: DataType, rounding: Rounding | None) -> Selecte
     wide = _as_wide(value)
     is_kept = value.dtype is bool_ or np.can_cast(value.dtype.numpy, dtype.numpy)
     return Selected(dtype, wide if dtype is int64 else wide.low if is_kept else wrapped(wide.low, dtype))
+
+
+def bitcast(value: Selected, dtype: DataType) -> Selected:
+    return value if dtype is value.dtype else from_stored(to_stored(value)[0].bits_as(_moved_as(dtype)), dtype)
 
 
 def _as_wide(value: Selected) -> Wide:
