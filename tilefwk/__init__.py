@@ -1,5 +1,6 @@
 """Compile tensor programs with symbolic shapes to tiled kernels for Ascend NPUs."""
 
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from tilefwk.dtypes import (
@@ -17,6 +18,7 @@ from tilefwk.dtypes import (
     uint8,
     uint32,
 )
+from tilefwk.dtypes import float64 as float64
 from tilefwk.errors import (
     BackendError,
     BoundsError,
@@ -35,8 +37,12 @@ from tilefwk.frontend.hints import no_attribute as _no_attribute
 from tilefwk.frontend.ops import *  # noqa: F403
 from tilefwk.frontend.ops.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
 from tilefwk.frontend.ops.indexing import get_tensor_data, set_tensor_data
+from tilefwk.frontend.ops.inspection import NamespaceInfo as _NamespaceInfo
+from tilefwk.frontend.ops.inspection import can_cast, finfo, iinfo, isdtype, result_type
 from tilefwk.frontend.ops.views import (
     assemble,
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     expand_dims,
     flip,
@@ -50,10 +56,16 @@ from tilefwk.frontend.ops.views import (
 )
 from tilefwk.frontend.values.scalar import Shape, SymbolicScalar, ceil_div, symbol
 from tilefwk.frontend.values.storage import LogicalTensor
+from tilefwk.frontend.values.tensor import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.importers.entry import from_torch, torch_op
 from tilefwk.runtime.jit import Kernel, jit
 from tilefwk.runtime.program import Program, load, parse
+
+__array_api_version__ = _ARRAY_API_VERSIONS[-1]
+__array_namespace_info__ = _NamespaceInfo
+newaxis = None
+bool = bool_  # Not in `__all__`, where it would hide Python's from an annotation.
 
 __all__ = [
     "BackendError",
@@ -80,10 +92,15 @@ __all__ = [
     "assemble",
     "bfloat16",
     "bool_",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil_div",
     "constant",
+    "e",
     "expand_dims",
+    "finfo",
     "flip",
     "float16",
     "float32",
@@ -91,21 +108,28 @@ __all__ = [
     "from_torch",
     "get_input_shape",
     "get_tensor_data",
+    "iinfo",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
     "is_loop_begin",
     "is_loop_end",
+    "isdtype",
     "jit",
     "load",
     "loop",
     "matrix_transpose",
     "moveaxis",
+    "nan",
+    "newaxis",
     "parse",
     "permute_dims",
+    "pi",
     "print_tensor",
     "reshape",
+    "result_type",
     "set_tensor_data",
     "squeeze",
     "symbol",

@@ -70,6 +70,15 @@ float16 = DataType.float16
 bfloat16 = DataType.bfloat16
 float32 = DataType.float32
 
+
+class AbsentType(enum.Enum):
+    """A dtype that array API code takes for granted. It can be compared with, but no tensor can have it."""
+
+    float64 = "float64"
+
+
+float64 = AbsentType.float64
+
 _BY_NAME = {dtype.value: dtype for dtype in DataType}
 
 
@@ -77,6 +86,8 @@ def as_dtype(spec: object) -> DataType:
     """The DataType for one of ours, or for a NumPy, ml_dtypes or torch dtype."""
     if isinstance(spec, DataType):
         return spec
+    if spec is float64:
+        raise DTypeError("write tw.float32, since Ascend has no float64")
     name = _dtype_name(spec)
     if name in _BY_NAME:
         return _BY_NAME[name]

@@ -43,6 +43,10 @@ class ShapeError(Error, ValueError):
     """Shapes do not fit together, or a size is outside its declared range."""
 
 
+class AxisError(ShapeError, IndexError):
+    """A tensor lacks the axis that is named. The array API asks for an IndexError."""
+
+
 class DTypeError(Error, TypeError):
     """A dtype is not the one that an argument or an op needs."""
 

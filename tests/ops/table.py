@@ -139,6 +139,10 @@ def _bits(x):
     return tw.bitcast(x, f"int{8 * x.dtype.itemsize}") if isinstance(x, tw.Tensor) else x.view(f"i{x.itemsize}")
 
 
+def _search(unsorted, values, side):
+    return tw.searchsorted(unsorted, values, side=side, sorter=tw.argsort(unsorted))
+
+
 def _written(empty, y):
     empty[...] = y
     return empty
@@ -151,6 +155,7 @@ _ROUNDINGS = {
     "ceil": np.ceil,
     "trunc": np.trunc,
 }
+_SIDES = ("left", "right")
 _CUBE = (*FLOATS, tw.int8)
 
 ELEMENTWISE = [
@@ -181,6 +186,9 @@ ELEMENTWISE = [
     Row("negative", np.negative, dtypes=NUMBERS),
     Row("positive", np.positive, dtypes=NUMBERS),
     Row("abs", np.abs),
+    Row("real", lambda x: x.real, dtypes=NUMBERS),
+    Row("conj", np.conj, dtypes=NUMBERS),
+    Row("imag", lambda x: x.imag, dtypes=NUMBERS),
     Row("square", np.square, dtypes=NUMBERS),
     maths("reciprocal", np.reciprocal, 0),
     maths("sqrt", np.sqrt, 0),
@@ -328,6 +336,13 @@ REDUCTIONS = [
         lambda x: (tw.cumulative_sum(x, axis=0), tw.cumulative_sum(x, axis=1, include_initial=True)),
         sums=True,
     ),
+    Row(
+        "cumulative_prod",
+        lambda x: np.cumulative_prod(x, axis=0, dtype=_total(x), include_initial=True),
+        lambda x: tw.cumulative_prod(x, axis=0, include_initial=True),
+        sums=True,
+    ),
+    Row("diff", lambda x: np.diff(x), lambda x: tw.diff(x)),
 ]
 
 MOVING = [
@@ -353,6 +368,12 @@ MOVING = [
     Row("argsort", lambda x: _order(x, descending=True), lambda x: tw.argsort(x, descending=True)),
     Row("sort", lambda x: np.sort(x, 0, kind="stable"), lambda x: tw.sort(x, axis=0)),
     Row("topk", lambda x: _top(x, 5, True), lambda x: tw.topk(x, tw.minimum(5, x.shape[1]))),
+    Row(
+        "searchsorted",
+        lambda x, y: tuple(np.searchsorted(np.sort(x[:1], None), y, side).astype(np.int32) for side in _SIDES),
+        lambda x, y: tuple(_search(x[:1].reshape(x[:1].size), y, side) for side in _SIDES),
+    ),
+    Row("isin", lambda x, y: np.isin(x, y[:2, :9]), lambda x, y: tw.isin(x, y[:2, :9])),
     Row("matmul", lambda x, y: _product(x, y.T), lambda x, y: tw.matmul(x, y.T), _CUBE, sums=True),
     Row(
         "matmul",
@@ -364,6 +385,7 @@ MOVING = [
     ),
 ]
 
-TESTED_ELSEWHERE = {"einsum", "tensordot", "vecdot", "random_normal", "random_uniform"}
+TESTED_ELSEWHERE = {"einsum", "tensordot", "vecdot", "random_normal", "random_uniform", "meshgrid", "nonzero"}
+TESTED_ELSEWHERE |= {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 
 ROWS = ELEMENTWISE + CHOOSING + CREATION + REDUCTIONS + MOVING

@@ -94,6 +94,14 @@ SAME_AS_NUMPY = {
     "batch by vector": lambda xp, x, i: xp.matmul(x, x[0, 0]),
     "vector by batch": lambda xp, x, i: xp.matmul(x[0, :, 0], x),
     "batch by matrix": lambda xp, x, i: xp.matmul(x.mT, x[0]),
+    "third diff": lambda xp, x, i: xp.diff(x, axis=1, n=3, prepend=0.5, append=x[:, :2]),
+    "diff to nothing": lambda xp, x, i: xp.diff(i > 0, axis=0, n=4),
+    "search for a number": lambda xp, x, i: xp.searchsorted(x[0, 0], 0.1, sorter=xp.argsort(x[0, 0])),
+    "not a number's": lambda xp, x, i: xp.isin(i, 2, invert=True),
+    "a number among": lambda xp, x, i: xp.isin(2, i),
+    "meshgrid": lambda xp, x, i: xp.stack(xp.meshgrid(x[0, 0], x[0, :, 0], x[:, 0, 0])),
+    "matrix meshgrid": lambda xp, x, i: xp.stack(xp.meshgrid(x[0, 0], x[0, :, 0], indexing="ij")),
+    "broadcast_arrays": lambda xp, x, i: xp.stack(xp.broadcast_arrays(x[:1, :, :1], x[:, :1], x[0, 0])),
     "float arange": lambda xp, x, i: xp.arange(1, -0.3, -0.25),
     "wide arange": lambda xp, x, i: xp.arange(2**40, 2**40 + 9, 2, dtype=np.int64),
     "whole linspace": lambda xp, x, i: xp.linspace(-3, 3, 5, dtype=np.int32),
@@ -113,6 +121,15 @@ def test_float16_statistics_do_not_overflow(backend):
     x = np.tile(np.float16([60000, 59808]), 500)
     mean, variance = tw.jit(lambda x: (tw.mean(x), tw.var(x)), backend=backend)(x)
     assert (mean, variance) == (59904, 96**2)
+
+
+@pytest.mark.parametrize("backend", ["eager", "sim"])
+def test_a_running_product_overflows_only_where_its_value_does(backend):
+    rows = [[1e-30, 1e30, 1e30, 1e-35, 1e-35, 1e38], [0, 1e30, 1e30, -1e30, 1e30, 1], [2, 1e38, 9, 1, 0, 1]]
+    x = np.float32([*rows, [1e-44, 1e38, 1e38, -np.inf, 1e-30, np.nan]])
+    with np.errstate(all="ignore"):
+        expected = np.cumprod(x.astype(np.float64), 1).astype(np.float32)
+    assert_close(tw.jit(lambda x: tw.cumulative_prod(x, axis=1), backend=backend)(x), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("backend", ["eager", "sim"])
@@ -165,7 +182,13 @@ def test_an_integer_to_a_negative_number_raises(backend):
         (lambda x: tw.asarray(x, tw.int8, copy=False), tw.DTypeError, "needs a copy"),
         (lambda x: tw.pad(x, [(1, 1), (1, 1)]), tw.ShapeError, "or 3 of them"),
         (lambda x: tw.pad(x, -1), tw.ShapeError, "negative"),
-        (lambda x: tw.repeat(x, [1, 2, 3], axis=0), tw.UnsupportedError, "depends on the data"),
+        (lambda x: tw.repeat(x, [1, -2, 3], axis=0), tw.ShapeError, "a count is -2"),
+        (lambda x: tw.searchsorted(x, 1), tw.ShapeError, "searches a vector"),
+        (lambda x: tw.diff(x, n=-1), tw.ShapeError, "-1 times"),
+        (lambda x: tw.meshgrid(x, indexing="yx"), tw.ShapeError, "not 'yx'"),
+        (lambda x: tw.sum(x, dim=1, keepdim=True), tw.DTypeError, "write axis= for dim= and keepdims= for keepdim="),
+        (lambda x: x.max(1, keepdim=True), tw.DTypeError, "write keepdims= for keepdim="),
+        (lambda x: tw.nn.softmax(x, dim=1), tw.DTypeError, "write axis= for dim="),
         (lambda x: tw.roll(x, (1, 2), axis=0), tw.ShapeError, "2 shifts for 1"),
         (lambda x: tw.tril(x[0, 0]), tw.ShapeError, "only a matrix"),
         (lambda x: tw.arange(0, 5, 0), tw.ShapeError, "cannot be 0"),

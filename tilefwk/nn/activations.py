@@ -6,6 +6,7 @@ import math
 import operator
 
 import tilefwk as tw
+from tilefwk.frontend.hints import along_axis
 from tilefwk.nn.common import Constant, TensorLike, floats, to, wide
 
 # GELU is x * sigmoid(x * P(x^2)). For the tanh form that is the definition. For the exact form P is a minimax fit up to
@@ -19,6 +20,7 @@ def _below_peak(x: tw.Tensor, axis: int) -> tw.Tensor:
     return values - tw.max(values, axis, keepdims=True, initial=-math.inf)
 
 
+@along_axis
 def softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     """exp(x), scaled to sum to 1 along an axis."""
     source, along = floats(x), operator.index(axis)
@@ -26,6 +28,7 @@ def softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     return to(powers / tw.sum(powers, along, keepdims=True), source.dtype)
 
 
+@along_axis
 def log_softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     """The logarithm of `softmax`, finite even where that is 0."""
     source, along = floats(x), operator.index(axis)

@@ -26,6 +26,8 @@ from tilefwk.frontend.control.statements import TracedCall
 from tilefwk.frontend.control.syntax import HOOKS, Rewriter
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
+from tilefwk.nested import leaves
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RANDOM_MODULES = ("random", "numpy.random")
@@ -46,6 +48,8 @@ def convert(callee: Any) -> Any:
         return MethodType(convert(callee.__func__), callee.__self__)
     if isinstance(callee, functools.partial):
         return functools.partial(convert(callee.func), *callee.args, **callee.keywords)
+    if isinstance(callee, functools._lru_cache_wrapper):
+        return functools.partial(_call_memoized, callee)
     method = inspect.getattr_static(type(callee), "__call__", None)
     return MethodType(_convert_function(method), callee) if isinstance(method, FunctionType) else callee
 
@@ -66,6 +70,12 @@ def _convert_function(function: FunctionType) -> Callable[..., Any]:
         return _with_converted_globals(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS}
     return _rebuilt(function, rewritten, function.__globals__, tuple(cells[name] for name in rewritten.co_freevars))
+
+
+def _call_memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A run-time number cannot be looked up in a cache, so a call that has one goes to the function behind it."""
+    is_run_time = any(isinstance(leaf, SymbolicScalar | SymbolicFloat) for _, leaf in leaves((args, kwargs)))
+    return (convert(function.__wrapped__) if is_run_time else function)(*args, **kwargs)
 
 
 class _ConvertedModule:

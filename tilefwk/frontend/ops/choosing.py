@@ -7,7 +7,7 @@ from typing import Any
 from tilefwk.dtypes import as_dtype, bool_, float16, float32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.ops import core
-from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, require, scalar_kind
+from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, placed, require, scalar_kind
 from tilefwk.frontend.ops.elementwise import maximum, minimum
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
 from tilefwk.frontend.values import scalar
@@ -19,13 +19,15 @@ from tilefwk.symbolic import Expr, equal
 __all__ = ["astype", "bitcast", "clip", "tril", "triu", "where"]
 
 
-def astype(x: Operand, dtype: object, /, rounding: str | None = None, *, copy: bool = True) -> Tensor:
+def astype(
+    x: Operand, dtype: object, /, rounding: str | None = None, *, copy: bool = True, device: object = None
+) -> Tensor:
     """The elements in another dtype.
 
     `rounding` is "rint" (ties to even; the default to a float), "round" (ties away from 0), "floor", "ceil", "trunc"
     (the default to an integer) or "odd" (float32 to float16 only). Floats saturate in an integer, and NaN gives 0.
     """
-    source, target = as_tensor(x), as_dtype(dtype)
+    source, target = placed(as_tensor(x), device), as_dtype(dtype)
     modes = [mode.value for mode in Rounding]
     if rounding is not None and rounding not in modes:
         raise DTypeError(f"{rounding!r} is not a rounding; use one of {', '.join(modes)}")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefwk.dtypes import Array, DataType, TileOpFormat, as_dtype, bool_, float32, int32
-from tilefwk.errors import DTypeError, ShapeError, TraceError
+from tilefwk.errors import AxisError, DTypeError, ShapeError, TraceError
 from tilefwk.frontend.methods import PROVIDED, provide
 from tilefwk.frontend.trace.guards import proves, require, simplify
 from tilefwk.frontend.trace.paths import whole
@@ -43,6 +43,7 @@ __all__ = [
     "full",
     "normalize_axes",
     "normalize_axis",
+    "placed",
     "proves",
     "require",
     "scalar_kind",
@@ -73,6 +74,11 @@ def call(name: str, body: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 def copy(x: Operand) -> Tensor:
     """The same elements in memory of their own."""
     return Tensor.from_storage(storage.duplicate(as_tensor(x)._held))
+
+
+def placed(x: Tensor, device: object) -> Tensor:
+    """For the array API's `device=`."""
+    return x if device is None else x.to(device)
 
 
 def dims(x: Tensor) -> Dims:
@@ -186,7 +192,7 @@ def normalize_axis(axis: int, ndim: int) -> int:
     except TypeError:
         raise DTypeError(f"an axis is an int, not {axis!r}") from None
     if not -ndim <= axis < ndim:
-        raise ShapeError(f"there is no axis {axis} in a tensor of rank {ndim}; axes run from {-ndim} to {ndim - 1}")
+        raise AxisError(f"there is no axis {axis} in a tensor of rank {ndim}; axes run from {-ndim} to {ndim - 1}")
     return axis % ndim
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilefwk.dtypes import float32
 from tilefwk.errors import DTypeError, ShapeError
+from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, normalize_axis
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import flatten
@@ -24,6 +25,7 @@ def _as_indices(indices: Operand) -> Tensor:
     return tensor
 
 
+@along_axis
 def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
     """The slices at `indices` along an axis, or the elements of the flattened tensor."""
     source, picks = as_tensor(x), _as_indices(indices)
@@ -54,6 +56,7 @@ def _along_axis(x: Tensor, indices: Operand, axis: int) -> tuple[Dims, list[Tens
     return shape, [expand(index, shape[:indexed]) for index in key]
 
 
+@along_axis
 def take_along_axis(x: Operand, indices: Operand, /, axis: int = -1) -> Tensor:
     """For each line along an axis, the elements at that line of `indices`."""
     source = as_tensor(x)
@@ -71,11 +74,13 @@ def _scattered(x: Operand, indices: Operand, values: Operand, axis: int, accumul
     return convert(apply(Scatter(accumulate), convert(base, dtype), pieces, *key), base.dtype)
 
 
+@along_axis
 def scatter(x: Operand, indices: Operand, values: Operand, /, axis: int = -1) -> Tensor:
     """A copy of `x` with `values` where `take_along_axis` would read. Of two values for one place, the later stays."""
     return _scattered(x, indices, values, axis, accumulate=False)
 
 
+@along_axis
 def scatter_add(x: Operand, indices: Operand, values: Operand, /, axis: int = -1) -> Tensor:
     """A copy of `x` with `values` added where `take_along_axis` would read. Every value counts."""
     return _scattered(x, indices, values, axis, accumulate=True)

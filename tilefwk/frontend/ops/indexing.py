@@ -24,6 +24,7 @@ from tilefwk.frontend.ops.core import (
     expand,
     full,
 )
+from tilefwk.frontend.ops.searching import masked
 from tilefwk.frontend.ops.views import extent_from, moveaxis, view_of
 from tilefwk.frontend.trace.guards import facts, proves, require, simplify
 from tilefwk.frontend.trace.recorder import current
@@ -99,10 +100,7 @@ def _parts(key: Any) -> list[Any]:
         elif isinstance(part, list) and not part:
             parts.append(as_tensor(part, int32))
         elif (index := as_tensor(part)).dtype is bool_:
-            raise UnsupportedError(
-                "indexing by a mask would give a shape that depends on the data; use tw.where(mask, a, b), "
-                "or x[mask] = number"
-            )
+            raise UnsupportedError("a mask must be the only index; use tw.where(mask, a, b), or x[:, 0][mask]")
         elif index.dtype.is_float:
             raise DTypeError(f"an index must be an integer, not {index.dtype}; convert with astype")
         else:
@@ -156,6 +154,8 @@ def _indexed_axes_first(selection: _SplitKey) -> tuple[Tensor, list[Tensor]]:
 
 @provide
 def get_item(x: Tensor, key: Any) -> Tensor:
+    if (mask := _sole_mask(key)) is not None:
+        return masked(as_tensor(x), mask)
     selection = _select(as_tensor(x), key)
     if not selection.indices:
         return copy(selection.view) if selection.is_element else selection.view
@@ -175,8 +175,9 @@ def _fitted(value: Operand, dtype: DataType, shape: Dims) -> Tensor:
     return expand(source if source.dtype is dtype else apply(Cast(dtype), source), shape)
 
 
-def _is_mask(key: Any) -> bool:
-    return hasattr(key, "__dlpack__") and as_tensor(key).dtype is bool_
+def _sole_mask(key: Any) -> Tensor | None:
+    part = key[0] if isinstance(key, tuple) and len(key) == 1 else key
+    return mask if hasattr(part, "__dlpack__") and (mask := as_tensor(part)).dtype is bool_ else None
 
 
 def _set_where(target: Tensor, mask: Tensor, value: Operand) -> None:
@@ -192,8 +193,8 @@ def _set_where(target: Tensor, mask: Tensor, value: Operand) -> None:
 def set_item(x: Tensor, key: Any, value: Operand) -> None:
     whole = as_tensor(x)
     storage.check_writable(whole._held)
-    if _is_mask(key):
-        _set_where(whole, as_tensor(key), value)
+    if (mask := _sole_mask(key)) is not None:
+        _set_where(whole, mask, value)
         return
     selection = _select(whole, key)
     if not selection.indices:

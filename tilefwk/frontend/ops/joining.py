@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tilefwk.errors import ShapeError, TraceError, UnsupportedError
+from tilefwk.errors import ShapeError, TraceError
+from tilefwk.frontend.hints import along_axis
+from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.ops.core import (
-    Index,
     Number,
     Operand,
     ShapeLike,
@@ -63,6 +64,7 @@ def _require_alike(pieces: list[Tensor], verb: str, but: int | None = None) -> N
                 require(equal(wanted, size), message, *first, *other)
 
 
+@along_axis
 def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
     """Join along an axis. With None, join the flattened tensors."""
     pieces = _pieces(arrays, "concat")
@@ -82,6 +84,7 @@ def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
     return result
 
 
+@along_axis
 def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Tensor:
     """Join along a new axis."""
     pieces = _pieces(arrays, "stack")
@@ -89,6 +92,7 @@ def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Tensor:
     return concat([expand_dims(x, axis) for x in pieces], axis)
 
 
+@along_axis
 def unstack(x: Operand, /, axis: int = 0) -> tuple[Tensor, ...]:
     """A view for each position along an axis of constant size."""
     source = as_tensor(x)
@@ -115,6 +119,7 @@ def pad(x: Operand, /, pad_width: Any, *, constant_values: Number = 0) -> Tensor
     return apply(place, full(shape, constant_values, source.dtype), source)
 
 
+@along_axis
 def roll(x: Operand, /, shift: ShapeLike, axis: int | Iterable[int] | None = None) -> Tensor:
     """Move elements along axes; those that fall off one end come back at the other."""
     source = as_tensor(x)
@@ -151,10 +156,13 @@ def tile(x: Operand, repetitions: ShapeLike, /) -> Tensor:
     return copy(source) if result is source else result
 
 
-def repeat(x: Operand, repeats: Index, /, axis: int | None = None) -> Tensor:
-    """Repeat each element along an axis, or of the flattened tensor."""
-    if not scalar_kind(repeats) and as_tensor(repeats).ndim:
-        raise UnsupportedError("a count for each element would give a shape that depends on the data; use tw.take")
+@along_axis
+def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
+    """Repeat each element along an axis, or of the flattened tensor. A kernel takes only one count for them all."""
     source = flatten(as_tensor(x)) if axis is None else as_tensor(x)
+    axis = normalize_axis(axis or 0, source.ndim)
+    if not scalar_kind(repeats) and dims(counts := as_tensor(repeats)) not in ((), (1,)):
+        result: Tensor = PROVIDED["repeated_each"](source, counts, axis)
+        return result
     (count,) = as_dims(repeats)
-    return _repeated(source, normalize_axis(axis or 0, source.ndim), count, whole=False)
+    return _repeated(source, axis, count, whole=False)

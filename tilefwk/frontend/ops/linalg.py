@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, accumulator_of, as_dtype, bool_, int8, int32
 from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
+from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops import reductions
 from tilefwk.frontend.ops.choosing import diagonal_offsets, where
 from tilefwk.frontend.ops.core import (
@@ -77,7 +78,9 @@ def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     left, right = as_tensor(a), as_tensor(b)
     dtype = promote(left.dtype, right.dtype)
     if not dtype.is_float and dtype is not int8:
-        raise UnsupportedError(f"the cube multiplies floats or int8, not {dtype}; convert with astype")
+        raise UnsupportedError(
+            f"the cube multiplies floats or int8, not {dtype}; convert with astype, or use tw.einsum"
+        )
     natural = dtype if dtype.is_float else int32
     target = natural if out_dtype is None else as_dtype(out_dtype)
     if not target.is_float and target is not natural:
@@ -241,6 +244,7 @@ def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[int | Iterable[i
     return _contract([_Factor(a, first), _Factor(b, second)], output, promote(a.dtype, b.dtype))
 
 
+@along_axis
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The dot products along an axis. The other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in (x1, x2))

@@ -1,20 +1,25 @@
-"""Reductions and running sums. Floats accumulate in float32, and bools and narrow integers in int32."""
+"""Reductions, scans and differences. Floats accumulate in float32, and bools and narrow integers in int32."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64
 from tilefwk.errors import DTypeError, ShapeError
+from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.choosing import where
 from tilefwk.frontend.ops.core import (
     Number,
     Operand,
     apply,
     as_tensor,
+    call,
     copy,
     dims,
+    expand,
     from_expr,
     full,
     normalize_axes,
@@ -22,11 +27,13 @@ from tilefwk.frontend.ops.core import (
     require,
 )
 from tilefwk.frontend.ops.creation import positions
-from tilefwk.frontend.ops.joining import flatten, pad
-from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, convert, sqrt
+from tilefwk.frontend.ops.joining import concat, flatten, pad
+from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, clamp, convert, log, rint, scale, select, sqrt
+from tilefwk.frontend.ops.promotion import as_operands, common_dtype
 from tilefwk.frontend.ops.views import reshape, squeeze
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph.ops import Map, Reduce, Reduction, Scan
 from tilefwk.symbolic import less, product
 
@@ -36,7 +43,9 @@ __all__ = [
     "argmax",
     "argmin",
     "count_nonzero",
+    "cumulative_prod",
     "cumulative_sum",
+    "diff",
     "max",
     "mean",
     "min",
@@ -47,6 +56,8 @@ __all__ = [
 ]
 
 Axes: TypeAlias = int | Iterable[int] | None
+
+_MOST_SCALE = 252  # The greatest exponent that `scale` takes.
 
 
 def _with_axes(x: Operand, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
@@ -75,16 +86,19 @@ def _total(kind: Reduction, x: Operand, axis: Axes, dtype: object, keepdims: boo
     return _shaped(_reduce(kind, convert(source, _total_dtype(source, dtype)), axes), axes, keepdims)
 
 
+@along_axis
 def sum(x: Operand, /, axis: Axes = None, *, dtype: object = None, keepdims: bool = False) -> Tensor:
     """The sum, which is 0 for no elements."""
     return _total(Reduction.SUM, x, axis, dtype, keepdims)
 
 
+@along_axis
 def prod(x: Operand, /, axis: Axes = None, *, dtype: object = None, keepdims: bool = False) -> Tensor:
     """The product, which is 1 for no elements."""
     return _total(Reduction.PROD, x, axis, dtype, keepdims)
 
 
+@along_axis
 def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not 0."""
     return sum(convert(as_tensor(x), bool_), axis, keepdims=keepdims)
@@ -106,18 +120,21 @@ def _statistic(result: Tensor, source: Tensor, axes: tuple[int, ...], keepdims: 
     return _shaped(convert(result, source.dtype) if source.dtype.is_float else result, axes, keepdims)
 
 
+@along_axis
 def mean(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean, which is NaN for no elements."""
     source, axes = _with_axes(x, axis)
     return _statistic(_average(convert(source, float32), axes), source, axes, keepdims)
 
 
+@along_axis
 def var(x: Operand, /, axis: Axes = None, *, correction: Number = 0, keepdims: bool = False) -> Tensor:
     """The variance, over a count less `correction`."""
     source, axes = _with_axes(x, axis)
     return _statistic(_variance(source, axes, correction), source, axes, keepdims)
 
 
+@along_axis
 def std(x: Operand, /, axis: Axes = None, *, correction: Number = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     source, axes = _with_axes(x, axis)
@@ -141,11 +158,13 @@ def _bound(kind: Reduction, x: Operand, axis: Axes, keepdims: bool, initial: Num
     return _shaped(result, axes, keepdims)
 
 
+@along_axis
 def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Number | None = None) -> Tensor:
     """The greatest element, or NaN if there is one. An empty axis raises, unless there is an `initial` element."""
     return _bound(Reduction.MAX, x, axis, keepdims, initial)
 
 
+@along_axis
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Number | None = None) -> Tensor:
     """The least element, or NaN if there is one. An empty axis raises, unless there is an `initial` element."""
     return _bound(Reduction.MIN, x, axis, keepdims, initial)
@@ -163,37 +182,89 @@ def _position_of(kind: Reduction, x: Operand, axis: int | None, keepdims: bool) 
     return _shaped(_reduce(Reduction.MIN, where(is_best, index, MAGNITUDE_BITS), (axis,)), (axis,), keepdims)
 
 
+@along_axis
 def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The int32 position of the first NaN, or else of the first greatest element."""
     return _position_of(Reduction.MAX, x, axis, keepdims)
 
 
+@along_axis
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The int32 position of the first NaN, or else of the first least element."""
     return _position_of(Reduction.MIN, x, axis, keepdims)
 
 
+@along_axis
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not 0."""
     source, axes = _with_axes(x, axis)
     return _shaped(_reduce(Reduction.MAX, convert(source, bool_), axes), axes, keepdims)
 
 
+@along_axis
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is 0."""
     source, axes = _with_axes(x, axis)
     return _shaped(_reduce(Reduction.MIN, convert(source, bool_), axes), axes, keepdims)
 
 
+def _running(kind: Reduction, x: Operand, axis: int | None, dtype: object, include_initial: bool) -> Tensor:
+    source = as_tensor(x)
+    if axis is None and source.ndim > 1:
+        raise ShapeError(f"cumulative_{kind.name.lower()} needs an axis for a tensor of shape {list(source.shape)}")
+    source = source if source.ndim else flatten(source)
+    along, target = normalize_axis(axis or 0, source.ndim), _total_dtype(source, dtype)
+    wide = convert(convert(source, target), float32 if target.is_float else int64 if target is int64 else int32)
+    if kind is Reduction.PROD and target.is_float:
+        result = convert(call("cumulative_prod", lambda x: _running_product(x, along), wide), target)
+    else:
+        result = convert(apply(Scan(along, kind), wide), target)
+    margins = [(int(each == along), 0) for each in range(source.ndim)]
+    return pad(result, margins, constant_values=kind.identity(target)) if include_initial else result
+
+
+def _running_product(x: Tensor, axis: int) -> Tensor:
+    """A scan multiplies runs from the middle too, which may overflow where no product from the start does.
+
+    So each element is first scaled by the power of two that keeps the running product near 1.
+    """
+    size = abs(x)
+    logarithm = log(select((size > 0) & (size < math.inf), size, 1)) * (1 / math.log(2))
+    exponent = rint(apply(Scan(axis), logarithm))
+    balanced = scale(x, clamp(-diff(exponent, axis=axis, prepend=0), -_MOST_SCALE, _MOST_SCALE))
+    return scale(apply(Scan(axis, Reduction.PROD), balanced), clamp(exponent, -_MOST_SCALE, _MOST_SCALE))
+
+
+@along_axis
 def cumulative_sum(
     x: Operand, /, axis: int | None = None, *, dtype: object = None, include_initial: bool = False
 ) -> Tensor:
     """The running sum. `include_initial` puts a 0 in front."""
+    return _running(Reduction.SUM, x, axis, dtype, include_initial)
+
+
+@along_axis
+def cumulative_prod(
+    x: Operand, /, axis: int | None = None, *, dtype: object = None, include_initial: bool = False
+) -> Tensor:
+    """The running product. `include_initial` puts a 1 in front."""
+    return _running(Reduction.PROD, x, axis, dtype, include_initial)
+
+
+@along_axis
+def diff(x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None) -> Tensor:
+    """Each element less the one before it, `n` times over. The two ends are joined on first, and may be numbers."""
     source = as_tensor(x)
-    if axis is None and source.ndim > 1:
-        raise ShapeError(f"cumulative_sum needs an axis for a tensor of shape {list(source.shape)}")
-    source = source if source.ndim else flatten(source)
-    axis, target = normalize_axis(axis or 0, source.ndim), _total_dtype(source, dtype)
-    counter = float32 if target.is_float else int64 if target is int64 else int32
-    result = convert(apply(Scan(axis), convert(convert(source, target), counter)), target)
-    return pad(result, [(int(each == axis), 0) for each in range(source.ndim)]) if include_initial else result
+    axis = normalize_axis(axis, source.ndim)
+    if operator.index(n) < 0:
+        raise ShapeError(f"diff cannot be taken {n} times")
+    if n and (prepend is not None or append is not None):
+        parts = as_operands(*(part for part in (prepend, source, append) if part is not None))
+        tensors = [as_tensor(part, common_dtype(parts)) for part in parts]
+        source = concat(
+            [each if each.ndim else expand(each, with_axis(dims(source), axis, 1)) for each in tensors], axis
+        )
+    for _ in range(n):
+        later, earlier = (source[(*[slice(None)] * axis, part)] for part in (slice(1, None), slice(-1)))
+        source = later != earlier if source.dtype is bool_ else later - earlier
+    return source if n else copy(source)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilefwk.dtypes import float32, int32, int64, uint32
+from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.core import Index, Operand, apply, as_dims, as_tensor, dims, normalize_axis, require
 from tilefwk.frontend.ops.gathering import take_along_axis
 from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, SIGN_BIT, bits_of, convert, select
@@ -39,17 +40,20 @@ def _order(x: Tensor, axis: int, descending: bool, count: Expr | None = None) ->
     return moveaxis(take_along_axis(first, apply(leading, take_along_axis(major, first))), -1, axis)
 
 
+@along_axis
 def argsort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The int32 positions that sort an axis. NaN counts as greatest, and equal elements always keep their order."""
     return _order(as_tensor(x), axis, descending)
 
 
+@along_axis
 def sort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The elements in the order of `argsort`."""
     source = as_tensor(x)
     return take_along_axis(source, _order(source, axis, descending), axis)
 
 
+@along_axis
 def topk(x: Operand, k: Index, /, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` greatest or least elements along an axis, in order, and their int32 positions."""
     source, (count,) = as_tensor(x), as_dims(k)

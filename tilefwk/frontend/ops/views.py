@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilefwk.errors import ShapeError
+from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.methods import provide
+from tilefwk.frontend.ops import core
 from tilefwk.frontend.ops.core import (
     Operand,
     ShapeLike,
@@ -19,7 +21,6 @@ from tilefwk.frontend.ops.core import (
     normalize_axis,
     placeholders,
 )
-from tilefwk.frontend.ops.core import copy as copy_of
 from tilefwk.frontend.trace.guards import require, simplify
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.edges import valid_reshape
@@ -37,7 +38,7 @@ def view_of(x: Tensor, op: IndexMap) -> Tensor:
 @provide
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, of which one size may be -1. A view wherever NumPy's is."""
-    source = copy_of(x) if copy else as_tensor(x)
+    source = core.copy(x) if copy else as_tensor(x)
     uncut, count = as_sizes(shape), product(dims(source))
     asked = valid_reshape(storage.extents_of(source._held), uncut)
     if asked.count(-1) > 1:
@@ -93,12 +94,25 @@ def broadcast_to(x: Operand, /, shape: ShapeLike) -> Tensor:
     return view_of(expand(as_tensor(x), sizes), Broadcast(sizes))
 
 
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """`broadcast_to` of each, to the shape that they all broadcast to."""
+    shape = core.broadcast_shapes(*(dims(as_tensor(x)) for x in arrays))
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape of an elementwise op on tensors of these shapes."""
+    return Shape(core.broadcast_shapes(*map(as_dims, shapes)))
+
+
+@along_axis
 def flip(x: Operand, /, *, axis: int | Iterable[int] | None = None) -> Tensor:
     """Reverse the order along some axes, or along all."""
     source = as_tensor(x)
     return view_of(source, Flip(tuple(sorted(normalize_axes(axis, source.ndim)))))
 
 
+@along_axis
 def expand_dims(x: Operand, /, axis: int | Iterable[int] = 0) -> Tensor:
     """Add axes of size 1."""
     source = as_tensor(x)
@@ -109,6 +123,7 @@ def expand_dims(x: Operand, /, axis: int | Iterable[int] = 0) -> Tensor:
     return view_of(source, Reshape(tuple(sizes)))
 
 
+@along_axis
 def squeeze(x: Operand, /, axis: int | Iterable[int]) -> Tensor:
     """Drop axes of size 1."""
     source = as_tensor(x)

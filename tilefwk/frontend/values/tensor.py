@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.trace.recorder import current, current_run
-from tilefwk.frontend.values import dlpack
+from tilefwk.frontend.values import dlpack, einops_backend
 from tilefwk.frontend.values.scalar import Index, Shape, SymbolicFloat, as_expr, scalar_kind, symbol
 from tilefwk.frontend.values.sizes import match_shapes
 from tilefwk.frontend.values.storage import LogicalTensor, checked, compute, static
@@ -27,6 +28,7 @@ from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.graph.ops import Empty
 from tilefwk.symbolic import Expr, Symbol, less_equal
 
+ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 FRESH_PREFIX = "_size"  # Of the symbols that -1 stands for.
 _DLPACK_CPU = (1, 0)
 _DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat")
@@ -172,6 +174,8 @@ class Tensor:
         format: TileOpFormat = TileOpFormat.ND,
         data: object = None,
     ) -> None:
+        if einops_backend.HOST in sys.modules:
+            einops_backend.register(Tensor)
         self._id = next(_ids)
         self._storage: LogicalTensor | None = None
         if dtype is None and shape is None and data is None:
@@ -423,6 +427,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(float(self))
+
     def __index__(self) -> int:
         return int(self._as_scalar())
 
@@ -449,20 +456,43 @@ class Tensor:
             f"tensors live on the cpu, not on {device!r}; a kernel with backend='npu' copies its arguments by itself"
         )
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def to_device(self, device: object, /, *, stream: None = None) -> Tensor:
+        """The array API's name for `to`."""
+        if stream is not None:
+            raise BackendError(f"host memory has no streams, so stream must be None, not {stream!r}")
+        return self.to(device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *ARRAY_API_VERSIONS):
+            raise ShapeError(f"{api_version!r} is not a version of the array API up to {ARRAY_API_VERSIONS[-1]}")
+        return sys.modules["tilefwk"]
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
         if self.format is TileOpFormat.NZ:
             raise BufferError("DLPack cannot describe the NZ layout; export tw.to_nd(t), or t.data for the fractals")
-        return dlpack.export_capsule(self.numpy(), **options)
+        return dlpack.export_capsule(
+            self.numpy(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
     @staticmethod
-    def from_dlpack(x: Any, require_alignment: int = 0, require_contiguous: bool = False) -> Tensor:
-        """A tensor on the memory of `x`, which it keeps alive."""
+    def from_dlpack(
+        x: Any,
+        require_alignment: int = 0,
+        require_contiguous: bool = False,
+        *,
+        device: object = None,
+        copy: bool | None = None,
+    ) -> Tensor:
+        """A tensor on the memory of `x`, which it keeps alive, or with `copy`, on a copy of it."""
         source = x.numpy() if isinstance(x, Tensor) and x.format is TileOpFormat.ND else x
         array = dlpack.import_array(source, require_alignment, require_contiguous)
-        return Tensor.from_storage(LogicalTensor.of_array(array))
+        tensor = Tensor.from_storage(LogicalTensor.of_array(array))
+        return (tensor.copy() if copy else tensor).to("cpu" if device is None else device)
 
     # Ops
 

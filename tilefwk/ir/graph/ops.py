@@ -444,21 +444,23 @@ class Reduce(Op):
 
 @frozen
 class Scan(Op):
-    """The running sum along an axis."""
+    """The running total along an axis. A kernel combines the elements in the order of a tree."""
 
     axis: int
+    kind: Reduction = Reduction.SUM
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        _check_axes("a running sum", (self.axis,), source.shape)
-        _check_dtype("a running sum", source.dtype, float32, int32, int64)
+        _check_axes("a scan", (self.axis,), source.shape)
+        _check_dtype("a scan", source.dtype, float32, int32, int64)
         return TensorType(source.dtype, source.shape)
 
     def reference(self, *inputs: Array) -> Array:
         (source,) = inputs
         with np.errstate(all="ignore"):
             exact = np.float64 if source.dtype == np.float32 else source.dtype
-            return np.cumsum(source, self.axis, exact).astype(source.dtype)
+            combine: Any = FUNCTIONS[self.kind.value].numpy
+            return np.asarray(combine.accumulate(source, self.axis, exact)).astype(source.dtype)
 
 
 @frozen

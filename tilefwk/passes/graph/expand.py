@@ -69,8 +69,8 @@ def _expanded(builder: GraphBuilder, node: Apply, definitions: indexing.Definiti
             return indexing.scatter(builder, first, rest[0], rest[1:], definitions, accumulate)
         case ops.Flip(axes):
             return indexing.flip(builder, first, axes)
-        case ops.Scan(axis):
-            return sorting.scan(builder, first, axis)
+        case ops.Scan(axis, kind):
+            return sorting.scan(builder, first, axis, kind)
         case ops.Argsort(count):
             return sorting.argsort(builder, first, count)
     assert isinstance(node.op, ops.Reduce)

@@ -1,4 +1,4 @@
-"""Running sums and sorts, as whole-tensor steps whose number grows with the logarithm of the length."""
+"""Scans and sorts, as whole-tensor steps whose number grows with the logarithm of the length."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def _doublings(length: Expr) -> Expr:
     return sum(less(1 << bit, length) for bit in range(int(min(bounds(length)[1], _INT32_MAX)).bit_length()))
 
 
-def scan(builder: GraphBuilder, value: Value, axis: int) -> Value:
+def scan(builder: GraphBuilder, value: Value, axis: int, kind: ops.Reduction) -> Value:
     """Each round adds what lies twice as far back. The sums form a tree, so rounding grows slowly."""
     length = value.shape[axis]
 
     def add_earlier(_: Expr, sums: Value, gap: Expr) -> Carried:
         count = maximum(0, length - gap)
-        later = builder.map("add", builder.along(sums, axis, gap, count), builder.along(sums, axis, 0, count))
+        later = builder.map(kind.value, builder.along(sums, axis, gap, count), builder.along(sums, axis, 0, count))
         return builder.put(sums, later, axis, gap), 2 * gap
 
     return as_value(builder.loop(_doublings(length), [value, 1], add_earlier)[0])

@@ -39,6 +39,10 @@ def _always(answer: bool) -> tuple[Body, Body]:
     return body, body
 
 
+def _zero(x: Tensor) -> Tensor:
+    return full(dims(x), 0, x.dtype)
+
+
 def _is_signed(x: Tensor) -> bool:
     return x.dtype.numpy.kind != "u"
 
@@ -113,6 +117,9 @@ pow = binary(
 negative = unary("negative", "-x", lambda x: x * -1, lambda x: 0 - x)
 positive = unary("positive", "a copy of x", copy, copy)
 abs = unary("abs", "the size of x", _abs, _abs, copy)
+real = unary("real", "a copy of x, since no dtype is complex", copy, copy)
+conj = unary("conj", "a copy of x, likewise", copy, copy)
+imag = unary("imag", "0, likewise", _zero, _zero)
 square = unary("square", "x * x", lambda x: x * x, lambda x: x * x)
 reciprocal = unary("reciprocal", "1 / x", lambda x: 1 / x)
 sqrt = unary("sqrt", "the square root", primitives.sqrt)

@@ -24,17 +24,19 @@ from tilefwk.frontend.ops.core import (
     dims,
     expand,
     from_expr,
+    placed,
     require,
     scalar_kind,
     simplify,
 )
 from tilefwk.frontend.ops.primitives import convert, floor, select
 from tilefwk.frontend.ops.promotion import common_dtype
+from tilefwk.frontend.ops.views import reshape
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.ir.common import Failure
+from tilefwk.ir.common import Failure, with_axis
 from tilefwk.ir.graph.ops import Empty, Iota
-from tilefwk.symbolic import Expr, ceil_div, less_equal, maximum
+from tilefwk.symbolic import Expr, ceil_div, less_equal, maximum, product
 
 __all__ = [
     "arange",
@@ -45,6 +47,7 @@ __all__ = [
     "full",
     "full_like",
     "linspace",
+    "meshgrid",
     "ones",
     "ones_like",
     "zeros",
@@ -58,9 +61,12 @@ def _dtype_or(dtype: object, default: DataType) -> DataType:
     return default if dtype is None else as_dtype(dtype)
 
 
-def asarray(x: Operand, /, dtype: object = None, *, copy: bool | None = None) -> Tensor:
+def asarray(x: Operand, /, dtype: object = None, *, device: object = None, copy: bool | None = None) -> Tensor:
     """A tensor of an array, nested lists or a number. It shares an array's memory unless it must convert."""
-    asked = None if dtype is None else as_dtype(dtype)
+    return placed(_tensor_of(x, None if dtype is None else as_dtype(dtype), copy), device)
+
+
+def _tensor_of(x: Operand, asked: DataType | None, copy: bool | None) -> Tensor:
     if asked and isinstance(x, np.ndarray) and x.dtype == np.float64 and copy is not False:
         return core.from_elements(core.array_of(x, asked))
     source = as_tensor(x, asked)
@@ -71,48 +77,48 @@ def asarray(x: Operand, /, dtype: object = None, *, copy: bool | None = None) ->
     return convert(source, as_dtype(asked))
 
 
-def empty(shape: ShapeLike, dtype: object = None) -> Tensor:
+def empty(shape: ShapeLike, dtype: object = None, *, device: object = None) -> Tensor:
     """Elements that must be written before they are read."""
-    return apply(Empty(_dtype_or(dtype, float32), as_dims(shape)))
+    return placed(apply(Empty(_dtype_or(dtype, float32), as_dims(shape))), device)
 
 
-def full(shape: ShapeLike, fill_value: Operand, dtype: object = None) -> Tensor:
+def full(shape: ShapeLike, fill_value: Operand, dtype: object = None, *, device: object = None) -> Tensor:
     """One value everywhere."""
     if kind := scalar_kind(fill_value):
-        return core.full(as_dims(shape), fill_value, _dtype_or(dtype, DEFAULT_DTYPES[kind]))
-    return core.copy(expand(asarray(fill_value, dtype), as_dims(shape)))
+        return placed(core.full(as_dims(shape), fill_value, _dtype_or(dtype, DEFAULT_DTYPES[kind])), device)
+    return placed(core.copy(expand(asarray(fill_value, dtype), as_dims(shape))), device)
 
 
-def zeros(shape: ShapeLike, dtype: object = None) -> Tensor:
+def zeros(shape: ShapeLike, dtype: object = None, *, device: object = None) -> Tensor:
     """0 everywhere."""
-    return full(shape, 0.0, dtype)
+    return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: ShapeLike, dtype: object = None) -> Tensor:
+def ones(shape: ShapeLike, dtype: object = None, *, device: object = None) -> Tensor:
     """1 everywhere."""
-    return full(shape, 1.0, dtype)
+    return full(shape, 1.0, dtype, device=device)
 
 
-def empty_like(x: Operand, /, dtype: object = None) -> Tensor:
+def empty_like(x: Operand, /, dtype: object = None, *, device: object = None) -> Tensor:
     """`empty`, with the shape and dtype of `x`."""
     like = as_tensor(x)
-    return empty(dims(like), _dtype_or(dtype, like.dtype))
+    return empty(dims(like), _dtype_or(dtype, like.dtype), device=device)
 
 
-def full_like(x: Operand, /, fill_value: Operand, dtype: object = None) -> Tensor:
+def full_like(x: Operand, /, fill_value: Operand, dtype: object = None, *, device: object = None) -> Tensor:
     """`full`, with the shape and dtype of `x`."""
     like = as_tensor(x)
-    return full(dims(like), fill_value, _dtype_or(dtype, like.dtype))
+    return full(dims(like), fill_value, _dtype_or(dtype, like.dtype), device=device)
 
 
-def zeros_like(x: Operand, /, dtype: object = None) -> Tensor:
+def zeros_like(x: Operand, /, dtype: object = None, *, device: object = None) -> Tensor:
     """`zeros`, with the shape and dtype of `x`."""
-    return full_like(x, 0, dtype)
+    return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Operand, /, dtype: object = None) -> Tensor:
+def ones_like(x: Operand, /, dtype: object = None, *, device: object = None) -> Tensor:
     """`ones`, with the shape and dtype of `x`."""
-    return full_like(x, 1, dtype)
+    return full_like(x, 1, dtype, device=device)
 
 
 def positions(count: Expr) -> Tensor:
@@ -129,7 +135,9 @@ def _progression(count: Expr, start: Any, step: Any, dtype: DataType) -> Tensor:
     return values if isinstance(start, int) and start == 0 else values + start
 
 
-def arange(start: Number, /, stop: Number | None = None, step: Number = 1, dtype: object = None) -> Tensor:
+def arange(
+    start: Number, /, stop: Number | None = None, step: Number = 1, dtype: object = None, *, device: object = None
+) -> Tensor:
     """The values of `range(start, stop, step)`. Floats are allowed too, if they are constants."""
     limits: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (x if scalar_kind(x) is float else from_expr(as_expr(x)) for x in limits)
@@ -142,8 +150,8 @@ def arange(start: Number, /, stop: Number | None = None, step: Number = 1, dtype
         raise ShapeError("the step of arange cannot be 0")
     if float in map(scalar_kind, (start, stop, step)):
         count = max(0, math.ceil((float(stop) - float(start)) / step))
-        return convert(_progression(count, start, step, float32), target)
-    return _integer_range(as_expr(start), as_expr(stop), as_expr(step), target)  # type: ignore[arg-type]
+        return placed(convert(_progression(count, start, step, float32), target), device)
+    return placed(_integer_range(as_expr(start), as_expr(stop), as_expr(step), target), device)  # type: ignore[arg-type]
 
 
 def _integer_range(start: Expr, stop: Expr, step: int, dtype: DataType) -> Tensor:
@@ -163,7 +171,9 @@ def _integer_range(start: Expr, stop: Expr, step: int, dtype: DataType) -> Tenso
     return convert(_progression(count, from_expr(start), step, counter), dtype)
 
 
-def linspace(start: Number, stop: Number, /, num: Index, dtype: object = None, *, endpoint: bool = True) -> Tensor:
+def linspace(
+    start: Number, stop: Number, /, num: Index, dtype: object = None, *, device: object = None, endpoint: bool = True
+) -> Tensor:
     """`num` evenly spaced values, computed in float32. Each half is counted from its own end, so both are exact."""
     (count,) = as_dims(num)
     gaps = scalar.maximum(from_expr(count) - int(endpoint), 1)
@@ -171,10 +181,25 @@ def linspace(start: Number, stop: Number, /, num: Index, dtype: object = None, *
     index = convert(positions(count), float32)
     values = select(index * 2 < gaps, start + index * step, stop - (gaps - index) * step)
     target = _dtype_or(dtype, float32)
-    return convert(floor(values) if target.is_integer else values, target)
+    return placed(convert(floor(values) if target.is_integer else values, target), device)
 
 
-def eye(n_rows: Index, n_cols: Index | None = None, /, k: Index = 0, dtype: object = None) -> Tensor:
+def eye(
+    n_rows: Index, n_cols: Index | None = None, /, k: Index = 0, dtype: object = None, *, device: object = None
+) -> Tensor:
     """Ones on the `k`-th diagonal, and zeros elsewhere."""
     offsets = diagonal_offsets(*as_dims((n_rows, n_rows if n_cols is None else n_cols)))
-    return convert(offsets == k, _dtype_or(dtype, float32))
+    return placed(convert(offsets == k, _dtype_or(dtype, float32)), device)
+
+
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Each vector repeated over the grid of them all. With "xy" and not "ij", the first two axes are swapped."""
+    if indexing not in ("xy", "ij"):
+        raise ShapeError(f'indexing is "xy" or "ij", not {indexing!r}')
+    vectors = [as_tensor(x) for x in arrays]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = tuple(product(dims(vectors[axis])) for axis in axes)
+    lines = (reshape(x, with_axis((1,) * len(axes), axis, shape[axis])) for x, axis in zip(vectors, axes, strict=True))
+    return tuple(core.copy(expand(line, shape)) for line in lines)
