@@ -1,7 +1,10 @@
 """Recognise attention that a model spells out, and compute it with the fused kernel.
 
-    p = softmax(q @ k.mT * scale + mask)
-    out = p @ v                              =>     out = nn.attention(q, k, v, mask=mask, scale=scale)
+    s = (q @ k.mT * scale + bias).masked_fill(hidden, low)
+    out = softmax(s) @ v        =>     out = attend(q, k, v, [(add, bias), (fill with low, hidden)], scale)
+
+The kernel makes the model's own edits, in their order, to each block of scores. None stands in for another: adding
+-inf, unlike filling with it, lets a NaN through.
 
 Each step is translated as usual, and also noted here. Once the last product is replaced, the steps before it are dead
 code, unless the model has another use for them.
@@ -9,7 +12,8 @@ code, unless the model has another use for them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +24,9 @@ from tilefwk.frontend.ops.core import dims, scalar_kind
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import attend
+from tilefwk.importers.aten.promotion import as_tensor_of
+from tilefwk.importers.aten.rule import is_constant
+from tilefwk.nn.attending import Edit
 from tilefwk.nn.common import to, wide
 
 _PRODUCTS = ("aten.matmul", "aten.bmm")
@@ -27,18 +34,17 @@ _RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view")
 _COPIES = ("aten.clone", "aten.contiguous", "aten.detach", "aten.alias", "aten.dropout", "aten.expand")
 _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 _FUSED = ("aten.scaled_dot_product_attention", "aten._scaled_dot_product_flash_attention_for_cpu")
-_SWAMPING = -1e30  # Adding a float32 this low to a score gives what putting it in the score's place does.
 
 
 @frozen
 class _Scores:
-    """`queries @ keys * scale + mask`, or its softmax."""
+    """`queries @ keys * scale` after some edits, or its softmax."""
 
     queries: tw.Tensor
     keys: Node
     shape: tw.Shape  # Of the product.
     scale: Any = 1.0
-    mask: tw.Tensor | None = None
+    edits: tuple[Edit, ...] = ()
     batch: tw.Shape | None = None  # The batch axes of the softmax, once there has been one.
 
 
@@ -65,8 +71,9 @@ class AttentionFinder:
         is_as_given = dims(q)[:-2] == dims(self._values[scores.keys])[:-2] == dims(values)[:-2]
         if is_as_given and (shared := self._shared_heads(_transposed(scores.keys), node.args[1])):
             k, v = shared
-        mask = None if scores.mask is None else scores.mask.reshape((*batch, *weights.shape[-2:]))
-        return attend(q, k, v, mask, False, scores.scale).reshape((*weights.shape[:-1], v.shape[-1]))
+        edits = [(edit, operand.reshape((*batch, *weights.shape[-2:]))) for edit, operand in scores.edits]
+        least_total = 1.0 * (weights.shape[-1] == 0)  # A softmax of nothing but -inf is NaN, yet an empty sum is 0.
+        return attend(q, k, v, edits, False, scores.scale, least_total).reshape((*weights.shape[:-1], v.shape[-1]))
 
     def operands(self, node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `node`, without the copies of heads that grouped-query attention does not need."""
@@ -85,6 +92,8 @@ class AttentionFinder:
         scores = self._scores.get(source) if isinstance(source, Node) else None
         if scores is None or dims(result)[-2:] != dims(arguments[0])[-2:]:
             return
+        if scores.batch is None and result.dtype not in (arguments[0].dtype, tw.float32):
+            return  # The kernel's scores are float32, and would not overflow as these may.
         if name in _RESHAPES or (dims(result) == dims(arguments[0]) and name in (*_COPIES, *_CASTS)):
             self._scores[node] = scores
         elif dims(result) == dims(arguments[0]) and scores.batch is None and not node.kwargs:
@@ -118,12 +127,25 @@ def _step(scores: _Scores, name: str, rest: Sequence[Any], result: tw.Tensor) ->
     """The scores after an op that keeps their shape, if it belongs in an attention."""
     if name in ("aten.softmax", "aten._softmax"):
         return replace(scores, batch=result.shape[:-2]) if rest[0] in (-1, result.ndim - 1) else None
-    if name in ("aten.mul", "aten.div") and scores.mask is None and (scalar_kind(rest[0]) or not rest[0].ndim):
+    if name in ("aten.mul", "aten.div") and not scores.edits and (scalar_kind(rest[0]) or not rest[0].ndim):
+        if is_constant(rest[0], 0):
+            return None
         factor = rest[0] if scalar_kind(rest[0]) else wide(rest[0])
         return replace(scores, scale=scores.scale * factor if name == "aten.mul" else scores.scale / factor)
+    edit: Callable[..., tw.Tensor]
     if name == "aten.add" and isinstance(rest[0], tw.Tensor):
-        mask = tw.broadcast_to(to(rest[0], result.dtype), result.shape)
-        return replace(scores, mask=mask if scores.mask is None else mask + scores.mask.reshape(result.shape))
-    if name == "aten.masked_fill" and scores.mask is None and isinstance(rest[1], float) and rest[1] <= _SWAMPING:
-        return replace(scores, mask=tw.broadcast_to(tw.where(rest[0], rest[1], 0.0), result.shape))
-    return None
+        edit, operand = _add, to(rest[0], result.dtype)
+    elif name == "aten.masked_fill":
+        edit, operand = functools.partial(_fill, wide(as_tensor_of(rest[1], result.dtype))), rest[0]
+    else:
+        return None
+    return replace(scores, edits=(*scores.edits, (edit, tw.broadcast_to(operand, result.shape))))
+
+
+def _add(scores: tw.Tensor, bias: tw.Tensor) -> tw.Tensor:
+    """Rounded as the model's sum is, in which the lowest float16 swamps a score."""
+    return wide(to(scores + bias, bias.dtype))
+
+
+def _fill(value: tw.Tensor, scores: tw.Tensor, hidden: tw.Tensor) -> Any:
+    return tw.where(hidden, value, scores)

@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 
 from tilefwk.importers.aten import rule_for
+from tilefwk.importers.corrections import AsInEager
 from tilefwk.importers.translate import targets_without_rules
 
 Table = dict[Any, Callable[..., Any]]
@@ -18,9 +19,8 @@ Table = dict[Any, Callable[..., Any]]
 # Core ops that are short compositions of others. torch's default table leaves them whole.
 _COMPOSED = (
     "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu native_dropout "
-    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d round "
-    "upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
-    "upsample_trilinear3d"
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
+    "upsample_bicubic2d"
 )
 
 
@@ -37,6 +37,6 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
     """
     if not any(targets_without_rules(exported.graph_module)):
         return exported
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), AsInEager():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         return exported.run_decompositions(decompositions(torch.export.default_decompositions().materialize()))

@@ -17,6 +17,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 import tilefwk as tw
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.ops.core import from_expr
+from tilefwk.importers.corrections import AsInEager
 from tilefwk.importers.decompose import decompositions
 from tilefwk.importers.sizes import Sizes
 from tilefwk.importers.translate import translate
@@ -27,13 +28,23 @@ from tilefwk.names import Names
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol
 
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
-def backend(module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
-    """`options` are those of `tw.jit`. Weights are arguments here, so a change to one needs no new compile."""
+
+def backend(
+    module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str = "default"
+) -> Any:
+    """`options` are those of `tw.jit`. Weights are arguments here, so a change to one needs no new compile.
+
+    A `mode` tunes torch's own compiler and changes no result, so all give the same program.
+    """
+    if mode not in _MODES:
+        raise tw.UnsupportedError(f"{mode!r} is not a mode of torch.compile; use one of {', '.join(_MODES)}")
     _specialize_floats()
     compiler = functools.partial(_compile, Options(**options or {}))
     table = decompositions(dict(core_aten_decompositions()))
-    return aot_autograd(fw_compiler=compiler, decompositions=table)(module, example_inputs)
+    with AsInEager():
+        return aot_autograd(fw_compiler=compiler, decompositions=table)(module, example_inputs)
 
 
 def _shape_env() -> Any:
@@ -72,25 +83,32 @@ def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any
         graph, _ = trace_kernel(trace, Signature("graph", tuple(params.values()), sizes.implied), {}, (), None)
     program = tw.Program(graph, options)
     places = [place for place, node in enumerate(placeholders) if node in params]
-    orders = [_memory_order(output) for output in module.graph.output_node().args[0]]
+    inputs = [node.meta["val"] for node in placeholders]
+    outputs = [node.meta.get("val") if isinstance(node, Node) else None for node in module.graph.output_node().args[0]]
+    bind = functools.partial(_shape_env().bind_symbols, inputs)
 
     def run(arguments: list[Any]) -> list[Any]:
-        results = program.run([arguments[place] for place in places])
-        return [x if order is None else _laid_out(x, order) for x, order in zip(results, orders, strict=True)]
+        results, symbols = program.run([arguments[place] for place in places]), bind(arguments)
+        return [
+            _laid_out(result, traced, symbols) if isinstance(traced, torch.Tensor) else result
+            for result, traced in zip(results, outputs, strict=True)
+        ]
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-def _memory_order(output: Any) -> list[int] | None:
-    """The axes of a traced tensor, outermost first. The code after the graph may take views that rely on it."""
-    traced = output.meta.get("val") if isinstance(output, Node) else None
-    if not isinstance(traced, torch.Tensor):
-        return None
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride()]
-    return sorted(range(traced.ndim), key=lambda axis: -strides[axis])
-
-
-def _laid_out(result: Any, order: list[int]) -> torch.Tensor:
+def _laid_out(result: Any, traced: torch.Tensor, symbols: Mapping[Any, int]) -> torch.Tensor:
+    """`result` with the strides and the offset that torch traced. From those, torch finds which view of what it is."""
     tensor = result if isinstance(result, torch.Tensor) else torch.from_dlpack(tw.asarray(result))
-    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)
+    offset, *strides = (
+        size if isinstance(size, int) else int(size.node.expr.xreplace(symbols))
+        for size in (traced.storage_offset(), *traced.stride())
+    )
+    if (offset, *strides) == (tensor.storage_offset(), *tensor.stride()):
+        return tensor
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    placed = tensor.new_empty(offset + span).as_strided(tensor.shape, strides, offset)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    placed[distinct] = tensor[distinct]
+    return placed

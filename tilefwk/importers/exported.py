@@ -17,11 +17,13 @@ from torch.utils import _pytree as pytree
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.values.tensor import host_array
 from tilefwk.frozen import frozen
 from tilefwk.importers.decompose import decomposed
-from tilefwk.importers.sizes import Sizes
+from tilefwk.importers.sizes import Sizes, example_strides
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
+from tilefwk.importers.writes import bound_to_their_layout
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import RESERVED_NAMES
@@ -64,6 +66,7 @@ class _Convention:
     state: Sequence[torch.Tensor]  # The buffers that the module writes; they are the program's last parameters.
     guards: Sequence[str]  # What tracing assumed of the sizes, as Python.
     outputs: pytree.TreeSpec
+    layouts: Mapping[int, tuple[int, ...] | None]  # The `_layout` that some of `leaves` must keep, by their place.
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments as the example had them: each by position or by keyword."""
@@ -90,6 +93,15 @@ class _Convention:
                             f"axis {axis} of {leaf.name} is {actual}, but export froze it at {size}; {_THAW}"
                         )
         return values
+
+    def check_layouts(self, values: Sequence[Any]) -> None:
+        for place, traced in self.layouts.items():
+            if (strides := _layout(values[place])) != traced:
+                raise tw.UnsupportedError(
+                    f"{self.leaves[place].name} has {_described(strides)}, but the example had {_described(traced)}. "
+                    "The model reshapes it and then writes, so its layout decides whether the two share memory; "
+                    "export with an example that is laid out like it"
+                )
 
     def check_guards(self, values: Sequence[Any]) -> None:
         flat = [
@@ -135,6 +147,7 @@ class ModuleProgram(tw.Program):
         values = [*passed, *convention.state]
         self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
         convention.check_guards(leaves)
+        convention.check_layouts(leaves)
         return values
 
     def run(self, values: Sequence[Any]) -> Any:
@@ -165,6 +178,11 @@ class _Importer:
             else:
                 self.weights[node] = spec.target, tensors[spec.target]
 
+        memories = {tensor.untyped_storage().data_ptr() for _, tensor in state.values() if tensor.numel()}
+        for name, weight in self.weights.values():
+            if weight.untyped_storage().data_ptr() in memories:
+                raise tw.UnsupportedError(f"{name} shares memory with a buffer that the model writes; make it a clone")
+
         passed = {node: leaf for node, leaf in self.leaves.items() if not isinstance(leaf, _Fixed)}
         self.params = passed | {node: buffer for node, (buffer, _) in state.items()}
         self.signature = Signature("model", tuple(self.params.values()), self.sizes.implied)
@@ -175,6 +193,7 @@ class _Importer:
             [tensor for _, tensor in state.values()],
             original._guards_code,
             original.call_spec.out_spec,
+            _layouts(original),
         )
 
     def _leaf(self, node: Node, argument: Any) -> Buffer | Symbol | _Fixed:
@@ -206,6 +225,27 @@ class _Importer:
             else:
                 inputs[self.by_target[spec.target]][...] = output
         return results
+
+
+def _layouts(exported: ExportedProgram) -> dict[int, tuple[int, ...] | None]:
+    bound = bound_to_their_layout(exported.graph)
+    inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+    leaves = [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
+    return {place: _layout(node.meta["val"]) for place, node in enumerate(leaves) if node.name in bound}
+
+
+def _layout(x: Any) -> tuple[int, ...] | None:
+    """The strides, unless it is contiguous."""
+    if isinstance(x, torch.Tensor):
+        return None if x.is_contiguous() else example_strides(x)
+    array = x._held.array if isinstance(x, tw.Tensor) else host_array(x)
+    return (
+        None if array is None or array.flags.c_contiguous else tuple(step // array.itemsize for step in array.strides)
+    )
+
+
+def _described(layout: tuple[int, ...] | None) -> str:
+    return "a contiguous layout" if layout is None else f"the strides {list(layout)}"
 
 
 def _argument_names(exported: ExportedProgram) -> list[str]:

@@ -32,6 +32,16 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
 }
 
 
+def example_strides(traced: torch.Tensor) -> tuple[int, ...]:
+    return tuple(stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride())
+
+
+def memory_order(traced: torch.Tensor) -> list[int]:
+    """The axes of a traced tensor, outermost first."""
+    strides = example_strides(traced)
+    return sorted(range(traced.ndim), key=lambda axis: -strides[axis])
+
+
 class Sizes:
     """Declares a program's parameters. Each of torch's symbols is named after where it first appears."""
 

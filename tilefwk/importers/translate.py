@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +16,12 @@ from torch.fx.node import map_arg
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.errors import Location
-from tilefwk.frontend.ops.core import scalar_kind
 from tilefwk.frontend.trace.recorder import current
-from tilefwk.importers.aten import Operands, Rule, name_of, rule_for
+from tilefwk.importers.aten import RULES, Operands, Rule, name_of, rule_for
+from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.weights import TRANSPOSES
-from tilefwk.nn.common import to, wide
+from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows
 
 # Where and how torch would keep a result changes none of its elements. The dtype is read from the traced result.
 _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
@@ -32,6 +33,7 @@ _MISSING = object()  # The value of a node that could not be translated, or that
 
 def translate(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
+    keep_gaps_between_windows(module.graph)
     translator = _FxTranslator()
     outputs = translator.run(module, inputs)
     if translator.refused:
@@ -80,18 +82,20 @@ class _FxTranslator:
     def _call(self, node: Node) -> Any:
         trace, rule, location = current(), rule_for(node.target), _location(node)
         assert trace is not None
+        if name_of(node.target) == KERNEL_CALL and str(node.args[0].overloadpacket) in RULES:
+            rule = Rule(functools.partial(call_writing_kernel, node))
         if rule is None:
-            self.refused[str(node.target) if hasattr(node.target, "_schema") else name_of(node.target)].append(node)
+            self.refused[_as_written(node, with_part=True)].append(node)
         if rule is None or any(self.values[source] is _MISSING for source in node.all_input_nodes):
             return _MISSING
         start = len(trace.scope.nodes)
         try:
             result = self._apply(node, rule)
         except (tw.UnsupportedError, tw.DTypeError, tw.TraceError) as error:
-            self.refused[f"{node.target}: {error.message}"].append(node)
+            self.refused[f"{_as_written(node)}: {error.message}"].append(node)
             return _MISSING
         except tw.Error as error:
-            raise type(error)(f"{node.target} in {_module_path(node)}: {error.message}", location) from None
+            raise type(error)(f"{_as_written(node)} in {_module_path(node)}: {error.message}", location) from None
         trace.scope.nodes[start:] = [replace(made, location=location) for made in trace.scope.nodes[start:]]
         return result
 
@@ -104,14 +108,12 @@ class _FxTranslator:
             keywords["dtype"] = as_dtype(traced.dtype)
         elif rule.operands is Operands.WITH_COUNT:
             keywords["count"] = len(traced)
-        operands = arguments
-        if rule.operands in (Operands.PROMOTED, Operands.COMPARED):
-            dtype = traced.dtype if rule.operands is Operands.PROMOTED else _common_dtype(node)
-            operands = [to(x, dtype) if isinstance(x, tw.Tensor) else x for x in arguments]
-        if rule.operands is Operands.PROMOTED and traced.is_floating_point() and any(map(scalar_kind, arguments)):
-            # A number meets a 16-bit tensor in float32, so it may be far outside the tensor's range.
-            operands = [wide(x) if isinstance(x, tw.Tensor) else x for x in operands]
+        operands = _promoted(node, rule.operands, arguments)
+        if rule.has_axis:
+            operands = [x.reshape(1) if isinstance(x, tw.Tensor) and not x.ndim else x for x in operands]
         result = rule.function(*operands, **keywords)
+        if rule.has_axis:
+            result = _without_added_axis(result, traced)
         if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.
             result = _conformed(result, traced)
         self.attention.note(node, arguments, result)
@@ -129,6 +131,22 @@ class _FxTranslator:
             + "\nrewrite these with other ops, or write a kernel and register it with tw.torch_op",
             _location(next(iter(self.refused.values()))[0]),
         )
+
+
+def _promoted(node: Node, operands: Operands, arguments: Sequence[Any]) -> Sequence[Any]:
+    if operands not in (Operands.CAST, Operands.PROMOTED, Operands.SCALED, Operands.COMPARED):
+        return arguments
+    dtype = as_dtype(_common_dtype(node) if operands is Operands.COMPARED else node.meta["val"].dtype)
+    if operands is Operands.SCALED:
+        return (*scaling(arguments[0], arguments[1], dtype), *arguments[2:])
+    count = 1 if operands is Operands.CAST else len(arguments)
+    return (*converted(arguments[:count], dtype), *arguments[count:])
+
+
+def _without_added_axis(result: Any, traced: Any) -> Any:
+    if isinstance(traced, tuple | list):
+        return [_without_added_axis(part, own) for part, own in zip(result, traced, strict=True)]
+    return result if traced.ndim else result.reshape(())
 
 
 def _common_dtype(node: Node) -> torch.dtype:
@@ -153,7 +171,23 @@ def _conformed(result: Any, traced: Any) -> Any:
     pairs = zip(result.shape, traced.shape, strict=False)
     if result.ndim != traced.ndim or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
         raise tw.UnsupportedError(f"with these arguments torch gives {list(traced.shape)}, not {list(result.shape)}")
-    return to(result, traced.dtype)
+    return converted(result, as_dtype(traced.dtype))
+
+
+def _as_written(node: Node, with_part: bool = False) -> str:
+    """The op as the model calls it. Decomposing may have made `node` a part of that."""
+    op = node.args[0] if name_of(node.target) == KERNEL_CALL else node.target
+    if str(op).startswith("prims."):
+        op = node.meta.get("original_aten", op)
+    own = str(op) if hasattr(op, "_schema") else name_of(op)
+    if stack := node.meta.get("source_fn_stack"):  # From dynamo.
+        called = name_of(stack[-1][1])
+    else:
+        called = (node.meta.get("torch_fn") or ("", name_of(op)))[1]
+    called = called.removesuffix(".default").rpartition(".")[2]
+    if not hasattr(op, "_schema") or called == op.overloadpacket.__name__:
+        return own
+    return f"{called}, which needs {own}" if with_part else called
 
 
 def _module_path(node: Node) -> str:

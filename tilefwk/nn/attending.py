@@ -6,6 +6,7 @@ Keys are visited a block at a time, with a running softmax, so no matrix of all 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tilefwk as tw
@@ -18,6 +19,8 @@ _LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose
 
 # For each query: its greatest score so far, the sum of exp(score - peak), and the values summed with those weights.
 Running: TypeAlias = tuple[tw.Tensor, tw.Tensor, tw.Tensor]
+# An elementwise function of the scores and of an operand, such as a mask, that has their shape.
+Edit: TypeAlias = tuple[Callable[[tw.Tensor, tw.Tensor], tw.Tensor], tw.Tensor]
 
 
 def _start(queries: tw.Tensor, width: Any) -> Running:
@@ -33,9 +36,9 @@ def _absorb(running: Running, scores: tw.Tensor, values: tw.Tensor) -> Running:
     return peak, total, mixed * decay + tw.matmul(to(weights, values.dtype), values, out_dtype=tw.float32)
 
 
-def _finish(running: Running) -> tw.Tensor:
+def _finish(running: Running, least_total: Any = 1.0) -> tw.Tensor:
     _, total, mixed = running
-    divisor: tw.Tensor = tw.maximum(total, 1.0)  # The peak's own weight is 1, so a total is less only if it is 0.
+    divisor: tw.Tensor = tw.maximum(total, least_total)  # The peak weighs 1, so a total is less only if it is 0.
     return mixed / divisor
 
 
@@ -44,7 +47,7 @@ def _scores(queries: tw.Tensor, keys: tw.Tensor, scale: Any) -> tw.Tensor:
     return tw.matmul(queries, keys.mT, out_dtype=tw.float32) * factor
 
 
-def _masked(scores: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:
+def masked(scores: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:
     result: tw.Tensor = tw.where(mask, scores, -math.inf) if mask.dtype is tw.bool_ else scores + mask
     return result
 
@@ -55,24 +58,45 @@ def _group_size(heads: Any, kv_heads: Any) -> Any:
     return heads // kv_heads
 
 
-def _attend(
-    queries: tw.Tensor, k: tw.Tensor, v: tw.Tensor, mask: tw.Tensor | None, scale: Any, first: Any
-) -> tw.Tensor:
+def _edited(scores: tw.Tensor, edits: Sequence[Edit], keys: slice) -> tw.Tensor:
+    for edit, operand in edits:
+        scores = edit(scores, operand[:, keys])
+    return scores
+
+
+def _attend(queries: tw.Tensor, k: tw.Tensor, v: tw.Tensor, edits: Sequence[Edit], scale: Any, first: Any) -> Running:
     """A block of queries against one head's keys. If it is causal, `first` is the position of the first query."""
     running = _start(queries, v.shape[-1])
     stop = k.shape[0] if first is None else min(first, k.shape[0])
     for j in tw.loop(0, stop, _KEY_BLOCK):
         block = slice(j, min(j + _KEY_BLOCK, stop))
-        scores = _scores(queries, k[block], scale)
-        running = _absorb(running, scores if mask is None else _masked(scores, mask[:, block]), v[block])
+        running = _absorb(running, _edited(_scores(queries, k[block], scale), edits, block), v[block])
     if first is not None and first < k.shape[0]:  # Only the block on the diagonal pays for a causal select.
         block = slice(first, first + _QUERY_BLOCK)
         scores = _scores(queries, k[block], scale)
         is_past = tw.arange(scores.shape[1]) <= tw.arange(scores.shape[0])[:, None]
-        running = _absorb(
-            running, _masked(scores if mask is None else _masked(scores, mask[:, block]), is_past), v[block]
-        )
-    return _finish(running)
+        running = _absorb(running, masked(_edited(scores, edits, block), is_past), v[block])
+    return running
+
+
+def attend_in_blocks(
+    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, causal: bool, edits: Sequence[Edit], scale: Any, least_total: Any = 1.0
+) -> tw.Tensor:
+    """`attention`, with any edits between the scaling and the softmax.
+
+    A query that sees no key gives 0 / `least_total`: zeros, or the NaN of a plain softmax.
+    """
+    batch, heads, length, _ = q.shape
+    group = _group_size(heads, k.shape[1])
+    out = tw.empty((batch, heads, length, v.shape[-1]), q.dtype)
+    for b in tw.loop(batch):
+        for i in tw.loop(0, length, _QUERY_BLOCK):  # Causal blocks grow with i, so cores take equal ones together.
+            for h in tw.loop(heads):
+                rows, shared = (b, h, slice(i, i + _QUERY_BLOCK)), (b, h // group)
+                own = [(edit, operand[rows]) for edit, operand in edits]
+                running = _attend(q[rows], k[shared], v[shared], own, scale, i if causal else None)
+                out[rows] = _finish(running, least_total)
+    return out
 
 
 def attention(
@@ -92,19 +116,11 @@ def attention(
     batch, heads, length, dim = q.shape
     k = shaped("k", floats(k), batch=batch, heads=None, seq=None, dim=dim)
     v = shaped("v", floats(v), batch=batch, heads=k.shape[1], seq=k.shape[2], dim=None)
-    group = _group_size(heads, k.shape[1])
     if mask is not None:
         mask = tw.broadcast_to(mask, (batch, heads, length, k.shape[2]))
         if mask.dtype.is_integer:
             raise tw.DTypeError(f"a mask is bool or float, not {mask.dtype}; write mask != 0")
-    out = tw.empty((batch, heads, length, v.shape[-1]), q.dtype)
-    for b in tw.loop(batch):
-        for i in tw.loop(0, length, _QUERY_BLOCK):  # Causal blocks grow with i, so cores take equal ones together.
-            for h in tw.loop(heads):
-                rows, shared = (b, h, slice(i, i + _QUERY_BLOCK)), (b, h // group)
-                rows_mask = None if mask is None else mask[rows]
-                out[rows] = _attend(q[rows], k[shared], v[shared], rows_mask, scale, i if causal else None)
-    return out
+    return attend_in_blocks(q, k, v, causal, [] if mask is None else [(masked, mask)], scale)
 
 
 def paged_attention(

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.importers.aten.rule import Operands, replaced, rules
+from tilefwk.frontend.ops.core import as_expr, require
+from tilefwk.importers.aten.promotion import converted
+from tilefwk.importers.aten.rule import Operands, along, is_constant, replaced, rules
+from tilefwk.nn.common import to
+from tilefwk.symbolic import equal
+
+_MASKS = (tw.bool_, tw.uint8)  # As an index, torch reads uint8 as bool.
 
 
 def _unwrapped(index: tw.Tensor, size: Any) -> Any:
@@ -27,13 +33,20 @@ def _gather(x: tw.Tensor, dim: int, index: tw.Tensor, sparse_grad: bool = False)
     return tw.take_along_axis(x[_corner(x, dim, index)], _unwrapped(index, x.shape[dim]), dim)
 
 
+def add_at(x: tw.Tensor, index: tw.Tensor, addends: Any, dim: int = 0) -> tw.Tensor:
+    """The sum of bools is their `or`."""
+    if x.dtype is not tw.bool_:
+        return tw.scatter_add(x, index, addends, dim)
+    return to(tw.scatter_add(to(x, tw.int32), index, converted(addends, tw.int32), dim), tw.bool_)
+
+
 def _scatter(x: tw.Tensor, dim: int, index: tw.Tensor, source: Any, reduce: str | None = None) -> tw.Tensor:
     if reduce not in (None, "add"):
         raise tw.UnsupportedError(f"a scatter can replace or add, but not {reduce}")
     if isinstance(source, tw.Tensor):
         source = source[tuple(map(slice, index.shape))]
-    corner, scatter = _corner(x, dim, index), tw.scatter_add if reduce else tw.scatter
-    return replaced(x, corner, scatter(x[corner], _unwrapped(index, x.shape[dim]), source, dim))
+    corner, scatter = _corner(x, dim, index), add_at if reduce else tw.scatter
+    return replaced(x, corner, scatter(x[corner], _unwrapped(index, x.shape[dim]), converted(source, x.dtype), dim))
 
 
 def _scatter_reduce(
@@ -48,24 +61,64 @@ def _key(indices: Sequence[tw.Tensor | None]) -> Any:
     return key[0] if len(key) == 1 else key
 
 
+def _index(x: tw.Tensor, indices: Sequence[tw.Tensor | None]) -> tw.Tensor:
+    if any(index is not None and index.dtype in _MASKS for index in indices):
+        raise tw.UnsupportedError("reading through a mask gives a shape that depends on the data; use torch.where")
+    return x[_key(indices)]
+
+
 def _index_put(x: tw.Tensor, indices: Sequence[Any], values: tw.Tensor, accumulate: bool = False) -> tw.Tensor:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if any(index.dtype in _MASKS for _, index in given):
+        if len(given) > 1:
+            raise tw.UnsupportedError("a mask beside another tensor index; join them in one mask, or use torch.where")
+        return _put_where(x, *given[0], converted(values, x.dtype), accumulate)
     if not accumulate:
         return replaced(x, _key(indices), values)
     places = tw.arange(x.numel()).reshape(x.shape)[_key(indices)]
     addends = tw.broadcast_to(values, places.shape).reshape(places.numel())
-    return tw.scatter_add(x.reshape(x.numel()), places.reshape(places.numel()), addends).reshape(x.shape)
+    return add_at(x.reshape(x.numel()), places.reshape(places.numel()), addends).reshape(x.shape)
 
 
-RULES = rules(
-    Operands.AS_GIVEN,
-    {
-        "embedding": lambda table, ids, *_: tw.take(table, _unwrapped(ids, table.shape[0]), 0),
-        "index_select": _index_select,
-        "gather": _gather,
-        "index _unsafe_index": lambda x, indices: x[_key(indices)],
-        "index_put _unsafe_index_put": _index_put,
-        "scatter": _scatter,
-        "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, "add"),
-        "scatter_reduce": _scatter_reduce,
-    },
-)
+def _put_where(x: tw.Tensor, axis: int, mask: tw.Tensor, values: tw.Tensor, accumulate: bool) -> tw.Tensor:
+    """A write through a mask that starts at `axis`. In `values`, one axis stands for all those of the mask."""
+    after = x.shape[axis + mask.ndim :]
+    rank = axis + 1 + len(after)
+    values = values.reshape((*[1] * rank, *values.shape)[-rank:])
+    chosen, count = to(mask, tw.bool_).reshape(mask.numel()), values.shape[axis]
+    if not is_constant(count, 1):  # The nth place that is chosen takes the nth value.
+        total = as_expr(tw.count_nonzero(chosen).item())
+        require(
+            equal(total, as_expr(count)), "the mask picks {} places, but there are {} values", total, as_expr(count)
+        )
+        if is_constant(count, 0):
+            return x
+        values = tw.take(values, tw.clip(tw.cumulative_sum(chosen) - 1, 0, count - 1), axis)
+    flat = x.reshape((*x.shape[:axis], mask.numel(), *after))
+    chosen = chosen.reshape((mask.numel(), *[1] * len(after)))
+    written: tw.Tensor = tw.where(chosen, flat + values if accumulate else values, flat)
+    return written.reshape(x.shape)
+
+
+RULES = {
+    **rules(
+        Operands.AS_GIVEN,
+        {
+            "embedding": lambda table, ids, *_: tw.take(table, _unwrapped(ids, table.shape[0]), 0),
+            "index _unsafe_index": _index,
+            "index_put _unsafe_index_put": _index_put,
+        },
+    ),
+    **rules(
+        Operands.AS_GIVEN,
+        {
+            "index_select": _index_select,
+            "index_fill": lambda x, dim, index, value: replaced(x, along(x, dim, index), value),
+            "gather": _gather,
+            "scatter": _scatter,
+            "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, "add"),
+            "scatter_reduce": _scatter_reduce,
+        },
+        has_axis=True,
+    ),
+}

@@ -11,6 +11,7 @@ from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.nn.attending import Edit, attend_in_blocks, masked
 from tilefwk.nn.common import TensorLike, to, wide
 
 _RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
@@ -103,19 +104,20 @@ def _as_heads(x: tw.Tensor, batch: Sequence[Any], heads: Any) -> tw.Tensor:
     return tw.broadcast_to(x, (*batch, heads, *x.shape[-2:])).reshape(tw.Shape(batch).numel(), heads, *x.shape[-2:])
 
 
-def attend(q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, mask: TensorLike, causal: bool, scale: Any) -> tw.Tensor:
-    """`nn.attention` with any number of batch axes, over which the operands broadcast."""
+def attend(
+    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, edits: Sequence[Edit], causal: bool, scale: Any, least_total: Any
+) -> tw.Tensor:
+    """`attend_in_blocks` with any number of batch axes, over which the operands broadcast."""
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (tw.expand_dims(x, range(max(rank, 3) - x.ndim)) for x in (q, k, v))
     *batch, heads = tw.Shape(broadcast_shapes(dims(q)[:-2], *((*dims(x)[:-3], 1) for x in (k, v))))
     shared = tw.maximum(k.shape[-3], v.shape[-3])
     heads = tw.maximum(heads, shared)
-    if mask is not None:
-        mask = _as_heads(tw.broadcast_to(mask, (*batch, heads, q.shape[-2], k.shape[-2])), batch, heads)
-    kernel = convert(nn.attention)  # As `jit` would, so that its loops stay loops.
-    out: tw.Tensor = kernel(
-        _as_heads(q, batch, heads), *(_as_heads(x, batch, shared) for x in (k, v)), causal, mask, scale
-    )
+    scores = (*batch, heads, q.shape[-2], k.shape[-2])
+    edits = [(edit, _as_heads(tw.broadcast_to(operand, scores), batch, heads)) for edit, operand in edits]
+    kernel = convert(attend_in_blocks)  # As `jit` would, so that its loops stay loops.
+    k, v = (_as_heads(x, batch, shared) for x in (k, v))
+    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, causal, edits, scale, least_total)
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 
@@ -131,7 +133,7 @@ def _sdpa(
 ) -> tw.Tensor:
     if dropout_p:
         raise _refuse_training("attention's dropout")
-    return attend(q, k, v, attn_mask, is_causal, scale)
+    return attend(q, k, v, [] if attn_mask is None else [(masked, attn_mask)], is_causal, scale, 1.0)
 
 
 def _flash_attention(
@@ -166,11 +168,12 @@ RULES = {
         },
     ),
     **rules(
-        Operands.PROMOTED,
+        Operands.CAST,
         {
             "softmax _softmax": lambda x, dim, *_: nn.softmax(x, dim),
             "log_softmax _log_softmax": lambda x, dim, *_: nn.log_softmax(x, dim),
             "_safe_softmax": _safe_softmax,
         },
+        has_axis=True,
     ),
 }

@@ -8,7 +8,9 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import dims, require
-from tilefwk.importers.aten.rule import Operands, Rule, along, first, replaced, rules
+from tilefwk.importers.aten.indexing import add_at
+from tilefwk.importers.aten.promotion import converted
+from tilefwk.importers.aten.rule import Operands, Rule, along, first, is_constant, replaced, rules
 from tilefwk.symbolic import not_equal
 
 _TO_THE_END = 2**63 - 1
@@ -23,11 +25,7 @@ def _transpose(x: tw.Tensor, a: int = 0, b: int = -1) -> tw.Tensor:
 
 def _expand(x: tw.Tensor, size: Sequence[Any], implicit: bool = False) -> tw.Tensor:
     own = (*[1] * (len(size) - x.ndim), *x.shape)
-    return tw.broadcast_to(x, [old if _is(new, -1) else new for old, new in zip(own, size, strict=True)])
-
-
-def _is(size: Any, number: int) -> bool:
-    return isinstance(size, int) and size == number
+    return tw.broadcast_to(x, [old if is_constant(new, -1) else new for old, new in zip(own, size, strict=True)])
 
 
 def _squeeze(x: tw.Tensor, dim: int | Sequence[int] | None = None) -> tw.Tensor:
@@ -36,7 +34,7 @@ def _squeeze(x: tw.Tensor, dim: int | Sequence[int] | None = None) -> tw.Tensor:
     for axis in asked:
         if not isinstance(size := dims(x)[axis], int):
             require(not_equal(size, 1), f"squeeze would drop axis {axis}, which export kept; name the axes to drop")
-    return tw.squeeze(x, [axis for axis in asked if _is(x.shape[axis], 1)])
+    return tw.squeeze(x, [axis for axis in asked if is_constant(x.shape[axis], 1)])
 
 
 def _flatten(x: tw.Tensor, start_dim: int = 0, end_dim: int = -1) -> tw.Tensor:
@@ -49,7 +47,7 @@ def _unflatten(x: tw.Tensor, dim: int, sizes: Sequence[Any]) -> tw.Tensor:
 
 
 def _stretch(x: tw.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> tuple[Any, ...]:
-    return along(x, dim, slice(start, None if _is(end, _TO_THE_END) else end, step))
+    return along(x, dim, slice(start, None if is_constant(end, _TO_THE_END) else end, step))
 
 
 def _split_with_sizes(x: tw.Tensor, sizes: Sequence[Any], dim: int = 0) -> list[tw.Tensor]:
@@ -63,7 +61,7 @@ def _split(x: tw.Tensor, size: Any, dim: int = 0, *, count: int) -> list[tw.Tens
 
 def _cat(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
     """torch lets a tensor of shape [0] stand for nothing beside tensors of any rank."""
-    kept = [x for x in tensors if not (x.ndim == 1 and _is(x.shape[0], 0))] or tensors[:1]
+    kept = [x for x in tensors if not (x.ndim == 1 and is_constant(x.shape[0], 0))] or tensors[:1]
     head, tail = kept[0], kept[-1]
     if len(kept) == 2 and dim in (-1, head.ndim - 1) and dims(head) == dims(tail) and isinstance(head.shape[-1], int):
         # Two halves, as in a rotary embedding. A select fuses with its readers, where two writes would not.
@@ -76,7 +74,8 @@ def _pad(x: tw.Tensor, pad: Sequence[Any], value: Any = 0) -> tw.Tensor:
     """The widths come last axis first, and a negative one crops."""
     pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
     kept = [slice(tw.maximum(-a, 0), n + tw.minimum(b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True)]
-    return tw.pad(x[tuple(kept)], [(tw.maximum(a, 0), tw.maximum(b, 0)) for a, b in pairs], constant_values=value)
+    widths = [(tw.maximum(a, 0), tw.maximum(b, 0)) for a, b in pairs]
+    return tw.pad(x[tuple(kept)], widths, constant_values=converted(value, x.dtype))
 
 
 def _diagonal(x: tw.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tw.Tensor:
@@ -85,6 +84,43 @@ def _diagonal(x: tw.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tw
     if not isinstance(cols, int):
         raise tw.UnsupportedError("the diagonal of a matrix of dynamic width; index it with torch.arange")
     return _flatten(square, -2)[..., : tw.minimum(rows, cols) * (cols + 1) : cols + 1]
+
+
+def _diagonal_scatter(x: tw.Tensor, source: tw.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tw.Tensor:
+    steps, matrices = tw.arange(source.shape[-1]), tw.moveaxis(x, (dim1, dim2), (-2, -1))
+    written = replaced(matrices, (..., steps + max(-offset, 0), steps + max(offset, 0)), source)
+    return tw.moveaxis(written, (-2, -1), (dim1, dim2))
+
+
+def _window_places(length: Any, size: Any, step: int) -> tw.Tensor:
+    return tw.arange((length - size) // step + 1)[:, None] * step + tw.arange(size)
+
+
+def _unfold(x: tw.Tensor, dim: int, size: Any, step: int) -> tw.Tensor:
+    if not x.ndim:
+        return x.reshape(1)[:size]
+    return tw.moveaxis(tw.take(x, _window_places(x.shape[dim], size, step), dim), dim % x.ndim + 1, -1)
+
+
+def unfold_scatter(x: tw.Tensor, windows: tw.Tensor, dim: int, size: Any, step: int) -> tw.Tensor:
+    """`x` with `windows`, which do not overlap, where `unfold` would read them."""
+    places = along(x, dim, _window_places(x.shape[dim], size, step))
+    return replaced(x, places, tw.moveaxis(windows, -1, dim % x.ndim + 1))
+
+
+def _unfold_backward(windows: tw.Tensor, shape: Sequence[Any], dim: int, size: Any, step: int) -> tw.Tensor:
+    if not shape:
+        return windows.reshape(())
+    places = _window_places(shape[dim], size, step)
+    addends = _flatten(tw.moveaxis(windows, (dim % len(shape), -1), (0, 1)), 0, 1)
+    index = places.reshape((places.numel(), *[1] * (len(shape) - 1)))
+    return tw.moveaxis(add_at(tw.zeros((shape[dim], *addends.shape[1:]), windows.dtype), index, addends), 0, dim)
+
+
+def _refuse_strides(*_: Any, **__: Any) -> None:
+    raise tw.UnsupportedError(
+        "a view by strides alone; use slices or unfold, or, if arguments share memory and one is written, pass a clone"
+    )
 
 
 def _broadcast_in_dim(x: tw.Tensor, shape: Sequence[Any], axes: Sequence[int]) -> tw.Tensor:
@@ -106,21 +142,31 @@ RULES: dict[str, Rule | None] = {
             "expand_as": lambda x, other: tw.broadcast_to(x, other.shape),
             "unsqueeze": tw.expand_dims,
             "squeeze": _squeeze,
-            "flip": lambda x, dims: tw.flip(x, axis=dims),
             "diagonal": _diagonal,
+            "diagonal_scatter": _diagonal_scatter,
+            "as_strided as_strided_scatter": _refuse_strides,
+            "unfold": _unfold,
+            "unfold_backward": _unfold_backward,
             "slice": lambda x, *where: x[_stretch(x, *where)],
             "select": lambda x, dim, index: x[along(x, dim, index)],
             "slice_scatter": lambda x, source, *where: replaced(x, _stretch(x, *where), source),
             "select_scatter": lambda x, source, dim, index: replaced(x, along(x, dim, index), source),
             "split_with_sizes": _split_with_sizes,
             "unbind": tw.unstack,
-            "cat": _cat,
-            "stack": tw.stack,
             "repeat": tw.tile,
-            "roll": lambda x, shifts, dims=(): tw.roll(x, shifts, dims or None),
             "constant_pad_nd": _pad,
         },
     ),
+    **rules(
+        Operands.AS_GIVEN,
+        {
+            "flip": lambda x, dims: tw.flip(x, axis=dims),
+            "roll": lambda x, shifts, dims=(): tw.roll(x, shifts, dims or None),
+        },
+        has_axis=True,
+    ),
+    **rules(Operands.CAST, {"cat": _cat, "stack": tw.stack}),
+    **rules(Operands.AS_GIVEN, {"unfold_scatter": unfold_scatter}, ""),
     **rules(Operands.WITH_COUNT, {"split.Tensor": _split}),
     **rules(Operands.AS_GIVEN, {"broadcast_in_dim": _broadcast_in_dim}, "prims."),
     "aten.view.dtype": None,

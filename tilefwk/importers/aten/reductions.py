@@ -7,28 +7,34 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.rule import Operands, rules
-from tilefwk.nn.common import to, wide
+from tilefwk.nn.common import wide
 
 Dim = int | Sequence[int] | None
 
 
-def _axes(x: tw.Tensor, dim: Dim) -> Any:
-    """No axes mean all of them, and a tensor of rank 0 answers to axis 0."""
-    return None if not x.ndim or (isinstance(dim, Sequence) and not dim) else dim
+def _axes(dim: Dim) -> Any:
+    """No axes mean all of them."""
+    return None if isinstance(dim, Sequence) and not dim else dim
 
 
 def _over(reduce: Callable[..., tw.Tensor]) -> Callable[..., tw.Tensor]:
-    return lambda x, dim=None, keepdim=False: reduce(x, _axes(x, dim), keepdims=keepdim)
+    return lambda x, dim=None, keepdim=False: reduce(x, _axes(dim), keepdims=keepdim)
 
 
-def _summands(x: tw.Tensor, dtype: tw.DataType) -> tw.Tensor:
+def _summands(x: tw.Tensor, dtype: tw.DataType) -> Any:
     """Counts are taken in int32, which is far cheaper than torch's int64."""
-    return to(x, tw.int32 if x.dtype is tw.bool_ and dtype.is_integer else dtype)
+    return converted(x, tw.int32 if x.dtype is tw.bool_ and dtype.is_integer else dtype)
 
 
 def _sum(x: tw.Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: tw.DataType) -> tw.Tensor:
-    return tw.sum(_summands(x, dtype), _axes(x, dim), keepdims=keepdim)
+    return tw.sum(_summands(x, dtype), _axes(dim), keepdims=keepdim)
+
+
+def _of_truth(reduce: Callable[..., tw.Tensor]) -> Callable[..., tw.Tensor]:
+    """To `any` and `all`, unlike the others, no axes mean none."""
+    return lambda x, dim=None, keepdim=False: reduce(x, dim, keepdims=keepdim)
 
 
 def _with_place(value: Callable[..., tw.Tensor], place: Callable[..., tw.Tensor]) -> Callable[..., Any]:
@@ -36,7 +42,7 @@ def _with_place(value: Callable[..., tw.Tensor], place: Callable[..., tw.Tensor]
 
 
 def _var(x: tw.Tensor, dim: Dim = None, *, correction: Any = None, keepdim: bool = False) -> tw.Tensor:
-    return tw.var(wide(x), _axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
+    return tw.var(wide(x), _axes(dim), correction=1 if correction is None else correction, keepdims=keepdim)
 
 
 def _var_mean(x: tw.Tensor, dim: Dim = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -61,8 +67,9 @@ RULES = {
     **rules(
         Operands.WITH_DTYPE,
         {"sum": _sum, "cumsum": lambda x, dim, *, dtype: tw.cumulative_sum(_summands(x, dtype), dim)},
+        has_axis=True,
     ),
-    **rules(Operands.PROMOTED, {"mean": _over(tw.mean), "prod": _over(tw.prod)}),
+    **rules(Operands.CAST, {"mean": _over(tw.mean), "prod": _over(tw.prod)}, has_axis=True),
     **rules(
         Operands.AS_GIVEN,
         {
@@ -72,8 +79,8 @@ RULES = {
             "min.dim": _with_place(tw.min, tw.argmin),
             "argmax": _over(tw.argmax),
             "argmin": _over(tw.argmin),
-            "any": _over(tw.any),
-            "all": _over(tw.all),
+            "any": _of_truth(tw.any),
+            "all": _of_truth(tw.all),
             "var.correction": _var,
             "var_mean.correction": _var_mean,
             "std.correction": lambda *arguments, **named: tw.sqrt(_var(*arguments, **named)),
@@ -81,5 +88,6 @@ RULES = {
             "sort": _sort,
             "topk": lambda x, k, dim=-1, largest=True, ordered=True: tw.topk(x, k, dim, largest=largest),
         },
+        has_axis=True,
     ),
 }

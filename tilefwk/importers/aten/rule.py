@@ -8,14 +8,17 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frozen import frozen
+from tilefwk.importers.aten.promotion import converted
 
 
 class Operands(enum.Enum):
     """What a rule learns of the result that torch inferred. Whatever it returns is then converted to torch's dtype."""
 
     AS_GIVEN = enum.auto()
-    PROMOTED = enum.auto()  # Tensors arrive in the result's dtype.
-    COMPARED = enum.auto()  # Tensors arrive in the dtype that the two operands meet in.
+    CAST = enum.auto()  # The first operand, or each of a list, arrives in the result's dtype.
+    PROMOTED = enum.auto()  # Every tensor and number does.
+    SCALED = enum.auto()  # The same, but for a single factor or divisor: see `promotion.scaling`.
+    COMPARED = enum.auto()  # They arrive in the dtype that the two operands meet in.
     WITH_DTYPE = enum.auto()  # The result's dtype arrives as the keyword `dtype`.
     WITH_COUNT = enum.auto()  # The number of results arrives as the keyword `count`.
 
@@ -26,13 +29,22 @@ class Rule:
 
     function: Callable[..., Any]
     operands: Operands = Operands.AS_GIVEN
+    has_axis: bool = False  # torch lets rank 0 answer to axis 0, so such operands arrive with the shape [1].
 
 
-def rules(operands: Operands, functions: dict[str, Callable[..., Any]], namespace: str = "aten.") -> dict[str, Rule]:
+def rules(
+    operands: Operands, functions: dict[str, Callable[..., Any]], namespace: str = "aten.", has_axis: bool = False
+) -> dict[str, Rule]:
     """Each key is one or more names, separated by spaces."""
     return {
-        namespace + name: Rule(function, operands) for names, function in functions.items() for name in names.split()
+        namespace + name: Rule(function, operands, has_axis)
+        for names, function in functions.items()
+        for name in names.split()
     }
+
+
+def is_constant(value: Any, number: int) -> bool:
+    return isinstance(value, int | float) and value == number
 
 
 def first(x: Any, *_: Any, **__: Any) -> Any:
@@ -46,5 +58,5 @@ def along(x: tw.Tensor, dim: int, key: Any) -> tuple[Any, ...]:
 
 def replaced(x: tw.Tensor, key: Any, values: Any) -> tw.Tensor:
     out = x.copy()
-    out[key] = values
+    out[key] = converted(values, x.dtype)
     return out
