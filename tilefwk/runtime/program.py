@@ -18,7 +18,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import TileProgram
-from tilefwk.runtime.binding import Binder, Bound, check_workspace, dense, result_maker
+from tilefwk.runtime.binding import Binder, Bound, check_workspace, result_maker
 from tilefwk.runtime.shared_arguments import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
@@ -206,12 +206,11 @@ class Program:
 
     @entry_point
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The modelled timeline of a call. Tensors need no data, unless control flow reads it. Nothing is written."""
+        """The modelled timeline of a call. Only tensors that steer it need data. Nothing is written."""
         from tilefwk import sim
 
         bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
-        arrays = {name: dense(array) for name, array in bound.arrays.items()}
-        return sim.profile(self.tiles, bound.scalars, arrays)
+        return sim.profile(self.tiles, bound.scalars, bound.arrays)
 
     @entry_point
     def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:

@@ -21,7 +21,7 @@ from tilefwk.sim.checks.gm_races import GmRaces
 from tilefwk.sim.checks.unwritten import UNWRITTEN, ChipShadows, Shadows
 from tilefwk.sim.chip import Action, Chip
 from tilefwk.sim.steps import Memo, Step, element_access
-from tilefwk.sim.walk import Block, BufferRanges, Launched, Observer, Walker
+from tilefwk.sim.walk import Block, BufferRanges, Launched, Observer, Transfer, Walker
 
 _POISON = 0xFF  # NaN in every float type.
 
@@ -151,10 +151,14 @@ class Execution(Observer):
             if len(self._tape) > _KEPT_CALLS:
                 self._tape = None
 
+    def _selected(self, steps: list[Step], transfers: list[Transfer]) -> tuple[list[Step], list[Transfer]]:
+        """Those that are to be computed."""
+        return steps, transfers
+
     def compute(self, block: Block) -> None:
-        steps, transfers = block.steps[self._steps_done :], iter(block.transfers[self._transfers_done :])
+        steps, moves = self._selected(block.steps[self._steps_done :], block.transfers[self._transfers_done :])
         self._steps_done, self._transfers_done = len(block.steps), len(block.transfers)
-        actions = self._machine.actions[self._checked]
+        actions, transfers = self._machine.actions[self._checked], iter(moves)
         calls: list[Call] = []
         for step in steps:
             if step.window:

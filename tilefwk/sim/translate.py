@@ -41,10 +41,10 @@ from tilefwk.symbolic import Expr, Symbol, to_python
 _MAX_DEPTH = 16  # Python refuses more than 20 nested loops or 100 levels of indentation.
 _FILENAME = "<tile program>"
 
-_Line: TypeAlias = tuple[str, Location | None]
+Line: TypeAlias = tuple[str, Location | None]
 
 
-def _unplaced(*texts: str) -> list[_Line]:
+def _unplaced(*texts: str) -> list[Line]:
     return [(text, None) for text in texts]
 
 
@@ -69,13 +69,13 @@ def _bad_step(loop: For, step: int) -> Error:
     return BoundsError(f"a loop's step must be positive, and this one is {step}", loop.location)
 
 
-class _Translator:
+class Translator:
     """Control flow and variables, which the host and the kernels share."""
 
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"__name__": __name__, "bad_step": _bad_step}
         self.variables: dict[str, str] = {}
-        self.outlined: list[tuple[str, list[_Line]]] = []
+        self.outlined: list[tuple[str, list[Line]]] = []
 
     def function(self, services: str, parameters: Sequence[Symbol | FloatArg], body: Body) -> Any:
         head = ", ".join([services, *(self.variable(parameter.name) for parameter in parameters)])
@@ -105,24 +105,31 @@ class _Translator:
     def sequence(self, exprs: Iterable[Expr | FloatArg]) -> str:
         return f"({''.join(f'{self.text(expr)}, ' for expr in exprs)})"
 
-    def block(self, body: Body, depth: int) -> list[_Line]:
+    def block(self, body: Body, depth: int) -> list[Line]:
         if depth > _MAX_DEPTH:
             name = self.constant(None)
             self.outlined.append((name, self.block(body, 2)))
             return _unplaced(f"{' ' * depth}yield from {name}()")
-        return [line for statement in body for line in self.lines(statement, depth)] or _unplaced(" " * depth + "pass")
+        return list(self.statements(body, depth)) or _unplaced(" " * depth + "pass")
 
-    def lines(self, statement: Statement, depth: int) -> Iterator[_Line]:
-        def line(text: str) -> _Line:
+    def statements(self, body: Body, depth: int) -> Iterator[Line]:
+        for statement in body:
+            yield from self.lines(statement, depth)
+
+    def loop(self, loop: For, trips: str, depth: int) -> Iterator[Line]:
+        yield f"{' ' * depth}for {self.text(loop.index)} in {trips}:", loop.location
+        yield from self.block(loop.body, depth + 1)
+
+    def lines(self, statement: Statement, depth: int) -> Iterator[Line]:
+        def line(text: str) -> Line:
             return " " * depth + text, statement.location
 
         match statement:
-            case For(index, start, stop, step, body):
+            case For(step=step):
                 if not isinstance(step, int) or step <= 0:
                     fail = f"raise bad_step({self.constant(statement)}, {self.text(step)})"
                     yield line(f"if ({self.text(step)}) <= 0: {fail}")
-                yield line(f"for {self.text(index)} in range{self.sequence((start, stop, step))}:")
-                yield from self.block(body, depth + 1)
+                yield from self.loop(statement, f"range{self.sequence((statement.start, statement.stop, step))}", depth)
             case If(condition, then, otherwise):
                 yield line(f"if {self.text(condition)}:")
                 yield from self.block(then, depth + 1)
@@ -141,7 +148,7 @@ class _Translator:
         raise NotImplementedError
 
 
-class _HostTranslator(_Translator):
+class _HostTranslator(Translator):
     def simple(self, statement: Statement) -> str:
         name = self.constant(statement)
         match statement:
@@ -154,7 +161,7 @@ class _HostTranslator(_Translator):
         return "pass"  # The host runs iterations in order, so it needs no promise about them.
 
 
-class _CoreTranslator(_Translator):
+class _CoreTranslator(Translator):
     def __init__(self, shape: KernelShape, processor: Processor, made: list[Step]) -> None:
         super().__init__()
         self.shape, self.processor, self.made = shape, processor, made

@@ -7,7 +7,7 @@ waits for another; the steps come out in an order that the device could have run
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -42,6 +42,7 @@ class Launched:
     shape: KernelShape
     blocks: int
     buffers: dict[str, str]  # The program's buffer for each of the kernel's.
+    scalars: tuple[int, ...]
 
     @property
     def written(self) -> set[str]:
@@ -110,12 +111,10 @@ class Walker:
         self._scalars = [(scalar.name, isinstance(scalar, FloatArg)) for scalar in self.signature.scalars]
         self._sizes = {buffer.name: buffer.type.nbytes for buffer in self.signature.buffers}
         kernels, made = {kernel.name: kernel for kernel in program.kernels}, self.made
-
-        def translate(name: str) -> tuple[KernelShape, list[Callable[..., Generator[Step]]]]:
-            shape = KernelShape(kernels[name], target)
-            return shape, [translate_core(shape, processor, made) for processor in shape.processors]
-
-        self._kernels = Memo(translate)
+        shapes = self._shapes = Memo[str, KernelShape](lambda name: KernelShape(kernels[name], target))
+        self._parts: Memo[str, list[Callable[..., Generator[Step]]]] = Memo(
+            lambda name: [translate_core(shapes[name], processor, made) for processor in shapes[name].processors]
+        )
 
     def values(self, scalars: Mapping[str, int | float]) -> tuple[int, ...]:
         """The scalars in the signature's order, as the walk takes them."""
@@ -140,39 +139,44 @@ class Walker:
 
     def walk(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> None:
         try:
-            self._walk(values, extents, observer)
+            for launch in self.launches(values, extents, observer):
+                self.walk_launch(launch, extents, observer)
         except (ZeroDivisionError, NameError) as error:
             raise blame(error) from None
 
-    def _walk(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> None:
+    def launches(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> Iterator[Launched]:
+        """Runs the host program, and leaves each launch to the caller."""
+
         def read(statement: Read, offset: int) -> int:
             start, size = offset * statement.dtype.itemsize, extents.sizes[statement.buffer]
             if not 0 <= start <= size - statement.dtype.itemsize:
                 access = element_access(statement)
-                raise _outside("scalar read", access, statement.buffer, offset, size, statement.location)
+                raise outside("scalar read", access, statement.buffer, offset, size, statement.location)
             return observer.read(statement, statement.buffer, start, on_host=True)
 
         for statement, arguments in self._host(read, *values):
             if isinstance(statement, Print):
                 observer.show(statement, arguments)
             elif arguments[0] > 0:
-                shape, parts = self._kernels[statement.kernel]
+                shape = self._shapes[statement.kernel]
                 buffers = dict(zip(shape.kernel.buffers, statement.buffers, strict=True))
-                launch = Launched(statement, shape, int(arguments[0]), buffers)
-                observer.begin(launch)
-                for index in range(launch.blocks):
-                    block = Block(index)
-                    try:
-                        _walk_block(launch, parts, arguments[1:], block, extents.sizes, observer)
-                        observer.compute(block)
-                    except Error:
-                        observer.interrupted(block)
-                        raise
-                    observer.block(block)
-                observer.end()
+                yield Launched(statement, shape, int(arguments[0]), buffers, arguments[1:])
+
+    def walk_launch(self, launch: Launched, extents: BufferRanges, observer: Observer) -> None:
+        observer.begin(launch)
+        for index in range(launch.blocks):
+            block = Block(index)
+            try:
+                _walk_block(launch, self._parts[launch.statement.kernel], block, extents.sizes, observer)
+                observer.compute(block)
+            except Error:
+                observer.interrupted(block)
+                raise
+            observer.block(block)
+        observer.end()
 
 
-def _outside(name: str, window: OperandUse, buffer: str, offset: int, size: int, location: Location | None) -> Error:
+def outside(name: str, window: OperandUse, buffer: str, offset: int, size: int, location: Location | None) -> Error:
     itemsize = window.placement.dtype.itemsize
     last = offset + window.footprint.end // itemsize - 1
     covered = f"elements {offset} to {last}" if last > offset else f"element {offset}"
@@ -182,7 +186,6 @@ def _outside(name: str, window: OperandUse, buffer: str, offset: int, size: int,
 def _walk_block(
     launch: Launched,
     parts: list[Callable[..., Generator[Step]]],
-    scalars: tuple[int, ...],
     block: Block,
     sizes: dict[str, int],
     observer: Observer,
@@ -194,7 +197,7 @@ def _walk_block(
         assert window
         buffer, start = buffers[window.name], offset * window.placement.dtype.itemsize
         if start < 0 or start + step.span > sizes[buffer]:
-            raise _outside(step.name, window, buffer, offset, sizes[buffer], step.location)
+            raise outside(step.name, window, buffer, offset, sizes[buffer], step.location)
         emit(step)
         record((step, buffer, start, current))
 
@@ -206,7 +209,7 @@ def _walk_block(
 
     processors = launch.shape.processors
     cores = [
-        part(emit, transfer, read, block.index, launch.blocks, processor.subblock, *scalars)
+        part(emit, transfer, read, block.index, launch.blocks, processor.subblock, *launch.scalars)
         for part, processor in zip(parts, processors, strict=True)
     ]
     stopped = {core: step for core in cores if (step := next(core, None))}

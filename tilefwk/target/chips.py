@@ -49,6 +49,14 @@ class Rates:
     dispatch_us: float = 0.04  # More, for each block that starts with the launch.
     host_read_us: float = 20
 
+    # The scalar unit's 64-bit integer arithmetic.
+    add_cycles: float = 1  # Also a comparison, a choice, a shift or a mask.
+    multiply_cycles: float = 4
+    constant_divide_cycles: float = 12  # A wide multiply, with shifts and corrections.
+    divide_cycles: float = 70  # A bit each cycle.
+    branch_cycles: float = 4
+    scalar_hit_cycles: float = 10  # To read an element of GM that is in its data cache.
+
 
 @frozen
 class Target:

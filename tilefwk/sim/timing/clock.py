@@ -1,293 +1,200 @@
-"""Times each launch: every pipe of every core keeps its own time, and the blocks meet in the memory system."""
+"""Times one launch: every pipe of every core keeps its own time, and the blocks meet in the memory system.
+
+Where trips are skipped, the clocks run as if the loop were that much shorter, so that the cores stay in step. Each core
+keeps count of the time that it has left out.
+"""
 
 from __future__ import annotations
 
 import heapq
-import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import TypeAlias
 
-import numpy as np
-
-from tilefwk.dtypes import Array
-from tilefwk.errors import Location, TraceError
-from tilefwk.ir.tile import Launch, Read, TileProgram, walk
-from tilefwk.sim.execute import MACHINES, Execution, Machine
-from tilefwk.sim.steps import Kind, Memo, Step
-from tilefwk.sim.timing.costs import cycles, operations
+from tilefwk.errors import HazardError
+from tilefwk.ir.tile import Read
+from tilefwk.sim.steps import Processor, Step
 from tilefwk.sim.timing.memory import MemorySystem
-from tilefwk.sim.timing.profile import Profile
-from tilefwk.sim.timing.records import Event, LaunchProfile
-from tilefwk.sim.walk import (
-    Block,
-    BufferRanges,
-    Channel,
-    Launched,
-    Observer,
-    Transfer,
-    channels_of_set,
-    channels_of_wait,
-)
-from tilefwk.target import Core, Pipe
+from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, TRANSFER, WAIT, WORK, Run
+from tilefwk.sim.timing.sampling import LoopTraits, Sample, Sampler, Stretches
+from tilefwk.sim.walk import Channel, Launched, channels_of_set, channels_of_wait, outside
+from tilefwk.target import Pipe
 
-_EVENTS = 20_000  # A profile keeps every block's events until it has this many, then the first block's up to 10 times.
+_SCALAR_LINE_BYTES = 64
+_SCALAR_LINES = 512
 
-_WORK, _SET, _WAIT, _TRANSFER, _BARRIER, _CROSS_SET, _CROSS_WAIT = range(7)
-_CODES = {
-    Kind.INSTRUCTION: _WORK,
-    Kind.SET: _SET,
-    Kind.WAIT: _WAIT,
-    Kind.BARRIER: _BARRIER,
-    Kind.CROSS_SET: _CROSS_SET,
-    Kind.CROSS_WAIT: _CROSS_WAIT,
-}
-
-_Entry: TypeAlias = tuple[int, int, int, float, int, Step]  # A code, the lane, its scalar lane, cycles and a flag.
-_Span: TypeAlias = tuple[Step, float, float]
-# A block being timed. It is sent its start, pauses at the time of each transfer, and returns its end.
-_Timing: TypeAlias = Generator[float, float, float]
+Span: TypeAlias = tuple[Step, float, float]
+Runs: TypeAlias = Iterator[tuple[Run, tuple[int, ...]]]
+# The runs of one core of one block, given what chooses its trips.
+CoreRuns: TypeAlias = Callable[[int, Processor, Callable[[LoopTraits, range], Stretches]], Runs]
 
 
-class Timer(Observer):
+class LaunchClock:
+    """Runs each block on the first core that is free, and always advances the core that is earliest."""
+
     def __init__(
-        self, machine: Machine, extents: BufferRanges, data: Mapping[str, Array], run: Execution | None
+        self, launch: Launched, runs: CoreRuns, memory: MemorySystem, sizes: dict[str, int], thinning: float
     ) -> None:
-        self.now = 0.0
-        self.timeline: list[LaunchProfile] = []
-        self._target, self._data, self._run = machine.walker.target, data, run
-        self._rates = self._target.rates
-        self._memory = MemorySystem(self._target, machine.walker.signature, extents)
-        self._flags: Memo[tuple[int, int, int], int] = Memo(lambda _: len(self._flags))
-        self._entries = Memo(self._entry)
-        self._events = 0
+        self.launch, self.runs, self.memory, self.sizes, self.thinning = launch, runs, memory, sizes, thinning
+        self.chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
+        self.counts: dict[Run, float] = defaultdict(float)
+        self.transferring: dict[Step, float] = defaultdict(float)
+        self.spans: list[list[Span]] = []
+        self.effort = 0
+        self._queue: list[tuple[float, int, _CoreClock]] = []
+        self._order = count()  # Breaks ties.
 
-    def _entry(self, step: Step) -> _Entry:
-        code = _TRANSFER if step.window else _CODES[step.kind]
-        cost = cycles(step, self._rates) if step.tiles else 0
-        return code, step.lane, step.processor.lanes[Pipe.S], cost, self._flags[step.flag], step
-
-    def compute(self, block: Block) -> None:
-        if self._run:
-            self._run.compute(block)
-
-    def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
-        if on_host:
-            self.now += self._rates.host_read_us * self._target.clock_mhz
-        if buffer not in self._data:
-            message = "this reads a tensor to decide what to do, so profile it with arrays that hold real data"
-            raise TraceError(message, statement.location)
-        return int(np.ndarray((), statement.dtype.numpy, self._data[buffer].reshape(-1).view(np.uint8), offset))
-
-    def begin(self, launch: Launched) -> None:
-        self._launch = launch
-        self._blocks: list[tuple[list[list[_Entry]], list[Transfer]]] = []
-        self._plans: dict[tuple[Step, ...], tuple[list[list[_Entry]], Counter[Step]]] = {}
-        self._counts: Counter[Step] = Counter()
-        self._transferring: dict[Step, float] = defaultdict(float)
-
-    def block(self, block: Block) -> None:
-        if self._run:
-            self._run.block(block)
-        steps = tuple(block.steps)
-        if (plan := self._plans.get(steps)) is None:
-            cores = self._launch.shape.processors
-            parts = [[self._entries[step] for step in steps if step.processor is core] for core in cores]
-            plan = self._plans[steps] = parts, Counter(steps)
-        self._counts.update(plan[1])
-        self._blocks.append((plan[0], block.transfers))
-
-    def end(self) -> None:
-        launch, target, memory = self._launch, self._target, self._memory
-        cores = target.vector_cores if launch.shape.kernel.cube is None else target.cube_cores
-        start, width = self.now, min(cores, launch.blocks)
-        overhead = (self._rates.launch_us + self._rates.dispatch_us * width) * target.clock_mhz
-        before = memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles
-
-        instructions = sum(count for step, count in self._counts.items() if step.tiles)
-        traced = launch.blocks if self._events + instructions <= _EVENTS else int(self._events < 10 * _EVENTS)
-        spans: list[list[_Span]] = [[] for _ in range(traced)]
-        waiting = (
-            self._time_block(parts, transfers, spans[index] if index < traced else None)
-            for index, (parts, transfers) in enumerate(self._blocks)
-        )
-        self.now = _share_cores(waiting, width, start + overhead)
-
-        events = tuple(self._trace(spans))
-        self._events += len(events)
-        busy, lines = self._busy()
-        busy["HBM"] = (memory.hbm_cycles - before[1]) / target.clock_mhz
-        busy["L2"] = (memory.l2_cycles - before[2]) / target.clock_mhz
-        work: Counter[str] = Counter()
-        for step, count in self._counts.items():
-            work[step.pipe.name] += count * operations(step) if step.tiles else 0
-        self.timeline.append(
-            LaunchProfile(
-                launch.statement.kernel,
-                launch.statement.location or launch.shape.kernel.location,
-                launch.blocks,
-                start_us=start / target.clock_mhz,
-                time_us=(self.now - start) / target.clock_mhz,
-                overhead_us=overhead / target.clock_mhz,
-                gm_bytes=sum(step.window.placement.nbytes * n for step, n in self._counts.items() if step.window),
-                hbm_bytes=round(memory.hbm_bytes - before[0]),
-                operations=dict(+work),
-                busy_us=busy,
-                lines=lines,
-                slots=launch.shape.kernel.slots,
-                events=events,
-            )
-        )
-
-    def _time_block(self, parts: list[list[_Entry]], transfers: list[Transfer], spans: list[_Span] | None) -> _Timing:
-        """Advances the earliest of the block's cores, so that none books memory ahead of another."""
-        end = begin = yield 0.0
-        pending: dict[Channel, deque[float]] = defaultdict(deque)
-        cores = [
-            self._time_core(part, [t for t in transfers if t[0].processor is processor], begin, pending, spans)
-            for part, processor in zip(parts, self._launch.shape.processors, strict=True)
-        ]
-        if len(cores) == 1:
-            return (yield from cores[0])
-        times = dict.fromkeys(cores, begin)
-        while times:
-            if (now := min(times.values())) < math.inf:
-                yield now
-            for core in [core for core, time in times.items() if time in (now, math.inf)]:
-                try:
-                    times[core] = next(core)
-                except StopIteration as stop:
-                    end = max(end, stop.value)
-                    del times[core]
-        return end
-
-    def _time_core(
-        self,
-        plan: list[_Entry],
-        transfers: list[Transfer],
-        begin: float,
-        pending: dict[Channel, deque[float]],
-        spans: list[_Span] | None,
-    ) -> Generator[float, float | None, float]:
-        """Pauses at the time of each transfer, and at infinity while a cross-core flag is yet to be set."""
-        processors, rates, move = self._launch.shape.processors, self._rates, self._memory.transfer
-        free = [begin] * self._launch.shape.lanes  # When each lane can start something new,
-        landed = free.copy()  # and when its transfers have arrived.
-        flags, issue, windows = [begin] * len(self._flags), rates.issue_cycles, iter(transfers)
-        for code, lane, scalar, cost, flag, step in plan:
-            now = free[scalar] = free[scalar] + issue
-            if free[lane] > now:
-                now = free[lane]
-            if code == _WORK:
-                free[lane] = now + cost
-                if spans is not None:
-                    spans.append((step, now, now + cost))
-            elif code == _SET:
-                flags[flag] = landed[lane] if landed[lane] > now else now
-            elif code == _WAIT:
-                free[lane] = flags[flag] if flags[flag] > now else now
-            elif code == _TRANSFER:
-                yield now
-                _, buffer, offset, _ = next(windows)
-                free[lane], arrival = move(step, buffer, offset, now, cost)
-                if lane == scalar:
-                    free[lane] = arrival
-                since, landed[lane] = max(now, landed[lane]), max(arrival, landed[lane])
-                self._transferring[step] += landed[lane] - since
-                if spans is not None:
-                    spans.append((step, since, landed[lane]))
-            elif code == _BARRIER:
-                free[lane] = max(now, landed[lane])
-            elif code == _CROSS_SET:
-                for channel in channels_of_set(step, processors):
-                    pending[channel].append(max(now, landed[lane]) + rates.cross_flag_latency)
+    def time(self, start: float, width: int, traced: int) -> tuple[float, float]:
+        """When the last block ends, on the clocks and with what they left out. `width` blocks run at once."""
+        self.spans = [[] for _ in range(traced)]
+        waiting, queue, end, true_end = iter(range(self.launch.blocks)), self._queue, start, start
+        running = [_BlockClock(self, next(waiting), start, 0) for _ in range(width)]
+        while queue:
+            _, order, core = heapq.heappop(queue)
+            for time in core.ticks:
+                if time is not None:
+                    if not queue or time < queue[0][0]:
+                        continue
+                    heapq.heappush(queue, (time, order, core))
+                break
             else:
-                while not (channels := channels_of_wait(step, processors, pending.get)):
-                    yield math.inf
-                free[lane] = max(now, *(pending[channel].popleft() for channel in channels))
-        return max(begin, *free, *landed)
+                block = core.block
+                block.unfinished -= 1
+                block.end, block.true_end = max(block.end, core.front()), max(block.true_end, core.elapsed())
+                end, true_end = max(end, block.end), max(true_end, block.true_end)
+                if not block.unfinished and (index := next(waiting, None)) is not None:
+                    running.append(_BlockClock(self, index, block.end, block.true_end - block.end))
+        for block in running:
+            if waits := list(block.stuck.values()):
+                stuck = "; ".join(f"{wait.processor} is stuck in {wait}" for wait in waits)
+                raise HazardError(
+                    f"deadlock in block {block.index}: {stuck}, and no core will set it", waits[0].location
+                )
+        return end, true_end
 
-    def _busy(self) -> tuple[dict[str, float], dict[tuple[Location | None, str], float]]:
-        target = self._target
-        cores = {Core.CUBE: target.cube_cores, Core.VECTOR: target.vector_cores}
-        pipes: dict[tuple[str, Core], float] = defaultdict(float)
-        lines: dict[tuple[Location | None, str], float] = defaultdict(float)
-        for step, count in self._counts.items():
-            core = step.processor.core
-            scale = 1 / (cores[core] * target.clock_mhz)
-            pipes[Pipe.S.name, core] += count * self._rates.issue_cycles * scale
-            if time := (self._transferring[step] if step.window else count * self._entries[step][3]) * scale:
-                pipes[step.pipe.name, core] += time
-                lines[step.location, step.pipe.name] += time
-        return {pipe: max(pipes.get((pipe, core), 0) for core in Core) for pipe, _ in pipes}, dict(lines)
-
-    def _trace(self, spans: list[list[_Span]]) -> Iterator[Event]:
-        def label(step: Step) -> tuple[str, str, str, Location | None]:
-            name = "cube" if step.processor.core is Core.CUBE else f"vector {step.processor.subblock}"
-            return name, step.pipe.name, step.name, step.location
-
-        labels, clock = Memo(label), self._target.clock_mhz
-        for block, its_spans in enumerate(spans):
-            for step, start, end in its_spans:
-                yield Event(block, *labels[step], start / clock, end / clock)
+    def schedule(self, core: _CoreClock, time: float) -> None:
+        heapq.heappush(self._queue, (time, next(self._order), core))
 
 
-def _share_cores(blocks: Iterator[_Timing], cores: int, start: float) -> float:
-    """Runs each block on the first core that is free, always advancing the one that is earliest. Gives the last end."""
-    # The middle element breaks ties, and a core with no block is free at its time.
-    queue: list[tuple[float, int, _Timing | None]] = [(start, core, None) for core in range(cores)]
-    now = start
-    while queue:
-        now, core, block = queue[0]
-        if block is None:
-            if (block := next(blocks, None)) is None:
-                heapq.heappop(queue)
-                continue
-            next(block)
-        try:
-            heapq.heapreplace(queue, (block.send(now), core, block))
-        except StopIteration as stop:
-            heapq.heapreplace(queue, (stop.value, core, None))
-    return now
+class _BlockClock:
+    def __init__(self, clock: LaunchClock, index: int, start: float, left_out: float) -> None:
+        self.index, self.end, self.true_end = index, start, start
+        self.signals: dict[Channel, deque[tuple[float, float]]] = defaultdict(deque)  # When, and the sender's lag.
+        self.stuck: dict[_CoreClock, Step] = {}
+        self.unfinished = len(clock.launch.shape.processors)
+        for processor in clock.launch.shape.processors:
+            clock.schedule(_CoreClock(clock, self, processor, start, left_out), start)
 
 
-def _reads_own_results(program: TileProgram) -> bool:
-    """Whether a scalar read could see something that the program computes."""
-    signature, kernels = program.signature, {kernel.name: kernel for kernel in program.kernels}
-    read = set()
-    for statement in walk(program.host):
-        if isinstance(statement, Read):
-            read.add(statement.buffer)
-        elif isinstance(statement, Launch):
-            kernel = kernels[statement.kernel]
-            names = dict(zip(kernel.buffers, statement.buffers, strict=True))
-            read.update(names[s.buffer] for body in kernel.parts.values() for s in walk(body) if isinstance(s, Read))
-    computed = {*signature.written, *(result.name for result in signature.results)}
-    computed.update(temporary.name for temporary in program.temporaries)
-    return not read.isdisjoint(computed)
+class _CoreClock(Sampler):
+    def __init__(
+        self, clock: LaunchClock, block: _BlockClock, processor: Processor, start: float, left_out: float
+    ) -> None:
+        super().__init__(clock.thinning, clock.chosen)
+        self.block, self._clock, self._processor = block, clock, processor
+        self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
+        self._landed = self._free.copy()  # and when its transfers have arrived.
+        self._left_out = left_out  # In loops that the block's other cores have shortened too.
+        self._lag = 0.0  # In loops of its own, which delays any core that waits for it.
+        self._lines: dict[tuple[str, int], None] = {}  # The scalar unit's data cache, oldest first.
+        self.ticks = self._ticks(start)
 
+    def front(self) -> float:
+        return max(*self._free, *self._landed)
 
-def profile(
-    program: TileProgram, scalars: Mapping[str, int | float], arrays: Mapping[str, Array] | None = None
-) -> Profile:
-    """The modelled timing of one call, with L2 empty at its start.
+    def elapsed(self) -> float:
+        return self.front() + self._lag + self._left_out
 
-    `arrays` holds the arguments, and is needed only if the program reads them to decide what to do. They are left
-    unchanged. Nothing is computed unless such a read depends on it, and hazards are not looked for.
-    """
-    signature = program.signature
-    with MACHINES.borrow(program) as machine, np.errstate(all="ignore"):
-        values = machine.walker.values(scalars)
-        extents = machine.walker.extents(values)
-        data, run = {**machine.constants, **(arrays or {})}, None
-        computes = _reads_own_results(program)
-        if computes and all(argument.name in data for argument in signature.arguments):
-            data.update({name: data[name].copy() for name in signature.written})
-            data.update({result.name: np.empty(extents.sizes[result.name], np.uint8) for result in signature.results})
-            data = machine.memory(data, extents, poisoned=True)
-            run = Execution(machine, data, extents)
-        elif computes:
-            data = {}
-        timer = Timer(machine, extents, data, run)
-        machine.walker.walk(values, extents, timer)
-    return Profile(signature.name, program.target, timer.now / program.target.clock_mhz, tuple(timer.timeline))
+    def credit(self, cycles: float, traits: LoopTraits) -> None:
+        if traits.shared:
+            self._left_out += cycles
+        else:
+            self._lag += cycles
+
+    def _ticks(self, start: float) -> Iterator[float | None]:
+        """Pauses at the time of each transfer and at its end, and with None while a cross-core flag is not yet set."""
+        clock, block, free, landed = self._clock, self.block, self._free, self._landed
+        buffers, sizes, counts, move = clock.launch.buffers, clock.sizes, clock.counts, clock.memory.transfer
+        spans = clock.spans[block.index] if block.index < len(clock.spans) else None
+        flags: dict[float, float] = defaultdict(float)
+        scalar, issued, effort = self._processor.lanes[Pipe.S], start, 0
+        for run, offsets in clock.runs(block.index, self._processor, self.trips):
+            weight, windows = self.weight, iter(offsets)
+            counts[run] += weight
+            effort += run.effort
+            for code, lane, issue, cost, detail, step in run.merged if spans is None else run.entries:
+                issued += issue
+                now = free[lane]
+                if code == WORK:
+                    now += cost
+                    free[lane] = now = now if now > issued + detail else issued + detail
+                    if spans is not None and step.tiles:
+                        self._record(spans, step, now - cost, now)
+                    continue
+                if issued > now:
+                    now = issued
+                if code == SET:
+                    flags[detail] = landed[lane] if landed[lane] > now else now
+                elif code == WAIT:
+                    free[lane] = flags[detail] if flags[detail] > now else now
+                elif code in (TRANSFER, READ):
+                    window, element = step.window, next(windows)
+                    assert window
+                    buffer, offset = buffers[window.name], element * window.placement.dtype.itemsize
+                    if offset < 0 or offset + step.span > sizes[buffer]:
+                        raise outside(step.name, window, buffer, element, sizes[buffer], step.location)
+                    if code == READ and self._is_cached(step, buffer, offset):
+                        arrival = now + cost
+                    else:
+                        yield now
+                        free[lane], arrival = move(step, buffer, offset, now, cost, weight)
+                    if code == READ:
+                        free[lane] = issued = arrival
+                    since = landed[lane] if landed[lane] > now else now
+                    landed[lane] = arrival = arrival if arrival > since else since
+                    clock.transferring[step] += (arrival - since) * weight
+                    if spans is not None:
+                        self._record(spans, step, since, arrival)
+                elif code == BARRIER:
+                    free[lane] = max(now, landed[lane])
+                elif code == CROSS_SET:
+                    self._signal(step, max(now, landed[lane]) + cost)
+                else:
+                    while (arrival := self._receive(step, now)) < 0:
+                        block.stuck[self] = step
+                        yield None
+                    issued = arrival
+            free[scalar] = issued = issued + run.rest
+        clock.effort += effort
+        yield self.front()
+
+    def _record(self, spans: list[Span], step: Step, start: float, end: float) -> None:
+        spans.append((step, start + self._lag + self._left_out, end + self._lag + self._left_out))
+
+    def _is_cached(self, step: Step, buffer: str, offset: int) -> bool:
+        assert isinstance(step.statement, Read)
+        line, lines = (buffer, offset // _SCALAR_LINE_BYTES), self._lines
+        if line in lines:
+            return not step.statement.refresh
+        lines[line] = None
+        if len(lines) > _SCALAR_LINES:
+            del lines[next(iter(lines))]
+        return False
+
+    def _signal(self, step: Step, arrival: float) -> None:
+        for channel in channels_of_set(step, self._clock.launch.shape.processors):
+            self.block.signals[channel].append((arrival, self._lag))
+        while self.block.stuck:
+            self._clock.schedule(self.block.stuck.popitem()[0], 0)
+
+    def _receive(self, step: Step, now: float) -> float:
+        """When a wait for a cross-core flag ends, or -1 if that is not known yet."""
+        signals = self.block.signals
+        if not (channels := channels_of_wait(step, self._clock.launch.shape.processors, signals.get)):
+            return -1
+        arrivals, lags = zip(*(signals[channel].popleft() for channel in channels), strict=True)
+        if self._lag or any(lags):
+            front = self.front()
+            self._lag = max(front + self._lag, *map(sum, zip(arrivals, lags, strict=True))) - max(front, *arrivals)
+        return float(max(now, *arrivals))

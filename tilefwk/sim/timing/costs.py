@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+from functools import lru_cache
 from itertools import combinations
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.tile import Layout
+from tilefwk.ir.tile import Kernel, Layout
 from tilefwk.sim.geometry import Placement
-from tilefwk.sim.steps import Step
+from tilefwk.sim.steps import Kind, Step
+from tilefwk.symbolic import Expr, to_python
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, REPEAT_BYTES, Pipe, Rates, Space
 from tilefwk.target.isa.record import Role
 
@@ -17,7 +20,9 @@ _BANK_SET_BYTES = 1 << 16
 
 
 def cycles(step: Step, rates: Rates) -> float:
-    """For a transfer, only what its on-chip end needs."""
+    """For a transfer, only what its on-chip end needs. For a cross-core flag, how long it takes to arrive."""
+    if not step.tiles:
+        return {Kind.READ: rates.scalar_hit_cycles, Kind.CROSS_SET: rates.cross_flag_latency}.get(step.kind, 0)
     result = step.tiles[0].placement
     if step.pipe is Pipe.V:
         return _vector_cycles(step)
@@ -32,6 +37,40 @@ def cycles(step: Step, rates: Rates) -> float:
     if step.window:
         return rates.transfer_cycles
     return rates.transfer_cycles + _filled_bytes(step) / rates.l1_fill_rate
+
+
+def issue_cycles(step: Step, rates: Rates) -> float:
+    """What the scalar unit takes to queue a step, once it has the operands."""
+    return rates.issue_cycles
+
+
+def launch_us(kernel: Kernel, blocks: int, rates: Rates) -> float:
+    """The time before `blocks` blocks start."""
+    return rates.launch_us + rates.dispatch_us * blocks
+
+
+def arithmetic_cycles(expr: Expr, rates: Rates) -> float:
+    """What the scalar unit takes over an expression as it is written, with nothing hoisted or shared."""
+    return 0 if isinstance(expr, int) else sum(getattr(rates, rate) for rate in _scalar_operations(expr))
+
+
+@lru_cache(4096)
+def _scalar_operations(expr: Expr) -> tuple[str, ...]:
+    """The field of `Rates` for each operation."""
+    found = []
+    for node in ast.walk(ast.parse(to_python(expr, lambda _: "x"), mode="eval")):
+        match node:
+            case ast.BinOp(_, ast.Mult() | ast.FloorDiv() | ast.Mod(), ast.Constant(int(n))) if n.bit_count() == 1:
+                found.append("add_cycles")
+            case ast.BinOp(_, ast.Mult()):
+                found.append("multiply_cycles")
+            case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
+                found.append("constant_divide_cycles" if isinstance(divisor, ast.Constant) else "divide_cycles")
+            case ast.Call(args=parts) | ast.BoolOp(values=parts):
+                found += ["add_cycles"] * (len(parts) - 1)
+            case ast.BinOp() | ast.UnaryOp() | ast.Compare() | ast.IfExp():
+                found.append("add_cycles")
+    return tuple(found)
 
 
 def _filled_bytes(step: Step) -> int:

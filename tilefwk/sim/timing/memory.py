@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +22,8 @@ _SECTOR_BYTES = 128  # The least that moves, and the grain at which L2's content
 _PIECE_BYTES = (_SECTOR_BYTES, 256, 512)  # A run moves in aligned pieces of the first size that holds it, or the last.
 _UNCACHED_BYTES = 256  # The least piece where no line of L2 gathers neighbouring requests.
 _PERIOD_CYCLES = 512
+_OWNER_BYTES = 4
+_NOTHING = 1e-6  # Of a sector: what rounding leaves.
 
 _Place: TypeAlias = tuple[str | None, int, Footprint]  # A buffer, or None for the workspace; an offset; a shape.
 
@@ -52,19 +54,31 @@ class Bandwidth:
 
 
 @dataclass(slots=True)
+class Residence:
+    """How much of one buffer is in L2."""
+
+    absent: float  # Sectors.
+    groups: deque[int] = field(default_factory=deque)  # Oldest first. Some may have been dropped.
+
+
+@dataclass(slots=True)
 class _Group:
     """Sectors that were last used together."""
 
-    place: _Place
+    buffer: Residence
     size: int
     held: int  # How many of them a later, different window has not taken over.
-    dirty: float  # The fraction that HBM lacks.
-    ready: float  # When they arrive.
+    room: float = 0  # The sectors of L2 that they take up, with those of the skipped trips that they stand for.
+    kept: float = 1  # The fraction that has not been evicted.
+    dirty: float = 0  # The fraction that HBM lacks.
+    ready: float = 0  # When they arrive.
 
 
 @lru_cache(1024)
-def _sectors(phase: int, footprint: Footprint) -> Array:
+def _sectors(phase: int, footprint: Footprint) -> Array | slice:
     """The sectors of a window that starts `phase` bytes into sector 0. One that two windows share is the later's."""
+    if footprint.runs == 1:
+        return slice(-(-footprint.length // _SECTOR_BYTES))
     rows = (phase + np.arange(footprint.runs) * footprint.pitch) // _SECTOR_BYTES
     sectors = np.sort(rows[:, None] + np.arange(-(-footprint.length // _SECTOR_BYTES)), axis=None)
     return sectors[np.diff(sectors, prepend=-1) > 0]  # np.unique would import numpy.ma, which outlasts a profile.
@@ -78,57 +92,90 @@ def _moved_bytes(phase: int, footprint: Footprint, least: int) -> int:
 
 
 class Cache:
-    """L2 as a write-back cache that drops what was least recently used. It starts empty."""
+    """L2 as a write-back cache that drops what was least recently used. It starts empty.
+
+    A window that stands for several, in a sampled loop, takes up the room of them all. Which sectors the others would
+    have brought in is not known, but how many is: once a whole buffer is accounted for, any window of it is a hit.
+    """
 
     def __init__(self, capacity: int, sizes: dict[str | None, int]) -> None:
-        self._room = capacity // _SECTOR_BYTES
+        self._free: float = capacity // _SECTOR_BYTES
         self._groups: OrderedDict[int, _Group] = OrderedDict()
-        self._latest: dict[_Place, int] = {}
-        self._numbers = count(1)
+        self._numbers: dict[_Place, int] = {}
         self._owners: Memo[str | None, Array] = Memo(lambda name: np.zeros(sizes[name] // _SECTOR_BYTES + 1, np.int32))
 
-    def touch(self, place: _Place) -> tuple[_Group, float, float]:
-        """The group that now holds a window, the fraction of it that was missing, and the bytes written back."""
+    def touch(self, place: _Place, buffer: Residence, weight: float = 1) -> tuple[_Group, float, float]:
+        """The group that now holds a window, the fraction of it that was missing, and the bytes written back for it."""
         groups = self._groups
-        number = self._latest.get(place, 0)
-        if (group := groups.get(number)) and group.held == group.size:
+        number = self._numbers.setdefault(place, len(self._numbers) + 1)
+        if (group := groups.get(number)) and group.held * group.kept == group.size:
             groups.move_to_end(number)
             return group, 0, 0
         name, start, footprint = place
         owners, sectors = self._owners[name][start // _SECTOR_BYTES :], _sectors(start % _SECTOR_BYTES, footprint)
-        before = owners[sectors]
-        owners[sectors] = self._latest[place] = number = next(self._numbers)
-        size = missing = len(sectors)
-        group = _Group(place, size, size, 0, 0)
+        before = owners[sectors].tobytes()
+        owners[sectors] = number
+        size = len(before) // _OWNER_BYTES
+        group, unseen, dirty = _Group(buffer, size, size), float(size), 0.0
         for owner, taken in _tally(before):
             if old := groups.get(owner):
-                missing -= taken
-                group.dirty += old.dirty * taken / size
-                group.ready = max(group.ready, old.ready)
+                unseen -= taken * old.kept
+                room = old.room * taken / old.held
                 old.held -= taken
-                if not old.held:
-                    self._drop(owner)
+                group.room += room
+                if old.ready > group.ready:
+                    group.ready = old.ready
+                dirty += self._shrink(owner, room)
+        missing = max(0, min(unseen * weight, buffer.absent - group.room))
+        presumed = unseen * weight - missing
+        while presumed > _NOTHING and buffer.groups:
+            if old := groups.get(buffer.groups[0]):
+                room = min(presumed, old.room)
+                presumed -= room
+                group.room += room
+                dirty += self._shrink(buffer.groups[0], room)
+            else:
+                buffer.groups.popleft()
+        group.room += missing
+        group.dirty = dirty / (group.room or 1)
         groups[number] = group
-        self._room -= missing
+        buffer.groups.append(number)
+        buffer.absent -= group.room
+        self._free -= group.room
         written_back = 0.0
-        while self._room < 0:
-            old = self._drop(next(iter(groups)))
-            self._room += old.held
-            written_back += old.held * old.dirty * _SECTOR_BYTES
-        return group, missing / size, written_back
+        while self._free < -_NOTHING:
+            oldest, old = next(iter(groups.items()))
+            room = min(-self._free, old.room)
+            old.kept *= 1 - room / (old.room or 1)
+            written_back += self._shrink(oldest, room)
+        return group, missing / weight / size, written_back / weight * _SECTOR_BYTES
 
-    def _drop(self, number: int) -> _Group:
-        group = self._groups.pop(number)
-        if self._latest.get(group.place) == number:
-            del self._latest[group.place]
-        return group
+    def _shrink(self, number: int, room: float) -> float:
+        """Takes room from a group, and gives how much of that was dirty."""
+        group = self._groups[number]
+        group.room -= room
+        group.buffer.absent += room
+        self._free += room
+        if group.room < _NOTHING or not group.held:
+            del self._groups[number]
+        return room * group.dirty
 
 
-def _tally(values: Array) -> list[tuple[int, int]]:
-    if len(values) == 1 or not np.count_nonzero(values != values[0]):
-        return [(int(values[0]), len(values))]
-    distinct, counts = np.unique(values, return_counts=True)
-    return list(zip(distinct.tolist(), counts.tolist(), strict=True))
+def _tally(owners: bytes) -> list[tuple[int, int]]:
+    """How often each int32 occurs. Most windows have one owner, but for the sectors at their ends."""
+    values = memoryview(owners).cast("i")
+    if owners[_OWNER_BYTES : -2 * _OWNER_BYTES] != owners[2 * _OWNER_BYTES : -_OWNER_BYTES] or len(values) < 3:
+        return _tally_mixed(owners)
+    if values[0] == values[1] == values[-1]:
+        return [(values[0], len(values))]
+    return [(values[0], 1), (values[1], len(values) - 2), (values[-1], 1)]
+
+
+@lru_cache(2048)
+def _tally_mixed(owners: bytes) -> list[tuple[int, int]]:
+    ordered = np.sort(np.frombuffer(owners, np.int32))
+    ends = ((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist()
+    return [(ordered.item(start), end - start) for start, end in pairwise([0, *ends, len(ordered)]) if end]
 
 
 class MemorySystem:
@@ -141,14 +188,19 @@ class MemorySystem:
         self._temporaries = extents.temporaries
         self._uncached = {buffer.name for buffer in signature.buffers if buffer.policy is CachePolicy.NONE_CACHEABLE}
         self._cache = Cache(target.l2_bytes, {None: extents.workspace} | dict(extents.sizes.items()))
+        # Temporaries that are the same bytes of the workspace are one buffer to L2.
+        spans = Memo[tuple[str | int, int], Residence](lambda span: Residence(span[1] // _SECTOR_BYTES + 1))
+        self._buffers = {name: spans[self._temporaries.get(name, name), size] for name, size in extents.sizes.items()}
         self._hbm, self._l2 = Bandwidth(), Bandwidth()
         self._in_flight: dict[_Place, float] = {}
         gigahertz = target.clock_mhz / 1000
         self._hbm_read, self._hbm_write = gigahertz / rates.hbm_read_gbps, gigahertz / rates.hbm_write_gbps
         self._l2_read, self._l2_write = gigahertz / rates.l2_read_gbps, gigahertz / rates.l2_write_gbps
 
-    def transfer(self, step: Step, buffer: str, offset: int, now: float, least: float) -> tuple[float, float]:
-        """When the pipe is free for the next transfer, and when this one has landed."""
+    def transfer(
+        self, step: Step, buffer: str, offset: int, now: float, least: float, weight: float
+    ) -> tuple[float, float]:
+        """When the pipe is free for the next transfer, and when this one has landed. It stands for `weight` like it."""
         assert step.window
         rates, footprint, reads = self._rates, step.window.footprint, step.window.role is Role.READ
         place: _Place = (buffer, offset, footprint)
@@ -157,7 +209,9 @@ class MemorySystem:
         uncached = buffer in self._uncached
         moved = _moved_bytes(place[1] % _PIECE_BYTES[-1], footprint, _UNCACHED_BYTES if uncached else 0)
 
-        group, missing, written_back = (None, 1.0, 0.0) if uncached else self._cache.touch(place)
+        group, missing, written_back = (
+            (None, 1.0, 0.0) if uncached else self._cache.touch(place, self._buffers[buffer], weight)
+        )
         fetched = moved * missing if reads else 0
         written_back += moved if uncached and not reads else 0
         hbm = fetched * self._hbm_read + written_back * self._hbm_write
@@ -175,11 +229,11 @@ class MemorySystem:
             own += moved / rates.ub_drain_rate
         free = now + max(own, least)
         if l2:
-            self.l2_cycles += l2
+            self.l2_cycles += l2 * weight
             free = max(free, self._l2.book(now, l2))
         if hbm:
-            self.hbm_cycles += hbm
-            self.hbm_bytes += fetched + written_back
+            self.hbm_cycles += hbm * weight
+            self.hbm_bytes += (fetched + written_back) * weight
             free = max(free, self._hbm.book(now, hbm))
         landed = free + (rates.hbm_latency if fetched else rates.l2_latency)
 

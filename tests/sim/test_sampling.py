@@ -1,0 +1,118 @@
+"""A profile times only some trips of a long loop, and computes only the data that steers."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilefwk as tw
+from benchmarks import schedules
+from tests.sim.programs import INDEX, UB
+from tests.speed.cases import half, single
+from tests.tools.assembly import Memory, op, program, tensor, window
+from tilefwk import nn, sim
+from tilefwk.dtypes import float32
+from tilefwk.errors import BoundsError, TraceError
+from tilefwk.ir.tile import Assign, For, If
+from tilefwk.sim.timing.sampling import LoopTraits, samples
+from tilefwk.symbolic import Symbol, equal
+
+
+def both(tiles, effort):
+    return sim.profile(tiles, {}, effort=effort), sim.profile(tiles, {}, effort=math.inf)
+
+
+@given(st.builds(LoopTraits, st.booleans(), st.booleans(), st.booleans()), st.integers(1, 10**7), st.floats(1, 1e6))
+def test_samples_stand_for_every_trip_once(traits, count, thinning):
+    chosen = samples(traits, count, thinning)
+    ends = [end for sample in chosen for end in sample[:2]]
+    assert (ends[0], ends[-1], ends) == (0, count, sorted(ends))
+    assert sum((stop - start) * weight for start, stop, weight in chosen) == pytest.approx(count)
+
+
+def two_passes(x):
+    return tw.sum(x - tw.max(x), axis=1)
+
+
+def repeated(x, w):
+    for layer in tw.loop(w.shape[0]):
+        x = x @ w[layer]
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "effort"),
+    [
+        (nn.softmax, [half(70_000, 1000)], 600_000),  # L2 fills part of the way through, and then HBM sets the pace.
+        (two_passes, [single(40_000, 1000)], 40_000),
+        (lambda a, b: a @ b, [half(6000, 1100), half(1100, 3000)], 40_000),
+        (nn.attention, [half(1, 1, 256, 64), *[half(1, 1, 30_000, 64)] * 2], 40_000),
+        (repeated, [half(512, 512), half(12, 512, 512)], 40_000),
+    ],
+    ids=["streaming", "reuse between launches", "matmul", "skewed loop", "like launches"],
+)
+def test_a_sampled_profile_is_close_to_the_full_one(function, arguments, effort):
+    sampled, full = both(tw.jit(function).compile(*arguments).tiles, effort)
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+    assert sampled.time_us != full.time_us or function is repeated
+    assert sampled.gm_bytes == pytest.approx(full.gm_bytes, rel=0.03)
+    assert sampled.launches == full.launches
+
+
+def test_flags_placed_by_hand_survive_sampling():
+    sampled, full = both(schedules.attention(128, 16384, "910B2"), effort=1000)
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
+def test_counters_advance_through_skipped_trips():
+    """Only the last trip leaves the buffer, and only if the counters have counted every trip before it."""
+    x, memory, row, col = tensor("x", float32, 999, 80), Memory(), Symbol("row"), Symbol("col")
+    load = op("load", memory.tile(UB, float32, (1, 8)), window(x, row * 80 + col * 8, (1, 8), 8))
+    advance = Assign(col, col + 1), If(equal(col, 10), (Assign(col, 0), Assign(row, row + 1)))
+
+    def profile(trips):
+        kernel = memory.kernel([x], vector=[Assign(row, 0), Assign(col, 0), For(INDEX, 0, trips, 1, (load, *advance))])
+        return sim.profile(program([kernel], [x], []), {}, effort=1000)
+
+    assert len(profile(9990).timeline[0].events) < 100
+    with pytest.raises(BoundsError, match="elements 79920 to 79927"):
+        profile(9991)
+
+
+def test_a_profile_of_a_hundred_gibibytes():
+    x = single(1 << 22, 6400)
+    tiles = tw.jit(nn.softmax).compile(x).tiles
+    profile = sim.profile(tiles, {}, effort=100_000)
+    assert profile.gm_bytes == pytest.approx(2 * 100 * 2**30)
+    assert profile.time_us > profile.gm_bytes / (tiles.target.rates.hbm_read_gbps * 1000)
+
+
+@pytest.mark.parametrize("function", [tw.sort, tw.argsort, lambda x: tw.topk(x, 3)], ids=["sort", "argsort", "topk"])
+def test_sorting_needs_no_data(function):
+    x = single(4, 40)
+    sorter = tw.jit(lambda x: function(x)).compile(x)
+    assert sorter.profile(x).time_us == sorter.profile(np.ones(x.shape, np.float32)).time_us > 0
+
+
+def test_only_indices_need_data():
+    table, ids = half(1 << 26, 1024), np.int32([5, 1 << 25, 77])
+    lookup = tw.jit(lambda ids, table: nn.embedding(ids, table)).compile(ids, table)
+    assert lookup.profile(ids, table).gm_bytes == ids.nbytes + 2 * 3 * 2048
+    with pytest.raises(TraceError, match="values in 'ids', so"):
+        lookup.profile(tw.Tensor(tw.int32, [3]), table)
+
+
+def test_only_what_steers_is_computed():
+    def kernel(x, mask, out):
+        out[:] = x * 2
+        for row in tw.loop(tw.get_tensor_data(tw.sum(mask, axis=0, keepdims=True), [0])):
+            out[row] += 1
+
+    x, mask = single(1 << 24, 2048), np.int32([1, 0, 1, 1])
+    masked = tw.jit(kernel).compile(x, mask, x)
+    moved = [sim.profile(masked.tiles, {}, {"mask": each}, effort=10_000).gm_bytes for each in (mask, 0 * mask)]
+    assert moved[0] - moved[1] == pytest.approx(3 * 2 * 8192, abs=1)
+    with pytest.raises(TraceError, match="values in 'mask', so"):
+        masked.profile(x, tw.Tensor(tw.int32, [4]), x)

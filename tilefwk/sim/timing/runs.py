@@ -1,0 +1,268 @@
+"""Turns one core's part of a kernel into a Python generator of runs: stretches of statements with no branch in them.
+
+    for i in range(0, n, 64):                      for skipped, taken in trips(k0, range(0, v1, 64)):
+        load x[1, min(64, n - i)], window(at)          for v0 in skipped:
+        set_flag MTE2 V 0                                  v2 = v2 + 64
+        at = at + 64                                   for v0 in taken:
+                                                           yield k1[min(64, v1 - v0),], (v2,)
+                                                           v2 = v2 + 64
+
+`k1` maps the values that a run depends on to its costs, and beside it go the offsets of its windows. A trip that is
+skipped only updates the variables that steer later ones. The phases of rings do not, and are left as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+from tilefwk.ir.common import FloatArg, Require
+from tilefwk.ir.tile import (
+    BLOCK,
+    BLOCKS,
+    SUBBLOCK,
+    Assign,
+    Body,
+    For,
+    If,
+    Instruction,
+    Iteration,
+    Read,
+    SetCrossFlag,
+    Statement,
+    WaitCrossFlag,
+    Window,
+    bodies_of,
+    walk,
+)
+from tilefwk.ir.tile.instructions import record_for
+from tilefwk.sim.steps import KernelShape, Kind, Memo, Processor, Queued, Step
+from tilefwk.sim.timing.costs import arithmetic_cycles, cycles, issue_cycles
+from tilefwk.sim.timing.sampling import LoopTraits
+from tilefwk.sim.timing.steering import Scatter
+from tilefwk.sim.timing.variables import Variables, effect_on, names_in, own_expressions
+from tilefwk.sim.translate import Line, Translator
+from tilefwk.symbolic import Expr, Formula
+from tilefwk.target import Core, Pipe
+
+WORK, SET, WAIT, TRANSFER, READ, BARRIER, CROSS_SET, CROSS_WAIT = range(8)
+_CODES = {
+    Kind.INSTRUCTION: WORK,
+    Kind.SET: SET,
+    Kind.WAIT: WAIT,
+    Kind.READ: READ,
+    Kind.BARRIER: BARRIER,
+    Kind.CROSS_SET: CROSS_SET,
+    Kind.CROSS_WAIT: CROSS_WAIT,
+}
+_TRANSFER_EFFORT = 30  # A transfer takes as long to time as this many other entries.
+
+# A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
+# time from its issue to its end, and a flag has its number there.
+Entry: TypeAlias = tuple[int, int, float, float, float, Step]
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    core: Core
+    entries: list[Entry]
+    merged: list[Entry]  # The same, with each chain of work on one pipe as one entry.
+    rest: float  # The scalar unit's cycles after the last entry.
+    effort: int  # What it takes to time.
+    instructions: int
+
+
+def _merge(entries: list[Entry]) -> list[Entry]:
+    merged: list[Entry] = []
+    for entry in entries:
+        code, lane, issue, cost, _, step = entry
+        if code == WORK and merged and merged[-1][:2] == (WORK, lane):
+            _, _, issued, held, least, _ = merged.pop()
+            entry = WORK, lane, issued + issue, held + cost, max(least - issue, 0) + cost, step
+        merged.append(entry)
+    return merged
+
+
+def _has_cross_flags(body: Body) -> bool:
+    return any(isinstance(statement, SetCrossFlag | WaitCrossFlag) for statement in walk(body))
+
+
+def _loops(body: Body, depth: int = 0) -> Iterator[tuple[For, int]]:
+    for statement in body:
+        if isinstance(statement, For):
+            yield statement, depth
+        for inner in bodies_of(statement):
+            yield from _loops(inner, depth + isinstance(statement, For))
+
+
+def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[int, LoopTraits]:
+    """By id. The cores of a block have to skip the same trips of the loops in which they signal each other."""
+    kin: dict[tuple[bool, int], list[tuple[For, Variables]]] = {}
+    for core, body in shape.kernel.parts.items():
+        for loop, depth in _loops(body):
+            shared = _has_cross_flags(loop.body)
+            kin.setdefault((shared, depth if shared else id(loop)), []).append((loop, variables[core]))
+    traits: dict[int, LoopTraits] = {}
+    for (shared, _), loops in kin.items():
+        branches = [s for loop, _ in loops for s in loop.body if isinstance(s, If)]
+        pipelined = shared and any(isinstance(s, Instruction) for branch in branches for s in walk(branch.then))
+        uneven = any(
+            isinstance(s, Read) and s.variable.name in its.sizing for loop, its in loops for s in walk(loop.body)
+        )
+        traits |= {id(loop): LoopTraits(shared, pipelined, uneven) for loop, _ in loops}
+    return traits
+
+
+class _RunTranslator(Translator):
+    def __init__(self, kernel: TimedKernel, processor: Processor) -> None:
+        super().__init__()
+        self._kernel, self._shape, self._processor = kernel, kernel.shape, processor
+        self._variables, self._rates = kernel.variables[processor.core], kernel.shape.target.rates
+        self._pending: list[tuple[float, Queued | None]] = []  # The run so far, with each statement's arithmetic.
+        self._pending_names: set[str] = set()
+        self._later: list[Body] = []  # What may run after the statement being translated.
+        self._skipping = False
+        reads = [s for s in walk(kernel.shape.kernel.parts[processor.core]) if isinstance(s, Read)]
+        self._made_up = {read.variable.name for read in reads if id(read) not in kernel.true_reads}
+
+    def statements(self, body: Body, depth: int) -> Iterator[Line]:
+        if self._skipping:
+            yield from super().statements(body, depth)
+            return
+        for position, statement in enumerate(body):
+            if isinstance(statement, Iteration):
+                continue
+            if isinstance(statement, Queued):
+                self._queue(statement)
+            else:
+                branch = 0 if isinstance(statement, Assign) else self._rates.branch_cycles
+                self._pending.append((self._arithmetic(own_expressions(statement)) + branch, None))
+            ends_run = statement.variable.name in self._pending_names if isinstance(statement, Assign) else True
+            if ends_run and isinstance(statement, Assign | Read | For | If):
+                yield from self._end_run(depth)
+            if self._is_evaluated(statement):
+                self._later.append(body[position + 1 :] if isinstance(statement, For | If) else ())
+                yield from self.lines(statement, depth)
+                self._later.pop()
+        yield from self._end_run(depth)
+
+    def _is_evaluated(self, statement: Statement) -> bool:
+        if isinstance(statement, Assign):
+            return statement.variable.name in self._variables.used
+        if isinstance(statement, Require):
+            behind = self._variables.sources([statement.condition, *statement.values])
+            return behind <= self._variables.steering and behind.isdisjoint(self._made_up)
+        return isinstance(statement, Read | For | If)
+
+    def loop(self, loop: For, trips: str, depth: int) -> Iterator[Line]:
+        if self._skipping:
+            yield from super().loop(loop, trips, depth)
+            return
+        traits = self.constant(self._kernel.traits[id(loop)])
+        yield f"{' ' * depth}for skipped, taken in trips({traits}, {trips}):", loop.location
+        self._later.append(loop.body)
+        if changed := {s.variable.name for s in walk(loop.body) if isinstance(s, Assign | Read)}:
+            live = set().union(*map(self._variables.exposed, self._later))
+            if effect := effect_on(changed & live, loop.body):
+                self._skipping = True
+                yield from super().loop(replace(loop, body=effect), "skipped", depth + 1)
+                self._skipping = False
+        self._pending.append((2 * self._rates.add_cycles + self._rates.branch_cycles, None))
+        yield from super().loop(loop, "taken", depth + 1)
+        self._later.pop()
+
+    def simple(self, statement: Statement) -> str:
+        assert isinstance(statement, Read), f"a kernel cannot run {statement}"
+        variable, offset = self.text(statement.variable), self.text(statement.offset)
+        if id(statement) in self._kernel.true_reads:
+            return f"{variable} = read({self.constant(statement)}, {offset})"
+        if statement.variable.name not in self._variables.used:
+            return "pass"
+        guard = self.text(self._variables.guards[id(statement)])
+        return f"{variable} = {self.constant(Scatter())}({offset}, lambda {variable}: {guard})"
+
+    def _arithmetic(self, exprs: Sequence[Expr | FloatArg]) -> float:
+        return sum(arithmetic_cycles(expr, self._rates) for expr in dict.fromkeys(exprs) if isinstance(expr, Formula))
+
+    def _queue(self, statement: Queued) -> None:
+        exprs = [*self._shape.inputs(statement), *_offsets(statement)]
+        self._pending.append((self._arithmetic(exprs), self._without_values(statement)))
+        self._pending_names |= names_in(expr for expr in exprs if isinstance(expr, Formula))
+
+    def _without_values(self, statement: Queued) -> Queued:
+        """An instruction takes as long whatever number it is given."""
+        if not isinstance(statement, Instruction) or record_for(statement, self._shape.target.arch).indices:
+            return statement
+        operands = tuple(1 if isinstance(each, Formula | FloatArg) else each for each in statement.operands)
+        return statement if operands == statement.operands else replace(statement, operands=operands)
+
+    def _end_run(self, depth: int) -> Iterator[Line]:
+        pending, self._pending, self._pending_names = self._pending, [], set()
+        if not pending:
+            return
+        inputs: dict[Expr | FloatArg, int] = {}
+        parts: list[tuple[list[int], Memo[tuple[int, ...], Entry]]] = []
+        rest, offsets, location = 0.0, [], None
+        for arithmetic, statement in pending:
+            rest += arithmetic
+            if statement:
+                own = list(dict.fromkeys(expr for expr in self._shape.inputs(statement) if not isinstance(expr, int)))
+                positions = [inputs.setdefault(expr, len(inputs)) for expr in own]
+                parts.append((positions, Memo(partial(self._entry, statement, own, rest))))
+                offsets += _offsets(statement)
+                rest, location = 0, location or statement.location
+
+        instructions = sum(isinstance(statement, Instruction) for _, statement in pending)
+
+        def run(values: tuple[int, ...]) -> Run:
+            entries = [entry[tuple([values[at] for at in positions])] for positions, entry in parts]
+            merged = _merge(entries)
+            effort = 2 + len(merged) + _TRANSFER_EFFORT * len(offsets)
+            return Run(self._processor.core, entries, merged, rest, effort, instructions)
+
+        text = f"yield {self.constant(Memo(run))}[{self.sequence(inputs)}], {self.sequence(offsets)}"
+        yield " " * depth + text, location
+
+    def _entry(
+        self, statement: Queued, inputs: Sequence[Expr | FloatArg], arithmetic: float, values: tuple[int, ...]
+    ) -> Entry:
+        step = self._shape.step(statement, self._processor, dict(zip(inputs, values, strict=True)))
+        code, cost = _CODES[step.kind], cycles(step, self._rates)
+        if code == WORK and step.window:
+            code = TRANSFER
+        elif code == BARRIER and step.pipe in (Pipe.V, Pipe.M):
+            code = WORK  # These pipes have nothing in flight to wait for.
+        detail = self._kernel.flags[step.flag] if code in (SET, WAIT) else cost
+        return code, step.lane, arithmetic + issue_cycles(step, self._rates), cost, detail, step
+
+
+def _offsets(statement: Queued) -> list[Expr]:
+    if isinstance(statement, Instruction):
+        return [operand.offset for operand in statement.operands if isinstance(operand, Window)]
+    return [statement.offset] if isinstance(statement, Read) else []
+
+
+class TimedKernel:
+    """A generator function for each core of a block.
+
+    Each takes `trips` and `read`, then BLOCK, BLOCKS, SUBBLOCK and the kernel's scalars.
+    """
+
+    def __init__(self, shape: KernelShape, variables: dict[Core, Variables], true_reads: frozenset[int]) -> None:
+        self.shape, self.variables, self.true_reads = shape, variables, true_reads
+        self.traits = _loop_traits(shape, variables)
+        self.is_sized_by_data = any(
+            isinstance(statement, Read) and statement.variable.name in variables[core].sizing
+            for core, body in shape.kernel.parts.items()
+            for statement in walk(body)
+        )
+        self.flags: Memo[tuple[int, int, int], int] = Memo(lambda _: len(self.flags))
+        parameters = (BLOCK, BLOCKS, SUBBLOCK, *shape.kernel.scalars)
+        self.cores: dict[Processor, Callable[..., Iterator[tuple[Run, tuple[int, ...]]]]] = {
+            processor: _RunTranslator(self, processor).function(
+                "trips, read", parameters, shape.kernel.parts[processor.core]
+            )
+            for processor in shape.processors
+        }

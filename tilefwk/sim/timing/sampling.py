@@ -1,0 +1,101 @@
+"""Which trips of a long loop are timed.
+
+    ##......####..........####..........####......###      # timed, . skipped
+    first   a lead-in, then trips that stand for their third of the middle      last
+
+The first and last trips are always timed, since pipelines fill and drain there and tails are ragged. The middle is cut
+into equal strata, each with one sample at its centre, which is exact for work that grows evenly. A sample's first trip
+only warms L2. All blocks skip alike, so they still meet in the memory system as they would have.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+_NO_TRIPS = range(0)
+_PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores takes to fill.
+_LEAST_SAMPLED = 6  # Trips, from the middle.
+_LEAST_UNEVEN = 256
+_MOST_STRATA = 16
+
+Stretches: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
+
+
+class LoopTraits(NamedTuple):
+    shared: bool  # The cores of a block signal each other in it.
+    pipelined: bool  # And some of its trips leave out stages.
+    uneven: bool  # Data decides how long each trip is.
+
+
+class Sample(NamedTuple):
+    start: int
+    stop: int
+    weight: float  # How many trips each of these stands for.
+
+
+def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
+    """About one in `thinning` of a loop's trips, or as few as are safe."""
+    head = _PIPELINE_TRIPS if traits.pipelined else 1
+    middle = count - 2 * head - 1
+    kept = max(_LEAST_UNEVEN if traits.uneven else _LEAST_SAMPLED, int(count / thinning) - 2 * head - 1)
+    if middle < 1.25 * kept:
+        return [Sample(0, count, 1)]
+    strata = min(math.isqrt(kept), _MOST_STRATA)
+    length = (kept // strata - 1) // 2 * 2  # Even, since double buffers make trips alternate.
+    found = [Sample(0, head, 1)]
+    for stratum in range(strata):
+        low, high = (head + middle * end // strata for end in (stratum, stratum + 1))
+        start = max(low + 1, (low + high + stratum % 2 - length) // 2)
+        found += [Sample(start - 1, start, 1), Sample(start, start + length, (high - low - 1) / length)]
+    return [*found, Sample(head + middle, count, 1)]
+
+
+class Sampler:
+    """Chooses the trips of one core. Outer loops are thinned first, since they share the least data between trips."""
+
+    def __init__(self, thinning: float, chosen: dict[tuple[LoopTraits, int, float], list[Sample]]) -> None:
+        self.weight = 1.0  # Of the trip that is running.
+        self._thinning, self._chosen = thinning, chosen
+
+    def elapsed(self) -> float:
+        raise NotImplementedError
+
+    def credit(self, cycles: float, traits: LoopTraits) -> None:
+        """Skipped trips would have taken this long."""
+        raise NotImplementedError
+
+    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+        if self._thinning <= 1 or len(trips) <= _LEAST_SAMPLED:
+            return ((_NO_TRIPS, trips),)
+        return self._sampled(traits, trips)
+
+    def _sampled(self, traits: LoopTraits, trips: range) -> Iterator[tuple[range, range]]:
+        weight, thinning, count = self.weight, self._thinning, len(trips)
+        if not (chosen := self._chosen.get((traits, count, thinning))):
+            chosen = self._chosen[traits, count, thinning] = samples(traits, count, thinning)
+            # The last blocks often have a trip less than the first, and still share data with them trip by trip.
+            self._chosen.setdefault((traits, count - 1, thinning), chosen)
+        self._thinning *= sum(stop - start for start, stop, _ in chosen) / chosen[-1].stop
+        done = 0
+        for start, stop, stands_for in chosen:
+            self.weight, before = weight * stands_for, self.elapsed()
+            yield trips[done:start], trips[start:stop]
+            self.credit((stands_for - 1) * (self.elapsed() - before), traits)
+            done = stop
+        self.weight, self._thinning = weight, thinning
+
+
+class Survey:
+    """Takes one trip of each loop, `position` of the way through, to estimate how much there is to time."""
+
+    def __init__(self, position: float) -> None:
+        self.weight, self._position = 1, position
+
+    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+        weight, at = self.weight, int(len(trips) * self._position)
+        self.weight *= len(trips)
+        yield trips[:at], trips[at : at + 1]
+        self.weight = weight
+        yield trips[at + 1 :], _NO_TRIPS
