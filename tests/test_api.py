@@ -20,8 +20,8 @@ INTERNAL = {
     "LogicalTensor": "array base cell elements frame is_argument layout of_array of_value path read_only root type "
     "unwritten",
     "Profile": "timeline",
-    "Program": "binder flatten run signature with_graph",
-    "SymbolicScalar": "expr is_bool",
+    "Program": "binder flatten run signature with_graph with_origin",
+    "SymbolicScalar": "expr is_bool kind_varies",
 }
 
 

@@ -39,6 +39,8 @@ def assert_same(actual, expected):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
+    elif isinstance(expected, dict):
+        assert_same(list(actual.values()), [expected[key] for key in actual])
     elif expected is None:
         assert actual is None
     else:

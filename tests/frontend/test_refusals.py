@@ -1,6 +1,9 @@
 """What cannot be compiled raises at its line. Nothing is silently traced once."""
 
+import collections
+import contextlib
 import importlib.util
+import io
 import linecache
 import random
 import traceback
@@ -16,28 +19,119 @@ calls = 0
 CAPTURED = np.ones(8, np.float32)
 
 
-def with_break(x: Vector):
-    for i in tw.loop(x.shape[0]):
-        x[i] = 0
-        break
-
-
-def break_under_a_condition(x: Vector, n: int):
-    for k in range(3):
-        if n > k:
-            break
-        x += 1
-
-
-def return_in_a_loop(x: Vector):
+def returns_nothing_without_trips(x: Vector):
     for i in tw.loop(x.shape[0]):
         return x[i]
 
 
-def with_while(x: Vector, n: int):
-    while n > 0:
-        n -= 1
+def break_in_a_parallel_loop(x: Vector, n: int):
+    for i in tw.loop(x.shape[0], parallel=True):
+        if i == n:
+            break
+        x[i] = 0
+
+
+def returns_a_shape_from_the_loop(x: Vector):
+    for i in tw.loop(x.shape[0]):
+        if x[i] > 0:
+            return x[:i]
     return x
+
+
+def iterator_left_half_way(x: Vector, n: int):
+    source = iter([1, 2, 3, 4])
+    for k in source:
+        if n == k:
+            break
+    return x * sum(source)
+
+
+def is_on_ints(x: Vector, n: int):
+    return x * (n is x.shape[0])
+
+
+def ping_pong(x: Vector, n: int):
+    a, b = x * 1, x * 2
+    current = a
+    for _ in range(n):
+        current = b if current is a else a
+    return current
+
+
+def type_of_either(x: Vector, n: int):
+    return x * isinstance(1 if n else 2.5, int)
+
+
+def match_in_a_mapping(x: Vector, n: int):
+    match {"big": n > 1}:
+        case {"big": True}:
+            return x * 2
+    return x
+
+
+def fstring_key(x: Vector, n: int):
+    return x * {"layer1": 3}.get(f"layer{n}", 1)
+
+
+def joined_key(x: Vector, n: int):
+    return x * ("_".join(["layer", "%s" % n]).upper() == "LAYER_1")  # noqa: UP031
+
+
+def attribute_by_text(x: Vector, n: int):
+    return x * getattr(SimpleNamespace(w1=3), "w" + str(n), 1)
+
+
+def list_chosen(x: Vector, n: int):
+    a, b = [1], [2]
+    chosen = a if n > 1 else b
+    chosen[0] = 50
+    return x * a[0]
+
+
+def lists_swapped(x: Vector, n: int):
+    a, b = [1], [2]
+    first = a
+    for _ in tw.loop(n):
+        a, b = b, a
+    a[0] = 50
+    return x * first[0]
+
+
+def counter_in_a_userdict(x: Vector, n: int):
+    state = collections.UserDict(k=0)
+    for _ in range(n):
+        state["k"] += 1
+    return x * state["k"]
+
+
+def text_written(x: Vector, n: int):
+    log = io.StringIO()
+    for _ in range(n):
+        log.write("trip")
+    return x * log.tell()
+
+
+def suppressed(x: Vector, n: int):
+    with contextlib.suppress(Exception):
+        x = x * [1, 2, 3][n]
+    return x
+
+
+def raised_on_one_side(x: Vector, n: int):
+    try:
+        k = 1 if n else {}["missing"]
+    except KeyError:
+        k = 2
+    return x * k
+
+
+def unset_and_handled(x: Vector, n: int):
+    if n:
+        y = x * 2
+    try:
+        return y
+    except NameError:
+        return x
 
 
 def growing(x: tw.Tensor[F32, 4], n: int):
@@ -176,14 +270,6 @@ def in_a_comprehension(x: Vector):
     return sum([x[i] for i in tw.loop(3)])
 
 
-def partly_returning(x: Vector, n: int):
-    if n > 0:
-        for k in range(2):
-            if n == k + 1:
-                return x
-    return x * 2
-
-
 def write_to_either(x: tw.Tensor[F32, 4, 8], n: int):
     target = x[0] if n else x[1]
     target[...] = 0
@@ -252,10 +338,24 @@ def unknown_symbol(x: Vector):
 @pytest.mark.parametrize(
     ("function", "match", "line"),
     [
-        (with_break, "break cannot be compiled", "break"),
-        (break_under_a_condition, "break cannot be compiled", "break"),
-        (return_in_a_loop, "cannot be left by return", "return"),
-        (with_while, "tw.loop for a while", "while"),
+        (returns_nothing_without_trips, "and None if not", "for"),
+        (break_in_a_parallel_loop, "drop parallel=True", "for"),
+        (returns_a_shape_from_the_loop, "the result has no value.*its shape", "for"),
+        (iterator_left_half_way, "changes source", "for"),
+        (is_on_ints, "which object", "return"),
+        (ping_pong, "which object", "current is a"),
+        (type_of_either, "a bool, an int or a float", "return"),
+        (match_in_a_mapping, "these patterns", "match"),
+        (fstring_key, "printed but not used", "return"),
+        (joined_key, "printed but not used", "return"),
+        (attribute_by_text, "printed but not used", "return"),
+        (list_chosen, "changed in place", "chosen = a"),
+        (lists_swapped, "changed in place", "for"),
+        (counter_in_a_userdict, "changes state", "for"),
+        (text_written, "changes log", "for"),
+        (suppressed, "known only at run time", "[1, 2, 3]"),
+        (raised_on_one_side, "was caught outside", "def"),
+        (unset_and_handled, "y has no value", "return y"),
         (growing, r"float32 \[4\] before .* float32 \[8\] after", "for"),
         (changing_dtype, "float16", "for"),
         (from_zero, "an int before .*tw.zeros", "for"),
@@ -275,7 +375,6 @@ def unknown_symbol(x: Vector):
         (iterator_advanced, "changes source", "for"),
         (random_drawn, "draw the same", "random"),
         (in_a_comprehension, "comprehension", "return"),
-        (partly_returning, "only some paths", "if n > 0"),
         (write_to_either, "may or may not share", "target[...]"),
         (stale_but_only_passed_on, "may or may not share", "c += c"),
         (one_tensor_from_the_third_trip, "may or may not share", "a += 1"),

@@ -22,6 +22,35 @@ def test_work_is_near_linear_in_the_program(family, length):
     assert calls_to_compile(family(8 * length)) < 11 * calls_to_compile(family(length))
 
 
+def recurrence(steps):
+    def kernel(x: tw.Tensor[tw.float32, "N"], n: int):
+        for k in range(steps):
+            n = min(abs(n - k), n // 2 + 3) + max(n % 5, k - n)
+        return x + n
+
+    return kernel
+
+
+def row_updates(rows):
+    def kernel(x: tw.Tensor[tw.float32, rows, "N"]):
+        for k in range(1, rows):
+            x[k] = x[k] * 2 + x[k - 1]
+
+    return kernel
+
+
+@pytest.mark.parametrize(("family", "length"), [(recurrence, 8)])
+def test_unrolled_python_compiles_in_near_linear_work(family, length):
+    def calls(steps):
+        with cProfile.Profile() as profile:
+            assert tw.jit(family(steps)).compile().source
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)
+    short = calls(length)
+    assert calls(8 * length) < 12 * short
+
+
 @pytest.mark.parametrize(("kernel", "operands", "rank"), [(softmax, 1, 2), (matmul, 2, 2), (attention, 3, 3)])
 def test_work_is_flat_in_tensor_size(kernel, operands, rank):
     def calls(size):

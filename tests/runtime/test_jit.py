@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import array
+import collections
+import configparser
+import contextvars
 import dataclasses
+import enum
 import functools
+import importlib.util
+import logging
+import math
+import pickle
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import Annotated
+from types import MappingProxyType, SimpleNamespace
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pytest
@@ -109,6 +119,120 @@ def test_a_changed_captured_value_recompiles(monkeypatch):
         np.testing.assert_array_equal(kernel.compile()(x), function(x))
         kernel.compile()
         assert kernel.compile_count == count
+
+
+class Layer(NamedTuple):
+    weight: float
+
+    def __call__(self):
+        return self.weight * WIDTH
+
+
+def captured_values():
+    """Pairs of a function that reads a number and one that changes it."""
+    data, variable, model = {"k": 1}, contextvars.ContextVar("k", default=1), SimpleNamespace(w0=1, w1=1)
+    numbers_, settings, parser = array.array("d", [1]), Settings(), configparser.ConfigParser(defaults={"k": "1"})
+    reference, layer, user, ordered = weakref.ref(settings), Layer(2), collections.UserDict(k=1), {"k": 1}
+    chain, proxy, get = collections.ChainMap({"k": 1}), MappingProxyType(data), ordered.get
+
+    def helper(k=1):
+        return k
+
+    def replaced():
+        return 1
+
+    yield lambda: layer(), lambda: globals().update(WIDTH=7)
+    yield lambda: sum(getattr(model, f"w{i}") for i in range(2)), lambda: setattr(model, "w1", 7)
+    yield lambda: user["k"], lambda: user.update(k=7)
+    yield lambda: chain["k"], lambda: chain.update(k=7)
+    yield lambda: proxy["k"], lambda: data.update(k=7)
+    yield lambda: get("k"), lambda: ordered.update(k=7)
+    yield lambda: parser.getint("DEFAULT", "k"), lambda: parser.set("DEFAULT", "k", "7")
+    yield lambda: variable.get(), lambda: variable.set(7)
+    yield lambda: numbers_[0], lambda: numbers_.insert(0, 7)
+    yield lambda: reference().own, lambda: setattr(settings, "own", 7)
+    yield lambda: helper(), lambda: setattr(helper, "__defaults__", (7,))
+    yield lambda: replaced(), lambda: setattr(replaced, "__code__", (lambda: 7).__code__)
+    yield lambda: globals()["WID" + "TH"], lambda: globals().update(WIDTH=9)
+
+
+def test_no_captured_value_goes_stale_or_compiles_for_nothing(monkeypatch):
+    monkeypatch.setitem(globals(), "WIDTH", 32)
+    for read, change in captured_values():
+        kernel, x = tw.jit(lambda x, read=read: x * read(), backend="eager"), np.ones(1, np.float32)
+        before = read()
+        assert kernel.compile(x)(x) == kernel.compile(x)(x) == before
+        change()
+        assert kernel.compile(x)(x) == kernel.compile(x)(x) == read() != before
+        assert kernel.compile_count == 2
+
+
+def test_only_an_object_that_cannot_be_watched_is_traced_again(capsys):
+    class Mode(enum.Enum):
+        FAST = 2
+
+    config, log, hidden = Config(3), logging.getLogger("kernels"), array.array("d", [1])
+
+    def watched(x: Vector):
+        log.debug(f"tracing for {x.shape}")
+        print("watched")
+        return (x * config.scale * Mode.FAST.value * Settings().total * math.sqrt(width())).astype(F32)
+
+    def unwatched(x: Vector):
+        print("unwatched")
+        return x * hidden[0]
+
+    for kernel in (tw.jit(watched, backend="eager"), tw.jit(unwatched, backend="eager")):
+        kernel.compile(), kernel.compile()
+        assert kernel.compile_count == 1
+    assert capsys.readouterr().out.split() == ["watched", "unwatched", "unwatched"]
+
+
+@tw.jit
+def decorated(x: Vector, scale: float):
+    return x[: math.ceil(len(x) * scale)] + np.float32(1)
+
+
+def test_kernels_and_programs_pickle():
+    x, program = numbers(50), decorated.compile()
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    for original in (decorated.with_options(backend="eager"), program, tw.parse(str(program.tiles))):
+        twin = pickle.loads(pickle.dumps(original))
+        assert twin.options == original.options
+        np.testing.assert_array_equal(twin(x, 0.3), x[:15] + 1)
+    assert pickle.loads(pickle.dumps(program)).graph == program.graph
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(tw.jit(add)))(x, x), x * 2)
+
+
+NEWER = """
+import tilefwk as tw
+
+type Row = tw.Tensor[tw.float32, "N"]
+type Count[T] = int
+
+class Twice[T]:
+    def __call__[U](self, x: U, n: T) -> U:
+        type Local = list[U]
+        return x * 2 if n else x
+
+def clipped[T](x: T, n) -> T:
+    kept: list[T] = [x[:n] if n > 0 and T else x]
+    return kept[0]
+
+def kernel[T](x: Row, n: Count[T]):
+    return clipped(Twice[int]()(x, n), n)
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is Python 3.12's")
+def test_generics_and_type_aliases(tmp_path):
+    (tmp_path / "newer.py").write_text(NEWER)
+    spec = importlib.util.spec_from_file_location("newer", tmp_path / "newer.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    kernel = tw.jit(module.kernel)
+    for size, n in [(4, 0), (5, 2)]:
+        np.testing.assert_array_equal(kernel(numbers(size), n), module.kernel(numbers(size), n))
+    assert kernel.compile_count == 1
 
 
 def test_a_captured_array_is_one_constant_and_cannot_be_written():

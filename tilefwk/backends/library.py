@@ -58,7 +58,10 @@ class Library:
             raise BackendError(f"the built program does not load: {error}") from error
         self._workspace_size.restype = ctypes.c_int64
         kinds = {Buffer: ctypes.c_void_p, FloatArg: ctypes.c_float}
-        members = [(field.member, kinds.get(type(field.value), ctypes.c_int64)) for field in interface.fields]
+        members = [
+            (field.member, ctypes.c_double if field.bits else kinds.get(type(field.value), ctypes.c_int64))
+            for field in interface.fields
+        ]
         members += [("workspace", ctypes.c_void_p), ("workspace_size", ctypes.c_int64)]
         self._arguments = type("Arguments", (ctypes.Structure,), {"_fields_": members})
 

@@ -45,6 +45,9 @@ class ControlWriter(ABC):
     def failure(self, guard: int, values: list[str]) -> str:
         """The statement that reports a failed guard."""
 
+    def goes_on(self, loop: For) -> str:
+        return f"({self.expr(loop.condition)})"
+
     def variable(self, name: str) -> str:
         if name not in self._variables:
             self._variables[name] = self.names.fresh(name)
@@ -110,6 +113,8 @@ class ControlWriter(ABC):
         stop, step = fixed(loop.stop, "stop"), fixed(loop.step, "step")
         if any(operator in stop for operator in "?<>=&|"):
             stop = f"({stop})"
+        if loop.condition != 1:
+            stop += f" && {self.goes_on(loop)}"
         if loop.unroll > 1:
             self.out.line(f"#pragma unroll {loop.unroll}")
         with self.out.block(f"for (int64_t {', '.join(starts)}; {index} < {stop}; {index} += {step})"):

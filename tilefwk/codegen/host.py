@@ -57,7 +57,11 @@ class _HostWriter(ControlWriter):
     def _scalars(self) -> None:
         self.out.line("using namespace tw::host;")
         for field in self._interface.fields:
-            if not isinstance(field.value, Buffer):
+            if field.bits:
+                given = f"args->{field.member}"
+                self.out.line(f"[[maybe_unused]] const float {self.variable(field.value.name)} = {given};")
+                self.out.line(f"const int64_t {self.variable(field.bits)} = tw::host::double_bits({given});")
+            elif not isinstance(field.value, Buffer):
                 self.out.line(f"[[maybe_unused]] const auto {self.variable(field.value.name)} = args->{field.member};")
 
     def _guard_table(self) -> None:

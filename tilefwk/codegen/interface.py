@@ -18,6 +18,7 @@ class Field:
 
     member: str
     value: Buffer | Symbol | FloatArg
+    bits: str | None = None  # A float is passed as a double if the host needs its bits, in the variable of this name.
 
 
 @frozen
@@ -37,9 +38,10 @@ def interface_of(program: TileProgram) -> Interface:
     bodies = (program.host, *(body for kernel in program.kernels for body in kernel.parts.values()))
     guards = (statement for body in bodies for statement in walk(body) if isinstance(statement, Require))
     prefix = identifier(signature.name[:48]).rstrip("_")
-    return Interface(
-        prefix, tuple(Field(names.fresh(value.name), value) for value in values), ranges, (*ranges, *guards)
-    )
+    bits = dict(signature.doubles)
+    passed = (value for value in values if value.name not in bits.values())
+    fields = tuple(Field(names.fresh(value.name), value, bits.get(value.name)) for value in passed)
+    return Interface(prefix, fields, ranges, (*ranges, *guards))
 
 
 def _range_guards(signature: Signature) -> Iterator[Require]:
@@ -73,6 +75,7 @@ def declare_arguments(out: Writer, signature: Signature, interface: Interface) -
                 note = comment(f"{role} {value.name}: {value.type.dtype} [{shape}] {value.type.format.name}")
                 out.line(f"{'' if role in ('written', 'result') else 'const '}void *{field.member}; /* {note} */")
             else:
-                out.line(f"{'float' if isinstance(value, FloatArg) else 'int64_t'} {field.member};")
+                kind = "double" if field.bits else "float" if isinstance(value, FloatArg) else "int64_t"
+                out.line(f"{kind} {field.member};")
         out.line("void *workspace; /* Device memory that is the program's until its launches end. */")
         out.line("int64_t workspace_size;")

@@ -124,6 +124,11 @@ class _KernelWriter(ControlWriter):
             self._objects = {key: entry for key, entry in self._objects.items() if entry[1].isdisjoint(changed)}
         super().statement(statement)
 
+    def goes_on(self, loop: For) -> str:
+        """A kernel runs on after a failed guard, on values that might never end the loop."""
+        has_guard = any(isinstance(statement, Require) for statement in walk(loop.body))
+        return super().goes_on(loop) + " && !failed" * has_guard
+
     def failure(self, guard: int, values: list[str]) -> str:
         return f"tw::fail({', '.join(['status', 'failed', str(guard), *values])})"
 

@@ -56,6 +56,8 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
             after = f"true, {test.after[value.name]}" if value.name in test.after else "false, {}"
             row = f"{string(member)}, (void **)&args.{member}, Type::{kind}, {test.before[value.name]}, {after}"
             rows["tensors"] += f"        {{{row}}},\n"
+        elif field.bits:
+            rows["scalars"] += f"    args.{member} = __builtin_bit_cast(double, {test.scalars[field.bits]}LL);\n"
         else:
             number = test.scalars[value.name]
             rows["scalars"] += (

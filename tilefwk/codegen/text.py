@@ -11,6 +11,7 @@ from pathlib import PurePath
 from tilefwk.codegen.wrapping import wrapped
 from tilefwk.errors import Location
 from tilefwk.names import Names
+from tilefwk.symbolic import INTRINSICS
 
 _RESERVED = frozenset(
     """
@@ -24,7 +25,7 @@ _RESERVED = frozenset(
     block_idx block_num floor_div floor_mod max64 min64 pipe_barrier pto set_ffts_base_addr set_flag std tw wait_flag
     wait_flag_dev args control error failed ffts guards run status stream workspace workspace_size
     """.split()  # noqa: SIM905
-)
+).union(INTRINSICS)
 # Lower-case words and single capitals are safe from the system's and the vendor's macros, bar these families.
 _PLAIN = re.compile(r"(?!(tw|sa|si|st|sigev|sched)_)(?!.*_t$)[a-z]\w*|[A-Z]", re.ASCII)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
@@ -11,7 +12,9 @@ from typing import Any
 from tilefwk.dtypes import Array, CachePolicy, TileOpFormat, bool_, float32, int64
 from tilefwk.errors import CapacityError, Location, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.control.branches import storage_of
+from tilefwk.frontend.control.identity import RunTimeText
 from tilefwk.frontend.ops.core import full
+from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.recorder import CAUGHT, Trace, running
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.values.storage import LogicalTensor, value_of
@@ -21,7 +24,8 @@ from tilefwk.ir.common import Buffer, FloatArg, Signature
 from tilefwk.ir.graph import Graph, Region, Value
 from tilefwk.ir.graph.dead_code import without_dead_code
 from tilefwk.ir.graph.uses import Uses, substitute_values
-from tilefwk.symbolic import Expr, Symbol, symbols_in
+from tilefwk.ir.traversal import scalars_of
+from tilefwk.symbolic import Expr, Symbol
 
 MAX_PREFETCHES = 4
 
@@ -48,17 +52,23 @@ def trace_kernel(
         trace.names.reserve(each.name)
         if isinstance(each, Symbol):
             trace.homes[each] = trace.scope
+            trace.at_call.add(each)
+    doubles = {param: _bits_symbol(trace, param) for param in inputs.params if isinstance(param, FloatArg)}
     with running(trace):
-        arguments = [_placeholder(trace, param) for param in inputs.params]
+        arguments = [_placeholder(trace, param, doubles) for param in inputs.params]
         storages = {each.name: each._held for each in arguments if isinstance(each, Tensor)}
         returned = call(arguments)
+        if trace.refusal:
+            raise trace.refusal
         if trace.is_broken or len(trace.scopes) > 1:
             raise TraceError(CAUGHT, location)
+        for check in trace.last_checks:
+            check()
         results: list[LogicalTensor] = []
         try:
             returns = _encode(returned, results)
-            values = [_result_value(trace, result, inputs) for result in results]
-        except (TraceError, ShapeError, UnsupportedError) as error:
+            values = [_result_value(trace, result) for result in results]
+        except (TraceError, ShapeError, UnsupportedError, CapacityError) as error:
             error.location = error.location or location
             raise
         finals = {name: trace.load(each.cell) for name, each in storages.items() if each.cell}
@@ -68,13 +78,17 @@ def trace_kernel(
         raise TraceError(NO_EFFECT, location)
     # Tracing carries every variable that a loop rebinds and every tensor that it touches, not knowing what comes later.
     body = Region(tuple(trace.scope.nodes), (*values, *written.values()))
-    body = without_dead_code(substitute_values(body, trace.unchanged))
+    body = without_dead_code(substitute_values(body, trace.unchanged), trace.lazy_guards)
     used = {value.name for value in Uses().last(body)} if trace.constants else ()
+    needed = set(scalars_of(body)) if doubles else set()
+    doubles = {param: bits for param, bits in doubles.items() if bits in needed}
     _check_policies(trace, storages, results, list(written), location)
     signature = replace(
         inputs,
         params=tuple(replace(p, policy=storages[p.name].policy) if isinstance(p, Buffer) else p for p in inputs.params),
         results=tuple(Buffer(trace.name("result"), v.type, _policy(r)) for v, r in zip(values, results, strict=True)),
+        sizes=(*inputs.sizes, *doubles.values()),
+        doubles=tuple((param.name, bits.name) for param, bits in doubles.items()),
         written=tuple(written),
         constants=tuple(constant for constant in trace.constants if constant.buffer.name in used),
         returns=json.dumps(returns),
@@ -82,12 +96,18 @@ def trace_kernel(
     return Graph(signature, body), [array for array, _, _ in trace.captured.values()]
 
 
-def _placeholder(trace: Trace, param: Buffer | Symbol | FloatArg) -> Any:
+def _bits_symbol(trace: Trace, param: FloatArg) -> Symbol:
+    symbol = trace.symbol(f"{param.name}_bits", -math.inf, math.inf, from_data=False)
+    trace.at_call.add(symbol)
+    return symbol
+
+
+def _placeholder(trace: Trace, param: Buffer | Symbol | FloatArg, doubles: Mapping[FloatArg, Symbol]) -> Any:
     if isinstance(param, Symbol):
         return SymbolicScalar(param)
     if isinstance(param, FloatArg):
         trace.floats.append(param)
-        return SymbolicFloat("", param)
+        return SymbolicFloat("", param, bits=doubles[param])
     cell = trace.allocate(Value(param.name, param.type))
     return Tensor.from_storage(LogicalTensor(param.type, param.name, param.policy, is_argument=True, cell=cell))
 
@@ -97,6 +117,8 @@ def _encode(value: Any, results: list[LogicalTensor]) -> Any:
     value = resolved(value)
     if value is None:
         return None
+    if isinstance(value, RunTimeText):
+        value.refuse()
     if is_tensor(value):
         results.append(storage_of(value))
         return len(results) - 1
@@ -112,16 +134,16 @@ def _encode(value: Any, results: list[LogicalTensor]) -> Any:
     raise TraceError(f"a kernel returns tensors and numbers, in tuples, lists or dicts, not a {type(value).__name__}")
 
 
-def _result_value(trace: Trace, result: LogicalTensor, inputs: Signature) -> Value:
+def _result_value(trace: Trace, result: LogicalTensor) -> Value:
     value = value_of(trace, result)
     if value.type.format is TileOpFormat.NZ:
         raise UnsupportedError("a kernel cannot return an NZ tensor; it can only give one to matmul")
-    if not symbols_in(*value.shape) <= set(inputs.scalars):
+    if not trace.is_known_at_call(*value.shape):
         raise ShapeError(
             f"the shape of a result, {list(value.shape)}, depends on data, but results are allocated before the kernel "
             "runs; write into a slice of a tensor of the largest size, and return the length beside it"
         )
-    return value
+    return paths.relabel(trace, value, tuple(map(trace.spelled_out, value.shape)))
 
 
 def _policy(result: LogicalTensor) -> CachePolicy | None:

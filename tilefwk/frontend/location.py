@@ -21,13 +21,18 @@ def is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def _is_nn(space: Mapping[str, Any]) -> bool:
-    return str(space.get("__name__")).startswith("tilefwk.nn")
+def _is_nn(module: str | None) -> bool:
+    return (module or "").startswith("tilefwk.nn")
+
+
+@functools.lru_cache(1 << 12)  # Each op that is traced asks this of a dozen frames.
+def _is_authored(module: str | None) -> bool:
+    return not is_library(module) or _is_nn(module)
 
 
 def is_authored(space: Mapping[str, Any]) -> bool:
     """Whether a module is a kernel author's. `nn` is written in the public language, so it counts."""
-    return not is_library(space.get("__name__")) or _is_nn(space)
+    return _is_authored(space.get("__name__"))
 
 
 def here(entry: FrameType | None = None) -> Location | None:
@@ -35,9 +40,9 @@ def here(entry: FrameType | None = None) -> Location | None:
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
-        if is_authored(frame.f_globals):
+        if _is_authored(module := frame.f_globals.get("__name__")):
             location = Location(frame.f_code.co_filename, frame.f_lineno)
-            if not _is_nn(frame.f_globals):
+            if not _is_nn(module):
                 return location
             found = found or location
         frame = frame.f_back
@@ -56,7 +61,7 @@ def author_frames(error: BaseException) -> TracebackType | None:
         entry = entry.tb_next
     kept = [entry for entry in entries if is_authored(entry.tb_frame.f_globals)]
     if isinstance(error, Error):
-        kept = [entry for entry in kept if not _is_nn(entry.tb_frame.f_globals)]
+        kept = [entry for entry in kept if not _is_nn(entry.tb_frame.f_globals.get("__name__"))]
         if error.location is None:
             error.location = Location(kept[-1].tb_frame.f_code.co_filename, kept[-1].tb_lineno) if kept else here()
     elif note := note_for(error):

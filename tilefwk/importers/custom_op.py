@@ -12,7 +12,7 @@ import tilefwk as tw
 from tilefwk.frontend.values.sizes import solvable_for
 from tilefwk.importers.aten import RULES, Rule
 from tilefwk.ir.common import Buffer, Signature
-from tilefwk.symbolic import Expr, Symbol, split_linear, to_python
+from tilefwk.symbolic import MEANINGS, Expr, Symbol, double_bits, split_linear, to_python
 
 
 def register(name: str, kernel: tw.Kernel) -> Any:
@@ -79,6 +79,8 @@ def _solve(signature: Signature, arguments: Sequence[Any]) -> dict[str, Any]:
     """Each of the kernel's symbols as one of torch's sizes. Nothing is compared, so torch freezes no axis."""
     given = list(zip(signature.params, arguments, strict=True))
     sizes = {param.name: value for param, value in given if isinstance(param, Symbol)}
+    floats = {param.name: value for param, value in given}
+    sizes |= {bits: double_bits(float(floats[name])) for name, bits in signature.doubles}
     axes = [
         axis for param, x in given if isinstance(param, Buffer) for axis in zip(param.type.shape, x.shape, strict=False)
     ]
@@ -92,7 +94,7 @@ def _solve(signature: Signature, arguments: Sequence[Any]) -> dict[str, Any]:
 
 def _value(size: Expr, sizes: Mapping[str, Any]) -> Any:
     source = to_python(size, lambda name: f"sizes[{name!r}]")
-    return eval(source, {"sizes": sizes, "min": _fold(torch.sym_min), "max": _fold(torch.sym_max)})
+    return eval(source, {"sizes": sizes, "min": _fold(torch.sym_min), "max": _fold(torch.sym_max), **MEANINGS})
 
 
 def _fold(function: Any) -> Any:

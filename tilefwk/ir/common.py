@@ -65,7 +65,7 @@ class Buffer:
 
 @frozen
 class FloatArg:
-    """A float32 that is passed at run time."""
+    """A float that is passed at run time. Cores get it as a float32."""
 
     name: str
 
@@ -112,6 +112,8 @@ class Signature:
     written: tuple[str, ...] = ()  # The parameters that the program writes.
     constants: tuple[Constant, ...] = ()
     returns: str = "null"  # JSON: how the results nest in what a Python caller gets back.
+    # Each float parameter that the host needs as a double, and the one of `sizes` that takes that double's bits.
+    doubles: tuple[tuple[str, str], ...] = ()
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:

@@ -18,7 +18,7 @@ from tilefwk.frontend.values.sizes import match_shapes
 from tilefwk.frontend.values.storage import MAX_BYTES, LogicalTensor, static
 from tilefwk.frontend.values.tensor import Tensor, host_array, is_on_npu, is_torch
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature
-from tilefwk.symbolic import Expr, Symbol, evaluate, symbols_in
+from tilefwk.symbolic import Expr, Symbol, double_bits, evaluate, symbols_in
 
 _KEPT_SHAPES = 256
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -57,6 +57,7 @@ class Binder:
                 floats[param.name] = _as_float(param.name, value)
             else:
                 key.append(_as_int(param.name, value))
+        key += (double_bits(floats[name]) for name, _ in self.signature.doubles)
         solved = self._solved.get(frozen := tuple(key))
         if solved is None:
             if len(self._solved) >= _KEPT_SHAPES:
@@ -68,10 +69,10 @@ class Binder:
         return Bound(arrays, solved[0] | floats, solved[1])
 
     def _solve(self, key: list[Any]) -> tuple[dict[str, int], tuple[tuple[int, ...], ...]]:
-        sizes: dict[str, int] = {}
-        shapes = []
         params = [param for param in self.signature.params if not isinstance(param, FloatArg)]
-        for param, entry in zip(params, key, strict=True):
+        sizes = {name: bits for (_, name), bits in zip(self.signature.doubles, key[len(params) :], strict=True)}
+        shapes = []
+        for param, entry in zip(params, key, strict=False):
             if isinstance(param, Symbol):
                 check_range(param, entry)
                 sizes[param.name] = entry

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, overload
 from tilefwk.dtypes import Array
 from tilefwk.errors import Location, TraceError
 from tilefwk.frontend.capture import trace_kernel
-from tilefwk.frontend.control.recompile import convert, remember_source, uses_invert
+from tilefwk.frontend.control.recompile import convert, remember_source, rewritten_in_place, uses_invert
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.trace.recorder import current_run
@@ -32,7 +33,8 @@ _RECOMPILES_BEFORE_WARNING = 8
 class _Specialization:
     """A kernel for one key: its constants, its run-time parameters, and the Python state that it saw."""
 
-    def __init__(self, kernel: Kernel, values: Sequence[Any], key: Key) -> None:
+    def __init__(self, kernel: Kernel, values: Sequence[Any], key: Key, earlier: Program | None) -> None:
+        self.earlier = earlier  # From another state of Python. It serves again if the graph is the same.
         self.function, self.parameters, self.key = kernel._function, kernel._parameters, key
         self.inputs, self.sizes = self.parameters.declare(values, key)
         self.binder = Binder(self.inputs)
@@ -61,13 +63,14 @@ class _Specialization:
     def trace(self, inputs: Signature, spread: Callable[[list[Any]], list[Any]], sizes: Mapping[str, Expr]) -> Graph:
         fixed = {symbol: sizes[symbol.name] for symbol in self.inputs.sizes if symbol.name in sizes}
         meanings = {name: substitute(size, fixed) for name, size in self.sizes.items()}
-        graph, self.captured = trace_kernel(
-            lambda flat: self._call(convert(self.function), spread(flat)),
-            inputs,
-            meanings,
-            self.snapshot,
-            self.location,
-        )
+        with rewritten_in_place(self.snapshot.functions):
+            graph, self.captured = trace_kernel(
+                lambda flat: self._call(convert(self.function), spread(flat)),
+                inputs,
+                meanings,
+                self.snapshot,
+                self.location,
+            )
         return graph
 
     @functools.cached_property
@@ -107,6 +110,16 @@ class Kernel:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is, if it has one in its module. Its programs are compiled again."""
+        if _found_by_name(self) is self:
+            return self.__dict__["__qualname__"]
+        owner = _owner(self._function)
+        return _restored, (owner or self._function, self.options, self._parameters.scope, owner is not None)
+
+    def __copy__(self) -> Kernel:
+        return self
 
     def __deepcopy__(self, memo: object) -> Kernel:
         return self  # As for a function, so that an object which holds a kernel can be copied.
@@ -154,21 +167,26 @@ class Kernel:
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         known = self._known.get(key)
-        if known is None or known.snapshot.changed() is not None:
+        if known is None or not known.snapshot.is_complete or known.snapshot.changed() is not None:
             with self._lock:
                 if self._known.get(key) is known:
                     if known is None and len(self._known) >= _KEPT_PROGRAMS:
                         del self._known[next(iter(self._known))]
                     self._known.pop(key, None)
                 if key not in self._known:
-                    self._known[key] = _Specialization(self, values, key)
+                    earlier = (known.program or known.earlier) if known else None
+                    self._known[key] = _Specialization(self, values, key, earlier)
                 known = self._known[key]
         return known
 
     def _compile(self, known: _Specialization) -> Program:
         with self._lock:
             if known.program is None:
-                program = Program(known.trace(known.inputs, list, {}), self.options, known)
+                graph, earlier, known.earlier = known.trace(known.inputs, list, {}), known.earlier, None
+                if earlier and earlier.graph == graph:
+                    known.program = earlier.with_origin(known)
+                    return known.program
+                program = Program(graph, self.options, known)
                 if self.options.backend != "eager":
                     program.tiles  # noqa: B018 (what cannot be lowered raises now)
                 known.program = program
@@ -190,6 +208,24 @@ class Kernel:
         remedy = ", and ".join(advice) or "a global or captured value keeps changing, so pass it as an argument"
         count = _RECOMPILES_BEFORE_WARNING
         warnings.warn(f"{self._parameters.name} has been recompiled {count} times; {remedy}", stacklevel=5)
+
+
+def _found_by_name(named: Any) -> Any:
+    found = sys.modules.get(getattr(named, "__module__", ""))
+    for name in getattr(named, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _owner(function: Callable[..., Any]) -> Kernel | None:
+    """The kernel that has taken the function's name, as `@jit` makes it do."""
+    found = _found_by_name(function)
+    return found if isinstance(found, Kernel) and found._function is function else None
+
+
+def _restored(source: Callable[..., Any], options: Options, scope: Mapping[str, Any], is_owner: bool) -> Kernel:
+    function = source._function if is_owner and isinstance(source, Kernel) else source
+    return Kernel(function, options, Parameters(function, scope))
 
 
 def _is_symbolic(tensor: Tensor) -> bool:

@@ -69,7 +69,15 @@ def defining_scope(function: Any) -> dict[str, Any]:
     return {name: value for name, value in frame.f_locals.items() if name in names}
 
 
+def _applied(alias: Any, arguments: Sequence[Any]) -> Any:
+    """What a generic `type` alias stands for, if that is one of its own parameters or does not depend on them."""
+    given = dict(zip(map(id, alias.__type_params__), arguments, strict=False))
+    return given.get(id(alias.__value__), alias.__value__)
+
+
 def _kind(name: str, annotation: Any) -> Kind:
+    if type(annotation).__name__ == "TypeAliasType":  # What Python 3.12's `type` statement makes.
+        return _kind(name, annotation.__value__)
     if isinstance(annotation, Annotation):
         return annotation
     if isinstance(annotation, Tensor) and not annotation.is_empty:  # Round brackets for square ones.
@@ -82,6 +90,8 @@ def _kind(name: str, annotation: Any) -> Kind:
     if isinstance(annotation, SymbolicScalar) and isinstance(annotation.expr, Symbol):
         return annotation.expr
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(origin).__name__ == "TypeAliasType":
+        return _kind(name, _applied(origin, parts))
     if origin is typing.Annotated:
         kinds = [kind for part in parts[1:] if isinstance(kind := _kind(name, part), Annotation)]
         if parts[0] is Tensor:
@@ -98,7 +108,7 @@ class Parameters:
         self.signature = inspect.signature(function)
         self.names = list(self.signature.parameters)
         self._globals = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
-        self._scope = scope
+        self.scope = scope
         params = self.signature.parameters.values()
         self._is_positional = all(param.kind <= param.POSITIONAL_OR_KEYWORD for param in params)
 
@@ -115,7 +125,7 @@ class Parameters:
         if not isinstance(text := param.annotation, str):
             return text
         try:
-            return eval(text, self._globals, dict(self._scope))
+            return eval(text, self._globals, dict(self.scope))
         except Error:
             raise
         except Exception as error:

@@ -110,6 +110,16 @@ class Program:
         twin._tiles = self._tiles
         return twin
 
+    def with_origin(self, origin: Origin) -> Program:
+        """The same program, as another trace has given it."""
+        twin = Program(self.graph, self.options, origin)
+        twin._tiles = self._tiles
+        return twin
+
+    def __reduce__(self) -> Any:
+        """Its IRs travel, and its function does not: the copy takes flat arguments, as one from `parse` does."""
+        return _restored, (self._graph, self._tiles and str(self._tiles), self.options)
+
     def with_graph(self, graph: Graph) -> Program:
         """A program that is called like this one, from another graph with the same signature."""
         return Program(graph, self.options, self._origin)
@@ -222,6 +232,15 @@ class Program:
             bound = self.binder.bind(self.flatten(args, kwargs))
             example = Example(self.binder.stage(bound), bound.scalars)
         export(self.tiles, folder, example)
+
+
+def _restored(graph: Graph | None, tiles: str | None, options: Options) -> Program:
+    parsed = parse(tiles).tiles if tiles else None
+    ir = graph or parsed
+    assert ir
+    program = Program(ir, options)
+    program._tiles = parsed
+    return program
 
 
 @entry_point

@@ -137,16 +137,17 @@ class Sharing:
     def inputs(self, signature: Signature) -> Signature:
         """The variant's parameters: the first of each group stands for all of it."""
         owners = dict(self.owners)
+        sizes = tuple(size for size in signature.sizes if size.name not in dict(signature.doubles).values())
         params = [param for param in signature.params if owners.get(param.name, param.name) == param.name]
         for place, param in enumerate(params):
             if isinstance(param, Buffer) and param.name in owners:
                 flat = TensorType(param.type.dtype, (self._length(param.name),)) if self.placements else param.type
                 params[place] = Buffer(param.name, flat)
             elif isinstance(param, Buffer) and self.placements:
-                fixed = {symbol: dict(self.sizes)[symbol.name] for symbol in signature.sizes}
+                fixed = {symbol: dict(self.sizes)[symbol.name] for symbol in sizes}
                 shape = tuple(substitute(size, fixed) for size in param.type.shape)
                 params[place] = replace(param, type=replace(param.type, shape=shape))
-        return Signature(signature.name, tuple(params), () if self.placements else signature.sizes)
+        return Signature(signature.name, tuple(params), () if self.placements else sizes)
 
     def spread(self, signature: Signature, shared: dict[str, Any]) -> list[Any]:
         """The kernel's own arguments, from the variant's."""

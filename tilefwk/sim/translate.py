@@ -36,7 +36,7 @@ from tilefwk.ir.tile import (
     Window,
 )
 from tilefwk.sim.steps import KernelShape, Memo, Processor, Queued, Step
-from tilefwk.symbolic import Expr, Symbol, to_python
+from tilefwk.symbolic import MEANINGS, Expr, Symbol, to_python
 
 _MAX_DEPTH = 16  # Python refuses more than 20 nested loops or 100 levels of indentation.
 _FILENAME = "<tile program>"
@@ -73,7 +73,7 @@ class Translator:
     """Control flow and variables, which the host and the kernels share."""
 
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {"__name__": __name__, "bad_step": _bad_step}
+        self.namespace: dict[str, Any] = {"__name__": __name__, "bad_step": _bad_step, **MEANINGS}
         self.variables: dict[str, str] = {}
         self.outlined: list[tuple[str, list[Line]]] = []
 
@@ -118,6 +118,8 @@ class Translator:
 
     def loop(self, loop: For, trips: str, depth: int) -> Iterator[Line]:
         yield f"{' ' * depth}for {self.text(loop.index)} in {trips}:", loop.location
+        if loop.condition != 1:
+            yield f"{' ' * depth} if not ({self.text(loop.condition)}): break", loop.location
         yield from self.block(loop.body, depth + 1)
 
     def lines(self, statement: Statement, depth: int) -> Iterator[Line]:

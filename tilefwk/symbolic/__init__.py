@@ -10,6 +10,8 @@ from tilefwk.symbolic.expr import (
     bounds,
     ceil_div,
     equal,
+    host_parts,
+    intrinsic,
     is_condition,
     known_factor,
     less,
@@ -20,7 +22,9 @@ from tilefwk.symbolic.expr import (
     negate,
     not_equal,
     product,
+    replace_parts,
     select,
+    size_of,
     split_linear,
     static_upper,
     substitute,
@@ -29,11 +33,14 @@ from tilefwk.symbolic.expr import (
     truth,
 )
 from tilefwk.symbolic.facts import Facts, divides
+from tilefwk.symbolic.intrinsics import INTRINSICS, MEANINGS, double_bits, double_from
 from tilefwk.symbolic.parts import as_division, divides_by_a_variable, factors_of, is_atom, may_divide_by_zero, parts_of
 from tilefwk.symbolic.printers import CPP_HELPERS, evaluate, to_cpp, to_python
 
 __all__ = [
     "CPP_HELPERS",
+    "INTRINSICS",
+    "MEANINGS",
     "Expr",
     "Facts",
     "Formula",
@@ -46,9 +53,13 @@ __all__ = [
     "ceil_div",
     "divides",
     "divides_by_a_variable",
+    "double_bits",
+    "double_from",
     "equal",
     "evaluate",
     "factors_of",
+    "host_parts",
+    "intrinsic",
     "is_atom",
     "is_condition",
     "known_factor",
@@ -62,7 +73,9 @@ __all__ = [
     "not_equal",
     "parts_of",
     "product",
+    "replace_parts",
     "select",
+    "size_of",
     "split_linear",
     "static_upper",
     "substitute",

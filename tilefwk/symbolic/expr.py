@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from tilefwk.errors import CapacityError
 from tilefwk.symbolic import nodes
+from tilefwk.symbolic.intrinsics import INTRINSICS, NAMES
 from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Interval, Node
 
 # Limits on one expression as written out. Sharing lets a few steps build one too large to ever print or evaluate.
@@ -404,7 +405,37 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then if then == otherwise else _atom(nodes.Select, condition, then, otherwise)
 
 
+def intrinsic(name: str, *arguments: Expr) -> Expr:
+    """A call of one of `INTRINSICS`."""
+    if all(isinstance(argument, int) for argument in arguments):
+        return INTRINSICS[name].meaning(*arguments)
+    return _atom(nodes.IntrinsicCall, NAMES.index(name), *arguments)
+
+
+@lru_cache(CACHE_SIZE)
+def host_parts(expr: Expr) -> tuple[Formula, ...]:
+    """The outermost parts of `expr` that only the host can work out."""
+    if isinstance(expr, int):
+        return ()
+    if isinstance(expr.node, nodes.IntrinsicCall) and expr.node.function.startswith("double_"):
+        return (expr,)
+    return tuple(dict.fromkeys(part for operand in operands(expr) for part in host_parts(operand)))
+
+
+def replace_parts(expr: Expr, values: Mapping[Formula, Expr]) -> Expr:
+    """`substitute`, for atoms of any kind."""
+    if isinstance(expr, int):
+        return expr
+    return values[expr] if expr in values else map_operands(expr, lambda part: replace_parts(part, values))
+
+
+def size_of(expr: Expr) -> int:
+    """How many parts it has when written out."""
+    return 1 if isinstance(expr, int) else nodes.measure(expr.node)[0]
+
+
 _BUILDERS: dict[type, Callable[..., Expr]] = {
+    nodes.IntrinsicCall: lambda place, *arguments: intrinsic(NAMES[place], *arguments),
     nodes.FloorDiv: lambda a, b: a // b,
     nodes.Mod: lambda a, b: a % b,
     nodes.Min: minimum,

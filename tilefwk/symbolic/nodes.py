@@ -17,6 +17,8 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from tilefwk.symbolic.intrinsics import INTRINSICS, NAMES
+
 Node: TypeAlias = Any  # A sympy expression, always expanded into a sum of products of the atoms below.
 Interval: TypeAlias = tuple[float, float]  # Exact ints, or infinities.
 
@@ -70,6 +72,14 @@ class Select(Inert):
     """`b if a else c`; only the chosen side is evaluated."""
 
 
+class IntrinsicCall(Inert):
+    """The first argument is the function's place in the table."""
+
+    @property
+    def function(self) -> str:
+        return NAMES[int(self.args[0])]
+
+
 class Condition(Inert):
     """An atom that is 0 or 1."""
 
@@ -100,7 +110,7 @@ def integer(value: int) -> Node:
 
 
 ONE = integer(1)
-_KINDS = (FloorDiv, Mod, Min, Max, Select, NonNegative, Zero, NonZero, All, Any_, sympy.Mul, sympy.Add)
+_KINDS = (FloorDiv, Mod, Min, Max, Select, NonNegative, Zero, NonZero, All, Any_, sympy.Mul, sympy.Add, IntrinsicCall)
 
 
 @lru_cache(CACHE_SIZE)
@@ -206,6 +216,8 @@ def _times(a: Interval, b: Interval) -> Interval:
 
 
 def _atom_interval(node: Node) -> Interval:
+    if isinstance(node, IntrinsicCall):
+        return _limited(*INTRINSICS[node.function].interval(*map(interval, node.args[1:])))
     lows, highs = zip(*map(interval, node.args), strict=True)
     if isinstance(node, Min):
         return min(lows), min(highs)

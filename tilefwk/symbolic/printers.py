@@ -11,6 +11,7 @@ from tilefwk.errors import CapacityError
 from tilefwk.frozen import frozen
 from tilefwk.symbolic import nodes
 from tilefwk.symbolic.expr import Expr, Formula, symbols_in, unwrap
+from tilefwk.symbolic.intrinsics import MEANINGS
 from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Node
 
 Namer: TypeAlias = Callable[[str], str]
@@ -22,6 +23,31 @@ TW_INLINE int64_t floor_div(int64_t a, int64_t b) { return b == 0 ? 0 : a / b - 
 TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b ? a % b + (a % b != 0 && (a < 0) != (b < 0)) * b : 0; }
 TW_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 TW_INLINE int64_t max64(int64_t a, int64_t b) { return a < b ? b : a; }
+TW_INLINE int64_t and64(int64_t a, int64_t b) { return a & b; }
+TW_INLINE int64_t or64(int64_t a, int64_t b) { return a | b; }
+TW_INLINE int64_t xor64(int64_t a, int64_t b) { return a ^ b; }
+TW_INLINE int64_t bit_length64(int64_t a) {
+  int64_t count = 0;
+  for (; a != 0; a /= 2) ++count;
+  return count;
+}
+TW_INLINE int64_t power64(int64_t a, int64_t b) {
+  if (b < 0 || (b > 0 && a == INT64_MIN)) return 0;
+  if (a == 2) return b > 62 ? 0 : int64_t(1) << b;
+  if (a >= -1 && a <= 1) return b == 0 ? 1 : b % 2 ? a : a * a;
+  int64_t result = 1;
+  for (; b > 0 && result != 0; --b) result = max64(result, -result) > INT64_MAX / max64(a, -a) ? 0 : result * a;
+  return result;
+}
+TW_INLINE int64_t gcd64(int64_t a, int64_t b) {
+  for (int64_t rest = 0; b != 0; a = b, b = rest) rest = b == -1 ? 0 : a % b;
+  return max64(a, -a);
+}
+TW_INLINE int64_t isqrt64(int64_t a) {
+  int64_t root = 0;
+  for (int64_t bit = int64_t(1) << 31; bit > 0; bit /= 2) root += root + bit <= a / (root + bit) ? bit : 0;
+  return root;
+}
 """
 
 
@@ -80,6 +106,8 @@ class _ExprPrinter:
     def _atom(self, node: Node) -> tuple[str, _Binding]:
         if isinstance(node, nodes.Variable):
             return self.name(node.name), _Binding.ATOM
+        if isinstance(node, nodes.IntrinsicCall):
+            return f"{node.function}({', '.join(map(self.text, node.args[1:]))})", _Binding.ATOM
         if isinstance(node, nodes.FloorDiv | nodes.Mod):
             return self._division(node)
         if isinstance(node, nodes.Min | nodes.Max):
@@ -148,7 +176,7 @@ def to_cpp(expr: Expr, name: Namer = str) -> str:
 def _compiled(formula: Formula) -> Callable[[Mapping[str, int]], int]:
     slots = {name: slot for slot, name in enumerate({symbol.name for symbol in symbols_in(formula)})}
     source = to_python(formula, lambda name: f"values[names[{slots[name]}]]")
-    function: Callable[[Mapping[str, int]], int] = eval(f"lambda values: {source}", {"names": list(slots)})
+    function: Callable[[Mapping[str, int]], int] = eval(f"lambda values: {source}", {"names": list(slots), **MEANINGS})
     return function
 
 

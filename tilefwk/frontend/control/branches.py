@@ -9,22 +9,33 @@ from typing import Any
 
 from tilefwk.dtypes import float32
 from tilefwk.errors import Location, TraceError
-from tilefwk.frontend.ops.core import as_tensor, full
+from tilefwk.frontend.control.copies import Copies
+from tilefwk.frontend.ops.core import as_tensor, dims, full
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Equality, Source
 from tilefwk.frontend.trace.recorder import Scope, Trace
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind, where
+from tilefwk.frontend.values.scalar import (
+    SymbolicFloat,
+    SymbolicScalar,
+    as_expr,
+    double_of,
+    from_condition,
+    one_of,
+    resolved,
+    scalar_kind,
+    where,
+)
 from tilefwk.frontend.values.storage import LogicalTensor, cell_of
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import Unbound, describe, is_tensor, rebuild_or_unbound
+from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Branch, Operand, Region, Value, Variable
-from tilefwk.nested import children, same_structure
-from tilefwk.symbolic import Expr, bounds, negate, select
+from tilefwk.nested import children, map_leaves, same_structure
+from tilefwk.symbolic import Expr, bounds, maximum, negate, select, size_of
 from tilefwk.symbolic.expr import known_factor
 
-# A scalar that branches pick stays an expression, which proofs can see into, until its text is this long.
-_MAX_CHOICE_TEXT = 120
+# A scalar that branches pick stays an expression, which proofs can see into, until it has this many parts.
+_LONGEST_CHOICE = 44
 
 
 def storage_of(value: Any) -> LogicalTensor:
@@ -43,6 +54,23 @@ def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
     cell, now = cell_of(trace, storage), trace.now()
     trace.aliases.check_fresh(cell, now)
     return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now, not storage.path)
+
+
+def zeros_like(trace: Trace, value: Any) -> Any:
+    """Something of the same type, for the paths on which a variable has no value that matters."""
+
+    def zero(_: object, leaf: Any) -> Any:
+        if not is_tensor(leaf):
+            return kind() if (kind := scalar_kind(leaf)) else leaf
+        like = as_tensor(leaf)
+        if not trace.is_visible(*dims(like)):
+            raise TraceError(
+                f"its shape, {list(like.shape)}, depends on a number from inside a run-time loop or branch; "
+                "write into a slice of a tensor that is made before"
+            )
+        return full(tuple(maximum(size, 0) for size in dims(like)), 0, like.dtype)
+
+    return map_leaves(value, zero)
 
 
 def phi(cell: Cell, *sources: LogicalTensor) -> Tensor:
@@ -69,10 +97,12 @@ class Fork:
     sides: tuple[Scope, Scope]
     outputs: list[Variable] = field(default_factory=list)
     results: tuple[list[Operand], list[Operand]] = field(default_factory=lambda: ([], []))
+    copies: Copies = field(default_factory=Copies)
 
     @classmethod
     def on(cls, trace: Trace, condition: Expr) -> Fork:
         trace.use(condition)
+        trace.count_op()
         then, otherwise = (Scope(trace.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
         then.rival, otherwise.rival = otherwise, then
         return cls(trace, condition, trace.location(), (then, otherwise))
@@ -87,15 +117,22 @@ class Fork:
         if a is b:
             return a
         try:
+            if a is UNSPECIFIED or b is UNSPECIFIED:
+                given = b if a is UNSPECIFIED else a
+                with self.trace.inside(self.sides[b is UNSPECIFIED]):
+                    zeros = zeros_like(self.trace, given)
+                a, b = (zeros, given) if a is UNSPECIFIED else (given, zeros)
+                return self.merge(a, b, hint)
             if same_structure(a, b):
-                return rebuild_or_unbound(a, (self.merge(x, b[key], hint) for key, x in (children(a) or {}).items()))
+                entries = (self.merge(x, b[key], hint) for key, x in (children(a) or {}).items())
+                return self.copies.note(hint, rebuild_or_unbound(a, entries), a, b)
             if scalar_kind(a) and scalar_kind(b):
-                return self._scalars(a, b, hint)
+                return one_of(self._scalars(resolved(a), resolved(b), hint), a, b)
             if is_tensor(a) and is_tensor(b):
                 return self._tensors(a, b, hint)
         except TraceError as error:
             return Unbound(error.message)
-        if isinstance(a, str) and a == b:
+        if type(a) is type(b) is str and a == b:
             return a
         explained = [side for side in (a, b) if isinstance(side, Unbound) and side.reason]
         return explained[0] if explained else self._mismatch(a, b)
@@ -111,9 +148,12 @@ class Fork:
         if float in (scalar_kind(a), scalar_kind(b)):
             if isinstance(a, int | float) and isinstance(b, int | float):
                 return a if repr(a) == repr(b) else where(from_condition(self.condition), a, b)
-            return SymbolicFloat("", self._tensors(a, b, hint))
+            first, second = double_of(a), double_of(b)
+            is_double = first is not None and second is not None
+            bits = as_expr(self._scalars(first, second, f"{hint}_bits")) if is_double else None
+            return SymbolicFloat("", self._tensors(a, b, hint), bits=bits)
         pair = as_expr(a), as_expr(b)
-        if self.trace.is_visible(*pair) and len(f"{self.condition}{pair}") <= _MAX_CHOICE_TEXT:
+        if self.trace.is_visible(*pair) and sum(map(size_of, (self.condition, *pair))) <= _LONGEST_CHOICE:
             return where(from_condition(self.condition), a, b)
         for side, expr in zip(self.sides, pair, strict=True):
             with self.trace.inside(side):

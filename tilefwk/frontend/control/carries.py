@@ -11,20 +11,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilefwk.errors import TraceError
-from tilefwk.frontend.control.branches import equate, hand_over, phi, storage_of
+from tilefwk.frontend.control.branches import equate, hand_over, phi, storage_of, zeros_like
+from tilefwk.frontend.control.copies import Copies
 from tilefwk.frontend.control.loops import Range
-from tilefwk.frontend.ops.core import dims, full, placeholders
+from tilefwk.frontend.ops.core import placeholders
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
-from tilefwk.frontend.trace.guards import proves, require
+from tilefwk.frontend.trace.guards import proves, require, require_if_used
 from tilefwk.frontend.trace.recorder import Trace
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, from_condition, scalar_kind
+from tilefwk.frontend.values.scalar import (
+    SymbolicFloat,
+    SymbolicScalar,
+    as_expr,
+    double_of,
+    from_condition,
+    from_expr,
+    one_of,
+    resolved,
+    scalar_kind,
+    widened,
+)
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import Unbound, describe, is_tensor, rebuild_or_unbound
+from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
-from tilefwk.nested import children, same_structure
-from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, substitute, symbols_in
+from tilefwk.nested import children, leaves, same_structure
+from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, negate, substitute, symbols_in
 
 
 @dataclass(eq=False)
@@ -44,25 +56,45 @@ class _Carry:
     ends_as: Source | None = None
     output: Cell | None = None
     final: Any = None  # What the variable holds after the loop.
+    needs_a_trip: bool = False  # It has no value before the loop.
 
 
 class Carries:
-    def __init__(self, trace: Trace, loop: Range, index_name: str, variables: dict[str, Any]) -> None:
-        """Open the body's region. `variables` has what each one that the body rebinds holds now."""
+    def __init__(
+        self, trace: Trace, loop: Range, index_name: str, variables: dict[str, Any], going: str | None
+    ) -> None:
+        """Open the body's region. `variables` has what each one that the body rebinds holds now.
+
+        If the loop can stop early, `going` is the variable that says whether it goes on.
+        """
+        self.going, self.copies = going, Copies()
+        self.has_trips = all_of(less(0, loop.trips), as_expr(variables[going]) if going else 1)
+        if going and loop.parallel:
+            raise TraceError("the trips of a parallel loop have no order, so none can end it; drop parallel=True")
         self.trace, self.loop, self.location = trace, loop, trace.location()
         self.line = self.location.line if self.location else "?"
         self.carries: list[_Carry] = []
         self.trees = {name: self._plan(name, value) for name, value in variables.items()}
+        self.unset = {name for name, value in variables.items() if isinstance(value, Unbound)}
         self.scope, self.index = loop.open(trace, index_name)
         self.opened = trace.now()
         for carry in self.carries:
             self._give_placeholder(carry)
-        self.inside = {name: _fill(tree, "placeholder") for name, tree in self.trees.items()}
+        self.inside = {name: self._fill(name, tree, "placeholder") for name, tree in self.trees.items()}
+        if going:
+            self.inside[going] = True
 
-    def _plan(self, name: str, value: Any) -> Any:
-        """`value` with a carry in the place of each number and tensor."""
+    def _plan(self, name: str, value: Any, is_unread: bool = False) -> Any:
+        """`value` with a carry in the place of each number and tensor. Anything else may stay if it `is_unread`."""
         if (entries := children(value)) is not None:
-            return _Tree(value, [self._plan(name, entry) for entry in entries.values()])
+            return _Tree(value, [self._plan(name, entry, is_unread) for entry in entries.values()])
+        if scalar_kind(value) is float and (bits := double_of(value := resolved(value))) is not None:
+            return _Double(self._plan_leaf(name, value), self._plan_leaf(f"{name}_bits", from_expr(bits)))
+        if value is UNSPECIFIED or (is_unread and not (scalar_kind(value) or is_tensor(value))):
+            return value
+        return self._plan_leaf(name, value)
+
+    def _plan_leaf(self, name: str, value: Any) -> Any:
         try:
             if scalar_kind(value) in (int, bool):
                 if not self.trace.is_visible(as_expr(value)):
@@ -102,22 +134,23 @@ class Carries:
 
     def adopt(self, name: str, like: Any) -> Any:
         """Carry a variable that the first trip sets to `like` before reading it. Returns its placeholder, if it can."""
-        trace, start = self.trace, None
-        if not isinstance(self.trees.get(name), Unbound):
+        before, count = self.trees.get(name), len(self.carries)
+        if not (isinstance(before, Unbound) or before is UNSPECIFIED) or isinstance(like, Unbound):
             return None
-        with trace.outside():
-            if scalar_kind(like):
-                start = (scalar_kind(like) or int)()
-            elif isinstance(like, Tensor) and not like.is_empty and trace.is_visible(*dims(like)):
-                start = full(dims(like), 0, like.dtype)
-            if start is None:
+        if before is not UNSPECIFIED and not all(scalar_kind(leaf) or is_tensor(leaf) for _, leaf in leaves(like)):
+            return None
+        with self.trace.outside():
+            try:
+                self.trees[name] = self._plan(name, zeros_like(self.trace, like), is_unread=True)
+            except TraceError as error:
+                self.trees[name] = Unbound(error.message)
                 return None
-            require(less(0, self.loop.trips), f"{name} is first set in a loop that makes no trips; set it before")
-            carry = self.trees[name] = self._plan(name, start)
-        self._give_placeholder(carry)
-        if carry.cell:
-            carry.cell.born = self.opened.time  # It has held the last trip's value since this one began.
-        return carry.placeholder
+        for carry in self.carries[count:]:
+            self._give_placeholder(carry)
+            carry.needs_a_trip = before is not UNSPECIFIED
+            if carry.cell:
+                carry.cell.born = self.opened.time  # It has held the last trip's value since this one began.
+        return self._fill(name, self.trees[name], "placeholder")
 
     def is_true_on_first_trip(self, condition: Expr) -> bool:
         assert self.scope.span
@@ -126,8 +159,13 @@ class Carries:
     def close(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Record the loop, given what the variables hold at the end of its body. Returns what they hold after it."""
         trace, scope = self.trace, self.scope
-        for name, tree in self.trees.items():
-            _match(tree, variables[name])
+        for name, tree in list(self.trees.items()):
+            # A loop that stops early is often a search, whose caller wants what the last trip found.
+            if tree is UNSPECIFIED and isinstance(variables[name], Unbound):
+                self.trees[name] = variables[name]
+            elif tree is UNSPECIFIED or (name in self.unset and self.going and not name.startswith("_tw")):
+                self.adopt(name, variables[name])
+            _match(self.trees[name], variables[name])
         for carry in self.carries:
             self._take_result(carry)
         for carry in self.carries:
@@ -150,14 +188,26 @@ class Carries:
         carries, starts, results, outputs = (tuple(row[column] for row in rows) for column in range(4))
         assert scope.span
         span, body = scope.span, Region(tuple(scope.nodes), results)
-        options = (self.loop.parallel, self.loop.unroll, self.location)
+        condition = self.trees[self.going].variable if self.going else 1
+        options = (self.loop.parallel, self.loop.unroll, self.location, condition)
         trace.scope.nodes.append(
             Loop(span.index, span.start, span.stop, span.step, carries, starts, body, outputs, *options)
         )
         for carry in kept:
             if carry.output and (cycle := self._cycle(carry)) and carry is min(cycle, key=kept.index):
                 self._write_back(cycle)
-        return {name: _fill(tree, "final") for name, tree in self.trees.items()}
+        return {name: self._fill(name, tree, "final") for name, tree in self.trees.items()}
+
+    def _fill(self, name: str, tree: Any, attribute: str) -> Any:
+        if isinstance(tree, _Tree):
+            entries = (self._fill(name, entry, attribute) for entry in tree.entries)
+            return self.copies.note(name, rebuild_or_unbound(tree.like, entries), tree.like, *tree.after)
+        if isinstance(tree, _Double):
+            number, bits = (self._fill(name, part, attribute) for part in (tree.number, tree.bits))
+            if not isinstance(number, SymbolicFloat) or number.function or not scalar_kind(bits):
+                return number
+            return one_of(SymbolicFloat("", *number.operands, bits=as_expr(bits) if tree.is_exact else None), number)
+        return getattr(tree, attribute) if isinstance(tree, _Carry) else tree
 
     def _take_result(self, carry: _Carry) -> None:
         before, after = scalar_kind(carry.before), scalar_kind(carry.after)
@@ -220,8 +270,8 @@ class Carries:
         aliases.link(output, self.scope, Source(carry.cell, self.opened))
         starts = [each.starts_as for each in self._cycle(carry) if each.starts_as]
         if not starts:
-            equate(output, equal(trips, 0), carry.starts_as, [carry.ends_as.cell])
-        for position, start in enumerate(starts):
+            equate(output, negate(self.has_trips), carry.starts_as, [carry.ends_as.cell])
+        for position, start in enumerate(starts if len(starts) == 1 or not self.going else ()):
             others = [other.cell for other in starts if other is not start]
             equate(output, equal(trips % len(starts), position), start, others)
 
@@ -257,6 +307,11 @@ class Carries:
             carry.final = from_condition(output) if scalar_kind(carry.before) is bool else SymbolicScalar(output)
             if carry.after is carry.placeholder:
                 carry.final = carry.before
+        if carry.final is not carry.before:
+            one_of(carry.final, carry.before, carry.after)
+        if carry.needs_a_trip:
+            message = f"{carry.name} is first set in a loop that makes no trips; set it before"
+            require_if_used(self.trace, output, self.has_trips, message)
         return variable, initial, result, output
 
 
@@ -266,23 +321,33 @@ class _Tree:
 
     like: Any
     entries: list[Any]
+    after: tuple[Any, ...] = ()  # What a trip leaves, once that is known.
 
 
-def _fill(tree: Any, attribute: str) -> Any:
-    if isinstance(tree, _Tree):
-        return rebuild_or_unbound(tree.like, (_fill(entry, attribute) for entry in tree.entries))
-    return getattr(tree, attribute) if isinstance(tree, _Carry) else tree
+@dataclass
+class _Double:
+    """A float has a carry for each of its forms. The one that nothing uses is pruned."""
+
+    number: Any
+    bits: Any
+    is_exact: bool = True  # Until a trip turns out to take it from a tensor.
 
 
 def _match(tree: Any, after: Any) -> None:
     if isinstance(tree, _Carry):
         tree.after = after
+    elif isinstance(tree, _Double):
+        is_number = scalar_kind(after) or (isinstance(after, Tensor) and not after.is_empty and not after.ndim)
+        tree.is_exact = bool(scalar_kind(after)) and double_of(resolved(after)) is not None
+        _match(tree.number, after)
+        _match(tree.bits, from_expr(widened(after)) if is_number else 0)
     elif isinstance(tree, _Tree):
         if not same_structure(tree.like, after) and not isinstance(after, Unbound):
             raise TraceError(
                 f"a run-time loop turns {describe(tree.like)} into {describe(after)}, but its body is traced once; "
                 "write into slices of a tensor, or use range() with constants"
             )
+        tree.after = (after,)
         values = [after] * len(tree.entries) if (entries := children(after)) is None else entries.values()
         for entry, value in zip(tree.entries, values, strict=True):
             _match(entry, value)

@@ -1,24 +1,21 @@
-"""What a rewritten function's expressions call: `and`, `or`, `not`, comparisons, and the built-ins that need help."""
+"""What a rewritten function's expressions call: `and`, `or`, `not`, comparisons, and guards."""
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from tilefwk.errors import CapacityError, TraceError
 from tilefwk.frontend.control.branches import Fork
-from tilefwk.frontend.control.loops import loop
+from tilefwk.frontend.control.identity import RunTimeText, identical
+from tilefwk.frontend.control.loops import ENDLESS, Range
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.control.statements import check_unchanged, decide
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.trace.recorder import Trace, current
-from tilefwk.frontend.values import scalar
-from tilefwk.frontend.values.scalar import QUOTE, SymbolicFloat, SymbolicScalar, resolved, scalar_kind
+from tilefwk.frontend.values.scalar import QUOTE, SymbolicFloat, SymbolicScalar, from_expr, resolved, scalar_kind
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import Unbound
 from tilefwk.ir.common import Failure
@@ -29,14 +26,14 @@ Thunk: TypeAlias = Callable[[], Any]
 _FAILURES = {IndexError: Failure.BOUNDS, CapacityError: Failure.CAPACITY}
 
 
-def _is_symbolic(value: object) -> bool:
+def is_symbolic(value: object) -> bool:
     """Whether only the run can tell the number that `value` is."""
     if isinstance(value, Tensor):
         return value.storage is not None and value.storage.cell is not None
     return isinstance(resolved(value), SymbolicScalar | SymbolicFloat)
 
 
-def _number(value: Any) -> Any:
+def number_of(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else resolved(value)
 
 
@@ -48,12 +45,17 @@ def choose(condition: object, then: Thunk, otherwise: Thunk) -> Any:
     fork, snapshot, values = Fork.on(trace, test.expr), Snapshot({"then": then, "otherwise": otherwise}), []
     for side, thunk in zip(fork.sides, (then, otherwise), strict=True):
         with trace.inside(side):
-            values.append(thunk())
+            try:
+                values.append(thunk())
+            except Exception:  # Only some runs would raise it, so no handler may take it for all.
+                trace.is_broken = True
+                raise
     check_unchanged(snapshot, "condition", fork.location)
     result = fork.merge(values[0], values[1], "choice")
     if isinstance(result, Unbound):
         raise TraceError(f"this expression cannot be compiled: {result.reason}")
     fork.close()
+    fork.copies.watch(trace, {})
     return result
 
 
@@ -81,13 +83,16 @@ def invert(value: Any) -> Any:
 def _contains(item: Any, container: Any) -> Any:
     if isinstance(container, Tensor):
         return decide(PROVIDED["any"](container == item))
-    if isinstance(container, range) and _is_symbolic(item):
-        offset = _number(item) - container.start
-        position = offset // container.step
-        return (offset % container.step == 0) & (position >= 0) & (position < len(container))
+    if isinstance(container, Range) or (isinstance(container, range) and is_symbolic(item)):
+        start, step = from_expr(container.start), from_expr(container.step)
+        count = from_expr(container.trips) if isinstance(container, Range) else len(container)
+        position, rest = divmod(number_of(item) - start, step)
+        return (rest == 0) & (position >= 0) & (position < count)
+    if isinstance(item, RunTimeText) or isinstance(container, RunTimeText):
+        RunTimeText.refuse(item if isinstance(item, RunTimeText) else container)
     is_plain = isinstance(container, tuple | list | set | frozenset | dict)
-    if is_plain and (_is_symbolic(item) or (scalar_kind(item) and any(map(_is_symbolic, container)))):
-        return _any(item == entry for entry in container)
+    if is_plain and (is_symbolic(item) or (scalar_kind(item) and any(map(is_symbolic, container)))):
+        return any_true(item == entry for entry in container)
     return item in container
 
 
@@ -98,8 +103,8 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Eq": operator.eq,
     "NotEq": operator.ne,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
+    "Is": identical,
+    "IsNot": lambda a, b: negated(identical(a, b)),
     "In": _contains,
     "NotIn": lambda item, container: negated(_contains(item, container)),
 }
@@ -107,6 +112,8 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def compare(left: Any, relation: str, right: Any, *rest: Any) -> Any:
     """A chain of comparisons. `rest` has relations and thunks in turn."""
+    if rest and isinstance(right, RunTimeText):
+        right.refuse()
     result = _RELATIONS[relation](left, right)
     return both(result, lambda: compare(right, rest[0], rest[1](), *rest[2:])) if rest else result
 
@@ -138,11 +145,11 @@ def rejects(condition: object, error: Thunk) -> Any:
     return negated(holds(negated(condition), error))
 
 
-def _any(values: Iterable[Any]) -> Any:
-    return negated(_all(map(negated, values)))
+def any_true(values: Iterable[Any]) -> Any:
+    return negated(all_true(map(negated, values)))
 
 
-def _all(values: Iterable[Any]) -> Any:
+def all_true(values: Iterable[Any]) -> Any:
     result: Any = True
     for value in values:
         result = result & decide(value)
@@ -151,62 +158,11 @@ def _all(values: Iterable[Any]) -> Any:
     return result
 
 
-def _extreme(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def extreme(*arguments: Any, **options: Any) -> Any:
-        if options or not arguments:
-            return builtin(*arguments, **options)
-        values = list(arguments[0]) if len(arguments) == 1 else arguments
-        return symbolic(*map(_number, values)) if any(map(_is_symbolic, values)) else builtin(values)
-
-    return extreme
+def trips_while(condition: Any) -> Iterable[Any]:
+    """The next trip of a `while` that is known to make it, or else all that remain."""
+    return (None,) if condition is True else ENDLESS
 
 
-def _lifted(builtin: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def lifted(*arguments: Any, **options: Any) -> Any:
-        if any(map(_is_symbolic, arguments)):
-            return symbolic(*map(_number, arguments), **options)
-        return builtin(*arguments, **options)
-
-    return lifted
-
-
-def _on_scalars(ufunc: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    """A NumPy function of run-time scalars. Tensors have their own way into NumPy's."""
-    lifted = _lifted(ufunc, symbolic)
-    return lambda *values, **options: (lifted if all(map(scalar_kind, values)) else ufunc)(*values, **options)
-
-
-def _float_function(name: str) -> Callable[..., Any]:
-    return lambda *values: SymbolicFloat(name, *values)
-
-
-def _log(value: Any, base: Any = None) -> Any:
-    return SymbolicFloat("log", value) / (1 if base is None else SUBSTITUTES[math.log](base))
-
-
-def _isinstance(value: Any, kinds: Any) -> bool:
-    kind = scalar_kind(value) if isinstance(value, SymbolicScalar | SymbolicFloat) else None
-    return isinstance(value, kinds) or (kind is not None and isinstance(kind(), kinds))
-
-
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    min: _extreme(min, scalar.minimum),
-    max: _extreme(max, scalar.maximum),
-    any: _any,
-    all: _all,
-    isinstance: _isinstance,
-    len: lambda value: value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value),
-    range: _lifted(range, loop),
-    bool: _lifted(bool, decide),
-    int: _lifted(int, lambda value: math.trunc(value) + 0),
-    float: _lifted(float, _float_function("float")),
-    math.sqrt: _lifted(math.sqrt, _float_function("sqrt")),
-    math.exp: _lifted(math.exp, _float_function("exp")),
-    math.pow: _lifted(math.pow, _float_function("pow")),
-    math.log: _lifted(math.log, _log),
-    math.log2: _lifted(math.log2, lambda value: _log(value, 2)),
-    np.float32: _on_scalars(np.float32, _float_function("float")),
-    np.minimum: _on_scalars(np.minimum, scalar.minimum),
-    np.maximum: _on_scalars(np.maximum, scalar.maximum),
-    **{ufunc: _on_scalars(ufunc, _float_function(ufunc.__name__)) for ufunc in (np.sqrt, np.exp, np.log)},
-}
+def is_sequence(value: Any, length: int) -> bool:
+    """Whether a sequence pattern of this length fits."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) and len(value) == length

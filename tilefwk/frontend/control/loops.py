@@ -14,7 +14,20 @@ from tilefwk.frontend.trace.guards import require, simplify
 from tilefwk.frontend.trace.recorder import Scope, Trace, Trips, current
 from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, from_condition, from_expr
 from tilefwk.frozen import frozen
-from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, divides, equal, less, less_equal, not_equal, select
+from tilefwk.ir.common import Failure
+from tilefwk.symbolic import (
+    Expr,
+    Symbol,
+    bounds,
+    ceil_div,
+    divides,
+    equal,
+    less,
+    less_equal,
+    maximum,
+    not_equal,
+    select,
+)
 from tilefwk.symbolic.expr import known_factor
 
 
@@ -43,6 +56,12 @@ class Range:
             raise TraceError(f"a loop from {self.start} to {self.stop} can run only in a kernel; decorate with tw.jit")
         return (_KnownIndex(value, self) for value in range(self.start, self.stop, self.step))
 
+    def __getitem__(self, key: Index) -> Index:
+        place, count = as_expr(key), maximum(self.trips, 0)
+        for limit in (less(place, count), less_equal(-count, place)):
+            require(limit, "index {} is out of range for a range of {}", place, count, failure=Failure.BOUNDS)
+        return from_expr(self.start + simplify(select(less(place, 0), place + count, place)) * self.step)
+
     def __reversed__(self) -> Any:
         last = self.start + (self.trips - 1) * self.step
         backwards = replace(self, start=last, stop=self.start - self.step, step=-self.step)
@@ -63,6 +82,9 @@ class Range:
         trace.open(Scope(known, Trips(index, start, stop, step)))
         trace.homes[index] = trace.scope
         return trace.scope, _SymbolicIndex(index if is_direct else self.start + index * self.step, self)
+
+
+ENDLESS = Range(0, 1 << 62, 1)  # For a `while`, whose condition ends it.
 
 
 class _KnownIndex(int):

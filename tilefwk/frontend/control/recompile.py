@@ -11,39 +11,49 @@ import inspect
 import itertools
 import linecache
 import pickle
+import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from contextlib import contextmanager
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tilefwk.errors import TraceError
-from tilefwk.frontend.control import expressions
-from tilefwk.frontend.control.snapshot import code_objects
+from tilefwk.frontend.control import expressions, identity
+from tilefwk.frontend.control.functions import SUBSTITUTES
+from tilefwk.frontend.control.jumps import HOOKS
+from tilefwk.frontend.control.snapshot import OWN_CODE, code_objects
 from tilefwk.frontend.control.statements import TracedCall
-from tilefwk.frontend.control.syntax import HOOKS, Rewriter
+from tilefwk.frontend.control.syntax import Rewriter
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
+from tilefwk.frontend.values.variables import UNSPECIFIED
 from tilefwk.nested import leaves
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RANDOM_MODULES = ("random", "numpy.random")
+_HOOKS_TEXT = ast.literal_eval(HOOKS)
 
 # By identity: code objects from different files can be equal.
 _rewritten: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
+_swaps: Counter[FunctionType] = Counter()  # How many traces need each function in its rewritten form.
+_swap_lock = threading.Lock()
 
 
 def convert(callee: Any) -> Any:
     """What to call in place of `callee`."""
     if isinstance(callee, FunctionType):
         return _convert_function(callee)
-    if type(getattr(callee, "__self__", None)).__module__.startswith(_RANDOM_MODULES):
+    owner = getattr(callee, "__self__", None)
+    if type(owner).__module__.startswith(_RANDOM_MODULES):
         _refuse_random()
-    if isinstance(callee, BuiltinFunctionType | type | np.ufunc):
-        return expressions.SUBSTITUTES.get(callee, callee)
+    if isinstance(callee, BuiltinFunctionType | type | _NUMPY_FUNCTION):
+        return identity.formatting(callee) if isinstance(owner, str) else SUBSTITUTES.get(callee, callee)
     if isinstance(callee, MethodType):
         return MethodType(convert(callee.__func__), callee.__self__)
     if isinstance(callee, functools.partial):
@@ -54,22 +64,54 @@ def convert(callee: Any) -> Any:
     return MethodType(_convert_function(method), callee) if isinstance(method, FunctionType) else callee
 
 
+@contextmanager
+def rewritten_in_place(functions: Iterable[FunctionType]) -> Iterator[None]:
+    """Constructors, properties, operators and callbacks are called by Python, with no call for `convert` to see.
+
+    So while a kernel is traced, the functions that it can reach have their rewritten code. To other threads that is the
+    same function.
+    """
+    with _swap_lock:
+        swapped = [each for each in functions if each in _swaps or _swap(each)]
+        _swaps.update(swapped)
+    try:
+        yield
+    finally:
+        with _swap_lock:
+            _swaps.subtract(swapped)
+            for function in (each for each in swapped if not _swaps[each]):
+                del _swaps[function]
+                function.__code__ = OWN_CODE[function]
+                del OWN_CODE[function]
+
+
+def _swap(function: FunctionType) -> bool:
+    if (code := _rewritten_code(function)) is None or code.co_freevars != function.__code__.co_freevars:
+        return False
+    OWN_CODE[function], function.__code__ = function.__code__, code
+    return True
+
+
 def _refuse_random() -> None:
     if (trace := current()) and trace.in_loop:
         raise TraceError("a run-time loop is traced once, so every trip would draw the same; pass the numbers in")
 
 
-def _convert_function(function: FunctionType) -> Callable[..., Any]:
+def _rewritten_code(function: FunctionType) -> CodeType | None:
     code = function.__code__
     if not is_authored(function.__globals__):
-        return function
+        return None
     if id(code) not in _rewritten:
         forget = functools.partial(_rewritten.pop, id(code))
         _rewritten[id(code)] = (weakref.ref(code, forget), _rewrite(code, function.__globals__))
-    if (rewritten := _rewritten[id(code)][1]) is None:
-        return _with_converted_globals(function)
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {HOOKS: _HOOKS}
-    return _rebuilt(function, rewritten, function.__globals__, tuple(cells[name] for name in rewritten.co_freevars))
+    return _rewritten[id(code)][1]
+
+
+def _convert_function(function: FunctionType) -> Callable[..., Any]:
+    if (code := _rewritten_code(function)) is None:
+        return _with_converted_globals(function) if is_authored(function.__globals__) else function
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return _rebuilt(function, code, function.__globals__, tuple(cells[name] for name in code.co_freevars))
 
 
 def _call_memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,12 +139,12 @@ def _convert_global(value: Any) -> Any:
 def _with_converted_globals(function: FunctionType) -> FunctionType:
     """A function that has no source, as at a prompt, can still call those that have, through its globals."""
     codes, space = list(code_objects(function.__code__)), function.__globals__
-    if HOOKS in function.__code__.co_freevars or linecache.getlines(function.__code__.co_filename):
+    if _is_rewritten(function.__code__) or linecache.getlines(function.__code__.co_filename):
         return function
     if _uses(codes, "STORE_GLOBAL", "DELETE_GLOBAL"):  # It would set them in a copy.
         return function
     named = {name: _convert_global(space[name]) for code in codes for name in code.co_names if name in space}
-    builtins = {builtin.__name__: expressions.SUBSTITUTES[builtin] for builtin in (min, max, len)}
+    builtins = {builtin.__name__: SUBSTITUTES[builtin] for builtin in (min, max, len, isinstance)}
     return _rebuilt(function, function.__code__, builtins | space | named, function.__closure__)
 
 
@@ -112,7 +154,19 @@ def _rebuilt(like: FunctionType, code: CodeType, space: dict[str, Any], closure:
     return function
 
 
-_HOOKS = CellType(SimpleNamespace(**vars(expressions), TracedCall=TracedCall, convert=convert))
+_NUMPY_FUNCTION = type(np.prod)
+_HOOKS = ModuleType("hooks")
+vars(_HOOKS).update(vars(identity) | vars(expressions), TracedCall=TracedCall, convert=convert, UNSPECIFIED=UNSPECIFIED)
+
+
+def _with_hooks(constant: Any) -> Any:
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=tuple(map(_with_hooks, constant.co_consts)))
+    return _HOOKS if isinstance(constant, str) and constant == _HOOKS_TEXT else constant
+
+
+def _is_rewritten(code: CodeType) -> bool:
+    return any(constant is _HOOKS for constant in code.co_consts)
 
 
 def remember_source(function: Any) -> None:
@@ -145,14 +199,15 @@ def _definitions(tree: ast.AST, code: CodeType) -> Iterator[ast.FunctionDef | as
 
 def _rewrite(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     """None if the function is already rewritten, or cannot be. It then runs as it is, and raises if it must."""
-    if HOOKS in code.co_freevars or code.co_flags & _SUSPENDS:
+    if _is_rewritten(code) or code.co_flags & _IS_ASYNC:
         return None
     source = "".join(linecache.getlines(code.co_filename, space))
     for node in _definitions(_parsed(source), code):
         try:
             if _is_same_code(_compile(node, code), code):
                 duplicate = pickle.loads(pickle.dumps(node))  # Several times as fast as deepcopy.
-                return _compile(Rewriter().visit(duplicate), code)
+                rewritten: CodeType = _with_hooks(_compile(Rewriter().visit(duplicate), code))
+                return rewritten
         except SyntaxError:  # Python nests at most 20 blocks, and the rewrite adds some.
             break
     return None
@@ -163,18 +218,18 @@ def _compile(node: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
     owners = like.co_qualname.split(".")
     classes = [name for name, after in itertools.pairwise(owners) if "<locals>" not in (name, after)]
     owner = classes[-1] if classes and classes[-1].isidentifier() else "_"
-    module: Any = ast.parse(f"class {owner}:\n def _({', '.join([HOOKS, *like.co_freevars])}): pass")
+    module: Any = ast.parse(f"class {owner}:\n def _({', '.join(like.co_freevars)}): pass")
     if isinstance(node, ast.Lambda):
         statement: ast.stmt = ast.copy_location(ast.Expr(node), node)
-    else:  # Under another name, so that the function's own stays global or free.
+    else:  # Under another name, so that the function's own stays global or free. Its type parameters are free too.
         statement = copy.copy(node)
-        vars(statement).update(name="_tw_function", decorator_list=[])
+        vars(statement).update(name="_tw_function", decorator_list=[], type_params=[])
     module.body[0].body[0].body = [statement]
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
         code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for _ in range(3):
-        code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+        code = [each for each in code.co_consts if isinstance(each, CodeType) and each.co_name != "__annotate__"][-1]
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
 

@@ -1,7 +1,8 @@
 """The Python state that some code can reach, recorded so that a change shows.
 
 A trace bakes in whatever Python values it meets. So a kernel is traced again when one of them has changed, and a
-run-time loop or branch, whose body is traced only once, may not change any.
+run-time loop or branch, whose body is traced only once, may not change any. An object whose state is hidden in
+C cannot be watched: a kernel that reaches one is traced again at every call.
 """
 
 from __future__ import annotations
@@ -11,20 +12,29 @@ import functools
 import gc
 import itertools
 import operator
+import pickle
 import re
 import sys
+import weakref
 import zlib
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from enum import Enum
 from types import (
+    BuiltinFunctionType,
     CellType,
     CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
+    GenericAlias,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
+    UnionType,
 )
 from typing import Any
 
@@ -35,8 +45,18 @@ from tilefwk.frontend.location import is_library
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
 from tilefwk.frontend.values.tensor import Tensor, is_torch
 
-_PLAIN = (int, float, complex, str, bytes, range, np.generic, SymbolicScalar, SymbolicFloat, type(None))
+_PLAIN = frozenset([bool, int, float, complex, str, bytes, range, type(None)])
 _MISSING = object()
+# Written in C, but with no state that could bear on a kernel.
+_INERT = (np.dtype, np.ufunc, type(np.prod), re.Pattern, CodeType, GenericAlias, UnionType, type(...))
+_INERT_MODULES = ("tilefwk", "typing", "logging", "_thread", "threading", "pathlib", "decimal", "datetime")
+_TRANSPARENT = (object, SimpleNamespace, tuple, frozenset, list, set, dict, deque, OrderedDict, int, float, str)
+_HOLDERS = (MethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType, slice)
+_DESCRIPTORS = (FunctionType, property, staticmethod, classmethod)
+# With these, code can read an attribute without naming it.
+_REFLECTION = frozenset(["getattr", "vars", "globals", "__dict__", "attrgetter", "eval", "format", "format_map"])
+_IS_IMMUTABLE_TYPE = 1 << 8  # Of `type.__flags__`. Only a class written in C has it.
+OWN_CODE: dict[FunctionType, CodeType] = {}  # Of the functions that have their rewritten code for the time being.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
@@ -90,7 +110,7 @@ class Snapshot:
     """Follows globals, closures, containers, and the attributes whose names the code mentions.
 
     `names` are those that the code at hand mentions, `rebound` the variables that it is allowed to rebind, and
-    `ignored` the objects that it is allowed to change.
+    `ignored` the objects that it is allowed to change. With `every`, all attributes count as mentioned.
     """
 
     def __init__(
@@ -99,11 +119,15 @@ class Snapshot:
         names: Iterable[str] = (),
         rebound: Collection[str] = (),
         ignored: Iterable[object] = (),
+        every: bool = False,
     ) -> None:
+        self.is_complete = True  # Whether every change would show.
+        self.has_run_time_scalars = False
         self.functions: list[FunctionType] = []
         self._bindings: list[tuple[Mapping[str, object], str, object, str]] = []
         self._probes: list[tuple[Callable[[], tuple[object, ...]], tuple[object, ...], bool, str]] = []
         self._names = set(names)
+        self._every = every or not _REFLECTION.isdisjoint(self._names)
         self._rebound = rebound
         self._seen = {id(value): value for value in ignored}
         self._unmentioned: defaultdict[str, list[tuple[Mapping[str, object], str]]] = defaultdict(list)
@@ -136,7 +160,11 @@ class Snapshot:
     def _drain(self) -> None:
         while self._queue:
             label, value = self._queue.popleft()
-            if not isinstance(value, _PLAIN) and id(value) not in self._seen and value is not _MISSING:
+            if isinstance(value, SymbolicScalar | SymbolicFloat):
+                self.has_run_time_scalars = True
+            elif type(value) in _PLAIN or isinstance(value, np.generic) or value is _MISSING:
+                continue
+            elif id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value, label)
 
@@ -154,7 +182,7 @@ class Snapshot:
 
     def _attributes(self, space: Mapping[str, object], label: str, every: bool = False) -> None:
         for name in list(space):
-            if every or name in self._names:
+            if name in self._names or ((every or self._every) and not name.endswith("__")):
                 self._bind(space, name, f"{label}.{name}")
             else:  # A function that is found later may mention it.
                 self._unmentioned[name].append((space, label))
@@ -168,12 +196,6 @@ class Snapshot:
             self._probe(lambda: _digest(value), label, by_value=True)
         elif is_torch(value):
             self._probe(lambda: (value.data_ptr(), value.shape, _torch_version(value)), label, by_value=True)
-        elif isinstance(value, tuple | frozenset):
-            self._follow(value, label)
-        elif isinstance(value, list | set | deque | bytearray):
-            self._probe(lambda: tuple(value), label)
-        elif isinstance(value, dict):
-            self._probe(lambda: (*value, *value.values()), label)
         elif isinstance(value, ModuleType):
             if _is_watched(value.__name__):
                 self._attributes(vars(value), label)
@@ -181,49 +203,99 @@ class Snapshot:
             for base in value.__mro__:
                 if _is_watched(base.__module__):
                     self._attributes(vars(base), base.__name__)
-                    self._follow((member for name, member in vars(base).items() if name.endswith("__")), label)
-        elif isinstance(value, MethodType | functools.partial | property | staticmethod | classmethod):
+                    for name, member in vars(base).items():  # Python calls these without their names.
+                        if name.endswith("__") and isinstance(member, _DESCRIPTORS):
+                            self._bind(vars(base), name, f"{base.__name__}.{name}")
+        elif isinstance(value, _HOLDERS):
             self._follow(gc.get_referents(value), label)
+        elif isinstance(value, BuiltinFunctionType):
+            self._follow([value.__self__], label)
+        elif isinstance(value, weakref.ref):
+            self._probe(lambda: (id(value()),), label, by_value=True)
+            self._follow([value()], label)
+        elif isinstance(value, ContextVar):
+            self._probe(lambda: (value.get(_MISSING),), label)
         elif isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
             self._probe(lambda: _progress(value), label)
             self._follow((part for part in gc.get_referents(value) if isinstance(part, Iterator)), label)
         else:
-            self._instance(value, label)
+            self._items(value, label)
+            if type(value) not in _TRANSPARENT or isinstance(value, SimpleNamespace):
+                self._instance(value, label)
+
+    def _items(self, value: Any, label: str) -> None:
+        if isinstance(value, tuple | frozenset):
+            self._follow(value, label)
+        elif isinstance(value, list | set | deque):
+            self._probe(lambda: tuple(value), label)
+        elif isinstance(value, dict):
+            self._probe(lambda: (*value, *value.values()), label)
 
     def _instance(self, value: Any, label: str) -> None:
         kind = type(value)
         space = getattr(value, "__dict__", {})
-        self._follow([kind, space.get("__wrapped__")], label)
-        if kind.__module__.startswith("tilefwk."):
+        self._follow([kind, wrapped := space.get("__wrapped__")], label)
+        if isinstance(value, _INERT) or kind.__module__.partition(".")[0] in _INERT_MODULES:
             return
-        # With these, code can read an attribute without naming it.
+        bases = [base for base in kind.__mro__ if base not in _TRANSPARENT and base is not defaultdict]
+        if any(map(_is_written_in_c, bases)):
+            if not (wrapped or hasattr(kind, "__get__") or (kind.__module__ == "torch" and "Gen" not in kind.__name__)):
+                self.is_complete = False
+                self._probe(lambda: (_pickled(value),), label, by_value=True)
+            return
+        # A library's methods are not followed, so there is no telling which attributes they read.
         is_open = hasattr(kind, "__getattr__") or dataclasses.is_dataclass(kind)
-        self._probe(lambda: (len(space),), label, by_value=True)  # An attribute may be added.
-        self._attributes(space, label, every=is_open)
-        bases = [base for base in kind.__mro__ if _is_watched(base.__module__)]
+        is_open |= any(not _is_watched(base.__module__) and base.__module__ not in ("abc", "typing") for base in bases)
+        self._probe(lambda: (len(space), type(value)), label, by_value=True)  # An attribute may be added.
+        self._attributes(space, label, every=is_open and not isinstance(value, Enum))
         slots = [name for base in bases for name, part in vars(base).items() if isinstance(part, MemberDescriptorType)]
         if slots:
             self._probe(lambda: tuple(getattr(value, name, _MISSING) for name in slots), label)
 
     def _function(self, function: FunctionType) -> None:
         self._follow([vars(function).get("__wrapped__")], function.__name__)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if not _is_watched(function.__globals__.get("__name__")):
+            held = map(_contents, cells.values())  # It may be a library's wrapper around a function of the author's.
+            self._follow((each for each in held if isinstance(each, FunctionType)), function.__name__)
             return
         self.functions.append(function)
-        codes = list(code_objects(function.__code__))
+        codes = list(code_objects(own_code(function)))
         mentioned = {name for code in codes for name in code.co_names}
         texts = {text for code in codes for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
         self._names |= mentioned | texts
-        for name in mentioned | texts:
-            for space, label in self._unmentioned.pop(name, ()):
+        self._every |= not _REFLECTION.isdisjoint(mentioned)
+        for name in list(self._unmentioned) if self._every else mentioned | texts:
+            for space, label in self._unmentioned.pop(name, ()) if name in self._names or name[-2:] != "__" else ():
                 self._bind(space, name, f"{label}.{name}")
+        if not mentioned.isdisjoint(["globals", "eval"]):
+            self.is_complete = False
         for name in mentioned & function.__globals__.keys():
             self._bind(function.__globals__, name, name)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in cells.items():
             if name not in self._rebound and not name.startswith("_tw"):
                 self._probe(functools.partial(lambda cell: (_contents(cell),), cell), name)
         self._attributes(vars(function), function.__name__)
-        self._follow([function.__defaults__, *(function.__kwdefaults__ or {}).values()], function.__name__)
+        self._probe(lambda: (own_code(function), function.__defaults__, function.__kwdefaults__), function.__name__)
+
+
+def own_code(function: FunctionType) -> CodeType:
+    return OWN_CODE.get(function) or function.__code__
+
+
+def _is_written_in_c(kind: type) -> bool:
+    is_generic = kind.__module__ == "typing"
+    return not is_generic and bool(
+        kind.__flags__ & _IS_IMMUTABLE_TYPE or isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+    )
+
+
+def _pickled(value: object) -> bytes | None:
+    """Much of what C hides shows here, though not all."""
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return None
 
 
 def _torch_version(tensor: Any) -> object:

@@ -1,7 +1,7 @@
 """What a rewritten function's `for`, `if` and `return` statements call.
 
 With a known condition or an ordinary iterable they leave Python to do its work. Otherwise the body runs once, inside
-a region of the graph, and the variables that it rebinds are swapped before and after: see `rewrite`.
+a region of the graph, and the variables that it rebinds are swapped before and after: see `syntax`.
 """
 
 from __future__ import annotations
@@ -9,20 +9,24 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
-from tilefwk.errors import TraceError
+from tilefwk.errors import CapacityError, TraceError, UnsupportedError
 from tilefwk.frontend.control.branches import Fork
 from tilefwk.frontend.control.carries import Carries
-from tilefwk.frontend.control.loops import Range
+from tilefwk.frontend.control.copies import Copies
+from tilefwk.frontend.control.jumps import RETURNED
+from tilefwk.frontend.control.loops import ENDLESS, Range
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.trace.guards import proves, simplify
 from tilefwk.frontend.trace.recorder import CAUGHT, Trace, current
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, from_condition
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, from_condition, scalar_kind
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import Unbound
+from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound
+from tilefwk.nested import leaves
 from tilefwk.symbolic import less_equal, truth
 
 _UNSET = Unbound()
@@ -35,6 +39,7 @@ class Usage(NamedTuple):
     augmented: tuple[str, ...]  # Those rebound only by `+=` and its kin, which for a tensor is no rebinding.
     slots: tuple[str, ...]  # Those whose `assign` or `move` is called.
     containers: tuple[str, ...]  # Those that have an item set.
+    counters: tuple[str, ...]  # Those that have an item changed by `+=` and its kin.
     mentioned: tuple[str, ...]
 
 
@@ -84,7 +89,6 @@ class TracedCall:
         self.regions: list[_Statement] = []  # Its open run-time loops and branches.
         self.values: dict[str, Any] = {}  # What the variables of the last statement are to be set to.
         self.trace = current()
-        self.depth = len(self.trace.scopes) if self.trace else 0
 
     def __enter__(self) -> TracedCall:
         return self
@@ -93,16 +97,47 @@ class TracedCall:
         del self.frame
         if self.trace is None or error is None:
             return
-        if len(self.trace.scopes) > self.depth:
+        if self.regions:
             self.trace.is_broken = True
         if isinstance(error, _Returned):
             raise TraceError(CAUGHT).with_traceback(traceback) from None
+        self._note(error)
+
+    def _note(self, error: BaseException) -> None:
+        """Eager execution would not raise what only tracing does, so the trace fails even if a handler catches it."""
+        assert self.trace
         quoted = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
         if quoted and (reason := self.trace.unbound.get(quoted[1])):
-            raise TraceError(f"{quoted[1]} has no value here: {reason}").with_traceback(traceback) from None
+            name = "the result" if quoted[1].startswith("_tw") else quoted[1]
+            self.trace.refusal = TraceError(f"{name} has no value here: {reason}").with_traceback(error.__traceback__)
+            raise self.trace.refusal from None
+        if isinstance(error, TraceError | UnsupportedError | CapacityError):
+            self.trace.refusal = self.trace.refusal or error
 
-    def loop(self, items: Iterable[Any], index_name: str, *usage: tuple[str, ...]) -> TracedFor:
-        return TracedFor(self, Usage(*usage), items, index_name)
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Around the body of a `try` or a `with`."""
+        if self.trace is None:
+            yield
+            return
+        self.trace.handlers += 1
+        try:
+            yield
+        except Exception as error:
+            self._note(error)
+            raise
+        finally:
+            self.trace.handlers -= 1
+
+    def loop(
+        self,
+        items: Iterable[Any],
+        index_name: str,
+        going: str | None,
+        sources: tuple[str, ...],
+        *usage: tuple[str, ...],
+    ) -> TracedFor:
+        return TracedFor(self, Usage(*usage), items, index_name, going, sources)
 
     def branch(self, condition: object, *usage: tuple[str, ...]) -> TracedIf:
         return TracedIf(self, Usage(*usage), decide(condition))
@@ -110,33 +145,16 @@ class TracedCall:
     def returns(self, value: Any) -> Any:
         if self.trace:
             self.trace.last_return = self.trace.location()
-        if any(isinstance(region, TracedFor) for region in self.regions):
-            raise TraceError(
-                "a run-time loop cannot be left by return; carry the result in a variable, and return it after the loop"
-            )
         while self.regions:
             region = self.regions[-1]
-            assert isinstance(region, TracedIf)
+            if not isinstance(region, TracedIf):
+                raise TraceError(CAUGHT)
             region.results[region.side] = value
             if len(region.results) < 2 or not region.is_resumed:
                 raise _Returned
             region.leave_side()
             value = region.merge_results()
         return value
-
-    @staticmethod
-    def caught() -> None:
-        """A handler may not swallow what only tracing raises: eager execution would not have entered it."""
-        if current() and isinstance(error := sys.exception(), TraceError | _Returned):
-            raise error
-
-    @staticmethod
-    def jump(word: str, *enclosing: _Statement) -> None:
-        if any(statement.is_symbolic for statement in enclosing):
-            raise TraceError(
-                f"{word} cannot be compiled in a run-time loop or under a run-time condition; put the rest of the "
-                "body under an if (on a carried flag, for break), or shorten the loop's bounds"
-            )
 
 
 class _Statement:
@@ -152,7 +170,11 @@ class _Statement:
         found = self.call.frame.f_locals
         # Objects whose contents are rebound carry like variables: a Tensor's storage, a list's or a dict's items.
         holders = {name: found.get(name) for name in self.usage.slots if _is_slot(found.get(name))}
-        holders |= {name: found[name] for name in self.usage.containers if type(found.get(name)) in (list, dict)}
+        for name in (*self.usage.containers, *self.usage.counters):
+            if type(holder := found.get(name)) in (list, dict) and (
+                name in self.usage.containers or any(scalar_kind(leaf) for _, leaf in leaves(holder))
+            ):
+                holders[name] = holder
         own = {name: holder for name, holder in holders.items() if holder not in self.call.trace.surroundings}
         unique = {id(holder): (name, holder) for name, holder in own.items() if name not in self.usage.rebound}
         self.holders: dict[str, Any] = dict(unique.values())
@@ -183,22 +205,31 @@ class _Statement:
         snapshot.watch_frame(frame, names)
         return snapshot
 
+    def _watch(self, copies: Copies, values: dict[str, Any]) -> None:
+        assert self.call.trace
+        copies.watch(self.call.trace, values, self.call.frame, self.holders)
+
     def _check_innermost(self) -> None:
         innermost = self.call.regions[-1]
-        if isinstance(innermost, TracedIf) and innermost is not self and innermost.is_resumed:
-            raise TraceError(
-                "only some paths through this run-time branch return; set a variable on every path, "
-                "and return it at the end"
-            )
         if innermost is not self or (self.call.trace and self.call.trace.is_broken):
             raise TraceError(CAUGHT)
 
 
 class TracedFor(_Statement):
-    def __init__(self, call: TracedCall, usage: Usage, items: Iterable[Any], index_name: str) -> None:
+    def __init__(
+        self,
+        call: TracedCall,
+        usage: Usage,
+        items: Iterable[Any],
+        index_name: str,
+        going: str | None,
+        sources: tuple[str, ...],
+    ) -> None:
+        """`going` is the flag that ends the loop early, if any, and `sources` are the names in its iterable."""
         super().__init__(call, usage)
-        self.items = items
+        self.items, self.going, self.is_while = items, going, items is ENDLESS
         if not isinstance(items, Range) or call.trace is None:
+            self.items = self._until_stopped(iter(items), sources) if going else items
             return
         if proves(less_equal(items.trips, 0)):
             self.items = ()
@@ -207,16 +238,32 @@ class TracedFor(_Statement):
         variables = self._variables()
         self.in_place = {name: variables[name] for name in usage.augmented if isinstance(variables[name], Tensor)}
         rebound = {name: value for name, value in variables.items() if name not in self.in_place}
-        self.carries = Carries(trace, items, index_name, rebound)
+        self.carries = Carries(trace, items, index_name, rebound, going)
         self._set_variables(self.carries.inside | self.in_place)
         self.snapshot = self._snapshot(usage.mentioned, self.carries.inside)
         self.items = (self.carries.index,)
+
+    def _until_stopped(self, items: Iterator[Any], sources: tuple[str, ...]) -> Iterator[Any]:
+        """Once the run decides where a Python loop ends, tracing goes through all its items."""
+        assert self.going
+        watched = None
+        for item in items:
+            yield item
+            if (going := self.call.frame.f_locals[self.going]) is False:
+                break
+            if going is not True and watched is None:
+                found = self.call.frame.f_locals
+                watched = Snapshot({name: found[name] for name in sources if isinstance(found.get(name), Iterator)})
+        if watched:
+            check_unchanged(watched, "loop", None)
 
     def leave(self) -> bool:
         if self.is_symbolic:
             self._check_innermost()
             check_unchanged(self.snapshot, "loop", self.carries.location)
-            self._set_variables(self.carries.close(self._variables()) | self.in_place)
+            values = self.carries.close(self._variables()) | self.in_place
+            self._set_variables(values | ({self.going: False} if self.going and self.is_while else {}))
+            self._watch(self.carries.copies, values)
             self.call.regions.pop()
         return self.is_symbolic
 
@@ -282,11 +329,19 @@ class TracedIf(_Statement):
         if self.results:
             self._resume(1 - next(iter(self.results)))
             return True
+        for after in self.after.values():
+            if any(name.startswith(RETURNED) and value is True for name, value in after.items()):
+                after |= {name: UNSPECIFIED for name, value in after.items() if self._is_moot(name, value)}
         merged = {name: self.fork.merge(self.after[0][name], self.after[1][name], name) for name in self.before}
         self.fork.close()
         self.call.regions.pop()
         self._set_variables(merged)
+        self._watch(self.fork.copies, merged)
         return True
+
+    def _is_moot(self, name: str, value: Any) -> bool:
+        """Whether a variable lacks a value only on a side that has returned, where none is needed."""
+        return value is _UNSET and not all(isinstance(after[name], Unbound) for after in self.after.values())
 
     def _resume(self, side: int) -> None:
         self.is_resumed = True
@@ -304,4 +359,5 @@ class TracedIf(_Statement):
             raise TraceError(f"the value that is returned cannot be compiled: {result.reason}", self.fork.location)
         self.fork.close()
         self.call.regions.pop()
+        self._watch(self.fork.copies, dict.fromkeys(self.call.frame.f_locals))
         return result

@@ -20,7 +20,7 @@ from tilefwk.frontend.values.scalar import Index, Number, SymbolicFloat, as_expr
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor, host_array
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
-from tilefwk.ir.graph.ops import Broadcast, Cast, Full, Op
+from tilefwk.ir.graph.ops import Bitcast, Broadcast, Cast, Full, Op
 from tilefwk.numerics import cast
 from tilefwk.symbolic import Expr, Symbol, equal, less_equal
 
@@ -156,6 +156,8 @@ def full(shape: Dims, value: Any, dtype: DataType) -> Tensor:
 
 def _computed(value: SymbolicFloat) -> Tensor:
     """A run-time float as a float32 tensor of rank 0."""
+    if (bits := value.float32_bits()) is not None:
+        return apply(Bitcast(float32), apply(Full(int32, (), bits)))
     first, *rest = value.operands
     if not value.function:
         return as_tensor(first)
@@ -166,6 +168,12 @@ def _computed(value: SymbolicFloat) -> Tensor:
     others = [x if isinstance(x, int | float) and value.function == "pow" else full((), x, float32) for x in rest]
     result: Tensor = PROVIDED[value.function](leader, *others)
     return result
+
+
+@provide
+def read_float_bits(value: Operand) -> Expr:
+    """The bits of a float32, as a run-time int."""
+    return as_expr(apply(Bitcast(int32), as_tensor(value).astype(float32)).item())
 
 
 @provide

@@ -14,6 +14,7 @@ from dataclasses import replace
 from tilefwk.frontend.location import here
 from tilefwk.frontend.trace.recorder import Scope, Trace, current
 from tilefwk.ir.common import Failure, Require
+from tilefwk.ir.graph import Variable
 from tilefwk.symbolic import (
     Expr,
     Facts,
@@ -48,6 +49,10 @@ def simplify(expr: Expr) -> Expr:
     return expr if isinstance(expr, int) else facts().simplify(expr)
 
 
+def shortened(expr: Expr) -> Expr:
+    return trace.shortened(expr) if not isinstance(expr, int) and (trace := current()) else expr
+
+
 def require(condition: Expr, message: str, *values: Expr, failure: Failure = Failure.SHAPE) -> bool:
     """Insist on `condition`. Each `{}` in the message stands for the next of `values`.
 
@@ -74,6 +79,17 @@ def require(condition: Expr, message: str, *values: Expr, failure: Failure = Fai
         scope.nodes.append(guard)
     trace.scope.facts = trace.scope.facts.assume(condition)
     return True
+
+
+def require_if_used(trace: Trace, variable: Variable, condition: Expr, message: str) -> None:
+    """A guard that is dropped with `variable`, which is about to be defined. Nothing may rely on it."""
+    if not proves(condition):
+        trace.use(condition)
+        guard = Require(truth(condition), Failure.SHAPE, message, (), here(trace.entry))
+        scope, guard = _outside_loops(trace, guard) or (trace.scope, guard)
+        if not scope.facts.proves(guard.condition):
+            scope.nodes.append(guard)
+            trace.lazy_guards[id(guard)] = variable
 
 
 def _outside_loops(trace: Trace, guard: Require) -> tuple[Scope, Require] | None:

@@ -21,15 +21,17 @@ from tilefwk.frontend.location import here
 from tilefwk.frontend.trace.aliasing import Aliases, Cell, Moment, Write
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
-from tilefwk.ir.graph import Apply, Branch, Call, Node, Region, Tiling, Value
+from tilefwk.ir.graph import Apply, Branch, Call, Let, Node, Region, Tiling, Value, Variable
 from tilefwk.ir.graph.ops import Op
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
-from tilefwk.symbolic import Expr, Facts, Formula, Symbol, symbols_in
+from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, size_of, substitute, symbols_in
+from tilefwk.symbolic.expr import known_factor
 
 MAX_OPS = 200_000
 MAX_NESTING = 64
+_LONGEST_SCALAR = 48  # In parts. A longer expression gets a name, or each step of a recurrence could double it.
 
 ESCAPED = (
     "{} was made inside a run-time loop or branch, or in another kernel, and is used outside it; "
@@ -67,6 +69,7 @@ class Scope:
     guarded: set[Expr] = field(default_factory=set)
     views: dict[tuple[Op, Value], Value] = field(default_factory=dict)
     elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
+    named: dict[Expr, Symbol] = field(default_factory=dict)
 
 
 class Run:
@@ -90,6 +93,14 @@ class Trace(Run):
         self.is_broken = False  # An error has left a region half traced.
         self.homes: dict[Symbol, Scope] = {}
         self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
+        self.at_call: set[Symbol] = set()  # Those that follow from its scalars alone.
+        self.definitions: dict[Symbol, Expr] = {}
+        self.chosen: dict[int, object] = {}  # By their ids: the lists and dicts that stand for one of several.
+        self.last_checks: list[Callable[[], None]] = []  # What must still hold when the function has returned.
+        self.lazy_guards: dict[int, Variable] = {}  # By their ids: those that matter only if a variable is used.
+        self.texts = 0  # How often a run-time scalar has been turned into text.
+        self.refusal: BaseException | None = None  # What a handler of the author's may have swallowed.
+        self.handlers = 0  # How many of the author's `try` and `with` statements are open.
         self.unchanged: dict[Value, Value] = {}  # Carries that always equal their initial value.
         self.used: set[Symbol] = set()
         self.floats: list[FloatArg] = []
@@ -150,12 +161,37 @@ class Trace(Run):
 
     def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
         """A new symbol, defined in the current region."""
-        self._count_op()
+        self.count_op()
         symbol = Symbol(self.name(hint), low, high, multiple_of)
         self.homes[symbol] = self.scope
         if from_data:
             self.from_data.add(symbol)
         return symbol
+
+    def shortened(self, expr: Expr) -> Expr:
+        """`expr`, or a symbol for it if it is long."""
+        if size_of(expr) <= _LONGEST_SCALAR or not self.is_visible(expr):
+            return expr
+        for scope in self.scopes:
+            if expr in scope.named:
+                return scope.named[expr]
+        self.use(expr)
+        from_data = not self.from_data.isdisjoint(symbols_in(expr))
+        symbol = self.scope.named[expr] = self.symbol("number", *bounds(expr), known_factor(expr) or 1, from_data)
+        self.definitions[symbol] = expr
+        if self.is_known_at_call(expr):
+            self.at_call.add(symbol)
+        self.scope.nodes.append(Let(symbol, expr, self.location()))
+        return symbol
+
+    def spelled_out(self, expr: Expr) -> Expr:
+        """`expr` without the symbols that `shortened` made."""
+        while not self.definitions.keys().isdisjoint(symbols_in(expr)):
+            expr = substitute(expr, self.definitions)
+        return expr
+
+    def is_known_at_call(self, *exprs: Expr) -> bool:
+        return symbols_in(*exprs) <= self.at_call
 
     def is_visible(self, *exprs: Expr) -> bool:
         return all(self.homes.get(symbol) in self.scopes for symbol in symbols_in(*exprs))
@@ -174,13 +210,13 @@ class Trace(Run):
 
     # Nodes
 
-    def _count_op(self) -> None:
+    def count_op(self) -> None:
         self._ops += 1
         if self._ops > MAX_OPS:
             raise CapacityError(f"the kernel has more than {MAX_OPS} ops; turn long Python loops into tw.loop")
 
     def emit(self, op: Op, *inputs: Value) -> Value:
-        self._count_op()
+        self.count_op()
         self.use(*find(op, Formula))
         output = Value(self.name("v"), op.infer(*(value.type for value in inputs)))
         self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))

@@ -6,20 +6,24 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, SupportsIndex, TypeAlias, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 
 from tilefwk import symbolic
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.trace.guards import proves, require, simplify
+from tilefwk.frontend.trace.guards import proves, require, shortened, simplify
 from tilefwk.frontend.trace.recorder import current, current_run
-from tilefwk.ir.common import Dims, dense_strides
+from tilefwk.frontend.values import arithmetic
+from tilefwk.ir.common import Dims, Failure, dense_strides
 from tilefwk.symbolic import Expr, Formula, Symbol
 
 QUOTE = "\0"  # Encloses the number of a scalar in the text of a guard's message.
-_MAX_POWER = 16
+_LONGEST_RECIPE = 24
+# A slightly different operand can change these by a lot, so float32 will not do for them where there is a double.
+_STEPPED = ("floor_divide", "remainder", "floor", "ceil", "trunc", "round", "round_to")
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -27,57 +31,87 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "divide": operator.truediv,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
+    "pow": operator.pow,
 }
 
 
-def _arithmetic(
-    on_ints: Callable[[Expr, Expr], Expr] | None, name: str, reflected: bool = False
-) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        if scalar_kind(other) is None:
-            is_array = isinstance(other, np.ndarray)
-            return PROVIDED[name](*((other, self) if reflected else (self, other))) if is_array else NotImplemented
-        a, b = map(resolved, (other, self) if reflected else (self, other))
-        if on_ints is None or float in (scalar_kind(a), scalar_kind(b)):
-            return _PYTHON[name](a, b) if _is_known(a, b) else SymbolicFloat(name, a, b)
-        return from_expr(on_ints(as_expr(a), as_expr(b)))
+def _arithmetic(on_ints: Callable[[Expr, Expr], Expr] | None, name: str) -> tuple[_Operator, _Operator]:
+    """An operator and its reflection."""
 
-    return method
+    def apply(a: Any, b: Any) -> Any:
+        if scalar_kind(a) is None or scalar_kind(b) is None:
+            is_array = isinstance(a, np.ndarray) or isinstance(b, np.ndarray)
+            return PROVIDED[name](a, b) if is_array else NotImplemented
+        a, b = resolved(a), resolved(b)
+        is_fraction = name == "pow" and _is_known(b) and b < 0
+        if on_ints is None or is_fraction or float in (scalar_kind(a), scalar_kind(b)):
+            if name not in _PYTHON:
+                raise DTypeError(f"{name} takes ints, not floats")
+            return _PYTHON[name](a, b) if _is_known(a, b) else float_function(name, a, b)
+        if name in _LOGICAL and scalar_kind(a) is scalar_kind(b) is bool:
+            return from_condition(shortened(_LOGICAL[name](as_expr(a), as_expr(b))))
+        return from_expr(shortened(on_ints(as_expr(a), as_expr(b))))
+
+    return apply, lambda self, other: apply(other, self)
 
 
-def _comparison(on_ints: Callable[[Expr, Expr], Expr], name: str) -> Callable[[Any, Any], Any]:
+def _comparison(on_ints: Callable[[Expr, Expr], Expr], name: str) -> _Operator:
     def method(self: Any, other: Any) -> Any:
         if scalar_kind(other) is None:
             return PROVIDED[name](self, other) if isinstance(other, np.ndarray) else NotImplemented
         if float in (scalar_kind(self), scalar_kind(other)):
-            return PROVIDED["compare_floats"](name, self, other)
+            return _compare_floats(name, resolved(self), resolved(other))
         return from_condition(on_ints(as_expr(self), as_expr(other)))
 
     return method
 
 
+def _compare_floats(relation: str, a: Any, b: Any) -> Any:
+    if scalar_kind(b) is not float:
+        a, b, relation = b, a, _MIRRORED.get(relation, relation)
+    first, second = double_of(a), double_of(b)
+    if first is None or second is None:
+        return PROVIDED["compare_floats"](relation, a, b)
+    if scalar_kind(a) is float or _is_known(a):
+        return from_condition(arithmetic.compare(relation, first, second))
+    return from_condition(arithmetic.compare_int(relation, as_expr(a), second))
+
+
 def _guarded(divide: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     def checked(a: Expr, b: Expr) -> Expr:
-        require(symbolic.not_equal(b, 0), "division by zero; test the divisor first")
+        require(symbolic.not_equal(b, 0), arithmetic.DIVISION_BY_ZERO)
         return divide(a, b)
 
     return checked
 
 
+_Operator: TypeAlias = Callable[[Any, Any], Any]
+_MIRRORED = {"less": "greater", "greater": "less", "less_equal": "greater_equal", "greater_equal": "less_equal"}
+_LOGICAL: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "bitwise_and": symbolic.all_of,
+    "bitwise_or": symbolic.any_of,
+    "bitwise_xor": symbolic.not_equal,
+}
+
+
 class _Symbolic:
     """What run-time ints and floats share."""
 
-    __slots__ = ()
-    __array_ufunc__ = None  # NumPy then leaves `array * scalar` to our reflected operators.
+    __slots__ = ("kind_varies",)
+    kind_varies: bool  # Whether it is a bool, an int or a float depends on the run.
 
-    __add__, __radd__ = _arithmetic(operator.add, "add"), _arithmetic(operator.add, "add", True)
-    __sub__, __rsub__ = _arithmetic(operator.sub, "subtract"), _arithmetic(operator.sub, "subtract", True)
-    __mul__, __rmul__ = _arithmetic(operator.mul, "multiply"), _arithmetic(operator.mul, "multiply", True)
-    __truediv__, __rtruediv__ = _arithmetic(None, "divide"), _arithmetic(None, "divide", True)
-    __floordiv__ = _arithmetic(_guarded(operator.floordiv), "floor_divide")
-    __rfloordiv__ = _arithmetic(_guarded(operator.floordiv), "floor_divide", True)
-    __mod__ = _arithmetic(_guarded(operator.mod), "remainder")
-    __rmod__ = _arithmetic(_guarded(operator.mod), "remainder", True)
+    __add__, __radd__ = _arithmetic(operator.add, "add")
+    __sub__, __rsub__ = _arithmetic(operator.sub, "subtract")
+    __mul__, __rmul__ = _arithmetic(operator.mul, "multiply")
+    __truediv__, __rtruediv__ = _arithmetic(None, "divide")
+    __floordiv__, __rfloordiv__ = _arithmetic(_guarded(operator.floordiv), "floor_divide")
+    __mod__, __rmod__ = _arithmetic(_guarded(operator.mod), "remainder")
+    __pow__, __rpow__ = _arithmetic(arithmetic.power, "pow")
+    __lshift__, __rlshift__ = _arithmetic(arithmetic.shift_left, "bitwise_left_shift")
+    __rshift__, __rrshift__ = _arithmetic(arithmetic.shift_right, "bitwise_right_shift")
+    __and__, __rand__ = _arithmetic(arithmetic.bitwise_and, "bitwise_and")
+    __or__, __ror__ = _arithmetic(partial(symbolic.intrinsic, "or64"), "bitwise_or")
+    __xor__, __rxor__ = _arithmetic(partial(symbolic.intrinsic, "xor64"), "bitwise_xor")
 
     __lt__ = _comparison(symbolic.less, "less")
     __le__ = _comparison(symbolic.less_equal, "less_equal")
@@ -98,29 +132,11 @@ class _Symbolic:
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
 
-    def __pow__(self, power: Any) -> Any:
-        if scalar_kind(power) is None:
-            return NotImplemented
-        if _is_known(resolved(self), resolved(power)):
-            return resolved(self) ** resolved(power)
-        if float in (scalar_kind(self), scalar_kind(power)) or (isinstance(power, int) and power < 0):
-            return SymbolicFloat("pow", self, power)
-        if not isinstance(power, int) or power > _MAX_POWER:
-            raise TraceError(f"an integer power needs a constant exponent up to {_MAX_POWER}; use a float base")
-        return math.prod([self] * power)
-
-    def __rpow__(self, base: Any) -> Any:
-        if _is_known(resolved(self)):
-            return base ** resolved(self)
-        if float not in (scalar_kind(self), scalar_kind(base)):
-            raise TraceError(f"{base} ** {self} is not index arithmetic; use a float base, or double a carried value")
-        return SymbolicFloat("pow", base, self)
-
     def __bool__(self) -> bool:
         raise TraceError(
             f"whether {self} is true is known only at run time, and this use of it cannot be compiled; write a plain "
-            "if statement, tw.where, tw.minimum or tw.maximum, or a tw.loop for a while. An if needs the function's "
-            "source, so it must be in a file or a notebook"
+            "if statement, tw.where, tw.minimum or tw.maximum. An if needs the function's source, so it must be in a "
+            "file or a notebook"
         )
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -130,6 +146,18 @@ class _Symbolic:
         )
 
     __array__ = _refuse
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return self._refuse() if method != "__call__" or options else PROVIDED["scalar_ufunc"](ufunc, *inputs)
+
+    if not TYPE_CHECKING:  # A type checker would let every name pass.
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "kind_varies":
+                return False
+            if not name.startswith("_") and hasattr(scalar_kind(self), name):
+                self._refuse()
+            raise AttributeError(f"{scalar_kind(self).__name__!r} object has no attribute {name!r}")
 
 
 class SymbolicScalar(_Symbolic):
@@ -162,6 +190,8 @@ class SymbolicScalar(_Symbolic):
         if (trace := current()) and trace.quoted is not None:
             trace.quoted.append(self.expr)
             return f"{QUOTE}{len(trace.quoted) - 1}{QUOTE}"
+        if trace and not isinstance(self.expr, int):
+            trace.texts += 1
         return repr(self.expr)
 
     def __format__(self, spec: str) -> str:
@@ -177,41 +207,22 @@ class SymbolicScalar(_Symbolic):
         return bool(decided) if isinstance(decided, int) else super().__bool__()
 
     def __abs__(self) -> Index:
-        return from_expr(simplify(symbolic.maximum(self.expr, -self.expr)))
+        return from_expr(shortened(simplify(symbolic.maximum(self.expr, -self.expr))))
 
-    def __floor__(self) -> SymbolicScalar:
-        return self
+    def __floor__(self) -> Index:
+        return from_expr(self.expr)
 
-    __ceil__ = __trunc__ = __round__ = __floor__
+    __ceil__ = __trunc__ = __floor__
+
+    def __round__(self, digits: int | None = None) -> Index:
+        unit = 10 ** max(0, -operator.index(digits or 0))
+        return from_expr(self.expr if unit == 1 else arithmetic.nearest_even(self.expr, unit) * unit)
+
+    def bit_length(self) -> Index:
+        return from_expr(symbolic.intrinsic("bit_length64", self.expr))
 
     def __invert__(self) -> Index:
         return from_condition(symbolic.negate(self.expr)) if self.is_bool else from_expr(-self.expr - 1)
-
-    def _logical(self, other: Any, sign: str, combine: Callable[[Expr, Expr], Expr]) -> Any:
-        if scalar_kind(other) is None:
-            return NotImplemented
-        if self.is_bool and scalar_kind(other) is bool:
-            return from_condition(combine(self.expr, as_expr(other)))
-        if sign == "&" and isinstance(other, int) and other >= 0 and other & (other + 1) == 0:
-            return self % (other + 1)
-        raise TraceError(f"{sign} on run-time scalars joins conditions; put each comparison in parentheses")
-
-    def __and__(self, other: Any) -> Any:
-        return self._logical(other, "&", symbolic.all_of)
-
-    def __or__(self, other: Any) -> Any:
-        return self._logical(other, "|", symbolic.any_of)
-
-    def __xor__(self, other: Any) -> Any:
-        return self._logical(other, "^", symbolic.not_equal)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __lshift__(self, bits: int) -> Any:
-        return self * (1 << operator.index(bits))
-
-    def __rshift__(self, bits: int) -> Any:
-        return self // (1 << operator.index(bits))
 
     def minimum(self, other: Number) -> Any:
         return minimum(self, other)
@@ -242,31 +253,61 @@ class SymbolicScalar(_Symbolic):
 class SymbolicFloat(_Symbolic):
     """A float argument, or float arithmetic on run-time scalars. Like a Python float, it takes a tensor's dtype.
 
-    It is a recipe, computed in float32 where a tensor op uses it. A leaf has no `function`, and its one operand is a
-    FloatArg or a tensor of rank 0.
+    It has two forms. `bits` is the double that Python would have, unless the float comes from a tensor's elements. The
+    other is a recipe, which cores compute in float32: a `function` of `operands`, or a leaf with no function, whose one
+    operand is a FloatArg or a tensor of rank 0. Decisions use the double. A tensor op does if the host has it already.
     """
 
-    __slots__ = ("function", "operands")
+    __slots__ = ("_is_declared", "bits", "function", "length", "operands")
 
-    def __init__(self, function: str, *operands: Any) -> None:
-        self.function = function
-        self.operands = tuple(map(resolved, operands))
+    def __init__(self, function: str, *operands: Any, bits: Expr | None = None) -> None:
+        self.function, self.operands, self.bits = function, operands, bits
+        self.length: int = 1 + sum(each.length for each in operands if isinstance(each, SymbolicFloat))
+        self._is_declared = bool(function) and current_run() is None
+
+    def float32_bits(self) -> Expr | None:
+        """What a tensor op should take in place of the recipe, if anything."""
+        if self.bits is None or (trace := current()) is None:
+            return None
+        is_wanted = self.function in (*_STEPPED, "double") or trace.is_known_at_call(self.bits)
+        return symbolic.intrinsic("double_to_float32", self.bits) if is_wanted else None
 
     def __repr__(self) -> str:
+        if trace := current():
+            trace.texts += 1
         return str(getattr(self.operands[0], "name", "")) if not self.function else "a float"
 
-    def __abs__(self) -> SymbolicFloat:
-        return SymbolicFloat("abs", self)
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
-    __index__ = __int__ = __float__ = _Symbolic._refuse
+    def __abs__(self) -> Any:
+        return float_function("abs", self)
+
+    __index__ = __int__ = __float__ = __hash__ = _Symbolic._refuse
+
+    def _ratio(self) -> tuple[Expr, Expr] | None:
+        """Two ints whose quotient this is, rounded once. Cores and proofs can work with those."""
+        kinds = [scalar_kind(each) for each in self.operands]
+        if self.function == "divide" and float not in kinds:
+            return as_expr(self.operands[0]), as_expr(self.operands[1])
+        if self.function in ("multiply", "divide") and kinds.count(float) == 1:
+            factor, number = self.operands[:: 1 if kinds[0] is float else -1]
+            if isinstance(factor, float) and abs(factor) < 1 << 16 and (factor * 1024).is_integer():
+                above, below = factor.as_integer_ratio()
+                if self.function == "multiply":
+                    return as_expr(number) * above, below
+                return (above, as_expr(number) * below) if kinds[0] is float else (as_expr(number) * below, above)
+        return None
 
     def _rounded(self, function: str) -> Any:
-        if self.function != "divide" or float in map(scalar_kind, self.operands) or function == "round":
-            return PROVIDED["as_tensor"](SymbolicFloat(function, self)).astype("int32").item()
-        a, b = self.operands  # A ratio of integers rounds exactly.
-        if function == "trunc":
-            return where(a * b >= 0, a // b, ceil_div(a, b))
-        return a // b if function == "floor" else ceil_div(a, b)
+        if (own := resolved(self)) is not self:
+            return own._rounded(function)
+        if ratio := self._ratio():
+            return from_expr(shortened(arithmetic.rounded_ratio(function, *ratio)))
+        if self.bits is not None:
+            return from_expr(shortened(arithmetic.to_int(function, self.bits)))
+        require(as_expr(abs(self) < 2.0**63), arithmetic.NOT_AN_INT, failure=Failure.CAPACITY)
+        return PROVIDED["as_tensor"](SymbolicFloat(function, self)).astype("int64").item()
 
     def __floor__(self) -> Any:
         return self._rounded("floor")
@@ -277,8 +318,59 @@ class SymbolicFloat(_Symbolic):
     def __trunc__(self) -> Any:
         return self._rounded("trunc")
 
-    def __round__(self) -> Any:
-        return self._rounded("round")
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return self._rounded("round")
+        if (digits := operator.index(digits)) < 0:
+            return float_function("round", self / 10**-digits) * 10**-digits
+        bits = shortened(symbolic.intrinsic("double_round_to", widened(self), digits))
+        return SymbolicFloat("double", bits=bits)
+
+    def is_integer(self) -> Any:
+        return (float_function("floor", self) == self) & (abs(self) < math.inf)
+
+
+def double_of(value: Any) -> Expr | None:
+    """The bits of the double that Python has for a number. None for one of NumPy's or a tensor's narrower floats."""
+    if isinstance(value, SymbolicFloat):
+        return value.bits
+    if scalar_kind(value) is not float:
+        return symbolic.intrinsic("double_from_int", as_expr(value))
+    return symbolic.double_bits(value) if isinstance(value, float) else None
+
+
+def widened(value: Any) -> Expr:
+    """`double_of`, for narrower floats and tensors of rank 0 too."""
+    if scalar_kind(value) and (bits := double_of(resolved(value))) is not None:
+        return bits
+    return symbolic.intrinsic("double_from_float32", PROVIDED["read_float_bits"](value))
+
+
+def float_function(function: str, *operands: Any, may_raise: bool = True) -> Any:
+    """A function of numbers, by its array API name. Python's `may_raise`, where NumPy's give a NaN or an infinity."""
+    if (trace := current()) is None:
+        return SymbolicFloat(function, *map(resolved, operands))
+    operands = tuple(map(resolved, operands))
+    doubles = [bits for bits in map(double_of, operands) if bits is not None]
+    bits = trace.shortened(arithmetic.evaluate_double(function, *doubles)) if len(doubles) == len(operands) else None
+    if may_raise and function in ("divide", "floor_divide", "remainder") and scalar_kind(operands[1]) is not float:
+        require(symbolic.not_equal(as_expr(operands[1]), 0), arithmetic.DIVISION_BY_ZERO)
+    elif may_raise and (trace.handlers or (bits is not None and trace.is_known_at_call(bits))):
+        # Elsewhere the check would keep a loop off the cores, and no handler could tell that it is missing.
+        doubles = [widened(operand) for operand in operands]
+        arithmetic.require_defined(function, arithmetic.evaluate_double(function, *doubles), *doubles)
+    result = _with_short_recipe(SymbolicFloat(function, *operands, bits=bits))
+    result.kind_varies = function != "float" and any(getattr(each, "kind_varies", False) for each in operands)
+    return symbolic.double_from(bits) if isinstance(bits, int) else result
+
+
+def _with_short_recipe(value: SymbolicFloat) -> SymbolicFloat:
+    """A recipe is followed again at each use, so a long one is worked out now."""
+    if value.length <= _LONGEST_RECIPE or not current():
+        return value
+    if value.float32_bits() is not None:
+        return SymbolicFloat("double", bits=value.bits)
+    return SymbolicFloat("", PROVIDED["as_tensor"](value), bits=value.bits)
 
 
 Index: TypeAlias = int | SymbolicScalar
@@ -316,6 +408,8 @@ def resolved(value: Any) -> Any:
     """`value`, or what it stands for here if it is made of declared symbols."""
     if isinstance(value, SymbolicScalar) and value._is_declared:
         return from_condition(value.expr) if value.is_bool else from_expr(value.expr)
+    if isinstance(value, SymbolicFloat) and value._is_declared and current():
+        return where(*value.operands) if value.function == "where" else float_function(value.function, *value.operands)
     return value
 
 
@@ -358,8 +452,8 @@ def _extreme(name: str, values: tuple[Any, ...]) -> Any:
         return unordered[0] if unordered else getattr(builtins, name[:3])(values)
     if float in map(scalar_kind, values):
         first, *rest = values
-        return SymbolicFloat(name, first, _extreme(name, tuple(rest))) if rest else first
-    result = simplify(getattr(symbolic, name)(*map(as_expr, values)))
+        return float_function(name, first, _extreme(name, tuple(rest))) if rest else first
+    result = shortened(simplify(getattr(symbolic, name)(*map(as_expr, values))))
     return from_condition(result) if set(map(scalar_kind, values)) == {bool} else from_expr(result)
 
 
@@ -379,9 +473,24 @@ def ceil_div(a: Index, b: Index) -> Index:
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     if _is_known(condition):
         return then if condition else otherwise
-    test = symbolic.truth(as_expr(condition != 0))
+    return one_of(
+        _select(symbolic.truth(as_expr(condition != 0)), resolved(then), resolved(otherwise)), then, otherwise
+    )
+
+
+def one_of(result: Any, *choices: Any) -> Any:
+    """`result`, a new scalar that the run picks from `choices`, knowing whether they are all of one kind."""
+    if isinstance(result, _Symbolic):
+        varies = any(isinstance(choice, _Symbolic) and choice.kind_varies for choice in choices)
+        result.kind_varies = varies or len(set(map(scalar_kind, choices))) > 1
+    return result
+
+
+def _select(test: Expr, then: Any, otherwise: Any) -> Any:
     if float in (scalar_kind(then), scalar_kind(otherwise)):
-        return SymbolicFloat("where", from_condition(test), then, otherwise)
+        first, second = double_of(then), double_of(otherwise)
+        bits = None if first is None or second is None else shortened(symbolic.select(test, first, second))
+        return _with_short_recipe(SymbolicFloat("where", from_condition(test), then, otherwise, bits=bits))
     a, b = as_expr(then), as_expr(otherwise)
     if scalar_kind(then) is bool and scalar_kind(otherwise) is bool:
         if isinstance(a, int):
@@ -389,7 +498,7 @@ def where(condition: Any, then: Any, otherwise: Any) -> Any:
         if isinstance(b, int):
             return from_condition(symbolic.any_of(symbolic.negate(test), a) if b else symbolic.all_of(test, a))
         return from_condition(symbolic.select(test, a, b))
-    return from_expr(a if proves(test) else symbolic.select(test, a, b))
+    return from_expr(a if proves(test) else shortened(symbolic.select(test, a, b)))
 
 
 class Shape(tuple[Any, ...]):

@@ -18,6 +18,13 @@ class Unbound:
     reason: str = ""
 
 
+class _Unspecified:
+    """What a function returns, before it has reached a `return`. Nothing reads it, so any value may take its place."""
+
+
+UNSPECIFIED = _Unspecified()
+
+
 def is_tensor(value: object) -> bool:
     return not value.is_empty if isinstance(value, Tensor) else hasattr(type(value), "__dlpack__")
 

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from tilefwk.ir.common import Require
-from tilefwk.ir.graph import Apply, Branch, Call, Loop, Node, Operand, ReadScalar, Region, Show, Value, Variable, walk
+from tilefwk.ir.graph import (
+    Apply,
+    Branch,
+    Call,
+    Let,
+    Loop,
+    Node,
+    Operand,
+    ReadScalar,
+    Region,
+    Show,
+    Value,
+    Variable,
+    walk,
+)
 from tilefwk.ir.traversal import find
 from tilefwk.symbolic import Formula, symbols_in
 
 Item = TypeVar("Item")
 
 
-def without_dead_code(body: Region) -> Region:
-    return _Liveness().sweep(body, range(len(body.results)))
+def without_dead_code(body: Region, guarded: Mapping[int, Variable] | None = None) -> Region:
+    """`guarded` has, by their ids, the guards that matter only if a later variable is used."""
+    return _Liveness(guarded or {}).sweep(body, range(len(body.results)))
 
 
 def _pick(items: Sequence[Item], places: Iterable[int]) -> tuple[Item, ...]:
@@ -25,7 +40,8 @@ def _pick(items: Sequence[Item], places: Iterable[int]) -> tuple[Item, ...]:
 class _Liveness:
     """Goes backwards, so that every user of a variable has been seen when its definition is reached."""
 
-    def __init__(self) -> None:
+    def __init__(self, guarded: Mapping[int, Variable]) -> None:
+        self.guarded = guarded
         self.live: set[Variable] = set()
 
     def use(self, operands: Iterable[Operand]) -> None:
@@ -51,7 +67,9 @@ class _Liveness:
                 self.use((*node.inputs, *find(node.op, Formula)))
             case ReadScalar() if node.symbol in self.live:
                 self.use((node.source, *node.index))
-            case Require():
+            case Let() if node.symbol in self.live:
+                self.use([node.value])
+            case Require() if id(node) not in self.guarded or self.guarded[id(node)] in self.live:
                 self.use((node.condition, *node.values))
             case Show():
                 self.use([node.source])
@@ -70,6 +88,8 @@ class _Liveness:
         kept = None
         while kept != (places := self.live_places(loop.carries)):  # What one trip reads, the trip before must make.
             kept, body = places, self.sweep(loop.body, places)
+            if body.nodes or body.results:
+                self.use([loop.condition])
         if not (body.nodes or body.results):
             return None
         carries, initial, outputs = (

@@ -10,7 +10,21 @@ from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import BoundsError, Error, ShapeError
 from tilefwk.ir import nz
 from tilefwk.ir.common import Dims, FloatArg, Require, TensorType
-from tilefwk.ir.graph import Apply, Branch, Call, Graph, Loop, Node, Operand, ReadScalar, Region, Show, Value, Variable
+from tilefwk.ir.graph import (
+    Apply,
+    Branch,
+    Call,
+    Graph,
+    Let,
+    Loop,
+    Node,
+    Operand,
+    ReadScalar,
+    Region,
+    Show,
+    Value,
+    Variable,
+)
 from tilefwk.ir.graph.ops import Op, Slice, Update
 from tilefwk.ir.traversal import rewrite
 from tilefwk.symbolic import Expr, Formula, evaluate
@@ -94,6 +108,8 @@ class _Interpreter:
                 if not all(0 <= position < size for position, size in zip(index, source.shape, strict=True)):
                     raise BoundsError(f"index {list(index)} is out of range for shape {list(source.shape)}")
                 self.integers[node.symbol.name] = int(source[index])
+            case Let():
+                self.integers[node.symbol.name] = self.number(node.value)
             case Require():
                 if not self.number(node.condition):
                     raise node.error(list(self.numbers(node.values)))
@@ -131,5 +147,7 @@ class _Interpreter:
         state = self.read(loop.initial)
         for index in range(start, stop, step):
             self.bind((loop.index, *loop.carries), (index, *state))
+            if not self.number(loop.condition):
+                break
             state = self.run(loop.body)
         self.bind(loop.outputs, state)

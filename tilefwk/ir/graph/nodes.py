@@ -68,6 +68,15 @@ class ReadScalar:
 
 
 @frozen
+class Let:
+    """`symbol = value`. Later expressions mention the name, and so stay short."""
+
+    symbol: Symbol
+    value: Expr
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
 class Show:
     """Print a tensor at run time."""
 
@@ -105,6 +114,7 @@ class Loop:
     parallel: bool | None = None  # True promises independent iterations; False keeps them in order.
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
+    condition: Expr = 1  # Or a scalar carry: the loop ends before the first trip on which that is 0.
 
 
 @frozen
@@ -133,7 +143,7 @@ class Call:
     location: Location | None = field(default=None, compare=False)
 
 
-Node: TypeAlias = Apply | ReadScalar | Require | Show | Loop | Branch | Call
+Node: TypeAlias = Apply | ReadScalar | Let | Require | Show | Loop | Branch | Call
 
 
 @frozen

@@ -13,6 +13,7 @@ from tilefwk.ir.graph import (
     Branch,
     Call,
     Graph,
+    Let,
     Loop,
     Node,
     Operand,
@@ -170,6 +171,9 @@ class _Verifier:
                     message = f"{list(node.index)} is not one element of {_describe(node.source.type)}"
                     _broken("types", message, ShapeError)
                 self._define(node.symbol)
+            case Let():
+                self._use(node.value)
+                self._define(node.symbol)
             case Require():
                 self._use(node.condition, *node.values)
             case Show():
@@ -206,6 +210,8 @@ class _Verifier:
         self._use(loop.start, loop.stop, loop.step, *loop.initial)
         if bounds(loop.step)[1] <= 0 or loop.unroll < 1:
             _broken("loops", f"a loop needs a positive step and unroll, not {loop.step} and {loop.unroll}")
+        if loop.condition != 1 and loop.condition not in loop.carries:
+            _broken("loops", f"a loop's condition must be one of its carries, not {loop.condition}")
         for carry in loop.carries:
             if isinstance(carry, Value):
                 self._type(carry)  # Before the index is visible: a carry keeps its shape.

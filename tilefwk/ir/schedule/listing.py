@@ -28,7 +28,8 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _range(loop: s.LoopStep) -> str:
-    return f"{loop.index} in range({loop.start}, {loop.stop}, {loop.step})"
+    condition = "" if loop.condition == 1 else f" while {loop.condition}"
+    return f"{loop.index} in range({loop.start}, {loop.stop}, {loop.step}){condition}"
 
 
 def _private(entry: s.Private) -> str:

@@ -45,6 +45,7 @@ class LoopStep:
     parallel: bool | None = None
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
+    condition: Expr = 1  # Or one of `carried`: the loop ends before the first trip on which that is 0.
 
     @property
     def trips(self) -> Expr:

@@ -120,7 +120,7 @@ class _Frame:
             self.fail("stages", problem)
 
     def loop(self, loop: s.LoopStep) -> None:
-        self.in_scope(loop.start, loop.stop, loop.step, loop.carried)
+        self.in_scope(loop.start, loop.stop, loop.step, loop.carried, loop.condition)
         if bounds(loop.step)[1] < 1 or loop.index in self.scalars:
             self.fail("loops", f"the loop over {loop.index} needs a positive step and an index of its own")
         if loop.private:

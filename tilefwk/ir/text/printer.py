@@ -219,6 +219,9 @@ class _GraphPrinter(_Printer):
             case graph.ReadScalar():
                 arguments = self.arguments(node, (node.source, node.index), ("symbol", "source", "index"))
                 self.emit(f"let {self.declare(node.symbol)} = read({arguments})", node.location)
+            case graph.Let():
+                value = self.term(node.value)
+                self.emit(f"let {self.declare(node.symbol)} = {value}", node.location)
             case graph.Loop():
                 self._loop(node)
             case graph.Branch():
@@ -238,8 +241,8 @@ class _GraphPrinter(_Printer):
 
     def _loop(self, loop: graph.Loop) -> None:
         head, initial = self.loop_head(loop), [self.term(operand) for operand in loop.initial]
-        options = self.options(loop, "index", "start", "stop", "step", "carries", "initial", "body", "outputs")
         self.scope.update({item.name: item for item in (loop.index, *loop.carries) if isinstance(item, Symbol)})
+        options = self.options(loop, "index", "start", "stop", "step", "carries", "initial", "body", "outputs")
         carries = ", ".join(
             f"{self.declare(carry)} = {first}" for carry, first in zip(loop.carries, initial, strict=False)
         )

@@ -154,8 +154,15 @@ class _Reader(TermReader):
         if not any(option.children[0] == "returns" for option in line.options):
             signature = replace(signature, returns=plain_returns(len(signature.results)))
         in_shapes = symbols_in(*(size for buffer in signature.arguments for size in buffer.type.shape))
-        if unknown := [size.name for size in signature.sizes if size not in in_shapes]:
-            line.fail(f"the size {excerpt(unknown[0])} is in no parameter's shape; make it a param instead")
+        floats = {param.name for param in signature.params if isinstance(param, FloatArg)}
+        unsolved = [size.name for size in signature.sizes if size not in in_shapes]
+        for name, bits in signature.doubles:
+            if name not in floats or bits not in unsolved:
+                line.fail(f"doubles needs a float param and a size of its own, not {excerpt(name)}, {excerpt(bits)}")
+            floats.remove(name)
+            unsolved.remove(bits)
+        if unsolved:
+            line.fail(f"the size {excerpt(unsolved[0])} is in no parameter's shape; make it a param instead")
         with suppress(ValueError, RecursionError):
             if _is_nesting(json.loads(signature.returns), len(signature.results)):
                 return signature
@@ -244,7 +251,8 @@ class _GraphReader(_Reader):
                 read = self.node(graph.ReadScalar, line, parts[1].children[1].children, symbol=None)
                 return replace(read, symbol=self.scalar(parts[0]))
             case "let":
-                line.fail("in a graph, 'let' reads an element, as in let n: int = read(%x, [0])", parts[1])
+                value = self.expression(parts[1])
+                return self.node(graph.Let, line, symbol=self.scalar(parts[0]), value=value)
             case "loop":
                 return self._loop(line)
             case "composite":

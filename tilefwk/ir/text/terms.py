@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn, TypeVar
 
 from lark import Token
@@ -253,6 +253,11 @@ class TermReader:
             build, parts = _FORMS[kind], term.children
         elif is_call(term, *_FUNCTIONS) and term.children[1].children:
             build, parts = _FUNCTIONS[term.children[0]], term.children[1].children
+        elif is_call(term, *symbolic.INTRINSICS):
+            name, parts = str(term.children[0]), term.children[1].children
+            if len(parts) != (arity := symbolic.INTRINSICS[name].arity):
+                self.fail(f"{name} takes {arity} integers, not {len(parts)}", term)
+            build = partial(symbolic.intrinsic, name)
         else:
             self.fail(f"expected {_describe(Formula)}", term)
         return self._built(term, build, *(self.expression(part, depth + 1) for part in parts))

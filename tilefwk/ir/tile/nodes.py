@@ -164,6 +164,7 @@ class For:
     body: Body
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
+    condition: Expr = 1  # Worked out before each trip. If it is 0, the loop ends.
 
 
 @frozen

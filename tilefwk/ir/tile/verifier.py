@@ -178,7 +178,7 @@ class _PartChecker:
 
     def loop(self, loop: For) -> None:
         name = loop.index.name
-        self.known(loop.start, loop.stop, loop.step)
+        self.known(loop.start, loop.stop, loop.step, loop.condition)
         if bounds(loop.step)[1] < 1 or loop.unroll < 1:
             self.fail(UnsupportedError, f"the step {loop.step} and unroll factor {loop.unroll} must be positive")
         if name in self.variables | self.floats:

@@ -37,7 +37,8 @@ class _Host:
         if isinstance(step, s.TaskCall):
             return self._launch(step)
         if isinstance(step, s.LoopStep):
-            return For(step.index, step.start, step.stop, step.step, self.convert(step.body), 1, step.location)
+            body = self.convert(step.body)
+            return For(step.index, step.start, step.stop, step.step, body, 1, step.location, step.condition)
         if isinstance(step, s.BranchStep):
             return If(step.condition, self.convert(step.then), self.convert(step.otherwise), step.location)
         if isinstance(step, s.Fetch):

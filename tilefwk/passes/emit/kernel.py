@@ -82,7 +82,8 @@ class _Part:
                 builder.add(step)
             case s.LoopStep():
                 if body := self._block(step.body, step.facts_inside(facts)):
-                    builder.add(For(step.index, step.start, step.stop, step.step, body, step.unroll, step.location))
+                    trips = step.index, step.start, step.stop, step.step
+                    builder.add(For(*trips, body, step.unroll, step.location, step.condition))
             case s.BranchStep():
                 then, otherwise = map(self._block, (step.then, step.otherwise), step.facts_inside(facts))
                 builder.location = step.location

@@ -40,7 +40,7 @@ def without_dead_variables(body: Body, slots: Sequence[Slot]) -> tuple[Body, set
     def loop(statement: For, live: set[Symbol]) -> For | None:
         assigned = {each.variable for each in walk(statement.body) if isinstance(each, Assign)}
         # A ring's phase is as good as certain to be needed, and assuming so saves a second sweep.
-        known = carried.setdefault(statement.index, assigned & phases)
+        known = carried.setdefault(statement.index, assigned & (phases | symbols_in(statement.condition)))
         while True:
             body = sweep(statement.body, before := live | known)
             if before & assigned <= live | known:

@@ -41,6 +41,7 @@ from tilefwk.symbolic import (
     negate,
     product,
     split_linear,
+    substitute,
     symbols_in,
 )
 from tilefwk.target import MIB, Target
@@ -83,6 +84,7 @@ class _Bufferizer:
         self.names = Names([*(buffer.name for buffer in signature.buffers), *scalar_names(graph)])
         self.known_at_entry = [scalar for scalar in signature.scalars if isinstance(scalar, Symbol)]
         self.temporaries: dict[str, Expr] = {}
+        self.definitions: dict[Symbol, Expr] = {}
         self.unwritten: set[Value] = set()
         self.products: set[Value] = set()  # What the cube has written, and so already rounded.
         self.frames = [_RegionState(self.uses.last(graph.body), Facts())]
@@ -136,6 +138,9 @@ class _Bufferizer:
                 element = self._view(node.source).through(ops.Slice(node.index, (1,) * rank, (1,) * rank), (1,) * rank)
                 assert element is not None
                 self.frame.steps.append(s.Fetch(node.symbol, replace(element.access, strides=()), node.location))
+            elif isinstance(node, g.Let):
+                self.frame.steps.append(Assign(node.symbol, node.value, node.location))
+                self.definitions[node.symbol] = node.value
             elif isinstance(node, Require):
                 self.frame.steps.append(node)
                 self.frame.facts = self.frame.facts.assume(node.condition)
@@ -171,6 +176,8 @@ class _Bufferizer:
         if symbols_in(extent) <= set(self.known_at_entry):
             return extent
         found = [self.frame.facts.upper_bound(extent, self.known_at_entry)]
+        if found == [None] and not self.definitions.keys().isdisjoint(symbols_in(extent)):
+            found.append(self._largest(substitute(extent, self.definitions)))
         for part, whole in (pair for frame in self.frames for pair in frame.slices.items()):
             scale, rest = (1, 0) if part == extent else split_linear(extent, part)
             if scale != 0 and self.frame.facts.at_most(0, scale):
@@ -418,6 +425,7 @@ class _Bufferizer:
                 parallel=loop.parallel,
                 unroll=loop.unroll,
                 location=loop.location,
+                condition=loop.condition,
             )
         )
         self._assign(loop.outputs, loop.carries)

@@ -5,21 +5,35 @@
         stage; stage; for ...: stage
 
 Any other loop stays on the host, and each stage in it spans all cores. Tasks that differ only in names are one task.
+Cores have no doubles, so the host works those out and passes them. A loop that needs new ones each trip stays there.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 from tilefwk.errors import HazardError, Location
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.tile import RESERVED_NAMES, Print
-from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
+from tilefwk.ir.traversal import find, renamed, rewrite, scalars_of, substitute_all
 from tilefwk.names import Names
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, split_linear, symbols_in, terms_of
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    bounds,
+    host_parts,
+    replace_parts,
+    split_linear,
+    symbols_in,
+    terms_of,
+)
 
 
 def distribute(schedule: s.Schedule) -> s.Schedule:
@@ -47,7 +61,7 @@ class _Distributor:
             return step
         grid, body = _grid(step, facts)
         # One trip would keep one block busy, where the stages on their own fill the chip.
-        if grid and any(loop.parallel or bounds(loop.trips)[1] > 1 for loop in grid):
+        if any(loop.parallel or bounds(loop.trips)[1] > 1 for loop in grid) and not _needs_host(step):
             return self._call(grid, body, "loop", step.location)
         return replace(step, body=self.host(step.body, step.facts_inside(facts)))
 
@@ -56,6 +70,9 @@ class _Distributor:
         buffers = tuple(dict.fromkeys(access.buffer for access in accesses))
         private = [name for name in buffers if grid and name in grid[0].private]
         sizes = tuple(self.schedule.temporaries[name] for name in private)
+        passed = {part: Symbol(self._fresh("worked_out"), *bounds(part)) for part in _host_parts((grid, body, sizes))}
+        if passed:
+            grid, body, sizes = rewrite((grid, body, sizes), Formula, lambda expr: replace_parts(expr, passed))
         every_scalar, local = scalars_of((grid, body, sizes)), s.variables_set_in((*grid, *body))
         scalars = tuple(scalar for scalar in every_scalar if scalar not in local)
         body = _without_foreign_boxes(body, set(every_scalar))
@@ -75,7 +92,21 @@ class _Distributor:
             name = self.names.fresh(f"{self.schedule.signature.name}_{kind}")
             task = s.Task(name, buffers, scalars, grid, body, tuple(map(s.Private, private, sizes)), location)
             self.tasks[key] = _without_reserved_names(task, every_scalar)
-        return s.TaskCall(self.tasks[key].name, buffers, scalars, location)
+        parts: dict[Symbol | FloatArg, Formula] = {symbol: part for part, symbol in passed.items()}
+        return s.TaskCall(self.tasks[key].name, buffers, tuple(parts.get(each, each) for each in scalars), location)
+
+    @cached_property
+    def _fresh(self) -> Callable[[str], str]:
+        taken = (*self.schedule.signature.buffers, *self.schedule.signature.scalars, *scalars_of(self.schedule.steps))
+        return Names([*self.schedule.temporaries, *(each.name for each in taken)]).fresh
+
+
+def _host_parts(tree: object) -> list[Formula]:
+    return list(dict.fromkeys(part for expr in dict.fromkeys(find(tree, Formula)) for part in host_parts(expr)))
+
+
+def _needs_host(loop: s.LoopStep) -> bool:
+    return not s.variables_set_in((loop,)).isdisjoint(symbols_in(*_host_parts(loop)))
 
 
 def _without_foreign_boxes(body: s.Steps, visible: set[Symbol | FloatArg]) -> s.Steps:

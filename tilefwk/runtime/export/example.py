@@ -14,7 +14,7 @@ from tilefwk.errors import BoundsError, CapacityError, Error, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Signature, TensorType
 from tilefwk.ir.tile import TileProgram
-from tilefwk.symbolic import Symbol, bounds, evaluate
+from tilefwk.symbolic import Symbol, bounds, double_bits, evaluate
 
 # Ragged and unequal sizes find the most faults. Equal and round ones are likelier to pass a program's guards.
 _SIZE_CHOICES = ((37, 21, 5, 3, 2), (19,), (64,), (16,), (5,), (2,), (1,))
@@ -65,9 +65,11 @@ def invent(program: TileProgram) -> Answered:
 def _candidates(signature: Signature) -> Iterator[dict[str, int | float]]:
     symbols = [scalar for scalar in signature.scalars if isinstance(scalar, Symbol)]
     floats = {scalar.name: 0.5 for scalar in signature.scalars if isinstance(scalar, FloatArg)}
+    bits = {name: double_bits(floats[parameter]) for parameter, name in signature.doubles}
     buffers = (*signature.arguments, *signature.results)
     choices = [
-        {s.name: _nearest(s, wish) for s, wish in zip(symbols, itertools.cycle(wishes))} for wishes in _SIZE_CHOICES
+        {s.name: _nearest(s, wish) for s, wish in zip(symbols, itertools.cycle(wishes))} | bits
+        for wishes in _SIZE_CHOICES
     ]
     usable = []
     for sizes in choices:

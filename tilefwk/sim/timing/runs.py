@@ -160,6 +160,12 @@ class _RunTranslator(Translator):
         if self._skipping:
             yield from super().loop(loop, trips, depth)
             return
+        if loop.condition != 1:  # There is no telling how many trips it makes, so each is timed.
+            self._later.append((loop,))
+            self._pending.append((2 * self._rates.add_cycles + 2 * self._rates.branch_cycles, None))
+            yield from super().loop(loop, trips, depth)
+            self._later.pop()
+            return
         traits = self.constant(self._kernel.traits[id(loop)])
         yield f"{' ' * depth}for skipped, taken in trips({traits}, {trips}):", loop.location
         self._later.append(loop.body)

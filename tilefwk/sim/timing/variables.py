@@ -47,7 +47,7 @@ def own_expressions(statement: Statement) -> tuple[Expr, ...]:
         case Assign(value=expr) | Read(offset=expr) | If(condition=expr) | Require(condition=expr):
             return (expr,)
         case For(_, start, stop, step):
-            return start, stop, step
+            return start, stop, step, statement.condition
     return ()
 
 

@@ -17,6 +17,7 @@ namespace tw::host {
 #define TW_INLINE inline
 #include "integers.inc"
 #undef TW_INLINE
+#include "doubles.inc"
 
 // Each `{}` in the message stands for the next value.
 struct Guard {

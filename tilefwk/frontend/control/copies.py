@@ -1,0 +1,78 @@
+"""Lists and dicts that a run-time branch or loop chooses between.
+
+Tracing builds a new one, entry by entry. That is exact until one of them is changed in place, since the others would
+not follow. So if another name still has one of the originals, none of them may change.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from tilefwk.errors import TraceError
+from tilefwk.frontend.control.snapshot import Snapshot
+from tilefwk.frontend.location import is_authored
+from tilefwk.frontend.trace.recorder import Trace
+
+
+def _entries(container: Any) -> list[object]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+class Copies:
+    """Those that one statement has made."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[str, Any, list[Any]]] = []
+
+    def note(self, name: str, copy: Any, *originals: Any) -> Any:
+        if isinstance(copy, list | dict):
+            self._made.append((name, copy, [each for each in originals if isinstance(each, list | dict)]))
+        return copy
+
+    def watch(
+        self, trace: Trace, rebound: Collection[str], frame: FrameType | None = None, refilled: Mapping[str, Any] = {}
+    ) -> None:
+        """The variables `rebound` of `frame` have lost their old values. Those `refilled` take a copy's entries."""
+        made = [entry for entry in self._made if not _is_top(entry, refilled)]
+        if not made:
+            return
+        variables = (each for each in _variables(trace) if not (each[0] is frame and each[1] in rebound))
+        others = Snapshot({f"{name} {id(owner)}": value for owner, name, value in variables}, every=True)
+        names = Counter(key for key, _ in {(id(each), name) for name, _, originals in made for each in originals})
+        for name, copy, originals in made:
+            shared = [each for each in originals if each in others or each in trace.surroundings or names[id(each)] > 1]
+            if shared:
+                trace.chosen[id(copy)] = copy
+                _hold_still(trace, name, [copy, *shared])
+
+
+def _is_top(entry: tuple[str, Any, list[Any]], refilled: Mapping[str, Any]) -> bool:
+    name, copy, _ = entry
+    return name in refilled and type(copy) is type(refilled[name]) and len(copy) == len(refilled[name])
+
+
+def _variables(trace: Trace) -> Iterator[tuple[FrameType, str, Any]]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not trace.entry:
+        if is_authored(frame.f_globals):
+            yield from ((frame, name, value) for name, value in frame.f_locals.items() if not name.startswith("_tw"))
+        frame = frame.f_back
+
+
+def _hold_still(trace: Trace, name: str, containers: list[Any]) -> None:
+    location, before = trace.location(), list(map(_entries, containers))
+
+    def check() -> None:
+        for old, new in zip(before, map(_entries, containers), strict=True):
+            if list(map(id, old)) != list(map(id, new)):
+                raise TraceError(
+                    f"the run decides which {type(containers[0]).__name__} {'this' if name == 'choice' else name} is, "
+                    "and one of them is changed in place afterwards; take a copy here, with list() or dict()",
+                    location,
+                )
+
+    trace.last_checks.append(check)
