@@ -211,6 +211,8 @@ def _try_statement(rng, program, live, kind):
     finally:
         torch.set_default_dtype(torch.float32)
     is_integer = not result.is_floating_point() and result.dtype is not torch.bool
+    if "softmax" in text and not result.is_floating_point():
+        return  # Eager checks the dtype only if there are elements.
     converts = kind in (WRITES, SUMS, MAY_RETURN_THEIR_INPUT) or "fill" in text
     if is_integer and converts and not all(_is_within(x, 2**30) for x in floats):
         return

@@ -81,8 +81,9 @@ def _pad(x: tw.Tensor, pad: Sequence[Any], value: Any = 0) -> tw.Tensor:
 def _diagonal(x: tw.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tw.Tensor:
     square = tw.moveaxis(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     rows, cols = square.shape[-2:]
-    if not isinstance(cols, int):
-        raise tw.UnsupportedError("the diagonal of a matrix of dynamic width; index it with torch.arange")
+    if not isinstance(cols, int):  # The step of a slice must be a constant.
+        steps = tw.arange(tw.minimum(rows, cols))
+        return square[..., steps, steps]
     return _flatten(square, -2)[..., : tw.minimum(rows, cols) * (cols + 1) : cols + 1]
 
 
