@@ -6,6 +6,8 @@ import itertools
 import logging
 from collections import Counter
 
+from tqdm import tqdm
+
 from tests.importers.fuzz.compare import BATCH, FAILURES, judge, route_of
 
 
@@ -18,13 +20,14 @@ def main():
     gc.freeze()
     gc.set_threshold(100_000)
     tally = Counter()
-    for _, seeds in itertools.groupby(range(options.first, options.first + options.count), lambda seed: seed // BATCH):
-        for program, verdict, reason in judge(list(seeds)):
-            tally[verdict] += 1
-            if reason:
-                print(f"seed {program.seed}, by {route_of(program.seed)}: {verdict}: {reason}", flush=True)
-            if verdict in FAILURES:
-                print(program, flush=True)
+    seeds = range(options.first, options.first + options.count)
+    batches = (judge(list(batch)) for _, batch in itertools.groupby(seeds, lambda seed: seed // BATCH))
+    for program, verdict, reason in tqdm(itertools.chain.from_iterable(batches), total=len(seeds), unit="program"):
+        tally[verdict] += 1
+        if reason:
+            tqdm.write(f"seed {program.seed}, by {route_of(program.seed)}: {verdict}: {reason}")
+        if verdict in FAILURES:
+            tqdm.write(str(program))
     print(dict(tally))
     return int(any(tally[verdict] for verdict in FAILURES))
 
