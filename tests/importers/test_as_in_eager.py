@@ -52,7 +52,7 @@ def test_a_write_reaches_every_alias_and_nothing_else(by):
 
 def test_a_result_may_be_a_view_of_an_argument_of_dynamic_size():
     def function(x):
-        return x[1:, ::2], x[2].expand(2, -1)
+        return x[1:, ::2], x[2].expand(2, -1), x.diagonal(1)
 
     x = torch.randn(4, 5)
     assert_same(compiled(function, dynamic=True)(x), function(x), 0)
@@ -133,6 +133,15 @@ def test_what_torch_decomposes_differently(by):
         return nearest, blended, y.round(decimals=-1), y.round(decimals=2), torch.linspace(0, 7, 50, dtype=torch.int32)
 
     agrees(function, torch.randn(1, 1, 3, 3), torch.tensor([25.0, 35.0, -1.256]), by=by, tolerance=1e-6)
+
+
+def test_a_dynamic_length_is_resized_in_double_precision():
+    def shrink(x):
+        return F.interpolate(x, scale_factor=1 / 300, mode="linear")
+
+    program = compiled(shrink, dynamic=True)
+    for frames in (5, 396):
+        assert_same(program(x := torch.randn(1, 2, frames * 300)), shrink(x), 1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
