@@ -156,7 +156,6 @@ _ROUNDINGS = {
     "trunc": np.trunc,
 }
 _SIDES = ("left", "right")
-_CUBE = (*FLOATS, tw.int8)
 
 ELEMENTWISE = [
     Row("add", np.add),
@@ -374,12 +373,11 @@ MOVING = [
         lambda x, y: tuple(_search(x[:1].reshape(x[:1].size), y, side) for side in _SIDES),
     ),
     Row("isin", lambda x, y: np.isin(x, y[:2, :9]), lambda x, y: tw.isin(x, y[:2, :9])),
-    Row("matmul", lambda x, y: _product(x, y.T), lambda x, y: tw.matmul(x, y.T), _CUBE, sums=True),
+    Row("matmul", lambda x, y: _product(x, y.T), lambda x, y: tw.matmul(x, y.T), sums=True),
     Row(
         "matmul",
         lambda x, y: _product(np.stack([x.T, y.T])[:, None], np.stack([y, x, y])),
         lambda x, y: tw.stack([x.T, y.T])[:, None] @ tw.stack([y, x, y]),
-        _CUBE,
         sums=True,
         variant="batched",
     ),

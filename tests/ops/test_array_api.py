@@ -1,5 +1,6 @@
 """The namespace as other libraries see it, and the ops whose shape depends on data."""
 
+import inspect
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
+import tilefwk.nn
 from tests.frontend.harness import assert_same
 from tests.ops.table import ALL, FLOATS, INTEGERS
 from tests.passes.support import whole
@@ -63,10 +65,32 @@ def test_portable_code_runs_in_a_kernel():
         steps = xp.arange(x.shape[1], dtype=xp.result_type(x, 1.0), device=device)[:, xp.newaxis]
         centred = array_api_compat.to_device(x, device) - xp.mean(x, axis=0) + xp.cos(steps * xp.pi)
         scaled = centred / xp.sqrt(xp.vecdot(centred, centred)[..., None] + xp.finfo(x.dtype).eps)
-        return xp.where(xp.astype(x, xp.bool), scaled, -xp.inf)
+        return xp.where(xp.astype(x, xp.bool), scaled + array_api_compat.size(x), -xp.inf)
 
     x = whole(3, 4, 6)
     assert_same(tw.jit(standardize)(x), standardize(x))
+
+
+def test_a_list_may_hold_run_time_numbers():
+    def sizes(x: Images, scale: float):
+        batch = x.shape[0]
+        return tw.asarray(x.shape), tw.asarray([[batch, 1], [2, 3]], tw.int8), tw.asarray([batch > 2, scale])
+
+    for x in (whole(3, 4, 6), whole(2, 10, 6)):
+        expected = np.int32(x.shape), np.int8([[len(x), 1], [2, 3]]), np.float32([len(x) > 2, 0.5])
+        for result, wanted in zip(tw.jit(sizes)(x, 0.5), expected, strict=True):
+            assert_array_equal(result, wanted, strict=True)
+    with pytest.raises(tw.TraceError, match=r"join them with tw\.stack"):
+        tw.jit(lambda x: tw.asarray([x[0], x[1]]))(x)
+
+
+def test_every_op_with_an_axis_has_the_hint_for_dim():
+    functions = [f for module in (tw, tw.nn) for f in map(vars(module).get, module.__all__) if inspect.isfunction(f)]
+    with_axis = [f for f in functions if "axis" in inspect.signature(f).parameters and f is not tw.get_input_shape]
+    assert len(with_axis) > 30
+    for function in with_axis:
+        with pytest.raises(tw.DTypeError, match="write axis= for dim="):
+            function(tw.ones(2), dim=0)
 
 
 DEPENDING_ON_DATA = {
@@ -76,6 +100,7 @@ DEPENDING_ON_DATA = {
     "unique_inverse": lambda xp, x: xp.unique_inverse(x),
     "unique_values": lambda xp, x: xp.sort(xp.unique_values(x)),
     "a mask": lambda xp, x: (x[x > 0], x[x[:, 0] > 0], x[xp.any(x > 9)]),
+    "a list of bools": lambda xp, x: x.T[[True, False, False, True, True]],
     "repeat": lambda xp, x: xp.repeat(x, [2, 0, 0, 3, 0], axis=1),
 }
 

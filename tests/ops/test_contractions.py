@@ -92,6 +92,18 @@ def test_tensordot_and_vecdot(dtype):
         assert_array_equal(result, expected, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int16, np.uint32, np.int64])
+def test_matmul_of_integers_that_the_cube_lacks(dtype):
+    def products(a, b):
+        return a @ b, a[0, 0, 0] @ b, a @ b[0, :, 0], a[0, 0, 0] @ b[0, :, 0], a[..., :0] @ b[:, :0]
+
+    a, b = ((x * 77).astype(dtype) for x in operands([(2, 1, 3, 4), (3, 4, 5)], np.int64))  # They wrap around.
+    for result, expected in zip(tw.jit(products)(a, b), products(a, b), strict=True):
+        assert_array_equal(result, expected, strict=True)
+    with pytest.raises(tw.DTypeError, match="convert the operands"):
+        tw.matmul(a, b, out_dtype=tw.float32)
+
+
 @pytest.mark.parametrize(
     "call, words",
     [

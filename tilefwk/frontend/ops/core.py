@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, TileOpFormat, as_dtype, bool_, float32, int32
+from tilefwk.dtypes import Array, DataType, TileOpFormat, as_dtype, bool_, category, float32, int32
 from tilefwk.errors import AxisError, DTypeError, ShapeError, TraceError
 from tilefwk.frontend.methods import PROVIDED, provide
 from tilefwk.frontend.trace.guards import proves, require, simplify
@@ -16,11 +16,12 @@ from tilefwk.frontend.trace.paths import whole
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.edges import common_part
-from tilefwk.frontend.values.scalar import Index, Number, SymbolicFloat, as_expr, from_expr, scalar_kind
+from tilefwk.frontend.values.scalar import Index, Number, SymbolicFloat, SymbolicScalar, as_expr, from_expr, scalar_kind
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor, host_array
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
 from tilefwk.ir.graph.ops import Bitcast, Broadcast, Cast, Full, Op
+from tilefwk.nested import leaves
 from tilefwk.numerics import cast
 from tilefwk.symbolic import Expr, Symbol, equal, less_equal
 
@@ -93,13 +94,27 @@ def as_tensor(x: Operand, dtype: DataType | None = None) -> Tensor:
     if kind := scalar_kind(x):
         return full((), x, dtype or DEFAULT_DTYPES[kind])
     if isinstance(x, list | tuple | range):
-        return from_elements(array_of(x, dtype))
+        return _tensor_of_list(x, dtype)
     if (array := host_array(x)) is None:
         raise DTypeError(f"a tensor, an array or a number is needed here, not a {type(x).__name__}")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
         array.flags.writeable = False
     return Tensor.from_storage(LogicalTensor.of_array(array))
+
+
+def _tensor_of_list(values: Iterable[Any], dtype: DataType | None) -> Tensor:
+    """Nested lists are one constant, unless they hold a run-time number, as `x.shape` may."""
+    parts = [leaf for _, leaf in leaves(values)] if current() else []
+    if any(isinstance(part, Tensor) and part.data is None for part in parts):
+        raise TraceError("a list of tensors is not a tensor in a kernel; join them with tw.stack")
+    if not any(isinstance(part, SymbolicScalar | SymbolicFloat) for part in parts):
+        return from_elements(array_of(values, dtype))
+    if None in (kinds := set(map(scalar_kind, parts))):
+        raise DTypeError("a list with a run-time number can hold only numbers; join tensors with tw.stack")
+    dtype = dtype or max((DEFAULT_DTYPES[kind] for kind in kinds), key=category)
+    result: Tensor = PROVIDED["stack"]([as_tensor(entry, dtype) for entry in values])
+    return result
 
 
 def array_of(values: object, dtype: DataType | None) -> Array:

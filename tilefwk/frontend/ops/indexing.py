@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ from tilefwk.frontend.values.tensor import FRESH_PREFIX, Tensor, fresh_size
 from tilefwk.ir.common import Dims, Failure
 from tilefwk.ir.graph import ReadScalar
 from tilefwk.ir.graph.ops import INDEX_OUT_OF_RANGE, Cast, Flip, Gather, Reshape, Slice, Where
+from tilefwk.nested import leaves
 from tilefwk.symbolic import Expr, Symbol, ceil_div, less, less_equal, maximum, minimum, select, static_upper
 
 
@@ -175,9 +177,14 @@ def _fitted(value: Operand, dtype: DataType, shape: Dims) -> Tensor:
     return expand(source if source.dtype is dtype else apply(Cast(dtype), source), shape)
 
 
+def _starts_with_bool(values: list[Any]) -> bool:
+    return any(scalar_kind(leaf) is bool for _, leaf in islice(leaves(values), 1))
+
+
 def _sole_mask(key: Any) -> Tensor | None:
     part = key[0] if isinstance(key, tuple) and len(key) == 1 else key
-    return mask if hasattr(part, "__dlpack__") and (mask := as_tensor(part)).dtype is bool_ else None
+    is_array = hasattr(part, "__dlpack__") or (isinstance(part, list) and _starts_with_bool(part))
+    return mask if is_array and (mask := as_tensor(part)).dtype is bool_ else None
 
 
 def _set_where(target: Tensor, mask: Tensor, value: Operand) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, accumulator_of, as_dtype, bool_, int8, int32
-from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
+from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops import reductions
 from tilefwk.frontend.ops.choosing import diagonal_offsets, where
@@ -74,16 +74,15 @@ def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     """The matrix product, with NumPy's rules for batches and vectors.
 
     Floats accumulate in float32 and are rounded once, to `out_dtype` or else their own dtype. int8 gives int32.
+    The cube takes no other integers, so those keep their dtype and run on the vector unit.
     """
     left, right = as_tensor(a), as_tensor(b)
     dtype = promote(left.dtype, right.dtype)
-    if not dtype.is_float and dtype is not int8:
-        raise UnsupportedError(
-            f"the cube multiplies floats or int8, not {dtype}; convert with astype, or use tw.einsum"
-        )
-    natural = dtype if dtype.is_float else int32
+    natural = int32 if dtype is int8 else dtype
     target = natural if out_dtype is None else as_dtype(out_dtype)
-    if not target.is_float and target is not natural:
+    if target is not natural and not _fits_cube(dtype):
+        raise DTypeError(f"a matmul of {dtype} gives {dtype}, not {target}; convert the operands with astype")
+    if target is not natural and not target.is_float:
         allowed = "a float" if dtype.is_float else "int32 or a float"
         raise DTypeError(f"a matmul of {dtype} gives {allowed}, not {target}; convert the result with astype")
 
@@ -95,8 +94,20 @@ def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     message += "the inner sizes {} and {} must be equal; to multiply by a transpose, write a @ b.mT"
     require(equal(inner, other), message, *sizes, inner, other)
 
+    if not _fits_cube(dtype):
+        return _vector_product(left, right)
     op = Matmul(target if dtype.is_float else int32)
     return convert(_product(op, convert(left, dtype), convert(right, dtype)), target)
+
+
+def _fits_cube(dtype: DataType) -> bool:
+    return dtype.is_float or dtype is int8
+
+
+def _vector_product(a: Tensor, b: Tensor) -> Tensor:
+    """A matmul on the vector unit."""
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    return einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", a, b)
 
 
 def _product(op: Matmul, a: Tensor, b: Tensor) -> Tensor:
@@ -218,7 +229,7 @@ def _multiplied(a: _Factor, b: _Factor, kept: Container[Label], dtype: DataType)
     inner = tuple(label for label in a.labels if label in b.labels and label not in kept)
     labels, common = (*batch, *rows, *columns), promote(a.tensor.dtype, b.tensor.dtype)
     # The cube takes only floats and int8, and a batch of dot products would use one element of each of its tiles.
-    if inner and (rows or columns) and (common.is_float or common is int8):
+    if inner and (rows or columns) and _fits_cube(common):
         result = matmul(a.as_matrices(batch, rows, inner), b.as_matrices(batch, inner, columns))
         return _Factor(reshape(result, (*a.sizes(batch + rows), *b.sizes(columns))), labels)
     wide = promote(common, accumulator_of(common) if inner else dtype)
