@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
-from tests.ops.unoptimized import unoptimized
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import nn
 from tilefwk.testing import assert_close
@@ -236,7 +235,6 @@ def test_in_the_simulator(case, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @needs_toolchain
-@unoptimized()
 def test_with_the_vendors_headers(dtype):
     @tw.jit(backend="pto-cpu")
     def every_kernel(arguments):  # A build costs seconds, so the cases share one.

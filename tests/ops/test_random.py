@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.ops.table import erf
-from tests.ops.unoptimized import unoptimized
 from tests.vendor.support import needs_toolchain
 
 SEEDS = [0, 42, -1, (0x13198A2E << 32) + 0x03707344]
@@ -69,8 +68,7 @@ def test_a_kernel_draws_the_same_bits():
 
 
 @needs_toolchain
-@unoptimized()
-def test_the_vendors_cpu_mode_draws_the_same_bits():
+def test_the_device_headers_draw_the_same_bits():
     check_against_eager(backend="pto-cpu")
 
 

@@ -9,7 +9,6 @@ import pytest
 
 import tilefwk as tw
 from tests.ops.table import ALL, ROWS, TESTED_ELSEWHERE, as_tuple
-from tests.ops.unoptimized import unoptimized
 from tests.vendor.support import needs_toolchain
 from tilefwk.frontend import ops
 from tilefwk.testing import assert_close
@@ -128,8 +127,7 @@ def is_worth_building(row, dtype):
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 @needs_toolchain
-@unoptimized()
-def test_ops_in_the_vendors_cpu_mode(dtype):
+def test_ops_through_the_device_headers(dtype):
     rows = [row for row in ROWS if is_worth_building(row, dtype)]
     kernel = kernel_of(rows, dtype, "pto-cpu")  # A build costs seconds, so the rows share one.
     for shape, moderate in itertools.product(SHAPES[:3], [False, True]):

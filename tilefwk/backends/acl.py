@@ -13,7 +13,7 @@ from typing import Any, Self
 from tilefwk.backends.toolchain import Cann
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError
-from tilefwk.target import ARCHITECTURES
+from tilefwk.target import Target
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "aclInit": (c_char_p,),
@@ -80,16 +80,18 @@ class Acl:
                 if not self._has_default_device:
                     self._held.defer("aclrtResetDevice", current)
                     self._has_default_device = True
-        self.check_chip()
         return current.value
 
     def chip(self) -> str:
         return self._text("aclrtGetSocName")
 
-    def check_chip(self) -> None:
-        chip = self.chip()
-        if not any(re.match(arch.device_names, chip) for arch in ARCHITECTURES.values()):
-            raise BackendError(f"the device is {chip or 'unknown'}, but tilefwk compiles only for Ascend A2 and A3")
+    def check_chip(self, target: Target) -> None:
+        """Any chip of the target's generation will do, since a launch asks the device how many cores it has."""
+        if not re.match(target.arch.device_names, chip := self.chip()):
+            raise BackendError(
+                f"the device is {chip or 'unknown'}, but the program is compiled for {target.name}, of another "
+                "generation; `tilefwk doctor` says whether there is a target for it"
+            )
 
     def download(self, array: Array, address: int) -> None:
         if array.nbytes:

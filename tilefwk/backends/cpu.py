@@ -1,4 +1,4 @@
-"""The `pto-cpu` back end: the emitted C++, built against the CPU mode of the vendor's headers."""
+"""The `pto-cpu` back end: the emitted C++, run through the vendor's device headers on emulated builtins."""
 
 from __future__ import annotations
 
@@ -17,7 +17,14 @@ from tilefwk.codegen import INCLUDE, emit_source, flags
 from tilefwk.dtypes import Array
 from tilefwk.ir.tile import TileProgram
 
+LINKING = (flags.EMULATOR_LEVEL, "-shared", "-s")  # For each new set of these, zig spends minutes on its libc++.
 _POISON = 0xFF  # A NaN in every float type.
+# The headers reach UB from the scalar unit by plain pointers. With these, clang tells the emulator of each access.
+_TRACED = [
+    word
+    for option in ("type=1", "trace-loads", "trace-stores")
+    for word in ("-Xclang", f"-fsanitize-coverage-{option}")
+]
 
 
 def run(program: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]) -> None:
@@ -39,34 +46,48 @@ def run_library(
 
 def build(source: str) -> Path:
     """A shared library of `source`, from the cache if it is there."""
-    zig, headers = toolchain.find_zig(), toolchain.headers()
-    compiler: list[str | Path] = [
-        zig,
-        "c++",
-        *flags.CPU_MODE,
-        "-fPIC",
-        "-g0",
-        "-fvisibility=hidden",
-        "-I",
-        INCLUDE,
-        "-isystem",
-        headers,
-    ]
-    version = toolchain.version_of(zig, "version", zig.stat().st_mtime)
-    setup = key_of(compiler, version, _processor(), *map(toolchain.tree_digest, (INCLUDE, headers / "pto")))
+    compiler, setup = compiler_command()
+    headers = toolchain.headers()
+    for_kernels = [*compiler, flags.KERNEL_LEVEL, *_TRACED, "-isystem", headers]
+    setup = key_of(setup, for_kernels, toolchain.tree_digest(headers / "pto"))
 
     def precompile(output: Path) -> None:
-        print("tilefwk: setting up the pto-cpu back end. The first time, this takes a few minutes.", file=sys.stderr)
-        command = [*compiler, "-Xclang", "-fno-pch-timestamp", "-fpch-instantiate-templates", "-x", "c++-header"]
+        command = [*for_kernels, "-Xclang", "-fno-pch-timestamp", "-fpch-instantiate-templates", "-x", "c++-header"]
         toolchain.run_tool([*command, INCLUDE / "tilefwk/port.hpp", "-o", output], "the PTO-ISA headers do not compile")
 
     def link(output: Path) -> None:
-        header = cached("pto-cpu", setup, ".pch", precompile)
-        output.with_name("kernels.cpp").write_text(source, encoding="utf-8")
-        command = [*compiler, "-include-pch", header, "-shared", "-s", "kernels.cpp", "-o", output]
-        toolchain.run_tool(command, "the program does not compile in the vendor's CPU mode", output.parent)
+        folder, units = output.parent, emulator()
+        (folder / "kernels.cpp").write_text(source, encoding="utf-8")
+        command = [*for_kernels, "-include-pch", cached("pto-cpu", setup, ".pch", precompile)]
+        toolchain.run_tool([*command, "-c", "kernels.cpp", "-o", "kernels.o"], "the device headers refuse it", folder)
+        # Of the inline functions that both files have, the linker keeps the first, which is the optimised one.
+        command = [*compiler, *LINKING, units, "kernels.o", "-o", output]
+        toolchain.run_tool(command, "the program does not link", folder)
 
     return cached("pto-cpu", key_of(setup, source), ".so", link)
+
+
+def emulator() -> Path:
+    """The object file that every program links."""
+    compiler, setup = compiler_command()
+
+    def compile_units(output: Path) -> None:
+        print("tilefwk: setting up the pto-cpu back end. The first time, this takes a few minutes.", file=sys.stderr)
+        units = sorted((INCLUDE / "tilefwk/emulator").glob("*.cpp"))
+        output.with_name("units.cpp").write_text("".join(f"#include <tilefwk/emulator/{u.name}>\n" for u in units))
+        command = [*compiler, flags.EMULATOR_LEVEL, "-c", "units.cpp", "-o", output]
+        toolchain.run_tool(command, "the emulator does not compile", output.parent)
+
+    return cached("pto-cpu", key_of(setup, flags.EMULATOR_LEVEL), ".o", compile_units)
+
+
+def compiler_command() -> tuple[list[str | Path], str]:
+    """The start of a command, and a key for all that its output depends on."""
+    zig = toolchain.find_zig()
+    options = ("-fPIC", "-g0", "-fvisibility=hidden", "-fno-sanitize=all")  # At -O0, zig would add sanitizers.
+    command: list[str | Path] = [zig, "c++", *flags.EMULATED, *options, "-I", INCLUDE]
+    version = toolchain.version_of(zig, "version", zig.stat().st_mtime)
+    return command, key_of(command, version, _processor(), toolchain.tree_digest(INCLUDE))
 
 
 @cache

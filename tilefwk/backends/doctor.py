@@ -13,7 +13,7 @@ def report() -> str:
     probes: dict[str, Callable[[], str]] = {
         "eager": lambda: "needs only NumPy",
         "sim": lambda: "needs only NumPy",
-        "pto-cpu": _cpu_mode,
+        "pto-cpu": _emulator,
         "npu": _device,
     }
     lines = []
@@ -32,7 +32,7 @@ def _headers() -> str:
     )
 
 
-def _cpu_mode() -> str:
+def _emulator() -> str:
     zig = toolchain.find_zig()
     return f"zig {toolchain.version_of(zig, 'version', zig.stat().st_mtime)}; {_headers()}"
 
@@ -42,4 +42,6 @@ def _device() -> str:
     toolchain.version_of(cann.bisheng, "--version", cann.bisheng.stat().st_mtime)
     acl = npu.runtime_of(cann)
     device = acl.device()
-    return f"device {device} is an {acl.chip()}; CANN in {cann.root}; {_headers()}"
+    if (target := npu.attached_target()) is None:
+        raise BackendError(f"device {device} is {acl.chip() or 'unknown'}, and tilefwk has no target for it")
+    return f"device {device} is an {acl.chip()}, so the target is {target}; CANN in {cann.root}; {_headers()}"

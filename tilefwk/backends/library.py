@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from tilefwk.codegen import interface_of
-from tilefwk.errors import BackendError, BoundsError, Error
+from tilefwk.codegen.text import place
+from tilefwk.errors import BackendError, BoundsError, Error, HazardError
 from tilefwk.ir.common import Buffer, FloatArg
-from tilefwk.ir.tile import TileProgram
+from tilefwk.ir.tile import TileProgram, walk
 from tilefwk.ir.tile.verifier import MAX_GUARD_VALUES
 
-_ERROR_BOUNDS = 2  # Of tilefwk/status.h.
+_ERRORS: dict[int, type[Error]] = {2: BoundsError, 6: HazardError}  # By the codes of tilefwk/status.h.
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ class _ErrorRecord(ctypes.Structure):
 class Library:
     def __init__(self, program: TileProgram, path: Path) -> None:
         self._interface = interface = interface_of(program)
+        statements = (each for kernel in program.kernels for body in kernel.parts.values() for each in walk(body))
+        self._locations = {place(location): location for location in {each.location for each in statements} if location}
         try:
             library = ctypes.CDLL(str(path))
             self._workspace_size = library[f"{interface.prefix}_workspace_size"]
@@ -86,4 +89,8 @@ class Library:
         if failure.guard >= 0:
             guard = self._interface.guards[int(failure.guard)]
             return guard.error(failure.values[: len(guard.values)])
-        return (BoundsError if code == _ERROR_BOUNDS else BackendError)(failure.message.decode(errors="replace"))
+        error, message = _ERRORS.get(code, BackendError), failure.message.decode(errors="replace")
+        for prefix, location in self._locations.items():  # The emulator starts its message with the author's line.
+            if message.startswith(f"{prefix}: "):
+                return error(message.removeprefix(f"{prefix}: "), location)
+        return error(message)

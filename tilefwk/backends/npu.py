@@ -15,14 +15,21 @@ from tilefwk.backends.library import Library, PerProgram
 from tilefwk.backends.toolchain import Cann
 from tilefwk.codegen import INCLUDE, emit_source, flags
 from tilefwk.dtypes import Array
+from tilefwk.errors import BackendError
 from tilefwk.ir.tile import TileProgram
+
+# By the start of the driver's name for a chip. An A3 with 20 cube cores takes the 910B part with as many.
+_TARGETS_BY_CHIP = {name: name for name in ("910B1", "910B2", "910B3", "910B4")}
+_TARGETS_BY_CHIP |= {"910_939": "A3", "910_938": "A3", "910_937": "910B3", "910_936": "910B4"}
 
 
 def run(program: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]) -> None:
     """Copy in, run and copy out. Weights stay on the device for as long as the program lives."""
     built, signature = builds.get(program), program.signature
     results = [buffer.name for buffer in signature.results]
-    weights = built.weights_on(built.acl.device())
+    device = built.acl.device()
+    built.acl.check_chip(program.target)
+    weights = built.weights_on(device)
     with Resources(built.acl) as held:
         addresses = {buffer.name: held.upload(arrays[buffer.name]) for buffer in signature.arguments}
         addresses |= {name: held.allocate(arrays[name].nbytes) for name in results}
@@ -39,26 +46,40 @@ def runtime_of(cann: Cann) -> Acl:
     return Acl(cann)
 
 
+def attached_target() -> str | None:
+    """The target that suits this machine's chip, if it has CANN and a chip that is known."""
+    try:
+        chip = runtime_of(toolchain.find_cann()).chip().removeprefix("Ascend")
+    except BackendError:  # A run will say what is missing.
+        return None
+    return next((target for start, target in _TARGETS_BY_CHIP.items() if chip.startswith(start)), None)
+
+
 def build(program: TileProgram, cann: Cann) -> Path:
-    """A shared library of the program, from the cache if it is there."""
+    """The shared library that has the program's C interface, from the cache if it is there."""
     source, headers = emit_source(program), toolchain.headers()
-    includes = (INCLUDE, headers, *(cann.root / folder for folder in flags.CANN_INCLUDES))
-    compile_flags = [*flags.BISHENG, *program.target.arch.compiler_flags, *(f"-I{folder}" for folder in includes)]
-    link_flags = [f"-L{cann.libraries}", *(f"-l{library}" for library in flags.CANN_LIBRARIES)]
-
-    def link(output: Path) -> None:
-        output.with_name("kernels.cpp").write_text(source, encoding="utf-8")
-        command = [str(cann.bisheng), *compile_flags, "kernels.cpp", "-o", str(output), *link_flags]
-        toolchain.run_tool(command, f"bisheng could not compile {program.signature.name}", output.parent)
-
+    includes = [f"-I{folder}" for folder in (INCLUDE, headers, *(cann.root / each for each in flags.CANN_INCLUDES))]
     version = toolchain.version_of(cann.bisheng, "--version", cann.bisheng.stat().st_mtime)
-    tools = (
-        cann.bisheng.resolve(),
-        cann.root.resolve(),
-        version,
-        *map(toolchain.tree_digest, (INCLUDE, headers / "pto")),
-    )
-    return cached("npu", key_of(source, compile_flags, link_flags, program.target.name, tools), ".so", link)
+    digests = [toolchain.tree_digest(folder) for folder in (INCLUDE, headers / "pto")]
+    setup = key_of(source, program.target.name, cann.bisheng.resolve(), cann.root.resolve(), version, digests)
+
+    def library(options: tuple[str, ...], earlier: list[Path]) -> Path:
+        linked = [
+            word for path in earlier for word in ("-Xlinker", str(path))
+        ]  # -xcce would take a bare file for source.
+        linked += [f"-L{cann.libraries}", *(f"-l{name}" for name in flags.CANN_LIBRARIES)]
+
+        def link(output: Path) -> None:
+            output.with_name("kernels.cpp").write_text(source, encoding="utf-8")
+            command = [str(cann.bisheng), *options, *includes, "kernels.cpp", "-o", str(output), *linked]
+            toolchain.run_tool(command, f"bisheng could not compile {program.signature.name}", output.parent)
+
+        return cached("npu", key_of(setup, options, includes, linked), ".so", link)
+
+    libraries: list[Path] = []
+    for options in flags.device_builds(program).values():
+        libraries.append(library(options, libraries))
+    return libraries[-1]
 
 
 class Built:

@@ -37,7 +37,7 @@ def run(
         return first.new_empty(content.shape, dtype=torch.uint8).copy_(content)
 
     with torch.no_grad(), torch.npu.device(first.device):
-        built.acl.check_chip()
+        built.acl.check_chip(program.target)
         if first.device not in (weights := _weights.get(program)):
             weights[first.device] = {constant.buffer.name: upload(constant.data) for constant in signature.constants}
         dense = {name: tensor.resolve_neg().contiguous() for name, tensor in tensors.items()}

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from tilefwk.backends.build_cache import building, cache_root, file_digest
+from tilefwk.codegen.flags import NEWEST_FORM
 from tilefwk.errors import BackendError
 from tilefwk.frozen import frozen
 
@@ -63,16 +64,26 @@ def find_headers() -> Path | None:
     """The folder that holds `pto/`, if there is one without a download."""
     if root := os.environ.get("PTO_ISA_ROOT"):
         for folder in (Path(root, "include"), Path(root)):
-            if (folder / _ENTRY_HEADER).is_file():
+            if _is_new_enough(folder):
                 return folder.absolute()
+            if (folder / _ENTRY_HEADER).is_file():
+                raise BackendError(f"PTO_ISA_ROOT is {root}, whose headers are too old; update them or unset it")
         raise BackendError(f"PTO_ISA_ROOT is {root}, which has no include/{_ENTRY_HEADER}; correct it or unset it")
     try:
-        if ((folder := find_cann().root / "include") / _ENTRY_HEADER).is_file():
+        if _is_new_enough(folder := find_cann().root / "include"):
             return folder
     except BackendError:
         pass
     folder = _download_folder()
     return folder if tree_digest(folder) == _HEADERS_SHA256 else None
+
+
+def _is_new_enough(folder: Path) -> bool:
+    """The headers carry no version, so they are known by what they have."""
+    header, word = NEWEST_FORM
+    return all((folder / name).is_file() for name in (_ENTRY_HEADER, header)) and (
+        word.encode() in (folder / header).read_bytes()
+    )
 
 
 def headers() -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tilefwk.codegen.host import write_host
 from tilefwk.codegen.interface import Interface, declare_arguments, interface_of
-from tilefwk.codegen.kernel import write_kernel
+from tilefwk.codegen.kernel import EntryPoints, declare_start, kind_of, write_kernel
 from tilefwk.codegen.text import Identifiers, Writer, comment
 from tilefwk.ir.tile import TileProgram
 
@@ -21,12 +21,20 @@ def emit_source(program: TileProgram) -> str:
     out.line(f"// {comment(program.signature.name)}, compiled by tilefwk for Ascend {program.target.name}.")
     out.line("#include <tilefwk/port.hpp>")
     names, prefix = Identifiers(), f"{interface.prefix}_"  # Kernels are global symbols, and programs share a process.
-    symbols = {each.name: names.fresh(f"{prefix}{each.name.removeprefix(prefix)}_kernel") for each in program.kernels}
+    arch, entries = program.target.arch, dict[str, EntryPoints]()
     for kernel in program.kernels:
+        stem = prefix + kernel.name.removeprefix(prefix)
+        entries[kernel.name] = EntryPoints(names.fresh(f"{stem}_kernel"), names.fresh(f"{stem}_start"))
         out.line()
-        write_kernel(out, interface, kernel, symbols[kernel.name], program.target.arch)
+        write_kernel(out, interface, kernel, entries[kernel.name], arch)
     out.line()
+    out.line("#ifdef TW_HOST")
+    if len(set(map(kind_of, program.kernels))) > 1:  # Some kernels are then in another build.
+        for kernel in program.kernels:
+            declare_start(out, interface, kernel, entries[kernel.name], arch)
+        out.line()
     declare_arguments(out, program.signature, interface)
     out.line()
-    write_host(out, interface, program, symbols)
+    write_host(out, interface, program, {name: entry.start for name, entry in entries.items()})
+    out.line("#endif")
     return str(out)

@@ -16,16 +16,16 @@ from tilefwk.ir.tile import Launch, Print, Read, Statement, TileProgram
 from tilefwk.symbolic import maximum
 
 
-def write_host(out: Writer, interface: Interface, program: TileProgram, symbols: Mapping[str, str]) -> None:
-    _HostWriter(out, interface, program, symbols).write()
+def write_host(out: Writer, interface: Interface, program: TileProgram, starts: Mapping[str, str]) -> None:
+    _HostWriter(out, interface, program, starts).write()
 
 
 class _HostWriter(ControlWriter):
-    def __init__(self, out: Writer, interface: Interface, program: TileProgram, symbols: Mapping[str, str]) -> None:
-        super().__init__(out, interface, Identifiers(*symbols.values(), f"{interface.prefix}_workspace_size"))
+    def __init__(self, out: Writer, interface: Interface, program: TileProgram, starts: Mapping[str, str]) -> None:
+        super().__init__(out, interface, Identifiers(*starts.values(), f"{interface.prefix}_workspace_size"))
         self._interface = interface
         self._program = program
-        self._symbols = symbols
+        self._starts = starts
         self._kernels = {kernel.name: kernel for kernel in program.kernels}
         self._buffers: dict[str, str] = {}
         self._aliases: dict[str, str] = {}
@@ -78,11 +78,13 @@ class _HostWriter(ControlWriter):
         return name
 
     def _memory(self) -> None:
-        out = self.out
+        out, signature = self.out, self._program.signature
+        written = {*signature.written, *(buffer.name for buffer in signature.results)}
         for field in self._interface.fields:
             if isinstance(buffer := field.value, Buffer):
                 name, size = self._pointer(buffer.name, f"args->{field.member}"), self.expr(buffer.type.nbytes)
-                out.line(f"TW_TRY(run.buffer({string(field.member)}, {name}, {size}));")
+                access = ", /*writable=*/true" * (buffer.name in written)
+                out.line(f"TW_TRY(run.buffer({string(field.member)}, {name}, {size}{access}));")
                 if buffer.policy is CachePolicy.NONE_CACHEABLE:
                     alias = self._aliases[buffer.name] = self.names.fresh(f"{buffer.name}_uncached")
                     out.line(f"uint8_t *{alias} = {name};")
@@ -115,7 +117,7 @@ class _HostWriter(ControlWriter):
     def _launch(self, launch: Launch) -> None:
         kernel = self._kernels[launch.kernel]
         kind, guarded = kind_of(kernel), has_guards(kernel)
-        arguments = ["run", self._symbols[kernel.name], kind, self.expr(launch.blocks)]
+        arguments = ["run", self._starts[kernel.name], kind, self.expr(launch.blocks)]
         arguments += [self._aliases.get(buffer) or self._buffers[buffer] for buffer in launch.buffers]
         arguments += [self.variable(s.name) if isinstance(s, FloatArg) else self.expr(s) for s in launch.scalars]
         arguments += ["run.sync_address"] * (kind == "MIXED") + ["status"] * guarded

@@ -8,9 +8,10 @@ import numpy as np
 
 from tilefwk.codegen.control import ControlWriter, element_type
 from tilefwk.codegen.interface import Interface
-from tilefwk.codegen.text import Identifiers, Writer, comment, place
+from tilefwk.codegen.text import Identifiers, Writer, comment, place, string
 from tilefwk.dtypes import DataType, float32
-from tilefwk.errors import UnsupportedError
+from tilefwk.errors import Location, UnsupportedError
+from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Require, Scalar
 from tilefwk.ir.tile import (
     BLOCK,
@@ -58,8 +59,20 @@ def has_guards(kernel: Kernel) -> bool:
     return any(isinstance(statement, Require) for body in kernel.parts.values() for statement in walk(body))
 
 
-def write_kernel(out: Writer, interface: Interface, kernel: Kernel, symbol: str, arch: Architecture) -> None:
-    _KernelWriter(out, interface, kernel, arch).write(symbol)
+@frozen
+class EntryPoints:
+    """The global names of a kernel, and of the host function that launches it."""
+
+    kernel: str
+    start: str
+
+
+def write_kernel(out: Writer, interface: Interface, kernel: Kernel, names: EntryPoints, arch: Architecture) -> None:
+    _KernelWriter(out, interface, kernel, arch).write(names)
+
+
+def declare_start(out: Writer, interface: Interface, kernel: Kernel, names: EntryPoints, arch: Architecture) -> None:
+    out.line(f"{_KernelWriter(out, interface, kernel, arch).start_head(names)};")
 
 
 def float_literal(value: float) -> str:
@@ -82,27 +95,43 @@ class _KernelWriter(ControlWriter):
         self._buffers = {name: self.names.fresh(f"{name}_gm") for name in kernel.buffers}
         # The objects declared for operands that are still in scope and up to date, with the variables they depend on.
         self._objects: dict[Tile | Window, tuple[str, set[str]]] = {}
+        self._announced: Location | None = None  # The line that the emulator is sure to have been told of last.
 
-    def write(self, symbol: str) -> None:
-        kernel, kind = self._kernel, kind_of(self._kernel)
-        parameters = ["int64_t blocks", *(f"__gm__ uint8_t *{name}" for name in self._buffers.values())]
-        parameters += [
-            f"{'float' if isinstance(s, FloatArg) else 'int64_t'} {self.variable(s.name)}" for s in kernel.scalars
-        ]
-        parameters += ["uint64_t ffts"] * (kind == "MIXED") + ["__gm__ uint8_t *status"] * has_guards(kernel)
+    def _parameters(self, in_gm: str = "") -> dict[str, str]:
+        """What comes before each parameter's name."""
+        kernel, pointer = self._kernel, f"{in_gm}uint8_t *"
+        types = {"first_block": "int64_t ", "blocks": "int64_t "} | dict.fromkeys(self._buffers.values(), pointer)
+        types |= {self.variable(s.name): "float " if isinstance(s, FloatArg) else "int64_t " for s in kernel.scalars}
+        types |= {"ffts": "uint64_t "} if kind_of(kernel) == "MIXED" else {}
+        return types | ({"status": pointer} if has_guards(kernel) else {})
+
+    def _declarations(self, in_gm: str = "") -> str:
+        return ", ".join(kind + name for name, kind in self._parameters(in_gm).items())
+
+    def start_head(self, names: EntryPoints) -> str:
+        return f"TW_EXPORT void {names.start}(tw::host::Run &run, uint32_t groups, {self._declarations()})"
+
+    def write(self, names: EntryPoints) -> None:
+        out, kernel, kind = self.out, self._kernel, kind_of(self._kernel)
         origin = f", from {place(kernel.location)}" if kernel.location else ""
-        self.out.line(f"// {comment(f'{kind.capitalize()} kernel {kernel.name}{origin}')}")
-        with self.out.block(f"TW_KERNEL void {symbol}({', '.join(parameters)})"):
+        out.line(f"// {comment(f'{kind.capitalize()} kernel {kernel.name}{origin}')}")
+        out.line(f"#ifdef TW_{kind}_KERNELS")
+        with out.block(f"TW_KERNEL void {names.kernel}({self._declarations('__gm__ ')})"):
             for core, body in kernel.parts.items():
-                self.out.line(f"#ifdef TW_{core.name}")
+                out.line(f"#ifdef TW_{core.name}")
                 self._part(core, body, kind)
-                self.out.line("#endif")
+                out.line("#endif")
+        out.line()
+        with out.block(self.start_head(names)):
+            out.line(f"TW_START(run, {names.kernel}, {kind}, groups, {', '.join(self._parameters())});")
+        out.line("#endif")
 
     def _part(self, core: Core, body: Body, kind: str) -> None:
         if kind == "VECTOR":
-            head = "block = tw::group() * tw::VECTORS_PER_CUBE + tw::subblock(), subblock = 0; block < blocks"
+            head = "block = first_block + tw::vector_core(), subblock = 0; tw::has_block()"
         else:
-            head = f"block = tw::group(), subblock = tw::subblock(); {'!' * (core is Core.VECTOR)}tw::on_cube()"
+            head = "block = first_block + tw::group(), subblock = tw::subblock(); "
+            head += "tw::on_cube()" if core is Core.CUBE else "!tw::on_cube()"
         with self.out.block(f"if ([[maybe_unused]] const int64_t {head})"):
             self.out.line("using namespace tw::device;")
             self.out.line("const uint64_t control = tw::enter();")
@@ -116,7 +145,9 @@ class _KernelWriter(ControlWriter):
 
     def body(self, body: Body) -> None:
         outer = {name for name, _ in self._objects.values()}
+        self._announced = None
         super().body(body)
+        self._announced = None
         self._objects = {operand: entry for operand, entry in self._objects.items() if entry[0] in outer}
 
     def statement(self, statement: Statement) -> None:
@@ -133,6 +164,9 @@ class _KernelWriter(ControlWriter):
         return f"tw::fail({', '.join(['status', 'failed', str(guard), *values])})"
 
     def other(self, statement: Statement) -> None:
+        if statement.location and statement.location != self._announced:
+            self._announced = statement.location
+            self.out.line(f"TW_AT({string(place(statement.location))});")
         match statement:
             case Instruction():
                 text = self._call(statement)

@@ -68,12 +68,20 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
         "name": comment(program.signature.name),
         "target": program.target.name,
         "arguments": str(arguments),
-        "cpu_flags": " ".join(flags.CPU_MODE),
-        "bisheng_flags": " ".join([*flags.BISHENG, *program.target.arch.compiler_flags]),
+        "cpu_flags": " ".join(flags.EMULATED),
+        "emulator_level": flags.EMULATOR_LEVEL,
+        "kernel_level": flags.KERNEL_LEVEL,
+        "newest_header": flags.NEWEST_FORM[0],
+        "newest_word": flags.NEWEST_FORM[1],
+        "device_builds": "\n".join(
+            f"  tw_{interface.prefix}_build({kind.lower()} {' '.join(options)})"
+            for kind, options in flags.device_builds(program).items()
+        ),
         "cann_includes": " ".join(f'"-I${{ASCEND_HOME_PATH}}/{folder}"' for folder in flags.CANN_INCLUDES),
         "link_flags": " ".join(f"-l{library}" for library in flags.CANN_LIBRARIES),
     }
     files = {path.stem: _Template(path.read_text()).substitute(words) for path in _TEMPLATES.glob("*.in")}
     files[f"include/tw_{interface.prefix}.h"] = files.pop("header.h")
-    files |= {f"include/tilefwk/{path.name}": path.read_text() for path in (INCLUDE / "tilefwk").iterdir()}
+    support = (path for path in INCLUDE.rglob("*") if path.is_file())
+    files |= {f"include/{path.relative_to(INCLUDE).as_posix()}": path.read_text("utf-8") for path in support}
     return files | {"kernels.cpp": emit_source(program)}

@@ -23,7 +23,7 @@ _RESERVED = frozenset(
     typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
     aicore complex errno h_errno half host i386 imaginary linux math_errhandling noreturn stderr stdin stdout unix I
     block_idx block_num floor_div floor_mod max64 min64 pipe_barrier pto set_ffts_base_addr set_flag std tw wait_flag
-    wait_flag_dev args control error failed ffts guards run status stream workspace workspace_size
+    wait_flag_dev args control error failed ffts first_block groups guards run status stream workspace workspace_size
     """.split()  # noqa: SIM905
 ).union(INTRINSICS)
 # Lower-case words and single capitals are safe from the system's and the vendor's macros, bar these families.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilefwk.errors import BackendError
 from tilefwk.runtime.jit import Kernel
-from tilefwk.runtime.program import Options, Program
+from tilefwk.runtime.program import DEFAULT_TARGET, Options, Program
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def from_torch(
     exported_program: Any,
     *,
     weight_dtype: object = None,
-    target: str = "910B2",
+    target: str = DEFAULT_TARGET,
     backend: str = "sim",
     check: bool = True,
 ) -> Program:

@@ -23,7 +23,7 @@ from tilefwk.ir.graph import Graph
 from tilefwk.runtime.binding import Binder
 from tilefwk.runtime.direct import inline, rebinds_any, run_eagerly
 from tilefwk.runtime.parameters import DECLARED, Key, Parameters, defining_scope
-from tilefwk.runtime.program import Options, Program
+from tilefwk.runtime.program import DEFAULT_TARGET, Options, Program
 from tilefwk.symbolic import Expr, substitute
 
 _KEPT_PROGRAMS = 64
@@ -238,11 +238,17 @@ def jit(function: Callable[..., Any], /, *, target: str = ..., backend: str = ..
 def jit(*, target: str = ..., backend: str = ..., check: bool = ...) -> Callable[[Callable[..., Any]], Kernel]: ...
 @entry_point
 def jit(
-    function: Callable[..., Any] | None = None, /, *, target: str = "910B2", backend: str = "sim", check: bool = True
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: str = DEFAULT_TARGET,
+    backend: str = "sim",
+    check: bool = True,
 ) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
     """Make a kernel of a function.
 
     `backend` is "eager", "sim", "pto-cpu" or "npu". `check` has the simulator look for races and unwritten memory.
+    With no `target` given, the "npu" back end compiles for the attached chip.
     """
     options = Options(target, backend, check)
     if function is None:

@@ -28,9 +28,16 @@ _BACKENDS = ("eager", "sim", "pto-cpu", "npu")
 _KEPT_VARIANTS = 16
 
 
+class _Unchosen(str):
+    """A target's name that the author did not give."""
+
+
+DEFAULT_TARGET: str = _Unchosen("910B2")
+
+
 @frozen
 class Options:
-    target: str = "910B2"
+    target: str = DEFAULT_TARGET
     backend: str = "sim"
     check: bool = True
 
@@ -43,6 +50,14 @@ class Options:
         for name in options.keys() - vars(self).keys():
             raise DTypeError(f"there is no option {name!r}; the options are {', '.join(vars(self))}")
         return replace(self, **options)
+
+    def for_this_machine(self) -> Options:
+        """On the `npu` back end, the attached chip takes the default target's place."""
+        if self.backend != "npu" or not isinstance(self.target, _Unchosen):
+            return self
+        from tilefwk.backends import npu
+
+        return replace(self, target=npu.attached_target() or self.target)
 
 
 class Origin(Protocol):
@@ -61,7 +76,8 @@ class Program:
     """A compiled kernel. Call it as you would the kernel."""
 
     def __init__(self, ir: Graph | TileProgram, options: Options | None = None, origin: Origin | None = None) -> None:
-        self.options = options or Options()
+        options = options or Options()
+        self.options = options.for_this_machine() if isinstance(ir, Graph) else options
         self.signature = ir.signature
         self._graph = ir if isinstance(ir, Graph) else None
         self._tiles = ir if isinstance(ir, TileProgram) else None
@@ -104,6 +120,7 @@ class Program:
     def with_options(self, **options: Any) -> Program:
         """The same program with another `backend`, `check` or `target`."""
         changed = self.options.changed(options)
+        changed = changed.for_this_machine() if self._graph else changed
         if changed.target != self.options.target:
             return Program(self.graph, changed, self._origin)
         twin = Program(self._graph or self.tiles, changed, self._origin)

@@ -41,7 +41,8 @@ class Architecture:
     in_order_fractals: int  # A matmul with this many in its result writes the first before the next one reads it.
 
     device_names: str  # A regular expression for the start of what the driver calls its chips.
-    compiler_flags: tuple[str, ...]  # What tells bisheng, and the vendor's headers, which generation to build for.
+    # What tells bisheng, and the vendor's headers, to build VECTOR, CUBE or MIXED kernels for this generation.
+    compiler_flags: Mapping[str, tuple[str, ...]]
 
     @cached_property
     def instructions(self) -> InstructionTable:

@@ -29,7 +29,7 @@ def primitive(function: str) -> Callable[..., Tensor]:
 
 
 exp, log, sqrt = primitive("exp"), primitive("log"), primitive("sqrt")
-floor, trunc, rint = primitive("floor"), primitive("trunc"), primitive("round")
+floor, trunc, rint = (primitive(f"{name}_plus_zero") for name in ("floor", "trunc", "round"))
 minimum, maximum = primitive("minimum"), primitive("maximum")
 shift_left, shift_right = primitive("shift_left"), primitive("shift_right")
 

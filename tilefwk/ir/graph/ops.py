@@ -141,6 +141,10 @@ FUNCTIONS = {
     "ceil": Function(np.ceil, 1, FLOATS),
     "trunc": Function(np.trunc, 1, FLOATS),
     "round": Function(np.rint, 1, FLOATS),
+    # These never give -0.0. Nor does the vector unit's rounding, so they are cheaper.
+    "floor_plus_zero": Function(lambda x: np.floor(x) + x.dtype.type(0), 1, FLOATS),
+    "trunc_plus_zero": Function(lambda x: np.trunc(x) + x.dtype.type(0), 1, FLOATS),
+    "round_plus_zero": Function(lambda x: np.rint(x) + x.dtype.type(0), 1, FLOATS),
     "less": Function(np.less, 2, ANY, is_predicate=True),
     "less_equal": Function(np.less_equal, 2, ANY, is_predicate=True),
     "equal": Function(np.equal, 2, ANY, is_predicate=True),

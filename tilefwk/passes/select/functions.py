@@ -17,9 +17,10 @@ from tilefwk.passes.select.values import Representation, Selected, from_stored, 
 from tilefwk.passes.select.wide import Wide
 
 _ROUNDINGS = {"floor": Rounding.FLOOR, "ceil": Rounding.CEIL, "trunc": Rounding.TRUNC, "round": Rounding.RINT}
+_PLUS_ZERO = {f"{name}_plus_zero": rounding for name, rounding in _ROUNDINGS.items()}
 _MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
 _EXTREMES = {"maximum": "max", "minimum": "min"}
-_EXACT = frozenset([*_EXTREMES, *_ROUNDINGS, "abs"])  # The result fits the dtype of the operands.
+_EXACT = frozenset([*_EXTREMES, *_ROUNDINGS, *_PLUS_ZERO, "abs"])  # The result fits the dtype of the operands.
 _IN_16_BITS = frozenset([*_EXTREMES, "abs", "add", "subtract", "multiply"])  # These round correctly at any width.
 _OPERATORS: dict[str, Callable[..., Lane]] = {
     "add": operator.add,
@@ -71,8 +72,11 @@ def _of_floats(function: str, dtype: DataType, values: list[Selected]) -> Select
 
 
 def _of_lanes(function: str, a: Lane, *rest: Lane) -> Lane:
+    if function in _PLUS_ZERO:
+        return a.to(float32, _PLUS_ZERO[function])
     if function in _ROUNDINGS:
-        return a.to(float32, _ROUNDINGS[function])
+        whole = a.to(float32, _ROUNDINGS[function])  # The instruction never gives -0.0, so the sign is put back.
+        return (whole.bits_as(int32) | (a.bits_as(int32) & SIGN_BIT)).bits_as(float32)
     if function == "divide":
         (divisor,) = rest
         known = divisor.known

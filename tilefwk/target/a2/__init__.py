@@ -54,6 +54,9 @@ A2 = Architecture(
     in_order_pipes=frozenset([Pipe.S, Pipe.MTE1]),
     in_order_fractals=10,
     device_names=r"Ascend910(B\d|_93)",  # The plain "Ascend910B" is of the generation before.
-    # dav-c220 has a pass for each kind of core. MEMORY_BASE selects PTO-ISA's manual mode there.
-    compiler_flags=("-DMEMORY_BASE", "--cce-aicore-arch=dav-c220"),
+    # MEMORY_BASE selects PTO-ISA's manual mode. The plain dav-c220 has a pass for each kind of core.
+    compiler_flags={
+        kind: ("-DMEMORY_BASE", f"--cce-aicore-arch=dav-c220{suffix}")
+        for kind, suffix in (("VECTOR", "-vec"), ("CUBE", "-cube"), ("MIXED", ""))
+    },
 )

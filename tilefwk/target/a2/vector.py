@@ -214,7 +214,7 @@ def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Re
         (_BLOCKS_OUT, _IN, _IN),
         tuple((uint8, dtype, dtype) for dtype in dtypes),
         meanings.compare,
-        "TCMP({0}, {1}, {2}, {mode})",
+        "tw::compare<{mode}>({0}, {1}, {2})",
         modes={name: f"CmpMode::{name.upper()}" for name in names},
         rules=(same_capacity(1, ROWS, 2, ROWS), same_capacity(1, COLS, 2, COLS)),
         limits=(same_extents(1, 2), _covers(0, 1)),
@@ -226,7 +226,6 @@ def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Re
         parameters=(_BLOCKS_OUT, _IN, _SCALAR),
         dtypes=tuple((uint8, dtype) for dtype in dtypes),
         meaning=meanings.compare_scalar,
-        cpp="TCMPS({0}, {1}, {2}, {mode})",
         rules=(),
         limits=(_covers(0, 1),),
     )

@@ -88,7 +88,7 @@ def with_scalar(function: np.ufunc) -> Meaning:
 
 def convert(dst: Array, src: Array, mode: str) -> None:
     if dst.dtype == src.dtype:
-        dst[...] = TO_WHOLE[Rounding(mode)](src)
+        dst[...] = TO_WHOLE[Rounding(mode)](src) + np.float32(0)  # A device never gives -0.0 here.
     elif mode == "rint" and dst.dtype.kind not in "iu":
         dst[...] = src
     else:

@@ -76,8 +76,8 @@ class Record:
     parameters: tuple[Parameter, ...]
     dtypes: tuple[tuple[DataType, ...], ...]  # Each legal combination, over the tiles and windows other than scratch.
     # Takes, for each operand but scratch, a number or the operand's reach as a 2-D array, then the mode if there is
-    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first. The caller
-    # silences NumPy's floating-point warnings.
+    # one; it writes its result into the first. A mask is uint8, eight columns to a byte, lowest bit first, and on a
+    # device its bits past the last column are junk. The caller silences NumPy's floating-point warnings.
     meaning: Callable[..., object]
     cpp: str  # The PTO-ISA call: {0}, {1}, ... are the operands and {mode} is the mode's value in `modes`.
     modes: Mapping[str, str] | None = None

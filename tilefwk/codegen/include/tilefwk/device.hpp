@@ -1,4 +1,4 @@
-// Device memory, through the CANN runtime. In CPU mode it is the host's own.
+// Device memory, through the CANN runtime. On the emulator it is the host's own.
 #ifndef TILEFWK_DEVICE_HPP
 #define TILEFWK_DEVICE_HPP
 
@@ -10,7 +10,7 @@
 
 #include "status.h"
 
-#if defined(__CPU_SIM) && !defined(TW_USE_ACL)
+#if defined(TW_EMULATE) && !defined(TW_USE_ACL)
 #define TW_HOST_MEMORY
 #endif
 

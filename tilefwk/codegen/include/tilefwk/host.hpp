@@ -2,14 +2,14 @@
 #ifndef TILEFWK_HOST_HPP
 #define TILEFWK_HOST_HPP
 
-#include <utility>
+#include <algorithm>
 #include <vector>
 
 #include "device.hpp"
+#include "launch.hpp"
 
 #ifndef TW_HOST_MEMORY
-// The runtime library exports these two. Their headers move between CANN releases.
-extern "C" int32_t rtGetC2cCtrlAddr(uint64_t *address, uint32_t *length);
+// The runtime library exports this. Its header moves between CANN releases.
 extern "C" int32_t rtGetL2CacheOffset(uint32_t device, uint64_t *offset);
 #endif
 
@@ -26,17 +26,13 @@ struct Guard {
     const char *message;
 };
 
-inline uint32_t groups(Kind kind, int64_t blocks) {
-    return kind == Kind::VECTOR ? (blocks + VECTORS_PER_CUBE - 1) / VECTORS_PER_CUBE : blocks;
-}
-
 // One call of a program.
 class Run : public Device {
 public:
     void *const stream;
     uint64_t sync_address = 0;
-    std::vector<std::pair<const uint8_t *, int64_t>> buffers; // CPU mode keeps every access inside these.
-    std::string fault;                                        // What stopped a kernel in CPU mode.
+    std::vector<Buffer> buffers; // The emulator keeps every access inside these.
+    Fault fault;
 
     Run(const Guard *guards, void *stream, tw_error *error) : Device(error), stream(stream), guards_(guards) {
 #ifndef TW_HOST_MEMORY
@@ -54,20 +50,20 @@ public:
         return report(guards_[guard].code, message);
     }
 
-    int buffer(const char *name, const void *memory, int64_t bytes) {
+    int buffer(const char *name, const void *memory, int64_t bytes, bool writable = false) {
         if (!memory && bytes > 0) return report(TW_ERROR_ARGUMENT, std::string(name) + " is a null pointer");
-        buffers.emplace_back((const uint8_t *)memory, bytes);
+        buffers.push_back({memory, bytes, writable});
         return TW_OK;
     }
 
     int workspace(const void *memory, int64_t given, int64_t needed) {
-        if (given >= needed) return buffer("workspace", memory, needed);
+        if (given >= needed) return buffer("workspace", memory, needed, true);
         return report(TW_ERROR_ARGUMENT, "the workspace has " + std::to_string(given) + " bytes, but needs " +
                                              std::to_string(needed));
     }
 
     // Turn a buffer's address into the alias of it that bypasses L2.
-    int bypass_cache(uint8_t *&memory, int64_t bytes) {
+    int bypass_cache([[maybe_unused]] uint8_t *&memory, [[maybe_unused]] int64_t bytes) {
 #ifndef TW_HOST_MEMORY
         constexpr int32_t not_supported = 207000; // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
         int32_t device = 0;
@@ -78,35 +74,53 @@ public:
         } else {
             TW_TRY(check("rtGetL2CacheOffset", result));
             memory = (uint8_t *)((uint64_t)memory + offset);
+            buffers.push_back({memory, bytes, true});
         }
 #endif
-        buffers.emplace_back(memory, bytes);
         return TW_OK;
     }
 
     // Cross-core flags live at an address that the runtime owns.
     int prepare_cross_flags() {
-#ifdef TW_HOST_MEMORY
-        return TW_OK;
-#else
-        uint32_t length = 0;
-        return check("rtGetC2cCtrlAddr", rtGetC2cCtrlAddr(&sync_address, &length));
+        void *address = this; // The emulator only checks that it is given one.
+#ifndef TW_HOST_MEMORY
+        TW_TRY(check("aclrtGetHardwareSyncAddr", aclrtGetHardwareSyncAddr(&address)));
 #endif
+        sync_address = (uint64_t)address;
+        return TW_OK;
     }
 
-    int launched(const char *kernel) {
-        const std::string launch = std::string("the launch of ") + kernel;
-        if (!fault.empty()) return report(TW_ERROR_DEVICE, launch + " failed: " + fault);
+    // How many of some blocks to launch at once. The emulator takes them all, so that it sees any race between them.
+    int wave([[maybe_unused]] Kind kind, int64_t blocks, int64_t &groups) {
 #ifdef TW_HOST_MEMORY
-        return TW_OK;
+        const int64_t cores = UINT32_MAX;
 #else
-        return check(launch.c_str(), aclrtGetLastError(ACL_RT_THREAD_LEVEL));
+        int64_t &cores = kind == Kind::VECTOR ? vector_cores_ : cube_cores_;
+        if (cores == 0) {
+            const aclrtDevAttr count = kind == Kind::VECTOR ? ACL_DEV_ATTR_VECTOR_CORE_NUM : ACL_DEV_ATTR_CUBE_CORE_NUM;
+            int32_t device = 0;
+            TW_TRY(check("aclrtGetDevice", aclrtGetDevice(&device)));
+            TW_TRY(check("aclrtGetDeviceInfo", aclrtGetDeviceInfo(device, count, &cores)));
+            if (cores < 1) return report(TW_ERROR_DEVICE, "the device has no cores of the kind that a kernel needs");
+        }
+#endif
+        groups = std::min(blocks, cores);
+        return TW_OK;
+    }
+
+    int launched([[maybe_unused]] const char *start) {
+#ifdef TW_HOST_MEMORY
+        return fault.code ? report(fault.code, fault.message) : TW_OK;
+#else
+        return check(start, aclrtGetLastError(ACL_RT_THREAD_LEVEL));
 #endif
     }
 
     template <class T> int read(int64_t &variable, const uint8_t *memory, int64_t offset) {
         const uint8_t *address = memory + offset * int64_t(sizeof(T));
-        if (!owns(address, sizeof(T))) return report(TW_ERROR_BOUNDS, "the host reads outside the program's buffers");
+        if (std::none_of(buffers.begin(), buffers.end(), [&](Buffer each) { return each.holds(address, sizeof(T)); })) {
+            return report(TW_ERROR_BOUNDS, "the host reads outside the program's buffers");
+        }
         T value;
         TW_TRY(synchronize(stream));
         TW_TRY(download(&value, address, sizeof value));
@@ -129,15 +143,9 @@ public:
         return TW_OK;
     }
 
-    bool owns(const void *address, int64_t bytes) const {
-        for (const auto &[start, size] : buffers) {
-            if (size >= bytes && (uintptr_t)address - (uintptr_t)start <= uint64_t(size - bytes)) return true;
-        }
-        return false;
-    }
-
 private:
     const Guard *const guards_;
+    int64_t cube_cores_ = 0, vector_cores_ = 0;
 };
 } // namespace tw::host
 

@@ -95,7 +95,6 @@ template <class Dst, class Src> TW_INLINE void load_rows(Dst &dst, Src &src) {
     }
 }
 
-#ifndef __CPU_SIM
 #ifndef TW_ON_CUBE
 #ifdef TW_CUBE
 #define TW_ON_CUBE true
@@ -106,6 +105,10 @@ template <class Dst, class Src> TW_INLINE void load_rows(Dst &dst, Src &src) {
 TW_INLINE bool on_cube() { return TW_ON_CUBE; }
 TW_INLINE int64_t group() { return get_block_idx(); }
 TW_INLINE int64_t subblock() { return on_cube() ? 0 : get_subblockid(); }
+
+// A vector kernel is built to have one core in each group. These are right even if bisheng gives it two.
+TW_INLINE int64_t vector_core() { return get_block_idx() * get_subblockdim() + get_subblockid(); }
+TW_INLINE bool has_block() { return vector_core() < get_block_num(); }
 
 TW_INLINE void reset_mask() {
 #ifdef TW_VECTOR
@@ -120,6 +123,10 @@ TW_INLINE uint64_t enter() {
     set_ctrl(sbitset1(control, 48));
     set_atomic_none();
     reset_mask();
+#ifdef TW_CUBE
+    set_l1_3d_size(uint64_t(0)); // Extracts are done by img2col, which would wrap around at this boundary.
+    set_padding(uint64_t(0));
+#endif
     return control;
 }
 
@@ -128,13 +135,16 @@ TW_INLINE void leave(uint64_t control) {
     set_ctrl(control);
 }
 
-TW_INLINE void flush(__gm__ void *address) { dcci(address, SINGLE_CACHE_LINE); }
-TW_INLINE void check_access(__gm__ const void *, int64_t) {}
+// The compiler does not know that `dcci` touches memory, and could move a load or a store across it.
+TW_INLINE void flush(__gm__ void *address) {
+    __asm__ __volatile__("" ::: "memory");
+    dcci(address, SINGLE_CACHE_LINE);
+    __asm__ __volatile__("" ::: "memory");
+}
 
 template <pipe_t Pipe> TW_INLINE void set_cross_flag(int mode, int id) {
     ffts_cross_core_sync(Pipe, 1 | mode << 4 | id << 8);
 }
-#endif
 
 TW_INLINE event_t event(int64_t id) { return (event_t)id; }
 
@@ -144,20 +154,42 @@ TW_INLINE void finish_scalar_writes() {
     wait_flag(PIPE_S, PIPE_V, EVENT_ID0);
 }
 
-// The vector form of TCI leaves the mask set.
-template <class Dst, class Scratch> TW_INLINE void iota(Dst &dst, int32_t start, [[maybe_unused]] Scratch &scratch) {
-#ifdef __CPU_SIM
-    pto::TCI<Dst, int32_t, 0>(dst, start);
-#else
-    pto::TCI<Dst, Scratch, int32_t, 0>(dst, start, scratch);
-    reset_mask();
-#endif
+// From 64 columns on, TCI writes 2560 bytes of scratch, and not the 768 that its manual states. So it makes only the
+// first 32. An addition makes those up to one repeat, and each later repeat is another addition to that one.
+template <class Dst, class Scratch> TW_INLINE void iota(Dst &dst, int32_t start, Scratch &scratch) {
+    using Part = Vec<int32_t, 1, 64>;
+    const int32_t cols = dst.GetValidCol();
+    Part seed(1, cols < 64 ? cols : 32);
+    seed.data() = dst.data();
+    pto::TCI<Part, Scratch, int32_t, 0>(seed, start, scratch);
+    reset_mask(); // TCI leaves it set.
+    for (int32_t done = seed.GetValidCol(), count; done < cols; done += count) {
+        count = device::min64(device::min64(done, 64), cols - done);
+        Part head(1, count), next(1, count);
+        head.data() = dst.data();
+        next.data() = dst.data() + done;
+        if (done <= 64) pipe_barrier(PIPE_V);
+        TADDS(next, head, done);
+    }
+}
+
+// On a device, NaN is not unequal to anything. So inequality is the complement of equality, over the mask's halfwords.
+template <CmpMode Mode, class Mask, class A, class B> TW_INLINE void compare(Mask &mask, A &a, B &&b) {
+    constexpr CmpMode direct = Mode == CmpMode::NE ? CmpMode::EQ : Mode;
+    if constexpr (is_tile_data_v<std::decay_t<B>>) TCMP(mask, a, b, direct);
+    else TCMPS(mask, a, b, direct);
+    if constexpr (Mode != direct) {
+        Vec<int16_t, Mask::Rows, Mask::Cols / 2> bits(mask.GetValidRow(), (mask.GetValidCol() + 1) / 2);
+        bits.data() = (__ubuf__ int16_t *)mask.data();
+        pipe_barrier(PIPE_V);
+        TNOT(bits, bits);
+    }
 }
 
 // The scalar unit reads GM through a cache that DMA does not update.
 template <class T> TW_INLINE int64_t read(__gm__ uint8_t *buffer, int64_t offset, bool refresh = false) {
     __gm__ T *address = (__gm__ T *)buffer + offset;
-    check_access(address, sizeof(T));
+    TW_SCALAR_READ(address, sizeof(T));
     if (refresh) flush(address);
     return *(volatile __gm__ T *)address;
 }
@@ -167,7 +199,8 @@ template <class... Values>
 TW_INLINE void fail(__gm__ uint8_t *status, bool &failed, int64_t guard, Values... values) {
     if (failed) return;
     failed = true;
-    const int64_t core = group() * (1 + VECTORS_PER_CUBE) + (on_cube() ? 0 : 1 + subblock());
+    TW_GUARD_FAILED();
+    const int64_t core = on_cube() ? group() : STATUS_CUBES + vector_core();
     __gm__ int64_t *record = (__gm__ int64_t *)status + core % STATUS_RECORDS * STATUS_WORDS;
     int64_t words = 0;
     record[words++] = guard + 1;

@@ -1,36 +1,36 @@
-// What a program compiled by tilefwk includes. One source serves four builds: bisheng's passes for the cube cores, the
-// vector cores and the host, and the vendor's CPU mode (-D__CPU_SIM), where one pass holds all three.
+// What a program compiled by tilefwk includes. bisheng builds its source once for each kind of kernel, with a pass for
+// each kind of core and one for the host. The emulator (-DTW_EMULATE) builds all of it in one pass.
 #ifndef TILEFWK_PORT_HPP
 #define TILEFWK_PORT_HPP
 
 #include <cstdint>
 #include <type_traits>
 
-namespace tw {
-// Every kernel is built and launched as a mixed one, in groups of a cube core and its two vector cores. So one
-// compiler command serves any program, and a vector kernel has two blocks in each group.
-enum class Kind { VECTOR, CUBE, MIXED };
-constexpr int64_t VECTORS_PER_CUBE = 2;
+#include "launch.hpp"
 
-// A kernel reports a failed guard in its core's own record, since cores that store to one cache line lose data.
-// A record is the guard's number plus one, then its values.
-constexpr int64_t STATUS_WORDS = 40;
-constexpr int64_t STATUS_RECORDS = 96;
-constexpr int64_t STATUS_BYTES = STATUS_RECORDS * STATUS_WORDS * 8;
-} // namespace tw
+// The parts of the source that this build holds.
+#if !defined(TW_VECTOR_KERNELS) && !defined(TW_CUBE_KERNELS) && !defined(TW_MIXED_KERNELS)
+#define TW_VECTOR_KERNELS
+#define TW_CUBE_KERNELS
+#define TW_MIXED_KERNELS
+#define TW_HOST
+#endif
 
-#ifdef __CPU_SIM
-#include "cpu_mode.hpp"
-#define TW_CUBE 1
-#define TW_VECTOR 1
+#ifdef TW_EMULATE
+#include "emulator/emulator.hpp"
 #else
 #include <pto/pto-inst.hpp>
+// What a kernel tells the emulator.
+#define TW_AT(place)
+#define TW_SCALAR_READ(address, bytes)
+#define TW_GUARD_FAILED()
+#endif
+
 #ifdef __DAV_C220_CUBE__
 #define TW_CUBE 1
 #endif
 #ifdef __DAV_C220_VEC__
 #define TW_VECTOR 1
-#endif
 #endif
 
 #if defined(TW_CUBE) || defined(TW_VECTOR)
@@ -45,14 +45,12 @@ constexpr int64_t STATUS_BYTES = STATUS_RECORDS * STATUS_WORDS * 8;
 #define TW_START(run, kernel, kind, groups, ...) kernel<<<groups, nullptr, run.stream>>>(__VA_ARGS__)
 #endif
 
-// A device refuses a launch on no blocks.
-#define TW_LAUNCH(run, kernel, kind, count, ...)                                                        \
-    do {                                                                                                \
-        if (const int64_t tw_blocks = (count); tw_blocks > 0) {                                         \
-            const uint32_t tw_groups = tw::host::groups(tw::Kind::kind, tw_blocks);                     \
-            TW_START(run, kernel, tw::Kind::kind, tw_groups, tw_blocks, ##__VA_ARGS__);                 \
-            TW_TRY(run.launched(#kernel));                                                              \
-        }                                                                                               \
-    } while (0)
+// A mixed launch may not have more groups than the device, so blocks go in waves. None is empty: a device refuses that.
+#define TW_LAUNCH(run, start, kind, count, ...)                                                  \
+    for (int64_t tw_blocks = (count), tw_first = 0, tw_groups; tw_first < tw_blocks; tw_first += tw_groups) { \
+        TW_TRY(run.wave(tw::Kind::kind, tw_blocks - tw_first, tw_groups));                       \
+        start(run, tw_groups, tw_first, tw_blocks, ##__VA_ARGS__);                               \
+        TW_TRY(run.launched(#start));                                                            \
+    }
 
 #endif

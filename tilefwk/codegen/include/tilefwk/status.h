@@ -10,7 +10,8 @@ enum {
     TW_ERROR_BOUNDS = 2,   /* An index is out of range. */
     TW_ERROR_CAPACITY = 3, /* A size is past a limit of the target. */
     TW_ERROR_ARGUMENT = 4, /* A pointer is null, the workspace is too small, or a file is not the exported one. */
-    TW_ERROR_DEVICE = 5    /* A call to the CANN runtime failed, or a kernel did. */
+    TW_ERROR_DEVICE = 5,   /* A call to the CANN runtime failed, or a kernel did. */
+    TW_ERROR_HAZARD = 6    /* The emulator met a race, a hang or an instruction that a device would refuse. */
 };
 
 enum { TW_MAX_GUARD_VALUES = 32 };

@@ -129,10 +129,10 @@ maximum = binary("maximum", "the greater; NaN if either is", *_for_all(primitive
 minimum = binary("minimum", "the lesser; NaN if either is", *_for_all(primitives.minimum), on_numbers=scalar.minimum)
 
 # Whole numbers, signs and classes
-floor = unary("floor", "round down", primitives.floor, copy, copy)
+floor = unary("floor", "round down", primitive("floor"), copy, copy)
 ceil = unary("ceil", "round up", primitive("ceil"), copy, copy)
-trunc = unary("trunc", "round towards 0", primitives.trunc, copy, copy)
-round = unary("round", "round to nearest, ties to even", primitives.rint, copy, copy)
+trunc = unary("trunc", "round towards 0", primitive("trunc"), copy, copy)
+round = unary("round", "round to nearest, ties to even", primitive("round"), copy, copy)
 sign = unary("sign", "-1, 0, 1 or NaN", Composite(_float_sign), lambda x: clamp(x, -_is_signed(x), 1))
 signbit = unary("signbit", "whether the sign bit is set", Composite(primitives.signbit))
 copysign = binary("copysign", "the size of x with the sign of y", Composite(primitives.copysign))

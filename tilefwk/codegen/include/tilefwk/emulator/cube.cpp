@@ -1,0 +1,131 @@
+// The cube, and the loads from L1 that feed it. A fractal is 16 rows of one block each.
+#include "machine.hpp"
+#include "numbers.hpp"
+
+namespace tw::emulator {
+namespace {
+void check_fractals(const Operation &op, Fractals fractals) {
+    op.field("first fractal", fractals.first, 0, 65535), op.field("repeats", fractals.count, 0, 255);
+    op.field("source stride", fractals.stride, 0, 65535), op.field("destination gap", fractals.gap, 0, 65535);
+}
+
+// Where an element lies among fractals that are `row_step` and `column_step` fractals apart.
+struct FractalGrid {
+    int64_t size, row_step, column_step;
+
+    int64_t at(int64_t row, int64_t col) const {
+        const int64_t byte = col * size, fractal = row / FRACTAL_ROWS * row_step + byte / BLOCK * column_step;
+        return fractal * FRACTAL + row % FRACTAL_ROWS * BLOCK + byte % BLOCK;
+    }
+};
+
+// c += a b, over whole fractals. L0A has a's fractals by rows, and L0B has those of b's transpose by columns.
+template <class Sum, class Decode>
+void accumulate(uint8_t *c, const uint8_t *a, FractalGrid left, const uint8_t *b, FractalGrid right, int64_t m,
+                int64_t k, int64_t n, Decode decode) {
+    std::vector<Sum> rows(m * k), strip(k * 16);
+    for (int64_t r = 0; r < m; ++r) {
+        for (int64_t i = 0; i < k; ++i) rows[r * k + i] = decode(a + left.at(r, i));
+    }
+    for (int64_t first = 0; first < n; first += 16) {
+        for (int64_t i = 0; i < k * 16; ++i) strip[i] = decode(b + right.at(first + i % 16, i / 16));
+        for (int64_t r = 0; r < m; ++r) {
+            uint8_t *const place = c + (first * m + r * 16) * sizeof(Sum);
+            auto sums = get<std::array<Sum, 16>>(place);
+            for (int64_t i = 0; i < k; ++i) {
+                for (int j = 0; j < 16; ++j) sums[j] += rows[r * k + i] * strip[i * 16 + j];
+            }
+            put(place, sums);
+        }
+    }
+}
+} // namespace
+
+void extract(Fractals fractals, const void *dst, const void *src) {
+    Operation op(fractals.builtin, PIPE_MTE1);
+    check_fractals(op, fractals);
+    const int64_t target = op.offset(fractals.space, dst), source = op.offset(Space::L1, src);
+    for (int64_t i = 0; i < fractals.count; ++i) {
+        const uint8_t *const fractal = op.read(Space::L1, source + (fractals.first + i * fractals.stride) * FRACTAL, FRACTAL);
+        std::memcpy(op.write(fractals.space, target + i * (1 + fractals.gap) * FRACTAL, FRACTAL), fractal, FRACTAL);
+    }
+}
+
+// Two fractals of bytes make a square, whose transpose is two fractals again.
+void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void *dst, const void *src) {
+    Operation op(squares.builtin, PIPE_MTE1);
+    check_fractals(op, squares), op.field("gap between fractals", fractal_gap, 0, 65535);
+    const int64_t target = op.offset(squares.space, dst), source = op.offset(Space::L1, src);
+    for (int64_t i = 0; i < squares.count; ++i) {
+        const int64_t start = source + (squares.first + i * squares.stride) * 2 * FRACTAL;
+        const uint8_t *const square = op.read(Space::L1, start, 2 * FRACTAL);
+        for (int64_t part = 0; part < 2; ++part) {
+            const int64_t place = i * (1 + squares.gap) + part * (1 + fractal_gap);
+            uint8_t *const fractal = op.write(squares.space, target + place * FRACTAL, FRACTAL);
+            for (int at = 0; at < FRACTAL; ++at) fractal[at] = square[at % BLOCK * BLOCK + part * FRACTAL_ROWS + at / BLOCK];
+        }
+    }
+}
+
+// With a 1 x 1 filter on a map of one row, img2col copies part of a matrix that lies in strips. On the way to L0B it
+// always transposes. A transpose moves squares of 16 x 16.
+void extract_patch(Patch patch, int element_size, const void *dst, const void *src) {
+    Operation op(patch.builtin, PIPE_MTE1);
+    const uint64_t feature_map = op.registers().feature_maps[patch.second_map];
+    if (feature_map >> 16 != 1) unimplemented("img2col of a feature map with padding or several rows");
+    if (op.registers().boundary) op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
+    const int64_t pixels = feature_map & 0xffff, width = BLOCK / element_size;
+    op.field("first pixel", patch.m_start, 0, pixels - 1), op.field("pixels", patch.m, 1, pixels - patch.m_start);
+    op.field("first channel", patch.k_start, 0, 65535), op.field("channels", patch.k, 1, patch.channels - patch.k_start);
+    if (patch.k_start % width || patch.k % width) op.fail("is given channels that split a block");
+
+    const bool to_right = patch.space == Space::L0B, transposes = to_right || patch.transposes;
+    const int64_t down = ceil_div(transposes ? patch.k : patch.m, FRACTAL_ROWS);
+    const int64_t across = ceil_div(!transposes ? patch.k : to_right ? patch.m : ceil_div(patch.m, 16) * 16, width);
+    const FractalGrid grid = {element_size, to_right ? 1 : across, to_right ? down : 1};
+    uint8_t *const out = op.write(patch.space, op.offset(patch.space, dst), down * across * FRACTAL);
+    std::memset(out, POISON, down * across * FRACTAL);
+    for (int64_t first = 0; first < patch.k; first += width) {
+        const int64_t start = ((patch.k_start + first) / width * pixels + patch.m_start) * BLOCK;
+        const uint8_t *element = op.read(Space::L1, op.offset(Space::L1, src) + start, patch.m * BLOCK);
+        for (int64_t m = 0; m < patch.m; ++m) {
+            for (int64_t k = first; k < first + width; ++k, element += element_size) {
+                std::memcpy(out + (transposes ? grid.at(k, m) : grid.at(m, k)), element, element_size);
+            }
+        }
+    }
+}
+
+// The strides of all three matrices follow from m, k and n. Whatever lies in the rest of K's last fractal is summed too.
+void multiply(Product product, const void *c, const void *a, const void *b) {
+    const Type type = product.type;
+    const int64_t size = size_of(type), down = ceil_div(product.m, 16), across = ceil_div(product.n, 16);
+    // From ten fractals on, the first is written before the next product reads it.
+    Operation op("mad", PIPE_M, down * across >= 10);
+    op.field("m", product.m, 1, 4095), op.field("k", product.k, 1, 4095), op.field("n", product.n, 1, 4095);
+    if (product.m == 1) unimplemented("mad of one row, which has a layout of its own");
+    if (!is_float(type) && type != Type::INT8) unimplemented("mad of this type");
+
+    const int64_t deep = ceil_div(product.k * size, BLOCK), m = down * 16, k = deep * BLOCK / size, n = across * 16;
+    const FractalGrid left = {size, product.aligns_k && size == 4 ? ceil_div(deep, 2) * 2 : deep, 1};
+    const FractalGrid right = {size, 1, across};
+    const int64_t left_start = op.offset(Space::L0A, a);
+    const uint8_t *const rows = op.read(Space::L0A, left_start, deep * FRACTAL);
+    for (int64_t i = 1; i < down; ++i) op.read(Space::L0A, left_start + i * left.row_step * FRACTAL, deep * FRACTAL);
+    const uint8_t *const columns = op.read(Space::L0B, op.offset(Space::L0B, b), deep * across * FRACTAL);
+    uint8_t *const sums = op.write(Space::L0C, op.offset(Space::L0C, c), m * n * 4);
+
+    if (product.from_zero) {
+        std::memset(sums, 0, m * n * 4);
+    } else if (product.from_bias) {
+        const int64_t start = op.offset(Space::BIAS, reinterpret_cast<void *>(uintptr_t(c) >> 32));
+        const uint8_t *const bias = op.read(Space::BIAS, start, n * 4);
+        for (int64_t line = 0; line < across * m; ++line) std::memcpy(sums + line * 64, bias + line / m * 64, 64);
+    }
+    if (is_float(type)) {
+        accumulate<float>(sums, rows, left, columns, right, m, k, n, [&](auto *at) { return get_float(type, at); });
+    } else {
+        accumulate<uint32_t>(sums, rows, left, columns, right, m, k, n, [](auto *at) { return get<int8_t>(at); });
+    }
+}
+} // namespace tw::emulator

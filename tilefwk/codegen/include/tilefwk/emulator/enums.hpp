@@ -1,0 +1,24 @@
+// The enumerations that bisheng declares for its builtins.
+#ifndef TILEFWK_EMULATOR_ENUMS_HPP
+#define TILEFWK_EMULATOR_ENUMS_HPP
+
+enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX = 10 };
+enum event_t : int { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
+enum pad_t { PAD_NONE };
+enum ub_addr8_t { VA0, VA1, VA2, VA3, VA4, VA5, VA6, VA7 };
+enum Order_t { VALUE_INDEX, INDEX_VALUE, ONLY_VALUE, ONLY_INDEX };
+enum mem_dsb_t { DSB_ALL, DSB_DDR, DSB_UB };
+enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
+enum dcci_dst_t { CACHELINE_ALL, CACHELINE_OUT };
+enum atomic_type_t { ATOMIC_NONE, ATOMIC_F32, ATOMIC_F16, ATOMIC_S16, ATOMIC_S32 };
+enum atomic_op_t { ATOMIC_SUM };
+enum QuantMode_t {
+    NoQuant, F322F16, F322BF16, REQ8, VREQ8, DEQF16, VDEQF16, SHIFTS322S16, VSHIFTS322S16, QF322B8_PRE, VQF322B8_PRE,
+    QF322HIF8_PRE, VQF322HIF8_PRE, QF322FP8_PRE, VQF322FP8_PRE, QF322F32_PRE, VQF322F32_PRE, QF322F16_PRE,
+    VQF322F16_PRE, QF322BF16_PRE, VQF322BF16_PRE, QS322BF16_PRE, VQS322BF16_PRE
+};
+namespace __cce_scalar {
+enum addr_cal_mode_t { inc, dec };
+}
+
+#endif

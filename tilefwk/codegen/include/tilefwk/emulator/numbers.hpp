@@ -1,0 +1,131 @@
+// Elements, and rounding between their types. Special values follow the vendor's table of them, which is
+// docs/zh/api/附录/Memory矢量计算接口边界值汇总.md in asc-devkit.
+#ifndef TILEFWK_EMULATOR_NUMBERS_HPP
+#define TILEFWK_EMULATOR_NUMBERS_HPP
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "units.hpp"
+
+namespace tw::emulator {
+constexpr bool is_float(Type type) { return type <= Type::FLOAT32; }
+
+constexpr int size_of(Type type) {
+    constexpr int sizes[] = {2, 2, 4, 1, 1, 2, 2, 4, 4, 8};
+    return sizes[int(type)];
+}
+
+template <class T> T get(const uint8_t *bytes) {
+    T value;
+    std::memcpy(&value, bytes, sizeof value);
+    return value;
+}
+
+template <class T> void put(uint8_t *bytes, T value) { std::memcpy(bytes, &value, sizeof value); }
+
+inline float get_float(Type type, const uint8_t *bytes) {
+    if (type == Type::FLOAT32) return get<float>(bytes);
+    const uint32_t bits = get<uint16_t>(bytes);
+    if (type == Type::BFLOAT16) return std::bit_cast<float>(bits << 16);
+    const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const uint32_t wide_exponent = exponent == 31 ? 255 : exponent + 127 - 15;
+    const float size = exponent ? std::bit_cast<float>(wide_exponent << 23 | fraction << 13) : fraction * 0x1p-24f;
+    return bits >> 15 ? -size : size;
+}
+
+inline int64_t get_integer(Type type, const uint8_t *bytes) {
+    switch (type) {
+    case Type::INT8: return get<int8_t>(bytes);
+    case Type::UINT8: return get<uint8_t>(bytes);
+    case Type::INT16: return get<int16_t>(bytes);
+    case Type::UINT16: return get<uint16_t>(bytes);
+    case Type::INT32: return get<int32_t>(bytes);
+    case Type::UINT32: return get<uint32_t>(bytes);
+    default: return get<int64_t>(bytes);
+    }
+}
+
+// Keeps the low bits.
+inline void put_integer(Type type, uint8_t *bytes, int64_t value) {
+    switch (size_of(type)) {
+    case 1: return put<uint8_t>(bytes, value);
+    case 2: return put<uint16_t>(bytes, value);
+    case 4: return put<uint32_t>(bytes, value);
+    default: return put(bytes, value);
+    }
+}
+
+inline int64_t saturated(Type type, int64_t value) {
+    if (type == Type::INT64) return value;
+    const bool is_signed = type == Type::INT8 || type == Type::INT16 || type == Type::INT32;
+    const int64_t most = (int64_t(1) << (8 * size_of(type) - is_signed)) - 1;
+    return std::clamp<int64_t>(value, is_signed ? -most - 1 : 0, most);
+}
+
+inline float whole(float value, Rounding rounding) {
+    switch (rounding) {
+    case Rounding::ROUND: return std::round(value);
+    case Rounding::FLOOR: return std::floor(value);
+    case Rounding::CEIL: return std::ceil(value);
+    case Rounding::TRUNC: return std::trunc(value);
+    default: return std::nearbyint(value);
+    }
+}
+
+// NaN gives 0.
+inline int64_t to_integer(float value, Rounding rounding) {
+    if (value != value) return 0;
+    return value >= 0x1p63f ? INT64_MAX : value <= -0x1p63f ? INT64_MIN : int64_t(whole(value, rounding));
+}
+
+// A binary floating-point format. Its bit patterns count up with the magnitude, so rounding outwards adds one.
+struct Format {
+    int exponent_bits, fraction_bits;
+
+    explicit constexpr Format(Type type)
+        : exponent_bits(type == Type::FLOAT16 ? 5 : 8), fraction_bits(8 * size_of(type) - 1 - exponent_bits) {}
+    constexpr uint32_t infinity() const { return ((1u << exponent_bits) - 1) << fraction_bits; }
+    constexpr uint32_t sign(bool negative) const { return uint32_t(negative) << (exponent_bits + fraction_bits); }
+
+    // The bits of `digits` * 2^`power`, without the sign.
+    uint32_t magnitude(bool negative, uint64_t digits, int power, Rounding rounding) const {
+        if (digits == 0) return 0;
+        const int least = 2 - (1 << (exponent_bits - 1));
+        const int exponent = std::max(int(std::bit_width(digits)) - 1 + power, least);
+        const int dropped = std::min(exponent - fraction_bits - power, 63);
+        uint64_t bits = uint64_t(exponent - least) << fraction_bits;
+        bits += dropped > 0 ? digits >> dropped : digits << -dropped;
+        const bool to_nearest = rounding == Rounding::RINT || rounding == Rounding::ROUND;
+        const bool outwards = rounding == (negative ? Rounding::FLOOR : Rounding::CEIL);
+        if (bits >= infinity()) return infinity() - !(to_nearest || outwards);
+        if (dropped <= 0) return bits;
+        const uint64_t tie = uint64_t(1) << (dropped - 1), rest = digits & (2 * tie - 1);
+        if (to_nearest) return bits + (rest > tie || (rest == tie && (rounding == Rounding::ROUND || bits & 1)));
+        return rounding == Rounding::ODD ? bits | (rest != 0) : bits + (outwards && rest != 0);
+    }
+};
+
+// Unless bit 48 of CTRL is set, a 16-bit float has no infinities and no NaN.
+inline void put_float(Type type, uint8_t *bytes, float value, Rounding rounding, uint64_t control) {
+    if (type == Type::FLOAT32) return put(bytes, value);
+    const Format format(type);
+    const bool saturates = !(control >> 48 & 1), negative = std::signbit(value);
+    if (value != value) return put<uint16_t>(bytes, saturates ? 0 : 0x7fff);
+    const uint32_t wide = std::bit_cast<uint32_t>(value), exponent = wide >> 23 & 255;
+    const uint32_t digits = (wide & 0x7fffff) | (exponent != 0) << 23;
+    const int power = std::max<int>(exponent, 1) - 127 - 23;
+    const uint32_t size = exponent == 255 ? format.infinity() : format.magnitude(negative, digits, power, rounding);
+    put<uint16_t>(bytes, format.sign(negative) | std::min(size, format.infinity() - saturates));
+}
+
+inline void put_integer_as_float(Type type, uint8_t *bytes, int64_t value, Rounding rounding) {
+    const Format format(type);
+    const uint64_t digits = value < 0 ? -uint64_t(value) : value;
+    put_integer(type, bytes, format.sign(value < 0) | format.magnitude(value < 0, digits, 0, rounding));
+}
+} // namespace tw::emulator
+
+#endif

@@ -1,0 +1,130 @@
+// Copies between GM and the on-chip buffers, and within them.
+#include "machine.hpp"
+#include "numbers.hpp"
+
+namespace tw::emulator {
+namespace {
+constexpr int64_t MOST_BURSTS = 4095, MOST_BLOCKS = 65535, MOST_BYTES = (1 << 21) - 1;
+
+void copy_blocks(pipe_t pipe, Bursts bursts, Space to, const void *dst, Space from, const void *src) {
+    Operation op(bursts.builtin, pipe);
+    op.field("bursts", bursts.count, 1, MOST_BURSTS), op.field("burst length", bursts.length, 1, MOST_BLOCKS);
+    op.field("source gap", bursts.src_gap, 0, MOST_BLOCKS), op.field("destination gap", bursts.dst_gap, 0, MOST_BLOCKS);
+    const int64_t target = op.offset(to, dst), source = op.offset(from, src), bytes = bursts.length * BLOCK;
+    for (int64_t i = 0; i < bursts.count; ++i) {
+        const uint8_t *const burst = op.read(from, source + i * (bytes + bursts.src_gap * BLOCK), bytes);
+        std::memmove(op.write(to, target + i * (bytes + bursts.dst_gap * BLOCK), bytes), burst, bytes);
+    }
+}
+
+// Between GM and UB, a burst is any number of bytes. In UB it takes whole blocks. Gives their size.
+int64_t check_unaligned(const Operation &op, Bursts bursts, int64_t gm_gap, int64_t ub_gap) {
+    op.field("bursts", bursts.count, 1, MOST_BURSTS), op.field("burst length", bursts.length, 1, MOST_BYTES);
+    op.field("gap in GM", gm_gap, 0, UINT32_MAX), op.field("gap in UB", ub_gap, 0, UINT32_MAX);
+    return ceil_div(bursts.length, BLOCK) * BLOCK;
+}
+
+void check_plain_store(const Operation &op) {
+    if (op.registers().atomic) op.fail("may add to GM, since the kernel has not turned atomic stores off");
+}
+} // namespace
+
+void copy_in_ub(Bursts bursts, const void *dst, const void *src) {
+    copy_blocks(PIPE_V, bursts, Space::UB, dst, Space::UB, src);
+}
+
+void load_l1(Bursts bursts, const void *dst, const void *src) {
+    copy_blocks(PIPE_MTE2, bursts, Space::L1, dst, Space::GM, src);
+}
+
+// The rest of each burst's last block is junk.
+void load_ub(Bursts bursts, const void *dst, const void *src) {
+    Operation op(bursts.builtin, PIPE_MTE2);
+    const int64_t padded = check_unaligned(op, bursts, bursts.src_gap, bursts.dst_gap);
+    const int64_t target = op.offset(Space::UB, dst), source = op.offset(Space::GM, src);
+    for (int64_t i = 0; i < bursts.count; ++i) {
+        uint8_t *const row = op.write(Space::UB, target + i * (padded + bursts.dst_gap * BLOCK), padded);
+        std::memcpy(row, op.read(Space::GM, source + i * (bursts.length + bursts.src_gap), bursts.length), bursts.length);
+        std::memset(row + bursts.length, POISON, padded - bursts.length);
+    }
+}
+
+void store_ub(Bursts bursts, const void *dst, const void *src) {
+    Operation op(bursts.builtin, PIPE_MTE3);
+    check_plain_store(op);
+    const int64_t padded = check_unaligned(op, bursts, bursts.dst_gap, bursts.src_gap);
+    const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::UB, src);
+    for (int64_t i = 0; i < bursts.count; ++i) {
+        const uint8_t *const row = op.read(Space::UB, source + i * (padded + bursts.src_gap * BLOCK), bursts.length);
+        std::memcpy(op.write(Space::GM, target + i * (bursts.length + bursts.dst_gap), bursts.length), row, bursts.length);
+    }
+}
+
+// Each block of a row goes to its own strip. The rest of the last one is zeros.
+void load_fractals(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix) {
+    Operation op(builtin, PIPE_MTE2);
+    op.field("rows", matrix.rows, 1, 16384), op.field("columns", matrix.cols, 1, 65535);
+    op.field("stride in GM", matrix.stride, 1, 65535);
+    op.field("stride of strips", matrix.strip_stride, 1, 16384), op.field("stride of rows", matrix.row_stride, 1, 16384);
+    const int64_t target = op.offset(Space::L1, dst), source = op.offset(Space::GM, src);
+    const int64_t bytes = matrix.cols * element_size;
+    for (int64_t r = 0; r < matrix.rows; ++r) {
+        const uint8_t *const row = op.read(Space::GM, source + r * matrix.stride * element_size, bytes);
+        for (int64_t strip = 0; strip * BLOCK < bytes; ++strip) {
+            const int64_t offset = target + (strip * matrix.strip_stride + r * matrix.row_stride) * BLOCK;
+            uint8_t *const block = op.write(Space::L1, offset, BLOCK);
+            std::memset(block, 0, BLOCK);
+            std::memcpy(block, row + strip * BLOCK, std::min(BLOCK, bytes - strip * BLOCK));
+        }
+    }
+}
+
+// The configuration has 15 bits each for the bursts, their length and their gap, 16 bits apart.
+void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern) {
+    Operation op("create_cbuf_matrix", PIPE_MTE2);
+    const int64_t count = configuration & 0xffff, length = configuration >> 16 & 0xffff, gap = configuration >> 32;
+    op.field("bursts", count, 0, 32767), op.field("burst length", length, 0, 32767), op.field("gap", gap, 0, 32767);
+    const int64_t target = op.offset(Space::L1, dst);
+    for (int64_t i = 0; i < count && length; ++i) {
+        uint8_t *const burst = op.write(Space::L1, target + i * (length + gap) * BLOCK, length * BLOCK);
+        for (int64_t at = 0; at < length * BLOCK; at += sizeof pattern) put(burst + at, pattern);
+    }
+}
+
+// The length counts 64 bytes of the source.
+void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens) {
+    Operation op(bursts.builtin, PIPE_MTE1);
+    if (bursts.count != 1) unimplemented("copy_cbuf_to_bt of several bursts");
+    op.field("burst length", bursts.length, 1, MOST_BLOCKS);
+    const int64_t bytes = bursts.length * 64, target = op.offset(Space::BIAS, reinterpret_cast<void *>(dst));
+    const uint8_t *const source = op.read(Space::L1, op.offset(Space::L1, src), bytes);
+    uint8_t *const table = op.write(Space::BIAS, target, bytes << widens);
+    if (!widens) std::memcpy(table, source, bytes);
+    for (int64_t at = 0; widens && at < bytes; at += 2) put(table + 2 * at, get_float(Type::FLOAT16, source + at));
+}
+
+// From strips of 16 columns in L0C to rows in GM. A narrowing store rounds to nearest even.
+void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options) {
+    Operation op("copy_matrix_cc_to_gm", PIPE_FIX);
+    check_plain_store(op);
+    const int64_t cols = shape >> 4 & 0xfff, rows = shape >> 16 & 0xffff, stride = shape >> 32;
+    const int64_t strip_rows = options & 0xffff, size = size_of(to);
+    const uint64_t mode = to == from ? NoQuant : to == Type::FLOAT16 ? F322F16 : F322BF16, to_rows = 1ull << 43;
+    if (options - strip_rows != (mode << 34 | to_rows) || (op.registers().matrices & 0xffff) != 1) {
+        unimplemented("copy_matrix_cc_to_gm other than of one matrix to rows, with no scale");
+    }
+    op.field("rows", rows, 1, 8192), op.field("columns", cols, 1, 4095), op.field("stride in GM", stride, 1, UINT32_MAX);
+    const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::L0C, src);
+    for (int64_t r = 0; r < rows; ++r) {
+        uint8_t *const row = op.write(Space::GM, target + r * stride * size, cols * size);
+        for (int64_t c = 0; c < cols; c += 16) {
+            const int64_t count = std::min<int64_t>(16, cols - c);
+            const uint8_t *const sums = op.read(Space::L0C, source + (c * strip_rows + r * 16) * 4, count * 4);
+            if (to == from) std::memcpy(row + c * size, sums, count * size);
+            for (int64_t i = 0; to != from && i < count; ++i) {
+                put_float(to, row + (c + i) * size, get<float>(sums + i * 4), Rounding::RINT, op.registers().control);
+            }
+        }
+    }
+}
+} // namespace tw::emulator

@@ -1,0 +1,145 @@
+// What the emulator offers to the code that it runs. Each call acts on the core that the calling thread stands for.
+#ifndef TILEFWK_EMULATOR_UNITS_HPP
+#define TILEFWK_EMULATOR_UNITS_HPP
+
+#include <cstdint>
+#include <vector>
+
+#include "../launch.hpp"
+#include "enums.hpp"
+
+namespace tw::emulator {
+enum class Space { UB, L1, L0A, L0B, L0C, BIAS, GM };
+enum class Type { FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64 };
+enum class Rounding { RINT, ROUND, FLOOR, CEIL, TRUNC, ODD };
+enum class Function { ADD, SUB, MUL, DIV, MAX, MIN, AND, OR, SHL, SHR, NOT, ABS, EXP, LN, SQRT };
+enum class Relation { EQ, NE, LT, LE, GT, GE };
+
+// ---- launch.cpp
+
+// Runs `kernel(arguments)` on each core of each group, until one faults.
+Fault launch(Kind kind, uint32_t groups, const std::vector<Buffer> &buffers, void (*kernel)(const void *),
+             const void *arguments);
+
+void at(const char *place); // The author's line, for what follows.
+bool on_cube();
+int64_t group_index();
+int64_t group_count();
+int64_t subblock_index();
+int64_t subblock_count();
+uintptr_t locate(Space space, uintptr_t address, int64_t bytes); // The host's address of a tile.
+void check_extents(int64_t rows, int64_t cols, int64_t most_rows, int64_t most_cols);
+void assertion_failed(const char *condition, const char *message);
+[[noreturn]] void unimplemented(const char *what);
+
+// A kernel inherits these from the last one, so each starts with a value that gives wrong results or a fault.
+struct Registers {
+    uint64_t control = 0;
+    bool atomic = true;
+    bool counts = true; // The mask is a count of elements, and not a bit for each lane.
+    uint64_t mask[2] = {3, 3};
+    uint32_t select_address = ~0u;
+    uint64_t addresses[8][8] = {};
+    uint64_t feature_maps[2] = {};
+    uint64_t boundary = ~0ull;
+    uint64_t matrices = 0;
+    uint64_t sync_address = 0;
+};
+Registers &registers();
+
+// ---- order.cpp
+
+void set_flag(pipe_t source, pipe_t target, int64_t id);
+void wait_flag(pipe_t source, pipe_t target, int64_t id);
+void barrier(pipe_t pipe);
+void set_cross_flag(pipe_t pipe, int mode, int id);
+void wait_cross_flag(int64_t id);
+void read_scalar(const void *address, int64_t bytes);
+void guard_failed();
+
+// If set, it is told of every access. `address` counts from the start of an on-chip buffer, and is the host's in GM.
+extern void (*observer)(const char *place, Space space, uintptr_t address, int64_t bytes, bool writes);
+
+// ---- vector.cpp
+
+// An operand in UB: eight blocks of 32 bytes for each repeat. Strides count blocks.
+struct Strided {
+    const void *address;
+    int64_t block_stride, repeat_stride;
+};
+
+// The same, or else one element in the host's memory, which stands in every lane.
+struct Source {
+    Strided lanes;
+    const void *scalar = nullptr;
+};
+
+struct Repeats {
+    const char *builtin;
+    Type type; // Of the sources.
+    int64_t count;
+};
+
+void map(Repeats repeats, Function function, Strided dst, Strided a, const Source *b);
+void fill(Repeats repeats, Strided dst, const void *scalar);
+void convert(Repeats repeats, Type to, Rounding rounding, Strided dst, Strided src);
+void compare(Repeats repeats, Relation relation, const void *dst, Strided a, Source b);
+void set_select_address(const void *holder);
+void select(Repeats repeats, Strided dst, Strided a, Strided b);
+void reduce(Repeats repeats, Function function, bool by_block, const void *dst, int64_t dst_stride, Strided src);
+void broadcast(Repeats repeats, Strided dst, const void *src);
+void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base);
+void transpose(Repeats repeats, int dst, int src, int64_t dst_stride, int64_t src_stride, bool dst_high, bool src_high);
+
+// ---- transfer.cpp
+
+// `count` runs of `length`, with a gap after each. A transfer counts in blocks, unless it says otherwise.
+struct Bursts {
+    const char *builtin;
+    int64_t count, length, src_gap, dst_gap;
+};
+
+// A matrix in GM, whose stride counts elements, and the strides of its blocks in L1.
+struct Rows {
+    int64_t rows, cols, stride, strip_stride, row_stride;
+};
+
+void copy_in_ub(Bursts bursts, const void *dst, const void *src);
+void load_ub(Bursts bursts, const void *dst, const void *src); // The length and the source's gap count bytes.
+void store_ub(Bursts bursts, const void *dst, const void *src); // The length and the destination's gap count bytes.
+void load_l1(Bursts bursts, const void *dst, const void *src);
+void load_fractals(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix);
+void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern);
+void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens);
+void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options);
+
+// ---- cube.cpp
+
+// `count` fractals or squares of them, `stride` apart in L1 from the `first`, with a gap after each in L0.
+struct Fractals {
+    const char *builtin;
+    Space space;
+    int64_t first, count, stride, gap;
+};
+
+// A part of a feature map in L1: `m` pixels by `k` channels, from pixel `m_start` and channel `k_start`.
+struct Patch {
+    const char *builtin;
+    Space space;
+    int64_t k, m, k_start, m_start, channels;
+    bool transposes, second_map;
+};
+
+struct Product {
+    Type type;
+    int64_t m, k, n;
+    bool aligns_k, from_bias, from_zero;
+};
+
+void extract(Fractals fractals, const void *dst, const void *src);
+void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void *dst, const void *src);
+void extract_patch(Patch patch, int element_size, const void *dst, const void *src);
+void multiply(Product product, const void *c, const void *a, const void *b);
+} // namespace tw::emulator
+
+#endif
