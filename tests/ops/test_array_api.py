@@ -84,6 +84,16 @@ def test_a_list_may_hold_run_time_numbers():
         tw.jit(lambda x: tw.asarray([x[0], x[1]]))(x)
 
 
+def test_a_shape_equals_floats_as_a_tuple_does():
+    def compare(x: Images):
+        answers = x.shape == (x.shape[1] / 2, 4.0, 6), x.shape != (2, 4, 6.5), x.shape[1:] == (4, None)
+        return tw.asarray(answers)
+
+    for x in (whole(2, 4, 6), whole(3, 4, 6)):
+        assert tw.jit(compare)(x).tolist() == compare(tw.asarray(x)).tolist() == compare(x).tolist()
+    assert tw.Tensor(tw.int8, ["M"]).shape != (2.0,)
+
+
 def test_every_op_with_an_axis_has_the_hint_for_dim():
     functions = [f for module in (tw, tw.nn) for f in map(vars(module).get, module.__all__) if inspect.isfunction(f)]
     with_axis = [f for f in functions if "axis" in inspect.signature(f).parameters and f is not tw.get_input_shape]

@@ -532,9 +532,13 @@ class Shape(tuple[Any, ...]):
         """In a kernel, whether the sizes will be equal; elsewhere, whether they are the same expressions."""
         if not isinstance(other, tuple | list) or len(other) != len(self):
             return False
-        if any(scalar_kind(size) is not int for size in other):
+        if not all(map(scalar_kind, other)):
             return False
-        pairs = list(zip(self._dims(), map(as_expr, other), strict=True))
+        # As in a tuple, 2.0 equals 2.
+        pairs = [
+            (as_expr(own == size), 1) if scalar_kind(size) is float else (as_expr(own), as_expr(size))
+            for own, size in zip(self, other, strict=True)
+        ]
         if current():
             return from_condition(symbolic.all_of(*(symbolic.equal(a, b) for a, b in pairs)))
         return all(a == b for a, b in pairs)
