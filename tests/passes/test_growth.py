@@ -39,7 +39,7 @@ def row_updates(rows):
     return kernel
 
 
-@pytest.mark.parametrize(("family", "length"), [(recurrence, 8)])
+@pytest.mark.parametrize(("family", "length"), [(recurrence, 12), (row_updates, 64)])  # 64 rows fill a stage.
 def test_unrolled_python_compiles_in_near_linear_work(family, length):
     def calls(steps):
         with cProfile.Profile() as profile:
@@ -48,7 +48,7 @@ def test_unrolled_python_compiles_in_near_linear_work(family, length):
 
     calls(2)
     short = calls(length)
-    assert calls(8 * length) < 12 * short
+    assert calls(4 * length) < 5.5 * short
 
 
 @pytest.mark.parametrize(("kernel", "operands", "rank"), [(softmax, 1, 2), (matmul, 2, 2), (attention, 3, 3)])

@@ -45,7 +45,7 @@ def _conflict(first: s.Step, second: s.Step) -> bool:
         not disjoint(a, b)
         for step in s.walk((first,))
         for earlier, later in ((s.writes_of(step), [*reads, *writes]), (s.reads_of(step), writes))
-        for a in earlier
+        for a in reversed(earlier)  # A step most often depends on what was done last.
         for b in later
     )
 
@@ -130,7 +130,7 @@ class _Merger:
         return replace(matmul, out=replace(written, strides=moved[1]))
 
     def _join(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
-        if len(first.terms) + len(second.terms) > _MAX_TERMS:
+        if len(first.terms) + len(second.terms) > _MAX_TERMS or self._least_accesses(first, second) > _MAX_ACCESSES:
             return None
         if first.tiling != second.tiling and Tiling() not in (first.tiling, second.tiling):
             return None
@@ -138,6 +138,14 @@ class _Merger:
             if (aligned := _align(a, b)) and (merged := self._combine(*aligned)):
                 return merged
         return None
+
+    def _least_accesses(self, first: VectorStage, second: VectorStage) -> int:
+        """A quick count of those that a merged stage would have, which spares a full one the test of every pair."""
+        reads = {(access.buffer, access.offset) for access in first.reads}
+        writes = {(access.buffer, access.offset) for access in first.writes}
+        reads |= {(access.buffer, access.offset) for access in second.reads} - writes
+        writes |= {(access.buffer, access.offset) for access in second.writes}
+        return len(reads) + sum(buffer not in self.temporaries for buffer, _ in writes)
 
     def _combine(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
         """Two stages over one space, as one."""
