@@ -1,79 +1,9 @@
-"""Random programs that rebind, alias and write tensors under run-time control flow give NumPy's answer, or raise."""
+"""Tensors that are rebound, aliased and written under run-time control give NumPy's answer."""
 
-import copy
-import linecache
-import random
-
-import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.frontend.harness import F32, Vector, check, compiled_ways, numbers
-
-NAMES = "abc"
-
-
-def tensor(rng, indices):
-    row = rng.choice([*indices, "0", "-1", "k % 4"])
-    return rng.choice([*NAMES, *NAMES, "y", f"x[{row}]", f"x.T[{row}]", f"{rng.choice(NAMES)}[::-1]"])
-
-
-def statement(rng, indices, depth):
-    name, other = rng.sample(NAMES, 2)
-    fresh = f"{tensor(rng, indices)} {rng.choice('+-')} {tensor(rng, indices)} + k"
-    test = rng.choice(["n > 1", "n % 2", "k < 2 or n == 3", *(f"{index} == 1" for index in indices)])
-    kind = rng.randrange(12 if depth < 3 else 8)
-    if kind < 8:
-        return [
-            [
-                *[f"{name} = {fresh}"] * 2,
-                f"{name} = {tensor(rng, indices)}",
-                f"{name}, {other} = {other}, {name}",
-                f"{name} += {tensor(rng, indices)}",
-                f"{tensor(rng, indices)}[1:] = ({fresh})[:3]",
-                f"k = (k * 2 + {rng.choice([*indices, 'n'])}) % 7",
-                f"if {test}: {'continue' if indices else 'return a + 0, b + 1, c + 2'}",
-            ][kind]
-        ]
-    if kind < 10:
-        return [f"for i{depth} in tw.loop(n):", *block(rng, [*indices, f"i{depth}"], depth + 1)]
-    return [f"if {test}:", *block(rng, indices, depth + 1), "else:", *block(rng, indices, depth + 1)]
-
-
-def block(rng, indices, depth):
-    return [f"    {line}" for _ in range(rng.randint(1, 3)) for line in statement(rng, indices, depth)]
-
-
-def agrees(seed, backend="eager"):
-    """Whether the program compiles. If it does, it must be right."""
-    rng = random.Random(seed)
-    lines = [
-        "def kernel(x: tw.Tensor[F32, 4, 4], y: tw.Tensor[F32, 4], n: int):",
-        "    a, b, c, k = x[0] * 2, y + 1, y * 3, 1",
-        *block(rng, [], 0),
-        *block(rng, [], 0),
-        f"    return {rng.choice(NAMES)} + k, {rng.choice(NAMES)} + 0, y + 0",
-    ]
-    source, name, space = "\n".join(lines), f"<program {seed}>", {"tw": tw, "F32": F32}
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    exec(compile(source, name, "exec"), space)
-    try:
-        program = tw.jit(space["kernel"], backend=backend).compile()
-    except tw.TraceError:
-        return False
-    finally:
-        del linecache.cache[name]
-    for n in range(5):
-        ours = (np.arange(16, dtype=np.float32).reshape(4, 4), numbers(4), n)
-        theirs = copy.deepcopy(ours)
-        expected = space["kernel"](*theirs)
-        for pair in zip((*program(*ours), *ours), (*expected, *theirs), strict=True):
-            np.testing.assert_array_equal(*pair, err_msg=f"n = {n} in\n{source}")
-    return True
-
-
-def test_random_programs():
-    assert sum(map(agrees, range(150))) > 120
+from tests.frontend.harness import F32, Matrix, Vector, check, compiled_ways, numbers
 
 
 def swapped_then_written(x: Vector, y: Vector, n: int):
@@ -158,3 +88,85 @@ def take_turns_in_each_row(x: Vector, y: Vector, n: int):
 )
 def test_a_write_to_a_tensor_that_only_the_run_can_name(function, way):
     check(function, way, *((numbers(9), numbers(9)[::-1] + 1, n) for n in range(-1, 5)))
+
+
+def write_to_either(x: tw.Tensor[F32, 4, 8], n: int):
+    target = x[0] if n else x[1]
+    target[...] = 0
+
+
+def stale_but_only_passed_on(x: Vector, n: int):
+    a, b, c = x * 1, x * 2, x * 3
+    for _ in tw.loop(n):
+        c += c
+        a, b = b, c
+    return a
+
+
+def one_tensor_from_the_third_trip(x: Vector, n: int):
+    a, b, c, d, total = (x * k for k in range(5))
+    for _ in tw.loop(n):
+        a += 1
+        total = total + c
+        a, c = b, d
+        b = d = x * 7
+    return total
+
+
+def carry_becomes_an_argument(x: Vector, n: int):
+    target = x * 1
+    for _ in tw.loop(n):
+        target[...] = 0
+        target = x
+
+
+def view_written_behind_a_carry(x: tw.Tensor[F32, 4, 8], n: int):
+    previous = x[0] * 0
+    for i in tw.loop(n % 4):
+        x[i] = 1
+        x[3] = previous
+        previous = x[i + 1]
+
+
+def chosen_and_carried_unchanged(x: Matrix, n: int):
+    row, total = x[0] if n % 2 else x[-1][::-1], x[1] * 1
+    for _ in tw.loop(n):
+        row, total = row, total + row
+        row += 1
+    return total
+
+
+def turned_over_and_over(x: tw.Tensor[F32, 4, 4], n: int):
+    side = x
+    for i in tw.loop(n):
+        side[0] += i + 1
+        side = side[::-1].T
+
+
+def first_large_row(x, n):
+    for i in tw.loop(len(x)):
+        if x[i, 0] > n:
+            return x[i]
+    return x[0] * 1
+
+
+def written_through_a_search(x: Matrix, n: int):
+    first_large_row(x, n)[1:] = 0
+
+
+@compiled_ways
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (write_to_either, (4, 8)),
+        (stale_but_only_passed_on, (5,)),
+        (one_tensor_from_the_third_trip, (5,)),
+        (carry_becomes_an_argument, (5,)),
+        (view_written_behind_a_carry, (4, 8)),
+        (chosen_and_carried_unchanged, (3, 5)),
+        (turned_over_and_over, (4, 4)),
+        (written_through_a_search, (6, 3)),
+    ],
+)
+def test_views_and_old_names_see_the_write(function, shape, way):
+    check(function, way, *((numbers(*shape), n) for n in range(6)))

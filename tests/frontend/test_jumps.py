@@ -1,6 +1,7 @@
 """`break`, `while`, `return` and the rest of Python's statements mean what they do in Python."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 
@@ -219,6 +220,27 @@ def counter_in_a_list(x: Vector, n: int):
     return state[1] * state[0]
 
 
+def list_changed_before_a_return(x: Vector, n: int):
+    state = [1]
+    if n > 1:
+        state[0] += 1
+        return x * state[0], state
+    state[0] += 5
+    return x, state
+
+
+@functools.singledispatch
+def weight_of(value):
+    return 1
+
+
+weight_of.register(int, lambda value: 2)
+
+
+def types_as_libraries_see_them(x: Vector, n: int):
+    return x * weight_of(n) + weight_of(n / 2) + np.isscalar(n) + list(map(type, copy.deepcopy([n]))).count(int)
+
+
 def lists_of_their_own(x: Vector, n: int):
     parts = [x]
     if n > 1:
@@ -243,7 +265,8 @@ def test_jumps(function, way):
     "function",
     [
         *(partly_returning, exit_on_every_path, matched, matched_simply, identity_and_types, implicit_calls),
-        *(temporary_in_a_loop, counter_in_a_list, lists_of_their_own),
+        *(temporary_in_a_loop, counter_in_a_list, lists_of_their_own, list_changed_before_a_return),
+        types_as_libraries_see_them,
     ],
 )
 def test_statements(function):

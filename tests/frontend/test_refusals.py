@@ -81,6 +81,10 @@ def attribute_by_text(x: Vector, n: int):
     return x * getattr(SimpleNamespace(w1=3), "w" + str(n), 1)
 
 
+def digits_counted(x: Vector, n: int):
+    return x * sum(map(len, map(str, [n])))
+
+
 def list_chosen(x: Vector, n: int):
     a, b = [1], [2]
     chosen = a if n > 1 else b
@@ -270,27 +274,9 @@ def in_a_comprehension(x: Vector):
     return sum([x[i] for i in tw.loop(3)])
 
 
-def write_to_either(x: tw.Tensor[F32, 4, 8], n: int):
-    target = x[0] if n else x[1]
-    target[...] = 0
-
-
-def stale_but_only_passed_on(x: Vector, n: int):
-    a, b, c = x * 1, x * 2, x * 3
-    for _ in tw.loop(n):
-        c += c
-        a, b = b, c
-    return a
-
-
-def one_tensor_from_the_third_trip(x: Vector, n: int):
-    a, b, c, d, total = (x * k for k in range(5))
-    for _ in tw.loop(n):
-        a += 1
-        total = total + c
-        a, c = b, d
-        b = d = x * 7
-    return total
+def view_or_copy(x: tw.Tensor[F32, 4, 4], n: int):
+    either = x.T if n else x
+    either.reshape(-1)[1] = 0
 
 
 def carry_becomes_a_captured_array(x: tw.Tensor[F32, 8], n: int):
@@ -299,21 +285,6 @@ def carry_becomes_a_captured_array(x: tw.Tensor[F32, 8], n: int):
         target[...] = 0
         target = CAPTURED
     return target
-
-
-def carry_becomes_an_argument(x: Vector, y: Vector, n: int):
-    target = x * 1
-    for _ in tw.loop(n):
-        target[...] = 0
-        target = y
-
-
-def view_written_behind_a_carry(x: tw.Tensor[F32, 4, 8]):
-    previous = tw.zeros([8], dtype=F32)
-    for i in tw.loop(3):
-        x[i] = 1
-        x[3] = previous
-        previous = x[i + 1]
 
 
 def swallowed(x: Vector, n: int):
@@ -349,6 +320,7 @@ def unknown_symbol(x: Vector):
         (fstring_key, "printed but not used", "return"),
         (joined_key, "printed but not used", "return"),
         (attribute_by_text, "printed but not used", "return"),
+        (digits_counted, "printed but not used", "return"),
         (list_chosen, "changed in place", "chosen = a"),
         (lists_swapped, "changed in place", "for"),
         (counter_in_a_userdict, "changes state", "for"),
@@ -375,12 +347,8 @@ def unknown_symbol(x: Vector):
         (iterator_advanced, "changes source", "for"),
         (random_drawn, "draw the same", "random"),
         (in_a_comprehension, "comprehension", "return"),
-        (write_to_either, "may or may not share", "target[...]"),
-        (stale_but_only_passed_on, "may or may not share", "c += c"),
-        (one_tensor_from_the_third_trip, "may or may not share", "a += 1"),
+        (view_or_copy, "may or may not share", "reshape"),
         (carry_becomes_a_captured_array, "captured", "target[...]"),
-        (carry_becomes_an_argument, "may or may not share", "target[...]"),
-        (view_written_behind_a_carry, "may or may not share", "x[i] = 1"),
         (swallowed, "known only at run time", "[x, -x]"),
         (numpy_function, "use tw ops", "return"),
         (rebinding_the_output, r"no effect.*out\[...\] = value", "def"),

@@ -141,6 +141,12 @@ def captured_values():
     def replaced():
         return 1
 
+    def imports():
+        from settings_of_a_kernel import k
+
+        return k
+
+    yield imports, lambda: setattr(sys.modules["settings_of_a_kernel"], "k", 7)
     yield lambda: layer(), lambda: globals().update(WIDTH=7)
     yield lambda: sum(getattr(model, f"w{i}") for i in range(2)), lambda: setattr(model, "w1", 7)
     yield lambda: user["k"], lambda: user.update(k=7)
@@ -158,6 +164,7 @@ def captured_values():
 
 def test_no_captured_value_goes_stale_or_compiles_for_nothing(monkeypatch):
     monkeypatch.setitem(globals(), "WIDTH", 32)
+    monkeypatch.setitem(sys.modules, "settings_of_a_kernel", SimpleNamespace(k=1))
     for read, change in captured_values():
         kernel, x = tw.jit(lambda x, read=read: x * read(), backend="eager"), np.ones(1, np.float32)
         before = read()

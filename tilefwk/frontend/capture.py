@@ -47,6 +47,21 @@ def trace_kernel(
     `call` takes a value for each of `inputs.params`. `sizes` says what the author's symbols stand for.
     """
     trace = Trace(sys._getframe(), surroundings)
+    try:
+        return _traced(trace, call, inputs, sizes, location)
+    except TraceError:
+        if not trace.aliases.went_stale:
+            raise
+    return _traced(Trace(sys._getframe(), surroundings, by_reference=True), call, inputs, sizes, location)
+
+
+def _traced(
+    trace: Trace,
+    call: Callable[[list[Any]], Any],
+    inputs: Signature,
+    sizes: Mapping[str, Expr],
+    location: Location | None,
+) -> tuple[Graph, list[Array]]:
     trace.sizes, trace.last_return = dict(sizes), location
     for each in (*inputs.sizes, *inputs.params):
         trace.names.reserve(each.name)

@@ -35,6 +35,15 @@ def is_authored(space: Mapping[str, Any]) -> bool:
     return _is_authored(space.get("__name__"))
 
 
+def is_called_by_author(frame: FrameType | None) -> bool:
+    """Whether `frame` is an author's, or a library's that works for one and not for the compiler."""
+    while frame is not None and not _is_authored(module := frame.f_globals.get("__name__", "")):
+        if module.startswith("tilefwk"):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
 def here(entry: FrameType | None = None) -> Location | None:
     """The innermost line of an author's below the frame `entry`. One in `nn` counts only if there is no other."""
     found = None

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 from tilefwk.dtypes import float32
-from tilefwk.errors import Location, TraceError
+from tilefwk.errors import TraceError
 from tilefwk.frontend.control.copies import Copies
+from tilefwk.frontend.control.references import BranchReferences
 from tilefwk.frontend.ops.core import as_tensor, dims, full
 from tilefwk.frontend.trace import paths
-from tilefwk.frontend.trace.aliasing import Cell, Equality, Source
-from tilefwk.frontend.trace.recorder import Scope, Trace
+from tilefwk.frontend.trace.aliasing import Cell, Source
+from tilefwk.frontend.trace.recorder import Trace
 from tilefwk.frontend.values.scalar import (
     SymbolicFloat,
     SymbolicScalar,
@@ -29,9 +29,9 @@ from tilefwk.frontend.values.storage import LogicalTensor, cell_of
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.common import TensorType
-from tilefwk.ir.graph import Branch, Operand, Region, Value, Variable
+from tilefwk.ir.graph import Operand, Value, Variable
 from tilefwk.nested import children, map_leaves, same_structure
-from tilefwk.symbolic import Expr, bounds, maximum, negate, select, size_of
+from tilefwk.symbolic import Expr, Symbol, bounds, maximum, select, size_of
 from tilefwk.symbolic.expr import known_factor
 
 # A scalar that branches pick stays an expression, which proofs can see into, until it has this many parts.
@@ -53,7 +53,7 @@ def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
     """What a tensor holds as it crosses the edge of a region, which is not yet a use of it, and where that is from."""
     cell, now = cell_of(trace, storage), trace.now()
     trace.aliases.check_fresh(cell, now)
-    return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now, not storage.path)
+    return paths.follow(trace, trace.value_of(cell), storage.path), Source(cell, now)
 
 
 def zeros_like(trace: Trace, value: Any) -> Any:
@@ -78,39 +78,24 @@ def phi(cell: Cell, *sources: LogicalTensor) -> Tensor:
     frames = {source.frame for source in sources}
     frame = frames.pop() if len(frames) == 1 else None
     read_only = max(source.read_only or (source.cell.frozen if source.cell else "") for source in sources)
-    return Tensor.from_storage(LogicalTensor(cell.type, sources[0].name, frame=frame, read_only=read_only, cell=cell))
+    storage = LogicalTensor(cell.type, sources[0].name, frame=frame, read_only=read_only, cell=cell)
+    # Strides decide whether a reshape is a view. Those that depend on the run are unknown.
+    choices = map(paths.strides_of, cell.reference.referents) if cell.reference else (each.strides for each in sources)
+    storage.layout = tuple(
+        strides[0] if len(set(strides)) == 1 else Symbol(f"stride{axis}", -math.inf)
+        for axis, strides in enumerate(zip(*choices, *([] if cell.reference else [storage.strides]), strict=True))
+    )
+    return Tensor.from_storage(storage)
 
 
-def equate(cell: Cell, condition: Expr, source: Source, others: Sequence[Cell]) -> None:
-    """Note that the phi `cell` is `source` when `condition` holds, and otherwise one of `others`."""
-    if source.is_whole and source.cell.type == cell.type:
-        cell.equals.append(Equality(condition, source.cell, others))
-
-
-@dataclass
 class Fork:
     """The two sides of a branch. Neither is open while they are merged."""
 
-    trace: Trace
-    condition: Expr
-    location: Location | None
-    sides: tuple[Scope, Scope]
-    outputs: list[Variable] = field(default_factory=list)
-    results: tuple[list[Operand], list[Operand]] = field(default_factory=lambda: ([], []))
-    copies: Copies = field(default_factory=Copies)
-
-    @classmethod
-    def on(cls, trace: Trace, condition: Expr) -> Fork:
-        trace.use(condition)
-        trace.count_op()
-        then, otherwise = (Scope(trace.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
-        then.rival, otherwise.rival = otherwise, then
-        return cls(trace, condition, trace.location(), (then, otherwise))
-
-    def _output(self, variable: Variable, pair: Iterable[Operand]) -> None:
-        self.outputs.append(variable)
-        for results, result in zip(self.results, pair, strict=True):
-            results.append(result)
+    def __init__(self, trace: Trace, condition: Expr) -> None:
+        self.trace, self.condition, self.location = trace, condition, trace.location()
+        self.sides = trace.sides_of(condition)
+        self.outputs: dict[Variable, Sequence[Operand]] = {}
+        self.copies, self.references = Copies(), BranchReferences(trace, self.sides)
 
     def merge(self, a: Any, b: Any, hint: str) -> Any:
         """`a` if the condition holds, and otherwise `b`."""
@@ -160,7 +145,7 @@ class Fork:
                 self.trace.use(expr)
         lows, highs = zip(*map(bounds, pair), strict=True)
         symbol = self.trace.symbol(hint, min(lows), max(highs), math.gcd(*map(known_factor, pair)) or 1)
-        self._output(symbol, pair)
+        self.outputs[symbol] = pair
         return from_condition(symbol) if scalar_kind(a) is scalar_kind(b) is bool else SymbolicScalar(symbol)
 
     def _tensors(self, a: Any, b: Any, hint: str) -> Any:
@@ -183,20 +168,13 @@ class Fork:
             with self.trace.inside(side):
                 values[place] = paths.relabel(self.trace, values[place], shape)
         output = Value(self.trace.name(hint), TensorType(first.dtype, shape, first.format))
-        self._output(output, values)
+        self.outputs[output] = values
         cell = self.trace.allocate(output)
-        self.trace.aliases.link(cell, self, *sources)
-        for side, ours, theirs in zip(self.sides, sources, reversed(sources), strict=True):
-            equate(cell, side.condition, ours, [theirs.cell])
+        if self.trace.by_reference:
+            cell.reference = self.references.merge(storages, lambda x, y: as_expr(self._scalars(x, y, f"{hint}_at")))
+        else:
+            self.trace.aliases.link(cell, self, *sources)
         return phi(cell, first, second)
 
     def close(self) -> None:
-        """Merge the memory that either side wrote, and record the node."""
-        trace = self.trace
-        for cell in dict.fromkeys(cell for side in self.sides for cell in side.values):
-            if cell.scope in trace.scopes:
-                before = trace.value_of(cell)
-                output = trace.scope.values[cell] = Value(trace.name(before.name.rstrip("0123456789")), cell.type)
-                self._output(output, (side.values.get(cell, before) for side in self.sides))
-        then, otherwise = (Region(tuple(s.nodes), tuple(r)) for s, r in zip(self.sides, self.results, strict=True))
-        trace.scope.nodes.append(Branch(self.condition, then, otherwise, tuple(self.outputs), self.location))
+        self.trace.branch(self.sides, self.outputs, self.location)

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilefwk.errors import TraceError
-from tilefwk.frontend.control.branches import equate, hand_over, phi, storage_of, zeros_like
+from tilefwk.frontend.control.branches import hand_over, phi, storage_of, zeros_like
 from tilefwk.frontend.control.copies import Copies
 from tilefwk.frontend.control.loops import Range
+from tilefwk.frontend.control.references import LoopReferences
 from tilefwk.frontend.ops.core import placeholders
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
 from tilefwk.frontend.trace.guards import proves, require, require_if_used
-from tilefwk.frontend.trace.recorder import Trace
 from tilefwk.frontend.values.scalar import (
     SymbolicFloat,
     SymbolicScalar,
@@ -36,7 +36,7 @@ from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
 from tilefwk.nested import children, leaves, same_structure
-from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, maximum, negate, substitute, symbols_in
+from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, substitute, symbols_in
 
 
 @dataclass(eq=False)
@@ -54,20 +54,19 @@ class _Carry:
     after: Any = None  # What the body leaves.
     result: Operand | None = None  # That, in the graph; None if it does not fit.
     ends_as: Source | None = None
-    output: Cell | None = None
     final: Any = None  # What the variable holds after the loop.
     needs_a_trip: bool = False  # It has no value before the loop.
 
 
 class Carries:
     def __init__(
-        self, trace: Trace, loop: Range, index_name: str, variables: dict[str, Any], going: str | None
+        self, references: LoopReferences, loop: Range, index_name: str, variables: dict[str, Any], going: str | None
     ) -> None:
         """Open the body's region. `variables` has what each one that the body rebinds holds now.
 
         If the loop can stop early, `going` is the variable that says whether it goes on.
         """
-        self.going, self.copies = going, Copies()
+        self.going, self.copies, self.references, trace = going, Copies(), references, references.trace
         self.has_trips = all_of(less(0, loop.trips), as_expr(variables[going]) if going else 1)
         if going and loop.parallel:
             raise TraceError("the trips of a parallel loop have no order, so none can end it; drop parallel=True")
@@ -122,7 +121,10 @@ class Carries:
         if isinstance(carry.initial, Value) and carry.source and carry.starts_as:
             carry.variable = Value(self.trace.name(carry.name), carry.initial.type)
             carry.cell = self.trace.allocate(carry.variable)
-            self.trace.aliases.link(carry.cell, self, carry.starts_as)
+            if self.trace.by_reference:
+                carry.cell.reference = self.references.enter(self._key(carry), carry.name, carry.source)
+            else:
+                self.trace.aliases.link(carry.cell, self, carry.starts_as)
             tensor = phi(carry.cell, carry.source)
             carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
         elif scalar_kind(carry.before) is bool:
@@ -131,6 +133,10 @@ class Carries:
         else:
             carry.variable = self.trace.symbol(carry.name, -math.inf, math.inf)
             carry.placeholder = SymbolicScalar(carry.variable)
+
+    def _key(self, carry: _Carry) -> tuple[str, int]:
+        """What stands for a carry each time that the body is traced."""
+        return carry.name, [each for each in self.carries if each.name == carry.name].index(carry)
 
     def adopt(self, name: str, like: Any) -> Any:
         """Carry a variable that the first trip sets to `like` before reading it. Returns its placeholder, if it can."""
@@ -156,8 +162,11 @@ class Carries:
         assert self.scope.span
         return proves(substitute(condition, {self.scope.span.index: self.scope.span.start}))
 
-    def close(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """Record the loop, given what the variables hold at the end of its body. Returns what they hold after it."""
+    def close(self, variables: dict[str, Any]) -> dict[str, Any] | None:
+        """Record the loop, given what the variables hold at the end of its body.
+
+        Returns what they hold after it, or None if the body must be traced again.
+        """
         trace, scope = self.trace, self.scope
         for name, tree in list(self.trees.items()):
             # A loop that stops early is often a search, whose caller wants what the last trip found.
@@ -172,12 +181,11 @@ class Carries:
             if carry.result is None:
                 self._give_up(carry)
         kept = [carry for carry in self.carries if carry.result is not None]
-        for carry in kept:
-            if carry.cell and carry.ends_as:
-                trace.aliases.link(carry.cell, self, carry.ends_as)
-        trace.aliases.judge_again(self.opened.time)
+        is_settled = self._end_trip(kept)
         trace.scopes.pop()
-        rows = [row for carry in kept if (row := self._finish(carry))]
+        if not is_settled:
+            return None
+        rows = [row for carry in kept for row in self._finish(carry)]
         for cell, placeholder in scope.carries.items():
             initial = trace.value_of(cell)
             if scope.values[cell] == placeholder:
@@ -193,10 +201,18 @@ class Carries:
         trace.scope.nodes.append(
             Loop(span.index, span.start, span.stop, span.step, carries, starts, body, outputs, *options)
         )
-        for carry in kept:
-            if carry.output and (cycle := self._cycle(carry)) and carry is min(cycle, key=kept.index):
-                self._write_back(cycle)
         return {name: self._fill(name, tree, "final") for name, tree in self.trees.items()}
+
+    def _end_trip(self, kept: list[_Carry]) -> bool:
+        """Give the next trip the tensors that this one leaves. False if the body was traced without knowing of some."""
+        ends = {}
+        for carry in kept:
+            if carry.cell and carry.cell.reference:
+                ends[self._key(carry)] = storage_of(carry.after)
+            elif carry.cell and carry.ends_as:
+                self.trace.aliases.link(carry.cell, self, carry.ends_as)
+        self.trace.aliases.judge_again(self.opened.time)
+        return self.references.end_trip(ends)
 
     def _fill(self, name: str, tree: Any, attribute: str) -> Any:
         if isinstance(tree, _Tree):
@@ -254,48 +270,22 @@ class Carries:
             raise TraceError(f"{carry.name} cannot be carried: {reason}", self.location)
         carry.final = Unbound(reason)
 
-    def _cycle(self, first: _Carry) -> list[_Carry]:
-        """If trips only pass some carries round, `first` among them: `first`, the one it takes over from, and so on."""
-        owners, cycle = {carry.cell: carry for carry in self.carries if carry.cell}, [first]
-        while (end := cycle[-1].ends_as) and end.is_whole and (giver := owners.get(end.cell)):
-            if giver in cycle:
-                return cycle if giver is first else []
-            cycle.append(giver)
-        return []
-
-    def _trace_origin(self, carry: _Carry, output: Cell) -> None:
-        """Say on which runs a carry ends as which of the tensors from before the loop."""
-        assert carry.cell and carry.starts_as and carry.ends_as
-        trips, aliases = maximum(self.loop.trips, 0), self.trace.aliases
-        aliases.link(output, self.scope, Source(carry.cell, self.opened))
-        starts = [each.starts_as for each in self._cycle(carry) if each.starts_as]
-        if not starts:
-            equate(output, negate(self.has_trips), carry.starts_as, [carry.ends_as.cell])
-        for position, start in enumerate(starts if len(starts) == 1 or not self.going else ()):
-            others = [other.cell for other in starts if other is not start]
-            equate(output, equal(trips % len(starts), position), start, others)
-
-    def _write_back(self, cycle: list[_Carry]) -> None:
-        """Buffers that took turns, as in `source, target = target, source`, get what the loop wrote to them."""
-        aliases = self.trace.aliases
-        written = [cell for cell in aliases.written.since(self.opened.time) if cell.sources]
-        if any(aliases.may_share(cell, carry.cell) for cell in written for carry in cycle if carry.cell):
-            reached = set.intersection(*(self.trace.write_through(carry.output) for carry in cycle if carry.output))
-            for write in (write for cell in written for write in cell.writes if self.scope in write.moment.scopes):
-                write.reached.update(reached)
-
-    def _finish(self, carry: _Carry) -> tuple[Any, Any, Any, Any] | None:
-        """Give the variable its value after the loop. Returns the carry's entries in the node, if it needs any."""
+    def _finish(self, carry: _Carry) -> list[tuple[Any, Any, Any, Any]]:
+        """Give the variable its value after the loop. Returns the carry's entries in the node."""
         variable, initial, result = carry.variable, carry.initial, carry.result
         output: Variable
-        if isinstance(variable, Value) and isinstance(initial, Value) and carry.source:
-            if result == variable and carry.after is carry.placeholder:
+        address: list[tuple[Any, Any, Any, Any]] = []
+        if isinstance(variable, Value) and isinstance(initial, Value) and carry.source and carry.cell:
+            if result == variable and carry.after is carry.placeholder and not carry.cell.reference:
                 self.trace.unchanged[variable], carry.final = initial, carry.before
-                return None
+                return []
             output = Value(self.trace.name(carry.name), variable.type)
-            carry.output = self.trace.allocate(output)
-            self._trace_origin(carry, carry.output)
-            tensor = phi(carry.output, carry.source)
+            cell = self.trace.allocate(output)
+            if carry.cell.reference:
+                cell.reference, address = self.references.leave(self._key(carry), carry.name)
+            else:
+                self.trace.aliases.link(cell, self.scope, Source(carry.cell, self.opened))
+            tensor = phi(cell, carry.source, *([carry.after._held] if isinstance(carry.after, Tensor) else []))
             carry.final = SymbolicFloat("", tensor) if scalar_kind(carry.after) else tensor
         else:
             assert (
@@ -311,8 +301,8 @@ class Carries:
             one_of(carry.final, carry.before, carry.after)
         if carry.needs_a_trip:
             message = f"{carry.name} is first set in a loop that makes no trips; set it before"
-            require_if_used(self.trace, output, self.has_trips, message)
-        return variable, initial, result, output
+            require_if_used(self.trace, address[0][-1] if address else output, self.has_trips, message)
+        return [(variable, initial, result, output), *address]
 
 
 @dataclass

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import Any
 
@@ -40,8 +40,7 @@ class Copies:
         made = [entry for entry in self._made if not _is_top(entry, refilled)]
         if not made:
             return
-        variables = (each for each in _variables(trace) if not (each[0] is frame and each[1] in rebound))
-        others = Snapshot({f"{name} {id(owner)}": value for owner, name, value in variables}, every=True)
+        others = visible_to(trace, lambda owner, name: owner is not frame or name not in rebound)
         names = Counter(key for key, _ in {(id(each), name) for name, _, originals in made for each in originals})
         for name, copy, originals in made:
             shared = [each for each in originals if each in others or each in trace.surroundings or names[id(each)] > 1]
@@ -55,12 +54,16 @@ def _is_top(entry: tuple[str, Any, list[Any]], refilled: Mapping[str, Any]) -> b
     return name in refilled and type(copy) is type(refilled[name]) and len(copy) == len(refilled[name])
 
 
-def _variables(trace: Trace) -> Iterator[tuple[FrameType, str, Any]]:
+def visible_to(trace: Trace, counts: Callable[[FrameType, str], bool]) -> Snapshot:
+    """What can be reached from some of the variables of the author's running functions."""
+    roots = {}
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame is not trace.entry:
-        if is_authored(frame.f_globals):
-            yield from ((frame, name, value) for name, value in frame.f_locals.items() if not name.startswith("_tw"))
+        for name, value in frame.f_locals.items() if is_authored(frame.f_globals) else ():
+            if not name.startswith("_tw") and counts(frame, name):
+                roots[f"{name} {id(frame)}"] = value
         frame = frame.f_back
+    return Snapshot(roots, every=True)
 
 
 def _hold_still(trace: Trace, name: str, containers: list[Any]) -> None:

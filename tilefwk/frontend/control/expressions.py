@@ -42,7 +42,7 @@ def choose(condition: object, then: Thunk, otherwise: Thunk) -> Any:
     test, trace = decide(condition), current()
     if isinstance(test, bool) or trace is None:
         return then() if test else otherwise()
-    fork, snapshot, values = Fork.on(trace, test.expr), Snapshot({"then": then, "otherwise": otherwise}), []
+    fork, snapshot, values = Fork(trace, test.expr), Snapshot({"then": then, "otherwise": otherwise}), []
     for side, thunk in zip(fork.sides, (then, otherwise), strict=True):
         with trace.inside(side):
             try:

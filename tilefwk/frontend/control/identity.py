@@ -11,7 +11,7 @@ from tilefwk.errors import TraceError
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
+from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind, type_of
 from tilefwk.frontend.values.tensor import Tensor
 
 _RUN_TIME = SymbolicScalar | SymbolicFloat
@@ -24,7 +24,8 @@ _WHICH_OBJECT = (
 def _is_chosen(value: object) -> bool:
     """Whether `value` stands for one of several objects, as only the run can tell."""
     if isinstance(value, Tensor):
-        return bool(value.storage and value.storage.cell and value.storage.cell.sources)
+        cell = value.storage and value.storage.cell
+        return bool(cell and (cell.sources or cell.reference))
     return (trace := current()) is not None and id(value) in trace.chosen
 
 
@@ -55,11 +56,7 @@ def _id(value: object) -> int:
 def _type(*arguments: Any, **options: Any) -> Any:
     if len(arguments) != 1 or not isinstance(value := arguments[0], _RUN_TIME):
         return type(*arguments, **options)
-    if value.kind_varies:
-        raise TraceError(
-            "whether this is a bool, an int or a float depends on the run; convert it with int() or float()"
-        )
-    return scalar_kind(value)
+    return type_of(value)
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -112,7 +109,8 @@ def _for_libraries_only(method: Callable[..., Any]) -> Callable[..., Any]:
     """`logging` and its kin take text apart in order to show it."""
 
     def checked(self: RunTimeText, *arguments: Any, **options: Any) -> Any:
-        if current() and is_authored(sys._getframe(1).f_globals):
+        caller = sys._getframe(1).f_globals
+        if current() and (is_authored(caller) or caller.get("__package__") == __package__):
             self.refuse()
         return method(self, *arguments, **options)
 
@@ -153,5 +151,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     type: _type,
     id: _id,
     operator.is_: identical,
+    operator.is_not: lambda a, b: identical(a, b) ^ True,
     **{function: formatting(function) for function in (str, repr, ascii, format)},
 }

@@ -37,6 +37,7 @@ from tilefwk.nested import leaves
 
 _IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RANDOM_MODULES = ("random", "numpy.random")
+_HIGHER_ORDER = frozenset([map, filter, functools.reduce, itertools.starmap])  # Each calls its first argument.
 _HOOKS_TEXT = ast.literal_eval(HOOKS)
 
 # By identity: code objects from different files can be equal.
@@ -53,6 +54,8 @@ def convert(callee: Any) -> Any:
     if type(owner).__module__.startswith(_RANDOM_MODULES):
         _refuse_random()
     if isinstance(callee, BuiltinFunctionType | type | _NUMPY_FUNCTION):
+        if callee in _HIGHER_ORDER:
+            return lambda function, /, *args, **kwargs: callee(convert(function), *args, **kwargs)
         return identity.formatting(callee) if isinstance(owner, str) else SUBSTITUTES.get(callee, callee)
     if isinstance(callee, MethodType):
         return MethodType(convert(callee.__func__), callee.__self__)

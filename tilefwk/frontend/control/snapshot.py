@@ -8,6 +8,7 @@ C cannot be watched: a kernel that reaches one is traced again at every call.
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
 import gc
 import itertools
@@ -272,11 +273,20 @@ class Snapshot:
             self.is_complete = False
         for name in mentioned & function.__globals__.keys():
             self._bind(function.__globals__, name, name)
+        for name in _imported(codes, function.__globals__.get("__package__")):
+            self._bind(sys.modules, name, name)
         for name, cell in cells.items():
             if name not in self._rebound and not name.startswith("_tw"):
                 self._probe(functools.partial(lambda cell: (_contents(cell),), cell), name)
         self._attributes(vars(function), function.__name__)
         self._probe(lambda: (own_code(function), function.__defaults__, function.__kwdefaults__), function.__name__)
+
+
+def _imported(codes: list[CodeType], package: str | None) -> set[str]:
+    """The modules that a function may import as it runs."""
+    importers = (code for code in codes if dis.opmap["IMPORT_NAME"] in code.co_code[::2])
+    names = {step.argval for code in importers for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    return names | {f"{package}.{name}".rstrip(".") for name in names if package}
 
 
 def own_code(function: FunctionType) -> CodeType:

@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 from tilefwk.errors import CapacityError, TraceError, UnsupportedError
 from tilefwk.frontend.control.branches import Fork
 from tilefwk.frontend.control.carries import Carries
-from tilefwk.frontend.control.copies import Copies
+from tilefwk.frontend.control.copies import Copies, visible_to
 from tilefwk.frontend.control.jumps import RETURNED
 from tilefwk.frontend.control.loops import ENDLESS, Range
+from tilefwk.frontend.control.references import LoopReferences
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.trace.guards import proves, simplify
 from tilefwk.frontend.trace.recorder import CAUGHT, Trace, current
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, from_condition, scalar_kind
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound
-from tilefwk.nested import leaves
+from tilefwk.nested import children, leaves, rebuild
 from tilefwk.symbolic import less_equal, truth
 
 _UNSET = Unbound()
@@ -139,8 +140,8 @@ class TracedCall:
     ) -> TracedFor:
         return TracedFor(self, Usage(*usage), items, index_name, going, sources)
 
-    def branch(self, condition: object, *usage: tuple[str, ...]) -> TracedIf:
-        return TracedIf(self, Usage(*usage), decide(condition))
+    def branch(self, condition: object, may_return: bool, *usage: tuple[str, ...]) -> TracedIf:
+        return TracedIf(self, Usage(*usage), decide(condition), may_return)
 
     def returns(self, value: Any) -> Any:
         if self.trace:
@@ -149,7 +150,7 @@ class TracedCall:
             region = self.regions[-1]
             if not isinstance(region, TracedIf):
                 raise TraceError(CAUGHT)
-            region.results[region.side] = value
+            region.results[region.side] = region.detached(value)
             if len(region.results) < 2 or not region.is_resumed:
                 raise _Returned
             region.leave_side()
@@ -234,14 +235,25 @@ class TracedFor(_Statement):
         if proves(less_equal(items.trips, 0)):
             self.items = ()
             return
-        trace = self._begin()
-        variables = self._variables()
-        self.in_place = {name: variables[name] for name in usage.augmented if isinstance(variables[name], Tensor)}
-        rebound = {name: value for name, value in variables.items() if name not in self.in_place}
-        self.carries = Carries(trace, items, index_name, rebound, going)
-        self._set_variables(self.carries.inside | self.in_place)
-        self.snapshot = self._snapshot(usage.mentioned, self.carries.inside)
-        self.items = (self.carries.index,)
+        self.items = self._traced_trips(LoopReferences(self._begin()), items, index_name)
+
+    def _traced_trips(self, references: LoopReferences, trips: Range, index_name: str) -> Iterator[Any]:
+        """One trip stands for all, once it is known which memory the carries can be."""
+        variables, values = self._variables(), None
+        in_place = {name: variables[name] for name in self.usage.augmented if isinstance(variables[name], Tensor)}
+        rebound = {name: value for name, value in variables.items() if name not in in_place}
+        while values is None:
+            self.carries = Carries(references, trips, index_name, rebound, self.going)
+            self._set_variables(self.carries.inside | in_place)
+            snapshot = self._snapshot(self.usage.mentioned, self.carries.inside)
+            yield self.carries.index
+            self._check_innermost()
+            check_unchanged(snapshot, "loop", self.carries.location)
+            values = self.carries.close(self._variables())
+        values |= in_place
+        self._set_variables(values | ({self.going: False} if self.going and self.is_while else {}))
+        self._watch(self.carries.copies, values)
+        self.call.regions.pop()
 
     def _until_stopped(self, items: Iterator[Any], sources: tuple[str, ...]) -> Iterator[Any]:
         """Once the run decides where a Python loop ends, tracing goes through all its items."""
@@ -257,16 +269,6 @@ class TracedFor(_Statement):
         if watched:
             check_unchanged(watched, "loop", None)
 
-    def leave(self) -> bool:
-        if self.is_symbolic:
-            self._check_innermost()
-            check_unchanged(self.snapshot, "loop", self.carries.location)
-            values = self.carries.close(self._variables()) | self.in_place
-            self._set_variables(values | ({self.going: False} if self.going and self.is_while else {}))
-            self._watch(self.carries.copies, values)
-            self.call.regions.pop()
-        return self.is_symbolic
-
 
 class TracedIf(_Statement):
     """If only one side returns, the other is opened again, and the rest of the function is traced inside it."""
@@ -274,11 +276,14 @@ class TracedIf(_Statement):
     is_resumed = False
     has_returned = False
 
-    def __init__(self, call: TracedCall, usage: Usage, condition: bool | SymbolicScalar) -> None:
+    def __init__(self, call: TracedCall, usage: Usage, condition: bool | SymbolicScalar, may_return: bool) -> None:
         super().__init__(call, usage)
         self.takes_then = condition is not False
         if isinstance(condition, SymbolicScalar):
-            self.fork = Fork.on(self._begin(), condition.expr)
+            self.fork = Fork(self._begin(), condition.expr)
+            if may_return and self.holders:  # Only the result is merged then, so what a caller can see may not change.
+                seen = visible_to(self.fork.trace, lambda frame, _: frame is not call.frame)
+                self.holders = {name: holder for name, holder in self.holders.items() if holder not in seen}
             self.before = self._variables()
             self.after: dict[int, dict[str, Any]] = {}
             self.results: dict[int, Any] = {}
@@ -290,6 +295,12 @@ class TracedIf(_Statement):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         return self.is_symbolic and isinstance(error, _Returned)
+
+    def detached(self, value: Any) -> Any:
+        """`value` with copies of the holders in it, which are about to be refilled for the other side."""
+        if (entries := children(value)) is not None and self.holders:
+            return rebuild(value, map(self.detached, entries.values()))
+        return copy.copy(value) if any(value is holder for holder in self.holders.values()) else value
 
     def _enter_side(self, side: int) -> None:
         self.side = side

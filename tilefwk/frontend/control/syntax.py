@@ -3,11 +3,12 @@
 Bodies stay where they are, in the same frame and on the same lines. Each statement gains calls around it:
 
     for i in tw.loop(n):            _tw1 = _tw0.loop(tw.loop(n), "i", ("acc", "i"), ...)
-        acc = acc + x[i]     ->     if _tw1.is_symbolic: <set acc and i from _tw0.values>
-                                    for i in _tw1.items:
+        acc = acc + x[i]     ->     for _tw1_item in _tw1.items:
+                                        if _tw1.is_symbolic: <set acc and i from _tw0.values>
+                                        i = _tw1_item
                                         acc = acc + x[i]
                                     else:
-                                        if _tw1.leave(): <set acc and i from _tw0.values>
+                                        if _tw1.is_symbolic: <set acc and i from _tw0.values>
 
 `HOOKS` has the functions of `expressions`, and `_tw0` is this call's `statements.TracedCall`. `jumps` goes first.
 """
@@ -151,10 +152,11 @@ class Rewriter(ast.NodeTransformer):
         )
         index_name = index.id if isinstance(index, ast.Name) else "i"
         site, opening = self._open("loop", node, self.visit(node.iter), index_name, going, sources, *usage)
-        node.iter = code(f"{site}.items", node)[0].value
-        node.body = self._block(node.body)
-        node.orelse = self._set_variables(f"{site}.leave()", usage, node) + self._block(node.orelse)
-        return [opening, *self._set_variables(f"{site}.is_symbolic", usage, node), node]
+        loop, taken = code(f"for {site}_item in {site}.items: pass\n_ = {site}_item", node)
+        taken.targets = [node.target]
+        loop.body = [*self._set_variables(f"{site}.is_symbolic", usage, node), taken, *self._block(node.body)]
+        loop.orelse = self._set_variables(f"{site}.is_symbolic", usage, node) + self._block(node.orelse)
+        return [opening, loop]
 
     def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
         match node:
@@ -168,9 +170,7 @@ class Rewriter(ast.NodeTransformer):
         if self._stays_native(node):
             return self.generic_visit(node)
         usage, may_return = _usage(node.body + node.orelse, self._outer_names), has([node], ast.Return)
-        if may_return:  # Only the result is merged then, so objects that the caller may see must stay as they are.
-            usage = usage._replace(slots=(), containers=(), counters=())
-        site, opening = self._open("branch", node, self._test(node.test), *usage)
+        site, opening = self._open("branch", node, self._test(node.test), may_return, *usage)
         sides = then, otherwise = code(f"if {site}.takes_then: pass\nif {site}.otherwise(): pass", node)
         then.body = self._block(node.body)
         otherwise.body = self._set_variables(f"{site}.is_symbolic", usage, node)

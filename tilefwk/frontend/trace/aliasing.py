@@ -1,35 +1,37 @@
 """Which of a kernel's tensors may be the same memory, when only the run can tell.
 
 After `y = a if n else b`, `y` is a *phi*: a cell of its own, with a copy of one of its `sources`. That is exact
-until a write. The cells that may be the same memory as the written one are then stale, and using them is an error.
+until a write. The cells that may be the same memory as the written one are then stale.
 
 Phis that are made together take their sources together, so two that are swapped are still known to be apart:
 
     if n: a, b = b, a           a' has sources (b, a), and b' has (a, b)
     a += 1                      b' is not stale: b is not a, and a is not b
 
-Where a condition tells which cell a phi is, a write goes through to that cell too, so it does not go stale.
-
 A loop's body is traced knowing only what its carries are on the first trip. When it closes they get a second source,
 what a trip leaves, and everything that the body did is judged again.
+
+If a stale cell is used, the kernel is traced again, and each phi is then a `Reference` and no copy. That is exact, but
+every read and write through one is a branch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from tilefwk.errors import Location, TraceError
 from tilefwk.ir.common import TensorType
+from tilefwk.ir.graph.ops import IndexMap
 from tilefwk.symbolic import Expr
 
 if TYPE_CHECKING:
     from tilefwk.frontend.trace.recorder import Scope
 
-_AMBIGUOUS_WRITE = (
-    "this writes a tensor that may or may not share memory with another one, depending on run-time values, and the "
+AMBIGUOUS_WRITE = (
+    "a tensor that may or may not share memory with another one, depending on run-time values, is written, and the "
     "other is used afterwards or is an argument; take a copy with .copy() before the loop, branch or reshape that "
     "links them"
 )
@@ -43,7 +45,6 @@ class Moment(NamedTuple):
 class Write(NamedTuple):
     moment: Moment
     location: Location | None
-    reached: set[Cell]  # The cells that have the new contents.
 
 
 class Source(NamedTuple):
@@ -51,15 +52,20 @@ class Source(NamedTuple):
 
     cell: Cell
     moment: Moment
-    is_whole: bool = False  # All of it, and not a view.
 
 
-class Equality(NamedTuple):
-    """A phi is all of `cell` when `condition` holds. Otherwise it is one of `others`."""
+class Referent(NamedTuple):
+    """A view of a cell."""
 
-    condition: Expr
     cell: Cell
-    others: Sequence[Cell]
+    path: tuple[IndexMap, ...]
+
+
+class Reference(NamedTuple):
+    """The one of `referents` that is at place `selector`."""
+
+    selector: Expr
+    referents: tuple[Referent, ...]
 
 
 @dataclass(eq=False, repr=False)
@@ -72,7 +78,7 @@ class Cell:
     frozen: str = ""  # Why it may not be written.
     junction: object = None  # What phis that are made together have in common.
     sources: list[Cell] = field(default_factory=list)
-    equals: list[Equality] = field(default_factory=list)
+    reference: Reference | None = None  # If it has one, reads and writes go there, and its own value is not used.
     heirs: list[tuple[Moment, Cell]] = field(default_factory=list)  # The phis that it is a source of.
     reads: dict[Scope, Moment] = field(default_factory=dict)  # The last in each region.
     writes: list[Write] = field(default_factory=list)
@@ -90,7 +96,7 @@ class Cell:
 def _misses(cell: Cell, use: Moment, write: Write) -> bool:
     """Whether `use` can come after `write`, which `cell` is older than and has not seen."""
     time, scopes = write.moment
-    if cell.born > time or cell in write.reached:
+    if cell.born > time:
         return False
     if use.time > time and not any(scope.rival in scopes for scope in use.scopes):
         return True
@@ -112,7 +118,11 @@ class Aliases:
     def __init__(self) -> None:
         self.used, self.written, self._written_phis = _Recent(), _Recent(), _Recent()
         self._apart: set[tuple[Cell, Cell]] = set()
-        self._relied_on: list[tuple[Cell, Cell, Location | None]] = []
+        self.went_stale = False
+
+    def _refuse(self, write: Write) -> NoReturn:
+        self.went_stale = True
+        raise TraceError(AMBIGUOUS_WRITE, write.location)
 
     def may_share(self, first: Cell, second: Cell) -> bool:
         """Follows both back, the younger first, to see whether they can meet."""
@@ -132,10 +142,6 @@ class Aliases:
         self._apart |= seen
         return False
 
-    def rely_on(self, equality: Equality, location: Location | None) -> None:
-        """It is an error if a later trip of a loop makes the cell one of the others."""
-        self._relied_on += [(equality.cell, other, location) for other in equality.others]
-
     def link(self, heir: Cell, junction: object, *sources: Source) -> None:
         heir.junction = junction
         for source in sources:
@@ -145,13 +151,13 @@ class Aliases:
 
     def check_fresh(self, cell: Cell, now: Moment) -> None:
         if cell.spoiled:
-            raise TraceError(_AMBIGUOUS_WRITE, cell.spoiled.location)
+            self._refuse(cell.spoiled)
         self.used.note(cell, now.time)
         for other in (self.written if cell.sources else self._written_phis).since(cell.born):
             if other is not cell and self.may_share(cell, other):
                 for write in reversed(other.writes):
                     if _misses(cell, now, write):
-                        raise TraceError(_AMBIGUOUS_WRITE, write.location)
+                        self._refuse(write)
 
     def note_write(self, cell: Cell, write: Write) -> None:
         cell.writes.append(write)
@@ -162,9 +168,6 @@ class Aliases:
     def judge_again(self, began: int) -> None:
         """Check what has happened since a loop `began`, now that its carries have all their sources."""
         self._apart.clear()
-        for first, second, location in self._relied_on:
-            if self.may_share(first, second):
-                raise TraceError(_AMBIGUOUS_WRITE, location)
         used = self.used.since(began)
         phis = [cell for cell in used if cell.sources]
         for written in self.written.since(began):
@@ -173,17 +176,16 @@ class Aliases:
             for cell in used if written.sources else phis:
                 if cell is not written and self.may_share(cell, written):
                     for write in written.writes:
-                        _judge(cell, write)
+                        self._judge(cell, write)
 
-
-def _judge(cell: Cell, write: Write) -> None:
-    """To read a stale cell is an error. To hand it over is not, unless what it is handed to is read."""
-    if any(_misses(cell, read, write) for read in cell.reads.values()):
-        raise TraceError(_AMBIGUOUS_WRITE, write.location)
-    pending = [heir for moment, heir in cell.heirs if _misses(cell, moment, write)]
-    while pending:
-        if (heir := pending.pop()).reads:
-            raise TraceError(_AMBIGUOUS_WRITE, write.location)
-        if not heir.spoiled:
-            heir.spoiled = write
-            pending += [later for _, later in heir.heirs]
+    def _judge(self, cell: Cell, write: Write) -> None:
+        """To read a stale cell is an error. To hand it over is not, unless what it is handed to is read."""
+        if any(_misses(cell, read, write) for read in cell.reads.values()):
+            self._refuse(write)
+        pending = [heir for moment, heir in cell.heirs if _misses(cell, moment, write)]
+        while pending:
+            if (heir := pending.pop()).reads:
+                self._refuse(write)
+            if not heir.spoiled:
+                heir.spoiled = write
+                pending += [later for _, later in heir.heirs]

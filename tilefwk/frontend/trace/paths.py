@@ -5,16 +5,20 @@ Slices move to the front of a path and merge there, so `out[b][s:e] = v` and `ou
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import TypeAlias
 
-from tilefwk.frontend.trace.aliasing import Cell
+from tilefwk.errors import TraceError
+from tilefwk.frontend.trace.aliasing import Cell, Reference, Referent
 from tilefwk.frontend.trace.recorder import Trace
-from tilefwk.ir.common import Dims, TensorType
+from tilefwk.ir.common import Dims, TensorType, dense_strides
 from tilefwk.ir.graph import Value
 from tilefwk.ir.graph.ops import Flip, IndexMap, Permute, Reshape, Slice, Update
 from tilefwk.symbolic import Expr
 
 Path: TypeAlias = tuple[IndexMap, ...]
+
+BROADCAST = "a broadcast tensor repeats its elements, so it cannot be written; write a .copy() of it"
 
 
 def whole(shape: Dims) -> Slice:
@@ -40,6 +44,10 @@ def extend(root: TensorType, path: Path, step: IndexMap) -> Path:
         return extend(root, earlier, step)
     if isinstance(step, Permute) and isinstance(last, Permute):
         return extend(root, earlier, Permute(tuple(last.axes[axis] for axis in step.axes)))
+    if isinstance(step, Flip) and isinstance(last, Flip):
+        return extend(root, earlier, Flip(tuple(sorted(set(last.axes) ^ set(step.axes)))))
+    if isinstance(step, Flip) and isinstance(last, Permute):
+        return (*extend(root, earlier, Flip(tuple(sorted(last.axes[axis] for axis in step.axes)))), last)
     if not isinstance(step, Slice):
         return (*path, step)
     axes = list(zip(step.starts, step.extents, step.steps, strict=True))
@@ -68,8 +76,33 @@ def _before_unit_reshape(before: Dims, after: Dims, axes: list[tuple[Expr, Expr,
     return _slice([(0, 1, 1) if size == 1 else next(kept) for size in before])
 
 
+def resolve(cell: Cell, path: Path) -> Reference:
+    """A view, in terms of cells that are not references."""
+    if cell.reference is None:
+        return Reference(0, (Referent(cell, path),))
+    # A referent's sizes equal the cell's on the runs where it is chosen, but may be other expressions.
+    steps = (whole(cell.type.shape), *path)
+    referents = (Referent(to, reduce(partial(extend, to.type), steps, first)) for to, first in cell.reference.referents)
+    return Reference(cell.reference.selector, tuple(referents))
+
+
+def strides_of(referent: Referent) -> Dims:
+    type_ = referent.cell.type
+    strides = dense_strides(type_.shape)
+    for step in referent.path:
+        placed, type_ = step.restride(type_.shape, strides), step.infer(type_)
+        strides = placed[1] if placed else dense_strides(type_.shape)
+    return strides
+
+
 def read(trace: Trace, cell: Cell, path: Path) -> Value:
-    return follow(trace, trace.load(cell), path)
+    value = trace.load(cell)
+    if cell.reference is None:
+        return follow(trace, value, path)
+    selector, referents = resolve(cell, path)
+    chosen = trace.switch(selector, [partial(read, trace, *referent) for referent in referents])
+    assert chosen
+    return chosen
 
 
 def follow(trace: Trace, value: Value, path: Path) -> Value:
@@ -84,6 +117,11 @@ def relabel(trace: Trace, value: Value, shape: Dims) -> Value:
 
 
 def write(trace: Trace, cell: Cell, path: Path, piece: Value) -> None:
+    if cell.reference:
+        trace.load(cell)
+        selector, referents = resolve(cell, path)
+        trace.switch(selector, [partial(write, trace, *referent, piece) for referent in referents])
+        return
     piece = relabel(trace, piece, shape_after(cell.type, path))
     while path:
         path, step = path[:-1], path[-1]
@@ -93,7 +131,8 @@ def write(trace: Trace, cell: Cell, path: Path, piece: Value) -> None:
             piece = trace.emit(Permute(_inverse(step.axes)), piece)
         elif isinstance(step, Reshape):
             piece = trace.emit(Reshape(shape_after(cell.type, path)), piece)
-        else:
-            assert isinstance(step, Flip)
+        elif isinstance(step, Flip):
             piece = trace.emit(step, piece)
+        else:
+            raise TraceError(BROADCAST)
     trace.store(cell, piece)

@@ -8,7 +8,7 @@ traced once; the carries that turn out unchanged are pruned afterwards.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,12 +21,12 @@ from tilefwk.frontend.location import here
 from tilefwk.frontend.trace.aliasing import Aliases, Cell, Moment, Write
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
-from tilefwk.ir.graph import Apply, Branch, Call, Let, Node, Region, Tiling, Value, Variable
+from tilefwk.ir.graph import Apply, Branch, Call, Let, Node, Operand, Region, Tiling, Value, Variable
 from tilefwk.ir.graph.ops import Op
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
-from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, size_of, substitute, symbols_in
+from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, less, negate, size_of, substitute, symbols_in
 from tilefwk.symbolic.expr import known_factor
 
 MAX_OPS = 200_000
@@ -81,10 +81,11 @@ class Run:
 
 
 class Trace(Run):
-    def __init__(self, entry: FrameType, surroundings: Container[object]) -> None:
+    def __init__(self, entry: FrameType, surroundings: Container[object], by_reference: bool = False) -> None:
         super().__init__()
         self.entry = entry
         self.surroundings = surroundings  # The Python objects that the kernel found, and did not make.
+        self.by_reference = by_reference  # How tensors cross the edges of regions: see `aliasing`.
         self.scopes = [Scope()]
         self.tiling = Tiling()
         self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
@@ -235,6 +236,45 @@ class Trace(Run):
         self.scope.nodes.append(Call(name, parameters, tuple(inputs), region, (output,), self.location()))
         return output
 
+    def sides_of(self, condition: Expr) -> tuple[Scope, Scope]:
+        """The regions of a new branch."""
+        self.use(condition)
+        self.count_op()
+        then, otherwise = (Scope(self.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
+        then.rival, otherwise.rival = otherwise, then
+        return then, otherwise
+
+    def branch(
+        self, sides: Sequence[Scope], outputs: Mapping[Variable, Sequence[Operand]], at: Location | None
+    ) -> None:
+        """Record a Branch. `outputs` has each side's value for each. The memory that they wrote is merged too."""
+        merged = dict(outputs)
+        for cell in dict.fromkeys(cell for side in sides for cell in side.values):
+            if cell.scope in self.scopes:
+                before = self.value_of(cell)
+                output = self.scope.values[cell] = Value(self.name(before.name.rstrip("0123456789")), cell.type)
+                merged[output] = [side.values.get(cell, before) for side in sides]
+        then, otherwise = (
+            Region(tuple(side.nodes), tuple(pair[place] for pair in merged.values()))
+            for place, side in enumerate(sides)
+        )
+        self.scope.nodes.append(Branch(sides[0].condition, then, otherwise, tuple(merged), at))
+
+    def switch(self, selector: Expr, cases: Sequence[Callable[[], Value | None]]) -> Value | None:
+        """Trace each of `cases` for the runs on which `selector` is its place. All give one type, or nothing."""
+        if len(cases) == 1:
+            return cases[0]()
+        half, results = len(cases) // 2, list[Value]()
+        if isinstance(is_early := self.scope.facts.simplify(less(selector, half)), int):
+            return self.switch(selector, cases[:half]) if is_early else self.switch(selector - half, cases[half:])
+        sides = self.sides_of(is_early)
+        for side, place, some in zip(sides, (selector, selector - half), (cases[:half], cases[half:]), strict=True):
+            with self.inside(side):
+                results += filter(None, [self.switch(place, some)])
+        output = Value(self.name("v"), results[0].type) if results else None
+        self.branch(sides, {output: results} if output else {}, self.location())
+        return output
+
     def emit_view(self, op: Op, source: Value) -> Value:
         """`emit`, once for each region that reads the view."""
         if (op, source) not in self.scope.views:
@@ -281,23 +321,7 @@ class Trace(Run):
             raise TraceError(cell.frozen)
         self.load(cell)
         self.scope.values[cell] = value
-        self.aliases.note_write(cell, Write(self.now(), here(self.entry), self.write_through(cell)))
-
-    def write_through(self, cell: Cell) -> set[Cell]:
-        """Copy a phi to the cells that it may be, on the runs where it is. Unread copies are pruned."""
-        reached = set()
-        for equality in cell.equals:
-            condition, other, _ = equality
-            is_apart = not any(self.aliases.may_share(other, rest) for rest in equality.others)
-            if is_apart and other.scope in self.scopes and self.is_visible(condition) and not other.frozen:
-                self.aliases.rely_on(equality, self.location())
-                new, old = self.value_of(cell), self.value_of(other)
-                chosen = self.scope.values[other] = Value(self.name(old.name.rstrip("0123456789")), other.type)
-                self.use(condition)
-                sides = Region((), (new,)), Region((), (old,))
-                self.scope.nodes.append(Branch(condition, *sides, (chosen,), self.location()))
-                reached.add(other)
-        return reached
+        self.aliases.note_write(cell, Write(self.now(), here(self.entry)))
 
 
 _running: ContextVar[Run | None] = ContextVar("running", default=None)

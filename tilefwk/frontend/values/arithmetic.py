@@ -6,6 +6,7 @@ A float is the expression of its bits as a double. See `symbolic.intrinsics`.
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 
 from tilefwk.frontend.trace.guards import proves, require
 from tilefwk.ir.common import Failure
@@ -26,10 +27,12 @@ from tilefwk.symbolic import (
     product,
     select,
 )
+from tilefwk.symbolic.intrinsics import INT64_MAX
 
 DIVISION_BY_ZERO = "division by zero; test the divisor first"
 NOT_AN_INT = "this float is NaN, infinite or past 64 bits, so it cannot become an int; test it first"
 _MAX_UNROLLED_POWER = 16
+_HUGE_FACTOR = 1 << 24
 _EXACT_IN_A_DOUBLE = 1 << 53
 _ZERO, _INFINITY = double_bits(0.0), double_bits(math.inf)
 
@@ -39,8 +42,24 @@ def _require_fits(condition: Expr, text: str, *values: Expr) -> None:
     require(condition, message, *values, failure=Failure.CAPACITY)
 
 
+def _require_within(value: Expr, limit: int, text: str, *values: Expr) -> None:
+    for condition in (less_equal(value, limit), less_equal(-limit, value)):
+        _require_fits(condition, text, *values)
+
+
+def multiply(a: Expr, b: Expr) -> Expr:
+    """Only a huge factor is guarded, as in a hash. Guards on products of sizes and indices would slow every loop."""
+    for value, factor in ((a, b), (b, a)):
+        if isinstance(factor, int) and abs(factor) >= _HUGE_FACTOR:
+            _require_within(value, INT64_MAX // abs(factor), f"{{}} * {factor}", value)
+    return a * b
+
+
 def power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, int) and exponent <= _MAX_UNROLLED_POWER:
+        if exponent > 1:
+            limit = bisect_right(range(1 << 32), INT64_MAX, key=lambda root: root**exponent) - 1
+            _require_within(base, limit, "{} ** {}", base, exponent)
         return product([base] * exponent)
     require(less_equal(0, exponent), "an int's exponent is {}, but cannot be negative; use a float base", exponent)
     result = intrinsic("power64", base, exponent)
@@ -56,7 +75,7 @@ def _require_count(count: Expr) -> None:
 def shift_left(value: Expr, count: Expr) -> Expr:
     _require_count(count)
     if isinstance(count, int):
-        return value * (1 << count)
+        return multiply(value, 1 << count)
     _require_fits(less_equal(intrinsic("bit_length64", value) + count, 63), "{} << {}", value, count)
     return value * intrinsic("power64", 2, count)
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import builtins
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 
 from tilefwk import symbolic
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError
+from tilefwk.frontend.location import is_called_by_author
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace.guards import proves, require, shortened, simplify
 from tilefwk.frontend.trace.recorder import current, current_run
@@ -102,7 +104,7 @@ class _Symbolic:
 
     __add__, __radd__ = _arithmetic(operator.add, "add")
     __sub__, __rsub__ = _arithmetic(operator.sub, "subtract")
-    __mul__, __rmul__ = _arithmetic(operator.mul, "multiply")
+    __mul__, __rmul__ = _arithmetic(arithmetic.multiply, "multiply")
     __truediv__, __rtruediv__ = _arithmetic(None, "divide")
     __floordiv__, __rfloordiv__ = _arithmetic(_guarded(operator.floordiv), "floor_divide")
     __mod__, __rmod__ = _arithmetic(_guarded(operator.mod), "remainder")
@@ -125,6 +127,12 @@ class _Symbolic:
 
     def __pos__(self) -> Any:
         return self * 1
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -151,6 +159,11 @@ class _Symbolic:
         return self._refuse() if method != "__call__" or options else PROVIDED["scalar_ufunc"](ufunc, *inputs)
 
     if not TYPE_CHECKING:  # A type checker would let every name pass.
+
+        @property
+        def __class__(self) -> type:
+            """So `isinstance` is right even in a library, or in a function that could not be rewritten."""
+            return type_of(self) if is_called_by_author(sys._getframe(1)) and current() else type(self)
 
         def __getattr__(self, name: str) -> Any:
             if name == "kind_varies":
@@ -388,6 +401,15 @@ def scalar_kind(value: object) -> type | None:
     if isinstance(value, float | SymbolicFloat | np.floating):
         return float
     return float if isinstance(value, np.generic) and value.dtype.name == "bfloat16" else None
+
+
+def type_of(value: _Symbolic) -> Any:
+    """What Python's `type` would be."""
+    if value.kind_varies:
+        raise TraceError(
+            "whether this is a bool, an int or a float depends on the run; convert it with int() or float()"
+        )
+    return scalar_kind(value)
 
 
 def as_expr(value: object) -> Expr:

@@ -28,7 +28,6 @@ MAX_BYTES = (1 << 63) - 1
 
 CAPTURED = "this writes an array that the kernel captured; pass the array as an argument, or write a .copy() of it"
 _UNWRITTEN = "this reads elements of a temporary that were never written; write them first, or start from tw.zeros"
-_BROADCAST = "a broadcast tensor repeats its elements, so it cannot be written; write a .copy() of it"
 _PACKED = "an NZ tensor cannot be written; write its tw.to_nd form and pack that again"
 
 
@@ -227,7 +226,7 @@ def view(source: LogicalTensor, op: IndexMap) -> LogicalTensor:
     result = LogicalTensor(checked(op.infer(source.type)), base=source.root, read_only=source.read_only)
     _remembering_edges(result, op, source)
     if isinstance(op, Broadcast):
-        result.read_only = _BROADCAST
+        result.read_only = paths.BROADCAST
     if source.format is TileOpFormat.NZ:
         result.read_only = _PACKED
     placed = op.restride(source.type.shape, source.strides)
@@ -253,7 +252,8 @@ def _reshaped_copy(trace: Trace, source: LogicalTensor, op: IndexMap) -> Logical
     is_certain = all(isinstance(size, int) for size in (*source.type.shape, *source.strides, *value.shape))
     cell = trace.allocate(value)
     if not is_certain:
-        trace.aliases.link(cell, None, Source(cell_of(trace, source), trace.now()))
+        referents = paths.resolve(cell_of(trace, source), ()).referents
+        trace.aliases.link(cell, None, *(Source(referent.cell, trace.now()) for referent in referents))
     return LogicalTensor(value.type, cell=cell)
 
 
