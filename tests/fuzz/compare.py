@@ -6,22 +6,29 @@ from dataclasses import replace
 import numpy as np
 
 import tilefwk as tw
-from tests.fuzz.programs import LIMIT, define
+from tests.fuzz import edges
+from tests.fuzz.programs import define
+from tests.fuzz.tensors import LIMIT
 from tests.passes.support import verified
 
 
 class NumPy:
-    """The names that a program uses, with no tilefwk behind them. Dtypes are ignored: every value is exact in all."""
+    """The names that a program uses, with no tilefwk behind them."""
+
+    def __init__(self, in_float64):
+        self.in_float64 = in_float64
 
     class Tensor:
         def __class_getitem__(cls, item):
             return cls
 
     def __getattr__(self, name):
-        return np.float64 if name in tw.DataType.__members__ else getattr(np, name)
+        if name not in tw.DataType.__members__:
+            return getattr(np, name)
+        return np.float64 if self.in_float64 else tw.DataType[name].numpy
 
     def astype(self, x, dtype):
-        return np.array(x, np.float64)
+        return np.array(x).astype(dtype)
 
     def matmul(self, a, b, out_dtype=None):
         return a @ b
@@ -44,6 +51,8 @@ def arguments(program, sizes, exact):
         shape = tuple(sizes.get(dim, dim) for dim in variable.shape)
         dtype = np.float64 if exact else tw.DataType[variable.dtype].numpy
         array, layout = np.asarray(rng.integers(-LIMIT, LIMIT, shape)).astype(dtype), rng.random()
+        if program.elements == "edges":
+            array = edges.elements(rng, shape, variable.dtype)
         if layout < 0.1:
             array = np.array(array, order="F")
         elif layout < 0.2 and shape:
@@ -58,24 +67,35 @@ def arguments(program, sizes, exact):
 def outcome(function, program, sizes, exact=False):
     """The results, then the arguments as the call left them."""
     arrays = arguments(program, sizes, exact)
-    return [np.asarray(array).astype(np.float64) for array in (*function(*arrays, sizes["n"]), *arrays)]
+    results = function(*arrays, *(sizes[name] for name in program.scalars))
+    return [_widened(np.asarray(array), program) for array in (*results, *arrays)]
 
 
-def check(program, backends=("eager", "sim")):
-    """Raises on any difference. Gives how many of the program's size sets NumPy accepts."""
-    reference, kernel = define(program, NumPy()), tw.jit(define(program, tw), target=program.target)
-    kernels = [kernel.with_options(backend=backend) for backend in backends]
+def _widened(array, program):
+    return array.astype(np.int64 if program.elements == "edges" and array.dtype.kind in "iu" else np.float64)
+
+
+@np.errstate(all="ignore")
+def check(program, backends=("eager", "sim"), verify=True):
+    """Raises on any difference. Gives how many of the program's calls NumPy accepts."""
+    in_float64 = program.elements == "whole"
+    reference, function = define(program, NumPy(in_float64)), define(program, tw)
+    kernels = [tw.jit(function, target=program.target, backend=backend) for backend in backends]
     accepted = 0
     for sizes in program.sizes:
+        for configure in filter(None, (each.__globals__.get("configure") for each in (reference, function))):
+            configure(**sizes)
         try:
-            expected = outcome(reference, program, sizes, exact=True)
-        except ValueError:  # The maximum of nothing.
+            expected = outcome(reference, program, sizes, in_float64)
+        except (ValueError, OverflowError):  # The maximum of nothing, or the int of a NaN or an infinity.
+            if not in_float64:
+                np.testing.assert_raises(tw.Error, outcome, kernels[-1], program, sizes)
             continue
         accepted += 1
-        for backend, function in zip(backends, kernels, strict=True):
-            for position, (got, want) in enumerate(zip(outcome(function, program, sizes), expected, strict=True)):
+        for backend, kernel in zip(backends, kernels, strict=True):
+            for position, (got, want) in enumerate(zip(outcome(kernel, program, sizes), expected, strict=True)):
                 np.testing.assert_array_equal(got, want, strict=True, err_msg=f"{backend}, value {position}, {sizes}")
-    if accepted:
+    if accepted and verify:
         verified(kernels[-1])
     return accepted
 

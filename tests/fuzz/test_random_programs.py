@@ -1,11 +1,10 @@
 import pytest
 
 from tests.fuzz.compare import check
-from tests.fuzz.programs import generate
+from tests.fuzz.families import FAMILIES
 
 
-@pytest.mark.parametrize("first", range(0, 240, 20))
-@pytest.mark.parametrize("control_flow", [False, True], ids=["op graphs", "loops and branches"])
-def test_numpy_eager_and_sim_agree(first, control_flow):
-    accepted = [check(generate(seed, control_flow)) for seed in range(first + control_flow, first + 20, 2)]
-    assert sum(accepted) >= 10
+@pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_numpy_eager_and_sim_agree(first, family):
+    assert sum(check(FAMILIES[family](seed)) for seed in range(first, first + 10)) >= 10

@@ -5,7 +5,8 @@ import pytest
 
 import tilefwk as tw
 from tests.fuzz.compare import arguments
-from tests.fuzz.programs import define, generate
+from tests.fuzz.programs import define
+from tests.fuzz.tensors import generate
 from tilefwk.ir.text import parse_text
 
 

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import tilefwk as tw
-from tests.fuzz.programs import define, generate
+from tests.fuzz.programs import define
+from tests.fuzz.tensors import generate
 from tests.ops.table import ROWS, as_tuple
 from tests.speed.cases import CASES
 

@@ -1,0 +1,20 @@
+"""Which kind of program each seed of a run is."""
+
+from functools import partial
+
+from tests.fuzz import aliasing, edges, mixed, python, tensors
+
+FAMILIES = {
+    "op graphs": partial(tensors.generate, control_flow=False),
+    "loops and branches": partial(tensors.generate, control_flow=True),
+    "python": python.generate,
+    "aliasing": aliasing.generate,
+    "edges": edges.generate,
+    "mixed": mixed.generate,
+}
+_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1), strict=True))
+_CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
+
+
+def family_of(seed):
+    return _CYCLE[seed % len(_CYCLE)]
