@@ -58,6 +58,14 @@ def test_a_result_may_be_a_view_of_an_argument_of_dynamic_size():
     assert_same(compiled(function, dynamic=True)(x), function(x), 0)
 
 
+def test_a_result_may_be_a_view_of_a_written_argument_with_gaps():
+    def function(x):
+        return x.unflatten(0, (1, -1)).add_(1)
+
+    ours, theirs = torch.arange(6).view(3, 2), torch.arange(6).view(3, 2)
+    assert_same((compiled(function, dynamic=True)(ours[:, 1]), ours), (function(theirs[:, 1]), theirs))
+
+
 def test_a_layout_that_would_change_what_a_write_reaches_is_refused():
     program = exported(lambda x: x.reshape(-1).add_(1).sum(), torch.zeros(2, 3))
     assert program(x := torch.zeros(2, 3)) == x.sum() == 6

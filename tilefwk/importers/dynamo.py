@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -41,10 +42,10 @@ def backend(
     if mode not in _MODES:
         raise tw.UnsupportedError(f"{mode!r} is not a mode of torch.compile; use one of {', '.join(_MODES)}")
     _specialize_floats()
-    compiler = functools.partial(_compile, Options(**options or {}))
+    forward, backward = (functools.partial(_compile, Options(**options or {}), source) for source in (module, None))
     table = decompositions(dict(core_aten_decompositions()))
     with AsInEager():
-        return aot_autograd(fw_compiler=compiler, decompositions=table)(module, example_inputs)
+        return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=table)(module, example_inputs)
 
 
 def _shape_env() -> Any:
@@ -60,7 +61,10 @@ def _specialize_floats() -> None:
         raise TensorifyScalarRestartAnalysis
 
 
-def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
+def _compile(
+    options: Options, source: GraphModule | None, module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[[list[Any]], list[Any]]:
+    """`module` has no writes in place. If it is a forward pass, `source` is the graph that torch made it from."""
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = Sizes(_shape_env().var_to_range, Names(RESERVED_NAMES))
     params: dict[Node, Buffer | Symbol] = {}
@@ -85,6 +89,9 @@ def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any
     places = [place for place, node in enumerate(placeholders) if node in params]
     inputs = [node.meta["val"] for node in placeholders]
     outputs = [node.meta.get("val") if isinstance(node, Node) else None for node in module.graph.output_node().args[0]]
+    if source is not None:
+        for place, view in _views_of_arguments(source):
+            outputs[place] = view
     bind = functools.partial(_shape_env().bind_symbols, inputs)
 
     def run(arguments: list[Any]) -> list[Any]:
@@ -96,6 +103,19 @@ def _compile(options: Options, module: GraphModule, example_inputs: Sequence[Any
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _views_of_arguments(source: GraphModule) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each such result's place among the outputs, and how it traced while the writes were still in place.
+
+    torch cuts these from the real argument, by the strides of what we return. But it traces a view of a written
+    argument as a view of the new value, which is dense even if the argument has gaps.
+    """
+    facts = torch._guards.TracingContext.get().fw_metadata
+    results = zip(source.graph.output_node().args[0], facts.output_info, strict=True)
+    for place, (node, result) in enumerate(results, facts.num_mutated_inp_runtime_indices):
+        if result.output_type is OutputType.alias_of_input:
+            yield place, node.meta["example_value"]
 
 
 def _laid_out(result: Any, traced: torch.Tensor, symbols: Mapping[Any, int]) -> torch.Tensor:
