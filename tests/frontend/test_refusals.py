@@ -274,6 +274,14 @@ def in_a_comprehension(x: Vector):
     return sum([x[i] for i in tw.loop(3)])
 
 
+def view_on_the_first_trip_only(x: tw.Tensor[F32, 4, 4], n: int):
+    square = x * 1
+    for _ in tw.loop(n):
+        square.reshape(-1)[1] = 0
+        square = (square + 1).T
+    return square
+
+
 def view_or_copy(x: tw.Tensor[F32, 4, 4], n: int):
     either = x.T if n else x
     either.reshape(-1)[1] = 0
@@ -347,6 +355,7 @@ def unknown_symbol(x: Vector):
         (iterator_advanced, "changes source", "for"),
         (random_drawn, "draw the same", "random"),
         (in_a_comprehension, "comprehension", "return"),
+        (view_on_the_first_trip_only, "may or may not share", "reshape"),
         (view_or_copy, "may or may not share", "reshape"),
         (carry_becomes_a_captured_array, "captured", "target[...]"),
         (swallowed, "known only at run time", "[x, -x]"),

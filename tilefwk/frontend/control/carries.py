@@ -211,6 +211,9 @@ class Carries:
                 ends[self._key(carry)] = storage_of(carry.after)
             elif carry.cell and carry.ends_as:
                 self.trace.aliases.link(carry.cell, self, carry.ends_as)
+                if isinstance(carry.after, Tensor) and carry.after.ndim > 1 and carry.after._held.base:
+                    # The body took it to be dense, and so may have written through a reshape that is really a copy.
+                    self.trace.aliases.check_unwritten(carry.cell)
         self.trace.aliases.judge_again(self.opened.time)
         return self.references.end_trip(ends)
 

@@ -159,6 +159,11 @@ class Aliases:
                     if _misses(cell, now, write):
                         self._refuse(write)
 
+    def check_unwritten(self, phi: Cell) -> None:
+        for cell in self._written_phis.since(phi.born):
+            if phi in cell.lineage():
+                self._refuse(cell.writes[-1])
+
     def note_write(self, cell: Cell, write: Write) -> None:
         cell.writes.append(write)
         self.written.note(cell, write.moment.time)
