@@ -1,26 +1,30 @@
 """Holds the timing model to published device measurements.
 
-    python -m benchmarks.calibration          the table
-    python -m benchmarks.calibration --fit    rates that better suit the rows marked "fit"
+    python -m benchmarks.calibration               the tables of both halves
+    python -m benchmarks.calibration --only-fit    that of the rows marked "fit", for use while the model changes
+    python -m benchmarks.calibration --fit         rates that better suit those rows
 
-published.csv has each figure, its source and its half. The halves alternate down the file, and were fixed before the
-first row was modelled.
+published.csv has each figure, its source and its half. The halves alternate down the file, and each row's was fixed
+before it was modelled.
 """
 
 import argparse
 import csv
 import statistics
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.schedules import L1, UB, add, adds, attention, gemm, loads, panels, swizzled
+from benchmarks import library
+from benchmarks.schedules import L1, UB, add, adds, attention, gemm, hand_offs, loads, panels, swizzled
 from tilefwk import sim
-from tilefwk.dtypes import float32
+from tilefwk.dtypes import bfloat16, float32
 from tilefwk.ir.tile import Layout
 from tilefwk.target import Rates
+
+HALVES = "fit", "held out"
 
 BIG, RAGGED, SHARED = (12288, 12288), (12288, 12287), (6144, 512)
 SINGLE = [(0, 0x8000, 0x10000)]
@@ -89,9 +93,12 @@ SCHEDULES = {
 for number, queries in zip((15, 19, 23, 27), (128, 256, 512, 1024), strict=True):
     SCHEDULES[f"fa-{number}"] = partial(attention, queries, 4096, "910B1")
     SCHEDULES[f"fa-{number + 1}"] = partial(attention, queries, 8192, "910B1")
-for number in (29, 30, 31, 33, 34, 35, 36, 37, 38, 40, 41, 42, 43, 44, 45, 48):
+for number in range(29, 49):
     doublings = divmod(number - 29, 4)  # These were timed after warm-up runs, so the second launch counts.
     SCHEDULES[f"fa-{number}"] = partial(attention, 128 << doublings[0], 1024 << doublings[1], "910B2", runs=2)
+for trips in (32, 64, 256, 1024):
+    SCHEDULES[f"handoff-{trips}"] = partial(hand_offs, trips)
+SCHEDULES["handoff-back"] = partial(hand_offs, 1024, to_cube=True)
 
 SHORTENED = {"dma-01": 64}  # 2.4 million identical loads; a 64th of them are modelled, and their time multiplied.
 
@@ -100,9 +107,15 @@ FITTED = (
     "hbm_write_gbps",
     "same_address_slowdown",
     "miss_rate",
+    "l1_fill_rate",
     "row_cycles",
     "transfer_cycles",
     "hbm_latency",
+    "cross_flag_latency",
+    "launch_us",
+    "dispatch_us",
+    "cube_dispatch_us",
+    "mixed_launch_us",
 )
 
 
@@ -112,54 +125,94 @@ class Row:
     half: str
     what: str
     published_us: float
+    chip: str
 
-    def modelled_us(self, **rates):
-        program = SCHEDULES[self.id]()
-        target = replace(program.target, rates=replace(program.target.rates, **rates))
-        launch = sim.profile(replace(program, target=target), {}).timeline[-1]
+    @property
+    def is_rebuilt(self):
+        """Whether the source gives its schedule. The others time the vendor's library."""
+        return self.id in SCHEDULES
+
+    @cached_property
+    def program(self):
+        if self.is_rebuilt:
+            return SCHEDULES[self.id]()
+        name, sizes = self.id.split("-")
+        size = tuple(map(int, sizes.split("x")))
+        if name == "gemm":
+            return library.matmul(size, self.chip, b_layout=Layout.ND)
+        if name == "linear":
+            return library.matmul(size, self.chip, dtype=bfloat16, out=bfloat16)
+        source, result = float32 if name == "narrow" else bfloat16, float32 if name == "widen" else bfloat16
+        return library.elementwise(name if source is result else None, *size, source, result, self.chip)
+
+    def profile(self, factors=None, **options):
+        """With the rates named in `factors` multiplied by them."""
+        target = self.program.target
+        changed = {name: getattr(target.rates, name) * factor for name, factor in (factors or {}).items()}
+        target = replace(target, rates=replace(target.rates, **changed))
+        return sim.profile(replace(self.program, target=target), {}, **options)
+
+    def modelled_us(self, factors=None, **options):
+        launch = self.profile(factors, **options).timeline[-1]
         running = (launch.time_us - launch.overhead_us) * SHORTENED.get(self.id, 1)
         return running + (0 if self.id.startswith("instr") else launch.overhead_us)  # Those are timed on the core.
 
 
-def published():
+def published(half=None):
     with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
-        return [Row(row["id"], row["half"], row["what"], float(row["us"])) for row in csv.DictReader(file)]
+        rows = [Row(row["id"], row["half"], row["what"], float(row["us"]), row["chip"]) for row in csv.DictReader(file)]
+    return [row for row in rows if half in (None, row.half)]
 
 
-def table():
-    """The calibration table, as Markdown."""
-    rows, lines = published(), []
-    for half in ("fit", "held out"):
-        times = {row: row.modelled_us() for row in rows if row.half == half}
-        errors = {row: time / row.published_us - 1 for row, time in times.items()}
-        worst = max(errors, key=lambda row: abs(errors[row]))
-        median = statistics.median(map(abs, errors.values()))
-        lines += [
-            f"**{half.capitalize()}**: {len(times)} rows, median error {median:.1%}, "
-            f"worst {errors[worst]:+.1%} ({worst.id}).",
+def table(half):
+    """One half's errors, as Markdown."""
+    times = {row: row.modelled_us() for row in published(half)}
+    errors = {row: time / row.published_us - 1 for row, time in times.items()}
+
+    def summary(rows):
+        worst = max(rows, key=lambda row: abs(errors[row]))
+        median = statistics.median(abs(errors[row]) for row in rows)
+        return f"{len(rows)} rows, median error {median:.1%}, worst {errors[worst]:+.1%} ({worst.id})"
+
+    return "\n".join(
+        [
+            f"**{half.capitalize()}**: {summary(times)}.",
+            f"Rebuilt schedules: {summary([row for row in times if row.is_rebuilt])}.",
+            f"Library kernels: {summary([row for row in times if not row.is_rebuilt])}.",
             "",
             "| Row | Schedule | Published, us | Modelled, us | Error |",
             "|---|---|--:|--:|--:|",
             *(f"| {r.id} | {r.what} | {r.published_us:.1f} | {times[r]:.1f} | {errors[r]:+.1%} |" for r in times),
             "",
         ]
-    return "\n".join(lines)
+    )
 
 
-def fit(step=0.1, caution=0.1):
-    """One Gauss-Newton step on the logarithms of times and rates. `caution` holds back what the rows barely decide."""
-    rows = [row for row in published() if row.half == "fit"]
+def fit(step=0.15, caution=0.3, effort=30_000):
+    """The best rates if log times were linear in log rates, by least absolute error, since some rows are far out.
 
-    def errors(**rates):
-        return np.log([row.modelled_us(**rates) / row.published_us for row in rows])
+    `caution` holds back what the rows barely decide.
+    """
+    rows = published("fit")
 
-    base = errors()
-    slopes = np.stack([errors(**{name: getattr(Rates, name) * np.exp(step)}) - base for name in FITTED], axis=1) / step
-    moves = np.linalg.solve(slopes.T @ slopes + caution * np.eye(len(FITTED)), -slopes.T @ base)
+    def errors(factors=None, **options):
+        return np.log([row.modelled_us(factors, **options) / row.published_us for row in rows])
+
+    base, rough = errors(), errors(effort=effort)
+    slopes = np.stack([errors({name: np.exp(step)}, effort=effort) - rough for name in FITTED], axis=1) / step
+    moves = np.zeros(len(FITTED))
+    for _ in range(50):  # Iteratively reweighted least squares.
+        weighted = slopes.T / np.maximum(np.abs(base + slopes @ moves), 0.03)
+        moves = np.linalg.solve(weighted @ slopes + caution * np.eye(len(FITTED)), -weighted @ base)
     return {name: getattr(Rates, name) * np.exp(move) for name, move in zip(FITTED, moves, strict=True)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fit", action="store_true")
-    print("\n".join(f"{name} = {value:.4g}" for name, value in fit().items()) if parser.parse_args().fit else table())
+    parser.add_argument("--only-fit", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.fit:
+        print("\n".join(f"{name} = {value:.4g}" for name, value in fit().items()))
+    else:
+        print("\n".join(map(table, HALVES[:1] if arguments.only_fit else HALVES)))

@@ -4,7 +4,7 @@ Each keeps its source's tiles, loop order, buffering and division over cores. Wh
 the cube's unit flag, which overlaps a drain with the last matmul.
 """
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from tests.tools.assembly import (
     FIX,
@@ -13,6 +13,7 @@ from tests.tools.assembly import (
     MTE3,
     M,
     Memory,
+    S,
     V,
     barrier,
     flat,
@@ -42,7 +43,10 @@ from tilefwk.ir.tile import (
     WaitCrossFlag,
 )
 from tilefwk.symbolic import Symbol, align_up, ceil_div, equal, less, less_equal, minimum, select
-from tilefwk.target import Space, get_target
+from tilefwk.target import Space, Target, get_target
+from tilefwk.target.a2 import A2
+from tilefwk.target.isa.record import Cost
+from tilefwk.target.isa.table import InstructionTable
 
 UB, L1, L0A, L0B, L0C = Space.UB, Space.L1, Space.L0A, Space.L0B, Space.L0C
 
@@ -67,6 +71,10 @@ def when(condition, then, otherwise=()):
 
 def flip(phase):
     return Assign(phase, 1 - phase)
+
+
+def signal(pipe, id):
+    return SetCrossFlag(pipe, Peers.OTHER_KIND, id)
 
 
 def primed(flags, toggled, body):
@@ -174,7 +182,9 @@ def swizzled(group):
     return order
 
 
-def gemm(size, tile, depths, order, target, *, b_layout=Layout.DN, dtype=float16, out=float16, shuffled=False):
+def gemm(
+    size, tile, depths, order, target, *, b_layout=Layout.DN, dtype=float16, out=float16, shuffled=False, blocks=None
+):
     """C = A B, double-buffered in L1 and L0. `size` and `tile` are (m, n, k); `depths` is the k of A's and B's loads.
 
     With `shuffled`, each core starts at a different part of K.
@@ -227,7 +237,59 @@ def gemm(size, tile, depths, order, target, *, b_layout=Layout.DN, dtype=float16
 
     free = [*((MTE1, MTE2, id) for id in range(4)), (M, MTE1, 0), (M, MTE1, 1)]
     kernel = memory.kernel([a, b, c], cube=primed(free, [a_phase, b_phase, phase], order(size, tile, body)))
-    return program([kernel], [a, b], [c], blocks=get_target(target).cube_cores, target=target)
+    return program([kernel], [a, b], [c], blocks=blocks or get_target(target).cube_cores, target=target)
+
+
+def hand_offs(trips, *, to_cube=False):
+    """Each of 24 blocks passes a tile of 128 x 128 through one slot in GM, `trips` times, and is told when it is free.
+
+    The cube drains the same product each time. Going the other way, the vector cores first add two fresh tiles.
+    """
+    side, blocks, memory, (trip,) = 128, 24, Memory(), counters("trip")
+    square, rows = (side, side), (side // 2, side)
+    slot = tensor("slot", float16, blocks, *square)
+    x, y = (tensor(name, float16, trips if to_cube else 1, blocks, *square) for name in "xy")
+    start, half = BLOCK * side * side, (BLOCK * 2 + SUBBLOCK) * side * side // 2
+    whole, part = window(slot, start, square, side), window(slot, half, rows, side)
+    l1, a = memory.tile(L1, float16, square), memory.tile(UB, float16, rows)
+    if to_cube:
+        b = memory.tile(UB, float16, rows)
+        fetch = [op("load", t, window(g, trip * blocks * side * side + half, rows, side)) for t, g in ((a, x), (b, y))]
+        body = [fetch, sync(MTE2, V), op("add", a, a, b), sync(V, MTE3), when(trip, WaitCrossFlag(1))]
+        body += [op("store", part, a), sync(MTE3, S), sync(MTE3, MTE2), signal(MTE3, 0)]
+        vector = [loop(trip, trips, body), WaitCrossFlag(1)]
+        cube = [loop(trip, trips, [WaitCrossFlag(0), op("load", l1, whole), signal(MTE2, 1), barrier(MTE2)])]
+    else:
+        other, total = memory.tile(L1, float16, square), memory.tile(L0C, float32, square)
+        left, right = memory.tile(L0A, float16, square), memory.tile(L0B, float16, square)
+        cube = [
+            [op("load", other, window(y, 0, square, side)), op("load", l1, window(x, start, square, side))],
+            [sync(MTE2, MTE1), op("extract", left, l1, 0, 0), op("extract", right, other, 0, 0), sync(MTE1, M)],
+            [op("matmul", total, left, right), sync(M, FIX)],
+            loop(trip, trips, [op("store", whole, total), signal(FIX, 0), WaitCrossFlag(1)]),
+        ]
+        vector = [loop(trip, trips, [WaitCrossFlag(0), op("load", a, part), signal(MTE2, 1), barrier(MTE2)])]
+    kernel = memory.kernel([x, y, slot], cube=cube, vector=vector)
+    return program([kernel], [x, y], [slot], host=[launch(kernel, blocks)] * 2)  # They were timed after warming up.
+
+
+class StaticTiles(Target):
+    """PTO-ISA's attention has tiles with static extents, which take the headers' shorter paths.
+
+    Reducing float32 rows of 32 x 256 is then 144 repeats in four instructions, and the cast sees its tile as one row.
+    """
+
+    @property
+    def arch(self):
+        return STATIC_A2
+
+
+def with_static_costs():
+    costs = {"row_max": Cost(144 / 128, 31 + 3 * 18), "row_sum": Cost(144 / 128, 38 + 3 * 18), "convert": Cost(1, 32)}
+    return InstructionTable(replace(record, cost=costs.get(record.name, record.cost)) for record in A2.instructions)
+
+
+STATIC_A2 = replace(A2, build_instructions=with_static_costs)
 
 
 def attention(queries, keys, target, *, runs=1):
@@ -249,9 +311,6 @@ def attention(queries, keys, target, *, runs=1):
     def queued(queue, tile, part, row=0, rows=side):
         offset = (((BLOCK * ring + tile % ring) * queue.type.shape[2] + part) * side + row) * side
         return window(queue, offset, (rows, side), side)
-
-    def signal(pipe, id):
-        return SetCrossFlag(pipe, Peers.OTHER_KIND, id)
 
     def room(tile, id):
         return when(less_equal(ring, tile), WaitCrossFlag(id))
@@ -382,4 +441,5 @@ def attention(queries, keys, target, *, runs=1):
         temporaries.append(Temporary(queue.name, used, queue.type.nbytes))
         used += queue.type.nbytes
     host = [launch(kernel, blocks)] * runs
-    return program([kernel], [q, k, v], [o], host=host, temporaries=temporaries, target=target)
+    tiles = program([kernel], [q, k, v], [o], host=host, temporaries=temporaries, target=target)
+    return replace(tiles, target=StaticTiles(*(getattr(tiles.target, field.name) for field in fields(Target))))

@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", metavar="NAME")
     only = parser.parse_args().only
     if only is None:
-        print(calibration.table())
+        print(*map(calibration.table, calibration.HALVES), sep="\n")
     print("| Kernel (float16) | Chip | Modelled, us | Against, us | Result | Target | Symbolic size costs |")
     print("|---|---|--:|--:|--:|---|--:|")
     for case in CASES:

@@ -24,7 +24,7 @@ def both(tiles, effort):
     return sim.profile(tiles, {}, effort=effort), sim.profile(tiles, {}, effort=math.inf)
 
 
-@given(st.builds(LoopTraits, st.booleans(), st.booleans(), st.booleans()), st.integers(1, 10**7), st.floats(1, 1e6))
+@given(st.builds(LoopTraits, *[st.booleans()] * 4, st.integers(1, 9)), st.integers(1, 10**7), st.floats(1, 1e6))
 def test_samples_stand_for_every_trip_once(traits, count, thinning):
     chosen = samples(traits, count, thinning)
     ends = [end for sample in chosen for end in sample[:2]]
@@ -45,7 +45,7 @@ def repeated(x, w):
 @pytest.mark.parametrize(
     ("function", "arguments", "effort"),
     [
-        (nn.softmax, [half(70_000, 1000)], 600_000),  # L2 fills part of the way through, and then HBM sets the pace.
+        (nn.softmax, [half(70_000, 1000)], 250_000),  # L2 fills part of the way through, and then HBM sets the pace.
         (two_passes, [single(40_000, 1000)], 40_000),
         (lambda a, b: a @ b, [half(6000, 1100), half(1100, 3000)], 40_000),
         (nn.attention, [half(1, 1, 256, 64), *[half(1, 1, 30_000, 64)] * 2], 40_000),

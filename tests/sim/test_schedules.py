@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import schedules
+from benchmarks import library, schedules
 from benchmarks.calibration import DOUBLE, SINGLE, STAGGERED
 from tests.sim.programs import call, random
 from tilefwk.dtypes import float16, float32
@@ -37,3 +37,19 @@ def test_attention(keys):
     weights = np.exp(np.float64(q) @ np.float64(k).T / np.sqrt(128))
     expected = weights / weights.sum(axis=1, keepdims=True) @ v
     np.testing.assert_allclose(call(schedules.attention(256, keys, "910B2"), q, k, v), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("to_cube", [False, True])
+def test_hand_offs(to_cube):
+    x, y = random(2, 3 if to_cube else 1, 24, 128, 128, dtype=float16)
+    expected = x[-1] + y[-1] if to_cube else np.float64(x[0]) @ np.float64(y[0, 0])
+    np.testing.assert_allclose(call(schedules.hand_offs(3, to_cube=to_cube), x, y), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_library_stand_ins():
+    x, y = random(2, 200_000, dtype=float16)
+    np.testing.assert_array_equal(call(library.elementwise("mul", x.size, float16, float16, "910B4"), x, y), x * y)
+    np.testing.assert_array_equal(call(library.elementwise(None, x.size, float16, float32, "A3"), x), x)
+    a, b = random(40, 512, dtype=float16), random(1000, 512, dtype=float16)
+    product = call(library.matmul((40, 1000, 512), "910B4-1", out=float32), a, b)
+    np.testing.assert_allclose(product, np.float64(a) @ np.float64(b).T, atol=1e-3)

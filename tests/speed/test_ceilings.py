@@ -4,6 +4,7 @@ import pytest
 
 from tests.speed.cases import CASES
 from tests.speed.ceilings import read_ceilings
+from tests.tools.limits import assert_possible
 
 CEILINGS = read_ceilings()
 
@@ -14,4 +15,6 @@ def test_every_case_has_a_ceiling():
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_modelled_time_is_within_its_ceiling(name):
-    assert CASES[name].time_us() <= CEILINGS[name]
+    profile = CASES[name].program().profile(*CASES[name].arguments)
+    assert profile.time_us <= CEILINGS[name]
+    assert_possible(profile, int8="int8" in name)

@@ -89,14 +89,17 @@ def channels_of_set(step: Step, processors: list[Processor]) -> list[Channel]:
     return [(step.processor, peer, step.statement.id) for peer in processors if peer.core is kind]
 
 
+def choices_of_wait(step: Step, processors: list[Processor]) -> list[list[Channel]]:
+    """The counters that a wait can take from: those of all the block's cores of either kind."""
+    assert isinstance(step.statement, WaitCrossFlag)
+    id = step.statement.id
+    choices = ([(peer, step.processor, id) for peer in processors if peer.core is kind] for kind in Core)
+    return [channels for channels in choices if channels]
+
+
 def channels_of_wait(step: Step, processors: list[Processor], is_up: Callable[[Channel], object]) -> list[Channel]:
     """The counters that a wait takes from, or none if it has to go on waiting."""
-    assert isinstance(step.statement, WaitCrossFlag)
-    for kind in Core:
-        channels = [(peer, step.processor, step.statement.id) for peer in processors if peer.core is kind]
-        if channels and all(map(is_up, channels)):
-            return channels
-    return []
+    return next((channels for channels in choices_of_wait(step, processors) if all(map(is_up, channels))), [])
 
 
 class Walker:

@@ -29,7 +29,7 @@ class Rates:
     l1_fill_rate: float = 128
     ub_fill_rate: float = 110
     ub_drain_rate: float = 64
-    row_cycles: float = 2.5  # For each separate run of bytes in a transfer.
+    row_cycles: float = 2.5  # For each burst of a transfer.
     transfer_cycles: float = 21  # The least that a transfer holds its pipe.
     hbm_latency: float = 275
     l2_latency: float = 170
@@ -43,19 +43,32 @@ class Rates:
     l0c_drain_cycles: float = 164
     l0c_row_cycles: float = 4.45  # The least for one row.
 
-    issue_cycles: float = 4  # For the scalar unit to queue one statement.
-    cross_flag_latency: float = 100
-    launch_us: float = 2
-    dispatch_us: float = 0.04  # More, for each block that starts with the launch.
+    issue_cycles: float = 4  # For the scalar unit to queue one hardware instruction.
+    cross_flag_latency: float = 550
+    launch_us: float = 1
+    dispatch_us: float = 0.11  # More, for each vector core that the launch starts.
     host_read_us: float = 20
+    cube_dispatch_us: float = 0.11  # The same for each cube core,
+    mixed_launch_us: float = 1  # and once for a kernel with both kinds.
 
-    # The scalar unit's 64-bit integer arithmetic.
+    # The scalar unit. Its integers have 64 bits.
     add_cycles: float = 1  # Also a comparison, a choice, a shift or a mask.
     multiply_cycles: float = 4
     constant_divide_cycles: float = 12  # A wide multiply, with shifts and corrections.
     divide_cycles: float = 70  # A bit each cycle.
     branch_cycles: float = 4
     scalar_hit_cycles: float = 10  # To read an element of GM that is in its data cache.
+    sync_cycles: float = 1  # To queue a flag, a barrier or a write to the mask.
+
+    barrier_cycles: float = 18  # Between two vector instructions inside one of the vendor's headers.
+    mask_cycles: float = 16  # For a vector instruction whose rows end inside a repeat.
+    ragged_store_cycles: float = 10  # For a burst that ends inside a block, which has to be read, merged and written.
+    groups_per_port: int = 2  # The cube cores, with their vector cores, that share an equal part of L2's bandwidth.
+
+    def start_us(self, cubes: int, vectors: int) -> float:
+        """The time before the first blocks of a launch start, on this many cores of each kind."""
+        mixed = self.mixed_launch_us if cubes and vectors else 0
+        return self.launch_us + mixed + cubes * self.cube_dispatch_us + vectors * self.dispatch_us
 
 
 @frozen
@@ -84,16 +97,27 @@ class Target:
         return next(memory for memory in self.memories if memory.space is space)
 
 
-_HALF_HBM = Rates(hbm_read_gbps=Rates.hbm_read_gbps / 2, hbm_write_gbps=Rates.hbm_write_gbps / 2)
+def _chip(name: str, cube_cores: int, clock_mhz: int, l2_mib: int, hbm_share: float = 1) -> Target:
+    """`Rates` are those of a 910B1. L2 is reached through the cores' ports, so its bandwidth goes with them."""
+    l2_share = cube_cores * clock_mhz / (24 * 1850)
+    rates = Rates(
+        hbm_read_gbps=Rates.hbm_read_gbps * hbm_share,
+        hbm_write_gbps=Rates.hbm_write_gbps * hbm_share,
+        l2_read_gbps=Rates.l2_read_gbps * l2_share,
+        l2_write_gbps=Rates.l2_write_gbps * l2_share,
+    )
+    return Target(name, cube_cores, clock_mhz, l2_mib * MIB, rates=rates)
+
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("910B1", cube_cores=24, clock_mhz=1850, l2_bytes=192 * MIB),
-        Target("910B2", cube_cores=24, clock_mhz=1800, l2_bytes=192 * MIB),
-        Target("910B3", cube_cores=20, clock_mhz=1800, l2_bytes=192 * MIB),
-        Target("910B4", cube_cores=20, clock_mhz=1500, l2_bytes=96 * MIB, rates=_HALF_HBM),
-        Target("A3", cube_cores=24, clock_mhz=1850, l2_bytes=192 * MIB),  # The 910_9391 and 910_9392.
+        _chip("910B1", cube_cores=24, clock_mhz=1850, l2_mib=192),
+        _chip("910B2", cube_cores=24, clock_mhz=1800, l2_mib=192),
+        _chip("910B3", cube_cores=20, clock_mhz=1800, l2_mib=192),
+        _chip("910B4", cube_cores=20, clock_mhz=1500, l2_mib=96, hbm_share=0.5),
+        _chip("910B4-1", cube_cores=20, clock_mhz=1650, l2_mib=192),
+        _chip("A3", cube_cores=24, clock_mhz=1850, l2_mib=192),  # The 910_9391 and 910_9392.
     )
 }
 

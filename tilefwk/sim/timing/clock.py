@@ -9,25 +9,38 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
 from tilefwk.errors import HazardError
 from tilefwk.ir.tile import Read
-from tilefwk.sim.steps import Processor, Step
-from tilefwk.sim.timing.memory import MemorySystem
-from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, TRANSFER, WAIT, WORK, Run
+from tilefwk.sim.steps import Memo, Processor, Step
+from tilefwk.sim.timing.memory import Bandwidth, MemorySystem
+from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
 from tilefwk.sim.timing.sampling import LoopTraits, Sample, Sampler, Stretches
-from tilefwk.sim.walk import Channel, Launched, channels_of_set, channels_of_wait, outside
+from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
 from tilefwk.target import Pipe
 
 _SCALAR_LINE_BYTES = 64
 _SCALAR_LINES = 512
 
 Span: TypeAlias = tuple[Step, float, float]
-Runs: TypeAlias = Iterator[tuple[Run, tuple[int, ...]]]
+Runs: TypeAlias = Iterator[tuple[StraightRun, tuple[int, ...]]]
 # The runs of one core of one block, given what chooses its trips.
 CoreRuns: TypeAlias = Callable[[int, Processor, Callable[[LoopTraits, range], Stretches]], Runs]
+
+
+@dataclass
+class Seat:
+    """The cores that run one block at a time, and what they have done."""
+
+    port: Bandwidth
+    end: float
+    blocks: list[int] = field(default_factory=list)
+    left_out: float = 0  # Cycles, in skipped trips.
+    timed_work: float = 0
+    skipped_work: float = 0  # As the samples stand for it.
 
 
 class LaunchClock:
@@ -38,18 +51,22 @@ class LaunchClock:
     ) -> None:
         self.launch, self.runs, self.memory, self.sizes, self.thinning = launch, runs, memory, sizes, thinning
         self.chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
-        self.counts: dict[Run, float] = defaultdict(float)
+        self.counts: dict[StraightRun, float] = defaultdict(float)  # With those that the samples stand for.
         self.transferring: dict[Step, float] = defaultdict(float)
         self.spans: list[list[Span]] = []
         self.effort = 0
+        processors = launch.shape.processors
+        self.sets = Memo[Step, list[Channel]](lambda step: channels_of_set(step, processors))
+        self.waits = Memo[Step, list[list[Channel]]](lambda step: choices_of_wait(step, processors))
         self._queue: list[tuple[float, int, _CoreClock]] = []
         self._order = count()  # Breaks ties.
 
-    def time(self, start: float, width: int, traced: int) -> tuple[float, float]:
-        """When the last block ends, on the clocks and with what they left out. `width` blocks run at once."""
+    def time(self, start: float, width: int, traced: int) -> list[Seat]:
+        """`width` blocks run at once, and the first `traced` keep their spans."""
         self.spans = [[] for _ in range(traced)]
-        waiting, queue, end, true_end = iter(range(self.launch.blocks)), self._queue, start, start
-        running = [_BlockClock(self, next(waiting), start, 0) for _ in range(width)]
+        waiting, queue = iter(range(self.launch.blocks)), self._queue
+        seats = [Seat(self.memory.port(core), start) for core in range(width)]
+        running = [_BlockClock(self, next(waiting), seat) for seat in seats]
         while queue:
             _, order, core = heapq.heappop(queue)
             for time in core.ticks:
@@ -59,32 +76,34 @@ class LaunchClock:
                     heapq.heappush(queue, (time, order, core))
                 break
             else:
-                block = core.block
+                block, seat = core.block, core.block.seat
                 block.unfinished -= 1
-                block.end, block.true_end = max(block.end, core.front()), max(block.true_end, core.elapsed())
-                end, true_end = max(end, block.end), max(true_end, block.true_end)
-                if not block.unfinished and (index := next(waiting, None)) is not None:
-                    running.append(_BlockClock(self, index, block.end, block.true_end - block.end))
+                seat.end, block.true_end = max(seat.end, core.front()), max(block.true_end, core.elapsed())
+                if not block.unfinished:
+                    seat.left_out = block.true_end - seat.end
+                    if (index := next(waiting, None)) is not None:
+                        running.append(_BlockClock(self, index, seat))
         for block in running:
             if waits := list(block.stuck.values()):
                 stuck = "; ".join(f"{wait.processor} is stuck in {wait}" for wait in waits)
                 raise HazardError(
                     f"deadlock in block {block.index}: {stuck}, and no core will set it", waits[0].location
                 )
-        return end, true_end
+        return seats
 
     def schedule(self, core: _CoreClock, time: float) -> None:
         heapq.heappush(self._queue, (time, next(self._order), core))
 
 
 class _BlockClock:
-    def __init__(self, clock: LaunchClock, index: int, start: float, left_out: float) -> None:
-        self.index, self.end, self.true_end = index, start, start
+    def __init__(self, clock: LaunchClock, index: int, seat: Seat) -> None:
+        self.index, self.seat, self.true_end = index, seat, seat.end
+        seat.blocks.append(index)
         self.signals: dict[Channel, deque[tuple[float, float]]] = defaultdict(deque)  # When, and the sender's lag.
         self.stuck: dict[_CoreClock, Step] = {}
         self.unfinished = len(clock.launch.shape.processors)
         for processor in clock.launch.shape.processors:
-            clock.schedule(_CoreClock(clock, self, processor, start, left_out), start)
+            clock.schedule(_CoreClock(clock, self, processor, seat.end, seat.left_out), seat.end)
 
 
 class _CoreClock(Sampler):
@@ -117,12 +136,15 @@ class _CoreClock(Sampler):
         clock, block, free, landed = self._clock, self.block, self._free, self._landed
         buffers, sizes, counts, move = clock.launch.buffers, clock.sizes, clock.counts, clock.memory.transfer
         spans = clock.spans[block.index] if block.index < len(clock.spans) else None
+        port, timed_work, all_work = block.seat.port, 0.0, 0.0
         flags: dict[float, float] = defaultdict(float)
         scalar, issued, effort = self._processor.lanes[Pipe.S], start, 0
         for run, offsets in clock.runs(block.index, self._processor, self.trips):
             weight, windows = self.weight, iter(offsets)
             counts[run] += weight
             effort += run.effort
+            timed_work += run.work
+            all_work += run.work * weight
             for code, lane, issue, cost, detail, step in run.merged if spans is None else run.entries:
                 issued += issue
                 now = free[lane]
@@ -138,6 +160,8 @@ class _CoreClock(Sampler):
                     flags[detail] = landed[lane] if landed[lane] > now else now
                 elif code == WAIT:
                     free[lane] = flags[detail] if flags[detail] > now else now
+                    if lane == scalar:
+                        issued = free[lane]
                 elif code in (TRANSFER, READ):
                     window, element = step.window, next(windows)
                     assert window
@@ -148,7 +172,7 @@ class _CoreClock(Sampler):
                         arrival = now + cost
                     else:
                         yield now
-                        free[lane], arrival = move(step, buffer, offset, now, cost, weight)
+                        free[lane], arrival = move(port, step, buffer, offset, now, cost, detail, weight)
                     if code == READ:
                         free[lane] = issued = arrival
                     since = landed[lane] if landed[lane] > now else now
@@ -158,6 +182,10 @@ class _CoreClock(Sampler):
                         self._record(spans, step, since, arrival)
                 elif code == BARRIER:
                     free[lane] = max(now, landed[lane])
+                elif code == STALL:
+                    free[lane] = issued = now + cost
+                    if spans is not None:
+                        self._record(spans, step, now, issued)
                 elif code == CROSS_SET:
                     self._signal(step, max(now, landed[lane]) + cost)
                 else:
@@ -167,6 +195,8 @@ class _CoreClock(Sampler):
                     issued = arrival
             free[scalar] = issued = issued + run.rest
         clock.effort += effort
+        block.seat.timed_work += timed_work
+        block.seat.skipped_work += all_work - timed_work
         yield self.front()
 
     def _record(self, spans: list[Span], step: Step, start: float, end: float) -> None:
@@ -183,7 +213,7 @@ class _CoreClock(Sampler):
         return False
 
     def _signal(self, step: Step, arrival: float) -> None:
-        for channel in channels_of_set(step, self._clock.launch.shape.processors):
+        for channel in self._clock.sets[step]:
             self.block.signals[channel].append((arrival, self._lag))
         while self.block.stuck:
             self._clock.schedule(self.block.stuck.popitem()[0], 0)
@@ -191,9 +221,12 @@ class _CoreClock(Sampler):
     def _receive(self, step: Step, now: float) -> float:
         """When a wait for a cross-core flag ends, or -1 if that is not known yet."""
         signals = self.block.signals
-        if not (channels := channels_of_wait(step, self._clock.launch.shape.processors, signals.get)):
+        for channels in self._clock.waits[step]:
+            if all(map(signals.get, channels)):
+                break
+        else:
             return -1
-        arrivals, lags = zip(*(signals[channel].popleft() for channel in channels), strict=True)
+        arrivals, lags = zip(*[signals[channel].popleft() for channel in channels], strict=True)
         if self._lag or any(lags):
             front = self.front()
             self._lag = max(front + self._lag, *map(sum, zip(arrivals, lags, strict=True))) - max(front, *arrivals)

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import ast
 from functools import lru_cache
-from itertools import combinations
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.tile import Kernel, Layout
-from tilefwk.sim.geometry import Placement
+from tilefwk.ir.tile import Layout
 from tilefwk.sim.steps import Kind, Step
+from tilefwk.sim.timing.vector import expand, matrices, vector_cycles
 from tilefwk.symbolic import Expr, to_python
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, REPEAT_BYTES, Pipe, Rates, Space
-from tilefwk.target.isa.record import Role
-
-# UB has 16 groups of banks, a block wide each. Every 64 KiB of addresses uses another bank of each group.
-_GROUPS_BYTES = 16 * BLOCK_BYTES
-_BANK_SET_BYTES = 1 << 16
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Pipe, Rates, Space
+from tilefwk.target.isa.record import Role, Traversal
 
 
 def cycles(step: Step, rates: Rates) -> float:
@@ -25,7 +20,7 @@ def cycles(step: Step, rates: Rates) -> float:
         return {Kind.READ: rates.scalar_hit_cycles, Kind.CROSS_SET: rates.cross_flag_latency}.get(step.kind, 0)
     result = step.tiles[0].placement
     if step.pipe is Pipe.V:
-        return _vector_cycles(step)
+        return vector_cycles(step, rates)
     if step.pipe is Pipe.M:
         return rates.matmul_cycles + cube_cycles(step)
     if step.pipe is Pipe.MTE1:
@@ -35,18 +30,34 @@ def cycles(step: Step, rates: Rates) -> float:
         row = result.cols * result.dtype.itemsize / rates.l0c_drain_rate
         return rates.l0c_drain_cycles + result.rows * max(row, rates.l0c_row_cycles)
     if step.window:
-        return rates.transfer_cycles
+        return rates.transfer_cycles * _instructions(step)
     return rates.transfer_cycles + _filled_bytes(step) / rates.l1_fill_rate
 
 
-def issue_cycles(step: Step, rates: Rates) -> float:
-    """What the scalar unit takes to queue a step, once it has the operands."""
-    return rates.issue_cycles
+def burst_cycles(step: Step, rates: Rates) -> float:
+    """What a transfer takes beyond its bytes. The header asks for a burst for each row, even with no gaps."""
+    assert step.window
+    window = step.window.placement
+    if window.layout is not Layout.ND:
+        return window.footprint.runs * rates.row_cycles
+    is_ragged = step.window.role is not Role.READ and window.cols * window.dtype.itemsize % BLOCK_BYTES
+    return window.rows * (rates.ragged_store_cycles if is_ragged else rates.row_cycles)
 
 
-def launch_us(kernel: Kernel, blocks: int, rates: Rates) -> float:
-    """The time before `blocks` blocks start."""
-    return rates.launch_us + rates.dispatch_us * blocks
+def issue_cycles(step: Step, rates: Rates) -> tuple[float, float]:
+    """What the scalar unit takes to queue a step's first hardware instruction, and then the rest."""
+    if not step.tiles:
+        return rates.sync_cycles, 0
+    first = rates.issue_cycles + (2 * rates.sync_cycles if step.pipe is Pipe.V and expand(step).is_masked else 0)
+    return first, (_instructions(step) - 1) * (rates.issue_cycles + rates.add_cycles + rates.branch_cycles)
+
+
+def _instructions(step: Step) -> int:
+    if step.pipe is Pipe.V:
+        return expand(step).instructions
+    if step.window and step.record and step.record.cost.traversal is Traversal.ROWS:
+        return step.window.placement.rows
+    return 1
 
 
 def arithmetic_cycles(expr: Expr, rates: Rates) -> float:
@@ -91,35 +102,5 @@ def operations(step: Step) -> int:
     if step.pipe is Pipe.M:
         return 2 * step.tiles[0].placement.rows * step.tiles[0].placement.cols * step.depth
     if step.pipe is Pipe.V and step.record and not step.record.moves_only:
-        return max(matrix.rows * matrix.cols for matrix in _matrices(step))
+        return max(matrix.rows * matrix.cols for matrix in matrices(step))
     return 0
-
-
-def _matrices(step: Step) -> list[Placement]:
-    tiles = [tile for tile in step.tiles if tile.role is not Role.SCRATCH]
-    return [tile.placement for tile in (tiles[:1] if step.indices else tiles)]
-
-
-def _vector_cycles(step: Step) -> float:
-    assert step.record
-    cost, matrices = step.record.cost, _matrices(step)
-    widest = max(matrices, key=lambda matrix: (not matrix.transposed, matrix.nbytes))
-    if not cost.per_row and all(matrix.shape == widest.shape and matrix.footprint.runs == 1 for matrix in matrices):
-        repeats = -(-widest.nbytes // REPEAT_BYTES)  # Rows with no gaps run as one.
-    else:
-        repeats = widest.rows * -(-widest.cols * widest.dtype.itemsize // REPEAT_BYTES)
-    return cost.startup + (cost.per_repeat + bank_stall(step)) * repeats + cost.per_row * widest.rows
-
-
-def bank_stall(step: Step) -> float:
-    """The cycles that each repeat loses to operands that meet in the banks of UB."""
-    assert step.record
-    result, *others = _matrices(step)
-    alike = result.cols, result.dtype.itemsize, Layout.ND, False
-    sources = [m.start for m in others if (m.cols, m.dtype.itemsize, m.layout, m.transposed) == alike]
-    # A repeat covers half of the groups, so two reads miss each other only if they are exactly half a turn apart.
-    if any((a - b) % _GROUPS_BYTES != REPEAT_BYTES for a, b in combinations(sources, 2)):
-        return min(step.record.cost.per_repeat, 2)
-    # The hardware can delay a write by a whole repeat to dodge a read of its bank, but not by part of one.
-    same_banks = (start for start in sources if start // _BANK_SET_BYTES == result.start // _BANK_SET_BYTES)
-    return any((start - result.start) % REPEAT_BYTES for start in same_banks)

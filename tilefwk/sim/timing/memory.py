@@ -191,16 +191,24 @@ class MemorySystem:
         # Temporaries that are the same bytes of the workspace are one buffer to L2.
         spans = Memo[tuple[str | int, int], Residence](lambda span: Residence(span[1] // _SECTOR_BYTES + 1))
         self._buffers = {name: spans[self._temporaries.get(name, name), size] for name, size in extents.sizes.items()}
-        self._hbm, self._l2 = Bandwidth(), Bandwidth()
+        self._hbm = Bandwidth()
+        self._ports = [Bandwidth() for _ in range(max(1, target.cube_cores // rates.groups_per_port))]
         self._in_flight: dict[_Place, float] = {}
         gigahertz = target.clock_mhz / 1000
         self._hbm_read, self._hbm_write = gigahertz / rates.hbm_read_gbps, gigahertz / rates.hbm_write_gbps
         self._l2_read, self._l2_write = gigahertz / rates.l2_read_gbps, gigahertz / rates.l2_write_gbps
 
+    def port(self, core: int) -> Bandwidth:
+        """The way to L2 from the nth core of a launch. Cores are dealt out to the ports in turn."""
+        return self._ports[core % len(self._ports)]
+
     def transfer(
-        self, step: Step, buffer: str, offset: int, now: float, least: float, weight: float
+        self, port: Bandwidth, step: Step, buffer: str, offset: int, now: float, least: float, own: float, weight: float
     ) -> tuple[float, float]:
-        """When the pipe is free for the next transfer, and when this one has landed. It stands for `weight` like it."""
+        """When the pipe is free for the next transfer, and when this one has landed. It stands for `weight` like it.
+
+        It holds the pipe for `own` cycles and what its bytes take, or for `least` if that is more.
+        """
         assert step.window
         rates, footprint, reads = self._rates, step.window.footprint, step.window.role is Role.READ
         place: _Place = (buffer, offset, footprint)
@@ -219,7 +227,6 @@ class MemorySystem:
             hbm *= rates.same_address_slowdown
         l2 = 0 if uncached else moved * (self._l2_read if reads else self._l2_write)
 
-        own = footprint.runs * rates.row_cycles
         if reads:
             into_l1 = step.tiles and step.tiles[0].space is Space.L1
             own += fetched / rates.miss_rate + (moved - fetched) / (
@@ -230,7 +237,7 @@ class MemorySystem:
         free = now + max(own, least)
         if l2:
             self.l2_cycles += l2 * weight
-            free = max(free, self._l2.book(now, l2))
+            free = max(free, port.book(now, l2 * len(self._ports)))
         if hbm:
             self.hbm_cycles += hbm * weight
             self.hbm_bytes += (fetched + written_back) * weight

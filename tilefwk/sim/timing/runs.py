@@ -13,6 +13,7 @@ skipped only updates the variables that steer later ones. The phases of rings do
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,15 +40,16 @@ from tilefwk.ir.tile import (
 )
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.steps import KernelShape, Kind, Memo, Processor, Queued, Step
-from tilefwk.sim.timing.costs import arithmetic_cycles, cycles, issue_cycles
+from tilefwk.sim.timing.costs import arithmetic_cycles, burst_cycles, cycles, issue_cycles
 from tilefwk.sim.timing.sampling import LoopTraits
-from tilefwk.sim.timing.steering import Scatter
+from tilefwk.sim.timing.steering import ScatteredIndex
 from tilefwk.sim.timing.variables import Variables, effect_on, names_in, own_expressions
 from tilefwk.sim.translate import Line, Translator
-from tilefwk.symbolic import Expr, Formula
+from tilefwk.symbolic import Expr, Formula, as_division, parts_of
 from tilefwk.target import Core, Pipe
+from tilefwk.target.isa.record import Traversal
 
-WORK, SET, WAIT, TRANSFER, READ, BARRIER, CROSS_SET, CROSS_WAIT = range(8)
+WORK, SET, WAIT, TRANSFER, READ, BARRIER, CROSS_SET, CROSS_WAIT, STALL = range(9)
 _CODES = {
     Kind.INSTRUCTION: WORK,
     Kind.SET: SET,
@@ -57,21 +59,24 @@ _CODES = {
     Kind.CROSS_SET: CROSS_SET,
     Kind.CROSS_WAIT: CROSS_WAIT,
 }
-_TRANSFER_EFFORT = 30  # A transfer takes as long to time as this many other entries.
+# What these take to time, as a count of other entries. A large window takes longer to follow through L2.
+_EFFORTS = {TRANSFER: 30, READ: 30, CROSS_SET: 5, CROSS_WAIT: 15}
+_BYTES_PER_EFFORT = 3000
 
 # A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
-# time from its issue to its end, and a flag has its number there.
+# time from its issue to its end, a transfer its bursts' cycles, and a flag its number.
 Entry: TypeAlias = tuple[int, int, float, float, float, Step]
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class StraightRun:
     core: Core
     entries: list[Entry]
     merged: list[Entry]  # The same, with each chain of work on one pipe as one entry.
     rest: float  # The scalar unit's cycles after the last entry.
     effort: int  # What it takes to time.
     instructions: int
+    work: float  # Roughly the cycles of all its pipes together.
 
 
 def _merge(entries: list[Entry]) -> list[Entry]:
@@ -97,21 +102,39 @@ def _loops(body: Body, depth: int = 0) -> Iterator[tuple[For, int]]:
             yield from _loops(inner, depth + isinstance(statement, For))
 
 
+def _moduli(expr: Expr, index: str) -> Iterator[int]:
+    if isinstance(expr, Formula) and index in names_in([expr]):
+        match as_division(expr):
+            case (_, int(modulus), True):
+                yield modulus
+        for part in parts_of(expr):
+            yield from _moduli(part, index)
+
+
+def _period(loop: For) -> int:
+    step = loop.step if isinstance(loop.step, int) else 1
+    tests = [statement.condition for statement in walk(loop.body) if isinstance(statement, If)]
+    return math.lcm(*(n // math.gcd(n, step) for test in tests for n in _moduli(test, loop.index.name)))
+
+
 def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[int, LoopTraits]:
     """By id. The cores of a block have to skip the same trips of the loops in which they signal each other."""
-    kin: dict[tuple[bool, int], list[tuple[For, Variables]]] = {}
+    kin: dict[tuple[int, int | None], list[tuple[For, Variables]]] = {}
     for core, body in shape.kernel.parts.items():
         for loop, depth in _loops(body):
-            shared = _has_cross_flags(loop.body)
-            kin.setdefault((shared, depth if shared else id(loop)), []).append((loop, variables[core]))
+            kin.setdefault((depth, None if _has_cross_flags(loop.body) else id(loop)), []).append(
+                (loop, variables[core])
+            )
     traits: dict[int, LoopTraits] = {}
-    for (shared, _), loops in kin.items():
+    for (depth, alone), loops in kin.items():
+        shared = alone is None
         branches = [s for loop, _ in loops for s in loop.body if isinstance(s, If)]
         pipelined = shared and any(isinstance(s, Instruction) for branch in branches for s in walk(branch.then))
         uneven = any(
             isinstance(s, Read) and s.variable.name in its.sizing for loop, its in loops for s in walk(loop.body)
         )
-        traits |= {id(loop): LoopTraits(shared, pipelined, uneven) for loop, _ in loops}
+        period = math.lcm(*(_period(loop) for loop, _ in loops))
+        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, uneven and depth > 0, period) for loop, _ in loops}
     return traits
 
 
@@ -187,7 +210,7 @@ class _RunTranslator(Translator):
         if statement.variable.name not in self._variables.used:
             return "pass"
         guard = self.text(self._variables.guards[id(statement)])
-        return f"{variable} = {self.constant(Scatter())}({offset}, lambda {variable}: {guard})"
+        return f"{variable} = {self.constant(ScatteredIndex())}({offset}, lambda {variable}: {guard})"
 
     def _arithmetic(self, exprs: Sequence[Expr | FloatArg]) -> float:
         return sum(arithmetic_cycles(expr, self._rates) for expr in dict.fromkeys(exprs) if isinstance(expr, Formula))
@@ -222,11 +245,14 @@ class _RunTranslator(Translator):
 
         instructions = sum(isinstance(statement, Instruction) for _, statement in pending)
 
-        def run(values: tuple[int, ...]) -> Run:
+        def run(values: tuple[int, ...]) -> StraightRun:
             entries = [entry[tuple([values[at] for at in positions])] for positions, entry in parts]
             merged = _merge(entries)
-            effort = 2 + len(merged) + _TRANSFER_EFFORT * len(offsets)
-            return Run(self._processor.core, entries, merged, rest, effort, instructions)
+            moved = sum(step.window.placement.nbytes for *_, step in entries if step.window)
+            effort = 2 + sum(_EFFORTS.get(entry[0], 1) for entry in merged) + moved // _BYTES_PER_EFFORT
+            moving = moved / self._rates.miss_rate + len(offsets) * self._rates.l2_latency
+            work = rest + sum(issue + cost for _, _, issue, cost, _, _ in entries) + moving
+            return StraightRun(self._processor.core, entries, merged, rest, effort, instructions, work)
 
         text = f"yield {self.constant(Memo(run))}[{self.sequence(inputs)}], {self.sequence(offsets)}"
         yield " " * depth + text, location
@@ -236,12 +262,18 @@ class _RunTranslator(Translator):
     ) -> Entry:
         step = self._shape.step(statement, self._processor, dict(zip(inputs, values, strict=True)))
         code, cost = _CODES[step.kind], cycles(step, self._rates)
-        if code == WORK and step.window:
-            code = TRANSFER
+        (first, rest), detail = issue_cycles(step, self._rates), cost
+        if step.window:
+            code, detail = READ if code == READ else TRANSFER, burst_cycles(step, self._rates)
+        elif code in (SET, WAIT):
+            detail = self._kernel.flags[step.flag]
+        elif step.record and step.record.cost.traversal is Traversal.SCALAR:
+            code, rest = STALL, 0
+        elif step.record:  # The pipe starts on the first of a header's instructions while the rest are issued.
+            detail = max(cost - rest, step.record.cost.startup)
         elif code == BARRIER and step.pipe in (Pipe.V, Pipe.M):
             code = WORK  # These pipes have nothing in flight to wait for.
-        detail = self._kernel.flags[step.flag] if code in (SET, WAIT) else cost
-        return code, step.lane, arithmetic + issue_cycles(step, self._rates), cost, detail, step
+        return code, step.lane, arithmetic + first + rest, cost, detail, step
 
 
 def _offsets(statement: Queued) -> list[Expr]:
@@ -266,7 +298,7 @@ class TimedKernel:
         )
         self.flags: Memo[tuple[int, int, int], int] = Memo(lambda _: len(self.flags))
         parameters = (BLOCK, BLOCKS, SUBBLOCK, *shape.kernel.scalars)
-        self.cores: dict[Processor, Callable[..., Iterator[tuple[Run, tuple[int, ...]]]]] = {
+        self.cores: dict[Processor, Callable[..., Iterator[tuple[StraightRun, tuple[int, ...]]]]] = {
             processor: _RunTranslator(self, processor).function(
                 "trips, read", parameters, shape.kernel.parts[processor.core]
             )

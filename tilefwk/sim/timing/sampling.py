@@ -6,6 +6,8 @@
 The first and last trips are always timed, since pipelines fill and drain there and tails are ragged. The middle is cut
 into equal strata, each with one sample at its centre, which is exact for work that grows evenly. A sample's first trip
 only warms L2. All blocks skip alike, so they still meet in the memory system as they would have.
+
+The samples give a time for each unit of work. An audit, which walks many more trips but times none, gives the work.
 """
 
 from __future__ import annotations
@@ -16,8 +18,9 @@ from typing import NamedTuple, TypeAlias
 
 _NO_TRIPS = range(0)
 _PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores takes to fill.
-_LEAST_SAMPLED = 6  # Trips, from the middle.
-_LEAST_UNEVEN = 256
+_STRATUM = 3  # The fewest trips of a sample, with its lead-in.
+_LONG = 24  # A loop with more trips has at least two strata.
+_LONGEST_SEARCH = 256
 _MOST_STRATA = 16
 
 Stretches: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
@@ -27,6 +30,8 @@ class LoopTraits(NamedTuple):
     shared: bool  # The cores of a block signal each other in it.
     pipelined: bool  # And some of its trips leave out stages.
     uneven: bool  # Data decides how long each trip is.
+    searching: bool = False  # It is uneven and inside another loop, so one trip may hold all the work.
+    period: int = 1  # Trips after which its branches repeat.
 
 
 class Sample(NamedTuple):
@@ -37,12 +42,17 @@ class Sample(NamedTuple):
 
 def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
     """About one in `thinning` of a loop's trips, or as few as are safe."""
+    if (period := traits.period) > 1:  # Skipping part of a period would part a flag's wait from its set.
+        *found, last = samples(traits._replace(period=1), count // period, thinning)
+        found = [Sample(start * period, stop * period, weight) for start, stop, weight in found]
+        return [*found, Sample(last.start * period, count, 1)]
     head = _PIPELINE_TRIPS if traits.pipelined else 1
     middle = count - 2 * head - 1
-    kept = max(_LEAST_UNEVEN if traits.uneven else _LEAST_SAMPLED, int(count / thinning) - 2 * head - 1)
+    least = _LONGEST_SEARCH if traits.searching else _STRATUM * (1 + (count > _LONG))
+    kept = max(least, int(count / thinning) - 2 * head - 1)
     if middle < 1.25 * kept:
         return [Sample(0, count, 1)]
-    strata = min(math.isqrt(kept), _MOST_STRATA)
+    strata = min(math.isqrt(kept), kept // _STRATUM, _MOST_STRATA)
     length = (kept // strata - 1) // 2 * 2  # Even, since double buffers make trips alternate.
     found = [Sample(0, head, 1)]
     for stratum in range(strata):
@@ -67,7 +77,7 @@ class Sampler:
         raise NotImplementedError
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
-        if self._thinning <= 1 or len(trips) <= _LEAST_SAMPLED:
+        if self._thinning <= 1 or len(trips) <= 2 * _STRATUM:
             return ((_NO_TRIPS, trips),)
         return self._sampled(traits, trips)
 
@@ -87,6 +97,19 @@ class Sampler:
         self.weight, self._thinning = weight, thinning
 
 
+class Audit(Sampler):
+    """Takes every trip whose length depends on data."""
+
+    def elapsed(self) -> float:
+        return 0
+
+    def credit(self, cycles: float, traits: LoopTraits) -> None:
+        pass
+
+    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+        return ((_NO_TRIPS, trips),) if traits.uneven else super().trips(traits, trips)
+
+
 class Survey:
     """Takes one trip of each loop, `position` of the way through, to estimate how much there is to time."""
 
@@ -94,6 +117,9 @@ class Survey:
         self.weight, self._position = 1, position
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+        if traits.searching and len(trips) <= _LONGEST_SEARCH:
+            yield _NO_TRIPS, trips
+            return
         weight, at = self.weight, int(len(trips) * self._position)
         self.weight *= len(trips)
         yield trips[:at], trips[at : at + 1]

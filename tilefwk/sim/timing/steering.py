@@ -112,12 +112,13 @@ class SteeringData(Execution):
         self.host_reads = 0
         self.instructions = 0  # Of the last launch that was run.
 
-    def run(self, launch: Launched) -> dict[tuple[int, Processor], list[int]] | None:
-        """Computes what the launch adds, if anything, and gives the values that each core of each block read."""
-        wanted = self._steering.instructions.get(id(launch.statement))
-        if not wanted or not self._can_compute:
-            return None
-        self._wanted, self._seen = wanted, defaultdict[tuple[int, Processor], list[int]](list)
+    def computes(self, launch: Launched) -> bool:
+        return self._can_compute and id(launch.statement) in self._steering.instructions
+
+    def run(self, launch: Launched) -> dict[tuple[int, Processor], list[int]]:
+        """Computes what the launch adds, and gives the values that each core of each block read."""
+        self._wanted = self._steering.instructions[id(launch.statement)]
+        self._seen = defaultdict[tuple[int, Processor], list[int]](list)
         self.instructions = 0
         self._machine.walker.walk_launch(launch, self._extents, self)
         return self._seen
@@ -159,7 +160,7 @@ class SteeringData(Execution):
         return int(np.ndarray((), statement.dtype.numpy, self._memory[buffer], offset))
 
 
-class Scatter:
+class ScatteredIndex:
     """Makes up an index for the element at an offset, from 0 to the last that its guard allows."""
 
     def __init__(self) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +16,22 @@ from tilefwk.errors import HazardError, Location
 from tilefwk.ir.tile import Read, TileProgram, walk
 from tilefwk.sim.execute import MACHINES, Machine
 from tilefwk.sim.steps import Memo, Processor, Step, element_access
-from tilefwk.sim.timing.clock import CoreRuns, LaunchClock, Runs
-from tilefwk.sim.timing.costs import launch_us, operations
+from tilefwk.sim.timing.clock import CoreRuns, LaunchClock, Runs, Seat
+from tilefwk.sim.timing.costs import operations
 from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
 from tilefwk.sim.timing.records import Event, LaunchProfile
-from tilefwk.sim.timing.runs import TimedKernel
-from tilefwk.sim.timing.sampling import LoopTraits, Stretches, Survey
+from tilefwk.sim.timing.runs import StraightRun, TimedKernel
+from tilefwk.sim.timing.sampling import Audit, LoopTraits, Sample, Stretches, Survey
 from tilefwk.sim.timing.steering import Steering, SteeringData
 from tilefwk.sim.translate import blame
 from tilefwk.sim.walk import Launched, outside
-from tilefwk.target import Core, Pipe
+from tilefwk.target import Core, Pipe, Target
 
 _EVENTS = 20_000  # A profile keeps every block's events until it has this many, then the first block's up to 10 times.
-_EFFORT = 2_400_000  # For a whole call. A launch may take a third of what is left,
-_LEAST_EFFORT = 40_000  # and always this much.
+_EFFORT = 1_800_000  # For a whole call.
+_AUDIT_DENSITY = 4  # How many times as many trips are counted as are timed.
+_REPEATS = 2  # Of like launches, when effort is short. The first may find L2 cold.
 _SURVEYED_BLOCKS = 6
 
 
@@ -54,6 +57,18 @@ def profile(
             raise blame(error) from None
 
 
+@dataclass
+class _Pending:
+    """A launch that is yet to be timed."""
+
+    launch: Launched
+    runs: CoreRuns
+    likeness: object
+    host_reads: int  # Before it.
+    instructions: float = 0
+    effort: float = 0  # To time it in full.
+
+
 class _Timer:
     def __init__(
         self,
@@ -64,7 +79,6 @@ class _Timer:
         effort: float,
     ) -> None:
         self._walker, self._target, self._effort = machine.walker, program.target, effort
-        self._least_effort = min(effort, _LEAST_EFFORT)
         self._values = self._walker.values(scalars)
         self._extents = self._walker.extents(self._values)
         self._steering = Steering(program)
@@ -72,69 +86,102 @@ class _Timer:
         self._memory = MemorySystem(program.target, program.signature, self._extents)
         self._kernels: dict[tuple[str, frozenset[int]], TimedKernel] = {}
         self._by_statement: dict[int, TimedKernel] = {}
-        self._timed: dict[object, list[LaunchProfile]] = defaultdict(list)
+        self._timeline: list[LaunchProfile] = []
+        self._busy_us = 0.0
         self._clock = 0.0  # The memory system's time, which leaves out what was skipped.
         self._events = 0
 
     def profile(self) -> Profile:
-        timeline, busy_us, read_us = [], 0.0, self._target.rates.host_read_us
+        """Launches are gathered so that they can share the effort, until one changes the data that they would read."""
+        batch: list[_Pending] = []
         for launch in self._walker.launches(self._values, self._extents, self._data):
-            timeline.append(self._launch(launch, busy_us + self._data.host_reads * read_us))
-            busy_us += timeline[-1].time_us
-        time_us = busy_us + self._data.host_reads * read_us
-        return Profile(self._walker.signature.name, self._target, time_us, tuple(timeline))
+            if computes := self._data.computes(launch):
+                self._time_batch(batch, self._effort / 3)
+                batch = []
+            kernel = self._kernel(launch, is_computed=computes)
+            runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
+            pending = _Pending(launch, runs, _likeness(launch, kernel), self._data.host_reads)
+            if computes:
+                pending.instructions = self._data.instructions
+                self._append(self._time(pending, thinning=1))
+            else:
+                batch.append(pending)
+        self._time_batch(batch, self._effort)
+        time_us = self._busy_us + self._data.host_reads * self._target.rates.host_read_us
+        return Profile(self._walker.signature.name, self._target, time_us, tuple(self._timeline))
 
-    def _launch(self, launch: Launched, start_us: float) -> LaunchProfile:
-        seen = self._data.run(launch)
-        kernel = self._kernel(launch, is_computed=seen is not None)
-        alike = self._timed[_likeness(launch, kernel)]
-        location = launch.statement.location or launch.shape.kernel.location
-        if self._effort < 3 * self._least_effort and len(alike) > 1:  # The first may have found L2 cold.
-            return replace(alike[-1], start_us=start_us, location=location, events=())
+    def _time_batch(self, batch: list[_Pending], allowed: float) -> None:
+        """Effort is saved first by repeating the times of like launches, and then by sampling all launches alike."""
+        surveys: dict[object, tuple[float, float]] = {}
+        for pending in batch:
+            if pending.likeness not in surveys:
+                surveys[pending.likeness] = _survey(pending.launch, pending.runs)
+            pending.effort, pending.instructions = surveys[pending.likeness]
+        counts = Counter(pending.likeness for pending in batch)
+        needed = sum(surveys[likeness][0] * min(count, _REPEATS) for likeness, count in counts.items())
+        can_afford_all = sum(pending.effort for pending in batch) <= allowed
+        timed: dict[object, list[LaunchProfile]] = defaultdict(list)
+        for pending in batch:
+            alike = timed[pending.likeness]
+            if can_afford_all or len(alike) < _REPEATS:
+                alike.append(self._time(pending, thinning=needed / max(allowed, 1)))
+                self._append(alike[-1])
+            else:
+                self._append(replace(alike[-1], events=(), **self._place(pending)))
 
-        runs = self._runs(launch, kernel, seen)
-        effort, instructions = _survey(launch, runs) if seen is None else (0, self._data.instructions)
-        allowed = max(self._effort / 3, self._least_effort)
-        traced = launch.blocks if self._events + instructions <= _EVENTS else int(self._events < 10 * _EVENTS)
+    def _place(self, pending: _Pending) -> dict[str, Any]:
+        launch, start_us = pending.launch, self._busy_us + pending.host_reads * self._target.rates.host_read_us
+        return {"location": launch.statement.location or launch.shape.kernel.location, "start_us": start_us}
 
-        target, memory, mhz = self._target, self._memory, self._target.clock_mhz
+    def _append(self, timed: LaunchProfile) -> None:
+        self._timeline.append(timed)
+        self._busy_us += timed.time_us
+
+    def _time(self, pending: _Pending, thinning: float) -> LaunchProfile:
+        launch, target, memory, mhz = pending.launch, self._target, self._memory, self._target.clock_mhz
+        is_small = self._events + pending.instructions <= _EVENTS
+        traced = launch.blocks if is_small else int(self._events < 10 * _EVENTS)
         width = min(launch.blocks, target.vector_cores if launch.shape.kernel.cube is None else target.cube_cores)
-        overhead_us = launch_us(launch.shape.kernel, width, target.rates)
-        before = memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles
-        clock = LaunchClock(launch, runs, memory, self._extents.sizes, effort / allowed)
-        begin = self._clock
-        self._clock, end = clock.time(begin + overhead_us * mhz, width, traced)
-        self._effort -= clock.effort
+        cores = Counter(processor.core for processor in launch.shape.processors)
+        overhead_us = target.rates.start_us(width * cores[Core.CUBE], width * cores[Core.VECTOR])
 
-        events = tuple(_events(clock, start_us - begin / mhz))
-        self._events += len(events)
-        counts: dict[Step, float] = defaultdict(float)
-        for run, count in clock.counts.items():
+        before, begin = (memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles), self._clock
+        clock = LaunchClock(launch, pending.runs, memory, self._extents.sizes, thinning)
+        seats = clock.time(begin + overhead_us * mhz, width, traced)
+        self._clock = end = max(seat.end for seat in seats)
+        self._effort -= clock.effort
+        runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
+        if any(seat.skipped_work for seat in seats):
+            end, runs = _extrapolate(clock, seats)
+            scale = _work(runs) / _work(clock.counts)
+
+        steps: dict[Step, float] = defaultdict(float)
+        for run, count in runs.items():
             for *_, step in run.entries:
-                counts[step] += count
+                steps[step] += count
         work: Counter[str] = Counter()
-        for step, count in counts.items():
+        for step, count in steps.items():
             work[step.pipe.name] += round(count * operations(step)) if step.tiles else 0
-        busy, lines = _busy(clock)
-        busy["HBM"], busy["L2"] = (memory.hbm_cycles - before[1]) / mhz, (memory.l2_cycles - before[2]) / mhz
-        alike.append(
-            LaunchProfile(
-                launch.statement.kernel,
-                location,
-                launch.blocks,
-                start_us=start_us,
-                time_us=max((end - begin) / mhz, overhead_us + max(busy["HBM"], busy["L2"])),  # Samples may undershoot.
-                overhead_us=overhead_us,
-                gm_bytes=round(sum(step.window.placement.nbytes * n for step, n in counts.items() if step.window)),
-                hbm_bytes=round(memory.hbm_bytes - before[0]),
-                operations=dict(+work),
-                busy_us=busy,
-                lines=lines,
-                slots=launch.shape.kernel.slots,
-                events=events,
-            )
+        busy, lines = _busy(target, runs, {step: cycles * scale for step, cycles in clock.transferring.items()})
+        busy["HBM"] = (memory.hbm_cycles - before[1]) * scale / mhz
+        busy["L2"] = (memory.l2_cycles - before[2]) * scale / mhz
+        place = self._place(pending)
+        events = tuple(_events(clock, place["start_us"] - begin / mhz))
+        self._events += len(events)
+        return LaunchProfile(
+            launch.statement.kernel,
+            blocks=launch.blocks,
+            time_us=max((end - begin) / mhz, overhead_us + max(busy["HBM"], busy["L2"])),  # Samples may undershoot.
+            overhead_us=overhead_us,
+            gm_bytes=round(sum(step.window.placement.nbytes * n for step, n in steps.items() if step.window)),
+            hbm_bytes=round((memory.hbm_bytes - before[0]) * scale),
+            operations=dict(+work),
+            busy_us=busy,
+            lines=lines,
+            slots=launch.shape.kernel.slots,
+            events=events,
+            **place,
         )
-        return alike[-1]
 
     def _kernel(self, launch: Launched, *, is_computed: bool) -> TimedKernel:
         if id(launch.statement) not in self._by_statement:
@@ -192,13 +239,46 @@ def _survey(launch: Launched, runs: CoreRuns) -> tuple[float, float]:
     return effort * launch.blocks / _SURVEYED_BLOCKS, instructions * launch.blocks / _SURVEYED_BLOCKS
 
 
-def _busy(clock: LaunchClock) -> tuple[dict[str, float], dict[tuple[Location | None, str], float]]:
-    target = clock.launch.shape.target
+def _work(runs: Mapping[StraightRun, float]) -> float:
+    return sum(run.work * count for run, count in runs.items())
+
+
+def _paces(seats: list[Seat]) -> Iterator[float]:
+    """Cycles for each unit of skipped work, averaged over the seats whose ports are as crowded.
+
+    A seat's own samples would multiply its luck in the queues for memory, and the unluckiest would set the time.
+    """
+    crowds = Counter(seat.port for seat in seats)
+    for seat in seats:
+        peers = [peer for peer in seats if crowds[peer.port] == crowds[seat.port] and peer.skipped_work]
+        peers = peers or seats
+        yield sum(peer.left_out for peer in peers) / sum(peer.skipped_work for peer in peers)
+
+
+def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[float, dict[StraightRun, float]]:
+    """When a sampled launch would have ended, and how often each run occurs in it."""
+    runs: dict[StraightRun, float] = defaultdict(float)
+    chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
+    ends = []
+    for seat, pace in zip(seats, _paces(seats), strict=True):
+        work = 0.0
+        for block, processor in product(seat.blocks, clock.launch.shape.processors):
+            audit = Audit(clock.thinning / _AUDIT_DENSITY, chosen)
+            for run, _ in clock.runs(block, processor, audit.trips):
+                runs[run] += audit.weight
+                work += run.work * audit.weight
+        ends.append(seat.end + pace * (work - seat.timed_work))
+    return max(ends), runs
+
+
+def _busy(
+    target: Target, runs: Mapping[StraightRun, float], transferring: Mapping[Step, float]
+) -> tuple[dict[str, float], dict[tuple[Location | None, str], float]]:
     scales = {Core.CUBE: target.cube_cores * target.clock_mhz, Core.VECTOR: target.vector_cores * target.clock_mhz}
     pipes: dict[tuple[str, Core], float] = defaultdict(float)
     lines: dict[tuple[Location | None, str], float] = defaultdict(float)
-    cycles = defaultdict(float, clock.transferring)
-    for run, count in clock.counts.items():
+    cycles = defaultdict(float, transferring)
+    for run, count in runs.items():
         pipes[Pipe.S.name, run.core] += count * (run.rest + sum(entry[2] for entry in run.entries)) / scales[run.core]
         for _, _, _, cost, _, step in run.entries:
             if step.tiles and not step.window:

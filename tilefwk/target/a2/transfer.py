@@ -10,7 +10,7 @@ from tilefwk.symbolic import align_up
 from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_MATRIX_STRIDE
 from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
 from tilefwk.target.isa import meanings, views
-from tilefwk.target.isa.record import Parameter, Reach, Record, Role, Rule
+from tilefwk.target.isa.record import Cost, Parameter, Reach, Record, Role, Rule, Traversal
 from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_extents
 
 CUBE_INPUTS = (float16, bfloat16, float32, int8)
@@ -72,6 +72,7 @@ def _fractal_loads(fractal: Layout, plain: Layout) -> tuple[Record, ...]:
             "tw::load_rows({0}, {1})",
             views=views.as_nz,
             limits=(_lines(1, None),),
+            cost=Cost(traversal=Traversal.ROWS),
         ),
         _load(
             "load", packed_tile, packed_window, CUBE_INPUTS, _TLOAD, views=views.whole_nz_fractals, limits=(_strips,)

@@ -13,7 +13,7 @@ from tilefwk.symbolic import align_up
 from tilefwk.target.hardware import REPEAT_BYTES, Layout, Pipe, Space, block_elements, square_fractal
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.operands import mask_valid
-from tilefwk.target.isa.record import Cost, Parameter, Reach, Record, Role
+from tilefwk.target.isa.record import Cost, Parameter, Reach, Record, Role, Traversal
 from tilefwk.target.isa.rules import (
     COLS,
     ROWS,
@@ -85,7 +85,7 @@ def _binary(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], cost: C
         f"T{name.upper()}({{0}}, {{1}}, {{2}})",
         in_place=(1, 2),
         limits=(same_extents(0, 1, 2),),
-        cost=cost,
+        cost=cost if cost.traversal is Traversal.SCALAR else replace(cost, traversal=Traversal.PAIRED),
     )
 
 
@@ -100,7 +100,7 @@ def _with_scalar(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], co
         in_place=(1,),
         rules=(comparable_capacities,),
         limits=(same_extents(0, 1),),
-        cost=cost,
+        cost=replace(cost, traversal=Traversal.STRIDED),
     )
 
 
@@ -142,10 +142,10 @@ def _row_reductions(name: str, function: np.ufunc) -> tuple[Record, ...]:
         call,
         scratch=_partial_results(halved=name == "sum"),
         limits=(single(0, COLS), same_extent(0, ROWS, 1, ROWS)),
-        cost=Cost(1, 44, 6),
+        cost=Cost(1, 44, 6, Traversal.REDUCING),
     )
     # Integers and products go a block at a time, with a barrier after each, and finish on the scalar unit.
-    by_blocks = replace(reducing, scratch=_one_block, cost=Cost(8 * 25, 0, 150))
+    by_blocks = replace(reducing, scratch=_one_block, cost=Cost(8 * 25, 0, 150, Traversal.SCALAR))
     if name == "prod":
         return (replace(by_blocks, dtypes=_uniform(_ARITHMETIC, 2)),)
     return reducing, replace(by_blocks, dtypes=_uniform(_INTEGERS, 2), cpp=f"{call}; tw::finish_scalar_writes()")
@@ -160,7 +160,7 @@ def _column_reduction(name: str, function: np.ufunc) -> Record:
         meanings.reduction(function, ROWS),
         f"TCOL{name.upper()}({{0}}, {{1}})",
         limits=(single(0, ROWS), same_extent(0, COLS, 1, COLS)),
-        cost=Cost(2.5, 15, 17),
+        cost=Cost(2.5, 15, 17, Traversal.ROWS if name == "sum" else Traversal.ROWS_TWICE),
     )
 
 
@@ -180,7 +180,7 @@ def _with_column(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], co
         in_place=(1,),
         scratch=_block_per_row,
         limits=(same_extents(0, 1), single(2, COLS), same_extent(0, ROWS, 2, ROWS)),
-        cost=Cost(cost.per_repeat, cost.startup + 24, 1 / 8),
+        cost=Cost(cost.per_repeat, cost.startup + 24, 1 / 8, Traversal.STRIDED),
     )
 
 
@@ -195,7 +195,7 @@ def _with_row(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], cost:
         in_place=(1,),
         rules=(same_capacity(0, COLS, 1, COLS),),
         limits=(same_extents(0, 1), single(2, ROWS), same_extent(0, COLS, 2, COLS)),
-        cost=cost,
+        cost=replace(cost, traversal=Traversal.ROWS),
     )
 
 
@@ -218,7 +218,7 @@ def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Re
         modes={name: f"CmpMode::{name.upper()}" for name in names},
         rules=(same_capacity(1, ROWS, 2, ROWS), same_capacity(1, COLS, 2, COLS)),
         limits=(same_extents(1, 2), _covers(0, 1)),
-        cost=Cost(1, 24, 1),
+        cost=Cost(1, 24, 1, Traversal.ROWS),
     )
     return of_tiles, replace(
         of_tiles,
@@ -244,7 +244,7 @@ def _conversion(src: DataType, dst: DataType) -> Record:
         modes={rounding.value: f"RoundMode::CAST_{rounding.name}" for rounding in _CONVERSIONS[src, dst]},
         in_place=(1,) if src.itemsize == dst.itemsize else (),
         limits=(same_extents(0, 1),),
-        cost=Cost(1, 32),
+        cost=Cost(1, 32, traversal=Traversal.ROWS_AND_TAIL),
     )
 
 
@@ -271,7 +271,7 @@ _BROADCASTING = (
     ("min", np.minimum, _ARITHMETIC, Cost(1, 24)),
 )
 _REDUCING = (("sum", np.add), ("max", np.maximum), ("min", np.minimum), ("prod", np.multiply))
-_SCALAR_LOOP = Cost(per_repeat=34 * 64)
+_SCALAR_LOOP = Cost(34 * 64, traversal=Traversal.SCALAR)
 
 _RECORDS = (
     *(form(*entry) for form in (_binary, _with_column, _with_row) for entry in _BROADCASTING),
@@ -320,7 +320,7 @@ _RECORDS = (
         scratch=lambda operands: (uint32, (1, 16)),
         rules=tuple(same_capacity(0, axis, source, axis) for source in (2, 3) for axis in (ROWS, COLS)),
         limits=(same_extents(0, 2, 3), _covers(1, 0)),
-        cost=Cost(1, 0, 51),
+        cost=Cost(1, 0, 51, Traversal.ROWS),
     ),
     Record(
         "row_expand",
@@ -331,7 +331,7 @@ _RECORDS = (
         "TROWEXPAND({0}, {1})",
         moves_only=True,
         limits=(single(1, COLS), same_extent(0, ROWS, 1, ROWS)),
-        cost=Cost(1, 37, 13),
+        cost=Cost(1, 37, 13, Traversal.SCALAR),
     ),
     Record(
         "col_expand",
@@ -342,7 +342,7 @@ _RECORDS = (
         "TCOLEXPAND({0}, {1})",
         moves_only=True,
         limits=(single(1, ROWS), same_extent(0, COLS, 1, COLS)),
-        cost=Cost(1, 24, 1),
+        cost=Cost(1, 24, 1, Traversal.ROWS),
     ),
     Record(
         "transpose",
@@ -378,7 +378,7 @@ _RECORDS = (
         views=views.scratch_like_destination,
         scratch=lambda operands: (int32, operands[0].capacity),
         limits=(same_extents(0, 2),),
-        cost=Cost(14, 20, 47),
+        cost=Cost(14, 20, 47, Traversal.ROWS),
     ),
 )
 RECORDS = tuple(each for record in _RECORDS for each in _by_width(record))

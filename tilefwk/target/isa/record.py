@@ -53,13 +53,30 @@ class Parameter:
         return f"{'/'.join(map(str, self.spaces)) or 'GM'} {'/'.join(layout.name for layout in self.layouts)}"
 
 
+class Traversal(enum.Enum):
+    """How the vendor's header covers a tile with hardware instructions. A strip is one repeat wide."""
+
+    STRIDED = "strided"  # One for each row or one for each strip, whichever are fewer.
+    FLAT = "flat"  # The same, but one in all if the rows have no gaps.
+    PAIRED = "paired"  # As FLAT, but short rows take a repeat each, and unlike pitches make it ROWS_AND_TAIL.
+    ROWS = "rows"  # One for each row.
+    ROWS_AND_TAIL = "rows and tail"  # One for each row's whole repeats, and one down the ragged strip.
+    ROWS_TWICE = "rows twice"  # One for each row's whole repeats, and another for the rest of it.
+    REDUCING = "reducing"  # One for each strip, with a barrier between them.
+    SCALAR = "scalar"  # Row by row, and the scalar unit waits for the result.
+
+
 @frozen
 class Cost:
-    """A vector instruction takes `startup + per_repeat * repeats + per_row * rows` cycles, bank conflicts aside."""
+    """A vector instruction takes `startup + per_repeat * repeats + per_row * rows` cycles.
+
+    The timing model adds bank conflicts, and the loops, barriers and mask writes of its traversal.
+    """
 
     per_repeat: float = 0
     startup: float = 0
     per_row: float = 0
+    traversal: Traversal = Traversal.FLAT
 
 
 # A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator
