@@ -52,7 +52,7 @@ def test_a_write_reaches_every_alias_and_nothing_else(by):
 
 def test_a_result_may_be_a_view_of_an_argument_of_dynamic_size():
     def function(x):
-        return x[1:, ::2], x[2].expand(2, -1), x.diagonal(1)
+        return x[1:, ::2], x[2].expand(2, -1), x.diagonal(1), x.diagonal(6), x * x[1:2]
 
     x = torch.randn(4, 5)
     assert_same(compiled(function, dynamic=True)(x), function(x), 0)

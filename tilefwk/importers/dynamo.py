@@ -66,7 +66,7 @@ def _compile(
 ) -> Callable[[list[Any]], list[Any]]:
     """`module` has no writes in place. If it is a forward pass, `source` is the graph that torch made it from."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = Sizes(_shape_env().var_to_range, Names(RESERVED_NAMES))
+    sizes = Sizes(_shape_env().var_to_range, Names(RESERVED_NAMES), retraces=True)
     params: dict[Node, Buffer | Symbol] = {}
     for node, example in zip(placeholders, example_inputs, strict=True):
         if isinstance(example, torch.Tensor):
@@ -128,7 +128,7 @@ def _laid_out(result: Any, traced: torch.Tensor, symbols: Mapping[Any, int]) -> 
     if (offset, *strides) == (tensor.storage_offset(), *tensor.stride()):
         return tensor
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    placed = tensor.new_empty(offset + span).as_strided(tensor.shape, strides, offset)
+    placed = tensor.new_empty(offset + span if tensor.numel() else 0).as_strided(tensor.shape, strides, offset)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     placed[distinct] = tensor[distinct]
     return placed

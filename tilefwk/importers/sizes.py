@@ -16,7 +16,7 @@ from tilefwk.ir.common import Buffer, TensorType
 from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, maximum, minimum, product
 
-# torch traces a dynamic size as if it were at least 2, and lets it be less when the program runs.
+# torch traces a dynamic size as if it were at least 2. An exported program may still be run with less.
 _TRACED_MINIMUM = 2
 
 _BUILDERS: dict[str, Callable[..., Expr]] = {
@@ -45,8 +45,9 @@ def memory_order(traced: torch.Tensor) -> list[int]:
 class Sizes:
     """Declares a program's parameters. Each of torch's symbols is named after where it first appears."""
 
-    def __init__(self, ranges: Mapping[Any, Any], names: Names) -> None:
-        self._ranges, self._names = ranges, names
+    def __init__(self, ranges: Mapping[Any, Any], names: Names, retraces: bool = False) -> None:
+        """With `retraces`, torch traces again for a size outside its range, so the ranges hold as they are."""
+        self._ranges, self._names, self._retraces = ranges, names, retraces
         self._symbols: dict[Any, Symbol] = {}
         self._passed: set[Symbol] = set()
 
@@ -91,6 +92,6 @@ class Sizes:
 
     def _declare(self, name: str, limits: Any) -> Symbol:
         low, high = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))
-        symbol = as_expr(tw.symbol(name, 1 if low == _TRACED_MINIMUM else low, high))
+        symbol = as_expr(tw.symbol(name, 1 if low == _TRACED_MINIMUM and not self._retraces else low, high))
         assert isinstance(symbol, Symbol)
         return symbol

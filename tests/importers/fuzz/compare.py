@@ -47,10 +47,11 @@ def _compared(program, ours):
     return "agreed", ""
 
 
-def _blamed(error):
+def _blamed(error, route):
+    was_traced = route.startswith("compile") and not isinstance(error, torch._dynamo.exc.TorchDynamoException)
     error = getattr(error, "inner_exception", error)
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-    is_ours = "translate.py" in (file.name for file in files) or _PACKAGE in files[-1].parents
+    is_ours = was_traced or "translate.py" in (file.name for file in files) or _PACKAGE in files[-1].parents
     verdict = "refused" if isinstance(error, tw.Error) else "CRASHED" if is_ours else "torch cannot trace it"
     return verdict, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
@@ -60,7 +61,7 @@ def _judged(programs, route):
         results = _results(programs, route)
     except Exception as error:
         if len(programs) == 1:
-            return [_blamed(error)]
+            return [_blamed(error, route)]
         middle = len(programs) // 2
         return _judged(programs[:middle], route) + _judged(programs[middle:], route)
     return [_compared(program, ours) for program, ours in zip(programs, results, strict=True)]
