@@ -45,6 +45,20 @@ def only_the_inner_loop(x: Vector, n: int):
             break
 
 
+def stops_short_of_a_bad_index(x: Vector, n: int):
+    for i in tw.loop(100):
+        x[i] = 0
+        if i == n % 6:
+            break
+
+
+def never_reaches_a_bad_index(x: Vector, n: int):
+    k = n
+    while 0 < k < 6:
+        x[n] += 1
+        k -= 1
+
+
 def collatz(x: Vector, n: int):
     steps = 0
     while n > 1:
@@ -255,6 +269,7 @@ def lists_of_their_own(x: Vector, n: int):
     [
         *(search, break_from_a_python_loop, only_the_inner_loop, collatz, until_small, while_with_else),
         *(return_from_a_nest, return_nothing_from_a_loop, many_partial_exits, finally_on_every_path),
+        *(stops_short_of_a_bad_index, never_reaches_a_bad_index),
     ],
 )
 def test_jumps(function, way):

@@ -67,7 +67,8 @@ class Carries:
         If the loop can stop early, `going` is the variable that says whether it goes on.
         """
         self.going, self.copies, self.references, trace = going, Copies(), references, references.trace
-        self.has_trips = all_of(less(0, loop.trips), as_expr(variables[going]) if going else 1)
+        begins = as_expr(variables[going]) if going else None
+        self.has_trips = all_of(less(0, loop.trips), 1 if begins is None else begins)
         if going and loop.parallel:
             raise TraceError("the trips of a parallel loop have no order, so none can end it; drop parallel=True")
         self.trace, self.loop, self.location = trace, loop, trace.location()
@@ -75,7 +76,7 @@ class Carries:
         self.carries: list[_Carry] = []
         self.trees = {name: self._plan(name, value) for name, value in variables.items()}
         self.unset = {name for name, value in variables.items() if isinstance(value, Unbound)}
-        self.scope, self.index = loop.open(trace, index_name)
+        self.scope, self.index = loop.open(trace, index_name, begins)
         self.opened = trace.now()
         for carry in self.carries:
             self._give_placeholder(carry)

@@ -67,7 +67,7 @@ class Range:
         backwards = replace(self, start=last, stop=self.start - self.step, step=-self.step)
         return backwards if current() else iter(backwards)
 
-    def open(self, trace: Trace, hint: str) -> tuple[Scope, Index]:
+    def open(self, trace: Trace, hint: str, begins: Expr | None) -> tuple[Scope, Index]:
         """Open the body's region. A step that may not be positive goes through a counter."""
         is_direct = bounds(self.step)[0] > 0
         start, stop, step = (self.start, self.stop, self.step) if is_direct else (0, simplify(self.trips), 1)
@@ -79,7 +79,7 @@ class Range:
         index = Symbol(trace.name(hint), low, max(low, high), multiple)
         margin = step if isinstance(step, int) and divides(step, stop - start) else 1
         known = trace.scope.facts.assume(less_equal(start, index), less_equal(index + margin, stop))
-        trace.open(Scope(known, Trips(index, start, stop, step)))
+        trace.open(Scope(known, Trips(index, start, stop, step, begins)))
         trace.homes[index] = trace.scope
         return trace.scope, _SymbolicIndex(index if is_direct else self.start + index * self.step, self)
 

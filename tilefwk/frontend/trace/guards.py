@@ -102,11 +102,11 @@ def _outside_loops(trace: Trace, guard: Require) -> tuple[Scope, Require] | None
     for scope in reversed(trace.scopes[depth:]):
         if span := scope.span:
             trend = _trend(condition, span.index, scope.facts)
-            if trend is None or span.index in symbols_in(reached):
+            if trend is None or span.index in symbols_in(reached) or (trend < 0 and span.begins is not None):
                 return None
             worst = {span.index: span.last if trend < 0 else span.start}
             condition, values = substitute(condition, worst), tuple(substitute(value, worst) for value in values)
-            reached = all_of(less(span.start, span.stop), reached)
+            reached = all_of(less(span.start, span.stop), 1 if span.begins is None else span.begins, reached)
         else:
             reached = all_of(scope.condition, reached)
     if any(trace.homes[symbol] not in trace.scopes[:depth] for symbol in symbols_in(reached, condition, *values)):

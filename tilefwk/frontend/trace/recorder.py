@@ -48,6 +48,7 @@ class Trips:
     start: Expr
     stop: Expr
     step: Expr
+    begins: Expr | None = None  # If the loop can end early: whether its condition lets it make the first trip.
 
     @property
     def last(self) -> Expr:
