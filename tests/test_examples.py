@@ -8,11 +8,14 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from tests.vendor.support import needs_toolchain, skip_unless
+from tilefwk import sim
+from tilefwk.backends import cpu
 from tilefwk.symbolic import evaluate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TESTED_BELOW = {"demo", "flash_attention", "gpt2_mlp"}
 TESTED_WITH_THE_IMPORTER = {"generate", "tensor_parallel"}
+NEED_A_MODEL = {"gpt2_mlp", *TESTED_WITH_THE_IMPORTER}
 
 
 @pytest.fixture
@@ -31,6 +34,20 @@ def run(monkeypatch, tmp_path):
 def test_example(name, run, capsys):
     run(name)
     assert capsys.readouterr().out
+
+
+@needs_toolchain
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - NEED_A_MODEL))
+def test_example_through_the_device_headers(name, run, monkeypatch):
+    programs = []
+
+    def run_on_the_emulator(program, arrays, scalars, check):
+        programs.append(program)
+        cpu.run(program, arrays, scalars)
+
+    monkeypatch.setattr(sim, "run", run_on_the_emulator)
+    run(name)
+    assert programs
 
 
 def test_the_demo_writes_the_cpp(run, tmp_path, capsys):

@@ -43,7 +43,7 @@ from tilefwk.ir.tile import (
 )
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.symbolic import Expr, Formula, Symbol, bounds, symbols_in
-from tilefwk.target import BLOCK_BYTES, Core, Pipe, Target, square_fractal
+from tilefwk.target import BLOCK_BYTES, Core, Pipe, Space, Target, square_fractal
 from tilefwk.target.isa.record import Parameter, Record, Role
 
 MAX_GUARD_VALUES = 32  # What the status record of a failed guard has room for.
@@ -302,7 +302,7 @@ class _PartChecker:
             )
         if min(tile.capacity) < 1 or tile.dtype is bool_:
             self.fail(ShapeError, f"{slot.name} cannot be a {tile.capacity} tile of {tile.dtype}")
-        units = _capacity_units(tile)
+        units = capacity_units(tile)
         if any(size % unit for size, unit in zip(tile.capacity, units, strict=True)):
             shown = f"{tile.dtype} {tile.layout.name} tile in {tile.space}"
             self.fail(ShapeError, f"{slot.name} has capacity {tile.capacity}; a {shown} needs multiples of {units}")
@@ -338,11 +338,11 @@ class _PartChecker:
                 self.fail(UnsupportedError, f"{instruction.name} cannot write over operand {position}, {other.slot}")
 
 
-def _capacity_units(tile: Tile) -> tuple[int, int]:
+def capacity_units(tile: Tile) -> tuple[int, int]:
     """What a tile's capacity must be a multiple of, along each axis."""
     block = BLOCK_BYTES // tile.dtype.itemsize
     if tile.layout is Layout.ND:
-        return 1, block
+        return 1, 2 * block if tile.space is Space.BIAS else block  # The bias table is read 64 bytes at a time.
     if tile.layout is Layout.DN:
         return block, 1
     # The transposing loads move squares, and float32 operands are laid out with k aligned to 16.

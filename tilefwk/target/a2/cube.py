@@ -6,7 +6,7 @@ from tilefwk.dtypes import accumulator_of, float16, float32, int32
 from tilefwk.target.a2.transfer import CUBE_INPUTS
 from tilefwk.target.hardware import Layout, Pipe, Space, square_fractal
 from tilefwk.target.isa import meanings, views
-from tilefwk.target.isa.record import Parameter, Reach, Record, Role, Rule
+from tilefwk.target.isa.record import Grain, Parameter, Reach, Record, Role, Rule
 from tilefwk.target.isa.rules import COLS, ROWS, Operands, same_capacity, same_extent, same_extents, single
 
 _FRACTAL = (Layout.NZ, Layout.ZN)
@@ -22,6 +22,8 @@ def _inside_source(operands: Operands) -> str | None:
     for start, extent, whole in zip(corner, dst.valid, src.valid, strict=True):
         if start < 0 or start + extent > whole:
             return f"extents {dst.valid} at {tuple(corner)} leave the source's valid extents {src.valid}"
+    if any(start + size > room for start, size, room in zip(corner, dst.capacity, src.capacity, strict=True)):
+        return f"capacity {dst.capacity} at {tuple(corner)} leaves the source's capacity {src.capacity}"
     return None
 
 
@@ -41,7 +43,7 @@ def _extract(space: Space, layout: Layout) -> Record:
         "extract",
         Pipe.MTE1,
         (
-            Parameter(Role.WRITE, (space,), Reach.FRACTALS, (layout,)),
+            Parameter(Role.WRITE, (space,), Reach.FRACTALS, (layout,), Grain.SQUARE),
             Parameter(Role.READ, (Space.L1,), Reach.CAPACITY, _FRACTAL),
             _SCALAR,
             _SCALAR,
@@ -57,10 +59,10 @@ def _extract(space: Space, layout: Layout) -> Record:
 
 def _matmul(name: str, role: Role, meaning: meanings.Meaning, cpp: str, *, bias: bool = False) -> Record:
     parameters = (
-        Parameter(role, (Space.L0C,), layouts=(Layout.NZ,)),
-        Parameter(Role.READ, (Space.L0A,), Reach.DEPTH, (Layout.ZZ,)),
-        Parameter(Role.READ, (Space.L0B,), Reach.DEPTH, (Layout.ZN,)),
-        Parameter(Role.READ, (Space.BIAS,)),
+        Parameter(role, (Space.L0C,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
+        Parameter(Role.READ, (Space.L0A,), Reach.DEPTH, (Layout.ZZ,), Grain.SQUARE),
+        Parameter(Role.READ, (Space.L0B,), Reach.DEPTH, (Layout.ZN,), Grain.SQUARE),
+        Parameter(Role.READ, (Space.BIAS,), grain=Grain.TILE),
     )
     limits: tuple[Rule, ...] = (
         same_extent(0, ROWS, 1, ROWS),
@@ -80,7 +82,7 @@ RECORDS = (
     Record(
         "move",
         Pipe.MTE1,
-        (Parameter(Role.WRITE, (Space.BIAS,)), Parameter(Role.READ, (Space.L1,))),
+        (Parameter(Role.WRITE, (Space.BIAS,), grain=Grain.TILE), Parameter(Role.READ, (Space.L1,), grain=Grain.TILE)),
         ((float32, float32), (int32, int32), (float32, float16)),
         meanings.copy,
         "TMOV({0}, {1})",

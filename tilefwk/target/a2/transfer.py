@@ -10,7 +10,7 @@ from tilefwk.symbolic import align_up
 from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_MATRIX_STRIDE
 from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
 from tilefwk.target.isa import meanings, views
-from tilefwk.target.isa.record import Cost, Parameter, Reach, Record, Role, Rule, Traversal
+from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Rule, Traversal
 from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_extents
 
 CUBE_INPUTS = (float16, bfloat16, float32, int8)
@@ -19,6 +19,7 @@ _MOVABLE = tuple(dtype for dtype in DataType if dtype is not bool_)
 _MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
 _MAX_GAP_BYTES = (1 << 32) - 1
 _MAX_BLOCK_GAP = 65535
+_MAX_LOADED_COLUMNS = 65535  # Into L1.
 _MAX_DRAINED_COLUMNS = 4095
 
 
@@ -58,7 +59,7 @@ def _load(
 
 
 def _fractal_loads(fractal: Layout, plain: Layout) -> tuple[Record, ...]:
-    tile = Parameter(Role.WRITE, (Space.L1,), layouts=(fractal,))
+    tile = Parameter(Role.WRITE, (Space.L1,), layouts=(fractal,), grain=Grain.BLOCK)  # With zeros.
     window = Parameter(Role.READ, layouts=(plain,))
     packed_tile = Parameter(Role.WRITE, (Space.L1,), Reach.FRACTALS, (fractal,))
     packed_window = Parameter(Role.READ, (), Reach.FRACTALS, (fractal,))
@@ -85,7 +86,7 @@ _SOURCE = Parameter(Role.READ)
 _DESTINATION = Parameter(Role.WRITE)
 _UB_LOAD = _load(
     "load",
-    Parameter(Role.WRITE, (Space.UB,), spills=True),
+    Parameter(Role.WRITE, (Space.UB,), grain=Grain.BLOCK),
     _SOURCE,
     _MOVABLE,
     _TLOAD,
@@ -107,11 +108,11 @@ RECORDS = (
     *_fractal_loads(Layout.ZN, Layout.DN),
     _load(
         "load",
-        Parameter(Role.WRITE, (Space.L1,)),
+        Parameter(Role.WRITE, (Space.L1,), grain=Grain.BLOCK),
         _SOURCE,
         (float32, int32, float16),
         _TLOAD,
-        rules=(capacity_at_most(0, ROWS, 1),),
+        rules=(capacity_at_most(0, ROWS, 1), capacity_at_most(0, COLS, _MAX_LOADED_COLUMNS)),
     ),
     Record(
         "store",

@@ -13,7 +13,7 @@ from tilefwk.symbolic import align_up
 from tilefwk.target.hardware import REPEAT_BYTES, Layout, Pipe, Space, block_elements, square_fractal
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.operands import mask_valid
-from tilefwk.target.isa.record import Cost, Parameter, Reach, Record, Role, Traversal
+from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Traversal
 from tilefwk.target.isa.rules import (
     COLS,
     ROWS,
@@ -35,10 +35,12 @@ _WIDE = (*_ARITHMETIC, bfloat16, uint32)
 _ANY = (*_WIDE, int8, uint8)
 
 _OUT = Parameter(Role.WRITE, (Space.UB,))
-_BLOCKS_OUT = Parameter(Role.WRITE, (Space.UB,), spills=True)
+_BLOCKS_OUT = Parameter(Role.WRITE, (Space.UB,), grain=Grain.BLOCK)
 _IN = Parameter(Role.READ, (Space.UB,))
+_BLOCKS_IN = replace(_IN, grain=Grain.BLOCK)
+_REPEATS_IN = replace(_IN, grain=Grain.REPEAT)
 _COLUMN_OUT = Parameter(Role.WRITE, (Space.UB,), layouts=(Layout.DN,))
-_COLUMN_IN = Parameter(Role.READ, (Space.UB,), layouts=(Layout.DN,))
+_COLUMN_IN = replace(_BLOCKS_IN, layouts=(Layout.DN,))
 _SCRATCH = Parameter(Role.SCRATCH, (Space.UB,), Reach.CAPACITY)
 _SCALAR = Parameter(Role.SCALAR)
 
@@ -141,6 +143,7 @@ def _row_reductions(name: str, function: np.ufunc) -> tuple[Record, ...]:
         meanings.reduction(function, COLS),
         call,
         scratch=_partial_results(halved=name == "sum"),
+        rules=(capacity_at_most(0, COLS, 1),),
         limits=(single(0, COLS), same_extent(0, ROWS, 1, ROWS)),
         cost=Cost(1, 44, 6, Traversal.REDUCING),
     )
@@ -155,7 +158,7 @@ def _column_reduction(name: str, function: np.ufunc) -> Record:
     return Record(
         f"col_{name}",
         Pipe.V,
-        (_BLOCKS_OUT, _IN),
+        (_BLOCKS_OUT, _BLOCKS_IN),
         _uniform(_ARITHMETIC, 2),
         meanings.reduction(function, ROWS),
         f"TCOL{name.upper()}({{0}}, {{1}})",
@@ -211,7 +214,7 @@ def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Re
     of_tiles = Record(
         "compare",
         Pipe.V,
-        (_BLOCKS_OUT, _IN, _IN),
+        (_BLOCKS_OUT, _REPEATS_IN, _REPEATS_IN),
         tuple((uint8, dtype, dtype) for dtype in dtypes),
         meanings.compare,
         "tw::compare<{mode}>({0}, {1}, {2})",
@@ -223,7 +226,7 @@ def _comparisons(dtypes: tuple[DataType, ...], names: Iterable[str]) -> tuple[Re
     return of_tiles, replace(
         of_tiles,
         name="compares",
-        parameters=(_BLOCKS_OUT, _IN, _SCALAR),
+        parameters=(_BLOCKS_OUT, _REPEATS_IN, _SCALAR),
         dtypes=tuple((uint8, dtype) for dtype in dtypes),
         meaning=meanings.compare_scalar,
         rules=(),
@@ -298,7 +301,7 @@ _RECORDS = (
     Record(
         "move",
         Pipe.V,
-        (_BLOCKS_OUT, _IN),
+        (_BLOCKS_OUT, _BLOCKS_IN),
         _uniform(_ANY, 2),
         meanings.copy,
         "tw::move({0}, {1})",
@@ -336,7 +339,7 @@ _RECORDS = (
     Record(
         "col_expand",
         Pipe.V,
-        (_BLOCKS_OUT, _IN),
+        (_BLOCKS_OUT, _BLOCKS_IN),
         _uniform(_ANY, 2),
         meanings.copy,
         "TCOLEXPAND({0}, {1})",
@@ -347,7 +350,7 @@ _RECORDS = (
     Record(
         "transpose",
         Pipe.V,
-        (_BLOCKS_OUT, _IN, _SCRATCH),
+        (_BLOCKS_OUT, _BLOCKS_IN, _SCRATCH),
         _uniform(_ANY, 2),
         meanings.transpose,
         "TTRANS({0}, {1}, {2})",

@@ -31,13 +31,32 @@ class Reach(enum.Enum):
     CAPACITY = "capacity"
 
 
+class Grain(enum.Enum):
+    """What the vendor's header rounds a tile's valid extents up to.
+
+    What it reads beyond the reach has no effect on a valid result. What it writes there stays within the tile's
+    capacity, which is allocated and synchronised as a whole.
+    """
+
+    ELEMENT = "element"
+    BLOCK = "block"  # Each row, or each column of a DN or ZN tile, goes on to the end of a block.
+    REPEAT = "repeat"  # Each row goes on to the end of a repeat. That may be past the tile, so this is for reads.
+    SQUARE = "square"  # Whole squares of fractals.
+    TILE = "tile"  # The whole capacity.
+
+
 @frozen
 class Parameter:
     role: Role
     spaces: tuple[Space, ...] = ()  # Empty for a window or a scalar.
     reach: Reach = Reach.VALID
     layouts: tuple[Layout, ...] = (Layout.ND,)
-    spills: bool = False  # It is written in whole blocks, so each row's last block ends in junk.
+    grain: Grain = Grain.ELEMENT
+
+    @property
+    def spills(self) -> bool:
+        """Whether it is written in whole blocks of UB, so that each row's last block ends in junk."""
+        return self.role is Role.WRITE and self.grain is Grain.BLOCK and Space.UB in self.spaces
 
     def accepts(self, operand: object) -> bool:
         """Whether the operand is of this kind, space and layout."""

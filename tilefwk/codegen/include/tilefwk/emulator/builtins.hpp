@@ -37,7 +37,7 @@ namespace tw_emu = tw::emulator;
 // ---- Registers
 
 // sys_var/asc_get_block_idx, asc_get_block_num, asc_get_sub_block_id, asc_get_sub_block_num
-inline int64_t get_block_idx() { return tw_emu::group_index(); }
+inline uint32_t get_block_idx() { return tw_emu::group_index(); } // Newer headers declare it so themselves.
 inline int64_t get_block_num() { return tw_emu::group_count(); }
 inline int64_t get_subblockid() { return tw_emu::subblock_index(); }
 inline int64_t get_subblockdim() { return tw_emu::subblock_count(); }

@@ -46,7 +46,8 @@ void extract(Fractals fractals, const void *dst, const void *src) {
     check_fractals(op, fractals);
     const int64_t target = op.offset(fractals.space, dst), source = op.offset(Space::L1, src);
     for (int64_t i = 0; i < fractals.count; ++i) {
-        const uint8_t *const fractal = op.read(Space::L1, source + (fractals.first + i * fractals.stride) * FRACTAL, FRACTAL);
+        const uint8_t *const fractal =
+            op.read(Space::L1, source + (fractals.first + i * fractals.stride) * FRACTAL, FRACTAL);
         std::memcpy(op.write(fractals.space, target + i * (1 + fractals.gap) * FRACTAL, FRACTAL), fractal, FRACTAL);
     }
 }
@@ -62,7 +63,9 @@ void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void 
         for (int64_t part = 0; part < 2; ++part) {
             const int64_t place = i * (1 + squares.gap) + part * (1 + fractal_gap);
             uint8_t *const fractal = op.write(squares.space, target + place * FRACTAL, FRACTAL);
-            for (int at = 0; at < FRACTAL; ++at) fractal[at] = square[at % BLOCK * BLOCK + part * FRACTAL_ROWS + at / BLOCK];
+            for (int at = 0; at < FRACTAL; ++at) {
+                fractal[at] = square[at % BLOCK * BLOCK + part * FRACTAL_ROWS + at / BLOCK];
+            }
         }
     }
 }
@@ -76,7 +79,8 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
     if (op.registers().boundary) op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
     const int64_t pixels = feature_map & 0xffff, width = BLOCK / element_size;
     op.field("first pixel", patch.m_start, 0, pixels - 1), op.field("pixels", patch.m, 1, pixels - patch.m_start);
-    op.field("first channel", patch.k_start, 0, 65535), op.field("channels", patch.k, 1, patch.channels - patch.k_start);
+    op.field("first channel", patch.k_start, 0, 65535);
+    op.field("channels", patch.k, 1, patch.channels - patch.k_start);
     if (patch.k_start % width || patch.k % width) op.fail("is given channels that split a block");
 
     const bool to_right = patch.space == Space::L0B, transposes = to_right || patch.transposes;
@@ -96,7 +100,7 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
     }
 }
 
-// The strides of all three matrices follow from m, k and n. Whatever lies in the rest of K's last fractal is summed too.
+// The strides of all three matrices follow from m, k and n. The rest of K's last fractal is summed too.
 void multiply(Product product, const void *c, const void *a, const void *b) {
     const Type type = product.type;
     const int64_t size = size_of(type), down = ceil_div(product.m, 16), across = ceil_div(product.n, 16);

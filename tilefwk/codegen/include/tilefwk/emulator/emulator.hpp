@@ -38,6 +38,14 @@ struct bfloat16_t {
 #undef PTO_ASSERT
 #define PTO_ASSERT(condition, message) ((condition) ? void() : tw::emulator::assertion_failed(#condition, message))
 
+// For a device, newer headers strip `__gm__` from a type with a specialisation, which is no such thing without it.
+#include <pto/common/constants.hpp>
+#include <pto/common/memory.hpp>
+#pragma push_macro("__CCE_AICORE__")
+#undef __CCE_AICORE__
+#include <pto/common/pto_tile.hpp>
+#pragma pop_macro("__CCE_AICORE__")
+
 // This has a line of the device's assembly, which clang for aarch64 refuses even in a template that is never used.
 #define asm
 #define volatile(...) tw::emulator::unimplemented("inline assembly")

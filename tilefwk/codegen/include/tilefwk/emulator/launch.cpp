@@ -82,7 +82,9 @@ Fault launch(Kind kind, uint32_t groups, const std::vector<Buffer> &buffers, voi
         for (const Span &span : spans) launch.cores.push_back({&launch, index++, span.get()});
         launch.turn = &launch.cores[0];
         std::vector<std::thread> others;
-        for (size_t i = 1; i < spans.size(); ++i) others.emplace_back(run_core, std::ref(launch.cores[i]), kernel, arguments);
+        for (size_t i = 1; i < spans.size(); ++i) {
+            others.emplace_back(run_core, std::ref(launch.cores[i]), kernel, arguments);
+        }
         run_core(launch.cores[0], kernel, arguments);
         for (std::thread &thread : others) thread.join();
         if (launch.fault.code) return launch.fault;

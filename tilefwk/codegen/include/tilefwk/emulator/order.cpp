@@ -35,7 +35,9 @@ std::string flag_name(int flag) {
 }
 
 int flag_number(const Core &core, pipe_t source, pipe_t target, int64_t id) {
-    if (id < 0 || id >= FLAG_IDS) stop(TW_ERROR_HAZARD, "flag id " + std::to_string(id) + " is outside 0 to 7", core.place);
+    if (id < 0 || id >= FLAG_IDS) {
+        stop(TW_ERROR_HAZARD, "flag id " + std::to_string(id) + " is outside 0 to 7", core.place);
+    }
     return (number_of(source) * PIPES + number_of(target)) * FLAG_IDS + id;
 }
 
@@ -48,7 +50,9 @@ void check_cross_flag(const Core &core, int64_t id) {
     if (core.launch->kind != Kind::MIXED || !core.registers.sync_address) {
         stop(TW_ERROR_HAZARD, "cross-core flags need a mixed launch, and the address of its flags", core.place);
     }
-    if (id < 0 || id >= CROSS_FLAG_IDS) stop(TW_ERROR_HAZARD, "there is no cross-core flag " + std::to_string(id), core.place);
+    if (id < 0 || id >= CROSS_FLAG_IDS) {
+        stop(TW_ERROR_HAZARD, "there is no cross-core flag " + std::to_string(id), core.place);
+    }
 }
 } // namespace
 
@@ -58,7 +62,8 @@ void set_flag(pipe_t source, pipe_t target, int64_t id) {
     Core &core = this_core();
     const int flag = flag_number(core, source, target, id);
     if (!core.flags.try_emplace(flag, Core::Raised{drained(core, number_of(source)), core.place}).second) {
-        stop(TW_ERROR_HAZARD, flag_name(flag) + " is set twice, which can hang the core; wait for it first", core.place);
+        stop(TW_ERROR_HAZARD, flag_name(flag) + " is set twice, which can hang the core; wait for it first",
+             core.place);
     }
 }
 
@@ -113,7 +118,9 @@ void Core::check_flags_are_down() const {
     const std::string left = " is still set when the kernel ends, and would reach the next one; wait for it";
     for (const auto &[flag, raised] : flags) stop(TW_ERROR_HAZARD, flag_name(flag) + left, raised.place);
     for (const auto &[key, sets] : cross_flags) {
-        if (!sets.empty()) stop(TW_ERROR_HAZARD, "cross-core flag " + std::to_string(key / CORES) + left, sets[0].place);
+        if (!sets.empty()) {
+            stop(TW_ERROR_HAZARD, "cross-core flag " + std::to_string(key / CORES) + left, sets[0].place);
+        }
     }
 }
 
@@ -121,7 +128,7 @@ void Core::check_flags_are_down() const {
 
 void read_scalar(const void *address, int64_t bytes) {
     Operation("a scalar read", PIPE_S).read(Space::GM, int64_t(address), bytes);
-    barrier(PIPE_S);
+    barrier(PIPE_S); // The value is there before the next statement issues.
 }
 
 // The scalar unit reaches UB by plain pointers, which only a build with clang's `trace-loads` and `trace-stores`
@@ -171,8 +178,8 @@ int64_t Operation::offset(Space space, const void *address, int64_t alignment) c
     if ((core_.index > 0) != (space == Space::UB)) fail(std::string("runs on a core that has no ") + memory.name);
     const int64_t offset = uintptr_t(address) % CORE_SPAN - int(space) * SPACE_SPAN;
     if (const int64_t unit = alignment ? alignment : memory.alignment; offset % unit) {
-        fail("has an operand at byte " + std::to_string(offset) + " of " + memory.name + ", which is not a multiple of " +
-             std::to_string(unit));
+        fail("has an operand at byte " + std::to_string(offset) + " of " + memory.name +
+             ", which is not a multiple of " + std::to_string(unit));
     }
     return offset;
 }
@@ -209,7 +216,8 @@ uint8_t *Operation::touch(Space space, int64_t offset, int64_t bytes, bool write
         if (!buffer.writable || launch.guard_failed) return start;
         shown -= int64_t(buffer.start);
     }
-    Access access = {builtin_, core_.place, launch.group, core_.issued[pipe_], 0, uint8_t(lane_of(core_, pipe_)), writes};
+    Access access = {builtin_, core_.place, launch.group, core_.issued[pipe_], 0, uint8_t(lane_of(core_, pipe_)),
+                     writes};
     for (int64_t done = 0, count; done < bytes; done += count) {
         const uintptr_t address = uintptr_t(start) + done;
         count = std::min<int64_t>(bytes - done, BLOCK - address % BLOCK);

@@ -44,7 +44,8 @@ void load_ub(Bursts bursts, const void *dst, const void *src) {
     const int64_t target = op.offset(Space::UB, dst), source = op.offset(Space::GM, src);
     for (int64_t i = 0; i < bursts.count; ++i) {
         uint8_t *const row = op.write(Space::UB, target + i * (padded + bursts.dst_gap * BLOCK), padded);
-        std::memcpy(row, op.read(Space::GM, source + i * (bursts.length + bursts.src_gap), bursts.length), bursts.length);
+        std::memcpy(row, op.read(Space::GM, source + i * (bursts.length + bursts.src_gap), bursts.length),
+                    bursts.length);
         std::memset(row + bursts.length, POISON, padded - bursts.length);
     }
 }
@@ -56,7 +57,8 @@ void store_ub(Bursts bursts, const void *dst, const void *src) {
     const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::UB, src);
     for (int64_t i = 0; i < bursts.count; ++i) {
         const uint8_t *const row = op.read(Space::UB, source + i * (padded + bursts.src_gap * BLOCK), bursts.length);
-        std::memcpy(op.write(Space::GM, target + i * (bursts.length + bursts.dst_gap), bursts.length), row, bursts.length);
+        std::memcpy(op.write(Space::GM, target + i * (bursts.length + bursts.dst_gap), bursts.length), row,
+                    bursts.length);
     }
 }
 
@@ -65,7 +67,8 @@ void load_fractals(const char *builtin, int element_size, const void *dst, const
     Operation op(builtin, PIPE_MTE2);
     op.field("rows", matrix.rows, 1, 16384), op.field("columns", matrix.cols, 1, 65535);
     op.field("stride in GM", matrix.stride, 1, 65535);
-    op.field("stride of strips", matrix.strip_stride, 1, 16384), op.field("stride of rows", matrix.row_stride, 1, 16384);
+    op.field("stride of strips", matrix.strip_stride, 1, 16384);
+    op.field("stride of rows", matrix.row_stride, 1, 16384);
     const int64_t target = op.offset(Space::L1, dst), source = op.offset(Space::GM, src);
     const int64_t bytes = matrix.cols * element_size;
     for (int64_t r = 0; r < matrix.rows; ++r) {
@@ -113,7 +116,8 @@ void store_accumulator(Type to, Type from, const void *dst, const void *src, uin
     if (options - strip_rows != (mode << 34 | to_rows) || (op.registers().matrices & 0xffff) != 1) {
         unimplemented("copy_matrix_cc_to_gm other than of one matrix to rows, with no scale");
     }
-    op.field("rows", rows, 1, 8192), op.field("columns", cols, 1, 4095), op.field("stride in GM", stride, 1, UINT32_MAX);
+    op.field("rows", rows, 1, 8192), op.field("columns", cols, 1, 4095);
+    op.field("stride in GM", stride, 1, UINT32_MAX);
     const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::L0C, src);
     for (int64_t r = 0; r < rows; ++r) {
         uint8_t *const row = op.write(Space::GM, target + r * stride * size, cols * size);

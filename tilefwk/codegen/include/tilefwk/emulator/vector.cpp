@@ -58,12 +58,13 @@ public:
         }
     }
 
-    // Visits the stretches of UB that hold a repeat's lanes: their offset there, their offset in the repeat, their size.
+    // Visits the stretches of UB that hold a repeat's lanes: their offsets there and in the repeat, and their size.
     template <class Visit> void each_stretch(Strided operand, int size, const Repeat &repeat, Visit visit) const {
         const int64_t start = offset(Space::UB, operand.address) + repeat.number * operand.repeat_stride * BLOCK;
         for (const auto &[first, last] : repeat.runs) {
             for (int64_t at = first * size, end; at < last * size; at = end) {
-                end = operand.block_stride == 1 ? last * size : std::min<int64_t>(last * size, (at / BLOCK + 1) * BLOCK);
+                end =
+                    operand.block_stride == 1 ? last * size : std::min<int64_t>(last * size, (at / BLOCK + 1) * BLOCK);
                 visit(start + at / BLOCK * operand.block_stride * BLOCK + at % BLOCK, at, end - at);
             }
         }
@@ -146,7 +147,8 @@ template <class T> bool holds(Relation relation, T a, T b) {
 // Unless bit 59 of CTRL is set, a conversion to an integer saturates. Rounding to a whole float32 never gives -0.
 void convert_one(Type to, uint8_t *result, Type from, const uint8_t *source, Rounding rounding, uint64_t control) {
     if (!is_float(to)) {
-        const int64_t value = is_float(from) ? to_integer(get_float(from, source), rounding) : get_integer(from, source);
+        const int64_t value =
+            is_float(from) ? to_integer(get_float(from, source), rounding) : get_integer(from, source);
         put_integer(to, result, control >> 59 & 1 ? value : saturated(to, value));
     } else if (!is_float(from)) {
         put_integer_as_float(to, result, get_integer(from, source), rounding);
@@ -168,7 +170,8 @@ void map(Repeats repeats, Function function, Strided dst, Strided a, const Sourc
     op.each_repeat([&](const Repeat &repeat) {
         op.load(x, a, size, repeat);
         if (binary) op.load(y, b->lanes, size, repeat);
-        repeat.each_lane([&](int i) { apply(function, repeats.type, &x[i * size], &x[i * size], &y[i * size], control); });
+        repeat.each_lane(
+            [&](int i) { apply(function, repeats.type, &x[i * size], &x[i * size], &y[i * size], control); });
         op.store(dst, x, size, repeat);
     });
 }
@@ -190,7 +193,8 @@ void convert(Repeats repeats, Type to, Rounding rounding, Strided dst, Strided s
     Lanes x, y;
     op.each_repeat([&](const Repeat &repeat) {
         op.load(x, src, size, repeat);
-        repeat.each_lane([&](int i) { convert_one(to, &y[i * to_size], repeats.type, &x[i * size], rounding, control); });
+        repeat.each_lane(
+            [&](int i) { convert_one(to, &y[i * to_size], repeats.type, &x[i * size], rounding, control); });
         op.store(dst, y, to_size, repeat);
     });
 }
@@ -283,7 +287,8 @@ void reduce(Repeats repeats, Function function, bool by_block, const void *dst, 
 void broadcast(Repeats repeats, Strided dst, const void *src) {
     const int size = size_of(repeats.type);
     VectorOperation op(repeats, size);
-    op.field("block stride", dst.block_stride, 0, WIDE_STRIDE), op.field("repeat stride", dst.repeat_stride, 0, WIDE_STRIDE);
+    op.field("block stride", dst.block_stride, 0, WIDE_STRIDE);
+    op.field("repeat stride", dst.repeat_stride, 0, WIDE_STRIDE);
     const int64_t start = op.offset(Space::UB, src);
     Lanes values;
     for (Repeat repeat = {0, {{0, op.lanes}}}; repeat.number < op.plain_count(); ++repeat.number) {
@@ -312,17 +317,22 @@ void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base) {
 
 // Sixteen blocks, whose addresses are in a pair of registers, become sixteen others. A row of 32-bit results takes two
 // blocks, and one of bytes takes half a block. A lone repeat, unlike the first of several, starts one stride along.
-void transpose(Repeats repeats, int dst, int src, int64_t dst_stride, int64_t src_stride, bool dst_high, bool src_high) {
+// PTO-ISA leaves the address null for a row past the last. A device reads the start of UB for it, which is junk.
+void transpose(Repeats repeats, int dst, int src, int64_t dst_stride, int64_t src_stride, bool dst_high,
+               bool src_high) {
     const int size = size_of(repeats.type), used = size == 1 ? BLOCK / 2 : BLOCK, per_block = used / size;
     VectorOperation op(repeats, size);
     op.field("destination stride", dst_stride, 0, WIDE_STRIDE), op.field("source stride", src_stride, 0, WIDE_STRIDE);
+    const auto address = [&](int pair, int i) { return op.registers().addresses[(pair + i / 8) % 8][i % 8]; };
     const auto block = [&](int pair, int i) {
-        return op.offset(Space::UB, reinterpret_cast<void *>(op.registers().addresses[(pair + i / 8) % 8][i % 8]));
+        return op.offset(Space::UB, reinterpret_cast<void *>(address(pair, i)));
     };
     for (int64_t repeat = 0; repeat < op.plain_count(); ++repeat) {
         const int64_t step = (repeats.count == 1 ? 1 : repeat) * BLOCK;
         uint8_t rows[16][BLOCK];
+        std::memset(rows, POISON, sizeof rows);
         for (int i = 0; i < 16; ++i) {
+            if (!address(src, i)) continue;
             std::memcpy(rows[i], op.read(Space::UB, block(src, i) + step * src_stride + src_high * used, used), used);
         }
         for (int i = 0; i < 16; ++i) {
