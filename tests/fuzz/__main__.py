@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--family", choices=FAMILIES, help="only this kind of program")
     parser.add_argument("--cpu-every", type=int, default=0, help="also run every nth program on pto-cpu")
     parser.add_argument("--verify-every", type=int, default=1, help="verify every nth program after each pass")
+    parser.add_argument("--random-plans", action="store_true", help="overrule the planner, and skip the eager run")
     parser.add_argument("--shrink", action="store_true", help="print each failing program, shrunk")
     options = parser.parse_args()
     gc.freeze()  # Or the collector spends a seventh of the run walking the imported modules.
@@ -30,18 +31,23 @@ def main():
     for seed in range(options.first, options.first + options.count):
         on_cpu = options.cpu_every and seed % options.cpu_every == 0
         backends = ("eager", "sim", "pto-cpu") if on_cpu else ("eager", "sim")
+        backends = backends[options.random_plans :]
         family, began = options.family or family_of(seed), time.process_time()
         program = FAMILIES[family](seed)
         try:
-            verdict = "agreed" if check(program, backends, seed % options.verify_every == 0) else "invalid in NumPy"
+            verdict = (
+                "agreed"
+                if check(program, backends, seed % options.verify_every == 0, options.random_plans)
+                else "invalid in NumPy"
+            )
         except Exception as error:
             verdict = "refused" if isinstance(error, REFUSALS) else "FAILED"
             message = " ".join(str(error).split())[:230]
             print(f"seed {seed} ({family}) {verdict}: {type(error).__name__}: {message}", flush=True)
             if options.shrink:
-                small = shrink(program, backends)
+                small = shrink(program, backends, options.random_plans)
                 print(small.sizes, small.source, sep="\n")
-                traceback.print_exception(failure_of(small, backends), limit=-6, file=sys.stdout)
+                traceback.print_exception(failure_of(small, backends, options.random_plans), limit=-6, file=sys.stdout)
         tallies[family].update([verdict, *(["also on pto-cpu"] if on_cpu and verdict == "agreed" else [])])
         tallies[family]["seconds"] += time.process_time() - began
         linecache.clearcache()

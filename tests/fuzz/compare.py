@@ -1,6 +1,7 @@
 """Run a random program on NumPy and on tilefwk's back ends, and shrink one on which they differ."""
 
 import contextlib
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ import tilefwk as tw
 from tests.fuzz import edges
 from tests.fuzz.programs import define
 from tests.fuzz.tensors import LIMIT
-from tests.passes.support import verified
+from tests.passes.support import checked, with_choices
+from tilefwk.passes import candidates
+from tilefwk.target import get_target
 
 
 class NumPy:
@@ -76,11 +79,21 @@ def _widened(array, program):
 
 
 @np.errstate(all="ignore")
-def check(program, backends=("eager", "sim"), verify=True):
+def with_random_plans(kernel, seed):
+    """Its program, with a candidate picked at random for most of the work that has several."""
+    program, picker = kernel.with_options(backend="eager").compile(), random.Random(seed)
+    found = candidates(program.graph, get_target(program.options.target))
+    choices = {work: picker.choice(names) for work, names in found.items() if picker.random() < 0.8}
+    return with_choices(program, choices).with_options(backend=kernel.options.backend)
+
+
+def check(program, backends=("eager", "sim"), verify=True, random_plans=False):
     """Raises on any difference. Gives how many of the program's calls NumPy accepts."""
     in_float64 = program.elements == "whole"
     reference, function = define(program, NumPy(in_float64)), define(program, tw)
     kernels = [tw.jit(function, target=program.target, backend=backend) for backend in backends]
+    if random_plans:
+        kernels = [with_random_plans(kernel, program.seed) for kernel in kernels]
     accepted = 0
     for sizes in program.sizes:
         for configure in filter(None, (each.__globals__.get("configure") for each in (reference, function))):
@@ -96,13 +109,13 @@ def check(program, backends=("eager", "sim"), verify=True):
             for position, (got, want) in enumerate(zip(outcome(kernel, program, sizes), expected, strict=True)):
                 np.testing.assert_array_equal(got, want, strict=True, err_msg=f"{backend}, value {position}, {sizes}")
     if accepted and verify:
-        verified(kernels[-1])
+        checked(kernels[-1] if random_plans else kernels[-1].compile())
     return accepted
 
 
-def failure_of(program, backends=("eager", "sim")):
+def failure_of(program, backends=("eager", "sim"), random_plans=False):
     try:
-        check(program, backends)
+        check(program, backends, True, random_plans)
     except Exception as error:
         return error
     return None
@@ -126,9 +139,9 @@ def _smaller(program):
     yield from (replace(program, body=body) for body in _without_one_statement(program.body))
 
 
-def shrink(program, backends=("eager", "sim")):
+def shrink(program, backends=("eager", "sim"), random_plans=False):
     """A smaller program that fails with the same kind of error."""
-    kind = type(failure_of(program, backends))
-    while smaller := next((p for p in _smaller(program) if type(failure_of(p, backends)) is kind), None):
+    kind = type(failure_of(program, backends, random_plans))
+    while smaller := next((p for p in _smaller(program) if type(failure_of(p, backends, random_plans)) is kind), None):
         program = smaller
     return program

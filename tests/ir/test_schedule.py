@@ -12,7 +12,7 @@ from tilefwk.ir.schedule.plans import CubePlan, VectorPlan
 from tilefwk.ir.schedule.verifier import verify_schedule
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import find, rewrite, substitute_all
-from tilefwk.passes import run_passes
+from tilefwk.passes import PASSES, run_passes
 from tilefwk.symbolic import Symbol
 from tilefwk.target import Core, get_target
 
@@ -36,7 +36,7 @@ def after():
 
 
 def test_every_schedule_pass_is_verified(after):
-    assert list(after) == ["bufferize", "fuse", "distribute", "skew", "select", "plan", "handoff"]
+    assert list(after) == list(PASSES[PASSES.index("bufferize") : PASSES.index("tile")])
     for schedule in after.values():
         verify_schedule(schedule)
 
@@ -87,7 +87,7 @@ BREACHES = [
     ("distribute", changing(s.TaskCall, task="other"), "calls", "no task 'other'"),
     ("distribute", changing(s.TaskCall, scalars=()), "calls", "takes 4 buffers and 1 scalars"),
     ("distribute", changing(s.TaskCall, buffers=("x", "w", "out", "out")), "private", "is no temporary"),
-    ("distribute", changing(s.Task, grid=()), "tasks", "without a grid is one stage"),
+    ("distribute", changing(s.Task, grid=()), "tasks", "without a grid is independent stages"),
     ("distribute", changing(s.Task, scalars=(STRAY,)), "scope", "in task pool_loop, B is used"),
     ("skew", changing(s.Private, copies=0), "accesses", "picks none of its 0 copies"),
     ("plan", changing(s.Task, blocks=None), "placement", "planned whole"),

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 
 import tilefwk as tw
+from tilefwk.ir.graph import Choice
 from tilefwk.ir.tile import Instruction, Launch, walk
 from tilefwk.ir.verifier import verify
-from tilefwk.passes import run_passes
+from tilefwk.passes import candidates, run_passes
 from tilefwk.target import get_target
 
 
@@ -18,10 +21,34 @@ def whole(*shape, dtype=np.float32, seed=0):
 
 def verified(kernel, *specs):
     """The kernel's program, having run each IR's verifier after each pass."""
-    program = kernel.compile(*specs)
+    return checked(kernel.compile(*specs))
+
+
+def checked(program):
     for _, result in run_passes(program.graph, get_target(program.options.target)):
         verify(result)
+    program._tiles = program._tiles or result  # Lowering it once more would double the time of many tests.
     return program
+
+
+def schedule_after(program, name):
+    return next(result for done, result in run_passes(program.graph, program.tiles.target) if done == name)
+
+
+def with_choices(program, choices):
+    return program.with_graph(replace(program.graph, choices=tuple(Choice(*pair) for pair in choices.items())))
+
+
+def every_plan(kernel, *specs, of=""):
+    """The planner's own program, and then one for each candidate of the work that has `of` in its name."""
+    program = verified(kernel, *specs)
+    yield "by cost", program
+    for work, names in candidates(program.graph, program.tiles.target).items():
+        yield from ((name, checked(with_choices(program, {work: name}))) for name in names if of in work)
+
+
+def launches_run(program, *arguments):
+    return program.profile(*arguments).launches
 
 
 def launches(program):

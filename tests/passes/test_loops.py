@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import launches, normal, numpy_softmax, verified, whole
+from tests.passes.support import launches, normal, numpy_softmax, schedule_after, verified, whole
 from tilefwk.ir.tile import For
 
 F16, F32 = tw.float16, tw.float32
@@ -96,7 +96,8 @@ def test_iterations_that_depend_on_each_other_stay_in_order():
     x = whole(70, 50)
     running(x)
     assert_array_equal(x, whole(70, 50).cumsum(0))
-    assert not is_one_launch(running.compile())
+    (task,) = schedule_after(running.compile(), "distribute").tasks
+    assert "i" not in [loop.index.name for loop in task.grid]
 
 
 def test_a_false_promise_names_both_iterations():

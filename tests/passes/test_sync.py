@@ -82,11 +82,11 @@ def test_a_phase_takes_no_name_of_the_authors():
 def test_one_node_may_stand_at_two_places():
     @tw.jit
     def grow(x: tw.Tensor[tw.float32, "B", 64]):
-        for b in tw.loop(x.shape[0]):
+        for b in tw.loop(x.shape[0], parallel=True):
             x[b] += 1
 
     (task,) = dict(run_passes(grow.compile().graph, TARGET))["plan"].tasks
-    (stage,) = task.body
+    (stage,) = s.stages_in(task.body)
     body = insert_handoffs(replace(task, body=(stage, stage)), TARGET).body
     assert (body[0], body[-1]) == (stage, stage)
     assert body[1:-1] and all(isinstance(step, s.CoreSync) for step in body[1:-1])

@@ -6,7 +6,7 @@ import pytest
 
 import tilefwk as tw
 from tilefwk import nn
-from tilefwk.ir.tile import Launch
+from tilefwk.ir.tile import Launch, walk
 from tilefwk.symbolic import evaluate
 
 B, S = tw.symbol("B", 1, 64), tw.symbol("S", 1, 512)
@@ -29,7 +29,7 @@ def layers(
 @pytest.mark.parametrize("sizes", [{"B": 1, "S": 16}, {"B": 2, "S": 200}, {"B": 64, "S": 512}], ids=str)
 def test_fixed_scratch_among_symbolic_sizes_is_packed_closely(sizes):
     tiles = layers.compile().tiles
-    launches = [statement for statement in tiles.host if isinstance(statement, Launch)]
+    launches = [statement for statement in walk(tiles.host) if isinstance(statement, Launch)]
     live = [[] for _ in launches]
     for temporary in tiles.temporaries:
         uses = [position for position, launch in enumerate(launches) if temporary.name in launch.buffers]

@@ -1,4 +1,4 @@
-"""Searching tile sizes."""
+"""Searching the planner's candidates."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor

@@ -18,12 +18,15 @@ from tilefwk.passes.graph.simplify import simplify
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
+from tilefwk.passes.plan.places import place
 from tilefwk.passes.scalars import optimise_scalars
+from tilefwk.passes.schedule.absorb import accumulate
 from tilefwk.passes.schedule.bufferize import bufferize
 from tilefwk.passes.schedule.distribute import distribute
 from tilefwk.passes.schedule.fuse import fuse
 from tilefwk.passes.schedule.skew import skew
 from tilefwk.passes.select import select_instructions
+from tilefwk.passes.split import candidates_of, split_stages
 from tilefwk.passes.sync.barriers import synchronise
 from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import pipeline
@@ -43,11 +46,14 @@ def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel
 _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "inline": lambda graph, _: inline_calls(graph),
     "simplify": lambda graph, _: simplify(graph),
-    "expand": lambda graph, target: expand(graph, target.arch),
+    "expand": lambda graph, _: expand(graph),
     "bufferize": bufferize,
+    "accumulate": lambda schedule, _: accumulate(schedule),
     "fuse": lambda schedule, _: fuse(schedule),
+    "split": lambda schedule, _: split_stages(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
-    "skew": lambda schedule, _: _each_task(schedule, lambda task, _: skew(task)),
+    "place": lambda schedule, _: _each_task(schedule, place),
+    "skew": lambda schedule, _: _each_task(schedule, skew),
     "select": lambda schedule, _: _each_task(schedule, select_instructions),
     "plan": lambda schedule, _: plan_tasks(schedule),
     "handoff": lambda schedule, _: _each_task(schedule, insert_handoffs),
@@ -71,6 +77,13 @@ def lower(graph: Graph, target: Target) -> TileProgram:
     *_, (_, program) = run_passes(graph, target)
     assert isinstance(program, TileProgram)
     return program
+
+
+def candidates(graph: Graph, target: Target) -> dict[str, list[str]]:
+    """The work that the planner has a choice about, and the names that `Graph.choices` may give for it."""
+    schedule = next(program for done, program in run_passes(graph, target) if done == "fuse")
+    assert isinstance(schedule, Schedule)
+    return candidates_of(schedule)
 
 
 def text_after(graph: Graph, target: Target, name: str) -> str:

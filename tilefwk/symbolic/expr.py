@@ -305,11 +305,15 @@ def align_up(value: int, multiple: int) -> int:
 
 
 def minimum(*exprs: Expr) -> Expr:
-    return _extreme(nodes.Min, exprs)
+    return _extreme(nodes.Min, exprs) if _any_formula(exprs) else min(exprs)  # type: ignore[type-var]
 
 
 def maximum(*exprs: Expr) -> Expr:
-    return _extreme(nodes.Max, exprs)
+    return _extreme(nodes.Max, exprs) if _any_formula(exprs) else max(exprs)  # type: ignore[type-var]
+
+
+def _any_formula(exprs: tuple[Expr, ...]) -> bool:
+    return set(map(type, exprs)) != {int}
 
 
 def _flatten(kind: type, exprs: Iterable[Expr]) -> list[Expr]:

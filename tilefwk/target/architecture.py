@@ -20,7 +20,6 @@ class Architecture:
     name: str
     build_instructions: Callable[[], InstructionTable] = field(repr=False)  # Called on first use, to keep import quick.
     native_floats: tuple[DataType, ...]  # What the vector unit can compute in. Chains of ops use float32 anyway.
-    vector_core_multiple: int  # The count of vector cores of every chip divides this.
 
     # Memory
     memories: tuple[Memory, ...]

@@ -39,7 +39,7 @@ class Value:
 
 @frozen
 class Tiling:
-    """Tile sizes asked for by the author or the autotuner. None leaves the choice to the compiler."""
+    """Tile sizes asked for by the author. None leaves the choice to the compiler."""
 
     vec: tuple[int, int] | None = None
     cube: tuple[int, int, int] | None = None
@@ -147,11 +147,20 @@ Node: TypeAlias = Apply | ReadScalar | Let | Require | Show | Loop | Branch | Ca
 
 
 @frozen
+class Choice:
+    """The planner is to take this candidate for this work, whatever it costs. Both go by its own names for them."""
+
+    work: str
+    plan: str
+
+
+@frozen
 class Graph:
     """The body's results are the signature's `results`, then the final value of each parameter in `written`."""
 
     signature: Signature
     body: Region
+    choices: tuple[Choice, ...] = ()
 
     def __str__(self) -> str:
         from tilefwk.ir.text import print_graph  # The printer is built on this module.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import field
+from dataclasses import field, replace
 
 from tilefwk.dtypes import DataType
 from tilefwk.frozen import frozen
@@ -41,6 +41,9 @@ class Access:
     @property
     def constant_axes(self) -> frozenset[int]:
         return frozenset(axis for axis, stride in enumerate(self.strides) if stride == 0)
+
+    def from_index(self, axis: int, start: Expr) -> Access:
+        return replace(self, offset=self.offset + start * self.strides[axis])
 
     def __str__(self) -> str:
         copy = "" if self.copy == 0 else f"#({self.copy})"

@@ -19,6 +19,7 @@ def list_schedule(schedule: s.Schedule) -> str:
         lines.append(f"task {task.name}({listed([*task.buffers, *task.scalars])}){launch}:")
         lines += _indented(f"grid {_range(loop)}" for loop in task.grid)
         lines += _indented(map(_private, task.private))
+        lines += _indented(f"place {place.name} in {place.space}" for place in task.places)
         lines += _indented(_steps(task.body))
     return "\n".join([*lines, "host:", *_indented(_steps(schedule.steps)), ""])
 
@@ -57,6 +58,8 @@ def _steps(steps: s.Steps) -> Iterator[str]:
                 yield f"{step.task}({listed([*step.buffers, *step.scalars])})"
             case s.Fetch():
                 yield f"{step.variable} = {step.access}"
+            case s.Promise():
+                yield f"iteration {listed(step.indices)}"
             case s.Exchange():
                 yield "exchange"
             case s.CoreSync():

@@ -6,20 +6,23 @@ task. A schedule starts as one host program; `distribute` moves its stages into 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import FloatArg, Require, Signature, in_whole_lines
-from tilefwk.ir.schedule.access import Access
+from tilefwk.ir.common import Dims, FloatArg, Require, Signature, in_whole_lines
+from tilefwk.ir.graph import Choice
+from tilefwk.ir.schedule.access import Access, disjoint
 from tilefwk.ir.schedule.stages import Stage
 from tilefwk.ir.tile import Assign, Print, Sync
 from tilefwk.ir.traversal import rewrite
-from tilefwk.symbolic import Expr, Facts, Symbol, ceil_div, less, less_equal, maximum, negate, substitute
-from tilefwk.target import Core, Target
+from tilefwk.symbolic import Expr, Facts, Symbol, all_of, ceil_div, less, less_equal, maximum, negate, substitute
+from tilefwk.target import Core, Layout, Space, Target
 
 Tree = TypeVar("Tree")
 
@@ -46,10 +49,15 @@ class LoopStep:
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
     condition: Expr = 1  # Or one of `carried`: the loop ends before the first trip on which that is 0.
+    independent: bool = False  # Whether its trips are known to touch no element that another writes, `private` aside.
 
     @property
     def trips(self) -> Expr:
         return maximum(0, ceil_div(self.stop - self.start, self.step))
+
+    @property
+    def in_range(self) -> Expr:
+        return all_of(less_equal(self.start, self.index), less(self.index, self.stop))
 
     def facts_inside(self, facts: Facts) -> Facts:
         return facts.assume(less_equal(self.start, self.index), less(self.index, self.stop))
@@ -65,6 +73,14 @@ class BranchStep:
 
     def facts_inside(self, facts: Facts) -> tuple[Facts, Facts]:
         return facts.assume(self.condition, self.implies), facts.assume(negate(self.condition))
+
+
+@frozen
+class Promise:
+    """What follows belongs to this iteration of loops that the author marked parallel. The simulator checks that."""
+
+    indices: Dims
+    location: Location | None = field(default=None, compare=False)
 
 
 @frozen
@@ -98,7 +114,7 @@ class TaskCall:
         return substitute(expr, {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b})
 
 
-ScalarStep: TypeAlias = Fetch | Assign | Require
+ScalarStep: TypeAlias = Fetch | Assign | Require | Promise
 Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | Exchange | CoreSync | TaskCall
 Steps: TypeAlias = tuple[Step, ...]
 
@@ -118,8 +134,23 @@ class Private:
 
 
 @frozen
+class Place:
+    """A matrix that stays in one of the cube's memories from stage to stage. Accesses name it as they do a buffer."""
+
+    name: str
+    space: Space
+    dtype: DataType
+    capacity: tuple[int, int]
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.capacity) * self.dtype.itemsize
+
+
+@frozen
 class Task:
-    """What becomes one kernel: a stage that spans all cores, or a body that each block runs for its part of `grid`."""
+    """What becomes one kernel: independent stages that span all cores, or a body for each iteration of `grid`."""
 
     name: str
     buffers: tuple[str, ...]
@@ -130,6 +161,7 @@ class Task:
     location: Location | None = field(default=None, compare=False)
     blocks: Expr | None = None  # Once it is planned: how many blocks to launch,
     ring_copies: int | None = None  # and how many copies of its tiles there is room for.
+    places: tuple[Place, ...] = ()
 
     @cached_property
     def cores(self) -> tuple[Core, ...]:
@@ -156,7 +188,8 @@ class Task:
     @property
     def names(self) -> list[str]:
         """Those of its buffers, scalars and variables."""
-        return [*self.buffers, *(each.name for each in (*self.scalars, *variables_set_in((*self.grid, *self.body))))]
+        named = *self.places, *self.scalars, *variables_set_in((*self.grid, *self.body))
+        return [*self.buffers, *(each.name for each in named)]
 
     def most_blocks(self, target: Target) -> int:
         return target.cube_cores if Core.CUBE in self.cores else target.vector_cores
@@ -169,6 +202,7 @@ class Schedule:
     temporaries: Mapping[str, Expr]  # The most bytes that each can need.
     steps: Steps
     tasks: tuple[Task, ...] = ()
+    choices: tuple[Choice, ...] = ()
 
 
 def walk(steps: Steps) -> Iterator[Step]:
@@ -191,6 +225,10 @@ def walk_with_facts(steps: Steps, facts: Facts) -> Iterator[tuple[Step, Facts]]:
         elif isinstance(step, BranchStep):
             for arm, known in zip((step.then, step.otherwise), step.facts_inside(facts), strict=True):
                 yield from walk_with_facts(arm, known)
+
+
+def stages_in(steps: Steps) -> Iterator[Stage]:
+    return (step for step in walk(steps) if isinstance(step, Stage))
 
 
 def variables_set_in(steps: Steps) -> set[Symbol]:
@@ -240,3 +278,15 @@ def accesses_of(step: Step) -> list[Access]:
 
 def buffers_written_in(steps: Steps) -> set[str]:
     return {access.buffer for step in walk(steps) for access in writes_of(step)}
+
+
+def conflict(first: Step, second: Step) -> bool:
+    """Whether the buffers that they touch keep `second` after `first` and the steps within it."""
+    reads, writes = reads_of(second), writes_of(second)
+    return any(
+        not disjoint(a, b)
+        for step in walk((first,))
+        for earlier, later in ((writes_of(step), [*reads, *writes]), (reads_of(step), writes))
+        for a in reversed(earlier)  # A step most often depends on what was done last.
+        for b in later
+    )

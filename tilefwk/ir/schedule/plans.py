@@ -12,9 +12,9 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.access import Access, listed
-from tilefwk.ir.schedule.stages import CubeStage, Prefetch, Stage, VectorStage
+from tilefwk.ir.schedule.stages import CubeMove, CubeStage, CubeTiles, Prefetch, Stage, VectorStage
 from tilefwk.ir.schedule.terms import ReduceTerm, args_of
-from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, product
+from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, minimum, product
 from tilefwk.target import BLOCK_BYTES, VECTORS_PER_CUBE, Core
 
 Planned = TypeVar("Planned", bound=Stage, covariant=True)
@@ -38,6 +38,10 @@ class Plan(Stage, Generic[Planned]):
     @abstractmethod
     def tile_total(self) -> Expr:
         """How many tiles there are for cores to share."""
+
+    @property
+    def blocks(self) -> Expr:
+        return self.tile_total
 
     @abstractmethod
     def summary(self) -> str: ...
@@ -99,6 +103,12 @@ class Orientation:
         """Whether some access is not contiguous across a tile."""
         return any(self.steps(access.strides)[1] not in (0, 1) for access in (*self.stage.reads, *self.stage.writes))
 
+    def packs(self, access: Access) -> bool:
+        """Whether a store turns short, ragged rows back from columns, and they have no gaps, so can go as one run."""
+        length, itemsize = self.extent(self.row), access.dtype.itemsize
+        is_dense = self.stage.transposed and isinstance(length, int) and self.steps(access.strides) == (1, length)
+        return is_dense and itemsize in (2, 4) and length * itemsize % BLOCK_BYTES != 0
+
     @property
     def rereads(self) -> bool:
         """Whether a reduction's result goes back into work along the inner axes, so that streaming reads them again."""
@@ -133,6 +143,10 @@ class VectorPlan(Plan[VectorStage]):
         axes = enumerate(zip(self.stage.extents, self.steps, strict=True))
         return product(tile_count(extent, step) for axis, (extent, step) in axes if axis not in self.stage.inner)
 
+    @property
+    def blocks(self) -> Expr:
+        return minimum(self.stage.cores, self.tile_total)
+
     def summary(self) -> str:
         halved = "" if self.halved is None else f", axis {self.halved} halved"
         return f"tiles of {self.rows} x {self.cols}, steps [{listed(self.steps)}]{', streamed' * self.streams}{halved}"
@@ -149,10 +163,7 @@ class VectorPlan(Plan[VectorStage]):
 
 @frozen
 class CubePlan(Plan[CubeStage]):
-    m_step: Expr  # An output tile's size, which may be settled only at run time.
-    n_step: Expr
-    m: int  # The most that it can be.
-    n: int
+    tiles: CubeTiles
     a_depth: int  # How much of K each operand's tile in L1 holds.
     b_depth: int
     k_l0: int  # And how much of it L0A and L0B hold.
@@ -164,7 +175,8 @@ class CubePlan(Plan[CubeStage]):
 
     @property
     def counts(self) -> Dims:
-        return (*self.stage.batch, tile_count(self.stage.m, self.m_step), tile_count(self.stage.n, self.n_step))
+        *batch, m, n = self.stage.result_extents
+        return (*batch, tile_count(m, self.tiles.m_step), tile_count(n, self.tiles.n_step))
 
     @property
     def tile_total(self) -> Expr:
@@ -172,14 +184,24 @@ class CubePlan(Plan[CubeStage]):
 
     def summary(self) -> str:
         depths = f"K chunks of {self.a_depth} and {self.b_depth} in L1 and {self.k_l0} in L0"
-        return f"tiles of {self.m} x {self.n}, steps [{self.m_step}, {self.n_step}], {depths}"
+        tiles, kept = self.tiles, f", {self.tiles.kept.upper()} kept" if self.tiles.kept else ""
+        return f"tiles of {tiles.m} x {tiles.n}, steps [{tiles.m_step}, {tiles.n_step}], {depths}{kept}"
 
     def problems(self) -> Iterator[str]:
         yield from self.stage.problems()
-        if bounds(self.m_step)[1] > self.m or bounds(self.n_step)[1] > self.n:
-            yield f"steps of {self.m_step} and {self.n_step} are more than a tile of {self.m} x {self.n} holds"
+        tiles = self.tiles
+        if bounds(tiles.m_step)[1] > tiles.m or bounds(tiles.n_step)[1] > tiles.n:
+            yield f"steps of {tiles.m_step} and {tiles.n_step} are more than a tile of {tiles.m} x {tiles.n} holds"
         if self.shortest % self.k_l0 or max(self.a_depth, self.b_depth) % self.shortest:
             yield f"the K chunks {self.a_depth}, {self.b_depth} and {self.k_l0} do not nest"
+
+
+@frozen
+class MovePlan(Plan[CubeMove]):
+    tile_total = 1
+
+    def summary(self) -> str:
+        return "one tile"
 
 
 @frozen

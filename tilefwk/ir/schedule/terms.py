@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, int32
+from tilefwk.dtypes import DataType, float32, int32
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar, exactly
@@ -82,6 +82,11 @@ class ReduceTerm:
     dtype: DataType
     location: Location | None = field(default=None, compare=False)
 
+    @property
+    def summed_as(self) -> DataType:
+        """The dtype for partial results. A float sum or product is rounded once, at its end."""
+        return float32 if self.dtype.is_float and self.kind in (Reduction.SUM, Reduction.PROD) else self.dtype
+
 
 Term: TypeAlias = Load | Literal | Ramp | Compute | Primitive | ReduceTerm
 
@@ -119,6 +124,9 @@ class Terms:
         if position == len(self.items):
             self.items.append(term)
         return position
+
+    def cast(self, position: int, dtype: DataType) -> int:
+        return position if self.items[position].dtype is dtype else self.add(Compute(Cast(dtype), (position,), dtype))
 
     def copy(self, term: Term, moved: Sequence[int] | Mapping[int, int]) -> int:
         """Add a term of another stage, whose terms are here at the positions `moved`."""

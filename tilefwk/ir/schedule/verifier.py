@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import combinations, starmap
 from typing import NoReturn
 
 from tilefwk.errors import Error, Location
@@ -32,16 +33,21 @@ def verify_schedule(schedule: s.Schedule) -> None:
 
 def _verify_task(task: s.Task) -> None:
     private = [entry.name for entry in task.private]
-    frame = _Frame(task.body, task.buffers, task.buffers, private, set(task.scalars), task, location=task.location)
-    frame.distinct([*task.buffers, *(scalar.name for scalar in task.scalars)])
+    buffers = [*task.buffers, *(place.name for place in task.places)]
+    frame = _Frame(task.body, buffers, buffers, private, set(task.scalars), task, location=task.location)
+    frame.distinct([*buffers, *(scalar.name for scalar in task.scalars)])
     frame.known_buffers(private)
     frame.in_scope(task.private, task.blocks, tuple(loop.trips for loop in task.grid))
     if any(loop.body or loop.carried for loop in task.grid):
         frame.fail("tasks", "the loops of a grid have no bodies and carry nothing")
-    if not task.grid and (task.private or len(task.body) != 1 or not isinstance(task.body[0], s.Stage)):
-        frame.fail("tasks", "a task without a grid is one stage, since only a launch orders all the cores")
+    if not task.grid and (task.private or not _are_independent_stages(task.body)):
+        frame.fail("tasks", "a task without a grid is independent stages, since only a launch orders all the cores")
     frame.scalars.update(loop.index for loop in task.grid)
     frame.steps(task.body)
+
+
+def _are_independent_stages(steps: s.Steps) -> bool:
+    return all(isinstance(step, s.Stage) for step in steps) and not any(starmap(s.conflict, combinations(steps, 2)))
 
 
 @dataclass
@@ -106,6 +112,8 @@ class _Frame:
                 self.in_scope(step.condition)
                 before = set(self.scalars)
                 self.steps(step.then)
+                if step.condition == 1:
+                    return
                 after_then, self.scalars = self.scalars, before
                 self.steps(step.otherwise)
                 self.scalars &= after_then

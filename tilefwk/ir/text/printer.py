@@ -37,6 +37,8 @@ def print_graph(program: graph.Graph, *, data: bool = True, base_names: bool = F
     """
     printer = _GraphPrinter(data, base_names)
     printer.signature(program.signature)
+    for choice in program.choices:
+        printer.command(choice)
     printer.gap()
     with printer.block("body"):
         printer.region(program.body, "return")

@@ -218,14 +218,15 @@ class _Reader(TermReader):
 class _GraphReader(_Reader):
     def verified(self, lines: list[Line]) -> graph.Graph:
         body_line, body = self.only(lines, "body", is_block=True), graph.Region(())
+        choices: list[graph.Choice] = []
         for line in lines:
             if line is body_line:
                 body = self._region(self.inside(line), "return")
             elif line.word in _SIGNATURE_WORDS:
                 self.declaration(line)
             else:
-                self.misplaced(line, "a graph's signature")
-        program = graph.Graph(self.signature(lines), body)
+                choices.append(self.command(line, graph.Choice, "a graph's signature"))
+        program = graph.Graph(self.signature(lines), body, tuple(choices))
         verify_graph(program)
         return program
 

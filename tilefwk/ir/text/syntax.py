@@ -20,6 +20,7 @@ UNNAMED = (
 
 # Each simple statement, and how many of its fields are written without their names.
 COMMANDS: dict[str, tuple[type, int]] = {
+    "choose": (graph.Choice, 2),
     "require": (Require, 3),
     "show": (graph.Show, 2),
     "temporary": (tile.Temporary, 1),

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.schedule import Access, Private
+from tilefwk.ir.schedule import Access, Place, Private
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
 from tilefwk.ir.tile.instructions import scratch_for
 from tilefwk.names import Names
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, minimum, product
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, minimum
 from tilefwk.target import Architecture, Space
 
 
@@ -35,7 +35,9 @@ class Span:
 
 
 class Builder:
-    def __init__(self, arch: Architecture, names: Names, private: Sequence[Private]) -> None:
+    def __init__(
+        self, arch: Architecture, names: Names, private: Sequence[Private], places: Sequence[Place] = ()
+    ) -> None:
         self.arch, self.names = arch, names
         self.private = {entry.name: entry for entry in private}
         self.slots: list[Slot] = []
@@ -48,6 +50,14 @@ class Builder:
             if entry.ub_bytes:
                 slot = self.slot(f"{entry.name}_kept", Space.UB, entry.ub_bytes * entry.copies, pinned=True)
                 self.on_chip[entry.name] = slot, entry.ub_bytes
+        self.places = {place.name: place for place in places}
+        self.slots += (Slot(place.name, place.space, place.nbytes) for place in places)
+
+    def placed(self, access: Access, valid: tuple[Expr, Expr]) -> Tile | None:
+        """The matrix that `access` names, if it has a place in one of the cube's memories."""
+        if (place := self.places.get(access.buffer)) is None:
+            return None
+        return Tile(place.name, place.space, place.dtype, place.capacity, valid, place.layout)
 
     def add(self, *statements: Statement) -> None:
         self._statements += statements
@@ -132,16 +142,6 @@ class Builder:
     def take(self) -> Body:
         body, self._statements = tuple(self._statements), []
         return body
-
-    def unflatten(self, flat: Expr, counts: Sequence[Expr]) -> list[Expr]:
-        """The indices of position `flat` in a row-major grid."""
-        if 0 in counts:
-            return [0] * len(counts)  # The loop over it never runs.
-        indices = []
-        for axis, count in reversed(list(enumerate(counts))):
-            indices.append(0 if count == 1 else flat if product(counts[:axis]) == 1 else flat % count)
-            flat = flat // count
-        return indices[::-1]
 
     def span(self, stem: str, start: Expr, extent: Expr, step: Expr) -> Span:
         """The span of at most `step` from `start`, a multiple of `step` that is below `extent`."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.dtypes import DataType, TileOpFormat, accumulator_of
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Matrix
-from tilefwk.ir.schedule.plans import CubePlan, tile_count
+from tilefwk.ir.schedule.plans import CubePlan, MovePlan, tile_count
+from tilefwk.ir.schedule.tiling import place_in_band, unflatten
 from tilefwk.ir.tile import Layout, Tile, Window
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.symbolic import (
     Expr,
     align_up,
     all_of,
+    any_of,
     bounds,
     ceil_div,
     equal,
@@ -28,32 +32,82 @@ from tilefwk.target import Space, block_elements, square_fractal
 
 
 def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
-    stage = plan.stage
+    stage, tiles = plan.stage, plan.tiles
     builder.location = stage.location
     side = square_fractal(stage.a.access.dtype)
-    plan = replace(
-        plan,
-        m_step=builder.let("tile_rows", plan.m_step, multiple_of=side),
-        n_step=builder.let("tile_cols", plan.n_step, multiple_of=side),
-    )
-    *batch_counts, row_tiles, col_tiles = (builder.let("tiles", count) for count in plan.counts)
-    with builder.loop("tile", workers.index, product([*batch_counts, row_tiles, col_tiles]), workers.count) as flat:
-        *batch, within = builder.unflatten(flat, [*batch_counts, row_tiles * col_tiles])
+    steps = (("tile_rows", tiles.m_step), ("tile_cols", tiles.n_step))
+    m_step, n_step = (builder.let(stem, step, multiple_of=side) for stem, step in steps)
+    plan = replace(plan, tiles=replace(tiles, m_step=m_step, n_step=n_step))
+    counts = [builder.let("tiles", count) for count in plan.counts]
+    (_by_lines if tiles.kept else _by_bands)(builder, plan, counts, workers)
+
+
+def _by_bands(builder: Builder, plan: CubePlan, counts: list[Expr], workers: Workers) -> None:
+    """The cores take tiles in turn, so those that run together are neighbours, and share their operands in L2."""
+    stage, (*batch_counts, row_tiles, col_tiles) = plan.stage, counts
+    with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
+        *batch, within = unflatten(flat, [*batch_counts, row_tiles * col_tiles])
         batch = [builder.let("batch", index) for index in batch]
-        row, col = _place_in_band(builder, within, row_tiles, col_tiles, plan.band)
-        rows = builder.span("row", row * plan.m_step, stage.m, plan.m_step)
-        cols = builder.span("col", col * plan.n_step, stage.n, plan.n_step)
+        row, col = place_in_band(builder.let, within, row_tiles, col_tiles, plan.band)
         places = [(row, maximum(1, row_tiles)), (col, maximum(1, col_tiles))] if workers.count != 1 else []
-        _OutputTile(builder, plan, batch, rows, cols, places).emit()
+        rows, cols = _rows(builder, plan, row), _cols(builder, plan, col)
+        _OutputTile(builder, plan, batch, rows, cols, [*places, *stage.sharers], {}).emit()
 
 
-def _place_in_band(builder: Builder, flat: Expr, row_tiles: Expr, col_tiles: Expr, band: int) -> list[Expr]:
-    if bounds(row_tiles)[1] <= band or col_tiles == 1:
-        return builder.unflatten(flat, [col_tiles, row_tiles])[::-1]
-    top = builder.let("band", flat // (band * col_tiles) * band)
-    height = builder.let("band_rows", minimum(band, row_tiles - top), 1)
-    within = builder.let("in_band", flat - top * col_tiles)
-    return [top + within % height, within // height]
+def _by_lines(builder: Builder, plan: CubePlan, counts: list[Expr], workers: Workers) -> None:
+    """Each core takes a run of tiles, along rows if A is kept or else down columns, and loads that once for a line."""
+    stage, keeps_a, (*batch_counts, row_tiles, col_tiles) = plan.stage, plan.tiles.kept == "a", counts
+    lines, along = (row_tiles, col_tiles) if keeps_a else (col_tiles, row_tiles)
+    first, last = (builder.let("tile", product(counts) * (workers.index + end) // workers.count) for end in (0, 1))
+    with builder.loop("line", first // maximum(1, along), ceil_div(last, maximum(1, along))) as line:
+        *batch, own = (builder.let("index", index) for index in unflatten(line, [*batch_counts, lines]))
+        span = (_rows if keeps_a else _cols)(builder, plan, own)
+        kept = {plan.tiles.kept: _whole_depth(builder, plan, batch, span)}
+        with builder.loop("tile", maximum(0, first - line * along), minimum(along, last - line * along)) as tile:
+            rows, cols = (span, _cols(builder, plan, tile)) if keeps_a else (_rows(builder, plan, tile), span)
+            places = [(own, maximum(1, lines))] if workers.count != 1 else []
+            _OutputTile(builder, plan, batch, rows, cols, [*places, *stage.sharers], kept).emit()
+
+
+def _rows(builder: Builder, plan: CubePlan, tile: Expr) -> Span:
+    return builder.span("row", tile * plan.tiles.m_step, plan.stage.m, plan.tiles.m_step)
+
+
+def _cols(builder: Builder, plan: CubePlan, tile: Expr) -> Span:
+    return builder.span("col", tile * plan.tiles.n_step, plan.stage.n, plan.tiles.n_step)
+
+
+def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span) -> Tile:
+    """The kept operand's part for one line of tiles."""
+    stage, name = plan.stage, plan.tiles.kept
+    matrix, dtype = getattr(stage, name), stage.a.access.dtype
+    depth, along = align_up(max(1, int(bounds(stage.k)[1])), square_fractal(dtype)), Span(0, maximum(1, stage.k))
+    capacity, rows, cols = ((plan.tiles.m, depth), span, along) if name == "a" else ((depth, plan.tiles.n), along, span)
+    tile = builder.tile(f"{name}_kept", Space.L1, dtype, capacity, (rows.length, cols.length), matrix.staged_layout)
+    _stage(builder, [(tile, matrix, rows, cols)], batch, less(0, stage.k), _is_ragged(stage.k, dtype))
+    return tile
+
+
+def emit_move(builder: Builder, plan: MovePlan, workers: Workers) -> None:
+    move, (rows, cols) = plan.stage, (maximum(1, extent) for extent in (plan.stage.rows, plan.stage.cols))
+    builder.location = move.location
+    has_elements = all_of(less(0, move.rows), less(0, move.cols))
+    if tile := builder.placed(move.out, (rows, cols)):
+        is_ragged = any_of(_is_ragged(rows, tile.dtype), _is_ragged(cols, tile.dtype))
+        _stage(builder, [(tile, move.source, Span(0, rows), Span(0, cols))], [], has_elements, is_ragged)
+    elif tile := builder.placed(move.source.access, (rows, cols)):
+        with builder.when(has_elements):
+            builder.emit(
+                "store", builder.window(move.out, 0, tile.valid, cols if rows == 1 else move.out.strides[0]), tile
+            )
+
+
+class _InL1(NamedTuple):
+    """A part of an operand, and where in it that begins."""
+
+    tile: Tile
+    row: Expr
+    col: Expr
 
 
 @frozen
@@ -64,16 +118,31 @@ class _OutputTile:
     rows: Span
     cols: Span
     neighbours: list[tuple[Expr, Expr]]  # Its index among the tiles that share each operand, and their number.
+    kept: Mapping[str, Tile]  # Its rows of "a" or its columns of "b", if they are in L1 already.
 
     def emit(self) -> None:
         builder, plan, stage = self.builder, self.plan, self.plan.stage
-        dtype, m, n = stage.a.access.dtype, self.rows.length, self.cols.length
-        total = builder.tile("acc", Space.L0C, accumulator_of(dtype), (plan.m, plan.n), (m, n), Layout.NZ)
+        m, n = self.rows.length, self.cols.length
+        dtype, capacity = accumulator_of(stage.a.access.dtype), (plan.tiles.m, plan.tiles.n)
+        placed = builder.placed(stage.out, (m, n))
+        total = placed or builder.tile("acc", Space.L0C, dtype, capacity, (m, n), Layout.NZ)
         bias = self._bias(stage.bias) if stage.bias else None
+        counts = [maximum(1, extent) if axis in stage.summed else 1 for axis, extent in enumerate(stage.batch)]
+        with builder.loop("addend", 0, product(counts)) as addend:
+            batch = [index + more for index, more in zip(self.batch, unflatten(addend, counts), strict=True)]
+            replace(self, batch=batch)._accumulate(total, bias, addend)
+        if not placed:
+            row_stride = stage.out.strides[-2]
+            corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
+            builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
 
+    def _accumulate(self, total: Tile, bias: Tile | None, addend: Expr) -> None:
+        """Add one product to `total`. The first sets it."""
+        builder, plan, stage = self.builder, self.plan, self.plan.stage
+        dtype, (m, n) = stage.a.access.dtype, total.valid
         # With K = 0 the result is zeros, or the bias: one step on zero-filled operands gives that.
         depth = builder.let("depth", stage.k if self._has_depth == 1 else maximum(1, stage.k), 1)
-        longest = max(plan.a_depth, plan.b_depth)
+        resident, longest = self._resident, max(plan.a_depth, plan.b_depth)
         chunks = builder.let("chunks", tile_count(depth, longest), 1)
         with builder.loop("chunk", 0, chunks) as chunk:
             long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * longest, depth, longest)
@@ -84,87 +153,112 @@ class _OutputTile:
                     staged |= self._stage_operands(Span(long.start + part.start, part.length), plan.shortest)
                 with builder.loop("step", 0, part.length, plan.k_l0, plan.k_l0) as start:
                     step = builder.span("step", start, part.length, plan.k_l0)
-                    a_start, b_start = (
-                        step.start + (part.start if size > plan.shortest else 0)
-                        for size in (plan.a_depth, plan.b_depth)
+                    at, k, arch = long.start + part.start + step.start, step.length, builder.arch
+                    left = builder.tile("left", Space.L0A, dtype, (plan.tiles.m, plan.k_l0), (m, k), arch.left_layout)
+                    right = builder.tile(
+                        "right", Space.L0B, dtype, (plan.k_l0, plan.tiles.n), (k, n), arch.right_layout
                     )
-                    arch, k = builder.arch, step.length
-                    left = builder.tile("left", Space.L0A, dtype, (plan.m, plan.k_l0), (m, k), arch.left_layout)
-                    right = builder.tile("right", Space.L0B, dtype, (plan.k_l0, plan.n), (k, n), arch.right_layout)
-                    builder.emit("extract", left, staged["a"], 0, a_start)
-                    builder.emit("extract", right, staged["b"], b_start, 0)
+                    a, b = ((resident | staged)[name] for name in "ab")
+                    builder.emit("extract", left, a.tile, self.rows.start - a.row, at - a.col)
+                    builder.emit("extract", right, b.tile, at - b.row, self.cols.start - b.col)
                     with builder.block() as first:
                         builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
                     with builder.block() as later:
                         builder.emit("matmul_acc", total, left, right)
-                    builder.choose(equal(chunk + part.start + step.start, 0), first, later)
+                    builder.choose(equal(stage.resumes + addend + chunk + part.start + step.start, 0), first, later)
 
-        row_stride = stage.out.strides[-2]
-        corner = self._batch_offset(stage.out) + self.rows.start * row_stride + self.cols.start
-        builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+    @property
+    def _resident(self) -> dict[str, _InL1]:
+        """The operands that are in L1 at their whole depth."""
+        stage, depth = self.plan.stage, maximum(1, self.plan.stage.k)
+        corners = {"a": (self.rows.start, 0), "b": (0, self.cols.start)}
+        found = {name: _InL1(tile, *corners[name]) for name, tile in self.kept.items()}
+        for name, matrix, valid in (("a", stage.a, (stage.m, depth)), ("b", stage.b, (depth, stage.n))):
+            if tile := self.builder.placed(matrix.access, valid):
+                found[name] = _InL1(tile, 0, 0)
+        return found
 
     @property
     def _has_depth(self) -> Expr:
-        return self.builder.facts.simplify(less(0, self.plan.stage.k))
+        stage = self.plan.stage
+        return all_of(*(self.builder.facts.simplify(less(0, stage.extents[axis])) for axis in sorted(stage.inner)))
 
     def _head_start(self, chunks: Expr) -> Expr:
         """Cores that share an operand start at different places along K, so that each fetches a part of it from HBM."""
         return sum(index * ceil_div(chunks, minimum(count, self.plan.band)) for index, count in self.neighbours)
 
-    def _stage_operands(self, along: Span, size: int) -> dict[str, Tile]:
+    def _stage_operands(self, along: Span, size: int) -> dict[str, _InL1]:
         """Bring into L1 the operands that are staged `size` deep."""
         builder, plan, stage = self.builder, self.plan, self.plan.stage
         operands = {
-            "a": (stage.a, plan.a_depth, (plan.m, size), (self.rows, along)),
-            "b": (stage.b, plan.b_depth, (size, plan.n), (along, self.cols)),
+            "a": (stage.a, plan.a_depth, (plan.tiles.m, size), (self.rows, along)),
+            "b": (stage.b, plan.b_depth, (size, plan.tiles.n), (along, self.cols)),
         }
-        staged = {}
-        with builder.block() as loads:
-            for name, (matrix, depth, capacity, (rows, cols)) in operands.items():
-                if depth == size:
-                    layout, valid = Layout.ZN if matrix.transposed else Layout.NZ, (rows.length, cols.length)
-                    staged[name] = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, layout)
-                    self._load(staged[name], matrix, rows, cols)
-            # The cube consumes K in whole fractals, and junk times zero can be NaN.
-            side = square_fractal(stage.a.access.dtype)
-            with builder.when(all_of(*(not_equal(k % side, 0) for k in (stage.k, along.length)))):
-                for tile in staged.values():
-                    builder.emit("zero_pad", tile)
-        with builder.block() as zeros:
-            for tile in staged.values():
-                builder.emit("fill", tile, 0)
-        builder.choose(self._has_depth, loads, zeros)
-        return staged
-
-    def _batch_offset(self, access: Access) -> Expr:
-        return sum(index * stride for index, stride in zip(self.batch, access.strides, strict=False))
+        loads = {}
+        for name, (matrix, depth, capacity, (rows, cols)) in operands.items():
+            if depth == size and name not in self._resident:
+                valid = rows.length, cols.length
+                tile = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
+                loads[name] = tile, matrix, rows, cols
+        is_ragged = all_of(*(_is_ragged(k, stage.a.access.dtype) for k in (stage.k, along.length)))
+        _stage(builder, list(loads.values()), self.batch, self._has_depth, is_ragged)
+        return {name: _InL1(tile, rows.start, cols.start) for name, (tile, _, rows, cols) in loads.items()}
 
     def _bias(self, access: Access) -> Tile:
         builder, valid = self.builder, (1, self.cols.length)
-        capacity = (1, align_up(self.plan.n, 2 * block_elements(access.dtype)))
+        capacity = (1, align_up(self.plan.tiles.n, 2 * block_elements(access.dtype)))
         staged = builder.tile("bias_l1", Space.L1, access.dtype, capacity, valid)
         bias = builder.tile("bias", Space.BIAS, accumulator_of(access.dtype), capacity, valid)
         builder.emit("load", staged, builder.window(access, self.cols.start, valid, self.cols.length))
         builder.emit("move", bias, staged)
         return bias
 
-    def _load(self, tile: Tile, matrix: Matrix, rows: Span, cols: Span) -> None:
-        builder, access = self.builder, matrix.access
-        line, along = matrix.origin[0] + rows.start, matrix.origin[1] + cols.start
-        stride = access.strides[-1 if matrix.transposed else -2]
-        if matrix.transposed:
-            line, along = along, line
 
-        def window(offset: Expr, layout: Layout) -> Window:
-            return builder.window(access, self._batch_offset(access) + offset, tile.valid, stride, layout)
+def _stage(
+    builder: Builder,
+    loads: list[tuple[Tile, Matrix, Span, Span]],
+    batch: list[Expr],
+    has_elements: Expr,
+    is_ragged: Expr,
+) -> None:
+    """Load tiles of L1, or zero them. The cube takes K in whole fractals, and junk times zero can be NaN."""
+    with builder.block() as loading:
+        for load in loads:
+            _load(builder, *load, batch)
+        with builder.when(is_ragged):
+            for tile, *_ in loads:
+                builder.emit("zero_pad", tile)
+    with builder.block() as zeros:
+        for tile, *_ in loads:
+            builder.emit("fill", tile, 0)
+    builder.choose(builder.facts.simplify(has_elements), loading, zeros)
 
-        if matrix.format is TileOpFormat.NZ:
-            width = block_elements(access.dtype)
-            builder.emit("load", tile, window(along // width * stride + line * width, tile.layout))
-            return
-        source = window(line * stride + along, Layout.DN if matrix.transposed else Layout.ND)
-        with builder.block() as at_once:
-            builder.emit("load", tile, source)
-        with builder.block() as by_rows:
-            builder.emit("load_rows", tile, source)
-        builder.choose(less_equal(stride, builder.arch.max_matrix_stride), at_once, by_rows)
+
+def _is_ragged(extent: Expr, dtype: DataType) -> Expr:
+    return not_equal(extent % square_fractal(dtype), 0)
+
+
+def _batch_offset(batch: list[Expr], access: Access) -> Expr:
+    return sum(index * stride for index, stride in zip(batch, access.strides, strict=False))
+
+
+def _load(builder: Builder, tile: Tile, matrix: Matrix, rows: Span, cols: Span, batch: list[Expr]) -> None:
+    access = matrix.access
+    line, along = matrix.origin[0] + rows.start, matrix.origin[1] + cols.start
+    stride = access.strides[-1 if matrix.transposed else -2]
+    if matrix.transposed:
+        line, along = along, line
+
+    def window(offset: Expr, layout: Layout) -> Window:
+        return builder.window(access, _batch_offset(batch, access) + offset, tile.valid, stride, layout)
+
+    if matrix.format is TileOpFormat.NZ:
+        width = block_elements(access.dtype)
+        builder.emit("load", tile, window(along // width * stride + line * width, tile.layout))
+        return
+    source = window(line * stride + along, Layout.DN if matrix.transposed else Layout.ND)
+    with builder.block() as at_once:
+        builder.emit("load", tile, source)
+    with builder.block() as by_rows:
+        builder.emit("load_rows", tile, source)
+    builder.choose(less_equal(stride, builder.arch.max_matrix_stride), at_once, by_rows)

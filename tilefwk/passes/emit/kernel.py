@@ -8,27 +8,29 @@ from typing import Any
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
-from tilefwk.ir.schedule.plans import CubePlan, PrefetchPlan, VectorPlan
+from tilefwk.ir.schedule.plans import CubePlan, MovePlan, Plan, PrefetchPlan, VectorPlan
+from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
 from tilefwk.names import Names
 from tilefwk.passes.emit.builder import Builder, Workers
-from tilefwk.passes.emit.cube import emit_cube
+from tilefwk.passes.emit.cube import emit_cube, emit_move
 from tilefwk.passes.emit.prefetch import emit_prefetch
 from tilefwk.passes.emit.vector import emit_vector
 from tilefwk.passes.memo import once_per_node
-from tilefwk.symbolic import Facts, product
+from tilefwk.symbolic import Expr, Facts, product
 from tilefwk.target import VECTORS_PER_CUBE, Core, Target
 
 _EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
     VectorPlan: emit_vector,
     CubePlan: emit_cube,
+    MovePlan: emit_move,
     PrefetchPlan: emit_prefetch,
 }
 
 
 @once_per_node
 def emit_kernel(task: s.Task, target: Target) -> Kernel:
-    builder = Builder(target.arch, Names([*RESERVED_NAMES, *task.names]), task.private)
+    builder = Builder(target.arch, Names([*RESERVED_NAMES, *task.names]), task.private, task.places)
     parts = {core: _Part(builder, task, core, _workers(task, core, target)).emit() for core in task.cores}
     buffers = tuple(name for name in task.buffers if name in builder.buffers)
     cube, vector = parts.get(Core.CUBE), parts.get(Core.VECTOR)
@@ -50,16 +52,25 @@ class _Part:
         builder, task = self.builder, self.task
         builder.location = task.location
         if not task.grid:
-            return self._block(task.body, task.facts)
+            return self._side_by_side()
         counts = [builder.let("trips", loop.trips) for loop in task.grid]
         with builder.loop("iteration", BLOCK, product(counts), BLOCKS) as flat:
-            for loop, trip in zip(task.grid, builder.unflatten(flat, counts), strict=True):
+            for loop, trip in zip(task.grid, unflatten(flat, counts), strict=True):
                 builder.add(Assign(loop.index, loop.start + trip * loop.step, loop.location))
-            if promised := [loop for loop in task.grid if loop.parallel]:
-                shared = tuple(name for name in self.written if name not in builder.private)
-                builder.add(Iteration(tuple(loop.index for loop in task.grid), shared, promised[0].location))
             builder.add(*self._block(task.body, task.facts))
         return builder.take()
+
+    def _side_by_side(self) -> Body:
+        """Each stage's first tile goes to the block after the one that had the last tile of the stage before."""
+        dealt: Expr = 0
+        for stage in self.task.body:
+            assert isinstance(stage, Plan)
+            if dealt != 0:
+                index = self.builder.let("place", (BLOCK + BLOCKS - dealt % BLOCKS) % BLOCKS)
+                self.workers = replace(self.workers, index=index)
+            self._step(stage, self.task.facts)
+            dealt += stage.tile_total
+        return self.builder.take()
 
     def _block(self, steps: s.Steps, facts: Facts) -> Body:
         with self.builder.block() as statements:
@@ -78,6 +89,9 @@ class _Part:
             case s.Fetch(variable, access):
                 offset, refresh = builder.offset(access, 0), access.buffer in self.written
                 builder.add(Read(variable, access.buffer, access.dtype, offset, refresh, step.location))
+            case s.Promise():
+                shared = tuple(name for name in self.written if name not in builder.private.keys() | builder.places)
+                builder.add(Iteration(step.indices, shared, step.location))
             case Assign() | Require():
                 builder.add(step)
             case s.LoopStep():

@@ -17,7 +17,7 @@ from tilefwk.ir.schedule.plans import VectorPlan
 from tilefwk.ir.tile import Layout, Operand, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder, Span
-from tilefwk.symbolic import Expr, align_up
+from tilefwk.symbolic import Expr, align_up, maximum, minimum
 from tilefwk.target import Space, block_elements, square_fractal
 from tilefwk.target.isa.operands import mask_capacity, mask_valid
 
@@ -66,7 +66,9 @@ class TileValues:
         plan: VectorPlan,
         position: Position,
         given: Mapping[int, TermValue],
+        packing_order: Tile | None = None,
     ) -> None:
+        self.packing_order = packing_order
         self.builder, self.plan, self.position, self.on_chip = builder, plan, position, builder.on_chip
         self.stage, self.axes = plan.stage, plan.axes
         self.values = dict(given)
@@ -146,7 +148,8 @@ class TileValues:
             elif isinstance(term, Ramp):
                 define(position, self._ramp(term))
             elif isinstance(term, ReduceTerm):
-                define(position, self.reduce(term))
+                self.builder.location = term.location or self.stage.location
+                define(position, self.reduce(term, self.spread(self._take(term.args[0]), self.full)))
             elif isinstance(term, Primitive):
                 self.builder.location = term.location or self.stage.location
                 home = self._resident(homes[position]) if position in homes else None
@@ -221,24 +224,59 @@ class TileValues:
             return self._binary("add", parts[1], parts[0], None, False)
         return parts[0] if parts else Literal(start, ramp.dtype)
 
-    def reduce(self, reduction: ReduceTerm) -> Held:
-        """The reduction over just this tile."""
+    def reduce(self, reduction: ReduceTerm, source: Held) -> Held:
         self.builder.location = reduction.location or self.stage.location
-        source = self.spread(self._take(reduction.args[0]), self.full)
         if self.full == self.reduced:
             return source
-        result, name = (
-            self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced),
-            reduction.kind.name.lower(),
-        )
-        if self.axes.col in self.stage.inner:
-            self.builder.emit(f"row_{name}", self._as_column(result), source.tile)
-        else:
-            self.builder.emit(f"col_{name}", result.tile, source.tile)
+        if self.axes.col not in self.stage.inner:
+            return self._reduce_down(reduction, source.tile)
+        result = self.fresh(name := reduction.kind.name.lower(), reduction.dtype, self.reduced)
+        self.builder.emit(f"row_{name}", self._as_column(result), source.tile)
         return result
 
+    def _reduce_down(self, reduction: ReduceTerm, source: Tile) -> Held:
+        """The instruction for this waits for each row before it adds the next. Folding a tile in half is faster."""
+        name, (rows, cols) = reduction.kind.name.lower(), source.valid
+        result = self.fresh(name, reduction.dtype, self.reduced)
+        if not isinstance(rows, int) or rows == 1:
+            self.builder.emit(f"col_{name}", result.tile, source)
+            return result
+
+        def part(tile: Tile, first: int, count: int) -> Tile:
+            offset = tile.offset + first * tile.capacity[1] * tile.dtype.itemsize
+            return replace(tile, capacity=(count, tile.capacity[1]), valid=(count, cols), offset=offset)
+
+        combine, half = _COMBINE[reduction.kind], rows // 2
+        folded = (
+            self._new("folded", source.dtype, (half, source.capacity[1]), (half, cols)) if half > 1 else result.tile
+        )
+        while half:
+            into = part(folded, 0, half) if half > 1 else result.tile
+            self.builder.emit(combine, into, part(source, 0, half), part(source, half, half))
+            if rows % 2:
+                self.builder.emit(combine, part(into, 0, 1), part(into, 0, 1), part(source, rows - 1, 1))
+            source, rows, half = into, half, half // 2
+        return result
+
+    # A streamed reduction's total is a whole tile, since adding tiles is cheaper than reducing each.
+
+    def empty_total(self, reduction: ReduceTerm) -> Held:
+        """It has all its rows if they are reduced, so that they can be folded."""
+        axes, plan = self.axes, self.plan
+        rows = plan.rows if axes.row in self.stage.inner else self.position.along(axes.row).length
+        if axes.col in self.stage.inner:
+            cols = self.builder.let("cols", maximum(1, minimum(plan.cols, axes.extent(axes.col))))
+        else:
+            cols = self.position.along(axes.col).length
+        capacity = (plan.rows if Varies.DOWN in self.full else 1, plan.cols)
+        total = self._new("total", reduction.dtype, capacity, (rows, cols))
+        self.builder.emit("fill", total, reduction.kind.identity(reduction.dtype))
+        return Held(total, self.full)
+
     def accumulate(self, reduction: ReduceTerm, total: Held) -> None:
-        self.builder.emit(_COMBINE[reduction.kind], total.tile, total.tile, self.reduce(reduction).tile)
+        addend = self.spread(self._take(reduction.args[0]), self.full).tile
+        reached = replace(total.tile, valid=addend.valid)
+        self.builder.emit(_COMBINE[reduction.kind], reached, reached, addend)
 
     def spread(self, value: TermValue, varies: Varies) -> Held:
         """`value` as a tile that varies in at least the directions `varies`."""
@@ -369,6 +407,10 @@ class TileValues:
         if access.buffer in self.on_chip:
             if all(tile.slot != slot for name, (slot, _) in self.on_chip.items() if name != access.buffer):
                 return tile
+        elif (order := self.packing_order) and self.axes.packs(access):
+            packed = self._new("packed", tile.dtype, order.capacity, (1, tile.valid[0] * tile.valid[1]))
+            self.builder.emit("gather", packed, tile, replace(order, valid=packed.valid))
+            return packed
         elif self._is_gapped(access):
             self.builder.emit("transpose", transposed := self._transposed("transposed", tile), tile)
             return transposed

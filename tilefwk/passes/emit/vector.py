@@ -13,9 +13,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from tilefwk.ir.schedule import Literal, Load, Ramp, ReduceTerm, Store, args_of
+from tilefwk.ir.schedule import Load, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan, half_of, tile_count
+from tilefwk.ir.schedule.tiling import unflatten
+from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder, Span, Workers
+from tilefwk.passes.emit.packing import packing_order
 from tilefwk.passes.emit.values import Position, TermValue, TileValues
 from tilefwk.symbolic import Expr, all_of, bounds, less, maximum, minimum, product
 
@@ -30,15 +33,7 @@ class _Nest:
         self.extents = list(self.stage.extents)
         self.origin: dict[int, Expr] = {}
         self.steps: dict[int, Expr] = {}
-        self.varying: list[frozenset[int]] = []  # For each term, the axes that it varies along.
-        self.rounds: list[int] = []  # And how many reductions lie between it and the loads.
-        for term in self.stage.terms:
-            strides = term.access.strides if isinstance(term, Load) else term.strides if isinstance(term, Ramp) else ()
-            axes = frozenset(axis for axis, stride in enumerate(strides) if stride != 0)
-            axes = axes.union(*(self.varying[arg] for arg in args_of(term)))
-            is_reduction = isinstance(term, ReduceTerm)
-            self.varying.append(frozenset(range(len(self.extents))) - self.stage.inner if is_reduction else axes)
-            self.rounds.append(max((self.rounds[arg] for arg in args_of(term)), default=0) + is_reduction)
+        self.varying, self.rounds = self.stage.varying, self.stage.rounds
 
     def emit(self, workers: Workers) -> None:
         builder, plan, inner = self.builder, self.plan, self.stage.inner
@@ -67,13 +62,14 @@ class _Nest:
             }
             counts = [builder.let("tiles", tile_count(self.extents[axis], self.steps[axis])) for axis in looped]
             hoisted = self._hoist(spans, product(counts))
+            order = packing_order(builder, plan) if plan.row in whole else None
             with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
-                for axis, index in zip(looped, builder.unflatten(flat, counts), strict=True):
+                for axis, index in zip(looped, unflatten(flat, counts), strict=True):
                     spans[axis] = self._span(axis, index * self.steps[axis])
                 if plan.streams:
                     self._stream(spans)
                 else:
-                    self._values(spans, hoisted).compute((), self.stage.stores)
+                    self._values(spans, hoisted, order).compute((), self.stage.stores)
 
     def _stem(self, axis: int) -> str:
         return "row" if axis == self.plan.axes.row else "col" if axis == self.plan.axes.col else "index"
@@ -81,8 +77,10 @@ class _Nest:
     def _span(self, axis: int, start: Expr) -> Span:
         return self.builder.span(self._stem(axis), start, self.extents[axis], self.steps[axis])
 
-    def _values(self, spans: Mapping[int, Span], given: Mapping[int, TermValue]) -> TileValues:
-        return TileValues(self.builder, self.plan, Position(self.origin, dict(spans)), given)
+    def _values(
+        self, spans: Mapping[int, Span], given: Mapping[int, TermValue], order: Tile | None = None
+    ) -> TileValues:
+        return TileValues(self.builder, self.plan, Position(self.origin, dict(spans)), given, order)
 
     def _frontier(self, roots: Sequence[int], is_outer: list[bool]) -> list[int]:
         """The outer terms that computing `roots` in an inner block would read."""
@@ -114,16 +112,13 @@ class _Nest:
             }
             sources = [reduction.args[0] for reduction in reductions.values()]
             outer.compute(self._frontier(sources, is_outer), lasting=True)
-            totals = {
-                k: outer.spread(Literal(f.kind.identity(f.dtype), f.dtype), outer.reduced)
-                for k, f in reductions.items()
-            }
+            totals = {k: outer.empty_total(reduction) for k, reduction in reductions.items()}
             with self._pieces(spans, outer) as piece:
                 piece.compute(sources)
                 for position, reduction in reductions.items():
                     piece.accumulate(reduction, totals[position])
             for position, total in totals.items():
-                outer.keep(position, total)
+                outer.keep(position, outer.reduce(reductions[position], total))
 
         def is_along_inner(store: Store) -> bool:
             return any(store.access.strides[axis] != 0 for axis in stage.inner)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilefwk.dtypes import accumulator_of, bfloat16, float32
+from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import (
     Apply,
@@ -145,6 +145,35 @@ def _drop_exact_cast(simplifier: _Simplifier, node: Apply) -> Value | None:
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
 
 
+def _before_widening(simplifier: _Simplifier, value: Value) -> list[Apply]:
+    """The cast that made a float32 value of a narrower one, and the index maps since. Empty if there is none."""
+    node = simplifier.definitions.get(value)
+    if node is not None and isinstance(node.op, ops.IndexMap):
+        return [*earlier, node] if (earlier := _before_widening(simplifier, node.inputs[0])) else []
+    return [node] if node is not None and isinstance(node.op, ops.Cast) and node.inputs[0].dtype.itemsize < 4 else []
+
+
+def _multiply_before_widening(simplifier: _Simplifier, node: Apply) -> Apply | None:
+    """The cube sums in float32 anyway, and products of 16-bit floats are exact in it."""
+    if node.inputs[0].dtype is not float32:
+        return None
+    routes = [_before_widening(simplifier, operand) for operand in node.inputs[:2]]
+    if not all(routes):
+        return None
+    dtypes = {route[0].inputs[0].dtype for route in routes}
+    narrow = bfloat16 if bfloat16 in dtypes else float16
+    if any(dtype is not narrow and dtype.itemsize > 1 for dtype in dtypes):
+        return None
+    operands = []
+    for side, (cast, *maps) in zip("ab", routes, strict=True):
+        (value,) = cast.inputs
+        for place, step in enumerate([*[replace(cast, op=ops.Cast(narrow))] * (value.dtype is not narrow), *maps]):
+            output = Value(f"{node.output.name}_{side}{place}", TensorType(narrow, step.output.shape))
+            value = simplifier.add(replace(step, inputs=(value,), output=output))
+        operands.append(value)
+    return replace(node, inputs=(*operands, *node.inputs[2:]))
+
+
 def _sole_matmul(simplifier: _Simplifier, value: Value) -> Apply | None:
     """The matmul in this region that makes `value`, with its rows perhaps regrouped, if nothing else uses it."""
     reshape = simplifier.made_by(value, ops.Reshape)
@@ -205,6 +234,7 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Map: (_fold_numbers,),
     ops.Where: (_fold_numbers,),
     ops.Bitcast: (_drop_identity,),
+    ops.Matmul: (_multiply_before_widening,),
     ops.Cast: (_drop_exact_cast, _fold_numbers),
 }
 _MATMUL_EPILOGUES: dict[type[ops.Op], tuple[Rule, ...]] = {

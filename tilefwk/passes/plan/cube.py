@@ -1,96 +1,131 @@
-"""Choose a matmul's tiles: what L0C holds of the result, and how much of K is in L1 and in L0 at a time."""
+"""A matmul's tiles: what L0C holds of the result, and how much of K is in L1 and in L0 at a time."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tilefwk.dtypes import TileOpFormat
-from tilefwk.ir.schedule import Access, CubeStage
+from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Step
 from tilefwk.ir.schedule.plans import CubePlan, tile_count
+from tilefwk.ir.schedule.tiling import Namer
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum, product, static_upper
 from tilefwk.target import L2_LINE_BYTES, Space, Target, square_fractal
 
-_TILE_M = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
-NARROW_TILE = 128
+SUM_BYTES = 4  # The cube sums in float32 or int32.
+ROWS_PER_BAND = 16
+_SIDE = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
 _LEAST_SIDE = 32
 _SHALLOW = 512
 _MAX_DEPTH = 512
 _BIAS_ROOM = 4096
-_ROWS_PER_BAND = 16
 
 
-def most_area(target: Target) -> int:
-    """The elements of the largest output tile. The cube sums in 4 bytes."""
-    return target.memory(Space.L0C).size // 4
+def _at_most(limit: int, extent: Expr, side: int) -> int:
+    return min(limit // side * side, align_up(max(1, static_upper(extent) or limit), side))
 
 
-def most_depth(target: Target, m: int, n: int, itemsize: int) -> int:
-    """How much of K a tile of m x n can take at a step, with two copies of each operand in L0."""
-    return target.memory(Space.L0A).size // 2 // (max(m, n) * itemsize)
+def _fitted(stage: CubeStage, m: int, n: int) -> tuple[int, int]:
+    side = square_fractal(stage.a.access.dtype)
+    return _at_most(m, stage.m, side), _at_most(n, stage.n, side)
+
+
+def tile_shapes(stage: CubeStage, target: Target) -> list[tuple[int, int]]:
+    """Wide, tall and square tiles that fill L0C, and one that takes half, so that it drains while the next fills."""
+    area = target.memory(Space.L0C).size // SUM_BYTES
+    shapes = (_SIDE, area // _SIDE), (area // _SIDE, _SIDE), (math.isqrt(area),) * 2, (_SIDE, area // 2 // _SIDE)
+    return list(dict.fromkeys(_fitted(stage, m, n) for m, n in shapes))
+
+
+def even_tiles(stage: CubeStage, shape: tuple[int, int], cores: int, let: Namer) -> CubeTiles:
+    """Tiles of `shape` take some number of waves. Make them as small as still takes no more, so that no core idles."""
+    (m, n), side = shape, square_fractal(stage.a.access.dtype)
+    batch = maximum(1, product(stage.result_extents[:-2]))
+    row_tiles, col_tiles = maximum(1, tile_count(stage.m, m)), maximum(1, tile_count(stage.n, n))
+    places = let("places", ceil_div(batch * row_tiles * col_tiles, cores) * cores // batch)
+
+    # A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double.
+    line = L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
+    is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
+    n_step = let("tile_cols", even_step(stage.n, places // row_tiles, line if is_n_contiguous else side, n))
+    rows = places // maximum(1, tile_count(stage.n, n_step))
+    m_step = let("tile_rows", even_step(stage.m, rows, line if stage.a.transposed else side, m))
+    return CubeTiles(int(bounds(m_step)[1]), int(bounds(n_step)[1]), m_step, n_step)
+
+
+def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
+    return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
+
+
+def block_tiles(stage: CubeStage, area: int, room: int) -> CubeTiles:
+    """For a matmul that one core does alone, with `area` elements of L0C and `room` bytes of L1 to keep operands in."""
+    # A shallow product spends as long draining L0C as filling it, so it takes half, and overlaps the two.
+    is_shallow = bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _SHALLOW
+    area = min(area, 2 * _SIDE * _SIDE // (2 if is_shallow else 1))
+    _, n = _fitted(stage, 0, area // _SIDE)
+    m, _ = _fitted(stage, min(area // n, 2 * _SIDE), 0)
+    tiles = CubeTiles(m, n, m, n)
+    reuses = {"a": bounds(tile_count(stage.n, n))[1], "b": bounds(tile_count(stage.m, m))[1]}
+    kept = replace(tiles, kept=max(reuses, key=reuses.__getitem__))
+    return kept if reuses[kept.kept] > 1 and kept_bytes(stage, kept) <= room else tiles
+
+
+def kept_bytes(stage: CubeStage, tiles: CubeTiles) -> float:
+    """What the kept operand takes of L1. It is infinite if there is no telling."""
+    if not tiles.kept:
+        return 0
+    if stage.summed or (depth := static_upper(stage.k)) is None:
+        return math.inf
+    dtype = stage.a.access.dtype
+    return (tiles.m if tiles.kept == "a" else tiles.n) * align_up(max(1, depth), square_fractal(dtype)) * dtype.itemsize
 
 
 def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
-    target, copies, cores = budget.target, budget.copies, budget.cores
-    stage = _batch_as_rows(stage)
     itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
-
-    def at_most(limit: int, extent: Expr) -> int:
-        return min(limit // side * side, align_up(max(1, static_upper(extent) or limit), side))
-
-    m_step: Expr
-    n_step: Expr
     if stage.tiling.cube:
         m, n, k_l0 = (align_up(size, side) for size in stage.tiling.cube)
-        m_step, n_step = m, n
+        tiles = CubeTiles(m, n, m, n)
     else:
-        # A shallow product spends as long draining L0C as filling it, so it takes half, and overlaps the two.
-        area = most_area(target) // (2 if bounds(stage.k)[1] <= _SHALLOW else 1)
-        n = at_most(area // _TILE_M, stage.n)
-        m = at_most(min(area // n, 2 * _TILE_M), stage.m)
-        m_step, n_step = _fill_the_chip(stage, m, n, cores) if cores > 1 else (m, n)
-        n_step = minimum(n_step, NARROW_TILE) if budget.narrow else n_step
-        m, n = (int(bounds(step)[1]) for step in (m_step, n_step))
-        k_l0 = at_most(min(most_depth(target, m, n, itemsize), _MAX_DEPTH), stage.k)
+        assert stage.tiles is not None
+        tiles = stage.tiles
+        two_copies = budget.target.memory(Space.L0A).size // 2 // (max(tiles.m, tiles.n) * itemsize)
+        k_l0 = _at_most(min(two_copies, _MAX_DEPTH), stage.k, side)
         k_l0 = k_l0 if k_l0 >= bounds(stage.k)[1] else 1 << k_l0.bit_length() - 1  # Loads then start on L2 lines.
-    room = (target.memory(Space.L1).size - (_BIAS_ROOM if stage.bias else 0)) // copies // itemsize
+    room = (budget.l1_bytes - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
+    m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
+    n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
 
     def can_double(depth: int, needed: int) -> bool:
-        return needed <= room and depth < min(_MAX_DEPTH, bounds(stage.k)[1])
+        """A load overlaps with the work on the chunk before, so a few chunks must not differ much in depth."""
+        is_lopsided = (
+            isinstance(stage.k, int) and 2 * depth < stage.k < 6 * depth and 0 < stage.k % (2 * depth) <= depth
+        )
+        return needed <= room and depth < min(_MAX_DEPTH, bounds(stage.k)[1]) and not is_lopsided
 
     depth = k_l0
     while can_double(depth, 2 * depth * (m + n)):
         depth *= 2
     # A transfer pays for each row, so what room is left goes to longer rows for an operand that runs along K.
-    # In a block, other matmuls share L1.
-    is_spare = cores > 1 and copies == DEFAULT_COPIES
+    is_spare = budget.matmuls == 1 and budget.copies == DEFAULT_COPIES and m * n > 0
     longer_a = is_spare and not stage.a.transposed and can_double(depth, depth * (2 * m + n))
     longer_b = is_spare and not longer_a and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
-    return CubePlan(stage, m_step, n_step, m, n, depth << longer_a, depth << longer_b, k_l0, _ROWS_PER_BAND)
+    return CubePlan(stage, tiles, depth << longer_a, depth << longer_b, k_l0, ROWS_PER_BAND)
 
 
-def _fill_the_chip(stage: CubeStage, m: int, n: int, cores: int) -> tuple[Expr, Expr]:
-    """Tiles of at most m x n take some number of waves. Make them as small as still takes no more, so none idles."""
-    side = square_fractal(stage.a.access.dtype)
-    batch = maximum(1, product(stage.batch))
-    row_tiles, col_tiles = maximum(1, tile_count(stage.m, m)), maximum(1, tile_count(stage.n, n))
-    places = ceil_div(batch * row_tiles * col_tiles, cores) * cores // batch
-
-    def share(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
-        return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
-
-    # A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double.
-    line = L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
-    is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
-    n_step = share(stage.n, places // row_tiles, line if is_n_contiguous else side, n)
-    m_step = share(stage.m, places // maximum(1, tile_count(stage.n, n_step)), line if stage.a.transposed else side, m)
-    return m_step, n_step
+def with_batch_as_rows(step: Step) -> Step:
+    return _batch_as_rows(step) if isinstance(step, CubeStage) else step
 
 
 def _batch_as_rows(stage: CubeStage) -> CubeStage:
     """A batch of matrices that follow one another and meet the same B is one taller matrix."""
-    while stage.batch and stage.a.format is TileOpFormat.ND and not stage.a.transposed:
+    while (
+        stage.batch
+        and len(stage.batch) - 1 not in stage.summed
+        and stage.a.format is TileOpFormat.ND
+        and not stage.a.transposed
+    ):
         (*_, a_next, a_row, _), (*_, out_next, out_row, _) = stage.a.access.strides, stage.out.strides
         if stage.m == 1:
             a_row, out_row = a_next, out_next

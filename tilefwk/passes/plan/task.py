@@ -9,12 +9,13 @@ from typing import Any
 from tilefwk.errors import CapacityError
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.schedule.plans import Plan, PrefetchPlan, VectorPlan
+from tilefwk.ir.schedule.plans import MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
-from tilefwk.passes.plan.cube import plan_cube
+from tilefwk.passes.plan.cube import kept_bytes, plan_cube
+from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
 from tilefwk.passes.plan.vector import plan_vector
 from tilefwk.passes.sync.handoff import insert_handoffs
@@ -28,30 +29,35 @@ _SMALLEST_BUDGET = 256
 _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
     s.VectorStage: plan_vector,
     s.CubeStage: plan_cube,
+    s.CubeMove: lambda stage, facts, budget: MovePlan(stage),
     s.Prefetch: lambda stage, facts, budget: PrefetchPlan(stage, _PREFETCH_CHUNK),
 }
 
 
-def plan_task(task: s.Task, target: Target, narrow: bool = False) -> s.Task:
+def plan_task(task: s.Task, target: Target) -> s.Task:
     try:
-        return fit(task, target, copies_asked(task), narrow=narrow)
+        return fit(task, target, copies_asked(task))
     except Overflow as overflow:
         raise _explain(task, target, overflow) from None
 
 
 def copies_asked(task: s.Task) -> int:
-    return next((stage.tiling.buffers for stage in _stages(task) if stage.tiling.buffers), DEFAULT_COPIES)
+    return next((stage.tiling.buffers for stage in s.stages_in(task.body) if stage.tiling.buffers), DEFAULT_COPIES)
 
 
-def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, narrow: bool = False) -> s.Task:
+def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False) -> s.Task:
     """Shrink the tiles until they can be allocated. With `one_pass`, give up rather than stream."""
     stages = [pair for pair in s.walk_with_facts(task.body, task.facts) if isinstance(pair[0], s.Stage)]
-    capacity, cores = target.memory(Space.UB).size, 1 if task.grid else task.most_blocks(target)
+    capacity = target.memory(Space.UB).size
+    products = [stage for stage, _ in stages if isinstance(stage, s.CubeStage)]
+    matmuls, placed = len(products), frozenset(place.name for place in task.places)
+    kept = max((kept_bytes(stage, stage.tiles) for stage in products if stage.tiles), default=0)
+    l1_bytes = target.memory(Space.L1).size - int(kept) - bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
         ub_bytes = capacity - room // 4
         while ub_bytes >= _SMALLEST_BUDGET:
-            budget = Budget(target, cores, bool(task.grid), task.is_mixed, copies, ub_bytes, narrow)
+            budget = Budget(target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed)
             plans = [_PLANNERS[type(stage)](stage, facts, budget) for stage, facts in stages]  # type: ignore[index]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break
@@ -78,23 +84,19 @@ def _lower_on_trial(task: s.Task, target: Target) -> None:
     allocate_slots(pipeline(kernel, target), target)
 
 
-def _stages(task: s.Task) -> Iterator[s.Stage]:
-    return (step for step in s.walk(task.body) if isinstance(step, s.Stage))
-
-
 def _planned(
     task: s.Task, target: Target, plans: list[Plan[Any]], private: tuple[s.Private, ...], copies: int
 ) -> s.Task:
     remaining = iter(plans)
     body = s.map_steps(task.body, lambda step: next(remaining) if isinstance(step, s.Stage) else step)
-    work = product(loop.trips for loop in task.grid) if task.grid else plans[0].tile_total
+    work = product(loop.trips for loop in task.grid) if task.grid else sum(plan.blocks for plan in plans)
     return replace(task, body=body, private=private, blocks=minimum(task.most_blocks(target), work), ring_copies=copies)
 
 
 def _explain(task: s.Task, target: Target, overflow: Overflow) -> CapacityError:
     """Only the author's own tile sizes can be too large. Find smaller ones to suggest."""
     kind = "vec" if overflow.space is Space.UB else "cube"
-    stage = next((stage for stage in _stages(task) if getattr(stage.tiling, kind)), None)
+    stage = next((stage for stage in s.stages_in(task.body) if getattr(stage.tiling, kind)), None)
     if stage is None:
         return CapacityError(f"{overflow.message}; split the expression, or lower buffers=", task.location)
     asked = getattr(stage.tiling, kind)

@@ -11,11 +11,10 @@ from dataclasses import replace
 
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
-from tilefwk.ir.schedule.plans import CubePlan, Orientation
+from tilefwk.ir.schedule.plans import Orientation
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.names import Names
 from tilefwk.passes.memory.slots import Overflow
-from tilefwk.passes.plan.cube import NARROW_TILE
 from tilefwk.passes.plan.task import copies_asked, fit, plan_task
 from tilefwk.passes.plan.vector import bytes_per_element, orient
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, less, less_equal
@@ -23,7 +22,6 @@ from tilefwk.target import Space, Target
 
 _NARROW_WIDTHS = (512, 4096)  # Rows up to these get kernels of their own, which take several to a tile.
 _WIDTH_UNIT = 256
-_DEEP_PRODUCT = 2048
 
 
 @frozen
@@ -38,22 +36,11 @@ class Variant:
 def variants_of(task: s.Task, target: Target) -> list[Variant]:
     """In order of preference. The last is right for every size."""
     special: list[Variant] = []
-    if not task.grid and isinstance(stage := task.body[0], s.VectorStage):
+    if not task.grid and len(task.body) == 1 and isinstance(stage := task.body[0], s.VectorStage):
         special = _one_pass_variants(task, target, orient(stage, False))
     if special and special[-1].condition == 1:
         return special
-    general = plan_task(task, target)
-    if not task.grid and isinstance(plan := general.body[0], CubePlan):
-        special = _narrow_variants(task, target, plan)
-    return [*special, Variant(general)]
-
-
-def _narrow_variants(task: s.Task, target: Target, general: CubePlan) -> list[Variant]:
-    """Where the call may make the tiles narrow, L1 has room for deeper ones."""
-    is_narrow = less_equal(general.n_step, NARROW_TILE)
-    if isinstance(is_narrow, int) or bounds(general.stage.k)[0] < _DEEP_PRODUCT:
-        return []
-    return [Variant(plan_task(replace(task, name=f"{task.name}_narrow"), target, narrow=True), is_narrow)]
+    return [*special, Variant(plan_task(task, target))]
 
 
 def _one_pass_variants(task: s.Task, target: Target, axes: Orientation) -> list[Variant]:

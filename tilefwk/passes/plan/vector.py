@@ -10,23 +10,26 @@ from tilefwk.ir.schedule import Load, VectorStage
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.plan.budget import Budget
-from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, static_upper
-from tilefwk.target import BLOCK_BYTES
+from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, product, static_upper
+from tilefwk.target import BLOCK_BYTES, L2_LINE_BYTES
 
 MAX_ROWS = 240  # One vector instruction takes at most 255 repeats, and a narrow tile spends one on each row.
 _WIDEST_LANES = BLOCK_BYTES  # Columns that make a whole block of any dtype.
 _LINE_ELEMENTS = 128  # Tiles that split a row do so at whole L2 lines, for float32.
 _UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out long.
 _STREAMING_ROWS = 8
-_COLUMN_SUM_WIDTH = 256
-_LEAST_TILE = 2048  # Elements. Below this, one more core costs more to start than it saves.
-_SHARE_UNIT = 256
+_SECTOR_BYTES = 128  # The least that a transfer moves of a row.
+STRIP_WIDTH = 256  # Of a tile that is reduced downwards.
+# Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
+_OVERLAPPING_WAVES = 4
+_OVERLAPPING_TILE = 8192
+_STRIP_TILES = 4  # A strip stores next to nothing, so it takes more of them to be worth a core.
 
 
 @once_per_node
 def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     """If `keeps_rows`, a matrix is not flattened, since its neighbours or the author count on its rows."""
-    stage = _collapse(stage, keeps_rows or stage.tiling.vec is not None)
+    stage = collapse(stage, keeps_rows or stage.tiling.vec is not None)
     axes = range(len(stage.extents))
     if not axes:
         return Orientation(stage, None, None)
@@ -42,10 +45,12 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     if stage.inner:  # A tile is reduced across or down, not both.
         candidates = [axis for axis in candidates if (axis in stage.inner) != (col in stage.inner)]
     row = max(candidates, key=lambda axis: (min(bounds(stage.extents[axis])[1], MAX_ROWS), axis), default=None)
+    if stage.transposed and row is not None and all(strides[col] in (0, 1) for strides in accesses):
+        row, col = col, row
     return Orientation(stage, row, col)
 
 
-def _collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
+def collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
     """Join the axes that every access runs through without a break."""
     rank, strides = len(stage.extents), set(stage.strides)
     for outer, inner in permutations(range(rank), 2):
@@ -53,7 +58,7 @@ def _collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
             continue
         if all(steps[outer] == steps[inner] * stage.extents[inner] for steps in strides):
             extents = tuple(n * stage.extents[outer] if axis == inner else n for axis, n in enumerate(stage.extents))
-            return _collapse(stage.keeping([axis for axis in range(rank) if axis != outer], extents), keeps_rows)
+            return collapse(stage.keeping([axis for axis in range(rank) if axis != outer], extents), keeps_rows)
     return stage
 
 
@@ -66,7 +71,13 @@ def bytes_per_element(axes: Orientation, copies: int) -> int:
         if all(axis is None or access.strides[axis] != 0 for axis in (axes.row, axes.col))
     ]
     is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in stage.terms if not isinstance(term, Load))
-    return max(4, copies * sum(moved) + 4 * is_widened + 2 * bool(stage.inner))
+    return max(
+        4,
+        copies * sum(moved)
+        + 4 * is_widened
+        + (4 if axes.row in stage.inner else 2) * bool(stage.inner)
+        + 8 * any(map(axes.packs, stage.writes)),
+    )
 
 
 def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
@@ -84,6 +95,8 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
         rows, cols = stage.tiling.vec if axes.row is not None else (1, stage.tiling.vec[1])
     else:
         cols = _width(axes, elements, most_rows, most_cols, lanes, budget.target.arch.max_dma_rows)
+        if axes.row in stage.inner and not in_block:
+            cols = int(min(cols, bounds(strip_width(axes))[1]))
         rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
         if in_block and 8 < rows < most_rows:
             rows = 8 * (rows // 8) if math.isinf(most_rows) else _even_share(int(most_rows), rows // 8 * 8, 8)
@@ -94,26 +107,42 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
     # With nothing to reduce there is no tile, but the reductions' identities must still be stored.
     stores_reduced = any(store.access.strides[axis] == 0 for store in stage.stores for axis in stage.inner)
     may_be_empty = not all(facts.proves(less(0, stage.extents[axis])) for axis in stage.inner)
-    steps, streams = _steps(axes, rows, cols, budget.cores), not is_one_tile or (stores_reduced and may_be_empty)
+    steps, streams = (
+        _steps(axes, rows, cols, not in_block and stage.tiling.vec is None),
+        not is_one_tile or (stores_reduced and may_be_empty),
+    )
     return VectorPlan(stage, axes.row, axes.col, rows, cols, steps, streams, halved)
 
 
-def _steps(axes: Orientation, rows: int, cols: int, cores: int) -> Dims:
-    """How far a tile goes along each axis. A stage too small to give each of `cores` a full tile takes smaller ones."""
+def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
+    """How far a tile goes along each axis. Tiles shrink until the last wave has one for each core."""
     stage = axes.stage
     steps: dict[int, Expr] = dict.fromkeys(range(len(stage.extents)), 1)
     steps |= {axis: step for axis, step in ((axes.row, rows), (axes.col, cols)) if axis is not None}
     spread = [axis for axis in steps if axis not in stage.inner and tile_count(stage.extents[axis], steps[axis]) != 1]
     spread = spread or [axis for axis in (axes.row, axes.col) if axis is not None and axis not in stage.inner][:1]
-    if cores > 1 and len(spread) == 1 and stage.tiling.vec is None:
-        (axis,) = spread
-        if axis == axes.row:
-            least = max(1, _LEAST_TILE // cols)
-            steps[axis] = minimum(rows, maximum(least, ceil_div(stage.extents[axis], cores)))
-        elif axis == axes.col and not stage.inner:
-            share = ceil_div(stage.extents[axis], cores * _SHARE_UNIT) * _SHARE_UNIT
-            steps[axis] = minimum(cols, maximum(_LEAST_TILE, share))
+    if may_shrink and axes.col is not None and axes.row in stage.inner and spread != [axes.col]:
+        steps[axes.col] = minimum(cols, strip_width(axes))
+    elif may_shrink and len(spread) == 1 and (axis := spread[0]) in (axes.row, axes.col):
+        extent, (other, unit) = stage.extents[axis], (cols, 1) if axis == axes.row else (rows, _sector(stage))
+        waves = [ceil_div(extent, stage.cores * step) for step in (steps[axis], max(1, _OVERLAPPING_TILE // other))]
+        pieces = stage.cores * maximum(
+            1, waves[0], 1 if axes.row in stage.inner else minimum(_OVERLAPPING_WAVES, waves[1])
+        )
+        unit *= L2_LINE_BYTES // _SECTOR_BYTES if axis == axes.col and not stage.inner else 1
+        steps[axis] = minimum(steps[axis], maximum(1, ceil_div(extent, pieces * unit)) * unit)
     return tuple(steps.values())
+
+
+def _sector(stage: VectorStage) -> int:
+    return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in stage.footprints))
+
+
+def strip_width(axes: Orientation) -> Expr:
+    """Where tiles are reduced downwards, how many columns a core takes if all are to have some, in whole sectors."""
+    stage, unit = axes.stage, _sector(axes.stage)
+    others = product(n for axis, n in enumerate(stage.extents) if axis not in stage.inner and axis != axes.col)
+    return maximum(1, ceil_div(axes.extent(axes.col), maximum(1, stage.cores // maximum(1, others)) * unit)) * unit
 
 
 def _halved_axis(axes: Orientation) -> int | None:
@@ -129,7 +158,7 @@ def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float,
     if axes.transposes:
         widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / most_rows))
     elif axes.row in inner:
-        widest = min(elements, max(_COLUMN_SUM_WIDTH, elements / max(1, most_rows)))
+        widest = min(elements, max(STRIP_WIDTH, elements / max(1, most_rows)))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
         widest = elements
     elif axes.col in inner:

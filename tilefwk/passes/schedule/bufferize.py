@@ -59,7 +59,7 @@ def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
         if buffer.policy is CachePolicy.PREFETCH
     )
     steps = prefetches + bufferizer.run()
-    return s.Schedule(target, graph.signature, bufferizer.temporaries, steps)
+    return s.Schedule(target, graph.signature, bufferizer.temporaries, steps, choices=graph.choices)
 
 
 @dataclass
@@ -209,7 +209,7 @@ class _Bufferizer:
         """Emit the stage `destination[...] = source`, through a temporary if it would overwrite what it reads."""
         terms = s.Terms()
         store = s.Store(destination.access, inline(source, terms), self.location)
-        stage = _squeezed(s.VectorStage(destination.shape, frozenset(), tuple(terms.items), (store,), self.tiling))
+        stage = s.VectorStage(destination.shape, frozenset(), tuple(terms.items), (store,), self.tiling).squeezed()
         written = stage.stores[0].access
         if stage.terms == (s.Load(written),):
             return
@@ -337,7 +337,7 @@ class _Bufferizer:
         term = terms.add(s.ReduceTerm(op.kind, (term,), value.dtype, self.location))
         strides = tuple(0 if axis in op.axes else stride for axis, stride in enumerate(view.access.strides))
         store = s.Store(replace(view.access, strides=strides), term, self.location)
-        self._emit(_squeezed(s.VectorStage(value.shape, frozenset(op.axes), tuple(terms.items), (store,), self.tiling)))
+        self._emit(s.VectorStage(value.shape, frozenset(op.axes), tuple(terms.items), (store,), self.tiling).squeezed())
         return view
 
     def _matmul(self, node: g.Apply) -> View:
@@ -481,10 +481,6 @@ def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula
         for part, whole in zip(node.op.extents, node.inputs[0].shape, strict=True)
         if isinstance(part, Formula) and symbols_in(whole).difference(known) < symbols_in(part).difference(known)
     }
-
-
-def _squeezed(stage: s.VectorStage) -> s.VectorStage:
-    return stage.keeping([axis for axis, extent in enumerate(stage.extents) if extent != 1])
 
 
 def _is_widened_view(recipe: Recipe) -> bool:

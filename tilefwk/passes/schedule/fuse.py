@@ -10,15 +10,18 @@ value is handed straight to the loads of it, and a temporary that nothing reads 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule import CubeStage, VectorStage
 from tilefwk.ir.schedule.access import disjoint
-from tilefwk.symbolic import Symbol, product, symbols_in
+from tilefwk.ir.traversal import scalars_of
+from tilefwk.passes.schedule.unroll import axis_to_unroll, unrolled
+from tilefwk.symbolic import Symbol, bounds, product, symbols_in
 
 _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
 _MAX_TERMS = 2048
@@ -26,8 +29,11 @@ _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
 
 
 def fuse(schedule: s.Schedule) -> s.Schedule:
-    steps = _Merger(schedule).merge(schedule.steps)
-    used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+    return without_unused_temporaries(replace(schedule, steps=_Merger(schedule).merge(schedule.steps)))
+
+
+def without_unused_temporaries(schedule: s.Schedule) -> s.Schedule:
+    used = {access.buffer for step in s.walk(schedule.steps) for access in s.accesses_of(step)}
 
     def without_unused(step: s.Step) -> s.Step:
         if isinstance(step, s.LoopStep):
@@ -35,19 +41,7 @@ def fuse(schedule: s.Schedule) -> s.Schedule:
         return step
 
     temporaries = {name: size for name, size in schedule.temporaries.items() if name in used}
-    return replace(schedule, steps=s.map_steps(steps, without_unused), temporaries=temporaries)
-
-
-def _conflict(first: s.Step, second: s.Step) -> bool:
-    """Whether two steps, nested ones included, must keep their order because of the buffers they touch."""
-    reads, writes = s.reads_of(second), s.writes_of(second)
-    return any(
-        not disjoint(a, b)
-        for step in s.walk((first,))
-        for earlier, later in ((s.writes_of(step), [*reads, *writes]), (s.reads_of(step), writes))
-        for a in reversed(earlier)  # A step most often depends on what was done last.
-        for b in later
-    )
+    return replace(schedule, steps=s.map_steps(schedule.steps, without_unused), temporaries=temporaries)
 
 
 def _guards_first(steps: s.Steps) -> list[s.Step]:
@@ -80,7 +74,40 @@ class _Merger:
             position: int | None = len(merged) - 1
             while position is not None:
                 position = self._merge_upwards(merged, position)
-        return tuple(merged)
+        return tuple(each for _, run in groupby(merged, key=_space_of) for each in self._across_axes(list(run)))
+
+    def _across_axes(self, run: list[s.Step]) -> Sequence[s.Step]:
+        """Stages over one space that reduce different axes are one stage too, if a short one of those is unrolled."""
+        stages = [step for step in run if isinstance(step, VectorStage)]
+        if (axis := axis_to_unroll(stages)) is None:
+            return run
+        groups = [[stages[0]]]
+        for stage in stages[1:]:
+            group = [*groups[-1], stage]
+            is_small = sum(len(each.terms) for each in group) * bounds(stage.extents[axis])[1] <= _MAX_TERMS
+            if is_small and all(_are_in_step(earlier, stage) for earlier in groups[-1]):
+                groups[-1] = group
+            else:
+                groups.append([stage])
+        return [each for group in groups for each in self._unrolled_as_one(group, axis)]
+
+    def _unrolled_as_one(self, stages: list[VectorStage], axis: int) -> list[VectorStage]:
+        if len(stages) == 1:
+            return stages
+        pieces, readers = [unrolled(stage, axis) for stage in stages], self.readers.copy()
+        self._count(pieces, stages)
+        whole = pieces[0]
+        for piece in pieces[1:]:
+            if (longer := self._combine(whole, piece)) is None:
+                self.readers = readers
+                return stages
+            self._count([longer], [whole, piece])
+            whole = longer
+        return [whole]
+
+    def _count(self, made: Iterable[s.Stage], replaced: Iterable[s.Stage]) -> None:
+        self.readers.update(access.buffer for stage in made for access in stage.reads)
+        self.readers.subtract(access.buffer for stage in replaced for access in stage.reads)
 
     def _merge_upwards(self, steps: list[s.Step], position: int) -> int | None:
         """Merge the step at `position` into an earlier one, and give that one's position."""
@@ -91,18 +118,19 @@ class _Merger:
         for earlier in reversed(range(max(0, position - _LOOK_BACK), position)):
             other = steps[earlier]
             if not isinstance(other, VectorStage | CubeStage):
+                if _may_pass(stage, other):
+                    continue
                 break
             merged: s.Stage | None = None
             # Unrelated stages would save no traffic, and would crowd each other's tiles.
             if not buffers.isdisjoint(access.buffer for access in (*other.reads, *other.writes)):
                 merged = self._join(other, stage) if isinstance(other, VectorStage) else self._redirect(other, stage)
             if merged is not None:
-                self.readers.update(access.buffer for access in merged.reads)
-                self.readers.subtract(access.buffer for access in (*other.reads, *stage.reads))
+                self._count([merged], [other, stage])
                 steps[earlier] = merged
                 del steps[position]
                 return earlier
-            if _conflict(other, stage):
+            if s.conflict(other, stage):
                 break
         return None
 
@@ -116,7 +144,7 @@ class _Merger:
             return None
         if read.dtype is not matmul.out.dtype:
             return None
-        shape = (*matmul.batch, matmul.m, matmul.n)
+        shape = matmul.result_extents
         axes = {stride: axis for axis, stride in enumerate(read.strides)}
         order = [axes.get(stride) for stride, n in zip(matmul.out.strides, shape, strict=True) if n != 1]
         if sorted(axis for axis in order if axis is not None) != list(range(len(copy.extents))) or None in order:
@@ -127,7 +155,8 @@ class _Merger:
             return None
         if not all(disjoint(operand, written) for operand in matmul.reads):
             return None
-        return replace(matmul, out=replace(written, strides=moved[1]))
+        strides = tuple(0 if axis in matmul.summed else stride for axis, stride in enumerate(moved[1]))
+        return replace(matmul, out=replace(written, strides=strides))
 
     def _join(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
         if len(first.terms) + len(second.terms) > _MAX_TERMS or self._least_accesses(first, second) > _MAX_ACCESSES:
@@ -135,7 +164,7 @@ class _Merger:
         if first.tiling != second.tiling and Tiling() not in (first.tiling, second.tiling):
             return None
         for a, b in _reshapings(first, second):
-            if (aligned := _align(a, b)) and (merged := self._combine(*aligned)):
+            if (aligned := _align(a, b)) and _are_in_step(*aligned) and (merged := self._combine(*aligned)):
                 return merged
         return None
 
@@ -153,9 +182,6 @@ class _Merger:
             return None
         inner = first.inner or second.inner
         stored = {store.access: store.term for store in first.stores}
-        for earlier, later in ((first.writes, [*second.reads, *second.writes]), (first.reads, second.writes)):
-            if not all(a == b or disjoint(a, b) for a in earlier for b in later):
-                return None
 
         terms, moved = s.Terms(), list[int]()
         for term in first.terms:
@@ -182,19 +208,32 @@ class _Merger:
         return merged if len(merged.reads) + len(merged.writes) <= _MAX_ACCESSES else None
 
 
+def _space_of(step: s.Step) -> object:
+    return (step.extents, step.tiling) if isinstance(step, VectorStage) else None
+
+
+def _may_pass(stage: VectorStage, step: s.Step) -> bool:
+    """Whether a stage can go before a loop, a branch or a scalar step. It may count on a guard."""
+    if isinstance(step, Require) or s.conflict(step, stage):
+        return False
+    return s.variables_set_in((step,)).isdisjoint(scalars_of(stage))
+
+
+def _are_in_step(first: VectorStage, second: VectorStage) -> bool:
+    """Whether, over one space, they touch an element that either writes only at the same index."""
+    pairs = (first.writes, [*second.reads, *second.writes]), (first.reads, second.writes)
+    return all(a == b or disjoint(a, b) for earlier, later in pairs for a in earlier for b in later)
+
+
 def _reshapings(first: VectorStage, second: VectorStage) -> Iterator[tuple[VectorStage, VectorStage]]:
     """The pair as it is, then with either one reshaped to the other's space, or to the other's outer axes."""
     yield first, second
     for stage, other in ((first, second), (second, first)):
         outer = tuple(n for axis, n in enumerate(other.extents) if axis not in other.inner)
         for extents in dict.fromkeys((other.extents, outer)):
-            if not stage.inner and extents != stage.extents and product(extents) == product(stage.extents):
-                reshape = ops.Reshape(extents)
-                moved = {strides: reshape.restride(stage.extents, strides) for strides in stage.strides}
-                if None not in moved.values():
-                    found = {old: new[1] for old, new in moved.items() if new}
-                    reshaped = stage.reindexed(extents, (), found.__getitem__)
-                    yield (reshaped, second) if stage is first else (first, reshaped)
+            is_alike = not stage.inner and extents != stage.extents and product(extents) == product(stage.extents)
+            if is_alike and (reshaped := stage.reshaped(extents)):
+                yield (reshaped, second) if stage is first else (first, reshaped)
 
 
 def _align(first: VectorStage, second: VectorStage) -> tuple[VectorStage, VectorStage] | None:

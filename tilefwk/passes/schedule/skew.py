@@ -6,37 +6,39 @@
         cube:   o = h(p)                   vector: p[(t-1) % 2] = g(s[(t-1) % 2])   if 0 <= t-1 < n
                                            cube:   o = h(p[(t-2) % 2])              if 0 <= t-2
 
-This is software pipelining. Each run of steps on one kind of core is a pipeline stage, and works one trip behind the
+This is software pipelining. Each run of work on one kind of core is a pipeline stage, and works one trip behind the
 stage before it. That is the same computation as long as values only pass forward between pipeline stages, through
-temporaries of one trip, which get enough copies for the trips in flight.
+temporaries of one trip, which get enough copies for the trips in flight. Scalars do not pass: every pipeline stage has
+all the body's branches and scalar work, which it does again for its own trip, on its own copy of what the loop carries.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
 
-from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import Assign
-from tilefwk.ir.traversal import rewrite, scalars_of
+from tilefwk.ir.traversal import renamed, rewrite, substitute_all
 from tilefwk.names import Names
+from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.symbolic import Symbol, all_of, bounds, less, less_equal
-from tilefwk.target import Core
+from tilefwk.target import Core, Target
 
 
-@frozen
-class _PipelineStage:
-    cores: frozenset[Core]
-    steps: s.Steps
-
-
-def skew(task: s.Task) -> s.Task:
+def skew(task: s.Task, target: Target) -> s.Task:
     if not task.is_mixed:
         return task
-    names = Names(task.names)
-    copies: dict[str, int] = {}
+    if len(_pipeline_stages(task.body)) > 1 and (looped := with_own_loop(task, target)) is not task:
+        skewed = _skew_loops(looped)
+        if skewed.body != looped.body:
+            return skewed
+    return _skew_loops(task)
+
+
+def _skew_loops(task: s.Task) -> s.Task:
+    names, copies = Names(task.names), dict[str, int]()
 
     def visit(steps: s.Steps) -> s.Steps:
         rewritten: list[s.Step] = []
@@ -50,24 +52,57 @@ def skew(task: s.Task) -> s.Task:
     return replace(task, body=body, private=private)
 
 
-def _cores_of(step: s.Step) -> frozenset[Core]:
-    return frozenset(inner.core for inner in s.walk((step,)) if isinstance(inner, s.Stage))
+def _cores_of(step: s.Step) -> set[Core]:
+    return {stage.core for stage in s.stages_in((step,))}
+
+
+def _work_in(steps: s.Steps) -> Iterator[s.Step]:
+    """The stages and the loops of stages, in whichever branches."""
+    for step in steps:
+        if isinstance(step, s.BranchStep):
+            yield from _work_in((*step.then, *step.otherwise))
+        elif _cores_of(step):
+            yield step
+
+
+def _pipeline_stages(body: s.Steps) -> list[s.Steps]:
+    """The body, once for each, with only that stage's work. None, if an inner loop needs both kinds of core."""
+    kinds = [_cores_of(step) for step in _work_in(body)]
+    if not kinds or any(len(cores) > 1 for cores in kinds):
+        return []
+
+    def keeping(lag: int, steps: s.Steps, now: int) -> tuple[s.Steps, int]:
+        """Also the lag after `steps`, given that before them. The kinds of core take turns, so it tells the kind."""
+        kept: list[s.Step] = []
+        for step in steps:
+            if isinstance(step, s.BranchStep):
+                (then, after), (otherwise, other) = (keeping(lag, arm, now) for arm in (step.then, step.otherwise))
+                kept += [replace(step, then=then, otherwise=otherwise)] if then or otherwise else []
+                now = max(after, other)
+            elif cores := _cores_of(step):
+                now += (cores == kinds[0]) == (now % 2 == 1)
+                kept += [step] if now == lag else []
+            else:
+                kept.append(step)
+        return tuple(kept), now
+
+    first, last = keeping(0, body, 0)
+    return [first, *(keeping(lag, body, 0)[0] for lag in range(1, last + 1))]
 
 
 def _skewed(loop: s.LoopStep, names: Names, copies: dict[str, int]) -> s.Steps:
     """The skewed loop, or nothing if it may not be skewed. Its temporaries' `copies` are recorded."""
-    scalar_work = tuple(step for step in loop.body if isinstance(step, s.ScalarStep))
-    runs = groupby((step for step in loop.body if not isinstance(step, s.ScalarStep)), key=_cores_of)
-    stages = [_PipelineStage(cores, tuple(run)) for cores, run in runs]
-    if loop.carried or bounds(loop.trips)[1] <= 1 or len(stages) < 2 or any(len(each.cores) != 1 for each in stages):
+    stages = _pipeline_stages(loop.body)
+    if loop.condition != 1 or bounds(loop.trips)[1] <= 1 or len(stages) < 2 or _passes_scalars(loop):
         return ()
-    passed = _copies_passed(scalar_work, stages)
-    if passed is None or not passed.keys() <= set(loop.private):
+    passed = _copies_passed(stages)
+    if not passed.keys() <= set(loop.private):
         return ()
     copies |= passed
 
-    tick = Symbol(names.fresh("tick"), 0)
-    body: list[s.Step] = [s.Exchange(loop.location)]
+    tick, where = Symbol(names.fresh("tick"), 0), loop.location
+    body: list[s.Step] = [s.Exchange(where)]
+    behind: list[Assign] = []
     for lag, stage in enumerate(stages):
         trip = tick - lag
 
@@ -75,36 +110,45 @@ def _skewed(loop: s.LoopStep, names: Names, copies: dict[str, int]) -> s.Steps:
             count = passed.get(access.buffer)
             return replace(access, copy=(tick + -lag % count) % count) if count else access
 
-        start = Assign(loop.index, loop.start + trip * loop.step, loop.location)
-        steps = (start, *scalar_work, *rewrite(stage.steps, s.Access, rotate))
-        known = all_of(less_equal(loop.start, loop.index), less(loop.index, loop.stop))
-        body.append(s.BranchStep(all_of(less_equal(0, trip), less(trip, loop.trips)), steps, (), loop.location, known))
-    skewed = s.LoopStep(tick, 0, loop.trips + len(stages) - 1, 1, tuple(body), location=loop.location)
+        own = {each: renamed(each, names.fresh(f"{each.name}_behind")) for each in loop.carried if lag}
+        behind += (Assign(copy, original, where) for original, copy in own.items())
+        work = substitute_all(rewrite(stage, s.Access, rotate), own)
+        steps = (Assign(loop.index, loop.start + trip * loop.step, where), *work)
+        body.append(s.BranchStep(all_of(less_equal(0, trip), less(trip, loop.trips)), steps, (), where, loop.in_range))
+    carried, ticks = (*loop.carried, *(each.variable for each in behind)), loop.trips + len(stages) - 1
+    skewed = s.LoopStep(tick, 0, ticks, 1, tuple(body), carried, location=where, independent=loop.independent)
     # The next run of the loop starts on the vector cores too, so it needs the second exchange of `_on_vector_cores`.
-    return (skewed, s.Exchange(loop.location)) if _on_vector_cores(stages[0], stages[-1]) else (skewed,)
+    return (*behind, skewed, *[s.Exchange(where)] * _on_vector_cores(stages[0], stages[-1]))
 
 
-def _copies_passed(scalar_work: s.Steps, stages: list[_PipelineStage]) -> dict[str, int] | None:
-    """How many copies each buffer needs that passes between stages. None if a scalar does, which has only one."""
+def _passes_scalars(loop: s.LoopStep) -> bool:
+    """Whether some scalar depends on the work itself, so that another pipeline stage could not work it out again."""
+    written = s.buffers_written_in(loop.body)
+    inner = [step for step in _work_in(loop.body) if isinstance(step, s.LoopStep)]
+    if any(each.carried for each in inner):
+        return True
+    fetches, own = (_buffers_fetched(steps) for steps in (loop.body, tuple(inner)))
+    return not written.isdisjoint(fetches - own)
+
+
+def _buffers_fetched(steps: s.Steps) -> Counter[str]:
+    return Counter(step.access.buffer for step in s.walk(steps) if isinstance(step, s.Fetch))
+
+
+def _copies_passed(stages: list[s.Steps]) -> dict[str, int]:
+    """How many copies each buffer needs that passes between pipeline stages."""
     users: defaultdict[str, set[int]] = defaultdict(set)
-    written: set[str] = set()
     for lag, stage in enumerate(stages):
-        later = (other.steps for other in stages[lag + 1 :])
-        if s.variables_set_in(stage.steps) & set(scalars_of((scalar_work, *later))):
-            return None
-        for step in s.walk((*scalar_work, *stage.steps)):  # Every stage redoes the scalar work, for its own trip.
-            written.update(access.buffer for access in s.writes_of(step))
-            for access in s.accesses_of(step):
-                users[access.buffer].add(lag)
-    if any(access.buffer in written for step in scalar_work for access in s.reads_of(step)):
-        return None
+        for access in (access for step in s.walk(stage) for access in s.accesses_of(step)):
+            users[access.buffer].add(lag)
+    written = set[str]().union(*map(s.buffers_written_in, stages))
     spans = {name: (min(users[name]), max(users[name])) for name in written if len(users[name]) > 1}
     return {
         name: last - first + 1 + _on_vector_cores(stages[first], stages[last]) for name, (first, last) in spans.items()
     }
 
 
-def _on_vector_cores(first: _PipelineStage, last: _PipelineStage) -> bool:
+def _on_vector_cores(first: s.Steps, last: s.Steps) -> bool:
     """If so, a copy that `last` has read is free for `first` only two exchanges later, and one more is in flight.
 
     An exchange joins each vector core to the cube, but not to its twin, which may be the one that writes next:
@@ -113,4 +157,4 @@ def _on_vector_cores(first: _PipelineStage, last: _PipelineStage) -> bool:
         cube:                     +-- exchange t --+
         vector 1:                                  +-- exchange t + 1 --> may write copy k
     """
-    return first.cores == last.cores == {Core.VECTOR}
+    return all(stage.core is Core.VECTOR for stage in s.stages_in((*first, *last)))

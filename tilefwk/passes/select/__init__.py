@@ -36,12 +36,12 @@ from tilefwk.target import Architecture, Target
 
 def select_instructions(task: Task, target: Target) -> Task:
     def change(step: Step) -> Step:
-        return _select_stage(step, target.arch) if isinstance(step, VectorStage) else step
+        return select_stage(step, target.arch) if isinstance(step, VectorStage) else step
 
     return replace(task, body=map_steps(task.body, change))
 
 
-def _select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
+def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     if special := _as_words(stage):
         return special
     selection, selected = Selection(arch), list[Selected]()

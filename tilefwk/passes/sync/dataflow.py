@@ -17,12 +17,13 @@ Site: TypeAlias = int  # A statement's place in program order. The same node may
 def rewrite_by_flow(
     body: Sequence[Any],
     transfer: Callable[[Site, Any, frozenset[Fact]], tuple[Sequence[Any], frozenset[Fact]]],
-    again: Callable[[frozenset[Fact]], frozenset[Fact]] = lambda _: frozenset(),
+    across_iterations: Callable[[frozenset[Fact]], frozenset[Fact]] = lambda _: frozenset(),
 ) -> tuple[Any, ...]:
     """`transfer` is told what may hold before a statement, on any path, and gives its replacement and what holds after.
 
     A loop may run no times and a branch may go either way. `transfer` may see a statement several times; the last call
-    is the one that counts. If the body as a whole repeats, `again` says what survives from one run to the next.
+    is the one that counts. `across_iterations` says what survives from one run of the body to the next, and from one
+    trip of an independent loop to the next.
     """
     carried: dict[Site, frozenset[Fact]] = {}
     replacements: dict[Site, Sequence[Any]] = {}
@@ -33,25 +34,26 @@ def rewrite_by_flow(
     ) -> frozenset[Fact]:
         nonlocal is_stable
         head = facts | carried.get(site, frozenset())
-        tail = keep(run(block, head))
-        if not tail <= head:
-            carried[site], is_stable = carried.get(site, frozenset()) | tail, False
+        if not (kept := keep(tail := run(block, head))) <= head:
+            carried[site], is_stable = carried.get(site, frozenset()) | kept, False
         return facts | tail
 
     def run(block: Sequence[Any], facts: frozenset[Fact]) -> frozenset[Fact]:
         for statement in block:
             site = next(sites)
             if isinstance(statement, For | LoopStep):
-                facts = repeat(site, statement.body, facts, lambda kept: kept)
+                is_independent = isinstance(statement, LoopStep) and statement.independent
+                facts = repeat(site, statement.body, facts, across_iterations if is_independent else frozenset)
             elif isinstance(statement, If | BranchStep):
-                facts = run(statement.then, facts) | run(statement.otherwise, facts)
+                taken, otherwise = run(statement.then, facts), run(statement.otherwise, facts)
+                facts = taken if statement.condition == 1 else taken | otherwise
             else:
                 replacements[site], facts = transfer(site, statement, facts)
         return facts
 
     while not is_stable:
         is_stable, sites = True, count()
-        repeat(-1, body, frozenset(), again)
+        repeat(-1, body, frozenset(), across_iterations)
     return _rebuilt(body, replacements, count())
 
 

@@ -80,7 +80,8 @@ class _Orderer:
         self.most_pending = target.arch.max_pending_cross_flags
         self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in task.cores]
         self.agents = [_Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, _LOADS, _STORES[core])]
-        self.written = s.buffers_written_in(task.body) - {entry.name for entry in task.private if entry.ub_bytes}
+        on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
+        self.written = s.buffers_written_in(task.body) - on_chip
         self.site: Site = 0
         self.syncs: list[tuple[Core, Sync]] = []  # What goes before the step at `site`.
         self.pending: _Pending = frozenset()

@@ -16,7 +16,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
+from operator import itemgetter, or_
 from typing import TypeAlias
 
 from tilefwk.errors import CapacityError, UnsupportedError
@@ -40,12 +42,16 @@ from tilefwk.ir.tile.instructions import Effect, effects_of
 from tilefwk.names import Names
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.sync.flags import FIRST_RING_ID
-from tilefwk.symbolic import Symbol
+from tilefwk.symbolic import Symbol, align_up
 from tilefwk.target import Pipe, Space, Target
 
 DEFAULT_COPIES = 2
 
 _RingKey: TypeAlias = tuple[tuple[Pipe, ...], int]
+
+# What L1 has to spare lets loads run further ahead, which rides out misses in L2.
+_INTO_L1: _RingKey = (Pipe.MTE2, Pipe.MTE1), 0
+_L1_COPIES = 4
 
 
 @dataclass
@@ -150,12 +156,9 @@ class _Pipeliner:
     def _make_rings(self, repeats: bool) -> dict[_RingKey, range]:
         """Gives each ring's flag ids. No other ring uses them between the same two pipes, in either direction."""
         next_id: defaultdict[frozenset[Pipe], int] = defaultdict(lambda: FIRST_RING_ID)
-        ids = {}
+        ids, granted = {}, self._copies(repeats)
         for key, transactions in self.transactions.items():
-            (pipes, height), copies = key, 1
-            # Scarce UB goes to the innermost ring; the cube's memories are tiled with room for both.
-            if (height == 0 or pipes[-1] is Pipe.MTE1) and (repeats or len(transactions) > 1):
-                copies = min(self.copies, *map(self._copies_that_fit, transactions))
+            pipes, copies = key[0], granted[key]
             pairs = [frozenset(pair) for pair in pairwise((*pipes, pipes[0]))]
             first = max(next_id[pair] for pair in pairs)
             ids[key] = range(first, first + copies)
@@ -175,13 +178,38 @@ class _Pipeliner:
                 self.slots[name] = replace(self.slots[name], phase=phase, ring=ring)
         return ids
 
-    def _copies_that_fit(self, transaction: _Transaction) -> int:
-        """UB is left out: it is shared with scratch and other rings, so there the tiles shrink instead."""
+    def _copies(self, repeats: bool) -> dict[_RingKey, int]:
+        """Every ring has one, and the room that is left goes to the innermost first."""
+        sizes = {key: reduce(or_, map(self._bytes_taken, each)) for key, each in self.transactions.items()}
+        free = {memory.space: memory.size for memory in self.target.memories}
+        for space, size in (pair for taken in sizes.values() for pair in taken.items()):
+            free[space] -= size
+        copies = dict.fromkeys(sizes, 1)
+        # UB is scarce, so only its innermost rings get more.
+        repeated = [key for key in sorted(sizes, key=itemgetter(1)) if repeats or len(self.transactions[key]) > 1]
+        wishes = [(key, self.copies) for key in repeated if key[1] <= (key[0][-1] is Pipe.MTE1)]
+        if self.copies == DEFAULT_COPIES and _INTO_L1 in repeated:
+            wishes.append((_INTO_L1, _L1_COPIES))
+        for key, wanted in wishes:
+            flags = (
+                self.target.arch.flag_ids
+                - FIRST_RING_ID
+                - sum(n for (pipes, _), n in copies.items() if pipes == key[0])
+            )
+            more = max(
+                0, min([wanted - copies[key], flags, *(free[space] // size for space, size in sizes[key].items())])
+            )
+            copies[key] += more
+            free |= {space: free[space] - more * size for space, size in sizes[key].items()}
+        return copies
+
+    def _bytes_taken(self, transaction: _Transaction) -> Counter[Space]:
+        """UB is left out: it is shared with scratch, so there the tiles shrink instead."""
         sizes: Counter[Space] = Counter()
-        for name in transaction.slots:
-            sizes[self.slots[name].space] += self.slots[name].size
-        fitting = (self.target.memory(space).size // size for space, size in sizes.items() if space is not Space.UB)
-        return max(1, min(fitting, default=self.copies))
+        for slot in (self.slots[name] for name in transaction.slots):
+            if slot.space is not Space.UB:
+                sizes[slot.space] += align_up(slot.size, self.target.memory(slot.space).alignment)
+        return sizes
 
     def _rewrite(self, scanned: _Scanned) -> Body:
         block, inner = scanned.statements, iter(scanned.inner)

@@ -28,7 +28,6 @@ A2 = Architecture(
     "A2",
     _instructions,
     native_floats=(float16, float32),
-    vector_core_multiple=240,
     memories=(
         Memory(Space.UB, 184 * KIB, 32),  # Of 192 KiB: PTO-ISA uses the top 8 KiB as hidden scratch.
         Memory(Space.L1, 512 * KIB, 32),

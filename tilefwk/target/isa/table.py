@@ -26,6 +26,9 @@ class InstructionTable:
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
 
+    def named(self, name: str) -> Sequence[Record]:
+        return self._by_name.get(name, ())
+
     def takes(self, name: str, dtypes: tuple[DataType, ...], mode: str = "") -> bool:
         """Whether there is such an instruction. `dtypes` are those of its matrices, the destination first."""
         records = self._by_dtypes.get((name, dtypes[:2]), ())

@@ -1,0 +1,177 @@
+"""Every candidate that the planner has for some work gives NumPy's answer, and it picks them where they should pay."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import every_plan, instructions, launches, launches_run, normal, numpy_softmax, softmax, whole
+
+F16, F32 = tw.float16, tw.float32
+
+
+def half(*shape, seed=0):
+    return whole(*shape, dtype=np.float16, seed=seed)
+
+
+def wide(a, b):
+    return tw.matmul(a, b, out_dtype=F32)
+
+
+def check_every_plan(function, reference, *arguments, specs=None, of="", expecting=()):
+    """`expecting` are words that the name of some candidate must have."""
+    names = []
+    for name, program in every_plan(tw.jit(function), *(specs or arguments), of=of):
+        names.append(name)
+        assert_array_equal(program(*arguments), reference(*(each.astype(np.float64) for each in arguments)), name)
+    assert [word for word in expecting if not any(word in name for name in names)] == []
+
+
+@pytest.mark.parametrize(("flip_a", "flip_b"), [(False, False), (True, True)])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "expecting"),
+    [(37, 50, 3001, ["K split"]), (900, 1100, 70, ["A kept", "B kept"]), (300, 530, 521, ["repacked"])],
+)
+def test_matmuls(m, n, k, expecting, flip_a, flip_b):
+    def turned(multiply):
+        return lambda a, b: multiply(a.T if flip_a else a, b.T if flip_b else b)
+
+    a, b = half(*(m, k)[:: -1 if flip_a else 1]), half(*(k, n)[:: -1 if flip_b else 1], seed=1)
+    check_every_plan(turned(wide), turned(np.matmul), a, b, expecting=expecting)
+
+
+def test_a_forced_plan_is_right_at_sizes_that_it_does_not_suit():
+    plans = list(every_plan(tw.jit(wide), tw.Tensor(F16, ["M", "K"]), tw.Tensor(F16, ["K", "N"])))
+    assert any("K split" in name for name, _ in plans) and any("repacked" in name for name, _ in plans)
+    for m, n, k in [(3, 5, 1500), (0, 4, 600), (4, 4, 0), (270, 20, 515)]:
+        a, b = half(m, k), half(k, n, seed=1)
+        for name, program in plans:
+            assert_array_equal(program(a, b), a.astype(np.float32) @ b, name)
+
+
+def test_batches_with_a_bias():
+    def linear(a, b, bias):
+        return wide(a, b) + bias
+
+    arguments = half(3, 20, 700), half(3, 700, 40, seed=1), whole(40)
+    check_every_plan(linear, lambda a, b, bias: a @ b + bias, *arguments, expecting=["K split"])
+
+
+CHAINS = {
+    "epilogue": (lambda xp, x, w, v: xp.maximum(x @ w, 0) * 2, "128 x 256"),
+    "two products": (lambda xp, x, w, v: xp.maximum(x @ w, 0) * (x @ (w + 1)), "parts"),
+    "prologue": (lambda xp, x, w, v: (x - xp.max(x, axis=1, keepdims=True)) @ w, "parts"),
+    "widened weights": (lambda xp, x, w, v: x @ (w * 2), "parts"),
+    "chained products": (lambda xp, x, w, v: (x @ w) @ v, "parts"),
+    "between products": (lambda xp, x, w, v: xp.maximum(x @ w, 0) @ v, "parts"),
+    "whole rows after": (lambda xp, x, w, v: (h := x @ w) - xp.max(h, axis=1, keepdims=True), "parts"),
+    "halves of rows": (lambda xp, x, w, v: (h := x @ w)[:, :150] * h[:, 150:], "parts"),
+    "heads": (lambda xp, x, w, v: xp.sum((x @ w).reshape(-1, 3, 100), axis=-1), "parts"),
+    "no axis to cut": (
+        lambda xp, x, w, v: (h := v - xp.sum(v, axis=0)) - xp.sum(h, axis=1, keepdims=True),
+        "one block",
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "rows"), [*((name, 333) for name in CHAINS), ("prologue", "M"), ("heads", "M")])
+def test_chains(name, rows):
+    function, expected = CHAINS[name]
+    arguments = whole(333, 40), whole(40, 300, seed=1), whole(300, 24, seed=2)
+    specs = tw.Tensor(F32, [rows, 40]), *arguments[1:]
+    ours, reference = (lambda x, w, v: function(tw, x, w, v)), (lambda x, w, v: function(np, x, w, v))
+    check_every_plan(ours, reference, *arguments, specs=specs, of="], ", expecting=[expected])
+
+
+def test_a_sequential_loop_is_cut_along_its_batch():
+    def recurrence(xp, steps, x, w):
+        h = xp.zeros((5, *x.shape[1:]))
+        for t in steps(4):
+            h[t + 1] = xp.maximum(xp.minimum(h[t] @ w + x[t], 3), -3)
+        return h
+
+    arguments = whole(4, 200, 48), whole(48, 48, seed=1)
+    ours, reference = (lambda x, w: recurrence(tw, tw.loop, x, w)), (lambda x, w: recurrence(np, range, x, w))
+    check_every_plan(ours, reference, *arguments, expecting=["one launch"])
+    assert launches_run(tw.jit(ours).compile(*arguments), *arguments) <= 2
+
+
+def test_rows_that_shift_from_trip_to_trip_are_not_cut():
+    def smear(xp, steps, x):
+        y = x + 0
+        for t in steps(3):
+            y[t + 1 : t + 201] = y[t : t + 200] * 1 + xp.max(y[t : t + 200], axis=1, keepdims=True)
+        return y
+
+    check_every_plan(lambda x: smear(tw, tw.loop, x), lambda x: smear(np, range, x), whole(204, 100))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis", "expecting"),
+    [((3, 20_001), 1, "split"), ((3001, 37), 0, "split"), ((5003, 7), 1, "as columns"), ((5, 700, 9), 1, "split")],
+)
+def test_reductions(shape, axis, expecting, symbolic):
+    x, specs = normal(*shape), [tw.Tensor(F32, list("ABC"[: len(shape)]) if symbolic else shape)]
+    check_every_plan(
+        lambda x: tw.sum(x, axis=axis), lambda x: x.sum(axis), whole(*shape), specs=specs, expecting=[expecting]
+    )
+    for name, program in every_plan(tw.jit(lambda x: softmax(x, axis)), *specs):
+        assert_allclose(program(x), numpy_softmax(x, axis), rtol=1e-5, err_msg=name)
+
+
+def test_reductions_along_different_short_axes_are_one_stage():
+    def balanced(xp, x):
+        for _ in range(5):
+            x = x / xp.sum(x, axis=-1, keepdims=True)
+            x = x / xp.sum(x, axis=-2, keepdims=True)
+        return x
+
+    x = np.exp(normal(700, 3, 5))
+    for name, program in every_plan(tw.jit(lambda x: balanced(tw, x)), x):
+        assert_allclose(program(x), balanced(np, x.astype(np.float64)), rtol=1e-5, err_msg=name)
+        assert len(launches(program)) == 1
+
+
+def test_independent_stages_share_a_launch():
+    def several(xp, a, b, c):
+        return a + 1, xp.sum(b, axis=1), c * 2, a @ b, b @ c
+
+    arguments = whole(70, 33), whole(33, 200), whole(200, 90)
+    program = tw.jit(lambda a, b, c: several(tw, a, b, c)).compile(*arguments)
+    for got, expected in zip(program(*arguments), several(np, *arguments), strict=True):
+        assert_array_equal(got, expected)
+    assert len(launches(program)) == 2
+
+
+def test_an_unrelated_scatter_does_not_stop_fusion():
+    def plain(x):
+        e = tw.exp(x - tw.max(x, axis=1, keepdims=True))
+        return e / tw.sum(e, axis=1, keepdims=True)
+
+    def interrupted(x, cache, slots, rows):
+        e = tw.exp(x - tw.max(x, axis=1, keepdims=True))
+        cache[slots] = rows
+        return e / tw.sum(e, axis=1, keepdims=True)
+
+    def store(cache, slots, rows):
+        cache[slots] = rows
+
+    x, update = normal(90, 300), (whole(50, 64), np.int32([7, 3]), whole(2, 64, seed=1))
+    both, *apart = tw.jit(interrupted).compile(x, *update), tw.jit(plain).compile(x), tw.jit(store).compile(*update)
+    assert_allclose(both(x, *update), numpy_softmax(x), rtol=1e-5)
+    assert len(launches(both)) == sum(len(launches(each)) for each in apart)
+
+
+@pytest.mark.parametrize("dtypes", [(F16, F16), (tw.bfloat16, tw.int8), (F16, tw.bfloat16)], ids=str)
+def test_operands_that_were_widened_exactly_are_multiplied_narrow(dtypes):
+    a, b = (whole(*shape).astype(dtype.numpy) for shape, dtype in zip([(20, 70), (30, 70)], dtypes, strict=True))
+    program = tw.jit(lambda a, b: a.astype(F32) @ b.astype(F32).T).compile(a, b)
+    assert_array_equal(program(a, b), a.astype(np.float32) @ b.astype(np.float32).T)
+    multiplied = {step.operands[1].dtype for step in instructions(program) if step.name == "matmul"}
+    assert multiplied == {F32 if dtypes == (F16, tw.bfloat16) else dtypes[0]}
+
+
+def test_a_choice_is_kept_in_the_text():
+    (_, default), (_, forced), *_ = every_plan(tw.jit(wide), half(37, 30_001), half(30_001, 50))
+    assert (len(launches(default)), len(launches(tw.parse(str(forced.graph))))) == (2, 1)

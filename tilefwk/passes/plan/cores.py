@@ -1,0 +1,62 @@
+"""How many vector cores some work is worth. Each takes time to start, so small work is faster on a few."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.schedule.tiling import Namer
+from tilefwk.passes.plan.amounts import times
+from tilefwk.passes.plan.vector import orient
+from tilefwk.symbolic import Expr, bounds, ceil_div, less, maximum, minimum, product
+from tilefwk.target import Target
+
+_STEP = 0.6  # From one count of cores to the next. The time is flat near its least, so a few counts are enough.
+
+# Rough, since the best count goes only with the square root of the work.
+_OP_CYCLES = 2.5 / 64  # For an element.
+_REDUCING_CYCLES = 12 / 64
+_STARTUP_CYCLES = 30  # For an op on a tile.
+_RUN_CYCLES = 6  # For a transfer to start on a row.
+
+
+def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer) -> Expr:
+    """Going from `a` cores to `b` saves `work / a - work / b`, and costs `b - a` starts."""
+    work = let("work", sum(_cycles_on_one_core(stage, target) for stage in stages))
+    start, counts = target.rates.dispatch_us * target.clock_mhz, [target.vector_cores]
+    while counts[0] > 1:
+        counts.insert(0, int(counts[0] * _STEP))
+    return let("cores", 1 + sum((b - a) * less(int(a * b * start), work) for a, b in pairwise(counts)))
+
+
+def on_useful_cores(stage: s.VectorStage, target: Target, let: Namer) -> s.VectorStage:
+    """The stage, for a launch of its own. Rows that are reduced cannot be shared, so each core gets as many."""
+    if stage.tiling.vec:
+        return replace(stage, cores=target.vector_cores)
+    cores, axes = useful_cores([stage], target, let), orient(stage, False)
+    if axes.col in axes.stage.inner:
+        rows = product(n for axis, n in enumerate(stage.extents) if axis not in stage.inner)
+        each = maximum(1, (rows + cores // 2) // cores)
+        cores = let("cores", minimum(target.vector_cores, maximum(1, ceil_div(rows, each))))
+    return replace(stage, cores=cores)
+
+
+def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
+    axes, rates = orient(stage, False), target.rates
+    stage, ops = axes.stage, sum(isinstance(term, s.Compute | s.ReduceTerm) for term in stage.terms)
+    loaded, stored = (
+        sum(access.dtype.itemsize for access in accesses if axes.steps(access.strides)[1] != 0)
+        for accesses in (stage.reads, stage.writes)
+    )
+    gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
+    height = max(1, min(bounds(axes.extent(axes.row))[1], 16))
+    reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms) * (axes.col in stage.inner)
+    moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped * _RUN_CYCLES / height
+    element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
+    lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)
+    tiles = product(n for axis, n in enumerate(stage.extents) if axis not in (axes.row, axes.col))
+    per_line, per_tile = _RUN_CYCLES * len(stage.footprints) + ops, int(rates.l2_latency) + ops * _STARTUP_CYCLES
+    cycles: Expr = times(product(stage.extents), element) + lines * per_line + tiles * per_tile
+    return cycles

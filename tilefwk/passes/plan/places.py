@@ -1,0 +1,164 @@
+"""Give places on chip to the matrices that a loop would move again and again.
+
+    for j in range(n):                          cube: q_l1 = q                       in L1
+        cube:   t = q @ k[j]                    for j in range(n):
+        vector: total = total + t       =>          cube: sum_l0c += q_l1 @ k[j]     in L0C
+                                                cube:   t = sum_l0c
+                                                vector: total = total + t
+
+Then every matmul of a block gets its tiles, in what is left of those memories.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+from tilefwk.dtypes import DataType
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims, Require
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.traversal import scalars_of
+from tilefwk.names import Names
+from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, with_batch_as_rows
+from tilefwk.passes.schedule.absorb import is_summed_into
+from tilefwk.passes.schedule.grid import with_own_loop
+from tilefwk.symbolic import align_up, bounds, less, not_equal, static_upper
+from tilefwk.target import Layout, Space, Target, square_fractal
+
+_MOST_PLACES = 3  # Each may need a flag of its own.
+_LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps of its operands.
+
+
+def place(task: s.Task, target: Target) -> s.Task:
+    products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage)]
+    if not task.grid or not products:
+        return task
+    task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
+    if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
+        looped = _Placer(with_own_loop(task, target), target, len(products)).placed()
+        is_kept_across_the_grid = looped.grid == task.grid or not isinstance(looped.body[0], s.LoopStep)
+        task = looped if is_kept_across_the_grid else _Placer(task, target, len(products)).placed()
+
+    area = (target.memory(Space.L0C).size - bytes_placed(task.places, Space.L0C)) // SUM_BYTES
+    is_free = not task.places and all(stage.tiling == Tiling() for stage in products)
+    room = target.memory(Space.L1).size // 2 if is_free else 0
+
+    def with_tiles(step: s.Step) -> s.Step:
+        if isinstance(step, s.CubeStage) and step.tiles is None and not step.tiling.cube:
+            return replace(step, tiles=block_tiles(step, area, room))
+        return step
+
+    return replace(task, body=s.map_steps(task.body, with_tiles))
+
+
+def bytes_placed(places: Iterable[s.Place], space: Space) -> int:
+    return sum(each.nbytes for each in places if each.space is space)
+
+
+class _Placer:
+    def __init__(self, task: s.Task, target: Target, matmuls: int) -> None:
+        self.task, self.names, self.places = task, Names(task.names), list[s.Place]()
+        # Half is left for what passes through.
+        self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
+        self.room[Space.L0C] *= 2 if matmuls == 1 else 1
+
+    def placed(self) -> s.Task:
+        return replace(self.task, body=self._block(self.task.body), places=tuple(self.places))
+
+    def _block(self, steps: s.Steps) -> s.Steps:
+        return tuple(each for step in steps for each in self._step(s.map_bodies(step, self._block)))
+
+    def _step(self, step: s.Step) -> s.Steps:
+        if not isinstance(step, s.LoopStep) or bounds(step.trips)[1] <= 1 or step.condition != 1:
+            return (step,)
+        loop, after = self._summing_in_l0c(step)
+        before: list[s.CubeMove] = []
+        loop = replace(loop, body=self._reading_from_l1(loop, loop.body, before))
+        steps = (*before, loop, *after)
+        runs = less(step.start, step.stop)
+        return steps if runs == 1 or len(steps) == 1 else (s.BranchStep(runs, steps, (), step.location),)
+
+    def _claim(
+        self, stem: str, space: Space, dtype: DataType, extents: Dims, layout: Layout, side: int
+    ) -> s.Place | None:
+        rows, cols = map(static_upper, extents)
+        if not rows or not cols:
+            return None
+        wanted = s.Place("", space, dtype, (align_up(rows, side), align_up(cols, side)), layout)
+        if bytes_placed([*self.places, wanted], space) > self.room[space] or len(self.places) == _MOST_PLACES:
+            return None
+        self.places.append(replace(wanted, name=self.names.fresh(f"{stem}_{space.name.lower()}")))
+        return self.places[-1]
+
+    def _summing_in_l0c(self, loop: s.LoopStep) -> tuple[s.LoopStep, s.Steps]:
+        """The loop without the additions that the cube can do as it multiplies, and what must follow it."""
+        body, after, varying = list(loop.body), list[s.Step](), s.variables_set_in((loop,))
+        for product, addition in pairwise(loop.body):
+            if not isinstance(product, s.CubeStage) or not is_summed_into(product, addition, loop):
+                continue
+            (*batch, m, n), out = product.result_extents, product.out
+            is_one_tile = all(size == 1 for size in batch) and max(bounds(m)[1], bounds(n)[1]) <= _LONGEST_SIDE
+            if not is_one_tile or not varying.isdisjoint(scalars_of((m, n, out))):
+                continue
+            if home := self._claim("sum", Space.L0C, out.dtype, (m, n), Layout.NZ, _side_of(product)):
+                total, tiles = s.Access(home.name, home.dtype, 0, out.strides), s.CubeTiles(*home.capacity * 2)
+                at = body.index(product)
+                body[at : at + 2] = [
+                    replace(product, out=total, tiles=tiles, resumes=not_equal(loop.index, loop.start))
+                ]
+                after += [s.CubeMove(m, n, s.Matrix(_flat(total)), _flat(out), location=product.location), addition]
+        drained = s.buffers_written_in(tuple(after))
+        private = tuple(name for name in loop.private if name not in drained)
+        return replace(loop, body=tuple(body), private=private), tuple(after)
+
+    def _reading_from_l1(self, loop: s.LoopStep, steps: s.Steps, moves: list[s.CubeMove]) -> s.Steps:
+        """Steps that every trip runs, with the operands that are the same in all trips left to `moves`."""
+        varying, written = s.variables_set_in((loop,)), s.buffers_written_in(loop.body)
+        if any(isinstance(step, Require) and varying.isdisjoint(scalars_of(step)) for step in steps):
+            return steps  # The guard may be all that keeps an operand within its buffer.
+
+        def is_invariant(matrix: s.Matrix, extents: Dims) -> bool:
+            return matrix.access.buffer not in written and varying.isdisjoint(scalars_of((matrix, extents)))
+
+        kept: list[s.Step] = []
+        for step in steps:
+            match step:
+                case s.CubeMove(rows, cols, source) if is_invariant(source, (rows, cols)):
+                    moves.append(step)
+                    continue
+                case s.BranchStep(condition=1):
+                    step = replace(step, then=self._reading_from_l1(loop, step.then, moves))
+                case s.CubeStage():
+                    a, b = (
+                        self._in_l1(step, matrix, extents, moves) if is_invariant(matrix, extents) else matrix
+                        for matrix, extents in ((step.a, (step.m, step.k)), (step.b, (step.k, step.n)))
+                    )
+                    step = replace(step, a=a, b=b)
+            kept.append(step)
+        return tuple(kept)
+
+    def _in_l1(self, stage: s.CubeStage, matrix: s.Matrix, extents: Dims, moves: list[s.CubeMove]) -> s.Matrix:
+        """The operand at its place, if it is one matrix for the whole batch and there is room."""
+        access, source = matrix.access, replace(matrix, access=_flat(matrix.access))
+        is_batched = any(size != 1 and stride != 0 for size, stride in zip(stage.batch, access.strides, strict=False))
+        if is_batched or access.buffer not in self.task.buffers:
+            return matrix
+        move = next((move for move in moves if (move.source, move.rows, move.cols) == (source, *extents)), None)
+        if move is None:
+            stem, layout = access.buffer if access.buffer.isidentifier() else "in", matrix.staged_layout
+            if (home := self._claim(stem, Space.L1, access.dtype, extents, layout, _side_of(stage))) is None:
+                return matrix
+            out = s.Access(home.name, home.dtype, 0, source.access.strides)
+            moves.append(move := s.CubeMove(extents[0], extents[1], source, out, location=stage.location))
+        return s.Matrix(replace(move.out, strides=access.strides), transposed=matrix.transposed)
+
+
+def _side_of(stage: s.CubeStage) -> int:
+    return square_fractal(stage.a.access.dtype)
+
+
+def _flat(access: s.Access) -> s.Access:
+    """Without the axes of a batch of one."""
+    return replace(access, strides=access.strides[-2:])

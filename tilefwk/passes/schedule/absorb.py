@@ -1,0 +1,136 @@
+"""Take a loop into the stage that it repeats, so that the planner sees all the work and can cut it up afresh.
+
+    for j in range(0, K, 128):
+        t = a[:, j : j + 128] @ b[j : j + 128]     =>     t = a @ b            the sum stays in L0C
+        acc = acc + t                                     acc = acc + t
+
+This undoes a split: the loop goes back into an axis that it walks along in tiles, or else becomes a new axis.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import TypeVar
+
+from tilefwk.dtypes import accumulator_of
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims
+from tilefwk.ir.graph import Tiling, ops
+from tilefwk.ir.traversal import rewrite, scalars_of, substitute_all
+from tilefwk.symbolic import Expr, Facts, bounds, maximum, minimum, split_linear, symbols_in
+
+Nest = TypeVar("Nest", bound=s.NestStage)
+
+
+def absorbed(loop: s.LoopStep, stage: Nest, facts: Facts, reduces: bool) -> Nest | None:
+    """One stage for all the trips, if there is one. With `reduces`, their results are added up."""
+    if stage.tiling != Tiling():
+        return None  # The author's tiles are for the author's loop.
+    first, inside = substitute_all(stage, {loop.index: loop.start}), loop.facts_inside(facts)
+    tile = minimum(loop.step, loop.stop - loop.index)
+    for axis, extent in enumerate(stage.extents):
+        is_tile = extent == tile or inside.simplify(extent - tile) == 0
+        is_tile = is_tile or (extent == loop.step and (loop.stop - loop.start) % loop.step == 0)
+        if is_tile and (axis in stage.inner) == reduces:
+            whole = first.part(axis, 0, maximum(0, loop.stop - loop.start))
+            if whole.part(axis, loop.index - loop.start, extent) == stage:
+                return _without_boxes(whole)
+    wider = _with_axis(loop, stage, reduces)
+    return _without_boxes(wider) if wider and loop.index not in scalars_of(wider) else None
+
+
+def _without_boxes(stage: Nest) -> Nest:
+    """They spoke of one trip."""
+    return rewrite(stage, s.Access, lambda access: replace(access, box=None))
+
+
+def _with_axis(loop: s.LoopStep, stage: Nest, reduces: bool) -> Nest | None:
+    """The stage with the loop as its first axis. Where an offset does not rise evenly, the index is left in it."""
+
+    def widen(offset: Expr, strides: Dims) -> tuple[Expr, Dims]:
+        rate, rest = split_linear(offset, loop.index)
+        if bounds(rate)[0] < 0 or loop.index in symbols_in(rate):
+            rate, rest = 0, offset
+        return rest + rate * loop.start, (rate * loop.step, *strides)
+
+    def widen_access(access: s.Access) -> s.Access:
+        offset, strides = widen(access.offset, access.strides)
+        return replace(access, offset=offset, strides=strides)
+
+    if isinstance(stage, s.VectorStage) and not reduces:
+        inner = frozenset(axis + 1 for axis in stage.inner)
+        return replace(stage.map_indexing(widen), extents=(loop.trips, *stage.extents), inner=inner)
+    if not isinstance(stage, s.CubeStage):
+        return None
+    a, b = (replace(matrix, access=widen_access(matrix.access)) for matrix in (stage.a, stage.b))
+    summed = frozenset([0] * reduces + [axis + 1 for axis in stage.summed])
+    return replace(stage, batch=(loop.trips, *stage.batch), a=a, b=b, out=widen_access(stage.out), summed=summed)
+
+
+def accumulate(schedule: s.Schedule) -> s.Schedule:
+    """Absorb every loop that only adds up products."""
+    return replace(schedule, steps=_accumulate(schedule.steps, Facts()))
+
+
+def _accumulate(steps: s.Steps, facts: Facts) -> s.Steps:
+    done: list[s.Step] = []
+    for step in steps:
+        if isinstance(step, s.BranchStep):
+            then, otherwise = map(_accumulate, (step.then, step.otherwise), step.facts_inside(facts))
+            step = replace(step, then=then, otherwise=otherwise)
+        elif isinstance(step, s.LoopStep):
+            step = replace(step, body=_accumulate(step.body, step.facts_inside(facts)))
+        if isinstance(step, s.LoopStep) and (found := _sum_of_products(step, facts)):
+            product, addition = found
+            if done and _clears(done[-1], addition) and (direct := _into(product, addition)):
+                done[-1] = direct
+            else:
+                done += found
+        else:
+            done.append(step)
+    return tuple(done)
+
+
+def _sum_of_products(loop: s.LoopStep, facts: Facts) -> tuple[s.CubeStage, s.VectorStage] | None:
+    match loop.body:
+        case (s.CubeStage() as product, s.VectorStage() as addition) if is_summed_into(product, addition, loop):
+            whole = None if loop.carried else absorbed(loop, product, facts, reduces=True)
+            return (whole, addition) if whole else None
+    return None
+
+
+def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> bool:
+    """Whether all that the loop does with the product is to add it to a total, which it does not use otherwise."""
+    match addition:
+        case s.VectorStage(terms=(s.Load(a), s.Load(b), s.Compute(ops.Map("add"), args)), stores=(store,)):
+            total, addend = store.access, product.out
+        case _:
+            return False
+    uses = Counter(access.buffer for step in s.walk(loop.body) for access in s.accesses_of(step))
+    is_sum = (store.term, set(args)) == (2, {0, 1}) and total in (a, b) and addend.buffer in (a.buffer, b.buffer)
+    is_exact = product.bias is None and addend.dtype is accumulator_of(product.a.access.dtype)
+    is_apart = uses[total.buffer] == uses[addend.buffer] == 2 and addend.buffer in loop.private
+    is_fixed = s.variables_set_in((loop,)).isdisjoint(scalars_of(addition))
+    return is_sum and is_exact and is_apart and is_fixed and not loop.parallel
+
+
+def _clears(step: s.Step, addition: s.VectorStage) -> bool:
+    """Whether the step sets to zero just what `addition` adds to."""
+    if not isinstance(step, s.VectorStage) or (step.extents, step.writes) != (addition.extents, addition.writes):
+        return False
+    return all(isinstance(term, s.Literal) and term.value == 0 for term in step.terms)
+
+
+def _into(product: s.CubeStage, addition: s.VectorStage) -> s.CubeStage | None:
+    """The product, written straight to the total, if the two are laid out alike."""
+    (total,), (addend,) = addition.writes, (read for read in addition.reads if read.buffer == product.out.buffer)
+    kept = [
+        (n, stride) for n, stride in zip(product.extents, product.out.strides, strict=False) if n != 1 and stride != 0
+    ]
+    is_whole = kept == list(zip(addition.extents, addend.strides, strict=True)) and addend.offset == product.out.offset
+    return (
+        replace(product, out=replace(total, strides=product.out.strides))
+        if is_whole and total.strides == addend.strides
+        else None
+    )

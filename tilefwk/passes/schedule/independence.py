@@ -1,0 +1,104 @@
+"""Which loops have trips that can run in any order, and so on different cores."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tilefwk.errors import HazardError
+from tilefwk.ir import schedule as s
+from tilefwk.ir.tile import Print
+from tilefwk.ir.traversal import find
+from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, host_parts, split_linear, symbols_in, terms_of
+
+
+def grid_of(loop: s.LoopStep, facts: Facts) -> tuple[tuple[s.LoopStep, ...], s.Steps]:
+    """The loops that blocks would share out, without their bodies, and what each iteration runs. There may be none."""
+    grid, body = _independent_nest(loop, facts)
+    # One trip would keep one block busy, where the stages on their own fill the chip.
+    is_spread = loop.independent or any(each.parallel or bounds(each.trips)[1] > 1 for each in grid)
+    return (grid, body) if grid and is_spread and not needs_host(loop) else ((), (loop,))
+
+
+def host_parts_in(tree: object) -> list[Formula]:
+    return list(dict.fromkeys(part for expr in dict.fromkeys(find(tree, Formula)) for part in host_parts(expr)))
+
+
+def needs_host(loop: s.LoopStep) -> bool:
+    """Whether each trip needs new doubles, which the cores do not have."""
+    return not s.variables_set_in((loop,)).isdisjoint(symbols_in(*host_parts_in(loop)))
+
+
+def promise_of(grid: tuple[s.LoopStep, ...]) -> s.Steps:
+    """What lets the simulator hold the author to `parallel=True`."""
+    promised = [loop for loop in grid if loop.parallel]
+    indices = tuple(loop.index for loop in grid)
+    return (s.Promise(indices, promised[0].location),) if promised else ()
+
+
+def _independent_nest(loop: s.LoopStep, facts: Facts) -> tuple[tuple[s.LoopStep, ...], s.Steps]:
+    """The nest of independent loops with rectangular bounds that starts at `loop`, and its body."""
+    grid: list[s.LoopStep] = []
+    prologue: list[s.Step] = []  # Scalar work between the loops, which each iteration can redo.
+    body: s.Steps = (loop,)
+    while body and isinstance(inner := body[-1], s.LoopStep):
+        scalar_work = [*prologue, *body[:-1]]
+        if not all(isinstance(step, s.ScalarStep) for step in scalar_work):
+            break
+        if symbols_in(inner.start, inner.stop, inner.step) & s.variables_set_in((*grid, *scalar_work)):
+            break
+        written = s.buffers_written_in(inner.body)
+        if any(access.buffer in written for step in scalar_work for access in s.reads_of(step)):
+            break
+        if not written or not is_independent(inner, facts):
+            break
+        grid.append(replace(inner, body=(), independent=True))
+        prologue, body, facts = scalar_work, inner.body, inner.facts_inside(facts)
+    return tuple(grid), (*prologue, *body)
+
+
+def is_independent(loop: s.LoopStep, facts: Facts) -> bool:
+    if loop.independent:
+        return not loop.carried
+    if loop.parallel and loop.carried:
+        raise HazardError(
+            "this loop is marked parallel=True, but iteration 1 needs a number that iteration 0 sets; "
+            "compute it from the loop index, or drop parallel=True",
+            loop.location,
+        )
+    if loop.parallel is False or loop.carried or any(isinstance(step, Print) for step in s.walk(loop.body)):
+        return False
+    if loop.parallel:
+        return True
+    accesses: defaultdict[str, list[tuple[s.Access, Facts]]] = defaultdict(list)
+    written: set[str] = set()
+    for step, known in s.walk_with_facts(loop.body, loop.facts_inside(facts)):
+        written.update(access.buffer for access in s.writes_of(step))
+        for access in s.accesses_of(step):
+            accesses[access.buffer].append((access, known))
+    return all(_each_has_its_own(loop, accesses[buffer]) for buffer in written - set(loop.private))
+
+
+def _each_has_its_own(loop: s.LoopStep, accesses: list[tuple[s.Access, Facts]]) -> bool:
+    """Whether some axis of a buffer is cut into equal slabs, with each iteration keeping to its own."""
+    boxes = [(access.box, facts) for access, facts in accesses if access.box is not None]
+    if len(boxes) < len(accesses) or len({box.shape for box, _ in boxes}) != 1:
+        return False
+    varying = s.variables_set_in(loop.body)
+    for axis in range(len(boxes[0][0].shape)):
+        for slab in dict.fromkeys(_without(box.starts[axis], varying) for box, _ in boxes):
+            rate, rest = split_linear(slab, loop.index)
+            if rate == 0 or loop.index in symbols_in(rate, rest):
+                continue
+            width = (-rate if bounds(rate)[1] <= 0 else rate) * loop.step
+            if all(
+                facts.at_most(slab, box.starts[axis])
+                and facts.at_most(box.starts[axis] + box.spans[axis], slab + width)
+                for box, facts in boxes
+            ):
+                return True
+    return False
+
+
+def _without(expr: Expr, symbols: set[Symbol]) -> Expr:
+    return sum(coefficient * term for coefficient, term in terms_of(expr) if symbols.isdisjoint(symbols_in(term)))

@@ -1,0 +1,127 @@
+"""The compiler's own loops: run each stage, or each chain of them, in the way that costs least.
+
+`candidates` says what a way is, and `matmuls`, `vectors` and `chains` list them. `estimate` says what one costs, and
+`decisions` chooses. Where the best depends on the sizes of a call, a few stay, in a branch that the host takes by the
+same costs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Require
+from tilefwk.ir.tile import Assign
+from tilefwk.passes.plan.cube import with_batch_as_rows
+from tilefwk.passes.schedule.absorb import absorbed
+from tilefwk.passes.schedule.fuse import without_unused_temporaries
+from tilefwk.passes.schedule.independence import grid_of, needs_host
+from tilefwk.passes.split.candidates import Candidate, built
+from tilefwk.passes.split.decisions import APART, Planner, Work
+from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+from tilefwk.passes.split.loops import spread
+from tilefwk.passes.split.rewrite import Additions, squeezed
+from tilefwk.symbolic import Facts, Symbol, all_of, less, select
+
+
+def split_stages(schedule: s.Schedule) -> s.Schedule:
+    splitter = _Splitter(schedule)
+    steps = splitter.host(schedule.steps, Facts(), schedule.temporaries)
+    if splitter.additions.definitions:
+        steps = tuple(splitter.with_assignments(steps, set()))
+    return without_unused_temporaries(replace(schedule, steps=steps, temporaries=splitter.additions.temporaries))
+
+
+def candidates_of(schedule: s.Schedule) -> dict[str, list[str]]:
+    splitter, found = _Splitter(schedule), dict[str, dict[str, None]]()
+    splitter.host(schedule.steps, Facts(), schedule.temporaries)
+    for decision in splitter.planner.decisions.values():
+        found.setdefault(decision.work.subject, {}).update(dict.fromkeys(decision.names))
+    return {subject: list(names) for subject, names in found.items() if len(names) > 1}
+
+
+class _Splitter:
+    def __init__(self, schedule: s.Schedule) -> None:
+        self.schedule, self.planner, self.additions = schedule, Planner(schedule), Additions(schedule)
+
+    def host(self, steps: s.Steps, facts: Facts, scope: Collection[str]) -> s.Steps:
+        """Steps that each span the chip."""
+        done: list[s.Step] = []
+        for is_work, run in groupby((self._step(step, facts, scope) for step in steps), key=_is_work):
+            for piece in self.planner.pieces(Work(tuple(run), scope)) if is_work else ():
+                done += self._chosen(piece, facts)
+            done += run
+        return tuple(done)
+
+    def _step(self, step: s.Step, facts: Facts, scope: Collection[str]) -> s.Step:
+        if isinstance(step, s.BranchStep):
+            then, otherwise = map(self.host, (step.then, step.otherwise), step.facts_inside(facts), (scope, scope))
+            return replace(step, then=then, otherwise=otherwise)
+        if isinstance(step, s.LoopStep):
+            grid, body = grid_of(step, facts)
+            if not grid:
+                loop = replace(step, parallel=None, body=tuple(map(with_batch_as_rows, step.body)))
+                return loop if _is_work(loop) else self._on_the_host(loop, facts)
+            step = _as_one_stage(grid, body, facts) or spread(grid, body, facts, self.additions)
+        return with_batch_as_rows(step)
+
+    def _on_the_host(self, loop: s.LoopStep, facts: Facts) -> s.LoopStep:
+        return replace(loop, body=self.host(loop.body, loop.facts_inside(facts), loop.private), parallel=False)
+
+    def _chosen(self, work: Work, facts: Facts) -> s.Steps:
+        decision, additions = self.planner.decide(work), self.additions
+        candidates = {} if decision.variants == [APART] else self.planner.candidates(work, additions)
+        general, *others = (
+            Candidate(self._apart(work, facts)) if name == APART else built(candidates[name], additions)
+            for name in decision.variants
+        )
+        if not others:
+            return general.steps
+        where = work.steps[0].location
+        if decision.forced:
+            return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where),)
+        estimate = Estimate(additions.target, additions.let, bytes_touched(work.steps), self.schedule.temporaries)
+        steps, least = general.steps, estimate.cycles(launches_of(general.steps))
+        for plan in others:
+            cycles = estimate.cycles(launches_of(plan.steps))
+            is_better = additions.let("is_better", all_of(plan.applies, less(cycles, least)))
+            steps, least = (s.BranchStep(is_better, plan.steps, steps, where),), select(is_better, cycles, least)
+        return steps
+
+    def _apart(self, work: Work, facts: Facts) -> s.Steps:
+        match work.steps:
+            case (s.LoopStep() as loop,):
+                return (self._on_the_host(loop, facts),)
+        return tuple(each for step in work.steps for each in self._chosen(Work((step,), work.scope), facts))
+
+    def with_assignments(self, steps: s.Steps, done: set[Symbol]) -> Iterator[s.Step]:
+        """With each of the host's variables set just before the first step that needs it."""
+        for step in steps:
+            if isinstance(step, s.BranchStep) or (isinstance(step, s.LoopStep) and step.parallel is False):
+                yield from self.additions.assignments(step.condition, done, step.location)
+                yield s.map_bodies(step, lambda body: tuple(self.with_assignments(body, set(done))))
+            else:
+                yield from self.additions.assignments(step, done, step.location)
+                yield step
+
+
+def _is_work(step: s.Step) -> bool:
+    """A stage, or a sequential loop of stages that a block could run as well as the host."""
+    if not isinstance(step, s.LoopStep):
+        return isinstance(step, s.NestStage)
+    if step.independent or step.parallel is not None or step.carried:
+        return False
+    is_flat = all(isinstance(each, s.NestStage | s.Fetch | Assign | Require) for each in step.body)
+    return is_flat and any(isinstance(each, s.NestStage) for each in step.body) and not needs_host(step)
+
+
+def _as_one_stage(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts) -> s.Step | None:
+    """A promise is the simulator's to check, so a loop that the author marked parallel stays a loop."""
+    stage = body[0] if len(body) == 1 and isinstance(body[0], s.NestStage) else None
+    for loop in reversed(grid):
+        if stage is None or loop.parallel or not set(loop.private).isdisjoint(each.buffer for each in stage.writes):
+            return None
+        stage = absorbed(loop, stage, facts, reduces=False)
+    return stage and squeezed(stage)

@@ -1,0 +1,106 @@
+"""A candidate is one way to do some work. This is how they are compared where sizes are not known yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefwk.ir import schedule as s
+from tilefwk.passes.plan.amounts import Amount
+from tilefwk.passes.plan.cores import on_useful_cores
+from tilefwk.passes.split.rewrite import Additions
+from tilefwk.symbolic import Expr, Formula, Symbol, bounds, evaluate, symbols_in
+
+_LEVELS = 3
+_PROBES = _LEVELS**3
+_HUGE = 1 << 62
+_MOST_VARIANTS = 3
+_LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels.
+
+
+class Candidate(NamedTuple):
+    steps: s.Steps
+    applies: Expr = 1  # At which sizes it is right.
+
+
+Builder: TypeAlias = Callable[[Additions], Candidate]
+Candidates: TypeAlias = dict[str, Builder]  # By names that say what they do.
+Costs: TypeAlias = NDArray[np.float64]  # At each probe.
+
+
+def built(build: Builder, additions: Additions) -> Candidate:
+    """With each vector stage that has a launch of its own on as many cores as it is worth."""
+    steps, applies = build(additions)
+    sized = (
+        on_useful_cores(each, additions.target, additions.let) if isinstance(each, s.VectorStage) else each
+        for each in steps
+    )
+    return Candidate(tuple(sized), applies)
+
+
+class Probes:
+    """Sizes at which to compare candidates: small, middling and large, in every combination for three symbols."""
+
+    def __init__(self, definitions: Mapping[Symbol, Expr]) -> None:
+        self.definitions, self.free = definitions, 0
+        self._values: dict[Expr, list[int]] = {}
+
+    def read(self, stem: str, amount: Amount) -> Amount:
+        return np.array(self._of(amount), float) if isinstance(amount, Formula) else amount
+
+    def _of(self, expr: Expr) -> list[int]:
+        if expr not in self._values:
+            self._values[expr] = self._worked_out(expr)
+        return self._values[expr]
+
+    def _worked_out(self, expr: Expr) -> list[int]:
+        if isinstance(expr, Symbol):
+            return self._of(self.definitions[expr]) if expr in self.definitions else self._spread(expr)
+        columns = {symbol.name: self._of(symbol) for symbol in sorted(symbols_in(expr), key=str)}
+        return [_value(expr, {name: values[at] for name, values in columns.items()}) for at in range(_PROBES)]
+
+    def _spread(self, symbol: Symbol) -> list[int]:
+        """Odd powers of two up to 131072, and at a third of the probes one more, so that rows are not aligned."""
+        digits = np.roll(np.unravel_index(range(_PROBES), (_LEVELS,) * 3), -self.free, axis=0)
+        sizes = 2 ** (1 + 6 * digits[0] + 2 * digits[1]) + (digits.sum(axis=0) % _LEVELS == 0)
+        self.free += 1
+        return [int(size) for size in np.clip(-(-sizes // symbol.multiple_of) * symbol.multiple_of, *bounds(symbol))]
+
+
+def _value(expr: Expr, values: Mapping[str, int]) -> int:
+    """A probe knows nothing of the program's guards, so the author's arithmetic may have no answer there."""
+    try:
+        return max(-_HUGE, min(_HUGE, evaluate(expr, values)))
+    except (ArithmeticError, ValueError):
+        return 1
+
+
+def at_every_probe(amount: Amount) -> Costs:
+    return np.full(_PROBES, amount, float)
+
+
+def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], tie: float, may_vary: bool) -> list[str]:
+    """The best on average of the `general` ones, which apply at any size, and then those that gain most on it.
+
+    Within `tie` of the best, the earlier one is taken, which is the simpler.
+    """
+
+    def score(*names: str) -> float:
+        return float(np.log(cheapest(costs, names)).sum()) / _PROBES
+
+    scores = {name: score(name) for name in general}
+    kept = [next(name for name in general if scores[name] <= min(scores.values()) + tie)]
+    while may_vary and len(kept) < _MOST_VARIANTS:
+        to_beat = cheapest(costs, kept) * (1 - _LEAST_GAIN)
+        if not (gaining := [name for name, each in costs.items() if (each < to_beat).any()]):
+            break
+        kept.append(min(gaining, key=lambda name: score(*kept, name)))
+    return kept
+
+
+def cheapest(costs: Mapping[str, Costs], names: Sequence[str]) -> Costs:
+    return reduce(np.minimum, (costs[name] for name in names))

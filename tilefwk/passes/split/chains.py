@@ -1,0 +1,248 @@
+"""Run a chain of stages in one launch, a part at a time. What passes between them is then private to a block.
+
+    vector [M, K]:  h = f(x)                for i in the tiles of M:
+    cube [M, N, K]: t = h @ w       =>          vector: h = f(x[i])
+    vector [M, N]:  y = gelu(t)                 cube:   t = h @ w
+                                                vector: y[i] = gelu(t)
+
+A chain may hold sequential loops. If it has no axis to be cut along, one block can still run it all.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.plans import tile_count
+from tilefwk.ir.traversal import rewrite
+from tilefwk.passes.plan.cores import useful_cores
+from tilefwk.passes.plan.cube import even_tiles, tile_shapes
+from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
+from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile
+from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of, walked_by
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, ceil_div, maximum, minimum, product, static_upper, symbols_in
+
+_ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
+_PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
+_SMALL_SHAPE = 64, 64  # More parts let more of the two kinds of work overlap.
+
+
+def chain_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
+    """`local` are the temporaries that nothing else uses."""
+    found = _in_one_launch(work, local, additions)
+    match work:
+        case (s.CubeStage() as matmul, s.VectorStage() as epilogue) if found and matmul.out.buffer in local:
+            splits = k_splits(matmul, additions.target).items()
+            found |= {name: partial(_finished_as_added_up, split, matmul, epilogue) for name, split in splits}
+    return found
+
+
+def _finished_as_added_up(
+    split: Builder, matmul: s.CubeStage, epilogue: s.VectorStage, additions: Additions
+) -> Candidate:
+    steps, applies = split(additions)
+    return Candidate(additions.fused((*steps, epilogue), [matmul.out.buffer]), applies)
+
+
+def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
+    stages = _nests(work)
+    if not all(map(_runs_well_in_a_block, stages)) or not _is_connected(stages):
+        return {}
+    written = s.buffers_written_in(work)
+    if any(isinstance(step, s.Fetch) and step.access.buffer in written for step in s.walk(work)):
+        return {}
+    products = [place for place, stage in enumerate(stages) if isinstance(stage, s.CubeStage)]
+    lead = products[0] if products else max(range(len(stages)), key=lambda place: len(stages[place].extents))
+    chain = _Chain(_with_stages(work, [_aligned(stage, stages) for stage in stages]), lead, local)
+    if not chain.cuts:
+        is_small = sum(bounds(product(stage.extents))[1] for stage in stages) <= _ONE_BLOCK
+        return {"one launch, on one block": chain.on_one_block} if is_small else {}
+    if not isinstance(matmul := stages[lead], s.CubeStage):
+        return {"one launch": chain.by_rows}
+    shapes = tile_shapes(matmul, additions.target)
+    shapes += [] if {len(matmul.batch), len(matmul.batch) + 1} <= chain.cuts.keys() else [_SMALL_SHAPE]
+    sides = {
+        " x ".join(str(side) for axis, side in enumerate(shape, len(matmul.batch)) if axis in chain.cuts): shape
+        for shape in reversed(shapes)
+    }
+    return {f"one launch, in parts of {name or 1}": partial(chain.by_tiles, sides[name]) for name in reversed(sides)}
+
+
+def _nests(steps: s.Steps) -> list[s.NestStage]:
+    return [stage for stage in s.stages_in(steps) if isinstance(stage, s.NestStage)]
+
+
+def _with_stages(steps: s.Steps, stages: Sequence[s.NestStage]) -> s.Steps:
+    remaining = iter(stages)
+    return s.map_steps(steps, lambda step: next(remaining) if isinstance(step, s.NestStage) else step)
+
+
+def _runs_well_in_a_block(stage: s.NestStage) -> bool:
+    """Only a launch of its own has variants for rows of unknown length."""
+    is_bounded = all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
+    return stage.tiling == Tiling() and (is_bounded or isinstance(stage, s.CubeStage))
+
+
+def _is_connected(stages: list[s.NestStage]) -> bool:
+    written = {access.buffer for stage in stages for access in stage.writes}
+    used = [written.intersection(access.buffer for access in stage.footprints) for stage in stages]
+    users = Counter(name for names in used for name in names)
+    return len(stages) == 1 or all(any(users[name] > 1 for name in names) for names in used)
+
+
+def _aligned(stage: s.NestStage, chain: list[s.NestStage]) -> s.NestStage:
+    """A vector stage over the axes of the matmul's operand or result that it shares, as far as strides allow."""
+    buffers = {access.buffer for access in stage.footprints}
+    operands = [pair for each in chain if isinstance(each, s.CubeStage) for pair in _operands(each)]
+    if not isinstance(stage, s.VectorStage) or not operands:
+        return stage
+    space = tuple(n for n in next((space for name, space in operands if name in buffers), operands[0][1]) if n != 1)
+    if not stage.inner and product(space) == product(stage.extents) and (reshaped := stage.reshaped(space)):
+        return reshaped
+    for count in range(1, min(stage.inner, default=len(stage.extents)) + 1):
+        extents = (*space[:-1], *stage.extents[count:])
+        if product(stage.extents[:count]) == product(space[:-1]) and (reshaped := stage.reshaped(extents)):
+            return replace(reshaped, inner=frozenset(axis + len(space) - 1 - count for axis in stage.inner))
+    return stage
+
+
+def _operands(stage: s.CubeStage) -> Iterator[tuple[str, Dims]]:
+    yield stage.out.buffer, stage.result_extents
+    for matrix, sides in ((stage.a, (stage.m, stage.k)), (stage.b, (stage.k, stage.n))):
+        batch = (n for n, stride in zip(stage.batch, matrix.access.strides, strict=False) if stride != 0)
+        yield matrix.access.buffer, (*batch, *sides[:: -1 if matrix.transposed else 1])
+
+
+class _Chain:
+    def __init__(self, steps: s.Steps, lead: int, local: Container[str]) -> None:
+        self.steps, self.stages, self.local = steps, _nests(steps), local
+        self.lead, self.cuts = self.stages[lead], {cut[lead]: cut for cut in cuts_of(steps, lead)}
+
+    def on_one_block(self, additions: Additions) -> Candidate:
+        body = StepBuilder(additions, self.lead.location)
+        return self._looped(body, body.index("part", 1), 1, self.stages, [])
+
+    def by_rows(self, additions: Additions) -> Candidate:
+        """Along the longest axis that can be cut, in a part for each core, but none of more than about a tile."""
+        axis = max(
+            self.cuts, key=lambda axis: (min(bounds(self.lead.extents[axis])[1], additions.target.vector_cores), -axis)
+        )
+        extent, cut = self.lead.extents[axis], self.cuts[axis]
+        row = max(
+            bounds(product(n for other, n in enumerate(stage.extents) if other != own))[1]
+            for stage, own in zip(self.stages, cut, strict=True)
+        )
+        varying = s.variables_set_in(self.steps)
+        vectors = (
+            each
+            for each in self.stages
+            if isinstance(each, s.VectorStage) and varying.isdisjoint(symbols_in(*each.extents))
+        )
+        cores, most = useful_cores(vectors, additions.target, additions.let), max(1, int(_PART_ELEMENTS // max(1, row)))
+        size = additions.let("share", minimum(most, maximum(1, ceil_div(extent, cores))))
+        body, count = StepBuilder(additions, self.lead.location), additions.let("parts", tile_count(extent, size))
+        index = body.index("part", count)
+        return self._looped(body, index, count, body.split(self.stages, cut, size, index), [cut])
+
+    def by_tiles(self, shape: Shape, additions: Additions) -> Candidate:
+        """In the tiles of its first matmul, which are as long as they have to be along an axis that cannot be cut."""
+        lead, cores, let = self.lead, additions.target.cube_cores, additions.let
+        assert isinstance(lead, s.CubeStage)
+        *batch, m, n = (extent if axis in self.cuts else 1 for axis, extent in enumerate(lead.result_extents))
+        tiles = even_tiles(replace(lead, batch=tuple(batch), m=m, n=n), shape, cores, let)
+        steps = tiles.m_step, tiles.n_step
+        counts = [let("tiles", count) for count in (*batch, *map(tile_count, (m, n), steps))]
+        body = StepBuilder(additions, lead.location)
+        index = body.index("tile", product(counts))
+        parts = one_tile(self.stages, body, index, self.cuts, counts, steps)
+        return self._looped(
+            body, index, product(counts), parts, [self.cuts[axis] for axis, n in enumerate(counts) if n != 1]
+        )
+
+    def _looped(
+        self, body: StepBuilder, index: Symbol, count: Expr, parts: list[s.NestStage], cuts: list[Cut]
+    ) -> Candidate:
+        homes: dict[str, _Home] = {}
+        for name in sorted(name for name in s.buffers_written_in(self.steps) if name in self.local):
+            uses = [
+                _PartAccess(
+                    access, stage.extents, within.offset - access.offset, part.extents, [cut[place] for cut in cuts]
+                )
+                for place, (stage, part) in enumerate(zip(self.stages, parts, strict=True))
+                for access, within in zip(stage.footprints, part.footprints, strict=True)
+                if access.buffer == name
+            ]
+            if home := _dense_home(uses, body.additions) or _home_of_rows(uses, body.additions):
+                homes[name] = home
+
+        def moved(access: s.Access) -> s.Access:
+            if (home := homes.get(access.buffer)) is None:
+                return access
+            strides = tuple(home.strides.get(stride, stride) for stride in access.strides)
+            return s.Access(home.name, access.dtype, access.offset - home.shift, strides)
+
+        def with_private(step: s.Step) -> s.Step:
+            if isinstance(step, s.LoopStep):
+                return replace(step, private=tuple(homes[name].name for name in step.private if name in homes))
+            return step
+
+        steps = s.map_steps(rewrite(_with_stages(self.steps, parts), s.Access, moved), with_private)
+        return Candidate((body.loop(index, count, steps, [home.name for home in homes.values()]),))
+
+
+class _PartAccess(NamedTuple):
+    """An access to a temporary, and what a part has of it."""
+
+    access: s.Access
+    extents: Dims
+    shift: Expr
+    lengths: Dims
+    cut_axes: list[int]
+
+
+class _Home(NamedTuple):
+    """A temporary for one part. An access goes there by losing `shift`, and with other strides for some of its own."""
+
+    name: str
+    shift: Expr
+    strides: Mapping[Expr, Expr]
+
+
+def _dense_home(uses: list[_PartAccess], additions: Additions) -> _Home | None:
+    """For a temporary that every stage goes through whole."""
+    access, extents, shift, lengths, _ = uses[0]
+    alike = {(use.access.offset, use.access.dtype, use.shift, walked_by(use.access, use.extents)) for use in uses}
+    if len(alike) > 1 or access.offset != 0:
+        return None
+    axes = {stride: axis for axis, stride in enumerate(access.strides) if stride != 0 and extents[axis] != 1}
+    strides: dict[Expr, Expr] = {}
+    old: Expr = 1
+    new: Expr = 1
+    most: Expr = 1
+    while (axis := axes.pop(old, None)) is not None and (bound := additions.bound(lengths[axis])) is not None:
+        strides[old] = new
+        old, new, most = old * extents[axis], new * lengths[axis], most * maximum(0, bound)
+    if axes or axis is not None:
+        return None
+    return _Home(additions.temporary("part", access.dtype, (), most).buffer, shift, strides)
+
+
+def _home_of_rows(uses: list[_PartAccess], additions: Additions) -> _Home | None:
+    """For a temporary that is cut into whole rows, of which the stages may take different pieces."""
+    access, _, shift, lengths, cut_axes = uses[0]
+    if len(cut_axes) != 1 or len({(use.access.dtype, use.shift) for use in uses}) > 1:
+        return None
+    row = access.strides[cut_axes[0]]
+    for use in uses:
+        reach = sum((n - 1) * stride for n, stride in walked_by(use.access, use.extents) if stride != row)
+        if use.access.strides[use.cut_axes[0]] != row or not Facts().at_most(use.access.offset + reach + 1, row):
+            return None
+    if (rows := additions.bound(lengths[cut_axes[0]])) is None or (width := additions.bound(row)) is None:
+        return None
+    return _Home(additions.temporary("part", access.dtype, (), rows * width).buffer, shift, {})

@@ -1,0 +1,204 @@
+"""Choose among the candidates for a piece of work by what they cost, and divide a run of stages into such pieces."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tilefwk.ir import schedule as s
+from tilefwk.ir.schedule.access import listed
+from tilefwk.ir.tile import Assign
+from tilefwk.passes.split.candidates import (
+    Candidate,
+    Candidates,
+    Costs,
+    Probes,
+    at_every_probe,
+    built,
+    cheapest,
+    variants_to_keep,
+)
+from tilefwk.passes.split.chains import chain_candidates
+from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+from tilefwk.passes.split.matmuls import matmul_candidates
+from tilefwk.passes.split.rewrite import Additions
+from tilefwk.passes.split.vectors import vector_candidates
+
+APART = "a launch for each stage"
+_SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
+_LONGEST_CHAIN = 32
+_TIE = 0.01
+_CHAIN_TIE = 0.06  # The cost of stages that wait for each other in a block is less certain.
+
+
+class Work(NamedTuple):
+    """Stages, or sequential loops of stages, that run one after another."""
+
+    steps: s.Steps
+    scope: Collection[str]  # The temporaries that do not outlive one run of the block that they stand in.
+
+    @property
+    def is_one_stage(self) -> bool:
+        return len(self.steps) == 1 and isinstance(self.steps[0], s.Stage)
+
+    @property
+    def subject(self) -> str:
+        return ", ".join(map(_described, self.steps))
+
+
+def _described(step: s.Step) -> str:
+    if isinstance(step, s.LoopStep):
+        return f"loop of ({', '.join(map(_described, s.stages_in(step.body)))})"
+    assert isinstance(step, s.NestStage)
+    return f"{step.kind} {step.writes[0].dtype} [{listed(step.extents)}]"
+
+
+class Planner:
+    def __init__(self, schedule: s.Schedule) -> None:
+        self.schedule, self.choices = schedule, {choice.work: choice.plan for choice in schedule.choices}
+        self.trial = Additions(schedule)  # For the candidates that are built only to be costed.
+        self.probes = Probes(self.trial.definitions)
+        self.decisions: dict[object, Decision] = {}
+        self._uses = _uses_in(schedule.steps)
+
+    def candidates(self, work: Work, additions: Additions) -> Candidates:
+        """Work that is more than one stage can also be done `APART`."""
+        match work.steps:
+            case (s.CubeStage() as matmul,):
+                return matmul_candidates(matmul, additions)
+            case (s.VectorStage() as stage,):
+                return vector_candidates(stage, additions.target)
+        return chain_candidates(work.steps, self._local(work), additions)
+
+    def _local(self, work: Work) -> list[str]:
+        return [
+            name for name, count in _uses_in(work.steps).items() if name in work.scope and count == self._uses[name]
+        ]
+
+    def decide(self, work: Work) -> Decision:
+        """Once for all the work that differs only in its buffers' names, as a model's layers do."""
+        names, local = {name: str(place) for place, name in enumerate(_uses_in(work.steps))}, self._local(work)
+        key = (
+            s.rename_buffers(work.steps, names),
+            *((name in self.schedule.temporaries, name in local) for name in names),
+        )
+        if (decision := self.decisions.get(key)) is None:
+            decision = self.decisions[key] = Decision(self, work)
+        return decision
+
+    def pieces(self, run: Work) -> list[Work]:
+        """The run, divided into the chains that together save the most."""
+        for loop in (step for step in run.steps if isinstance(step, s.LoopStep)):  # It is costed by its first trip.
+            self.trial.definitions[loop.index] = loop.start
+            self.trial.definitions |= {step.variable: step.value for step in loop.body if isinstance(step, Assign)}
+        saving = _Savings(self, run).of
+        best: list[tuple[float, int]] = [
+            (0, 0)
+        ]  # For the steps so far: what is saved, and where the last piece starts.
+        for end in range(1, len(run.steps) + 1):
+            starts = range(max(0, end - _SHORT_CHAIN), end)
+            best.append(max((best[start][0] + saving(start, end), start) for start in starts))
+        ends = [len(run.steps)]
+        while ends[0]:
+            ends.insert(0, best[ends[0]][1])
+
+        joined = ends[:2]
+        for end in ends[2:]:
+            start, middle = joined[-2:]
+            is_worth_trying = _SHORT_CHAIN < end - start <= _LONGEST_CHAIN and middle - start > 1
+            if is_worth_trying and saving(start, end) > saving(start, middle) + saving(middle, end):
+                joined.pop()
+            joined.append(end)
+        return [Work(run.steps[start:end], run.scope) for start, end in pairwise(joined)]
+
+
+def _uses_in(steps: s.Steps) -> Counter[str]:
+    return Counter(access.buffer for step in s.walk(steps) for access in s.accesses_of(step))
+
+
+class _Savings:
+    """What a chain saves, as a share of the whole run's time, summed over the probes."""
+
+    def __init__(self, planner: Planner, run: Work) -> None:
+        self.planner, self.run = planner, run
+
+    @cached_property
+    def _whole(self) -> Costs:
+        return _added(self.planner.decide(Work((step,), self.run.scope)).costs for step in self.run.steps)
+
+    def of(self, start: int, end: int) -> float:
+        if end - start == 1:
+            return 0
+        decision = self.planner.decide(Work(self.run.steps[start:end], self.run.scope))
+        if decision.variants == [APART]:
+            return -math.inf
+        if decision.forced:
+            return len(decision.costs) * (end - start)
+        return float(((decision.costs_of[APART] - decision.costs) / self._whole).sum())
+
+
+def _added(costs: Iterable[Costs]) -> Costs:
+    return at_every_probe(sum(costs))
+
+
+class Decision:
+    """Costs are worked out only when asked for, which they never are where there is no choice."""
+
+    def __init__(self, planner: Planner, work: Work) -> None:
+        self.planner, self.work = planner, work
+        self.candidates = planner.candidates(work, planner.trial)
+        self.names = [*([] if work.is_one_stage else [APART]), *self.candidates]
+        wanted = planner.choices.get(work.subject) if planner.choices else None
+        self.forced = wanted if wanted in self.names else None
+
+    @cached_property
+    def variants(self) -> list[str]:
+        """The candidates that stay, for the host to pick from. The first applies at any size."""
+        if len(self.names) == 1:
+            return self.names
+        general = [name for name in self.names if name == APART or self._plans[name].applies == 1]
+        if self.forced:
+            return [self.forced] if self.forced in general else [general[0], self.forced]
+        has_loops = any(isinstance(step, s.LoopStep) for step in self.work.steps)
+        return variants_to_keep(
+            self.costs_of, general, _TIE if self.work.is_one_stage else _CHAIN_TIE, may_vary=not has_loops
+        )
+
+    @cached_property
+    def costs(self) -> Costs:
+        return cheapest(self.costs_of, self.variants)
+
+    @cached_property
+    def _plans(self) -> dict[str, Candidate]:
+        return {name: built(build, self.planner.trial) for name, build in self.candidates.items()}
+
+    @cached_property
+    def costs_of(self) -> dict[str, Costs]:
+        schedule, read = self.planner.schedule, self.planner.probes.read
+        estimate = Estimate(schedule.target, read, bytes_touched(self.work.steps), schedule.temporaries)
+        by_plan = {
+            plan: at_every_probe(
+                np.where(read("applies", plan.applies), estimate.cycles(launches_of(plan.steps)), math.inf)
+            )
+            for plan in dict.fromkeys(self._plans.values())
+        }
+        apart = {} if self.work.is_one_stage else {APART: self._apart}
+        return apart | {name: by_plan[plan] for name, plan in self._plans.items()}
+
+    @property
+    def _apart(self) -> Costs:
+        planner, (steps, scope) = self.planner, self.work
+        if len(steps) > 1:
+            return _added(planner.decide(Work((step,), scope)).costs for step in steps)
+        (loop,) = steps
+        assert isinstance(loop, s.LoopStep)
+        target, stages = planner.schedule.target, Work(tuple(s.stages_in(loop.body)), loop.private)
+        reading = sum(isinstance(step, s.Fetch) for step in loop.body) * target.rates.host_read_us * target.clock_mhz
+        each = _added(planner.decide(piece).costs for piece in planner.pieces(stages))
+        return at_every_probe(np.maximum(1, planner.probes.read("trips", loop.trips)) * (each + reading))
