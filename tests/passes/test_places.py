@@ -59,7 +59,7 @@ def test_a_weight_that_every_iteration_reads_is_loaded_once_for_each_block():
             out[b] = xp.maximum(x[b] @ w.T, 0)
         return out
 
-    tasks = check(each, whole(61, 20, 45), whole(30, 45))
+    tasks = check(each, whole(61, 20, 290), whole(30, 290))
     assert spaces(tasks) == [Space.L1.name] and is_pipelined(tasks)
 
 

@@ -30,7 +30,7 @@ def check_every_plan(function, reference, *arguments, specs=None, of="", expecti
 @pytest.mark.parametrize(("flip_a", "flip_b"), [(False, False), (True, True)])
 @pytest.mark.parametrize(
     ("m", "n", "k", "expecting"),
-    [(37, 50, 3001, ["K split"]), (900, 1100, 70, ["A kept", "B kept"]), (300, 530, 521, ["repacked"])],
+    [(37, 50, 3001, ["K split"]), (900, 1100, 290, ["A kept", "B kept"]), (300, 530, 521, ["repacked"])],
 )
 def test_matmuls(m, n, k, expecting, flip_a, flip_b):
     def turned(multiply):

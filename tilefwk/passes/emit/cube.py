@@ -81,7 +81,7 @@ def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span
     """The kept operand's part for one line of tiles."""
     stage, name = plan.stage, plan.tiles.kept
     matrix, dtype = getattr(stage, name), stage.a.access.dtype
-    depth, along = align_up(max(1, int(bounds(stage.k)[1])), square_fractal(dtype)), Span(0, maximum(1, stage.k))
+    depth, along = align_up(max(1, int(bounds(stage.k)[1])), plan.k_l0), Span(0, maximum(1, stage.k))
     capacity, rows, cols = ((plan.tiles.m, depth), span, along) if name == "a" else ((depth, plan.tiles.n), along, span)
     tile = builder.tile(f"{name}_kept", Space.L1, dtype, capacity, (rows.length, cols.length), matrix.staged_layout)
     _stage(builder, [(tile, matrix, rows, cols)], batch, less(0, stage.k), _is_ragged(stage.k, dtype))

@@ -154,8 +154,10 @@ class StageCosts:
 
     def _planned(self, stage: s.CubeStage) -> CubePlan:
         l1, l0c = (self.target.memory(space).size for space in (Space.L1, Space.L0C))
-        tiles = stage.tiles or block_tiles(stage, l0c // SUM_BYTES, l1 // 2)
-        budget = Budget(self.target, False, False, 1, DEFAULT_COPIES, 0, l1 - int(kept_bytes(stage, tiles)))
+        tiles = stage.tiles or block_tiles(stage, self.target, l0c // SUM_BYTES, l1 // 2)
+        budget = Budget(
+            self.target, False, False, 1, DEFAULT_COPIES, 0, l1 - int(kept_bytes(stage, tiles, self.target))
+        )
         return plan_cube(replace(stage, tiles=tiles), Facts(), budget)
 
     def _operand(

@@ -59,7 +59,7 @@ def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
     return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
 
 
-def block_tiles(stage: CubeStage, area: int, room: int) -> CubeTiles:
+def block_tiles(stage: CubeStage, target: Target, area: int, room: int) -> CubeTiles:
     """For a matmul that one core does alone, with `area` elements of L0C and `room` bytes of L1 to keep operands in."""
     # A shallow product spends as long draining L0C as filling it, so it takes half, and overlaps the two.
     is_shallow = bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _SHALLOW
@@ -69,17 +69,25 @@ def block_tiles(stage: CubeStage, area: int, room: int) -> CubeTiles:
     tiles = CubeTiles(m, n, m, n)
     reuses = {"a": bounds(tile_count(stage.n, n))[1], "b": bounds(tile_count(stage.m, m))[1]}
     kept = replace(tiles, kept=max(reuses, key=reuses.__getitem__))
-    return kept if reuses[kept.kept] > 1 and kept_bytes(stage, kept) <= room else tiles
+    return kept if reuses[kept.kept] > 1 and kept_bytes(stage, kept, target) <= room else tiles
 
 
-def kept_bytes(stage: CubeStage, tiles: CubeTiles) -> float:
-    """What the kept operand takes of L1. It is infinite if there is no telling."""
+def step_depth(stage: CubeStage, tiles: CubeTiles, target: Target) -> int:
+    """How much of K is in L0A and L0B at a time, with room for two copies."""
+    dtype = stage.a.access.dtype
+    fitting = target.memory(Space.L0A).size // 2 // (max(tiles.m, tiles.n) * dtype.itemsize)
+    depth = _at_most(min(fitting, _MAX_DEPTH), stage.k, square_fractal(dtype))
+    return depth if depth >= bounds(stage.k)[1] else 1 << depth.bit_length() - 1  # Loads then start on L2 lines.
+
+
+def kept_bytes(stage: CubeStage, tiles: CubeTiles, target: Target) -> float:
+    """What the kept operand takes of L1, in whole steps. It is infinite if there is no telling."""
     if not tiles.kept:
         return 0
     if stage.summed or (depth := static_upper(stage.k)) is None:
         return math.inf
-    dtype = stage.a.access.dtype
-    return (tiles.m if tiles.kept == "a" else tiles.n) * align_up(max(1, depth), square_fractal(dtype)) * dtype.itemsize
+    side = tiles.m if tiles.kept == "a" else tiles.n
+    return side * align_up(max(1, depth), step_depth(stage, tiles, target)) * stage.a.access.dtype.itemsize
 
 
 def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
@@ -89,10 +97,7 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
         tiles = CubeTiles(m, n, m, n)
     else:
         assert stage.tiles is not None
-        tiles = stage.tiles
-        two_copies = budget.target.memory(Space.L0A).size // 2 // (max(tiles.m, tiles.n) * itemsize)
-        k_l0 = _at_most(min(two_copies, _MAX_DEPTH), stage.k, side)
-        k_l0 = k_l0 if k_l0 >= bounds(stage.k)[1] else 1 << k_l0.bit_length() - 1  # Loads then start on L2 lines.
+        tiles, k_l0 = stage.tiles, step_depth(stage, stage.tiles, budget.target)
     room = (budget.l1_bytes - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
     n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n

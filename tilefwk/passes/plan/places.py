@@ -21,12 +21,13 @@ from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
-from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, with_batch_as_rows
+from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, step_depth, with_batch_as_rows
 from tilefwk.passes.schedule.absorb import is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.symbolic import align_up, bounds, less, not_equal, static_upper
 from tilefwk.target import Layout, Space, Target, square_fractal
 
+_MOST_OF_L1 = 0.7  # The rest holds two steps of any tiles that pass through.
 _MOST_PLACES = 3  # Each may need a flag of its own.
 _LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps of its operands.
 
@@ -37,20 +38,43 @@ def place(task: s.Task, target: Target) -> s.Task:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
     if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
-        looped = _Placer(with_own_loop(task, target), target, len(products)).placed()
-        is_kept_across_the_grid = looped.grid == task.grid or not isinstance(looped.body[0], s.LoopStep)
-        task = looped if is_kept_across_the_grid else _Placer(task, target, len(products)).placed()
+        placed = _Placer(with_own_loop(task, target), target, len(products)).placed()
+        if placed.grid != task.grid and isinstance(placed.body[0], s.LoopStep):  # Nothing is kept across the grid.
+            placed = _Placer(task, target, len(products)).placed()
+        placed = _in_whole_steps(_with_tiles(placed, target), target)
+        if bytes_placed(placed.places, Space.L1) <= target.memory(Space.L1).size * _MOST_OF_L1:
+            return placed
+    return _with_tiles(task, target)
 
+
+def _with_tiles(task: s.Task, target: Target) -> s.Task:
     area = (target.memory(Space.L0C).size - bytes_placed(task.places, Space.L0C)) // SUM_BYTES
-    is_free = not task.places and all(stage.tiling == Tiling() for stage in products)
+    is_free = not task.places and all(stage.tiling == Tiling() for stage in s.stages_in(task.body))
     room = target.memory(Space.L1).size // 2 if is_free else 0
 
-    def with_tiles(step: s.Step) -> s.Step:
+    def tiled(step: s.Step) -> s.Step:
         if isinstance(step, s.CubeStage) and step.tiles is None and not step.tiling.cube:
-            return replace(step, tiles=block_tiles(step, area, room))
+            return replace(step, tiles=block_tiles(step, target, area, room))
         return step
 
-    return replace(task, body=s.map_steps(task.body, with_tiles))
+    return replace(task, body=s.map_steps(task.body, tiled))
+
+
+def _in_whole_steps(task: s.Task, target: Target) -> s.Task:
+    """With places in L1 padded for their readers, since a ragged step still takes a whole tile's worth to L0."""
+    places = {each.name: each for each in task.places}
+    for stage in s.stages_in(task.body):
+        if isinstance(stage, s.CubeStage) and (tiles := stage.tiles):
+            depth = step_depth(stage, tiles, target)
+            for matrix, extents, steps in (
+                (stage.a, (stage.m, stage.k), (tiles.m, depth)),
+                (stage.b, (stage.k, stage.n), (depth, tiles.n)),
+            ):
+                if old := places.get(matrix.access.buffer):
+                    needed = (align_up(max(1, int(bounds(n)[1])), step) for n, step in zip(extents, steps, strict=True))
+                    rows, cols = map(max, old.capacity, needed)
+                    places[old.name] = replace(old, capacity=(rows, cols))
+    return replace(task, places=tuple(places.values()))
 
 
 def bytes_placed(places: Iterable[s.Place], space: Space) -> int:

@@ -51,7 +51,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False) ->
     capacity = target.memory(Space.UB).size
     products = [stage for stage, _ in stages if isinstance(stage, s.CubeStage)]
     matmuls, placed = len(products), frozenset(place.name for place in task.places)
-    kept = max((kept_bytes(stage, stage.tiles) for stage in products if stage.tiles), default=0)
+    kept = max((kept_bytes(stage, stage.tiles, target) for stage in products if stage.tiles), default=0)
     l1_bytes = target.memory(Space.L1).size - int(kept) - bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.

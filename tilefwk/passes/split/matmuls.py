@@ -63,7 +63,7 @@ def _worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str
     return [
         name
         for name, line in lines.items()
-        if line != 1 and kept_bytes(stage, s.CubeTiles(*shape, *shape, name)) <= room
+        if line != 1 and kept_bytes(stage, s.CubeTiles(*shape, *shape, name), target) <= room
     ]
 
 
