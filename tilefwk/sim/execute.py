@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import BoundsError, HazardError, Location
-from tilefwk.frozen import frozen
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.tile import Print, Read, TileProgram
 from tilefwk.sim.checks.chip_races import BlockOrder, Moment
@@ -21,7 +22,9 @@ from tilefwk.sim.checks.gm_races import GmRaces
 from tilefwk.sim.checks.unwritten import UNWRITTEN, ChipShadows, Shadows
 from tilefwk.sim.chip import Action, Chip
 from tilefwk.sim.steps import Memo, Step, element_access
+from tilefwk.sim.threads import BLAS, run_together
 from tilefwk.sim.walk import Block, BufferRanges, Launched, Observer, Transfer, Walker
+from tilefwk.target.isa.record import Role
 
 _POISON = 0xFF  # NaN in every float type.
 
@@ -30,15 +33,22 @@ _KEPT_STEPS = 50_000
 _KEPT_TAPES = 64
 _KEPT_CALLS = 1_000_000
 
+# Threads gain on a launch whose tiles hold this many bytes, in all and for each call.
+_HEAVY_BYTES = 1 << 23
+_HEAVY_CALL_BYTES = 1 << 14
+
 Call: TypeAlias = tuple[Action, str | None, int]  # With the GM buffer and the offset that the action takes, if any.
 
 
-@frozen
+@dataclass
 class _Tape:
     """The calls of a run that passed without looking at its data. Another with the same scalars makes the same."""
 
     extents: BufferRanges
     calls: list[Call]
+    launches: list[list[int]]  # Where among the calls each starts, and where each of its blocks ends.
+    heavy: list[list[int]] | None = None  # Those that are worth several threads. The first replay finds them.
+    shares: dict[tuple[int, int], list[list[Call]]] = field(default_factory=dict)  # By start and count of threads.
 
 
 class Machine:
@@ -47,9 +57,11 @@ class Machine:
     def __init__(self, program: TileProgram) -> None:
         signature = program.signature
         self.walker = Walker(program)
-        self.chip = Chip(program.target, _POISON)
-        self.shadow_chip = Chip(program.target, UNWRITTEN)
-        self.actions = {check: Memo(partial(self._bind, check)) for check in (False, True)}
+        target = program.target
+        self._chips = Memo[int, Chip](lambda _: Chip(target, _POISON))  # One for each thread.
+        self._multiplies = any(kernel.cube is not None for kernel in program.kernels)
+        self.shadow_chip = Chip(target, UNWRITTEN)
+        self.actions = {check: Memo(partial(self._bind, 0, check)) for check in (False, True)}
         self.indices: list[Array] = []  # What has steered each move of the current block.
         self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
         self.constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
@@ -61,12 +73,12 @@ class Machine:
         self._first_steps = self._first_steps or len(self.walker.made)
         return len(self.walker.made) > _KEPT_STEPS + 4 * self._first_steps
 
-    def _bind(self, check: bool, step: Step) -> Call:
+    def _bind(self, thread: int, check: bool, step: Step) -> Call:
         if check and step.depth and step.depth % step.tiles[1].placement.width:
             step = replace(step, meaning=partial(_padded_with_zeros, step))
-        action = self.chip.action(step)
+        action = self._chips[thread].action(step)
         if step.indices:
-            action = partial(_steered, step, action, self.chip.matrix(step, step.indices), self.indices)
+            action = partial(_steered, step, action, self._chips[thread].matrix(step, step.indices), self.indices)
         return action, None, 0
 
     def memory(self, arrays: Mapping[str, Array], extents: BufferRanges, *, poisoned: bool) -> dict[str, Array]:
@@ -82,16 +94,56 @@ class Machine:
     def run(self, arrays: Mapping[str, Array], scalars: Mapping[str, int | float], check: bool) -> None:
         values = self.walker.values(scalars)
         if tape := self._tapes.get((check, values)):
-            play(tape.calls, self.memory(arrays, tape.extents, poisoned=not check))
+            self._replay(tape, self.memory(arrays, tape.extents, poisoned=not check), check)
             self.indices.clear()
             return
         extents = self.walker.extents(values)
         run = (CheckedExecution if check else Execution)(self, self.memory(arrays, extents, poisoned=True), extents)
-        self.walker.walk(values, extents, run)
+        with BLAS.borrow_threads() if self._multiplies else nullcontext():
+            self.walker.walk(values, extents, run)
         if (calls := run.finish()) is not None:
-            self._tapes[check, values] = _Tape(extents, calls)
+            self._tapes[check, values] = _Tape(extents, calls, run.launches)
             while len(self._tapes) > _KEPT_TAPES or sum(len(tape.calls) for tape in self._tapes.values()) > _KEPT_CALLS:
                 del self._tapes[next(iter(self._tapes))]
+
+    def _replay(self, tape: _Tape, memory: dict[str, Array], check: bool) -> None:
+        if tape.heavy is None:
+            steps = self._steps(check)
+            tape.heavy = [
+                cuts
+                for cuts in tape.launches
+                if len(cuts) > 2 and _is_heavy([steps[call[0]] for call in tape.calls[cuts[0] : cuts[-1]]])
+            ]
+        done = 0
+        with BLAS.borrow_threads() if tape.heavy or self._multiplies else nullcontext(1) as threads:
+            for cuts in tape.heavy if threads > 1 else ():
+                if (key := (cuts[0], threads)) not in tape.shares:
+                    tape.shares[key] = self._share_out([tape.calls[a:b] for a, b in pairwise(cuts)], threads, check)
+                play(tape.calls[done : cuts[0]], memory)
+                run_together([partial(play, calls, memory) for calls in tape.shares[key]])
+                done = cuts[-1]
+            play(tape.calls[done:] if done else tape.calls, memory)
+
+    def _steps(self, check: bool) -> dict[Action, Step]:
+        return {call[0]: step for step, call in self.actions[check].items()}
+
+    def _share_out(self, blocks: list[list[Call]], threads: int, check: bool) -> list[list[Call]]:
+        """Each block goes to the thread that has least to do, and is bound again to that thread's chip."""
+        steps, shares = self._steps(check), [list[Call]() for _ in range(threads)]
+        bound = [self.actions[check], *(Memo(partial(self._bind, thread, check)) for thread in range(1, threads))]
+        for calls in blocks:
+            thread = min(range(threads), key=lambda thread: len(shares[thread]))
+            shares[thread] += [(bound[thread][steps[action]][0], buffer, offset) for action, buffer, offset in calls]
+        return shares
+
+
+def _is_heavy(steps: list[Step]) -> bool:
+    """Blocks stay in order if they add into GM, or if data steers a move and so decides which of them fails first."""
+    counts = Counter(steps)
+    if any(step.indices or (step.window and step.window.role is Role.UPDATE) for step in counts):
+        return False
+    moved = sum(tile.placement.nbytes * count for step, count in counts.items() for tile in step.tiles)
+    return moved >= max(_HEAVY_BYTES, _HEAVY_CALL_BYTES * len(steps))
 
 
 def _bytes(array: Array) -> Array:
@@ -142,7 +194,12 @@ class Execution(Observer):
         self._machine, self._memory = machine, memory
         self._tape: list[Call] | None = []
         self._steps_done = self._transfers_done = 0  # Of the current block.
+        self.launches: list[list[int]] = []  # As a tape has them.
         machine.indices.clear()
+
+    def begin(self, launch: Launched) -> None:
+        if self._tape is not None:
+            self.launches.append([len(self._tape)])
 
     def _play(self, calls: list[Call]) -> None:
         play(calls, self._memory)
@@ -172,6 +229,8 @@ class Execution(Observer):
     def block(self, block: Block) -> None:
         self._steps_done = self._transfers_done = 0
         self._machine.indices.clear()
+        if self._tape is not None:
+            self.launches[-1].append(len(self._tape))
 
     def show(self, statement: Print, shape: tuple[int, ...]) -> None:
         type = TensorType(statement.type.dtype, shape)
@@ -201,6 +260,7 @@ class CheckedExecution(Execution):
         self._last: Location | None = None
 
     def begin(self, launch: Launched) -> None:
+        super().begin(launch)
         self._launch, self._gm_races, self._last = launch, GmRaces(launch), launch.statement.location
         self._unwritten: HazardError | None = None
         self._shadows.begin(launch)
