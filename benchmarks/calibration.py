@@ -107,7 +107,6 @@ FITTED = (
     "hbm_write_gbps",
     "same_address_slowdown",
     "miss_rate",
-    "l1_fill_rate",
     "row_cycles",
     "transfer_cycles",
     "hbm_latency",
@@ -188,7 +187,7 @@ def table(half):
     )
 
 
-def fit(step=0.15, caution=0.3, effort=30_000):
+def fit(step=0.15, caution=2, effort=30_000):
     """The best rates if log times were linear in log rates, by least absolute error, since some rows are far out.
 
     `caution` holds back what the rows barely decide.

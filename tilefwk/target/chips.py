@@ -20,18 +20,18 @@ class Rates:
     """
 
     hbm_read_gbps: float = 1440
-    hbm_write_gbps: float = 730  # Writing back among reads, so with the bus's turnarounds.
+    hbm_write_gbps: float = 708  # Writing back among reads, so with the bus's turnarounds.
     l2_read_gbps: float = 6000
     l2_write_gbps: float = 4700  # To reads as the vendor's 86 bytes a cycle are to its 110.
     same_address_slowdown: float = 1.28  # Of reads that bypass L2 while another core reads the same bytes.
 
-    miss_rate: float = 45  # What one core's outstanding requests can draw from HBM.
+    miss_rate: float = 46.9  # What one core's outstanding requests can draw from HBM.
     l1_fill_rate: float = 128
     ub_fill_rate: float = 110
     ub_drain_rate: float = 64
-    row_cycles: float = 2.5  # For each burst of a transfer.
-    transfer_cycles: float = 21  # The least that a transfer holds its pipe.
-    hbm_latency: float = 275
+    row_cycles: float = 2.25  # For each burst of a transfer.
+    transfer_cycles: float = 19.1  # The least that a transfer holds its pipe.
+    hbm_latency: float = 272
     l2_latency: float = 170
 
     l0a_rate: float = 256
@@ -44,12 +44,12 @@ class Rates:
     l0c_row_cycles: float = 4.45  # The least for one row.
 
     issue_cycles: float = 4  # For the scalar unit to queue one hardware instruction.
-    cross_flag_latency: float = 550
-    launch_us: float = 1
-    dispatch_us: float = 0.11  # More, for each vector core that the launch starts.
+    cross_flag_latency: float = 522
+    launch_us: float = 0.855
+    dispatch_us: float = 0.117  # More, for each vector core that the launch starts.
     host_read_us: float = 20
-    cube_dispatch_us: float = 0.11  # The same for each cube core,
-    mixed_launch_us: float = 1  # and once for a kernel with both kinds.
+    cube_dispatch_us: float = 0.118  # The same for each cube core,
+    mixed_launch_us: float = 1.23  # and once for a kernel with both kinds.
 
     # The scalar unit. Its integers have 64 bits.
     add_cycles: float = 1  # Also a comparison, a choice, a shift or a mask.
