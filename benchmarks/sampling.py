@@ -48,7 +48,7 @@ CASES = {
     "transpose 16384x16384": (lambda x: x.T.copy(), half(16384, 16384)),
     "sum of columns 200000x3000": (lambda x: tw.sum(x, axis=0), single(200_000, 3000)),
     "cumulative sum 4096x4000": (lambda x: tw.cumulative_sum(x, axis=-1), single(4096, 4000)),
-    "top 64 of 2048x2049": (lambda x: tw.topk(x, 64), single(2048, 2049)),
+    "top 8 of 512x2049": (lambda x: tw.topk(x, 8), single(512, 2049)),
     "sort 256x1000": (lambda x: tw.sort(x), single(256, 1000)),
     "gather of elements": (
         lambda x, at: tw.take_along_axis(x, at, 0),

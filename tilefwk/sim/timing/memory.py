@@ -220,7 +220,9 @@ class MemorySystem:
         group, missing, written_back = (
             (None, 1.0, 0.0) if uncached else self._cache.touch(place, self._buffers[buffer], weight)
         )
-        fetched = moved * missing if reads else 0
+        # Short bursts that lie close together each move a piece from L2, but HBM sends it only once.
+        distinct = moved if uncached else min(moved, footprint.end - footprint.start + 2 * _PIECE_BYTES[-1])
+        fetched = distinct * missing if reads else 0
         written_back += moved if uncached and not reads else 0
         hbm = fetched * self._hbm_read + written_back * self._hbm_write
         if uncached and reads and self._in_flight.get(place, 0) > now:

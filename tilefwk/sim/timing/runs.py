@@ -61,7 +61,7 @@ _CODES = {
 }
 # What these take to time, as a count of other entries. A large window takes longer to follow through L2.
 _EFFORTS = {TRANSFER: 30, READ: 30, CROSS_SET: 5, CROSS_WAIT: 15}
-_BYTES_PER_EFFORT = 3000
+_BYTES_PER_EFFORT = 10_000
 
 # A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
 # time from its issue to its end, a transfer its bursts' cycles, and a flag its number.
@@ -134,7 +134,7 @@ def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[i
             isinstance(s, Read) and s.variable.name in its.sizing for loop, its in loops for s in walk(loop.body)
         )
         period = math.lcm(*(_period(loop) for loop, _ in loops))
-        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, uneven and depth > 0, period) for loop, _ in loops}
+        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, depth > 0, period) for loop, _ in loops}
     return traits
 
 

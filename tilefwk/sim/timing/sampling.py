@@ -4,8 +4,8 @@
     first   a lead-in, then trips that stand for their third of the middle      last
 
 The first and last trips are always timed, since pipelines fill and drain there and tails are ragged. The middle is cut
-into equal strata, each with one sample at its centre, which is exact for work that grows evenly. A sample's first trip
-only warms L2. All blocks skip alike, so they still meet in the memory system as they would have.
+into equal strata, each with one sample at its centre, which is exact for work that grows evenly. A sample's first trips
+only warm L2. All blocks skip alike, so they still meet in the memory system as they would have.
 
 The samples give a time for each unit of work. An audit, which walks many more trips but times none, gives the work.
 """
@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 _NO_TRIPS = range(0)
 _PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores takes to fill.
 _STRATUM = 3  # The fewest trips of a sample, with its lead-in.
-_LONG = 24  # A loop with more trips has at least two strata.
+_LONG = 24  # An outermost loop with more trips has at least two strata, since L2 may fill part of the way through.
 _LONGEST_SEARCH = 256
 _MOST_STRATA = 16
 
@@ -30,8 +30,13 @@ class LoopTraits(NamedTuple):
     shared: bool  # The cores of a block signal each other in it.
     pipelined: bool  # And some of its trips leave out stages.
     uneven: bool  # Data decides how long each trip is.
-    searching: bool = False  # It is uneven and inside another loop, so one trip may hold all the work.
+    nested: bool = False
     period: int = 1  # Trips after which its branches repeat.
+
+    @property
+    def searching(self) -> bool:
+        """Whether one trip may hold all the work, as where each tile looks for its group."""
+        return self.uneven and self.nested
 
 
 class Sample(NamedTuple):
@@ -48,17 +53,18 @@ def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
         return [*found, Sample(last.start * period, count, 1)]
     head = _PIPELINE_TRIPS if traits.pipelined else 1
     middle = count - 2 * head - 1
-    least = _LONGEST_SEARCH if traits.searching else _STRATUM * (1 + (count > _LONG))
+    least = _LONGEST_SEARCH if traits.searching else _STRATUM * (1 + (count > _LONG and not traits.nested))
     kept = max(least, int(count / thinning) - 2 * head - 1)
     if middle < 1.25 * kept:
         return [Sample(0, count, 1)]
-    strata = min(math.isqrt(kept), kept // _STRATUM, _MOST_STRATA)
-    length = (kept // strata - 1) // 2 * 2  # Even, since double buffers make trips alternate.
+    strata = min(max(least // _STRATUM, math.isqrt(kept // 3)), kept // _STRATUM, _MOST_STRATA)
+    length = max(2, kept // strata // 3 * 2)  # Even, since double buffers make trips alternate.
+    lead = kept // strata - length
     found = [Sample(0, head, 1)]
     for stratum in range(strata):
         low, high = (head + middle * end // strata for end in (stratum, stratum + 1))
-        start = max(low + 1, (low + high + stratum % 2 - length) // 2)
-        found += [Sample(start - 1, start, 1), Sample(start, start + length, (high - low - 1) / length)]
+        start = max(low + lead, (low + high + stratum % 2 - length) // 2)
+        found += [Sample(start - lead, start, 1), Sample(start, start + length, (high - low - lead) / length)]
     return [*found, Sample(head + middle, count, 1)]
 
 
