@@ -29,7 +29,7 @@ from tilefwk.sim.walk import Launched, outside
 from tilefwk.target import Core, Pipe, Target
 
 _EVENTS = 20_000  # A profile keeps every block's events until it has this many, then the first block's up to 10 times.
-_EFFORT = 1_800_000  # For a whole call.
+_EFFORT = 2_400_000  # For a whole call.
 _AUDIT_DENSITY = 4  # How many times as many trips are counted as are timed.
 _REPEATS = 2  # Of like launches, when effort is short. The first may find L2 cold.
 _SURVEYED_BLOCKS = 6
