@@ -152,7 +152,10 @@ class Row:
         return sim.profile(replace(self.program, target=target), {}, **options)
 
     def modelled_us(self, factors=None, **options):
-        launch = self.profile(factors, **options).timeline[-1]
+        return self.time_us(self.profile(factors, **options))
+
+    def time_us(self, profile):
+        launch = profile.timeline[-1]
         running = (launch.time_us - launch.overhead_us) * SHORTENED.get(self.id, 1)
         return running + (0 if self.id.startswith("instr") else launch.overhead_us)  # Those are timed on the core.
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from benchmarks import calibration, schedules
 from tests.sim.programs import INDEX, UB, matmul, softmax
 from tests.tools.assembly import MTE2, MTE3, Memory, S, V, launch, op, program, sync, tensor, window
+from tests.tools.limits import assert_possible
 from tilefwk import sim
 from tilefwk.dtypes import float32, int32
 from tilefwk.errors import TraceError
@@ -108,5 +109,13 @@ def test_the_cache_follows_bytes_across_different_tilings():
 def test_the_halves_of_the_calibration():
     rows = calibration.published()
     assert [row.half for row in rows] == ["fit", "held out"] * (len(rows) // 2)
-    errors = [abs(row.modelled_us() / row.published_us - 1) for row in rows if row.half == "fit"]
+
+
+def test_the_model_is_close_to_the_held_out_half():
+    """Deselect this while changing the model, and work from `benchmarks.calibration --only-fit`."""
+    errors = []
+    for row in calibration.published("held out"):
+        profile = row.profile(effort=300_000)
+        assert_possible(profile)
+        errors.append(abs(row.time_us(profile) / row.published_us - 1))
     assert statistics.median(errors) <= 0.08
