@@ -103,6 +103,12 @@ def test_numbers_and_rank_zero_are_promoted_as_in_torch():
     agrees(function, h, torch.tensor(70000.0), i, u)
 
 
+def test_a_power_that_torch_traces_with_another_dtype_is_refused():
+    agrees(lambda x: (x**0, x**2, x.half() ** 2), torch.tensor([True, False]))
+    with pytest.raises(tw.UnsupportedError, match="as int64, but runs it as bool"):
+        exported(lambda x: x**False, torch.tensor([True, False]))
+
+
 def test_the_extreme_integers_divide_towards_zero():
     x, y = torch.tensor([-(2**31), -(2**31), 7, 2**31 - 1]).int(), torch.tensor([3, 10, -(2**31), -2]).int()
     agrees(lambda x, y: (x.fmod(y), x.div(y, rounding_mode="trunc"), (x.long() << 32).fmod(y)), x, y)

@@ -57,6 +57,12 @@ def _power(x: Any, y: Any) -> Any:
     return x | tw.logical_not(y) if isinstance(x, tw.Tensor) and x.dtype is tw.bool_ else tw.pow(x, y)
 
 
+def _power_by_number(x: tw.Tensor, y: Any, *, dtype: tw.DataType) -> Any:
+    if x.dtype is tw.bool_ and isinstance(y, bool) and dtype is not tw.bool_:
+        raise tw.UnsupportedError(f"torch traces bool ** {y} as {dtype}, but runs it as bool; write ** {int(y)}")
+    return _power(converted(x, dtype), converted(y, dtype))
+
+
 def _sign(x: tw.Tensor) -> Any:
     """torch gives 0 for NaN."""
     return x if x.dtype is tw.bool_ else to(x > 0, x.dtype) - to(x < 0, x.dtype)
@@ -159,6 +165,7 @@ RULES = {
         {
             "where.self where.Scalar where.ScalarSelf where.ScalarOther": _where,
             "masked_fill": lambda x, mask, value, *, dtype: _where(mask, value, x, dtype=dtype),
+            "pow.Tensor_Scalar": _power_by_number,
             "arange": _arange,
             "linspace.default": _linspace,
             "full": filled,
