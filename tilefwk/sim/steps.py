@@ -33,7 +33,7 @@ from tilefwk.ir.tile import (
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
 from tilefwk.symbolic import Expr
-from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
+from tilefwk.target import FRACTAL_ROWS, VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Reach, Record, Role
 
@@ -295,11 +295,16 @@ def _extracted(step: Step, destination: OperandUse, source: OperandUse, row: int
 
 
 def _spill(tile: OperandUse) -> list[OperandUse]:
-    """The junk that a write in whole blocks leaves between the end of each row and the end of its last block."""
-    placement = tile.placement
-    length, rest = placement.cols * placement.dtype.itemsize, -placement.cols % placement.width
-    padding = placement._replace(start=placement.start + length, cols=rest)
-    return [OperandUse(Role.SCRATCH, tile.name, tile.space, padding, padding.footprint)] if rest else []
+    """The junk between the end of each row and the end of its last block, and in NZ the rest of the last fractals."""
+    matrix, size = tile.placement, tile.placement.dtype.itemsize
+    rest = -matrix.cols % matrix.width
+    if matrix.layout is Layout.ND:
+        parts = [matrix._replace(start=matrix.start + matrix.cols * size, cols=rest)]
+    else:
+        edge = matrix.part(0, matrix.cols, matrix.rows, rest).start + matrix.cols % matrix.width * size
+        beside = matrix._replace(start=edge, layout=Layout.ND, cols=rest, pitch=matrix.width * size)
+        parts = [beside, matrix.part(matrix.rows, 0, -matrix.rows % FRACTAL_ROWS, matrix.cols + rest)]
+    return [OperandUse(Role.SCRATCH, tile.name, tile.space, part, part.footprint) for part in parts if part.nbytes]
 
 
 def _check_aliasing(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:

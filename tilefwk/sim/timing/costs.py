@@ -9,7 +9,7 @@ from tilefwk.dtypes import float32
 from tilefwk.ir.tile import Layout
 from tilefwk.sim.steps import Kind, Step
 from tilefwk.sim.timing.vector import expand, matrices, vector_cycles
-from tilefwk.symbolic import Expr, to_python
+from tilefwk.symbolic import Expr, align_up, to_python
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Pipe, Rates, Space
 from tilefwk.target.isa.record import Role, Traversal
 
@@ -27,8 +27,10 @@ def cycles(step: Step, rates: Rates) -> float:
         rate = {Space.L0A: rates.l0a_rate, Space.L0B: rates.l0b_rate}.get(step.tiles[0].space or Space.BIAS)
         return rates.extract_cycles + result.nbytes / (rate or rates.bias_rate)
     if step.pipe is Pipe.FIX:
-        row = result.cols * result.dtype.itemsize / rates.l0c_drain_rate
-        return rates.l0c_drain_cycles + result.rows * max(row, rates.l0c_row_cycles)
+        sums = next(tile.placement for tile in step.tiles if tile.space is Space.L0C)
+        rows = sums.rows if step.window else align_up(sums.rows, FRACTAL_ROWS)  # L1 gets whole fractals.
+        row = sums.cols * sums.dtype.itemsize / rates.l0c_drain_rate
+        return rates.l0c_drain_cycles + rows * max(row, rates.l0c_row_cycles)
     if step.window:
         return rates.transfer_cycles * _instructions(step)
     return rates.transfer_cycles + _filled_bytes(step) / rates.l1_fill_rate

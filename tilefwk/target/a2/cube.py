@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tilefwk.dtypes import accumulator_of, float16, float32, int32
+from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32, int32
+from tilefwk.target.a2.limits import MAX_DRAINED_COLUMNS
 from tilefwk.target.a2.transfer import CUBE_INPUTS
 from tilefwk.target.hardware import Layout, Pipe, Space, square_fractal
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.record import Grain, Parameter, Reach, Record, Role, Rule
-from tilefwk.target.isa.rules import COLS, ROWS, Operands, same_capacity, same_extent, same_extents, single
+from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_capacity, same_extent, same_extents, single
 
 _FRACTAL = (Layout.NZ, Layout.ZN)
 _SCALAR = Parameter(Role.SCALAR)
@@ -36,6 +37,13 @@ def _whole_bias_blocks(operands: Operands) -> str | None:
     if dst.capacity == src.capacity and dst.capacity[0] == 1 and src.nbytes % _BIAS_BYTES == 0:
         return None
     return f"a bias is one row of a multiple of {_BIAS_BYTES} bytes, with the same capacity in L1 and the bias table"
+
+
+def _has_room(operands: Operands) -> str | None:
+    dst, src = operands
+    if all(size <= room for size, room in zip(src.capacity, dst.capacity, strict=True)):
+        return None
+    return f"the source's capacity {src.capacity} is more than the destination's, {dst.capacity}"
 
 
 def _extract(space: Space, layout: Layout) -> Record:
@@ -115,4 +123,18 @@ RECORDS = (
     _matmul("matmul", Role.WRITE, meanings.matmul, "TMATMUL({0}, {1}, {2})"),
     _matmul("matmul_acc", Role.UPDATE, meanings.matmul_acc, "TMATMUL_ACC({0}, {0}, {1}, {2})"),
     _matmul("matmul_bias", Role.WRITE, meanings.matmul_bias, "TMATMUL_BIAS({0}, {1}, {2}, {3})", bias=True),
+    # It only narrows, and it moves whole fractals, so the last ones end in junk.
+    Record(
+        "drain",
+        Pipe.FIX,
+        (
+            Parameter(Role.WRITE, (Space.L1,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
+            Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
+        ),
+        ((float16, float32), (bfloat16, float32)),
+        meanings.copy,
+        "tw::drain({0}, {1})",
+        rules=(_has_room, capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS)),
+        limits=(same_extents(0, 1),),
+    ),
 )

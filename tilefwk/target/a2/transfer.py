@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32
 from tilefwk.symbolic import align_up
-from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_MATRIX_STRIDE
+from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_DRAINED_COLUMNS, MAX_MATRIX_STRIDE
 from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Rule, Traversal
@@ -20,7 +20,6 @@ _MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
 _MAX_GAP_BYTES = (1 << 32) - 1
 _MAX_BLOCK_GAP = 65535
 _MAX_LOADED_COLUMNS = 65535  # Into L1.
-_MAX_DRAINED_COLUMNS = 4095
 
 
 def _lines(position: int, most: int | None = _MAX_STRIDE) -> Rule:
@@ -132,7 +131,7 @@ RECORDS = (
         ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
         meanings.copy,
         "TSTORE({0}, {1})",
-        rules=(capacity_at_most(1, COLS, _MAX_DRAINED_COLUMNS),),
+        rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
         limits=(same_extents(0, 1), _lines(0)),
     ),
 )

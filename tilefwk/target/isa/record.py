@@ -55,8 +55,8 @@ class Parameter:
 
     @property
     def spills(self) -> bool:
-        """Whether it is written in whole blocks of UB, so that each row's last block ends in junk."""
-        return self.role is Role.WRITE and self.grain is Grain.BLOCK and Space.UB in self.spaces
+        """Whether it is written in whole blocks of UB or whole fractals of L1, so that the last ones end in junk."""
+        return self.role is Role.WRITE and {Grain.BLOCK: Space.UB, Grain.SQUARE: Space.L1}.get(self.grain) in self.spaces
 
     def accepts(self, operand: object) -> bool:
         """Whether the operand is of this kind, space and layout."""

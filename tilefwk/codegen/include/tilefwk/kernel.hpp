@@ -95,6 +95,18 @@ template <class Dst, class Src> TW_INLINE void load_rows(Dst &dst, Src &src) {
     }
 }
 
+// From L0C to L1. A matmul packs its result by its valid rows, but TMOV and TINSERT go by a tile's capacity, even if
+// it is compact. So they are given the tile that has just enough rows.
+template <int Spare = 0, class Dst, class Src> TW_INLINE void drain(Dst &dst, Src &src) {
+    constexpr int rows = Src::Rows - Spare;
+    if constexpr (rows > 16) {
+        if (src.GetValidRow() <= rows - 16) return drain<Spare + 16>(dst, src);
+    }
+    Acc<typename Src::DType, rows, Src::Cols> packed(src.GetValidRow(), src.GetValidCol());
+    packed.data() = src.data();
+    TINSERT(dst, packed, uint16_t(0), uint16_t(0));
+}
+
 #ifndef TW_ON_CUBE
 #ifdef TW_CUBE
 #define TW_ON_CUBE true

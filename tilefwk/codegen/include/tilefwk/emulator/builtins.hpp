@@ -267,6 +267,17 @@ template <class To, class From> void copy_matrix_cc_to_gm(To *dst, From *src, ui
     tw_emu::store_accumulator(tw_emu::TYPE<To>, tw_emu::TYPE<From>, dst, src, shape, options);
 }
 
+// cube_datamove/asc_copy_l0c2l1. That page counts dst_stride in elements. The example fixpipe_l0c2l1 and PTO-ISA both
+// give this generation blocks.
+template <class To, class From, class Relu>
+void copy_matrix_cc_to_cbuf(To *dst, From *src, int64_t, int64_t cols, int64_t rows, int64_t dst_stride,
+                            int64_t src_stride, int64_t unit_flag, QuantMode_t mode, Relu relu, bool splits,
+                            bool to_rows) {
+    const bool narrows = mode == (std::is_same_v<To, half> ? F322F16 : F322BF16);
+    tw_emu::only_if(narrows && !unit_flag && !int(relu) && !splits && !to_rows, "copy_matrix_cc_to_cbuf with options");
+    tw_emu::drain_accumulator(tw_emu::TYPE<To>, dst, src, rows, cols, dst_stride, src_stride);
+}
+
 // ---- The cube
 
 // cube_datamove/asc_copy_l12l0a and asc_copy_l12l0b, for the plain and the img2col forms, and their _trans pages

@@ -131,4 +131,21 @@ void store_accumulator(Type to, Type from, const void *dst, const void *src, uin
         }
     }
 }
+
+// From strips of 16 columns in L0C to the same strips in L1, at 16 bits. Both strides count the rows of a strip.
+void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, int64_t cols, int64_t dst_stride,
+                       int64_t src_stride) {
+    Operation op("copy_matrix_cc_to_cbuf", PIPE_FIX);
+    op.field("rows", rows, 1, 65535), op.field("columns", cols, 1, 4095);
+    op.field("destination stride", dst_stride, 1, UINT32_MAX), op.field("source stride", src_stride, 0, 65535);
+    if (cols % 16) op.fail("is given columns that split a fractal");
+    const int64_t target = op.offset(Space::L1, dst), source = op.offset(Space::L0C, src);
+    for (int64_t strip = 0; strip < cols / 16; ++strip) {
+        const uint8_t *const sums = op.read(Space::L0C, source + strip * src_stride * 64, rows * 64);
+        uint8_t *const out = op.write(Space::L1, target + strip * dst_stride * BLOCK, rows * BLOCK);
+        for (int64_t i = 0; i < rows * 16; ++i) {
+            put_float(to, out + i * 2, get<float>(sums + i * 4), Rounding::RINT, op.registers().control);
+        }
+    }
+}
 } // namespace tw::emulator

@@ -1,6 +1,6 @@
 // The builtins that the A2/A3 headers name, and that no instruction of tilefwk reaches.
 TW_UNIMPLEMENTED(copy_cbuf_to_fbuf) TW_UNIMPLEMENTED(copy_cbuf_to_gm) TW_UNIMPLEMENTED(copy_gm_to_ubuf)
-TW_UNIMPLEMENTED(copy_matrix_cc_to_cbuf) TW_UNIMPLEMENTED(copy_ubuf_to_gm) TW_UNIMPLEMENTED(dsb)
+TW_UNIMPLEMENTED(copy_ubuf_to_gm) TW_UNIMPLEMENTED(dsb)
 TW_UNIMPLEMENTED(get_acc_val) TW_UNIMPLEMENTED(get_coreid) TW_UNIMPLEMENTED(get_imm) TW_UNIMPLEMENTED(get_max_min_cnt)
 TW_UNIMPLEMENTED(get_rsvd_cnt) TW_UNIMPLEMENTED(get_vms4_sr) TW_UNIMPLEMENTED(ld_dev) TW_UNIMPLEMENTED(set_atomic_add)
 TW_UNIMPLEMENTED(set_atomic_bf16) TW_UNIMPLEMENTED(set_atomic_f16) TW_UNIMPLEMENTED(set_atomic_f32)

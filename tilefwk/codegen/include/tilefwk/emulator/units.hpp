@@ -112,6 +112,8 @@ void load_fractals(const char *builtin, int element_size, const void *dst, const
 void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern);
 void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens);
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options);
+void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, int64_t cols, int64_t dst_stride,
+                       int64_t src_stride);
 
 // ---- cube.cpp
 
