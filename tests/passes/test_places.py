@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import schedule_after, verified, whole
+from tests.passes.support import instructions, schedule_after, verified, whole
+from tests.vendor.support import needs_toolchain
 from tilefwk.ir import schedule as s
+from tilefwk.passes.plan import places
 from tilefwk.target import Space
 
 F32 = tw.float32
@@ -95,3 +97,109 @@ def test_work_overlaps_under_branches_and_with_a_carried_scalar():
 
     keep = np.int32([[1, 0, 0, 1, 1, 1, 0, 1, 0], [0, 1, 1, 0, 1, 0, 0, 0, 1]])
     assert is_pipelined(check(sparse, whole(2, 9, 20, 40), whole(9, 40, 30), keep))
+
+
+def halves(*shapes):
+    return [whole(*shape, dtype=np.float16, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def exactly(a, b):
+    """NumPy's own float16 matmul gives the same, slowly."""
+    return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
+
+
+def drains(program):
+    return sum(each.name == "drain" for each in instructions(program))
+
+
+def looped(body, *arguments):
+    """The program for `body` on each matrix of the first argument, once it has been seen to agree with NumPy."""
+
+    @tw.jit
+    def kernel(out, x, *weights):
+        for i in tw.loop(x.shape[0], parallel=True):
+            out[i] = body(tw.matmul, x[i], *weights)
+
+    x, *weights = arguments
+    with np.errstate(all="ignore"):
+        expected = np.stack([body(exactly, each, *weights) for each in x])
+    program = verified(kernel, expected, *arguments)
+    program(out := np.zeros_like(expected), *arguments)
+    assert_array_equal(out, expected)
+    return program
+
+
+def left(mm, x, a, b):
+    return mm(mm(x, a), b)
+
+
+def three(mm, x, a, b, c):
+    return mm(mm(mm(x, a), b), c)
+
+
+def shared(mm, x, a, b):
+    t = mm(x, a)
+    return mm(mm(t, b), t.T)
+
+
+CHAINS = {  # The body, the shapes of its arguments, and how many products stay on the core.
+    "ragged rows": (left, [(50, 37, 20), (20, 48), (48, 30)], 1),
+    "one row": (left, [(30, 1, 20), (20, 16), (16, 30)], 1),
+    "several tiles": (left, [(24, 150, 8), (8, 272), (272, 140)], 1),
+    "on the right": (lambda mm, x, a, b: mm(b, mm(x, a)), [(24, 272, 4), (4, 100), (7, 272)], 1),
+    "transposed": (lambda mm, x, a, b: mm(mm(x, a).T, b), [(24, 144, 8), (8, 21), (144, 9)], 1),
+    "both operands": (lambda mm, x, a, b: mm(mm(x, a), mm(x, b).T), [(24, 21, 4), (4, 32), (4, 32)], 2),
+    "three": (three, [(24, 140, 2), (2, 16), (16, 144), (144, 5)], 2),
+    "read twice": (shared, [(24, 19, 1), (1, 16), (16, 16)], 2),
+    "ragged K": (left, [(24, 37, 20), (20, 40), (40, 30)], 0),
+    "read in part": (lambda mm, x, a, b: mm(mm(x, a)[:, 16:], b), [(24, 37, 20), (20, 48), (32, 30)], 0),
+    "read by the vector cores": (lambda mm, x, a, b: mm(t := mm(x, a), b) + t, [(24, 9, 4), (4, 16), (16, 16)], 0),
+    "too large": (left, [(24, 2, 1), (1, 8208), (8208, 1)], 0),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_product_that_only_matmuls_read_stays_on_the_core(name):
+    body, shapes, count = CHAINS[name]
+    assert drains(looped(body, *halves(*shapes))) == count
+
+
+def test_an_infinite_product_meets_no_padding():
+    x, a, b = (np.ones(shape, np.float16) for shape in [(24, 5, 20), (20, 16), (16, 9)])
+    x[:, 2] = np.inf
+    assert drains(looped(left, x, a, b)) == 1
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+def test_the_planners_own_chain_stays_on_the_core_for_any_rows(backend):
+    a, b = halves((24, 48), (48, 40))
+    program = verified(tw.jit(lambda x, a, b: x @ a @ b, backend=backend), tw.Tensor(tw.float16, ["M", 24]), a, b)
+    assert drains(program)
+    for rows in (0, 1, 45, 1000, 3001):
+        (x,) = halves((rows, 24))
+        assert_array_equal(program(x, a, b), left(exactly, x, a, b))
+
+
+def test_a_product_stays_for_an_inner_loop_of_both_kinds_of_work():
+    def projected(xp, x, w, k):
+        out = xp.zeros((2, 37, 50), dtype=xp.float16)
+        for b in xp.loop(2, parallel=True):
+            q, best = x[b] @ w, xp.zeros((37, 50), dtype=xp.float16)
+            for j in xp.loop(k.shape[0]):
+                best = xp.maximum(best, q @ k[j])
+            out[b] = best
+        return out
+
+    tasks = check(projected, *halves((2, 37, 8), (8, 32), (3, 32, 50)))
+    written = {step.out.buffer for task in tasks for step in s.walk(task.body) if isinstance(step, s.CubeStage)}
+    assert is_pipelined(tasks) and any(place.name in written for task in tasks for place in task.places)
+
+
+def test_staying_on_the_core_is_faster(monkeypatch):
+    def microseconds():
+        arguments = halves((8192, 64), (64, 64), (64, 64))
+        return tw.jit(lambda x, a, b: x @ a @ b).compile(*arguments).profile(*arguments).time_us
+
+    on_the_core = microseconds()
+    monkeypatch.setattr(places, "with_products_in_l1", lambda task, *_: task)
+    assert on_the_core < 0.9 * microseconds()

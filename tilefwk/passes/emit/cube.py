@@ -125,7 +125,8 @@ class _OutputTile:
         m, n = self.rows.length, self.cols.length
         dtype, capacity = accumulator_of(stage.a.access.dtype), (plan.tiles.m, plan.tiles.n)
         placed = builder.placed(stage.out, (m, n))
-        total = placed or builder.tile("acc", Space.L0C, dtype, capacity, (m, n), Layout.NZ)
+        is_in_l0c = placed and placed.space is Space.L0C
+        total = placed if placed and is_in_l0c else builder.tile("acc", Space.L0C, dtype, capacity, (m, n), Layout.NZ)
         bias = self._bias(stage.bias) if stage.bias else None
         counts = [maximum(1, extent) if axis in stage.summed else 1 for axis, extent in enumerate(stage.batch)]
         with builder.loop("addend", 0, product(counts)) as addend:
@@ -135,6 +136,11 @@ class _OutputTile:
             row_stride = stage.out.strides[-2]
             corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
             builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+        elif not is_in_l0c:
+            height = placed.capacity[0]
+            corner = self.cols.start * height + self.rows.start * block_elements(placed.dtype)
+            part = replace(placed, capacity=(height, plan.tiles.n), offset=corner * placed.dtype.itemsize)
+            builder.emit("drain", part, total)
 
     def _accumulate(self, total: Tile, bias: Tile | None, addend: Expr) -> None:
         """Add one product to `total`. The first sets it."""
@@ -175,6 +181,8 @@ class _OutputTile:
         found = {name: _InL1(tile, *corners[name]) for name, tile in self.kept.items()}
         for name, matrix, valid in (("a", stage.a, (stage.m, depth)), ("b", stage.b, (depth, stage.n))):
             if tile := self.builder.placed(matrix.access, valid):
+                if tile.layout is not matrix.staged_layout:  # A matrix in NZ is its transpose in ZN.
+                    tile = replace(tile, capacity=tile.capacity[::-1], layout=matrix.staged_layout)
                 found[name] = _InL1(tile, 0, 0)
         return found
 

@@ -6,7 +6,8 @@
                                                 cube:   t = sum_l0c
                                                 vector: total = total + t
 
-Then every matmul of a block gets its tiles, in what is left of those memories.
+`forwarding` has done the same for products that the next matmul reads. Last, every matmul of a block gets its
+tiles, in what is left of those memories.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from tilefwk.ir.graph import Tiling
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, step_depth, with_batch_as_rows
+from tilefwk.passes.plan.forwarding import with_products_in_l1
 from tilefwk.passes.schedule.absorb import is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.symbolic import align_up, bounds, less, not_equal, static_upper
@@ -38,9 +40,10 @@ def place(task: s.Task, target: Target) -> s.Task:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
     if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
-        placed = _Placer(with_own_loop(task, target), target, len(products)).placed()
+        chained = with_products_in_l1(task, target, target.memory(Space.L1).size // 2)
+        placed = _Placer(with_own_loop(chained, target), target, len(products)).placed()
         if placed.grid != task.grid and isinstance(placed.body[0], s.LoopStep):  # Nothing is kept across the grid.
-            placed = _Placer(task, target, len(products)).placed()
+            placed = _Placer(chained, target, len(products)).placed()
         placed = _in_whole_steps(_with_tiles(placed, target), target)
         if bytes_placed(placed.places, Space.L1) <= target.memory(Space.L1).size * _MOST_OF_L1:
             return placed
@@ -49,12 +52,14 @@ def place(task: s.Task, target: Target) -> s.Task:
 
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
     area = (target.memory(Space.L0C).size - bytes_placed(task.places, Space.L0C)) // SUM_BYTES
-    is_free = not task.places and all(stage.tiling == Tiling() for stage in s.stages_in(task.body))
-    room = target.memory(Space.L1).size // 2 if is_free else 0
+    is_free = all(stage.tiling == Tiling() and not isinstance(stage, s.CubeMove) for stage in s.stages_in(task.body))
+    room = target.memory(Space.L1).size // 2 - bytes_placed(task.places, Space.L1) if is_free else 0
+    placed = {each.name for each in task.places}
 
     def tiled(step: s.Step) -> s.Step:
         if isinstance(step, s.CubeStage) and step.tiles is None and not step.tiling.cube:
-            return replace(step, tiles=block_tiles(step, target, area, room))
+            is_on_chip = not placed.isdisjoint(access.buffer for access in step.reads)
+            return replace(step, tiles=block_tiles(step, target, area, 0 if is_on_chip else room))
         return step
 
     return replace(task, body=s.map_steps(task.body, tiled))
@@ -72,7 +77,7 @@ def _in_whole_steps(task: s.Task, target: Target) -> s.Task:
             ):
                 if old := places.get(matrix.access.buffer):
                     needed = (align_up(max(1, int(bounds(n)[1])), step) for n, step in zip(extents, steps, strict=True))
-                    rows, cols = map(max, old.capacity, needed)
+                    rows, cols = map(max, old.capacity, [*needed][:: 1 if old.layout is matrix.staged_layout else -1])
                     places[old.name] = replace(old, capacity=(rows, cols))
     return replace(task, places=tuple(places.values()))
 
@@ -86,10 +91,11 @@ class _Placer:
         self.task, self.names, self.places = task, Names(task.names), list[s.Place]()
         # Half is left for what passes through.
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
+        self.room[Space.L1] -= bytes_placed(task.places, Space.L1)
         self.room[Space.L0C] *= 2 if matmuls == 1 else 1
 
     def placed(self) -> s.Task:
-        return replace(self.task, body=self._block(self.task.body), places=tuple(self.places))
+        return replace(self.task, body=self._block(self.task.body), places=(*self.task.places, *self.places))
 
     def _block(self, steps: s.Steps) -> s.Steps:
         return tuple(each for step in steps for each in self._step(s.map_bodies(step, self._block)))

@@ -9,7 +9,7 @@
 
 A *transaction* is one such passage from pipe to pipe and back to the first, within one block of statements, so its
 flags balance on every path. All the transactions through the same pipes share a ring, its memory and its flags, across
-loops and stages: the pipeline never drains between them. Only one that stays open around others needs its own ring.
+loops and stages: the pipeline never drains between them. Only one that is open while others are needs its own ring.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ _L1_COPIES = 4
 class _Transaction:
     slots: list[str]
     spans: dict[Pipe, tuple[int, int]]  # For each pipe in order, the positions of its first and last statements.
-    height: int = 0  # How deep the transactions through the same pipes nest inside it.
+    height: int = 0  # Above that of every transaction through the same pipes that is nested in it.
 
     @property
     def pipes(self) -> tuple[Pipe, ...]:
@@ -75,6 +75,14 @@ class _Transaction:
     @property
     def ring_key(self) -> _RingKey:
         return self.pipes, self.height
+
+    def overlaps(self, other: _Transaction) -> bool:
+        return self.pipes == other.pipes and self.first <= other.last and other.first <= self.last
+
+    def can_join(self, other: _Transaction) -> bool:
+        """Whether each pipe finishes with both before the next begins on either."""
+        hand_overs = (self, other), (other, self)
+        return all(a.spans[p][1] < b.spans[q][0] for a, b in hand_overs for p, q in pairwise(self.pipes))
 
     def use(self, pipe: Pipe, first: int, last: int) -> None:
         known = self.spans.get(pipe, (first, last))
@@ -146,10 +154,12 @@ class _Pipeliner:
         for slot, uses in touched.items():
             if len(uses) == self.uses[slot] and len({effect.pipe for _, effect in uses}) > 1:
                 _join(scanned.transactions, slot, uses)
-        for each in scanned.transactions:
+        for count, each in enumerate(scanned.transactions):
             _check_order(each, block)
             inside = (inner for at, inner in nested if inner.pipes == each.pipes and each.first <= at <= each.last)
             each.height = max((inner.height + 1 for inner in inside), default=0)
+            while any(each.overlaps(other) and other.height == each.height for other in scanned.transactions[:count]):
+                each.height += 1
             self.transactions.setdefault(each.ring_key, []).append(each)
         return scanned, outer, [*scanned.transactions, *(transaction for _, transaction in nested)]
 
@@ -236,11 +246,11 @@ class _Pipeliner:
 
 
 def _join(found: list[_Transaction], slot: str, uses: list[tuple[int, Effect]]) -> None:
-    """Add a slot, to the transaction through the same pipes that is still open if there is one."""
+    """Add a slot, to the transaction through the same pipes that is still open if it can share that one's flags."""
     new = _Transaction([slot], {})
     for position, effect in uses:
         new.use(effect.pipe, position, position)
-    if old := next((old for old in found if old.pipes == new.pipes and new.first <= old.last), None):
+    if old := next((old for old in found if old.overlaps(new) and old.can_join(new)), None):
         old.slots.append(slot)
         for pipe, span in new.spans.items():
             old.use(pipe, *span)

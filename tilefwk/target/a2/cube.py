@@ -8,7 +8,16 @@ from tilefwk.target.a2.transfer import CUBE_INPUTS
 from tilefwk.target.hardware import Layout, Pipe, Space, square_fractal
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.record import Grain, Parameter, Reach, Record, Role, Rule
-from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_capacity, same_extent, same_extents, single
+from tilefwk.target.isa.rules import (
+    COLS,
+    ROWS,
+    Operands,
+    capacity_at_most,
+    same_capacity,
+    same_extent,
+    same_extents,
+    single,
+)
 
 _FRACTAL = (Layout.NZ, Layout.ZN)
 _SCALAR = Parameter(Role.SCALAR)

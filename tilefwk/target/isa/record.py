@@ -56,7 +56,9 @@ class Parameter:
     @property
     def spills(self) -> bool:
         """Whether it is written in whole blocks of UB or whole fractals of L1, so that the last ones end in junk."""
-        return self.role is Role.WRITE and {Grain.BLOCK: Space.UB, Grain.SQUARE: Space.L1}.get(self.grain) in self.spaces
+        return (
+            self.role is Role.WRITE and {Grain.BLOCK: Space.UB, Grain.SQUARE: Space.L1}.get(self.grain) in self.spaces
+        )
 
     def accepts(self, operand: object) -> bool:
         """Whether the operand is of this kind, space and layout."""
