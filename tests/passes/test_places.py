@@ -1,5 +1,7 @@
 """What a loop reuses stays in the cube's memories, and its cube and vector work overlap."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -162,6 +164,11 @@ CHAINS = {  # The body, the shapes of its arguments, and how many products stay 
 def test_a_product_that_only_matmuls_read_stays_on_the_core(name):
     body, shapes, count = CHAINS[name]
     assert drains(looped(body, *halves(*shapes))) == count
+
+
+def test_a_chain_too_long_for_l1_keeps_some_of_its_products_there():
+    (x,), turn = halves((25, 140, 144)), np.eye(144, dtype=np.float16)[::-1].copy()
+    assert 0 < drains(looped(lambda mm, x, a: reduce(mm, [a] * 7, x), x, turn)) < 6
 
 
 def test_an_infinite_product_meets_no_padding():

@@ -40,14 +40,19 @@ def place(task: s.Task, target: Target) -> s.Task:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
     if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
-        chained = with_products_in_l1(task, target, target.memory(Space.L1).size // 2)
-        placed = _Placer(with_own_loop(chained, target), target, len(products)).placed()
-        if placed.grid != task.grid and isinstance(placed.body[0], s.LoopStep):  # Nothing is kept across the grid.
-            placed = _Placer(chained, target, len(products)).placed()
-        placed = _in_whole_steps(_with_tiles(placed, target), target)
-        if bytes_placed(placed.places, Space.L1) <= target.memory(Space.L1).size * _MOST_OF_L1:
-            return placed
+        size = target.memory(Space.L1).size
+        for room in (size // 2, size // 4, 0):  # For products. How much they are padded is known only afterwards.
+            placed = _with_places(with_products_in_l1(task, target, room), target, len(products))
+            if bytes_placed(placed.places, Space.L1) <= size * _MOST_OF_L1:
+                return placed
     return _with_tiles(task, target)
+
+
+def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:
+    placed = _Placer(with_own_loop(task, target), target, matmuls).placed()
+    if placed.grid != task.grid and isinstance(placed.body[0], s.LoopStep):  # Nothing is kept across the grid.
+        placed = _Placer(task, target, matmuls).placed()
+    return _in_whole_steps(_with_tiles(placed, target), target)
 
 
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
