@@ -45,7 +45,7 @@ def repeated(x, w):
 @pytest.mark.parametrize(
     ("function", "arguments", "effort"),
     [
-        (nn.softmax, [half(70_000, 1000)], 250_000),  # L2 fills part of the way through, and then HBM sets the pace.
+        (nn.softmax, [half(70_000, 1000)], 350_000),  # L2 fills part of the way through, and then HBM sets the pace.
         (two_passes, [single(40_000, 1000)], 40_000),
         (lambda a, b: a @ b, [half(6000, 1100), half(1100, 3000)], 40_000),
         (nn.attention, [half(1, 1, 256, 64), *[half(1, 1, 30_000, 64)] * 2], 40_000),

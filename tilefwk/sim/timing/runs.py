@@ -59,8 +59,10 @@ _CODES = {
     Kind.CROSS_SET: CROSS_SET,
     Kind.CROSS_WAIT: CROSS_WAIT,
 }
-# What these take to time, as a count of other entries. A large window takes longer to follow through L2.
-_EFFORTS = {TRANSFER: 30, READ: 30, CROSS_SET: 5, CROSS_WAIT: 15}
+# What these take to time, as a count of other entries. A window takes longer to follow through L2 if it is large, or
+# if it is new, as a vector core's mostly are.
+_CROSS_EFFORTS = {CROSS_SET: 5, CROSS_WAIT: 15}
+_WINDOW_EFFORTS = {Core.CUBE: 18, Core.VECTOR: 45}
 _BYTES_PER_EFFORT = 10_000
 
 # A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
@@ -249,7 +251,8 @@ class _RunTranslator(Translator):
             entries = [entry[tuple([values[at] for at in positions])] for positions, entry in parts]
             merged = _merge(entries)
             moved = sum(step.window.placement.nbytes for *_, step in entries if step.window)
-            effort = 2 + sum(_EFFORTS.get(entry[0], 1) for entry in merged) + moved // _BYTES_PER_EFFORT
+            effort = 2 + sum(_CROSS_EFFORTS.get(entry[0], 1) for entry in merged)
+            effort += _WINDOW_EFFORTS[self._processor.core] * len(offsets) + moved // _BYTES_PER_EFFORT
             moving = moved / self._rates.miss_rate + len(offsets) * self._rates.l2_latency
             work = rest + sum(issue + cost for _, _, issue, cost, _, _ in entries) + moving
             return StraightRun(self._processor.core, entries, merged, rest, effort, instructions, work)
