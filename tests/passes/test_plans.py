@@ -163,6 +163,30 @@ def test_an_unrelated_scatter_does_not_stop_fusion():
     assert len(launches(both)) == sum(len(launches(each)) for each in apart)
 
 
+def _into_a_slice(cache, slots, rows):
+    cache[64:][slots] = rows
+
+
+def _into_a_head(cache, slots, rows):
+    cache.reshape(-1, 4, 16)[slots, 2] = rows[:, :16]
+
+
+def _after_reading_it(cache, slots, rows):
+    before = cache[60:70] * 1
+    cache[64:][slots] = rows
+    cache[:10] = before + cache[60:70]
+
+
+@pytest.mark.parametrize("update", [_into_a_slice, _into_a_head, _after_reading_it])
+def test_a_scatter_through_a_view_copies_nothing_of_its_size(update):
+    cache, expected, rest = whole(4000, 64), whole(4000, 64), (np.int32([5, -1, 2, 5]), whole(4, 64, seed=1))
+    kernel = tw.jit(update)
+    kernel(cache, *rest)
+    update(expected, *rest)
+    assert_array_equal(cache, expected)
+    assert kernel.compile(cache, *rest).profile(cache, *rest).gm_bytes < cache.nbytes / 20
+
+
 @pytest.mark.parametrize("dtypes", [(F16, F16), (tw.bfloat16, tw.int8), (F16, tw.bfloat16)], ids=str)
 def test_operands_that_were_widened_exactly_are_multiplied_narrow(dtypes):
     a, b = (whole(*shape).astype(dtype.numpy) for shape, dtype in zip([(20, 70), (30, 70)], dtypes, strict=True))

@@ -19,6 +19,7 @@ _STEP = 0.6  # From one count of cores to the next. The time is flat near its le
 _OP_CYCLES = 2.5 / 64  # For an element.
 _REDUCING_CYCLES = 12 / 64
 _STARTUP_CYCLES = 30  # For an op on a tile.
+_LONGEST_TILE = 1 << 14
 _RUN_CYCLES = 6  # For a transfer to start on a row.
 
 
@@ -54,7 +55,10 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
     height = max(1, min(bounds(axes.extent(axes.row))[1], 16))
     reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms) * (axes.col in stage.inner)
     moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped * _RUN_CYCLES / height
-    element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
+    if bounds(product(stage.extents[axis] for axis in stage.inner))[0] > _LONGEST_TILE:  # It streams, pipes overlapped.
+        element = max(moving, (ops + 1) * _OP_CYCLES) * (max(stage.rounds) + 1 if axes.rereads else 1)
+    else:
+        element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
     lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)
     tiles = product(n for axis, n in enumerate(stage.extents) if axis not in (axes.row, axes.col))
     per_line, per_tile = _RUN_CYCLES * len(stage.footprints) + ops, int(rates.l2_latency) + ops * _STARTUP_CYCLES

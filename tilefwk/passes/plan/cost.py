@@ -12,21 +12,31 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilefwk.dtypes import TileOpFormat, float32
+from tilefwk.dtypes import DataType, TileOpFormat, float32
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.schedule.plans import CubePlan, Orientation
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, not_equal, select, times
 from tilefwk.passes.plan.budget import Budget
-from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, kept_bytes, plan_cube
-from tilefwk.passes.plan.vector import MAX_ROWS, STRIP_WIDTH, bytes_per_element, orient, strip_width
+from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, kept_bytes, plan_cube, room_to_keep
+from tilefwk.passes.plan.vector import (
+    MAX_ROWS,
+    STREAMING_ROWS,
+    STRIP_WIDTH,
+    bytes_per_element,
+    orient,
+    streamed_rows,
+    strip_width,
+)
 from tilefwk.passes.select import select_stage
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
-from tilefwk.symbolic import Expr, Facts, product
+from tilefwk.symbolic import Expr, Facts, bounds, product
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target
+from tilefwk.target.isa.record import Cost
 
 # The terms that stand for other instructions than their names say.
 _INSTRUCTIONS = {"choose": ("compare", "select"), "bitcast": ()}
+_BANK_CONFLICTS = 1.2  # On average, since addresses are not known yet.
 
 
 class Demand(NamedTuple):
@@ -50,6 +60,7 @@ class StageCosts:
     target: Target
     let: Reader
     cold: Mapping[str, Amount]  # The bytes of each buffer that the stage is the first to bring into L2.
+    in_l1: frozenset[str] = frozenset()  # The operands that are there already.
 
     def of(self, stage: s.NestStage, cores: Amount) -> Demand:
         if isinstance(stage, s.CubeStage):
@@ -81,15 +92,59 @@ class StageCosts:
     # The cube
 
     def _matmul(self, stage: s.CubeStage, cores: Amount) -> Demand:
-        let, rates, plan = self.let, self.target.rates, self._planned(stage)
-        tiles, dtype, surcharge = plan.tiles, stage.a.access.dtype, 1 / rates.miss_rate - 1 / rates.l1_fill_rate
+        """A piece is an output tile."""
+        let, plan = self.let, self._planned(stage)
         m, n, k = map(self._size, (stage.m, stage.n, product(stage.extents[axis] for axis in stage.inner)))
-        rows, cols = (
-            let("side", minimum(self._size(step), size)) for step, size in ((tiles.m_step, m), (tiles.n_step, n))
-        )
+        rows = let("side", minimum(self._size(plan.tiles.m_step), m))
+        cols = let("side", minimum(self._size(plan.tiles.n_step), n))
         row_tiles, col_tiles = let("tiles", ceil_div(m, rows)), let("tiles", ceil_div(n, cols))
         items = let("items", self._size(product(stage.result_extents[:-2])) * row_tiles * col_tiles)
+        busy, chunks = let("busy", minimum(items, cores)), let("chunks", ceil_div(k, plan.shortest))
 
+        # How many cores want the same part of each operand at once, and how many tiles use it in all.
+        abreast = minimum(row_tiles, cores if plan.tiles.kept else plan.band)
+        sharers = {"a": minimum(col_tiles, cores if plan.tiles.kept else ceil_div(cores, abreast)), "b": abreast}
+        operands = {
+            "a": (self._operand(stage.a, not stage.a.transposed, rows, k, plan.a_depth, items), col_tiles),
+            "b": (self._operand(stage.b, stage.b.transposed, cols, k, plan.b_depth, items), row_tiles),
+        }
+        loading = first = fetched = waiting = latency = moved = 0
+        for name, (transfer, users) in operands.items():
+            # An operand that does not stay in L2 comes from HBM again for each band, or for each line of tiles.
+            is_evicted = less(self.target.l2_bytes // 2, transfer.moved * items // users)
+            again = (
+                (0 if name == plan.tiles.kept else users - 1)
+                if plan.tiles.kept
+                else (name == "b") * ((users - 1) // plan.band)
+            )
+            fetched += (each := let("fetched", transfer.fetched * (1 + is_evicted * again)))
+            # At the start no core finds anything in L2. Later, sharers can only divide a miss chunk by chunk.
+            starting = self._missing(transfer, transfer.fetched * items // busy)
+            if name == plan.tiles.kept:  # It has one copy, so the cube waits while it loads.
+                waiting, latency = self._missing(transfer, transfer.fetched * users) // users, starting
+                each = let("tiles", ceil_div(items, busy))
+                latency += less(each, users) * not_equal(users % each, 0) * transfer.cycles // 2  # A second line.
+                moved += transfer.moved // minimum(users, each)
+            else:
+                loading += self._missing(transfer, each * maximum(1, sharers[name] // chunks))
+                first, moved = first + starting, moved + transfer.moved
+
+        computing, draining = self._multiplying(plan, rows, cols, k), self._draining(rows, cols)
+        overlaps = DEFAULT_COPIES * plan.tiles.m * plan.tiles.n * SUM_BYTES <= self.target.memory(Space.L0C).size
+        cycles = let("cycles", maximum(loading, maximum(computing, draining) if overlaps else computing + draining))
+        if not plan.tiles.kept:  # Finding a tile's place in a band takes two divisions.
+            waiting = less(plan.band, row_tiles) * int(2 * self.target.rates.divide_cycles)
+        latency += maximum(0, first - cycles) + minimum(first, computing) // chunks + draining
+        return Demand(items, cycles + waiting, latency, fetched, moved + rows * cols * stage.out.dtype.itemsize)
+
+    def _missing(self, transfer: _Transfer, fetched: Amount) -> Amount:
+        """The cycles of a transfer into L1, if it fetches that many bytes instead."""
+        rates, more = self.target.rates, minimum(transfer.moved, fetched) - transfer.fetched
+        return self.let("cycles", transfer.cycles + times(more, 1 / rates.miss_rate - 1 / rates.l1_fill_rate))
+
+    def _multiplying(self, plan: CubePlan, rows: Amount, cols: Amount, k: Amount) -> Amount:
+        """What the cube takes over a tile, or what it takes to bring it the operands from L1."""
+        let, rates, dtype = self.let, self.target.rates, plan.stage.a.access.dtype
         steps, depth = let("steps", ceil_div(k, plan.k_l0)), ceil_div(k * dtype.itemsize, BLOCK_BYTES)
         down, across = (let("fractals", ceil_div(side, FRACTAL_ROWS)) for side in (rows, cols))
         multiplying = down * across * depth * (2 if dtype is float32 else 1) + times(steps, rates.matmul_cycles)
@@ -97,64 +152,16 @@ class StageCosts:
             times(side * depth, FRACTAL_ROWS * BLOCK_BYTES / rate)
             for side, rate in ((down, rates.l0a_rate), (across, rates.l0b_rate))
         )
-        row = maximum(times(cols, 16 * stage.out.dtype.itemsize / rates.l0c_drain_rate), int(16 * rates.l0c_row_cycles))
-        draining = let("draining", int(rates.l0c_drain_cycles) + rows * row // 16)
-        overlaps = DEFAULT_COPIES * tiles.m * tiles.n * SUM_BYTES <= self.target.memory(Space.L0C).size
-        computing = let("computing", maximum(multiplying, extracting))
+        return let("computing", maximum(multiplying, extracting))
 
-        a = self._operand(stage.a, not stage.a.transposed, rows, k, plan.a_depth, items)
-        b = self._operand(stage.b, stage.b.transposed, cols, k, plan.b_depth, items)
-        # Cores that want a cold operand at the same time can only share the wait for it chunk by chunk.
-        chunks, abreast = let("chunks", ceil_div(k, plan.shortest)), minimum(row_tiles, plan.band, cores)
-        a, b = (
-            (
-                each._replace(
-                    cycles=each.cycles
-                    + times(minimum(each.moved, each.fetched * maximum(1, sharers // chunks)) - each.fetched, surcharge)
-                )
-                for each, sharers in ((a, minimum(col_tiles, cores // abreast)), (b, abreast))
-            )
-            if not tiles.kept
-            else (
-                each._replace(
-                    cycles=each.cycles
-                    + times(
-                        minimum(each.moved, each.fetched * maximum(1, minimum(sharers, cores) // chunks))
-                        - each.fetched,
-                        surcharge,
-                    )
-                )
-                for each, sharers in ((a, col_tiles * (tiles.kept == "b")), (b, row_tiles * (tiles.kept == "a")))
-            )
-        )
-        # Every core starts on operands that no other has brought into L2, so the first tiles wait longest for theirs.
-        busy = let("busy", minimum(items, cores))
-        first_a, first_b = (
-            let(
-                "first",
-                each.cycles + times(minimum(each.moved, each.fetched * items // busy) - each.fetched, surcharge),
-            )
-            for each in (a, b)
-        )
-        waiting: Amount = 0
-        if tiles.kept:  # It has one copy, so the cube waits while it loads.
-            (kept, first_kept, b, first_b), line = (
-                ((a, first_a, b, first_b), col_tiles) if tiles.kept == "a" else ((b, first_b, a, first_a), row_tiles)
-            )
-            waiting = let("waiting", times(kept.moved, 1 / rates.l1_fill_rate) // line + times(kept.fetched, surcharge))
-            a, first_a = _Transfer(0, kept.fetched, kept.moved // minimum(line, ceil_div(items, busy))), 0
-        loading = let("loading", a.cycles + b.cycles)
-        cycles = let(
-            "cycles", maximum(loading, computing, draining) if overlaps else maximum(loading, computing + draining)
-        )
-        filling = minimum(first_a + first_b, computing) // ceil_div(k, plan.shortest)
-        latency = maximum(0, first_a + first_b - cycles) + filling + draining + (first_kept if tiles.kept else 0)
-        moved = a.moved + b.moved + rows * cols * stage.out.dtype.itemsize
-        return Demand(items, cycles + waiting, latency, a.fetched + b.fetched, moved)
+    def _draining(self, rows: Amount, cols: Amount) -> Amount:
+        rates = self.target.rates
+        by_bytes, by_rows = times(rows * cols, SUM_BYTES / rates.l0c_drain_rate), times(rows, rates.l0c_row_cycles)
+        return self.let("draining", int(rates.l0c_drain_cycles) + maximum(by_bytes, by_rows))
 
     def _planned(self, stage: s.CubeStage) -> CubePlan:
         l1, l0c = (self.target.memory(space).size for space in (Space.L1, Space.L0C))
-        tiles = stage.tiles or block_tiles(stage, self.target, l0c // SUM_BYTES, l1 // 2)
+        tiles = stage.tiles or block_tiles(stage, self.target, l0c // SUM_BYTES, room_to_keep(self.target))
         budget = Budget(
             self.target, False, False, 1, DEFAULT_COPIES, 0, l1 - int(kept_bytes(stage, tiles, self.target))
         )
@@ -166,6 +173,8 @@ class StageCosts:
         """One tile's rows of A or columns of B, at their whole depth."""
         access, rate = matrix.access, self.target.rates.l1_fill_rate
         cold = self.cold.get(access.buffer, 0) // items
+        if access.buffer in self.in_l1:
+            return _Transfer(0, 0, 0)
         if matrix.format is TileOpFormat.NZ:
             return self._transfer(access, k, side, side, rate, cold)
         pitch = access.strides[-1 if matrix.transposed else -2]
@@ -183,10 +192,16 @@ class StageCosts:
         reduced = self._size(product(stage.extents[axis] for axis in stage.inner))
         room = self.target.memory(Space.UB).size // bytes_per_element(axes, DEFAULT_COPIES)
         if axes.row in stage.inner:
-            widest = minimum(maximum(STRIP_WIDTH, room // height), self._size(strip_width(axes)))
+            widest = select(less(room, height * STRIP_WIDTH), room // STREAMING_ROWS, room // height)
+            widest = minimum(widest, self._size(strip_width(axes)))
         else:
-            widest = maximum(math.isqrt(room), room // height) if axes.transposes else room
-        cols = let("cols", minimum(width, widest))
+            widest = maximum(math.isqrt(room), room // height) if axes.transposes else room // streamed_rows(axes, room)
+        cols = let(
+            "cols",
+            select(less(DEFAULT_COPIES * room, width), widest, width)
+            if axes.col in stage.inner
+            else minimum(width, widest),
+        )
         rows = let("rows", maximum(1, minimum(height, MAX_ROWS, room // cols)))
         whole = reduced * (1 if axes.col in stage.inner else cols) if stage.inner else minimum(cols, STRIP_WIDTH)
         units = let("units", maximum(1, total // whole))  # That cores can share.
@@ -218,10 +233,14 @@ class StageCosts:
         fetched, moved = sum(each.fetched for each in loads), sum(each.moved for each in loads)
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
-        computing = self._computing(axes, repeats, lines, tiles) * (passes + 1) // 2
+        elementwise, reducing = (self._computing(kind, repeats, lines, tiles) for kind in _issued(axes, self.target))
         if axes.col in stage.inner:  # The header reduces a strip at a time, with a barrier after each.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
-            computing += times(repeats // rows // ceil_div(reduced, cols), reductions * rates.barrier_cycles)
+            reducing += times(repeats // rows, reductions * rates.barrier_cycles)
+        # Streaming computes some values again in each pass, and reduces only the totals.
+        computing = elementwise * (passes + 1) // 2 + reducing // ceil_div(
+            reduced, cols if axes.col in stage.inner else rows
+        )
         pipes = [let("cycles", each) for each in (loading, computing, merging + sum(each.cycles for each in stores))]
         # A copy of a tile is taken from its load until its last use, and there are only so many.
         waiting = (pipes[0] + pipes[1] + times(tiles, rates.l2_latency)) // DEFAULT_COPIES
@@ -241,29 +260,39 @@ class StageCosts:
         is_ragged = not_equal(length * access.dtype.itemsize % BLOCK_BYTES, 0)
         return is_ragged * times(runs, rates.ragged_store_cycles - rates.row_cycles)
 
-    def _computing(self, axes: Orientation, repeats: Amount, lines: Amount, tiles: Amount) -> Amount:
-        """By the instructions' own costs. `repeats` are those of an instruction on all of the core's float32."""
-        stage, table = axes.stage, self.target.arch.instructions
-        gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
-        issued = [("transpose", float32, True)] * gapped + [("gather", float32, True)] * sum(
-            map(axes.packs, stage.writes)
-        )
-        for term, varies in zip(stage.terms, stage.varying, strict=True):
-            if isinstance(term, s.ReduceTerm):
-                issued.append((f"row_{term.kind.name.lower()}" if axes.col in stage.inner else "add", term.dtype, True))
-            elif isinstance(term, s.Primitive):
-                is_full = {axes.row, axes.col} - {None} <= varies
-                takes_scalar = isinstance(stage.terms[term.args[-1]], s.Literal) and f"{term.name}s" in table
-                names = _INSTRUCTIONS.get(term.name, [term.name + "s" * takes_scalar])
-                issued += ((name, term.dtype, is_full) for name in names)
-        per_repeat = per_tile = per_line = 0.0
-        for name, dtype, is_full in issued:
-            records = table.named(name)
-            cost = next((each for each in records if any(dtype is row[0] for row in each.dtypes)), records[0]).cost
-            per_tile += cost.startup
-            per_repeat += is_full * cost.per_repeat * (1 if name == "convert" else dtype.itemsize / float32.itemsize)
-            per_line += is_full * cost.per_row
-        return times(repeats, per_repeat) + times(tiles, per_tile) + times(lines, per_line)
+    def _computing(self, costs: list[Cost], repeats: Amount, lines: Amount, tiles: Amount) -> Amount:
+        """`repeats` are those of an instruction on all of the core's elements, as float32."""
+        repeating = times(repeats, _BANK_CONFLICTS * sum(cost.per_repeat for cost in costs))
+        return repeating + times(tiles, sum(c.startup for c in costs)) + times(lines, sum(c.per_row for c in costs))
+
+
+def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
+    """The costs of the instructions that every tile takes, and of those that reduce one."""
+    stage, table, rates, varying = axes.stage, target.arch.instructions, target.rates, axes.stage.varying
+    spanned = {axis for axis in (axes.row, axes.col) if axis is not None}
+
+    def cost(name: str, dtype: DataType = float32, is_full: bool = True) -> Cost:
+        records = table.named(name)
+        found = next((each for each in records if any(dtype is row[0] for row in each.dtypes)), records[0]).cost
+        width = 1 if name == "convert" else dtype.itemsize / float32.itemsize
+        return Cost(is_full * width * found.per_repeat, found.startup, is_full * found.per_row)
+
+    gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
+    elementwise = [cost("transpose")] * gapped + [cost("gather")] * sum(map(axes.packs, stage.writes))
+    reducing = []
+    for term, varies in zip(stage.terms, varying, strict=True):
+        if isinstance(term, s.ReduceTerm):
+            is_across = axes.col in stage.inner
+            reducing.append(cost(f"row_{term.kind.name.lower()}" if is_across else "add", term.dtype))
+            elementwise += [] if is_across and bounds(axes.extent(axes.col))[1] <= STRIP_WIDTH else [cost("add")]
+        elif isinstance(term, s.Primitive):
+            takes_scalar = isinstance(stage.terms[term.args[-1]], s.Literal) and f"{term.name}s" in table
+            names = _INSTRUCTIONS.get(term.name, [term.name + "s" * takes_scalar])
+            elementwise += (cost(name, term.dtype, spanned <= varies) for name in names)
+            if axes.row in varies and any(varying[arg] & spanned == {axes.col} for arg in term.args):
+                # A header issues an instruction for each row to combine a tile with a row.
+                elementwise.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
+    return elementwise, reducing
 
 
 @lru_cache(256)

@@ -61,15 +61,27 @@ def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
 
 def block_tiles(stage: CubeStage, target: Target, area: int, room: int) -> CubeTiles:
     """For a matmul that one core does alone, with `area` elements of L0C and `room` bytes of L1 to keep operands in."""
-    # A shallow product spends as long draining L0C as filling it, so it takes half, and overlaps the two.
-    is_shallow = bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _SHALLOW
-    area = min(area, 2 * _SIDE * _SIDE // (2 if is_shallow else 1))
-    _, n = _fitted(stage, 0, area // _SIDE)
-    m, _ = _fitted(stage, min(area // n, 2 * _SIDE), 0)
-    tiles = CubeTiles(m, n, m, n)
-    reuses = {"a": bounds(tile_count(stage.n, n))[1], "b": bounds(tile_count(stage.m, m))[1]}
-    kept = replace(tiles, kept=max(reuses, key=reuses.__getitem__))
-    return kept if reuses[kept.kept] > 1 and kept_bytes(stage, kept, target) <= room else tiles
+
+    def filling(area: int) -> CubeTiles:
+        _, n = _fitted(stage, 0, area // _SIDE)
+        m, _ = _fitted(stage, min(area // n, 2 * _SIDE), 0)
+        return CubeTiles(m, n, m, n)
+
+    def keeping(tiles: CubeTiles, least_uses: int) -> CubeTiles | None:
+        uses = {"a": bounds(tile_count(stage.n, tiles.n))[1], "b": bounds(tile_count(stage.m, tiles.m))[1]}
+        kept = replace(tiles, kept=max(uses, key=uses.__getitem__))
+        return kept if uses[kept.kept] >= least_uses and kept_bytes(stage, kept, target) <= room else None
+
+    # With half of L0C, a tile drains while the next fills. That pays if K is shallow, or if half the loads are saved.
+    half, whole = filling(min(area, _SIDE * _SIDE)), filling(area)
+    if bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _SHALLOW:
+        return keeping(half, 2) or half
+    return keeping(half, 4) or keeping(whole, 2) or whole
+
+
+def room_to_keep(target: Target) -> int:
+    """The bytes of L1 that a kept operand may take. The rest holds a few chunks of the other."""
+    return target.memory(Space.L1).size * 5 // 8
 
 
 def step_depth(stage: CubeStage, tiles: CubeTiles, target: Target) -> int:

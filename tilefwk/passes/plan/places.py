@@ -22,7 +22,7 @@ from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
-from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, step_depth, with_batch_as_rows
+from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
 from tilefwk.passes.plan.forwarding import with_products_in_l1
 from tilefwk.passes.schedule.absorb import is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
@@ -58,7 +58,7 @@ def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
     area = (target.memory(Space.L0C).size - bytes_placed(task.places, Space.L0C)) // SUM_BYTES
     is_free = all(stage.tiling == Tiling() and not isinstance(stage, s.CubeMove) for stage in s.stages_in(task.body))
-    room = target.memory(Space.L1).size // 2 - bytes_placed(task.places, Space.L1) if is_free else 0
+    room = room_to_keep(target) - bytes_placed(task.places, Space.L1) if is_free else 0
     placed = {each.name for each in task.places}
 
     def tiled(step: s.Step) -> s.Step:

@@ -17,9 +17,9 @@ MAX_ROWS = 240  # One vector instruction takes at most 255 repeats, and a narrow
 _WIDEST_LANES = BLOCK_BYTES  # Columns that make a whole block of any dtype.
 _LINE_ELEMENTS = 128  # Tiles that split a row do so at whole L2 lines, for float32.
 _UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out long.
-_STREAMING_ROWS = 8
+STREAMING_ROWS = 8
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
-STRIP_WIDTH = 256  # Of a tile that is reduced downwards.
+STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
@@ -134,6 +134,12 @@ def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
     return tuple(steps.values())
 
 
+def streamed_rows(axes: Orientation, elements: int) -> int:
+    """Rows that may turn out short are reduced several at a time. Long ones fill a tile each."""
+    may_be_short = axes.col in axes.stage.inner and bounds(axes.extent(axes.col))[0] < elements
+    return int(max(1, min(bounds(axes.extent(axes.row))[1], STREAMING_ROWS))) if may_be_short else 1
+
+
 def _sector(stage: VectorStage) -> int:
     return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in stage.footprints))
 
@@ -158,11 +164,11 @@ def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float,
     if axes.transposes:
         widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / most_rows))
     elif axes.row in inner:
-        widest = min(elements, max(STRIP_WIDTH, elements / max(1, most_rows)))
+        widest = elements / (STREAMING_ROWS if most_rows * STRIP_WIDTH > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
         widest = elements
     elif axes.col in inner:
-        widest = elements / max(1, min(most_rows, _STREAMING_ROWS))
+        widest = elements / streamed_rows(axes, elements)
     else:
         widest = elements if most_cols < math.inf else min(elements, max(_UNKNOWN_WIDTH, elements / max(1, most_rows)))
     widest = max(lanes, int(widest) // lanes * lanes)

@@ -20,7 +20,7 @@ from tilefwk.ir import graph as g
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import Tiling, Value, ops
-from tilefwk.ir.graph.uses import Uses, scalar_names
+from tilefwk.ir.graph.uses import Uses, operands_of, scalar_names
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.schedule.access import disjoint
 from tilefwk.ir.tile import Assign, Print
@@ -66,6 +66,7 @@ def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
 class _RegionState:
     """A region being converted."""
 
+    region: g.Region
     last_use: dict[Value, int]
     facts: Facts
     repeats: bool = False
@@ -87,7 +88,7 @@ class _Bufferizer:
         self.definitions: dict[Symbol, Expr] = {}
         self.unwritten: set[Value] = set()
         self.products: set[Value] = set()  # What the cube has written, and so already rounded.
-        self.frames = [_RegionState(self.uses.last(graph.body), Facts())]
+        self.frames = [_RegionState(graph.body, self.uses.last(graph.body), Facts())]
         self.location: Location | None = None
         self.tiling = Tiling()
 
@@ -237,6 +238,25 @@ class _Bufferizer:
                 return True
         return False
 
+    def _needs(self, reader: Value, view: View) -> bool:
+        """Whether a later read of `reader` could see a write to `view`."""
+        if not self._is_live(reader) or view.access.buffer not in self._lookup(reader).buffers:
+            return False
+        return view.is_whole or not self._is_replaced_at(reader, view)
+
+    def _is_replaced_at(self, base: Value, view: View) -> bool:
+        """Whether all that is still to be done with `base` is to update just `view`, as a write through a view ends."""
+        frame = next(frame for frame in reversed(self.frames) if base in frame.sources)
+        source, nodes, last = frame.sources[base], frame.region.nodes, frame.last_use[base]
+        update = nodes[last] if last < len(nodes) else None
+        if not (isinstance(update, g.Apply) and isinstance(update.op, ops.Update) and isinstance(source, View)):
+            return False
+        (_, piece), before = update.inputs, nodes[max(0, frame.position) : last]
+        if piece == base or any(base in (*operands_of(node), *self.uses.inside(node)) for node in before):
+            return False
+        window = source.through(update.op.window(piece.shape), piece.shape)
+        return window is not None and window.elements == view.elements
+
     def _claim(self, value: Value, also_live: Collection[Value] = ()) -> View | None:
         """The place of `value`, made safe to overwrite by copying out what else needs it; None if it cannot be."""
         view = self._source(value)
@@ -247,7 +267,7 @@ class _Bufferizer:
             return None
 
         def needs_buffer(reader: Value) -> bool:
-            return (reader in also_live or self._is_live(reader)) and buffer in self._lookup(reader).buffers
+            return buffer in self._lookup(reader).buffers if reader in also_live else self._needs(reader, view)
 
         if any(needs_buffer(reader) for frame in self.frames[:-1] for reader in frame.readers.get(buffer, ())):
             return None
@@ -257,7 +277,8 @@ class _Bufferizer:
             return None
         for reader in readers:
             self._bind(reader, self._copy(reader))
-        self.frame.readers[buffer] = [value]
+        lenders = (reader for reader in self.frame.readers[buffer] if reader not in readers and self._is_live(reader))
+        self.frame.readers[buffer] = [*dict.fromkeys(lenders), value]
         return view
 
     def _settle(self, copies: Sequence[tuple[View, Value]]) -> None:
@@ -401,12 +422,14 @@ class _Bufferizer:
             if isinstance(value, Value):
                 source = self._source(value)
                 taken = {home.access.buffer for home in homes.values()}
-                may_stay = isinstance(source, View) and source.is_whole and source.access.buffer not in taken
-                homes[k] = (self._claim(value, read_inside) if may_stay else None) or self._copy(value)
+                may_stay = isinstance(source, View) and source.access.buffer not in taken
+                homes[k] = (
+                    self._claim(value, read_inside) if may_stay and self._is_worth_staying(source) else None
+                ) or self._copy(value)
         self._assign(loop.carries, loop.initial)
 
         facts = self.frame.facts.assume(less_equal(loop.start, loop.index), less(loop.index, loop.stop))
-        body, older = _RegionState(self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
+        body, older = _RegionState(loop.body, self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
         with self._inside(body):
             for k, home in homes.items():
                 self._bind(g.as_value(loop.carries[k]), home)
@@ -435,7 +458,8 @@ class _Bufferizer:
     def _branch(self, branch: g.Branch) -> None:
         arms = list(zip(g.regions_of(branch), (branch.condition, negate(branch.condition)), strict=True))
         frames = [
-            _RegionState(self.uses.last(region), self.frame.facts.assume(condition)) for region, condition in arms
+            _RegionState(region, self.uses.last(region), self.frame.facts.assume(condition))
+            for region, condition in arms
         ]
         older = {*self.temporaries, *self.graph.signature.written}
         results: list[dict[int, Source]] = []
@@ -463,13 +487,17 @@ class _Bufferizer:
 
     def _can_stay(self, source: Source, output: Value, writable: Collection[str]) -> bool:
         """Whether a branch's output can live where one arm leaves it, which the other arm must then write."""
-        if not (isinstance(source, View) and source.is_whole and source.shape == output.shape):
+        if not (isinstance(source, View) and self._is_worth_staying(source) and source.shape == output.shape):
             return False
         buffer = source.access.buffer
         readers = (reader for frame in self.frames for reader in frame.readers.get(buffer, ()))
-        return buffer in writable and not any(
-            self._is_live(reader) and buffer in self._lookup(reader).buffers for reader in readers
-        )
+        return buffer in writable and not any(self._needs(reader, source) for reader in readers)
+
+    def _is_worth_staying(self, source: Source) -> bool:
+        """A part of a temporary is copied to be dense. A part of an argument would only have to be copied back."""
+        if not isinstance(source, View) or source.repeats:
+            return False
+        return source.is_whole or source.access.buffer in self.graph.signature.written
 
 
 def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula, Expr]:

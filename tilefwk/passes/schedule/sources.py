@@ -32,6 +32,11 @@ class View:
         return frozenset([self.access.buffer])
 
     @property
+    def elements(self) -> object:
+        """Equal for views of the same elements, whatever the order of their axes."""
+        return self.access.buffer, self.access.dtype, self.access.offset, self.access.walk(self.shape)
+
+    @property
     def repeats(self) -> bool:
         """Whether some element is seen at more than one index."""
         return any(stride == 0 and n != 1 for stride, n in zip(self.access.strides, self.shape, strict=True))

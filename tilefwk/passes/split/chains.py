@@ -25,7 +25,7 @@ from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile
-from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of, walked_by
+from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, ceil_div, maximum, minimum, product, static_upper, symbols_in
 
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
@@ -217,7 +217,7 @@ class _Home(NamedTuple):
 def _dense_home(uses: list[_PartAccess], additions: Additions) -> _Home | None:
     """For a temporary that every stage goes through whole."""
     access, extents, shift, lengths, _ = uses[0]
-    alike = {(use.access.offset, use.access.dtype, use.shift, walked_by(use.access, use.extents)) for use in uses}
+    alike = {(use.access.offset, use.access.dtype, use.shift, use.access.walk(use.extents)) for use in uses}
     if len(alike) > 1 or access.offset != 0:
         return None
     axes = {stride: axis for axis, stride in enumerate(access.strides) if stride != 0 and extents[axis] != 1}
@@ -240,7 +240,7 @@ def _home_of_rows(uses: list[_PartAccess], additions: Additions) -> _Home | None
         return None
     row = access.strides[cut_axes[0]]
     for use in uses:
-        reach = sum((n - 1) * stride for n, stride in walked_by(use.access, use.extents) if stride != row)
+        reach = sum((n - 1) * stride for n, stride in use.access.walk(use.extents) if stride != row)
         if use.access.strides[use.cut_axes[0]] != row or not Facts().at_most(use.access.offset + reach + 1, row):
             return None
     if (rows := additions.bound(lengths[cut_axes[0]])) is None or (width := additions.bound(row)) is None:

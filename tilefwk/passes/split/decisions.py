@@ -34,7 +34,7 @@ APART = "a launch for each stage"
 _SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
 _LONGEST_CHAIN = 32
 _TIE = 0.01
-_CHAIN_TIE = 0.06  # The cost of stages that wait for each other in a block is less certain.
+_CHAIN_TIE = 0.04  # The cost of stages that wait for each other in a block is less certain.
 
 
 class Work(NamedTuple):
@@ -184,7 +184,9 @@ class Decision:
         estimate = Estimate(schedule.target, read, bytes_touched(self.work.steps), schedule.temporaries)
         by_plan = {
             plan: at_every_probe(
-                np.where(read("applies", plan.applies), estimate.cycles(launches_of(plan.steps)), math.inf)
+                np.where(
+                    read("applies", plan.applies), estimate.cycles(launches_of(plan.steps, schedule.target)), math.inf
+                )
             )
             for plan in dict.fromkeys(self._plans.values())
         }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from itertools import groupby
 from typing import NamedTuple
 
 from tilefwk.frozen import frozen
@@ -12,8 +11,9 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, select, times
 from tilefwk.passes.plan.cost import Demand, StageCosts
-from tilefwk.symbolic import Expr, Symbol, product, substitute, symbols_in
-from tilefwk.target import VECTORS_PER_CUBE, Core, Target
+from tilefwk.passes.plan.forwarding import home_in_l1
+from tilefwk.symbolic import Expr, Symbol, bounds, product, substitute, symbols_in
+from tilefwk.target import VECTORS_PER_CUBE, Core, Space, Target
 
 
 class LaunchWork(NamedTuple):
@@ -22,6 +22,8 @@ class LaunchWork(NamedTuple):
     stages: list[tuple[s.NestStage, Expr]]
     trips: Expr | None = None
     overlaps: bool = False  # Whether its cube and vector work can be pipelined.
+    forwarded: frozenset[str] = frozenset()  # Products that go from L0C to L1.
+    shared: frozenset[str] = frozenset()  # Operands that are the same in every iteration, and small enough for L1.
 
 
 class Either(NamedTuple):
@@ -30,20 +32,40 @@ class Either(NamedTuple):
     otherwise: list[LaunchWork | Either]
 
 
-def launches_of(steps: s.Steps) -> list[LaunchWork | Either]:
+def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
     """A loop is taken to be like its first trip."""
     found: list[LaunchWork | Either] = []
     for step in steps:
         if isinstance(step, s.NestStage):
             found.append(LaunchWork([(step, 1)]))
         elif isinstance(step, s.BranchStep):
-            found.append(Either(step.condition, launches_of(step.then), launches_of(step.otherwise)))
+            found.append(Either(step.condition, launches_of(step.then, target), launches_of(step.otherwise, target)))
         elif isinstance(step, s.LoopStep):
             stages = list(_first_trip(step.body, {step.index: step.start}, 1))
             touched = [{a.buffer for each, _ in stages if each.core is core for a in each.footprints} for core in Core]
             passed = s.buffers_written_in(step.body).intersection(*touched)
-            found.append(LaunchWork(stages, step.trips, passed <= set(step.private)))
+            found.append(LaunchWork(stages, step.trips, passed <= set(step.private), *_staying_in_l1(step, target)))
     return found
+
+
+def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], frozenset[str]]:
+    """Roughly what `place` will keep there."""
+    stages, varying = list(s.stages_in(loop.body)), s.variables_set_in((loop,))
+    products = [stage for stage in stages if isinstance(stage, s.CubeStage)]
+    on_vector_cores = {access.buffer for stage in stages if stage.core is Core.VECTOR for access in stage.reads}
+    forwarded = {each.out.buffer for each in products if home_in_l1(each, target)} & set(loop.private) - on_vector_cores
+    shared, room = set(), target.memory(Space.L1).size / 2
+    for stage in products:
+        for access, extents in ((stage.a.access, (stage.m, stage.k)), (stage.b.access, (stage.k, stage.n))):
+            size = bounds(product(extents))[1] * access.dtype.itemsize
+            if (
+                access.buffer not in loop.private
+                and varying.isdisjoint(symbols_in(access.offset, *extents))
+                and size <= room
+            ):
+                shared.add(access.buffer)
+                room -= size
+    return frozenset(forwarded), frozenset(shared)
 
 
 def _first_trip(steps: s.Steps, values: dict[Symbol, Expr], repeats: Expr) -> Iterator[tuple[s.NestStage, Expr]]:
@@ -100,35 +122,44 @@ class Estimate:
         return total
 
     def _launch(self, launch: LaunchWork, seen: frozenset[str]) -> Amount:
-        target, let, rates = self.target, self.let, self.target.rates
-        has_cube = any(stage.core is Core.CUBE for stage, _ in launch.stages)
-        cores = target.cube_cores if has_cube else target.vector_cores
-        written = {access.buffer for stage, _ in launch.stages for access in stage.writes}
-        read = dict.fromkeys(access.buffer for stage, _ in launch.stages for access in stage.reads)
+        let, stages = self.let, [stage for stage, _ in launch.stages]
+        kinds = {stage.core for stage in stages}
+        cores = self.target.cube_cores if Core.CUBE in kinds else self.target.vector_cores
+        written = dict.fromkeys(access.buffer for stage in stages for access in stage.writes)
+        read = dict.fromkeys(access.buffer for stage in stages for access in stage.reads)
         cold = {name: self._cold(name, seen) for name in read if name not in written or name not in self.temporaries}
         if launch.trips is None:
-            ((stage, _),) = launch.stages
-            load = StageCosts(target, let, cold).of(
-                stage, let("cores", stage.cores) if isinstance(stage, s.VectorStage) else cores
-            )
-            load = load._replace(latency=load.latency + int(rates.hbm_latency + rates.l2_latency))
+            demand = self._across_the_chip(stages[0], cores, cold)
         else:
-            load = self._iteration(launch, maximum(1, let("items", launch.trips)), cold)
+            demand = self._iteration(launch, maximum(1, let("items", launch.trips)), cold)
+        blocks = let("blocks", minimum(cores, demand.items))
+        dirty = [*written, *(name for name in cold if name in self.temporaries)]
+        in_memory = self._in_memory(demand, cores, blocks, [name for name in dirty if name in self.sizes])
+        busiest = maximum(ceil_div(demand.items, cores) * demand.cycles, in_memory)
+        return let("cycles", self._starting(kinds, blocks) + demand.latency + busiest)
 
-        per_byte = target.clock_mhz / 1000
-        fetched = let("fetched", load.fetched * load.items)
-        stored = sum(let("bytes", self.sizes.get(name, 0)) for name in sorted(written) if name in self.sizes)
-        evicted = maximum(0, minimum(stored, fetched + stored - target.l2_bytes))
+    def _starting(self, kinds: set[Core], blocks: Amount) -> Amount:
+        cubes = int(Core.CUBE in kinds)
+        vectors = (Core.VECTOR in kinds) * (VECTORS_PER_CUBE if cubes else 1)
+        one, two = (self.target.rates.start_us(n * cubes, n * vectors) * self.target.clock_mhz for n in (1, 2))
+        return int(one) + times(blocks - 1, two - one)
+
+    def _in_memory(self, demand: Demand, cores: int, blocks: Amount, dirty: list[str]) -> Amount:
+        """The time of HBM, or that of L2, of which each block has its share. What overflows L2 is written back."""
+        rates, per_byte = self.target.rates, self.target.clock_mhz / 1000
+        fetched = self.let("fetched", demand.fetched * demand.items)
+        stored = sum(self.let("bytes", self.sizes[name]) for name in dirty)
+        evicted = maximum(0, minimum(stored, fetched + stored - self.target.l2_bytes))
         in_hbm = times(fetched, per_byte / rates.hbm_read_gbps) + times(evicted, per_byte / rates.hbm_write_gbps)
-        blocks = let("blocks", minimum(cores, load.items))
-        in_l2 = times(load.moved * load.items * cores // blocks, per_byte / rates.l2_read_gbps)  # Each has its share.
-        kinds = {stage.core for stage, _ in launch.stages}
-        one = int(has_cube), (Core.VECTOR in kinds) * (VECTORS_PER_CUBE if has_cube else 1)
-        first, second = (rates.start_us(count * one[0], count * one[1]) * target.clock_mhz for count in (1, 2))
-        starting = int(first) + times(blocks - 1, second - first)
-        return let(
-            "cycles", starting + load.latency + maximum(ceil_div(load.items, cores) * load.cycles, in_hbm, in_l2)
+        return maximum(in_hbm, times(demand.moved * demand.items * cores // blocks, per_byte / rates.l2_read_gbps))
+
+    def _across_the_chip(self, stage: s.NestStage, cores: int, cold: Mapping[str, Amount]) -> Demand:
+        rates, started = (
+            self.target.rates,
+            self.let("cores", stage.cores) if isinstance(stage, s.VectorStage) else cores,
         )
+        demand = StageCosts(self.target, self.let, cold).of(stage, started)
+        return demand._replace(latency=demand.latency + int(rates.hbm_latency + rates.l2_latency))
 
     def _cold(self, buffer: str, seen: frozenset[str]) -> Amount:
         """What was written or read just before is still in L2, if it is small."""
@@ -139,28 +170,28 @@ class Estimate:
     def _iteration(self, launch: LaunchWork, trips: Amount, cold: Mapping[str, Amount]) -> Demand:
         """The stages of a block meet in GM, so each waits for the one before on its own kind of core, or for a flag."""
         let, rates = self.let, self.target.rates
-        turns = len(list(groupby(stage.core for stage, _ in launch.stages)))
+        is_mixed = len({stage.core for stage, _ in launch.stages}) > 1
         busy, unread = dict[Core, Amount](), dict(cold)
-        fetched: Amount = 0
-        moved: Amount = 0
+        fetched = moved = 0
+        hidden = sum(times(unread.pop(name, 0), 1 / rates.miss_rate) for name in sorted(launch.shared))
         for stage, count in launch.stages:
-            repeats, cores = (
-                maximum(1, let("trips", count)),
-                VECTORS_PER_CUBE if turns > 1 and stage.core is Core.VECTOR else 1,
-            )
-            share = {
-                each.buffer: unread.pop(each.buffer) // (trips * repeats)
-                for each in stage.reads
-                if each.buffer in unread
-            }
-            load = StageCosts(self.target, let, share).of(stage, cores)
-            cycles, latency = ceil_div(load.items, cores) * load.cycles, load.latency + int(2 * rates.l2_latency)
-            fetched, moved = fetched + repeats * load.items * load.fetched, moved + repeats * load.items * load.moved
+            repeats = maximum(1, let("trips", count))
+            cores = VECTORS_PER_CUBE if is_mixed and stage.core is Core.VECTOR else 1
+            first_reads = [access.buffer for access in stage.reads if access.buffer in unread]
+            share = {name: unread.pop(name) // (trips * repeats) for name in dict.fromkeys(first_reads)}
+            demand = StageCosts(self.target, let, share, launch.forwarded | launch.shared).of(stage, cores)
+            cycles, latency = ceil_div(demand.items, cores) * demand.cycles, demand.latency + int(2 * rates.l2_latency)
+            fetched += repeats * demand.items * demand.fetched
+            moved += repeats * demand.items * demand.moved
             if len(launch.stages) == 1 and count == 1:
-                return Demand(trips, let("cycles", cycles), latency, fetched, moved)
-            busy[stage.core] = busy.get(stage.core, 0) + repeats * (
-                cycles + latency + int(rates.cross_flag_latency) * (turns > 1)
-            )
+                return Demand(trips, let("cycles", cycles), hidden + latency, fetched, moved)
+            if launch.forwarded and not is_mixed:  # Nothing waits for GM, so the next iteration's loads run ahead.
+                hidden, latency = hidden + latency * 7 // 8, latency // 8
+            elif is_mixed and launch.overlaps:  # The flags cross while both work, and each gets ahead with some loads.
+                hidden, latency = hidden + latency * 3 // 4 + int(rates.cross_flag_latency), latency // 4
+            elif is_mixed:
+                latency += int(rates.cross_flag_latency)
+            busy[stage.core] = busy.get(stage.core, 0) + repeats * (cycles + latency)
         whole = let("cycles", sum(busy.values()))
         cycles = let("cycles", maximum(*busy.values())) if launch.overlaps else whole
-        return Demand(trips, cycles, whole - cycles, fetched, moved)
+        return Demand(trips, cycles, whole - cycles + hidden, fetched, moved)

@@ -15,11 +15,11 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
-from tilefwk.passes.plan.cube import ROWS_PER_BAND, even_step, even_tiles, kept_bytes, tile_shapes
+from tilefwk.passes.plan.cube import ROWS_PER_BAND, even_step, even_tiles, kept_bytes, room_to_keep, tile_shapes
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, not_equal, product
-from tilefwk.target import L2_LINE_BYTES, Space, Target, square_fractal
+from tilefwk.target import L2_LINE_BYTES, Target, square_fractal
 
 Shape = tuple[int, int]
 _SHARES = 2, 4, 8
@@ -54,11 +54,11 @@ def _tiled(stage: s.CubeStage, shape: Shape, kept: str, additions: Additions, co
 
 
 def _worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str]:
-    """The operands that fit in half of L1, if a core has several tiles that could share one."""
+    """The operands that fit in L1, if a core has several tiles that could share one."""
     *_, rows, cols = counts = tile_counts(stage, *shape)
     if bounds(product(counts))[1] <= target.cube_cores:
         return []
-    room = target.memory(Space.L1).size // 2
+    room = room_to_keep(target)
     lines = {"a": cols, "b": rows}
     return [
         name

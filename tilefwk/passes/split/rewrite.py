@@ -186,7 +186,7 @@ class _Cutter:
         step, turn = access.strides[axis], access.strides[axis] * extents[axis]
         if step == 0:
             return None
-        walked = walked_by(access, extents)
+        walked = access.walk(extents)
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
         reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))
         if (
@@ -205,8 +205,3 @@ class _Cutter:
         if not (a.writes or b.writes) or a.access.buffer != b.access.buffer or a.parts == b.parts is not None:
             return True
         return self.varying.isdisjoint(scalars_of((a.access.box, b.access.box))) and disjoint(a.access, b.access)
-
-
-def walked_by(access: s.Access, extents: Dims) -> frozenset[tuple[Expr, Expr]]:
-    """The extent and the stride of each axis that it moves along."""
-    return frozenset((n, stride) for n, stride in zip(extents, access.strides, strict=True) if n != 1 and stride != 0)

@@ -22,7 +22,7 @@ from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.vector import STRIP_WIDTH, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
-from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
+from tilefwk.symbolic import all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
 from tilefwk.target import L2_LINE_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
@@ -75,16 +75,12 @@ class _Rounds:
         self.results: dict[int, s.Access] = {}  # Where each finished reduction is, by its term.
 
     def steps(self, axis: int, unit: int) -> s.Steps:
-        stage, target = self.stage, self.additions.target
-        let, rounds, steps = self.additions.let, stage.rounds, list[s.Step]()
-        cores = useful_cores([stage], target, let)
-        size = let("share", maximum(1, ceil_div(stage.extents[axis], cores * unit)) * unit)
-        parts = let("parts", maximum(1, ceil_div(stage.extents[axis], size)), 1, target.vector_cores)
+        stage, rounds, steps = self.stage, self.stage.rounds, list[s.Step]()
         for number in range(1, max(rounds) + 1):
             positions = [
                 k for k, term in enumerate(stage.terms) if isinstance(term, s.ReduceTerm) and rounds[k] == number
             ]
-            steps += self._round(positions, axis, size, parts)
+            steps += self._round(positions, axis, unit)
         # A store along the inner axes can overwrite nothing that the others need.
         for is_outer in (False, True):
             if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
@@ -112,11 +108,17 @@ class _Rounds:
             access, strides=tuple(0 if axis in self.stage.inner else n for axis, n in enumerate(access.strides))
         )
 
-    def _round(self, positions: list[int], axis: int, size: Expr, parts: Expr) -> s.Steps:
-        stage, pitch = self.stage, product(self.outer)
-        body = StepBuilder(self.additions, stage.location)
-        index, reductions = body.index("part", parts), [stage.terms[position] for position in positions]
+    def _round(self, positions: list[int], axis: int, unit: int) -> s.Steps:
+        stage, pitch, reductions = self.stage, product(self.outer), [self.stage.terms[each] for each in positions]
         first, moved = self._terms(arg for term in reductions for arg in s.args_of(term))
+        let, target = self.additions.let, self.additions.target
+        reading = replace(stage, terms=tuple(first.items), stores=())
+        size = let(
+            "share", maximum(1, ceil_div(stage.extents[axis], useful_cores([reading], target, let) * unit)) * unit
+        )
+        parts = let("parts", maximum(1, ceil_div(stage.extents[axis], size)), 1, target.vector_cores)
+        body = StepBuilder(self.additions, stage.location)
+        index = body.index("part", parts)
         second, partials, totals = s.Terms(), [], []
         for position, term in zip(positions, reductions, strict=True):
             assert isinstance(term, s.ReduceTerm)

@@ -1,0 +1,196 @@
+"""Ordinary work as an author would first write it, at seeded sizes, against a mark. All times are modelled.
+
+python -m benchmarks.spellings [--sizes 3] [--seed 0] [PART OF A NAME]
+
+A mark is a floor (the cube's peak or one trip through HBM, and a launch), or a twin: the same work, spelled in a way
+that is easy to compile. Each case runs at its stated sizes, and then with each size moved by up to a quarter.
+"""
+
+import argparse
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import tilefwk as tw
+from tilefwk import nn
+
+_BYTES_PER_US, _FLOPS_PER_US, _LAUNCH_US = 1.45e6, 353.9e6, 3  # Of a 910B2.
+
+Vary = Callable[[int], int]  # Gives a size near the stated one.
+Case = Callable[[Vary], tuple[float, float]]  # Gives our time and the mark.
+CASES: dict[str, tuple[Case, float]] = {}
+
+
+def within(limit: float) -> Callable[[Case], Case]:
+    def register(case: Case) -> Case:
+        CASES[case.__name__.replace("_", " ")] = case, limit
+        return case
+
+    return register
+
+
+def half(*shape: int | str) -> tw.Tensor:
+    return tw.Tensor(tw.float16, shape)
+
+
+def single(*shape: int | str) -> tw.Tensor:
+    return tw.Tensor(tw.float32, shape)
+
+
+def time_us(function: Callable[..., Any], *arguments: Any, compiled_for: tuple[tw.Tensor, ...] = ()) -> float:
+    return float(tw.jit(function).compile(*compiled_for or arguments).profile(*arguments).time_us)
+
+
+def _product(m: int, n: int, k: int) -> tuple[float, float]:
+    floor = max(2 * (m * k + n * k + m * n) / _BYTES_PER_US, 2 * m * n * k / _FLOPS_PER_US) + _LAUNCH_US
+    return time_us(lambda a, b: a @ b.T, half(m, k), half(n, k)), floor
+
+
+def _stream(function: Callable[..., Any], x: tw.Tensor, passes: int) -> tuple[float, float]:
+    return time_us(function, x), passes * math.prod(x.shape) * x.dtype.itemsize / _BYTES_PER_US + _LAUNCH_US
+
+
+def _in(unit: int, vary: Vary) -> Vary:
+    """For the sizes of weights, which are round."""
+    return lambda size: vary(size) // unit * unit
+
+
+@within(1.4)
+def long_k(vary: Vary) -> tuple[float, float]:
+    return _product(min(128, vary(128)), min(128, vary(128)), _in(256, vary)(65536))
+
+
+@within(1.5)
+def few_rows(vary: Vary) -> tuple[float, float]:
+    return _product(vary(333), *map(_in(256, vary), (5120, 5120)))
+
+
+@within(1.6)
+def unaligned_product(vary: Vary) -> tuple[float, float]:
+    return _product(*(vary(4097) | 1 for _ in range(3)))
+
+
+@within(1.4)
+def vocabulary(vary: Vary) -> tuple[float, float]:
+    return _product(vary(2048), *map(_in(128, vary), (151936, 896)))
+
+
+@within(1.1)
+def all_sizes_symbolic(vary: Vary) -> tuple[float, float]:
+    m, n, k = map(vary, (64, 192, 32768))
+    arguments = half(m, k), half(k, n)
+    return time_us(tw.matmul, *arguments, compiled_for=(half("M", "K"), half("K", "N"))), time_us(tw.matmul, *arguments)
+
+
+@within(1.2)
+def epilogue(vary: Vary) -> tuple[float, float]:
+    m, (n, k) = vary(4096), map(_in(256, vary), (4096, 1024))
+    arguments = half(m, k), half(k, n)
+    return time_us(lambda a, b: nn.gelu(a @ b, "tanh"), *arguments), time_us(tw.matmul, *arguments)
+
+
+@within(1.1)
+def dequantise(vary: Vary) -> tuple[float, float]:
+    m, (n, k) = vary(4096), map(_in(256, vary), (4096, 4096))
+    operands = tw.Tensor(tw.int8, [m, k]), tw.Tensor(tw.int8, [k, n])
+    return time_us(nn.scaled_matmul, *operands, single(m), single(n)), time_us(tw.matmul, *operands)
+
+
+@within(1.15)
+def accumulate(vary: Vary) -> tuple[float, float]:
+    def in_tiles(x: tw.Tensor, w: tw.Tensor) -> tw.Tensor:
+        out = tw.empty((x.shape[0], w.shape[1]))
+        for top in tw.loop(0, x.shape[0], 128):
+            band = x[top : top + 128]
+            total = tw.zeros((band.shape[0], w.shape[1]))
+            for k in tw.loop(0, w.shape[0], 128):
+                total = total + tw.matmul(band[:, k : k + 128], w[k : k + 128], out_dtype=tw.float32)
+            out[top : top + 128] = total
+        return out
+
+    depth = _in(128, vary)(4096)
+    arguments = half(vary(3072), depth), half(depth, _in(64, vary)(256))
+    return time_us(in_tiles, *arguments), time_us(lambda x, w: tw.matmul(x, w, out_dtype=tw.float32), *arguments)
+
+
+@within(1.25)
+def short_symbolic_loop(vary: Vary) -> tuple[float, float]:
+    def by_rows(x: tw.Tensor) -> tw.Tensor:
+        out = tw.empty_like(x)
+        for row in tw.loop(x.shape[0]):
+            out[row] = tw.exp(x[row])
+        return out
+
+    x = single(vary(2), width := vary(2_000_000))
+    return time_us(by_rows, x, compiled_for=(single("B", width),)), time_us(tw.exp, x)
+
+
+@within(2)
+def ragged_segments(vary: Vary) -> tuple[float, float]:
+    def by_segments(x: tw.Tensor, starts: tw.Tensor, out: tw.Tensor) -> None:
+        for segment in tw.loop(starts.shape[0] - 1, parallel=True):
+            low, high = (tw.get_tensor_data(starts, [segment + end]) for end in (0, 1))
+            out[low:high] = nn.softmax(x[low:high])
+
+    starts = np.cumsum([0, *map(vary, (2000, 7, 0, 41))]).astype(np.int32)
+    shape = int(starts[-1]), vary(1024)
+    return time_us(by_segments, single(*shape), starts, single(*shape)), time_us(nn.softmax, single(*shape))
+
+
+@within(1.5)
+def column_sum(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: tw.sum(x, axis=0), single(vary(262144), vary(64)), passes=1)
+
+
+@within(3)
+def few_long_rows(vary: Vary) -> tuple[float, float]:
+    return _stream(nn.softmax, half(vary(4), vary(1_000_000)), passes=2)
+
+
+@within(2.5)
+def softmax_down_columns(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: nn.softmax(x, axis=0), half(vary(4096), vary(4096)), passes=2)
+
+
+@within(4)
+def many_short_rows(vary: Vary) -> tuple[float, float]:
+    return _stream(nn.softmax, half(vary(1_000_000), vary(8)), passes=2)
+
+
+@within(4)
+def small_loop(vary: Vary) -> tuple[float, float]:
+    def balanced(x: tw.Tensor, rounds: int) -> tw.Tensor:
+        for _ in range(rounds):
+            x = x / tw.sum(x, axis=-1, keepdims=True)
+            x = x / tw.sum(x, axis=-2, keepdims=True)
+        return x
+
+    x, rounds = single(vary(1024), 4, 4), vary(20)
+    return time_us(lambda x: balanced(x, rounds), x), time_us(lambda x: balanced(x, 1), x)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", default="")
+    parser.add_argument("--sizes", type=int, default=3, help="how many sets of seeded sizes")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    print("| Work | Modelled, us | Over its mark | At seeded sizes | Limit |\n|---|--:|--:|--:|--:|")
+    for name, (case, limit) in CASES.items():
+        if options.part in name:
+            picker = random.Random(f"{options.seed} {name}")
+            ours, mark = case(lambda size: size)
+            seeded = [case(_near(picker)) for _ in range(options.sizes)]
+            ratios = ", ".join(f"{time / other:.2f}" for time, other in seeded)
+            print(f"| {name} | {ours:.1f} | {ours / mark:.2f} | {ratios} | {limit} |", flush=True)
+
+
+def _near(picker: random.Random) -> Vary:
+    return lambda size: round(size * picker.uniform(0.75, 1.25))
+
+
+if __name__ == "__main__":
+    main()
