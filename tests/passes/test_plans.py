@@ -120,6 +120,16 @@ def test_reductions(shape, axis, expecting, symbolic):
         assert_allclose(program(x), numpy_softmax(x, axis), rtol=1e-5, err_msg=name)
 
 
+def test_a_split_softmax_of_parts_that_are_masked_or_not_finite():
+    x = normal(5, 30_000) * 30
+    x[0, :20_000], x[1], x[2, 7], x[3, -1] = -np.inf, -np.inf, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = numpy_softmax(x)
+    plans = dict(every_plan(tw.jit(softmax), x))
+    assert_allclose(plans["reduction split"](x), expected, rtol=1e-4, atol=1e-30)
+    assert len(launches(plans["reduction split"])) == 3
+
+
 def test_reductions_along_different_short_axes_are_one_stage():
     def balanced(xp, x):
         for _ in range(5):

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import launches, normal, numpy_softmax, softmax, verified, whole
+from tests.vendor.support import needs_toolchain
 
 F32 = tw.float32
 
@@ -148,3 +149,24 @@ def test_a_symbol_may_have_a_name_that_kernels_reserve():
         return x * 2
 
     assert_array_equal(doubled(whole(70, 90)), whole(70, 90) * 2)
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@pytest.mark.parametrize("dtype", [tw.float32, tw.int32])
+@pytest.mark.parametrize(
+    ("spec", "axis", "shapes"),
+    [
+        (["M", tw.symbol("N", 1, 14_000)], 1, [(3, 5), (3, 1153), (1, 1543), (60, 14_000)]),
+        ([130, 5003], 1, [(130, 5003)]),
+        ([2, 70_003], 1, [(2, 70_003)]),
+        ([23, 70], 0, [(23, 70)]),
+    ],
+)
+def test_a_fold_leaves_out_no_element(spec, axis, shapes, dtype, backend):
+    extremes = tw.jit(lambda x: (tw.sum(x, axis=axis), tw.max(x, axis=axis)), backend=backend)
+    program = verified(extremes, tw.Tensor(dtype, spec))
+    for shape in shapes:
+        x = whole(*shape, dtype=dtype.numpy)
+        x[-1, -1] = 9
+        for got, expected in zip(program(x), (x.sum(axis, np.float64), x.max(axis)), strict=True):
+            np.testing.assert_array_equal(got, expected)

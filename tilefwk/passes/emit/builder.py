@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
@@ -65,6 +66,9 @@ class Builder:
     def slot(self, stem: str, space: Space, size: int, pinned: bool = False) -> str:
         self.slots.append(Slot(self.names.fresh(stem), space, size, pinned=pinned))
         return self.slots[-1].name
+
+    def lengthen(self, slot: str, size: int) -> None:
+        self.slots = [replace(each, size=max(size, each.size)) if each.name == slot else each for each in self.slots]
 
     def tile(
         self,

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Flag, auto
+from functools import partial
 
 from tilefwk.dtypes import DataType, float16, uint8
 from tilefwk.frozen import frozen
@@ -17,6 +18,7 @@ from tilefwk.ir.schedule.plans import VectorPlan
 from tilefwk.ir.tile import Layout, Operand, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder, Span
+from tilefwk.passes.emit.folding import fold_columns, fold_rows
 from tilefwk.symbolic import Expr, align_up, maximum, minimum
 from tilefwk.target import Space, block_elements, square_fractal
 from tilefwk.target.isa.operands import mask_capacity, mask_valid
@@ -228,34 +230,16 @@ class TileValues:
         self.builder.location = reduction.location or self.stage.location
         if self.full == self.reduced:
             return source
-        if self.axes.col not in self.stage.inner:
-            return self._reduce_down(reduction, source.tile)
-        result = self.fresh(name := reduction.kind.name.lower(), reduction.dtype, self.reduced)
-        self.builder.emit(f"row_{name}", self._as_column(result), source.tile)
-        return result
-
-    def _reduce_down(self, reduction: ReduceTerm, source: Tile) -> Held:
-        """The instruction for this waits for each row before it adds the next. Folding a tile in half is faster."""
-        name, (rows, cols) = reduction.kind.name.lower(), source.valid
+        name, combine, rows = reduction.kind.name.lower(), _COMBINE[reduction.kind], source.tile.valid[0]
         result = self.fresh(name, reduction.dtype, self.reduced)
-        if not isinstance(rows, int) or rows == 1:
-            self.builder.emit(f"col_{name}", result.tile, source)
-            return result
-
-        def part(tile: Tile, first: int, count: int) -> Tile:
-            offset = tile.offset + first * tile.capacity[1] * tile.dtype.itemsize
-            return replace(tile, capacity=(count, tile.capacity[1]), valid=(count, cols), offset=offset)
-
-        combine, half = _COMBINE[reduction.kind], rows // 2
-        folded = (
-            self._new("folded", source.dtype, (half, source.capacity[1]), (half, cols)) if half > 1 else result.tile
-        )
-        while half:
-            into = part(folded, 0, half) if half > 1 else result.tile
-            self.builder.emit(combine, into, part(source, 0, half), part(source, half, half))
-            if rows % 2:
-                self.builder.emit(combine, part(into, 0, 1), part(into, 0, 1), part(source, rows - 1, 1))
-            source, rows, half = into, half, half // 2
+        if self.axes.col in self.stage.inner:
+            fold_columns(
+                self.builder, combine, source.tile, partial(self.builder.emit, f"row_{name}", self._as_column(result))
+            )
+        elif isinstance(rows, int) and rows > 1:
+            fold_rows(self.builder, combine, source.tile, result.tile)
+        else:
+            self.builder.emit(f"col_{name}", result.tile, source.tile)
         return result
 
     # A streamed reduction's total is a whole tile, since adding tiles is cheaper than reducing each.
@@ -263,12 +247,12 @@ class TileValues:
     def empty_total(self, reduction: ReduceTerm) -> Held:
         """It has all its rows if they are reduced, so that they can be folded."""
         axes, plan = self.axes, self.plan
+        capacity = (plan.rows if Varies.DOWN in self.full else 1, plan.cols)
         rows = plan.rows if axes.row in self.stage.inner else self.position.along(axes.row).length
         if axes.col in self.stage.inner:
             cols = self.builder.let("cols", maximum(1, minimum(plan.cols, axes.extent(axes.col))))
         else:
             cols = self.position.along(axes.col).length
-        capacity = (plan.rows if Varies.DOWN in self.full else 1, plan.cols)
         total = self._new("total", reduction.dtype, capacity, (rows, cols))
         self.builder.emit("fill", total, reduction.kind.identity(reduction.dtype))
         return Held(total, self.full)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from tilefwk.ir import schedule as s
 from tilefwk.ir.schedule.tiling import Namer
 from tilefwk.passes.plan.amounts import times
-from tilefwk.passes.plan.vector import orient
+from tilefwk.passes.plan.vector import STRIP_WIDTH, orient
 from tilefwk.symbolic import Expr, bounds, ceil_div, less, maximum, minimum, product
 from tilefwk.target import Target
 
@@ -17,7 +17,7 @@ _STEP = 0.6  # From one count of cores to the next. The time is flat near its le
 
 # Rough, since the best count goes only with the square root of the work.
 _OP_CYCLES = 2.5 / 64  # For an element.
-_REDUCING_CYCLES = 12 / 64
+_REDUCING_CYCLES = 4 / 64
 _STARTUP_CYCLES = 30  # For an op on a tile.
 _LONGEST_TILE = 1 << 14
 _RUN_CYCLES = 6  # For a transfer to start on a row.
@@ -55,12 +55,14 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
     height = max(1, min(bounds(axes.extent(axes.row))[1], 16))
     reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms) * (axes.col in stage.inner)
     moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped * _RUN_CYCLES / height
-    if bounds(product(stage.extents[axis] for axis in stage.inner))[0] > _LONGEST_TILE:  # It streams, pipes overlapped.
+    reduced = bounds(product(stage.extents[axis] for axis in stage.inner))[0]
+    if reduced * (STRIP_WIDTH if axes.row in stage.inner else 1) > _LONGEST_TILE:  # It streams, pipes overlapped.
         element = max(moving, (ops + 1) * _OP_CYCLES) * (max(stage.rounds) + 1 if axes.rereads else 1)
     else:
         element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
     lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)
     tiles = product(n for axis, n in enumerate(stage.extents) if axis not in (axes.row, axes.col))
-    per_line, per_tile = _RUN_CYCLES * len(stage.footprints) + ops, int(rates.l2_latency) + ops * _STARTUP_CYCLES
+    runs = sum(0 not in axes.steps(access.strides) for access in stage.footprints)
+    per_line, per_tile = _RUN_CYCLES * runs + ops, int(rates.l2_latency) + ops * _STARTUP_CYCLES
     cycles: Expr = times(product(stage.extents), element) + lines * per_line + tiles * per_tile
     return cycles

@@ -36,6 +36,7 @@ from tilefwk.target.isa.record import Cost
 
 # The terms that stand for other instructions than their names say.
 _INSTRUCTIONS = {"choose": ("compare", "select"), "bitcast": ()}
+_MOST_WAITS = 16
 _BANK_CONFLICTS = 1.2  # On average, since addresses are not known yet.
 
 
@@ -234,9 +235,9 @@ class StageCosts:
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
         elementwise, reducing = (self._computing(kind, repeats, lines, tiles) for kind in _issued(axes, self.target))
-        if axes.col in stage.inner:  # The header reduces a strip at a time, with a barrier after each.
+        if axes.col in stage.inner:  # Rows go a strip at a time, with a barrier after each, unless they are folded.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
-            reducing += times(repeats // rows, reductions * rates.barrier_cycles)
+            reducing += times(minimum(repeats // rows, tiles * _MOST_WAITS), reductions * rates.barrier_cycles)
         # Streaming computes some values again in each pass, and reduces only the totals.
         computing = elementwise * (passes + 1) // 2 + reducing // ceil_div(
             reduced, cols if axes.col in stage.inner else rows

@@ -135,8 +135,9 @@ def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
 
 
 def streamed_rows(axes: Orientation, elements: int) -> int:
-    """Rows that may turn out short are reduced several at a time. Long ones fill a tile each."""
-    may_be_short = axes.col in axes.stage.inner and bounds(axes.extent(axes.col))[0] < elements
+    """Rows of any length may turn out short, so they are reduced several at a time. Long ones fill a tile."""
+    low, high = bounds(axes.extent(axes.col))
+    may_be_short = axes.col in axes.stage.inner and low < elements and math.isinf(high)
     return int(max(1, min(bounds(axes.extent(axes.row))[1], STREAMING_ROWS))) if may_be_short else 1
 
 

@@ -56,7 +56,11 @@ def spread(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts, additions:
     if (is_short := less_equal(trips, _COUNTS_READ)) == 0:
         return plain
     dealt = _dealt(grid, prologue, inner, blocks, additions)
-    return dealt if is_short == 1 else s.BranchStep(is_short, (dealt,), (plain,), plain.location)
+    if is_short == 1:
+        return dealt
+    own = {name: additions.names.fresh(name) for name in dealt.private}  # Each launch sizes its blocks' temporaries.
+    additions.temporaries |= {new: additions.temporaries[old] for old, new in own.items()}
+    return s.BranchStep(is_short, (s.rename_buffers(dealt, own),), (plain,), plain.location)
 
 
 def _nest(grid: tuple[s.LoopStep, ...], body: s.Steps) -> s.LoopStep:

@@ -1,0 +1,87 @@
+"""Reduce a tile by folding it in half again and again.
+
+The instructions for this go a row or a repeat at a time, and wait for each before the next. A fold is one instruction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilefwk.ir.tile import Tile
+from tilefwk.passes.emit.builder import Builder
+from tilefwk.symbolic import Expr, align_up, bounds, less, select
+from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements
+
+# A fold takes about as long to start as three of those waits.
+_WIDE = 18 * REPEAT_BYTES
+_NARROW = 6 * REPEAT_BYTES
+_MANY_ROWS = 32  # They share each wait.
+
+
+def fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
+    """Into one row. Their number is a constant, and at least 2."""
+    (rows, cols), pitch = source.valid, source.capacity[1]
+    assert isinstance(rows, int)
+
+    def part(tile: Tile, first: int, count: int) -> Tile:
+        offset = tile.offset + first * pitch * tile.dtype.itemsize
+        return replace(tile, capacity=(count, pitch), valid=(count, cols), offset=offset)
+
+    folded = (
+        builder.tile("folded", Space.UB, source.dtype, (rows // 2, pitch), (rows // 2, cols)) if rows > 3 else result
+    )
+    while half := rows // 2:
+        into = part(folded, 0, half) if half > 1 else result
+        builder.emit(combine, into, part(source, 0, half), part(source, half, half))
+        if rows % 2:
+            builder.emit(combine, part(into, 0, 1), part(into, 0, 1), part(source, rows - 1, 1))
+        source, rows = into, half
+
+
+def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[[Tile], None]) -> None:
+    """Have `finish` reduce the rows of `source`, or, if they are wide and few, those of a narrower tile."""
+    (rows, width), itemsize = source.valid, source.dtype.itemsize
+    is_wide = less(_WIDE // itemsize, width)
+    # A fold takes room, which would cost a tile some of its rows even at the widths that it does not pay at.
+    if source.offset != 0 or source.capacity[0] > (_MANY_ROWS if is_wide == 1 else 1):
+        is_wide = 0
+    with builder.block() as folding:
+        if is_wide != 0:
+            capacity = source.capacity[0], align_up(source.capacity[1] // 2, block_elements(source.dtype))
+            folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
+            width = _fold_once(builder, combine, source, folded, width)
+            while (most := bounds(width)[1]) * itemsize > _NARROW:
+                with builder.block() as again:
+                    _fold_once(builder, combine, folded, folded, width)
+                goes_on = less(_NARROW // itemsize, width)
+                builder.choose(goes_on, again, ())
+                narrower = select(goes_on, _half_of(width, source), width)
+                width = builder.let("cols", narrower, 1, max(most // 2, _NARROW // itemsize))
+            finish(replace(folded, valid=(rows, width)))
+    with builder.block() as at_once:
+        if is_wide != 1:
+            finish(source)
+    builder.choose(is_wide, folding, at_once)
+
+
+def _half_of(width: Expr, tile: Tile) -> Expr:
+    return width // (2 * block_elements(tile.dtype)) * block_elements(tile.dtype)
+
+
+def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: Expr) -> Expr:
+    """Gives the new width. Halves are whole blocks, and what they leave over joins the start of their sum."""
+    rows, unit, itemsize = source.valid[0], block_elements(source.dtype), source.dtype.itemsize
+    half = builder.let("half", _half_of(width, source), 1, multiple_of=unit)
+    # A part keeps the pitch of its tile, so by its capacity it would end past the slot.
+    builder.lengthen(source.slot, source.nbytes + int(bounds(width)[1]) * itemsize // BLOCK_BYTES * BLOCK_BYTES)
+
+    def part(tile: Tile, first: Expr, count: Expr) -> Tile:
+        return replace(tile, valid=(rows, count), offset=first * itemsize)
+
+    builder.emit(combine, part(into, 0, half), part(source, 0, half), part(source, half, half))
+    if (rest := width % (2 * unit)) != 0:
+        with builder.when(less(0, rest)):
+            count = builder.let("rest", rest, 1)
+            builder.emit(combine, part(into, 0, count), part(into, 0, count), part(source, 2 * half, count))
+    return half

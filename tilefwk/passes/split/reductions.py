@@ -1,0 +1,134 @@
+"""Share a long reduction among cores that would otherwise idle.
+
+    vector [4, N] inner [1]: y = x / sum(x)     =>     for p in range(48): partial[p] = sum(x[:, part p])
+                                                       total = sum(partial)
+                                                       y = x / total
+
+Each round of reductions takes two launches. The parts are always added in one order, so the result is deterministic.
+
+`sum(exp(x - max(x)))` needs no round of its own. A part shifts by its own maximum, and its sum is rescaled by
+`exp(own maximum - maximum)` as the parts are added.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from tilefwk.dtypes import DataType, float32
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims, with_axis
+from tilefwk.ir.graph.ops import Map, Reduction
+from tilefwk.passes.plan.cores import useful_cores
+from tilefwk.passes.split.rewrite import Additions, StepBuilder
+from tilefwk.symbolic import ceil_div, maximum, product
+
+_LOWEST = s.Literal(float(np.finfo(np.float32).min), float32)
+
+
+def outer_extents(stage: s.VectorStage) -> Dims:
+    return tuple(1 if axis in stage.inner else extent for axis, extent in enumerate(stage.extents))
+
+
+class ReductionSplit:
+    """Along `axis`, in parts of whole `unit`s. There is room for `most_results` of each reduction."""
+
+    def __init__(self, stage: s.VectorStage, axis: int, unit: int, most_results: int, additions: Additions) -> None:
+        self.stage, self.axis, self.unit, self.additions, self.outer = (
+            stage,
+            axis,
+            unit,
+            additions,
+            outer_extents(stage),
+        )
+        self.most_results = additions.at_most(product(self.outer), most_results)
+        self.reductions = {k: term for k, term in enumerate(stage.terms) if isinstance(term, s.ReduceTerm)}
+        self.results: dict[int, s.Access] = {}  # Where each finished reduction is, by its term.
+
+    def steps(self) -> s.Steps:
+        stage, steps = self.stage, list[s.Step]()
+        while waiting := [position for position in self.reductions if position not in self.results]:
+            ready = [position for position in waiting if self._needs_none_of(position, waiting)]
+            shifted = {position: shift for position in waiting if (shift := self._shift_of(position)) in ready}
+            steps += self._round(ready, shifted)
+        # A store along the inner axes can overwrite nothing that the others need.
+        for is_outer in (False, True):
+            if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
+                terms, moved = self._terms(store.term for store in stores)
+                kept = tuple(replace(store, term=moved[store.term]) for store in stores)
+                extents = self.outer if is_outer else stage.extents
+                last = s.VectorStage(extents, frozenset(), tuple(terms.items), kept, location=stage.location)
+                steps.append(last.squeezed())
+        return self.additions.fused(tuple(steps), (access.buffer for access in self.results.values()))
+
+    def _needs_none_of(self, position: int, waiting: list[int]) -> bool:
+        return set(waiting).isdisjoint(self.stage.needed_by(self.reductions[position].args, self.results.__contains__))
+
+    def _shift_of(self, position: int) -> int | None:
+        """If the term is `sum(exp(x - max(x)))` in float32, where that maximum is."""
+        terms, total = self.stage.terms, self.reductions[position]
+        power = terms[total.args[0]]
+        if (total.kind, total.dtype) != (Reduction.SUM, float32) or getattr(power, "op", None) != Map("exp"):
+            return None
+        match terms[s.args_of(power)[0]]:
+            case s.Compute(Map("subtract"), (x, shift)) if terms[shift] == s.ReduceTerm(Reduction.MAX, (x,), float32):
+                return shift
+        return None
+
+    def _terms(self, roots: Iterable[int]) -> tuple[s.Terms, dict[int, int]]:
+        """What computes `roots`, given the reductions so far."""
+        terms, roots = s.Terms(), list(roots)
+        needed = self.stage.needed_by(roots, self.results.__contains__)
+        read = {*roots, *(arg for position in needed for arg in s.args_of(self.stage.terms[position]))}
+        moved = {position: terms.add(s.Load(access)) for position, access in self.results.items() if position in read}
+        for position in needed:
+            moved[position] = terms.copy(self.stage.terms[position], moved)
+        return terms, moved
+
+    def _temporary(self, stem: str, dtype: DataType, copies: int) -> s.Access:
+        access = self.additions.temporary(stem, dtype, self.outer, self.most_results * copies)
+        strides = tuple(0 if axis in self.stage.inner else stride for axis, stride in enumerate(access.strides))
+        return replace(access, strides=strides)
+
+    def _round(self, ready: list[int], shifted: dict[int, int]) -> s.Steps:
+        """A loop in which each part reduces its own elements, and a stage that combines the parts."""
+        stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
+        within, moved = self._terms(self.reductions[position].args[0] for position in ready)
+        across, own, loaded, whole = s.Terms(), dict[int, int](), dict[int, int](), dict[int, int]()
+        partials, totals = list[s.Store](), list[s.Store]()
+        for position in (*ready, *shifted):
+            term = self.reductions[position]
+            wide, shift = term.summed_as, shifted.get(position)
+            partial = self._temporary("partial", wide, additions.target.vector_cores)
+            loaded[position] = addend = across.add(
+                s.Load(replace(partial, strides=with_axis(partial.strides, axis, pitch)))
+            )
+            if shift is None:
+                source = within.cast(moved[term.args[0]], wide)
+            else:  # A part that is all -inf must add 0, and not NaN.
+                finite = _map(within, "maximum", own[shift], within.add(_LOWEST))
+                source = _map(within, "exp", _map(within, "subtract", moved[self.reductions[shift].args[0]], finite))
+                scale = _map(across, "exp", _map(across, "subtract", loaded[shift], whole[shift]))
+                addend = _map(across, "multiply", addend, scale)
+            own[position] = within.add(replace(term, args=(source,), dtype=wide))
+            whole[position] = across.add(replace(term, args=(addend,), dtype=wide))
+            self.results[position] = self._temporary("total", term.dtype, 1)
+            partials.append(s.Store(partial, own[position], term.location))
+            totals.append(s.Store(self.results[position], across.cast(whole[position], term.dtype), term.location))
+
+        part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
+        cores = useful_cores([part], additions.target, additions.let)
+        size = additions.let("share", maximum(1, ceil_div(extent, cores * self.unit)) * self.unit)
+        parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, additions.target.vector_cores)
+        body = StepBuilder(additions, stage.location)
+        index = body.index("part", parts)
+        stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in partials)
+        loop = body.loop(index, parts, body.split([replace(part, stores=stores)], (axis,), size, index))
+        extents = with_axis(self.outer, axis, parts)
+        return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
+
+
+def _map(terms: s.Terms, function: str, *args: int) -> int:
+    return terms.add(s.Compute(Map(function), args, float32))
