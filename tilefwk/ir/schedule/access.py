@@ -23,12 +23,17 @@ class Box:
     starts: Dims
     spans: Dims
 
+    def is_in_bounds(self, facts: Facts) -> bool:
+        axes = zip(self.shape, self.starts, self.spans, strict=True)
+        return all(facts.at_most(0, start) and facts.at_most(start + span, size) for size, start, span in axes)
+
 
 @frozen
 class Access:
     """The element `offset + sum(index * strides)` of a buffer, at each index of an iteration space.
 
-    Strides are never negative, and distinct indices reach distinct elements except along a stride of 0.
+    Strides are never negative, and distinct indices reach distinct elements except along a stride of 0, or along
+    an axis of the batch that a matmul sums.
     """
 
     buffer: str

@@ -10,15 +10,16 @@ This undoes a split: the loop goes back into an axis that it walks along in tile
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tilefwk.dtypes import accumulator_of
+from tilefwk.dtypes import TileOpFormat, accumulator_of
 from tilefwk.ir import schedule as s
-from tilefwk.ir.common import Dims
+from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.traversal import rewrite, scalars_of, substitute_all
-from tilefwk.symbolic import Expr, Facts, bounds, maximum, minimum, split_linear, symbols_in
+from tilefwk.symbolic import Expr, Facts, bounds, less, maximum, minimum, split_linear, symbols_in
 
 Nest = TypeVar("Nest", bound=s.NestStage)
 
@@ -34,10 +35,52 @@ def absorbed(loop: s.LoopStep, stage: Nest, facts: Facts, reduces: bool) -> Nest
         is_tile = is_tile or (extent == loop.step and (loop.stop - loop.start) % loop.step == 0)
         if is_tile and (axis in stage.inner) == reduces:
             whole = first.part(axis, 0, maximum(0, loop.stop - loop.start))
-            if whole.part(axis, loop.index - loop.start, extent) == stage:
+            if whole.part(axis, loop.index - loop.start, extent) == stage and not _may_overlap(whole, inside):
                 return _without_boxes(whole)
     wider = _with_axis(loop, stage, reduces)
-    return _without_boxes(wider) if wider and loop.index not in scalars_of(wider) else None
+    if wider is None or loop.index in scalars_of(wider) or _may_overlap(wider, inside):
+        return None
+    return _without_boxes(wider)
+
+
+def _may_overlap(stage: s.NestStage, facts: Facts) -> bool:
+    """Whether two indices may read one element, as sliding windows do. No transfer can have rows that overlap.
+
+    The cube loads the matrices of a sum one at a time, so those may.
+    """
+    summed, packed = frozenset[int](), set[str]()
+    if isinstance(stage, s.CubeStage):
+        summed = stage.summed
+        packed = {matrix.access.buffer for matrix in (stage.a, stage.b) if matrix.format is TileOpFormat.NZ}
+    extents = tuple(1 if axis in summed else extent for axis, extent in enumerate(stage.extents))
+    reads = (access for access in stage.footprints[: len(stage.reads)] if access.buffer not in packed)
+    return not all(_is_one_to_one(access, extents, facts) for access in reads)
+
+
+def _is_one_to_one(access: s.Access, extents: Dims, facts: Facts) -> bool:
+    """Whether its axes nest, with each stride past all that the axes within it reach."""
+    axes = [(n, stride) for n, stride in zip(extents, access.strides, strict=True) if n != 1 and stride != 0]
+    while len(axes) > 1:
+        reach = sum((n - 1) * stride for n, stride in axes)
+        outermost = next(((n, stride) for n, stride in axes if facts.at_most(reach + 1, n * stride)), None)
+        if outermost is None:
+            return False
+        axes.remove(outermost)
+    return True
+
+
+def is_safe_without_trips(loops: Sequence[s.LoopStep], body: s.Steps, facts: Facts) -> bool:
+    """Whether what the trips share is there even if there are none. In a loop over `len(w)`, `w[0]` has no guard."""
+    may_be_empty = {loop.index for loop in loops if not facts.proves(less(loop.start, loop.stop))}
+    private = {name for loop in loops for name in loop.private}
+    for access in (access for step in body for access in s.accesses_of(step)):
+        moving = set(scalars_of((access, access.box)))
+        if access.buffer in private or may_be_empty <= moving:
+            continue
+        known = facts.assume(*(loop.in_range for loop in loops if loop.index in moving))
+        if access.box is None or not access.box.is_in_bounds(known):
+            return False
+    return True
 
 
 def _without_boxes(stage: Nest) -> Nest:
@@ -79,6 +122,8 @@ def _accumulate(steps: s.Steps, facts: Facts) -> s.Steps:
         if isinstance(step, s.BranchStep):
             then, otherwise = map(_accumulate, (step.then, step.otherwise), step.facts_inside(facts))
             step = replace(step, then=then, otherwise=otherwise)
+        elif isinstance(step, Require):
+            facts = facts.assume(step.condition)
         elif isinstance(step, s.LoopStep):
             step = replace(step, body=_accumulate(step.body, step.facts_inside(facts)))
         if isinstance(step, s.LoopStep) and (found := _sum_of_products(step, facts)):
@@ -96,7 +141,7 @@ def _sum_of_products(loop: s.LoopStep, facts: Facts) -> tuple[s.CubeStage, s.Vec
     match loop.body:
         case (s.CubeStage() as product, s.VectorStage() as addition) if is_summed_into(product, addition, loop):
             whole = None if loop.carried else absorbed(loop, product, facts, reduces=True)
-            return (whole, addition) if whole else None
+            return (whole, addition) if whole and is_safe_without_trips([loop], loop.body, facts) else None
     return None
 
 

@@ -15,7 +15,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.tile import Assign
 from tilefwk.passes.plan.cube import with_batch_as_rows
-from tilefwk.passes.schedule.absorb import absorbed
+from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
 from tilefwk.passes.schedule.independence import grid_of, needs_host
 from tilefwk.passes.split.candidates import Candidate, built
@@ -124,4 +124,4 @@ def _as_one_stage(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts) -> 
         if stage is None or loop.parallel or not set(loop.private).isdisjoint(each.buffer for each in stage.writes):
             return None
         stage = absorbed(loop, stage, facts, reduces=False)
-    return stage and squeezed(stage)
+    return squeezed(stage) if stage and is_safe_without_trips(grid, body, facts) else None

@@ -39,7 +39,8 @@ def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
     for shape in shapes:
         for operand in _worth_keeping(stage, shape, target):
             found[f"{_named(shape)}, {operand.upper()} kept in L1"] = partial(_tiled, stage, shape, operand)
-    if any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
+    # The matrices of a sum may be windows that overlap, which a vector stage cannot copy.
+    if not stage.summed and any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
         found |= {f"{_named(shape)}, repacked": partial(_repacked, stage, shape) for shape in shapes[:2]}
     return found | k_splits(stage, target)
 

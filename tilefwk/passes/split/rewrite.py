@@ -184,22 +184,17 @@ class _Cutter:
     def _parts(self, access: s.Access, extents: Dims, axis: int, facts: Facts) -> object:
         """If the other axes stay within a step of this one, or go in whole turns of it, an address tells its part."""
         step, turn = access.strides[axis], access.strides[axis] * extents[axis]
-        if step == 0:
+        walked = [(n, stride) for n, stride in zip(extents, access.strides, strict=True) if n != 1 and stride != 0]
+        if step == 0 or len({stride for _, stride in walked}) < len(walked):  # As a sum over sliding windows has.
             return None
-        walked = access.walk(extents)
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
         reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))
-        if (
-            self.varying.isdisjoint(symbols_in(step))
-            and facts.at_most(0, start)
-            and facts.at_most(start + reach + 1, step)
-        ):
+        is_within_a_step = facts.at_most(0, start) and facts.at_most(start + reach + 1, step)
+        if is_within_a_step and self.varying.isdisjoint(symbols_in(step)):
             return step, access.dtype
-        return (
-            (step, access.dtype, access.offset, walked)
-            if self.varying.isdisjoint(scalars_of((access, extents)))
-            else None
-        )
+        if self.varying.isdisjoint(scalars_of((access, extents))):
+            return step, access.dtype, access.offset, frozenset(walked)
+        return None
 
     def _agree(self, a: _PartUse, b: _PartUse) -> bool:
         if not (a.writes or b.writes) or a.access.buffer != b.access.buffer or a.parts == b.parts is not None:
