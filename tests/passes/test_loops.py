@@ -180,3 +180,34 @@ def test_the_workspace_for_a_slice_with_ends_read_from_data_is_bounded_by_its_te
     x, spans, out = whole(50, 24), np.int32([[3, 9], [-7, 3], [40, 99], [5, 0]]), np.empty(4, np.float32)
     segments(x, spans, out)
     assert_array_equal(out, [np.abs(x[s : s + n] @ x[s : s + n].T + 1).sum() for s, n in spans])
+
+
+def test_the_items_of_a_few_large_trips_take_a_tile_of_workspace_each():
+    def rectified(y, x, w):
+        for b in tw.loop(2):
+            y[b] = tw.maximum(x[b] @ w, 0)
+
+    def workspace(rows):
+        x = tw.Tensor(F32, [2, rows, 1024])
+        return tw.jit(rectified).compile(x, x, tw.Tensor(F32, [1024, 1024])).tiles.workspace_size
+
+    assert workspace(1 << 14) == workspace(1 << 12)
+    y, x, w = whole(2, 300, 270), whole(2, 300, 20), whole(20, 270)
+    verified(tw.jit(rectified), y, x, w)(y, x, w)
+    assert_array_equal(y, np.maximum(x @ w, 0))
+
+
+@pytest.mark.parametrize("width", [32, "N"])
+def test_ragged_trips_of_unknown_number_with_a_temporary(width):
+    @tw.jit
+    def rectified(y, x, w, lengths):
+        for b in tw.loop(x.shape[0]):
+            n = tw.get_tensor_data(lengths, [b])
+            y[b, :n] = tw.maximum(x[b, :n] @ w, 0)
+
+    shapes = ["B", "L", width], ["B", "L", 16], [16, width]
+    program = verified(rectified, *(tw.Tensor(F32, shape) for shape in shapes), tw.Tensor(tw.int32, ["B"]))
+    y, x, w = np.zeros((2, 700, 32), np.float32), whole(2, 700, 16), whole(16, 32)
+    program(y, x, w, np.int32([700, 333]))
+    x[1, 333:] = 0
+    assert_array_equal(y, np.maximum(x @ w, 0))

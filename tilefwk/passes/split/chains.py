@@ -11,22 +11,21 @@ A chain may hold sequential loops. If it has no axis to be cut along, one block 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import tile_count
-from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
+from tilefwk.passes.split.homes import homes_for, moved_home
 from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, ceil_div, maximum, minimum, product, static_upper, symbols_in
+from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, maximum, minimum, product, static_upper, symbols_in
 
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
 _PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
@@ -168,81 +167,7 @@ class _Chain:
     def _looped(
         self, body: StepBuilder, index: Symbol, count: Expr, parts: list[s.NestStage], cuts: list[Cut]
     ) -> Candidate:
-        homes: dict[str, _Home] = {}
-        for name in sorted(name for name in s.buffers_written_in(self.steps) if name in self.local):
-            uses = [
-                _PartAccess(
-                    access, stage.extents, within.offset - access.offset, part.extents, [cut[place] for cut in cuts]
-                )
-                for place, (stage, part) in enumerate(zip(self.stages, parts, strict=True))
-                for access, within in zip(stage.footprints, part.footprints, strict=True)
-                if access.buffer == name
-            ]
-            if home := _dense_home(uses, body.additions) or _home_of_rows(uses, body.additions):
-                homes[name] = home
-
-        def moved(access: s.Access) -> s.Access:
-            if (home := homes.get(access.buffer)) is None:
-                return access
-            strides = tuple(home.strides.get(stride, stride) for stride in access.strides)
-            return s.Access(home.name, access.dtype, access.offset - home.shift, strides)
-
-        def with_private(step: s.Step) -> s.Step:
-            if isinstance(step, s.LoopStep):
-                return replace(step, private=tuple(homes[name].name for name in step.private if name in homes))
-            return step
-
-        steps = s.map_steps(rewrite(_with_stages(self.steps, parts), s.Access, moved), with_private)
+        local = [name for name in sorted(s.buffers_written_in(self.steps)) if name in self.local]
+        homes = homes_for(local, self.stages, parts, cuts, body.additions)
+        steps = moved_home(_with_stages(self.steps, parts), homes)
         return Candidate((body.loop(index, count, steps, [home.name for home in homes.values()]),))
-
-
-class _PartAccess(NamedTuple):
-    """An access to a temporary, and what a part has of it."""
-
-    access: s.Access
-    extents: Dims
-    shift: Expr
-    lengths: Dims
-    cut_axes: list[int]
-
-
-class _Home(NamedTuple):
-    """A temporary for one part. An access goes there by losing `shift`, and with other strides for some of its own."""
-
-    name: str
-    shift: Expr
-    strides: Mapping[Expr, Expr]
-
-
-def _dense_home(uses: list[_PartAccess], additions: Additions) -> _Home | None:
-    """For a temporary that every stage goes through whole."""
-    access, extents, shift, lengths, _ = uses[0]
-    alike = {(use.access.offset, use.access.dtype, use.shift, use.access.walk(use.extents)) for use in uses}
-    if len(alike) > 1 or access.offset != 0:
-        return None
-    axes = {stride: axis for axis, stride in enumerate(access.strides) if stride != 0 and extents[axis] != 1}
-    strides: dict[Expr, Expr] = {}
-    old: Expr = 1
-    new: Expr = 1
-    most: Expr = 1
-    while (axis := axes.pop(old, None)) is not None and (bound := additions.bound(lengths[axis])) is not None:
-        strides[old] = new
-        old, new, most = old * extents[axis], new * lengths[axis], most * maximum(0, bound)
-    if axes or axis is not None:
-        return None
-    return _Home(additions.temporary("part", access.dtype, (), most).buffer, shift, strides)
-
-
-def _home_of_rows(uses: list[_PartAccess], additions: Additions) -> _Home | None:
-    """For a temporary that is cut into whole rows, of which the stages may take different pieces."""
-    access, _, shift, lengths, cut_axes = uses[0]
-    if len(cut_axes) != 1 or len({(use.access.dtype, use.shift) for use in uses}) > 1:
-        return None
-    row = access.strides[cut_axes[0]]
-    for use in uses:
-        reach = sum((n - 1) * stride for n, stride in use.access.walk(use.extents) if stride != row)
-        if use.access.strides[use.cut_axes[0]] != row or not Facts().at_most(use.access.offset + reach + 1, row):
-            return None
-    if (rows := additions.bound(lengths[cut_axes[0]])) is None or (width := additions.bound(row)) is None:
-        return None
-    return _Home(additions.temporary("part", access.dtype, (), rows * width).buffer, shift, {})

@@ -23,6 +23,7 @@ from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Assign
 from tilefwk.passes.plan.cube import tile_shapes
 from tilefwk.passes.schedule.independence import is_independent, promise_of
+from tilefwk.passes.split.homes import homes_for, moved_home
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, less_equal, maximum, product, symbols_in
 from tilefwk.target import Core
@@ -47,6 +48,7 @@ def spread(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts, additions:
         inner = _items(work, grid[-1], additions)
     if inner is None or bounds(inner.trips)[1] <= 1:
         return plain
+    grid = tuple(replace(loop, private=tuple(dict.fromkeys((*loop.private, *inner.private)))) for loop in grid)
     has_cube = any(isinstance(step, s.Stage) and step.core is Core.CUBE for step in s.walk(work))
     blocks = additions.target.cube_cores if has_cube else additions.target.vector_cores
     if symbols_in(inner.trips).isdisjoint(s.variables_set_in((*grid, *prologue))):
@@ -77,9 +79,13 @@ def _items(work: s.Steps, around: s.LoopStep, additions: Additions) -> s.LoopSte
     counts = [tile_count(stages[0].extents[cut[0]], size) for cut, size in sizes]
     body = StepBuilder(additions, around.location)
     index = body.index("item", product(counts))
+    parts = stages
     for (cut, size), number in zip(sizes, unflatten(index, counts), strict=True):
-        stages = body.split(stages, cut, size, number)
-    return body.loop(index, product(counts), stages, around.private)
+        parts = body.split(parts, cut, size, number)
+    cuts = [cut for (cut, _), count in zip(sizes, counts, strict=True) if count != 1]
+    homes = homes_for(around.private, stages, parts, cuts, additions)
+    private = [homes[name].name if name in homes else name for name in around.private]
+    return body.loop(index, product(counts), moved_home(tuple(parts), homes), private)
 
 
 def _item_sizes(stages: list[s.NestStage], additions: Additions) -> list[tuple[Cut, Expr]]:
