@@ -178,7 +178,8 @@ void vsel(T *dst, T *a, T *b, int64_t repeats, int64_t dst_block, int64_t a_bloc
                    {b, b_block, b_repeat});
 }
 
-// vector_compute/asc_repeat_reduce_sum, asc_datablock_reduce_sum, and so on for max and min
+// vector_compute/asc_repeat_reduce_sum, asc_datablock_reduce_sum, and so on for max and min. The second page aligns
+// every destination to a block; that of ReduceDataBlock allows half a block for float16.
 #define TW_REDUCE(name, function, by_block, plain)                                                                   \
     template <class T>                                                                                               \
     void name(T *dst, T *src, int64_t repeats, int64_t dst_repeat, int64_t src_block, int64_t src_repeat,            \
@@ -217,7 +218,8 @@ inline void copy_ubuf_to_ubuf(void *dst, void *src, int, int64_t count, int64_t 
     tw_emu::copy_in_ub({"copy_ubuf_to_ubuf", count, length, src_gap, dst_gap}, dst, src);
 }
 
-// vector_datamove/asc_copy_gm2ub_align, asc_copy_ub2gm_align
+// vector_datamove/asc_copy_gm2ub_align, asc_copy_ub2gm_align. The first page counts the gap in GM in blocks. That of
+// DataCopyPad and PTO-ISA both count it in bytes.
 #define TW_UNALIGNED(name, unit)                                                                                     \
     inline void name(void *dst, void *src, int, int64_t count, int64_t length, int64_t left, int64_t right,          \
                      int64_t src_gap, int64_t dst_gap) {                                                             \

@@ -120,8 +120,8 @@ int64_t apply(Function function, int64_t a, int64_t b) {
     case Function::AND: return a & b;
     case Function::OR: return a | b;
     case Function::NOT: return ~a;
-    case Function::SHL: return uint64_t(a) << std::min<uint64_t>(b, 32);
-    case Function::SHR: return a >> std::min<uint64_t>(b, 32);
+    case Function::SHL: return uint64_t(a) << b;
+    case Function::SHR: return a >> b;
     default: unimplemented("this instruction on integers");
     }
 }
@@ -167,6 +167,9 @@ void map(Repeats repeats, Function function, Strided dst, Strided a, const Sourc
     const uint64_t control = op.registers().control;
     op.checked(dst, most), op.checked(a, most), op.checked(binary ? b->lanes : a, most);
     Lanes x, y = spread(b ? b->scalar : nullptr, size);
+    if (function == Function::SHL || function == Function::SHR) {
+        op.field("shift", get_integer(repeats.type, y.data()), 0, 8 * size);
+    }
     op.each_repeat([&](const Repeat &repeat) {
         op.load(x, a, size, repeat);
         if (binary) op.load(y, b->lanes, size, repeat);
