@@ -3,6 +3,7 @@
 An export here keeps only the files that `load` reads.
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,13 @@ def test_a_kernel_with_an_iota(stored_as, backend):
     program = opened("lower_triangle", stored_as, backend)
     for x in (normal(3, 64), normal(4096, 64)):
         assert_array_equal(program(x), np.tril(x))
+
+
+def test_exporting_again_brings_the_cpp_up_to_date(tmp_path):
+    folder = shutil.copytree(STORED / "lower_triangle/export", tmp_path / "export")
+    tw.load(folder).export(folder)
+    assert "tw::iota(" in (folder / "kernels.cpp").read_text()
+    assert_array_equal(tw.load(folder)(x := normal(70, 64)), np.tril(x))
 
 
 @pytest.mark.parametrize(("stored_as", "backend"), EVERY_FORMAT)

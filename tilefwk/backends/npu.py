@@ -64,9 +64,8 @@ def build(program: TileProgram, cann: Cann) -> Path:
     setup = key_of(source, program.target.name, cann.bisheng.resolve(), cann.root.resolve(), version, digests)
 
     def library(options: tuple[str, ...], earlier: list[Path]) -> Path:
-        linked = [
-            word for path in earlier for word in ("-Xlinker", str(path))
-        ]  # -xcce would take a bare file for source.
+        # Without -Xlinker, -xcce would take a library for source.
+        linked = [word for path in earlier for word in ("-Xlinker", str(path))]
         linked += [f"-L{cann.libraries}", *(f"-l{name}" for name in flags.CANN_LIBRARIES)]
 
         def link(output: Path) -> None:
