@@ -15,6 +15,7 @@ import math
 import pickle
 import subprocess
 import sys
+import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -135,6 +136,12 @@ def captured_values():
     reference, layer, user, ordered = weakref.ref(settings), Layer(2), collections.UserDict(k=1), {"k": 1}
     chain, proxy, get = collections.ChainMap({"k": 1}), MappingProxyType(data), ordered.get
 
+    local, event, objects, records = threading.local(), threading.Event(), np.ones(1, object), np.ones(1, [("k", int)])
+    local.k, record = 1, records[0]
+
+    class Derived(Settings):
+        pass
+
     def helper(k=1):
         return k
 
@@ -159,7 +166,22 @@ def captured_values():
     yield lambda: reference().own, lambda: setattr(settings, "own", 7)
     yield lambda: helper(), lambda: setattr(helper, "__defaults__", (7,))
     yield lambda: replaced(), lambda: setattr(replaced, "__code__", (lambda: 7).__code__)
+    yield lambda: local.k, lambda: setattr(local, "k", 7)
+    yield lambda: int(event.is_set()), event.set
+    yield lambda: objects[0], lambda: objects.fill(7)
+    yield lambda: int(record["k"]), lambda: records.fill(7)
+    yield lambda: Derived().total, lambda: setattr(Derived, "shared", 70)
+    yield lambda: getattr(helper, "gain", 1), lambda: setattr(helper, "gain", 7)
     yield lambda: globals()["WID" + "TH"], lambda: globals().update(WIDTH=9)
+
+
+def test_a_global_that_is_defined_after_a_failed_call_is_watched(monkeypatch):
+    kernel, x = tw.jit(lambda x: x * LATE), np.ones(1, np.float32)
+    with pytest.raises(NameError):
+        kernel(x)
+    for value in (2, 3):
+        monkeypatch.setitem(globals(), "LATE", value)
+        assert kernel(x) == value
 
 
 def test_no_captured_value_goes_stale_or_compiles_for_nothing(monkeypatch):

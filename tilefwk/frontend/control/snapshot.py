@@ -16,6 +16,7 @@ import operator
 import pickle
 import re
 import sys
+import threading
 import weakref
 import zlib
 from collections import OrderedDict, defaultdict, deque
@@ -50,7 +51,7 @@ _PLAIN = frozenset([bool, int, float, complex, str, bytes, range, type(None)])
 _MISSING = object()
 # Written in C, but with no state that could bear on a kernel.
 _INERT = (np.dtype, np.ufunc, type(np.prod), re.Pattern, CodeType, GenericAlias, UnionType, type(...))
-_INERT_MODULES = ("tilefwk", "typing", "logging", "_thread", "threading", "pathlib", "decimal", "datetime")
+_INERT_MODULES = ("tilefwk", "typing", "logging", "_thread", "pathlib", "decimal", "datetime")
 _TRANSPARENT = (object, SimpleNamespace, tuple, frozenset, list, set, dict, deque, OrderedDict, int, float, str)
 _HOLDERS = (MethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType, slice)
 _DESCRIPTORS = (FunctionType, property, staticmethod, classmethod)
@@ -84,6 +85,11 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+
+
+def _is_numpy_constant(value: object) -> bool:
+    """A record is a view of its array."""
+    return isinstance(value, np.generic) and not value.dtype.names
 
 
 def _contents(cell: CellType) -> object:
@@ -127,6 +133,7 @@ class Snapshot:
         self.functions: list[FunctionType] = []
         self._bindings: list[tuple[Mapping[str, object], str, object, str]] = []
         self._probes: list[tuple[Callable[[], tuple[object, ...]], tuple[object, ...], bool, str]] = []
+        self._spaces: list[tuple[Mapping[str, object], frozenset[str], str]] = []  # With the names that they had.
         self._names = set(names)
         self._every = every or not _REFLECTION.isdisjoint(self._names)
         self._rebound = rebound
@@ -156,14 +163,21 @@ class Snapshot:
             after = read()
             if after != before if by_value else len(after) != len(before) or not all(map(_same, after, before)):
                 return label
+        for space, known, label in self._spaces:
+            for name in () if known.issuperset(space) else space.keys() - known:
+                if self._may_read(name):
+                    return f"{label}.{name}"
         return None
+
+    def _may_read(self, name: str, every: bool = False) -> bool:
+        return name in self._names or ((every or self._every) and not name.endswith("__"))
 
     def _drain(self) -> None:
         while self._queue:
             label, value = self._queue.popleft()
             if isinstance(value, SymbolicScalar | SymbolicFloat):
                 self.has_run_time_scalars = True
-            elif type(value) in _PLAIN or isinstance(value, np.generic) or value is _MISSING:
+            elif type(value) in _PLAIN or _is_numpy_constant(value) or value is _MISSING:
                 continue
             elif id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -182,8 +196,9 @@ class Snapshot:
         self._queue.extend((label, value) for value in values)
 
     def _attributes(self, space: Mapping[str, object], label: str, every: bool = False) -> None:
+        self._spaces.append((space, frozenset(space), label))
         for name in list(space):
-            if name in self._names or ((every or self._every) and not name.endswith("__")):
+            if self._may_read(name, every):
                 self._bind(space, name, f"{label}.{name}")
             else:  # A function that is found later may mention it.
                 self._unmentioned[name].append((space, label))
@@ -195,6 +210,8 @@ class Snapshot:
             self._probe(lambda: (value.storage, value.data), label)
         elif isinstance(value, np.ndarray):
             self._probe(lambda: _digest(value), label, by_value=True)
+            if value.dtype == object:
+                self._probe(lambda: tuple(value.flat), label)
         elif is_torch(value):
             self._probe(lambda: (value.data_ptr(), value.shape, _torch_version(value)), label, by_value=True)
         elif isinstance(value, ModuleType):
@@ -231,6 +248,8 @@ class Snapshot:
             self._probe(lambda: tuple(value), label)
         elif isinstance(value, dict):
             self._probe(lambda: (*value, *value.values()), label)
+        elif isinstance(value, threading.local):  # Each thread that calls has its own attributes.
+            self._probe(lambda: (*vars(value), *vars(value).values()), label)
 
     def _instance(self, value: Any, label: str) -> None:
         kind = type(value)
@@ -271,7 +290,7 @@ class Snapshot:
                 self._bind(space, name, f"{label}.{name}")
         if not mentioned.isdisjoint(["globals", "eval"]):
             self.is_complete = False
-        for name in mentioned & function.__globals__.keys():
+        for name in mentioned:  # One that is not a global yet may become one.
             self._bind(function.__globals__, name, name)
         for name in _imported(codes, function.__globals__.get("__package__")):
             self._bind(sys.modules, name, name)
