@@ -4,12 +4,24 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.frontend.harness import F32, I32, Vector, assert_same, check, compiled_ways, graph_of, numbers, runner
+from tests.frontend.harness import (
+    F32,
+    I32,
+    Vector,
+    assert_same,
+    check,
+    compiled_ways,
+    graph_of,
+    numbers,
+    refused,
+    runner,
+)
 from tests.passes.support import verified
 
 COUNTS = [(numbers(6), n) for n in (-1, 0, 1, 2, 3, 7)]
@@ -286,6 +298,67 @@ def test_jumps(function, way):
 )
 def test_statements(function):
     check(function, "graph", *COUNTS)
+
+
+def finally_replaces_a_jump(x: Vector, n: int):
+    for i in range(n):
+        try:
+            if i == 1:
+                return x * 7
+            if i != 4:
+                continue
+        finally:
+            x += 1
+            if n > 2 and i == 1:
+                continue  # noqa: B012
+            if i == 3:
+                break  # noqa: B012
+    return x
+
+
+def finally_replaces_an_exception(x: Vector, n: int):
+    def scale(is_forgiving):
+        try:
+            raise KeyError
+        finally:
+            if is_forgiving:
+                return 3  # noqa: B012
+
+    try:
+        return x * scale(False)
+    except KeyError:
+        return x * scale(True) * n
+
+
+def exit_cancels_a_return(x: Vector, n: int):
+    with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
+        stack.callback({}.pop, "missing")
+        return x
+    return x * n
+
+
+def passes_its_locals(x: Vector, n: int):
+    def total(a, b):
+        return sum(locals().values())
+
+    return total(x, n)
+
+
+@pytest.mark.parametrize(
+    "function", [finally_replaces_a_jump, finally_replaces_an_exception, exit_cancels_a_return, passes_its_locals]
+)
+def test_the_rewrite_does_not_show(function):
+    check(function, "graph", *COUNTS)
+
+
+def test_an_endless_iterator_that_only_the_run_can_leave_is_refused():
+    def kernel(n: int):
+        for i in itertools.count():
+            if n == i:
+                break
+        return i
+
+    refused(kernel, tw.TraceError, "write a while loop", "itertools.count()")
 
 
 def test_functions_get_their_own_code_back():

@@ -16,7 +16,7 @@ EXPRESSIONS = """
     math.ceil(n * 0.3); int(n * 1.5); int(n / -3); round(n / 10); round(n * 0.1); math.floor(7.5 / n); round(n, -1)
     math.ceil(math.log2(n)); int(math.log(n, 2)); int(math.log10(n)); int(math.sqrt(n)); int(n ** 0.5)
     1 << n; 3 << n % 60; n >> 3; -(2**62) >> n; 3 ** n; n ** (n % 3); n & 12; n & -8; n & (n - 1); n | 6; n ^ (n >> 1)
-    n * 6364136223846793005; n << 40; n ** 3
+    n * 6364136223846793005; n << 40; n ** 3; pow(n, 5, 7); pow(3, n % 20, -5)
     n.bit_length(); 1 << (n - 1).bit_length(); math.gcd(n, 20); math.lcm(n, 6); math.isqrt(n); divmod(n, 7)[1]
     len(range(n)); len(range(3, n, 4)); len(range(n, 0, -3)); range(2, n, 3)[-1]; 7 in range(1, n, 3)
     int(np.ceil(np.log2(abs(n) + 1))); int(np.floor(n * 0.7)); np.prod([n, 3]); np.clip(n, 2, 9); np.int64(2) * n

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,18 @@ def _length(value: Any) -> Any:
 def _log(value: Any, base: Any = None) -> Any:
     logarithm = SUBSTITUTES[math.log]
     return float_function("log", value) if base is None else logarithm(value) / logarithm(base)
+
+
+def _power(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None or not any(map(is_symbolic, (base, exp, mod))):
+        return pow(base, exp, mod)
+    require(less_equal(0, number := as_expr(exp)), "pow with a modulus cannot take the exponent {} here", number)
+    return (from_expr(as_expr(base)) % mod) ** exp % mod
+
+
+def _locals() -> dict[str, Any]:
+    """Without the variables that the rewrite adds."""
+    return {name: value for name, value in sys._getframe(1).f_locals.items() if not name.startswith("_tw")}
 
 
 def _gcd(*values: Any) -> Any:
@@ -201,6 +214,8 @@ SUBSTITUTES: dict[Any, _Function] = {
     any: any_true,
     all: all_true,
     len: _length,
+    locals: _locals,
+    pow: _power,
     range: _lifted(range, loop),
     bool: _lifted(bool, decide),
     int: _lifted(int, lambda value: math.trunc(value)),

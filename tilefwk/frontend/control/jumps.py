@@ -134,14 +134,27 @@ class Jumps:
         return [node]
 
     def _block(self, node: Any) -> _Body:
+        if isinstance(node, ast.With) and len(node.items) > 1 and has(node.body, _JUMPS):
+            # An inner manager's exit may raise, which cancels the jump, and an outer one may suppress that.
+            node.items, node.body = node.items[:1], [ast.copy_location(ast.With(node.items[1:], node.body), node)]
         flags = _Flags(next(self._numbers), node)
         for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
-            for field in ("body", "orelse", "finalbody"):
+            for field in ("body", "orelse"):
                 if body := getattr(part, field, None):
                     skips = list(flags.used.values()) if field == "orelse" else []
                     body = self._closed(self._lowered(body), flags.set)
                     setattr(part, field, [_when(f"not ({' or '.join(skips)})", body, node)] if skips else body)
-        return flags.around([node])
+        return flags.around(self._finally(node) if getattr(node, "finalbody", None) else [node])
+
+    def _finally(self, node: ast.Try) -> _Body:
+        """A jump out of a `finally` takes the place of the jump or the exception that led there."""
+        flags = _Flags(next(self._numbers), node)
+        node.finalbody = self._closed(self._lowered(node.finalbody), flags.set)
+        if not flags.used:
+            return [node]
+        (outer,) = code(f"try: pass\nexcept Exception:\n if not ({' or '.join(flags.used.values())}): raise", node)
+        outer.body = [node]
+        return flags.around([outer])
 
     def _loop(self, node: ast.For | ast.While) -> _Body:
         number, body, orelse = next(self._numbers), self._lowered(node.body), self._lowered(node.orelse)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from tilefwk.nested import children, leaves, rebuild
 from tilefwk.symbolic import less_equal, truth
 
 _UNSET = Unbound()
+_MAX_UNDECIDED_TRIPS = 256  # Of a loop over an iterator, which may have no end.
 
 
 class Usage(NamedTuple):
@@ -230,7 +231,7 @@ class TracedFor(_Statement):
         super().__init__(call, usage)
         self.items, self.going, self.is_while = items, going, items is ENDLESS
         if not isinstance(items, Range) or call.trace is None:
-            self.items = self._until_stopped(iter(items), sources) if going else items
+            self.items = self._until_stopped(items, sources) if going else items
             return
         if proves(less_equal(items.trips, 0)):
             self.items = ()
@@ -255,14 +256,20 @@ class TracedFor(_Statement):
         self._watch(self.carries.copies, values)
         self.call.regions.pop()
 
-    def _until_stopped(self, items: Iterator[Any], sources: tuple[str, ...]) -> Iterator[Any]:
+    def _until_stopped(self, items: Iterable[Any], sources: tuple[str, ...]) -> Iterator[Any]:
         """Once the run decides where a Python loop ends, tracing goes through all its items."""
         assert self.going
-        watched = None
+        watched, undecided = None, 0
         for item in items:
             yield item
             if (going := self.call.frame.f_locals[self.going]) is False:
                 break
+            undecided += going is not True
+            if undecided > _MAX_UNDECIDED_TRIPS and not isinstance(items, Sized):
+                raise TraceError(
+                    "only the run can end this loop, so each of its items is traced, and there are over "
+                    f"{_MAX_UNDECIDED_TRIPS}; write a while loop or use tw.loop, or pass the items as a list"
+                )
             if going is not True and watched is None:
                 found = self.call.frame.f_locals
                 watched = Snapshot({name: found[name] for name in sources if isinstance(found.get(name), Iterator)})
