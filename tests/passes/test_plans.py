@@ -5,7 +5,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instructions, launches, launches_run, normal, numpy_softmax, softmax, whole
+from tests.passes.support import (
+    every_plan,
+    instructions,
+    launches,
+    launches_run,
+    normal,
+    numpy_softmax,
+    schedule_after,
+    softmax,
+    whole,
+)
 
 F16, F32 = tw.float16, tw.float32
 
@@ -81,6 +91,19 @@ def test_chains(name, rows):
     specs = tw.Tensor(F32, [rows, 40]), *arguments[1:]
     ours, reference = (lambda x, w, v: function(tw, x, w, v)), (lambda x, w, v: function(np, x, w, v))
     check_every_plan(ours, reference, *arguments, specs=specs, of="], ", expecting=[expected])
+
+
+@pytest.mark.parametrize("rows", [700, "M"])
+def test_an_epilogue_of_a_matmul_that_keeps_an_operand(rows):
+    def layer(xp, x, w, skip):
+        return xp.maximum(x @ w, 0) + skip
+
+    arguments = whole(700, 50), whole(50, 650, seed=1), whole(700, 650, seed=2)
+    specs = tw.Tensor(F32, [rows, 50]), arguments[1], tw.Tensor(F32, [rows, 650])
+    plans = dict(every_plan(tw.jit(lambda x, w, skip: layer(tw, x, w, skip)), *specs, of="], "))
+    for name in ("one launch, A kept in L1", "one launch, B kept in L1"):
+        assert_array_equal(plans[name](*arguments), layer(np, *arguments))
+        assert any(task.places for task in schedule_after(plans[name], "place").tasks)
 
 
 def test_a_sequential_loop_is_cut_along_its_batch():

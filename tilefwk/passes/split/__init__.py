@@ -83,9 +83,9 @@ class _Splitter:
         if decision.forced:
             return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where),)
         estimate = Estimate(additions.target, additions.let, bytes_touched(work.steps), self.schedule.temporaries)
-        steps, least = general.steps, estimate.cycles(launches_of(general.steps, additions.target))
+        steps, least = general.steps, estimate.cycles(launches_of(general.costed, additions.target))
         for plan in others:
-            cycles = estimate.cycles(launches_of(plan.steps, additions.target))
+            cycles = estimate.cycles(launches_of(plan.costed, additions.target))
             is_better = additions.let("is_better", all_of(plan.applies, less(cycles, least)))
             steps, least = (s.BranchStep(is_better, plan.steps, steps, where),), select(is_better, cycles, least)
         return steps

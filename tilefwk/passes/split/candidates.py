@@ -18,6 +18,7 @@ from tilefwk.symbolic import Expr, Formula, Symbol, bounds, evaluate, symbols_in
 _LEVELS = 3
 _PROBES = _LEVELS**3
 _HUGE = 1 << 62
+_TIE = 0.01
 _MOST_VARIANTS = 3
 _LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels.
 
@@ -25,6 +26,11 @@ _LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels
 class Candidate(NamedTuple):
     steps: s.Steps
     applies: Expr = 1  # At which sizes it is right.
+    costs_like: s.Steps = ()  # Steps that take about as long, if its own have trips too uneven to estimate.
+
+    @property
+    def costed(self) -> s.Steps:
+        return self.costs_like or self.steps
 
 
 Builder: TypeAlias = Callable[[Additions], Candidate]
@@ -34,12 +40,12 @@ Costs: TypeAlias = NDArray[np.float64]  # At each probe.
 
 def built(build: Builder, additions: Additions) -> Candidate:
     """With each vector stage that has a launch of its own on as many cores as it is worth."""
-    steps, applies = build(additions)
+    found = build(additions)
     sized = (
         on_useful_cores(each, additions.target, additions.let) if isinstance(each, s.VectorStage) else each
-        for each in steps
+        for each in found.steps
     )
-    return Candidate(tuple(sized), applies)
+    return found._replace(steps=tuple(sized))
 
 
 class Probes:
@@ -83,17 +89,17 @@ def at_every_probe(amount: Amount) -> Costs:
     return np.full(_PROBES, amount, float)
 
 
-def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], tie: float, may_vary: bool) -> list[str]:
+def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: float, may_vary: bool) -> list[str]:
     """The best on average of the `general` ones, which apply at any size, and then those that gain most on it.
 
-    Within `tie` of the best, the earlier one is taken, which is the simpler.
+    Of those that tie, the earlier one is taken, which is the simpler. The very first has to be beaten by `lead` more.
     """
 
     def score(*names: str) -> float:
         return float(np.log(cheapest(costs, names)).sum()) / _PROBES
 
-    scores = {name: score(name) for name in general}
-    kept = [next(name for name in general if scores[name] <= min(scores.values()) + tie)]
+    scores = {name: score(name) - lead * (name == general[0]) for name in general}
+    kept = [next(name for name in general if scores[name] <= min(scores.values()) + _TIE)]
     while may_vary and len(kept) < _MOST_VARIANTS:
         to_beat = cheapest(costs, kept) * (1 - _LEAST_GAIN)
         if not (gaining := [name for name, each in costs.items() if (each < to_beat).any()]):

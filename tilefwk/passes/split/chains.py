@@ -19,16 +19,31 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import tile_count
+from tilefwk.ir.tile import Assign
+from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
-from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile
+from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile, worth_keeping
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
-from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, maximum, minimum, product, static_upper, symbols_in
+from tilefwk.symbolic import (
+    Expr,
+    Symbol,
+    all_of,
+    bounds,
+    ceil_div,
+    less,
+    maximum,
+    minimum,
+    product,
+    static_upper,
+    symbols_in,
+)
 
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
 _PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
+_TILES_IN_A_PART = 2  # One drains while the other fills, and the cores exchange flags half as often.
 _SMALL_SHAPE = 64, 64  # More parts let more of the two kinds of work overlap.
 
 
@@ -45,8 +60,8 @@ def chain_candidates(work: s.Steps, local: Container[str], additions: Additions)
 def _finished_as_added_up(
     split: Builder, matmul: s.CubeStage, epilogue: s.VectorStage, additions: Additions
 ) -> Candidate:
-    steps, applies = split(additions)
-    return Candidate(additions.fused((*steps, epilogue), [matmul.out.buffer]), applies)
+    found = split(additions)
+    return found._replace(steps=additions.fused((*found.steps, epilogue), [matmul.out.buffer]))
 
 
 def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
@@ -65,12 +80,24 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     if not isinstance(matmul := stages[lead], s.CubeStage):
         return {"one launch": chain.by_rows}
     shapes = tile_shapes(matmul, additions.target)
-    shapes += [] if {len(matmul.batch), len(matmul.batch) + 1} <= chain.cuts.keys() else [_SMALL_SHAPE]
+    is_cut_both_ways = {len(matmul.batch), len(matmul.batch) + 1} <= chain.cuts.keys()
+    shapes += [] if is_cut_both_ways else [_SMALL_SHAPE]
     sides = {
         " x ".join(str(side) for axis, side in enumerate(shape, len(matmul.batch)) if axis in chain.cuts): shape
         for shape in reversed(shapes)
     }
-    return {f"one launch, in parts of {name or 1}": partial(chain.by_tiles, sides[name]) for name in reversed(sides)}
+    found: Candidates = {
+        f"one launch, in parts of {name or 1}": partial(chain.by_tiles, sides[name]) for name in reversed(sides)
+    }
+    if (
+        products == [0]
+        and is_cut_both_ways
+        and product(matmul.result_extents[:-2]) == 1
+        and all(isinstance(step, s.Stage) for step in work)
+    ):
+        for kept in worth_keeping(matmul, shapes[-1], additions.target):
+            found[f"one launch, {kept.upper()} kept in L1"] = partial(chain.by_lines, shapes[-1], kept)
+    return found
 
 
 def _nests(steps: s.Steps) -> list[s.NestStage]:
@@ -164,10 +191,40 @@ class _Chain:
             body, index, product(counts), parts, [self.cuts[axis] for axis, n in enumerate(counts) if n != 1]
         )
 
+    def by_lines(self, tile: Shape, kept: str, additions: Additions) -> Candidate:
+        """Each block takes a run of parts along a line, so that `place` can keep the operand that they share in L1."""
+        lead, cores, let = self.lead, additions.target.cube_cores, additions.let
+        assert isinstance(lead, s.CubeStage)
+        rank = len(lead.batch)
+        own, other = (rank, rank + 1) if kept == "a" else (rank + 1, rank)
+        sizes = {own: tile[own - rank], other: _TILES_IN_A_PART * tile[other - rank]}
+        lines, along = (let("parts", maximum(1, tile_count(lead.extents[axis], sizes[axis]))) for axis in (own, other))
+        block, row, part = (StepBuilder(additions, lead.location) for _ in range(3))
+        place, line, number = block.index("place", cores), row.index("line", lines), part.index("part", along)
+        first, last = (block.let("part", lines * along * (place + end) // cores, 0) for end in (0, 1))
+        matmul = replace(lead, tiles=s.CubeTiles(*tile, *tile), sharers=((line, lines),))
+        stages = row.split([matmul, *self.stages[1:]], self.cuts[own], sizes[own], line)
+        stages = part.split(stages, self.cuts[other], sizes[other], number)
+        steps, private = self._with_homes(stages, [self.cuts[own], self.cuts[other]], additions)
+
+        inner = part.loop(number, minimum(along, last - line * along), steps, private)
+        outer = row.loop(line, ceil_div(last, along), [replace(inner, start=maximum(0, first - line * along))], private)
+        loop = block.loop(place, cores, [replace(outer, start=first // along)], private)
+        on_one_line: dict[Symbol, Expr] = {line: 0} | {
+            each.variable: each.value for each in row.steps if isinstance(each, Assign)
+        }
+        flat = replace(inner, stop=lines * along + cores)  # The pipeline drains where a block changes lines.
+        for variable in reversed(on_one_line):
+            flat = substitute_all(flat, {variable: on_one_line[variable]})
+        return Candidate((loop,), all_of(less(0, lead.m), less(0, lead.n)), costs_like=(flat,))
+
     def _looped(
         self, body: StepBuilder, index: Symbol, count: Expr, parts: list[s.NestStage], cuts: list[Cut]
     ) -> Candidate:
-        local = [name for name in sorted(s.buffers_written_in(self.steps)) if name in self.local]
-        homes = homes_for(local, self.stages, parts, cuts, body.additions)
-        steps = moved_home(_with_stages(self.steps, parts), homes)
-        return Candidate((body.loop(index, count, steps, [home.name for home in homes.values()]),))
+        return Candidate((body.loop(index, count, *self._with_homes(parts, cuts, body.additions)),))
+
+    def _with_homes(self, parts: list[s.NestStage], cuts: list[Cut], additions: Additions) -> tuple[s.Steps, list[str]]:
+        """The steps of one part, and the temporaries that it has to itself."""
+        names = sorted(name for name in s.buffers_written_in(self.steps) if name in self.local)
+        homes = homes_for(names, self.stages, parts, cuts, additions)
+        return moved_home(_with_stages(self.steps, parts), homes), [home.name for home in homes.values()]

@@ -33,8 +33,7 @@ from tilefwk.passes.split.vectors import vector_candidates
 APART = "a launch for each stage"
 _SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
 _LONGEST_CHAIN = 32
-_TIE = 0.01
-_CHAIN_TIE = 0.04  # The cost of stages that wait for each other in a block is less certain.
+_CHAIN_MARGIN = 0.03  # The cost of stages that wait for each other in a block is less certain.
 
 
 class Work(NamedTuple):
@@ -167,7 +166,7 @@ class Decision:
             return [self.forced] if self.forced in general else [general[0], self.forced]
         has_loops = any(isinstance(step, s.LoopStep) for step in self.work.steps)
         return variants_to_keep(
-            self.costs_of, general, _TIE if self.work.is_one_stage else _CHAIN_TIE, may_vary=not has_loops
+            self.costs_of, general, 0 if self.work.is_one_stage else _CHAIN_MARGIN, may_vary=not has_loops
         )
 
     @cached_property
@@ -185,7 +184,7 @@ class Decision:
         by_plan = {
             plan: at_every_probe(
                 np.where(
-                    read("applies", plan.applies), estimate.cycles(launches_of(plan.steps, schedule.target)), math.inf
+                    read("applies", plan.applies), estimate.cycles(launches_of(plan.costed, schedule.target)), math.inf
                 )
             )
             for plan in dict.fromkeys(self._plans.values())

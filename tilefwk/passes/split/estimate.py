@@ -23,7 +23,7 @@ class LaunchWork(NamedTuple):
     trips: Expr | None = None
     overlaps: bool = False  # Whether its cube and vector work can be pipelined.
     forwarded: frozenset[str] = frozenset()  # Products that go from L0C to L1.
-    shared: frozenset[str] = frozenset()  # Operands that are the same in every iteration, and small enough for L1.
+    shared: Mapping[str, float] = {}  # The bytes of the operands that every iteration reads, and L1 has room for.
 
 
 class Either(NamedTuple):
@@ -48,13 +48,13 @@ def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
     return found
 
 
-def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], frozenset[str]]:
+def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], dict[str, float]]:
     """Roughly what `place` will keep there."""
     stages, varying = list(s.stages_in(loop.body)), s.variables_set_in((loop,))
     products = [stage for stage in stages if isinstance(stage, s.CubeStage)]
     on_vector_cores = {access.buffer for stage in stages if stage.core is Core.VECTOR for access in stage.reads}
     forwarded = {each.out.buffer for each in products if home_in_l1(each, target)} & set(loop.private) - on_vector_cores
-    shared, room = set(), target.memory(Space.L1).size / 2
+    shared, room = dict[str, float](), target.memory(Space.L1).size / 2
     for stage in products:
         for access, extents in ((stage.a.access, (stage.m, stage.k)), (stage.b.access, (stage.k, stage.n))):
             size = bounds(product(extents))[1] * access.dtype.itemsize
@@ -63,9 +63,9 @@ def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], fr
                 and varying.isdisjoint(symbols_in(access.offset, *extents))
                 and size <= room
             ):
-                shared.add(access.buffer)
+                shared[access.buffer] = size
                 room -= size
-    return frozenset(forwarded), frozenset(shared)
+    return frozenset(forwarded), shared
 
 
 def _first_trip(steps: s.Steps, values: dict[Symbol, Expr], repeats: Expr) -> Iterator[tuple[s.NestStage, Expr]]:
@@ -173,13 +173,13 @@ class Estimate:
         is_mixed = len({stage.core for stage, _ in launch.stages}) > 1
         busy, unread = dict[Core, Amount](), dict(cold)
         fetched = moved = 0
-        hidden = sum(times(unread.pop(name, 0), 1 / rates.miss_rate) for name in sorted(launch.shared))
+        hidden = int(sum(launch.shared.values()) / rates.miss_rate)
         for stage, count in launch.stages:
             repeats = maximum(1, let("trips", count))
             cores = VECTORS_PER_CUBE if is_mixed and stage.core is Core.VECTOR else 1
             first_reads = [access.buffer for access in stage.reads if access.buffer in unread]
             share = {name: unread.pop(name) // (trips * repeats) for name in dict.fromkeys(first_reads)}
-            demand = StageCosts(self.target, let, share, launch.forwarded | launch.shared).of(stage, cores)
+            demand = StageCosts(self.target, let, share, launch.forwarded.union(launch.shared)).of(stage, cores)
             cycles, latency = ceil_div(demand.items, cores) * demand.cycles, demand.latency + int(2 * rates.l2_latency)
             fetched += repeats * demand.items * demand.fetched
             moved += repeats * demand.items * demand.moved

@@ -37,7 +37,7 @@ def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
         if bounds(product(tile_counts(stage, *shapes[-1])))[0] <= cores:
             found[f"{_named(shapes[-1])}, on {cores} cores"] = partial(_tiled, stage, shapes[-1], "", cores=cores)
     for shape in shapes:
-        for operand in _worth_keeping(stage, shape, target):
+        for operand in worth_keeping(stage, shape, target):
             found[f"{_named(shape)}, {operand.upper()} kept in L1"] = partial(_tiled, stage, shape, operand)
     # The matrices of a sum may be windows that overlap, which a vector stage cannot copy.
     if not stage.summed and any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
@@ -54,7 +54,7 @@ def _tiled(stage: s.CubeStage, shape: Shape, kept: str, additions: Additions, co
     return Candidate((replace(stage, tiles=replace(tiles, kept=kept)),))
 
 
-def _worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str]:
+def worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str]:
     """The operands that fit in L1, if a core has several tiles that could share one."""
     *_, rows, cols = counts = tile_counts(stage, *shape)
     if bounds(product(counts))[1] <= target.cube_cores:
