@@ -14,6 +14,7 @@ from tests.passes.support import (
     numpy_softmax,
     schedule_after,
     softmax,
+    verified,
     whole,
 )
 
@@ -175,6 +176,15 @@ def test_independent_stages_share_a_launch():
     for got, expected in zip(program(*arguments), several(np, *arguments), strict=True):
         assert_array_equal(got, expected)
     assert len(launches(program)) == 2
+
+
+def test_independent_stages_of_symbolic_size_share_a_launch():
+    program = verified(tw.jit(lambda a, b: (a + 1, b * 2)), tw.Tensor(F32, ["M", 64]), tw.Tensor(F32, ["N", 32]))
+    assert len(launches(program)) == 1
+    for m, n in [(700, 3), (0, 900), (5, 0)]:
+        a, b = whole(m, 64), whole(n, 32)
+        for got, expected in zip(program(a, b), (a + 1, b * 2), strict=True):
+            assert_array_equal(got, expected)
 
 
 def test_an_unrelated_scatter_does_not_stop_fusion():

@@ -19,15 +19,15 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import FloatArg
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule import rename_buffers
-from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.ir.tile import RESERVED_NAMES, Assign
 from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
 from tilefwk.names import Names
 from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of
 from tilefwk.symbolic import Facts, Formula, Symbol, bounds, product, replace_parts
 
-_MOST_SHARING = 8
-_LOOK_BACK = 8
-_SMALL_STAGE = 1 << 20
+_MOST_SHARING = 8  # Stages in one launch.
+_LOOK_BACK = 8  # How many launches a small stage may move up to join another.
+_SMALL_STAGE = 1 << 20  # Elements, or products.
 _LONG_ROW = 4096
 
 
@@ -45,7 +45,7 @@ class _Distributor:
 
     def host(self, steps: s.Steps, facts: Facts) -> s.Steps:
         return tuple(
-            self._step(step, facts) if not isinstance(step, list) else self._launch(step) for step in _launches(steps)
+            self._launch(step) if isinstance(step, list) else self._step(step, facts) for step in _launches(steps)
         )
 
     def _launch(self, stages: list[s.Stage]) -> s.TaskCall:
@@ -102,13 +102,25 @@ def _launches(steps: s.Steps) -> list[s.Step | list[s.Stage]]:
     """The steps, with each stage in a list of those that it shares a launch with."""
     grouped: list[s.Step | list[s.Stage]] = []
     for step in steps:
-        if not isinstance(step, s.Stage):
+        if isinstance(step, Assign):
+            grouped.insert(_ahead_of_launches(step, grouped), step)
+        elif not isinstance(step, s.Stage):
             grouped.append(step)
         elif (launch := _launch_to_join(step, grouped)) is not None:
             launch.append(step)
         else:
             grouped.append([step])
     return grouped
+
+
+def _ahead_of_launches(assignment: Assign, earlier: list[s.Step | list[s.Stage]]) -> int:
+    """Where the host can do it, so that it keeps no stages apart. With symbolic sizes, most stages come with some."""
+    at = len(earlier)
+    for launch in reversed(earlier[-_LOOK_BACK:]):
+        if not isinstance(launch, list) or assignment.variable in scalars_of(tuple(launch)):
+            break
+        at -= 1
+    return at
 
 
 def _launch_to_join(stage: s.Stage, earlier: list[s.Step | list[s.Stage]]) -> list[s.Stage] | None:
