@@ -47,9 +47,13 @@ class Access:
     def constant_axes(self) -> frozenset[int]:
         return frozenset(axis for axis, stride in enumerate(self.strides) if stride == 0)
 
-    def walk(self, extents: Dims) -> frozenset[tuple[Expr, Expr]]:
+    def moving_axes(self, extents: Dims) -> list[tuple[Expr, Expr]]:
         """The extent and the stride of each axis that it moves along."""
-        return frozenset((n, stride) for n, stride in zip(extents, self.strides, strict=True) if n != 1 and stride != 0)
+        return [(n, stride) for n, stride in zip(extents, self.strides, strict=True) if n != 1 and stride != 0]
+
+    def walk(self, extents: Dims) -> frozenset[tuple[Expr, Expr]]:
+        """Equal for accesses that reach the same elements from their offsets, whatever the order of their axes."""
+        return frozenset(self.moving_axes(extents))
 
     def from_index(self, axis: int, start: Expr) -> Access:
         return replace(self, offset=self.offset + start * self.strides[axis])

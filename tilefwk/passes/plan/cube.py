@@ -18,9 +18,9 @@ SUM_BYTES = 4  # The cube sums in float32 or int32.
 ROWS_PER_BAND = 16
 _SIDE = 128  # The fewest rows that keep the cube busy while L0B's path, the narrower one, brings the next operand.
 _LEAST_SIDE = 32
-_SHALLOW = 512
-_MAX_DEPTH = 512
-_BIAS_ROOM = 4096
+_SHALLOW = 512  # Up to this K, a tile's drain is long enough beside its products to be worth hiding.
+_MAX_DEPTH = 512  # Of a chunk of K.
+_BIAS_ROOM = 4096  # Bytes of L1.
 
 
 def _at_most(limit: int, extent: Expr, side: int) -> int:

@@ -94,7 +94,7 @@ def bytes_placed(places: Iterable[s.Place], space: Space) -> int:
 class _Placer:
     def __init__(self, task: s.Task, target: Target, matmuls: int) -> None:
         self.task, self.names, self.places = task, Names(task.names), list[s.Place]()
-        # Half is left for what passes through.
+        # Half is left for what passes through, but nothing does through L0C if the only matmul stays there.
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
         self.room[Space.L1] -= bytes_placed(task.places, Space.L1)
         self.room[Space.L0C] *= 2 if matmuls == 1 else 1
@@ -138,11 +138,10 @@ class _Placer:
             if not is_one_tile or not varying.isdisjoint(scalars_of((m, n, out))):
                 continue
             if home := self._claim("sum", Space.L0C, out.dtype, (m, n), Layout.NZ, _side_of(product)):
-                total, tiles = s.Access(home.name, home.dtype, 0, out.strides), s.CubeTiles(*home.capacity * 2)
+                total, size = s.Access(home.name, home.dtype, 0, out.strides), home.capacity
                 at = body.index(product)
-                body[at : at + 2] = [
-                    replace(product, out=total, tiles=tiles, resumes=not_equal(loop.index, loop.start))
-                ]
+                one_tile, resumes = s.CubeTiles(*size, *size), not_equal(loop.index, loop.start)
+                body[at : at + 2] = [replace(product, out=total, tiles=one_tile, resumes=resumes)]
                 after += [s.CubeMove(m, n, s.Matrix(_flat(total)), _flat(out), location=product.location), addition]
         drained = s.buffers_written_in(tuple(after))
         private = tuple(name for name in loop.private if name not in drained)

@@ -59,7 +59,7 @@ def _may_overlap(stage: s.NestStage, facts: Facts) -> bool:
 
 def _is_one_to_one(access: s.Access, extents: Dims, facts: Facts) -> bool:
     """Whether its axes nest, with each stride past all that the axes within it reach."""
-    axes = [(n, stride) for n, stride in zip(extents, access.strides, strict=True) if n != 1 and stride != 0]
+    axes = access.moving_axes(extents)
     while len(axes) > 1:
         reach = sum((n - 1) * stride for n, stride in axes)
         outermost = next(((n, stride) for n, stride in axes if facts.at_most(reach + 1, n * stride)), None)
@@ -170,12 +170,7 @@ def _clears(step: s.Step, addition: s.VectorStage) -> bool:
 def _into(product: s.CubeStage, addition: s.VectorStage) -> s.CubeStage | None:
     """The product, written straight to the total, if the two are laid out alike."""
     (total,), (addend,) = addition.writes, (read for read in addition.reads if read.buffer == product.out.buffer)
-    kept = [
-        (n, stride) for n, stride in zip(product.extents, product.out.strides, strict=False) if n != 1 and stride != 0
-    ]
-    is_whole = kept == list(zip(addition.extents, addend.strides, strict=True)) and addend.offset == product.out.offset
-    return (
-        replace(product, out=replace(total, strides=product.out.strides))
-        if is_whole and total.strides == addend.strides
-        else None
-    )
+    written, read = product.out.moving_axes(product.result_extents), zip(addition.extents, addend.strides, strict=True)
+    if written != list(read) or addend.offset != product.out.offset or total.strides != addend.strides:
+        return None
+    return replace(product, out=replace(total, strides=product.out.strides))

@@ -20,7 +20,7 @@ from tilefwk.target import Target
 
 
 def with_own_loop(task: s.Task, target: Target) -> s.Task:
-    """The same task, if no block has more than one iteration."""
+    """If no block can have more than one iteration, this is `task` itself."""
     counts, where, names = [loop.trips for loop in task.grid], task.location, Names(task.names)
     if bounds(total := product(counts))[1] <= task.most_blocks(target):
         return task

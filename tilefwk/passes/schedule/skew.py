@@ -66,13 +66,13 @@ def _work_in(steps: s.Steps) -> Iterator[s.Step]:
 
 
 def _pipeline_stages(body: s.Steps) -> list[s.Steps]:
-    """The body, once for each, with only that stage's work. None, if an inner loop needs both kinds of core."""
+    """The body, once for each, with only that stage's work. Empty if an inner loop needs both kinds of core."""
     kinds = [_cores_of(step) for step in _work_in(body)]
     if not kinds or any(len(cores) > 1 for cores in kinds):
         return []
 
     def keeping(lag: int, steps: s.Steps, now: int) -> tuple[s.Steps, int]:
-        """Also the lag after `steps`, given that before them. The kinds of core take turns, so it tells the kind."""
+        """The steps without the work of other lags, and the lag that they end at if they start at `now`."""
         kept: list[s.Step] = []
         for step in steps:
             if isinstance(step, s.BranchStep):
@@ -80,7 +80,8 @@ def _pipeline_stages(body: s.Steps) -> list[s.Steps]:
                 kept += [replace(step, then=then, otherwise=otherwise)] if then or otherwise else []
                 now = max(after, other)
             elif cores := _cores_of(step):
-                now += (cores == kinds[0]) == (now % 2 == 1)
+                is_its_turn = (cores == kinds[0]) == (now % 2 == 0)  # The first kind of core has the even lags.
+                now += not is_its_turn
                 kept += [step] if now == lag else []
             else:
                 kept.append(step)

@@ -97,9 +97,8 @@ class Planner:
             self.trial.definitions[loop.index] = loop.start
             self.trial.definitions |= {step.variable: step.value for step in loop.body if isinstance(step, Assign)}
         saving = _Savings(self, run).of
-        best: list[tuple[float, int]] = [
-            (0, 0)
-        ]  # For the steps so far: what is saved, and where the last piece starts.
+        # For each count of steps from the first: the most that can be saved, and where the last piece then starts.
+        best: list[tuple[float, int]] = [(0, 0)]
         for end in range(1, len(run.steps) + 1):
             starts = range(max(0, end - _SHORT_CHAIN), end)
             best.append(max((best[start][0] + saving(start, end), start) for start in starts))
@@ -107,7 +106,7 @@ class Planner:
         while ends[0]:
             ends.insert(0, best[ends[0]][1])
 
-        joined = ends[:2]
+        joined = ends[:2]  # A chain then takes in the piece after it, for as long as that saves more.
         for end in ends[2:]:
             start, middle = joined[-2:]
             is_worth_trying = _SHORT_CHAIN < end - start <= _LONGEST_CHAIN and middle - start > 1

@@ -22,7 +22,7 @@ from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_
 from tilefwk.target import L2_LINE_BYTES, Target, square_fractal
 
 Shape = tuple[int, int]
-_SHARES = 2, 4, 8
+_SHARES = 2, 4, 8  # A small product is also tried on these fractions of the cores.
 
 
 def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:

@@ -184,7 +184,7 @@ class _Cutter:
     def _parts(self, access: s.Access, extents: Dims, axis: int, facts: Facts) -> object:
         """If the other axes stay within a step of this one, or go in whole turns of it, an address tells its part."""
         step, turn = access.strides[axis], access.strides[axis] * extents[axis]
-        walked = [(n, stride) for n, stride in zip(extents, access.strides, strict=True) if n != 1 and stride != 0]
+        walked = access.moving_axes(extents)
         if step == 0 or len({stride for _, stride in walked}) < len(walked):  # As a sum over sliding windows has.
             return None
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
@@ -193,7 +193,7 @@ class _Cutter:
         if is_within_a_step and self.varying.isdisjoint(symbols_in(step)):
             return step, access.dtype
         if self.varying.isdisjoint(scalars_of((access, extents))):
-            return step, access.dtype, access.offset, frozenset(walked)
+            return step, access.dtype, access.offset, access.walk(extents)
         return None
 
     def _agree(self, a: _PartUse, b: _PartUse) -> bool:

@@ -18,8 +18,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
-from operator import itemgetter, or_
-from typing import TypeAlias
+from operator import attrgetter, or_
+from typing import NamedTuple
 
 from tilefwk.errors import CapacityError, UnsupportedError
 from tilefwk.frozen import frozen
@@ -47,10 +47,14 @@ from tilefwk.target import Pipe, Space, Target
 
 DEFAULT_COPIES = 2
 
-_RingKey: TypeAlias = tuple[tuple[Pipe, ...], int]
+
+class _RingKey(NamedTuple):
+    pipes: tuple[Pipe, ...]
+    height: int
+
 
 # What L1 has to spare lets loads run further ahead, which rides out misses in L2.
-_INTO_L1: _RingKey = (Pipe.MTE2, Pipe.MTE1), 0
+_INTO_L1 = _RingKey((Pipe.MTE2, Pipe.MTE1), 0)
 _L1_COPIES = 4
 
 
@@ -74,7 +78,7 @@ class _Transaction:
 
     @property
     def ring_key(self) -> _RingKey:
-        return self.pipes, self.height
+        return _RingKey(self.pipes, self.height)
 
     def overlaps(self, other: _Transaction) -> bool:
         return self.pipes == other.pipes and self.first <= other.last and other.first <= self.last
@@ -168,7 +172,7 @@ class _Pipeliner:
         next_id: defaultdict[frozenset[Pipe], int] = defaultdict(lambda: FIRST_RING_ID)
         ids, granted = {}, self._copies(repeats)
         for key, transactions in self.transactions.items():
-            pipes, copies = key[0], granted[key]
+            pipes, copies = key.pipes, granted[key]
             pairs = [frozenset(pair) for pair in pairwise((*pipes, pipes[0]))]
             first = max(next_id[pair] for pair in pairs)
             ids[key] = range(first, first + copies)
@@ -195,20 +199,16 @@ class _Pipeliner:
         for space, size in (pair for taken in sizes.values() for pair in taken.items()):
             free[space] -= size
         copies = dict.fromkeys(sizes, 1)
-        # UB is scarce, so only its innermost rings get more.
-        repeated = [key for key in sorted(sizes, key=itemgetter(1)) if repeats or len(self.transactions[key]) > 1]
-        wishes = [(key, self.copies) for key in repeated if key[1] <= (key[0][-1] is Pipe.MTE1)]
+        innermost_first = sorted(sizes, key=attrgetter("height"))
+        repeated = [key for key in innermost_first if repeats or len(self.transactions[key]) > 1]
+        # UB is scarce, so only its innermost rings get more. In L1, so do the next ones out.
+        wishes = [(key, self.copies) for key in repeated if key.height <= (1 if key.pipes[-1] is Pipe.MTE1 else 0)]
         if self.copies == DEFAULT_COPIES and _INTO_L1 in repeated:
             wishes.append((_INTO_L1, _L1_COPIES))
         for key, wanted in wishes:
-            flags = (
-                self.target.arch.flag_ids
-                - FIRST_RING_ID
-                - sum(n for (pipes, _), n in copies.items() if pipes == key[0])
-            )
-            more = max(
-                0, min([wanted - copies[key], flags, *(free[space] // size for space, size in sizes[key].items())])
-            )
+            flags_taken = FIRST_RING_ID + sum(count for other, count in copies.items() if other.pipes == key.pipes)
+            fitting = (free[space] // size for space, size in sizes[key].items())
+            more = max(0, min(wanted - copies[key], self.target.arch.flag_ids - flags_taken, *fitting))
             copies[key] += more
             free |= {space: free[space] - more * size for space, size in sizes[key].items()}
         return copies
