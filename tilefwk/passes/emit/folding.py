@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder
-from tilefwk.symbolic import Expr, align_up, bounds, less, select
+from tilefwk.symbolic import Expr, align_up, bounds, less, maximum, minimum, select
 from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements
 
 # A fold takes about as long to start as three of those waits.
@@ -57,7 +57,7 @@ def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[
                 goes_on = less(_NARROW // itemsize, width)
                 builder.choose(goes_on, again, ())
                 narrower = select(goes_on, _half_of(width, source), width)
-                width = builder.let("cols", narrower, 1, max(most // 2, _NARROW // itemsize))
+                width = builder.let("cols", minimum(narrower, max(most // 2, _NARROW // itemsize)), 1)
             finish(replace(folded, valid=(rows, width)))
     with builder.block() as at_once:
         if is_wide != 1:
@@ -66,7 +66,7 @@ def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[
 
 
 def _half_of(width: Expr, tile: Tile) -> Expr:
-    return width // (2 * block_elements(tile.dtype)) * block_elements(tile.dtype)
+    return maximum(1, width // (2 * block_elements(tile.dtype))) * block_elements(tile.dtype)
 
 
 def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: Expr) -> Expr:
@@ -82,6 +82,6 @@ def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: 
     builder.emit(combine, part(into, 0, half), part(source, 0, half), part(source, half, half))
     if (rest := width % (2 * unit)) != 0:
         with builder.when(less(0, rest)):
-            count = builder.let("rest", rest, 1)
+            count = builder.let("rest", maximum(1, rest))
             builder.emit(combine, part(into, 0, count), part(into, 0, count), part(source, 2 * half, count))
     return half
