@@ -51,7 +51,7 @@ def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[
             capacity = source.capacity[0], align_up(source.capacity[1] // 2, block_elements(source.dtype))
             folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
             width = _fold_once(builder, combine, source, folded, width)
-            while (most := bounds(width)[1]) * itemsize > _NARROW:
+            while (most := int(bounds(width)[1])) * itemsize > _NARROW:
                 with builder.block() as again:
                     _fold_once(builder, combine, folded, folded, width)
                 goes_on = less(_NARROW // itemsize, width)
