@@ -42,6 +42,7 @@ from tilefwk.symbolic import (
 )
 
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
+_MOST_ACCESSES = 24  # A stage with more fills UB by itself, and finding a cut compares every two.
 _PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
 _TILES_IN_A_PART = 2  # One drains while the other fills, and the cores exchange flags half as often.
 _SMALL_SHAPE = 64, 64  # More parts let more of the two kinds of work overlap.
@@ -112,7 +113,8 @@ def _with_stages(steps: s.Steps, stages: Sequence[s.NestStage]) -> s.Steps:
 def _runs_well_in_a_block(stage: s.NestStage) -> bool:
     """Only a launch of its own has variants for rows of unknown length."""
     is_bounded = all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
-    return stage.tiling == Tiling() and (is_bounded or isinstance(stage, s.CubeStage))
+    is_plain = stage.tiling == Tiling() and len(stage.reads) + len(stage.writes) <= _MOST_ACCESSES
+    return is_plain and (is_bounded or isinstance(stage, s.CubeStage))
 
 
 def _is_connected(stages: list[s.NestStage]) -> bool:
