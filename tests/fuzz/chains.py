@@ -33,7 +33,8 @@ class Chains(Writer):
     def product(self, x, depth, width):
         if self.chance(0.3):  # By way of a product that may stay on the core.
             between = self.pick(16, 48, 144, 272, 24)
-            x, depth = f"xp.matmul({x}, {self.given(depth, between)})", between
+            # With signs, its sums stay small enough to be exact in float16.
+            x, depth = f"xp.matmul(xp.sign({x}), {self.given(depth, between)})", between
         weight = self.given(depth, width) if self.chance(0.6) else f"{self.given(width, depth)}.mT"
         return f"xp.matmul({x}, {self.pick(weight, weight, f'xp.abs({weight})')}, out_dtype=xp.float32)"
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tilefwk as tw
 from tests.frontend.harness import nodes_of
 from tests.ops.table import ALL
-from tests.passes.support import launches, verified, whole
+from tests.passes.support import launches_run, verified, whole
 from tilefwk.ir.graph.ops import Matmul
 
 EINSUMS = {
@@ -64,7 +64,8 @@ def test_einsum_over_symbolic_sizes_is_one_matmul():
 
     q, k = operands([(3, 20, 2, 16), (3, 9, 2, 16)], np.float16)
     assert_array_equal(scores(q, k), np.einsum("bqhd,bkhd->bhqk", q, k))
-    assert len(launches(scores.compile())) == 1
+    assert all(kernel.vector is None for kernel in scores.compile().tiles.kernels)
+    assert launches_run(scores.compile(), q, k) == 1
     with pytest.raises(tw.ShapeError, match="'b' has size 3 in one place and 2 in another"):
         scores(q, k[:2])
 

@@ -52,7 +52,7 @@ def test_heads_are_split_and_joined_with_no_copy():
 
     x, w = whole(37, 4, 24), whole(4, 24, 40)
     assert_array_equal(per_head(x, w), np.einsum("shk,hkn->shn", x, w))
-    assert len(launches(verified(per_head))) == 1
+    assert launches_run(verified(per_head), x, w) == 1
 
 
 @pytest.mark.parametrize("dtype", [F16, F32, tw.int8])

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.symbolic import Expr, align_up, bounds, less, maximum, minimum, select
-from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements
+from tilefwk.target import REPEAT_BYTES, Space, block_elements
 
 # A fold takes about as long to start as three of those waits.
 _WIDE = 18 * REPEAT_BYTES
@@ -58,7 +58,10 @@ def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[
                 builder.choose(goes_on, again, ())
                 narrower = select(goes_on, _half_of(width, source), width)
                 width = builder.let("cols", minimum(narrower, max(most // 2, _NARROW // itemsize)), 1)
-            finish(replace(folded, valid=(rows, width)))
+            narrow = (
+                (1, align_up(int(bounds(width)[1]), block_elements(source.dtype))) if capacity[0] == 1 else capacity
+            )
+            finish(replace(folded, capacity=narrow, valid=(rows, width)))
     with builder.block() as at_once:
         if is_wide != 1:
             finish(source)
@@ -73,11 +76,15 @@ def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: 
     """Gives the new width. Halves are whole blocks, and what they leave over joins the start of their sum."""
     rows, unit, itemsize = source.valid[0], block_elements(source.dtype), source.dtype.itemsize
     half = builder.let("half", _half_of(width, source), 1, multiple_of=unit)
-    # A part keeps the pitch of its tile, so by its capacity it would end past the slot.
-    builder.lengthen(source.slot, source.nbytes + int(bounds(width)[1]) * itemsize // BLOCK_BYTES * BLOCK_BYTES)
 
     def part(tile: Tile, first: Expr, count: Expr) -> Tile:
-        return replace(tile, valid=(rows, count), offset=first * itemsize)
+        """With several rows it keeps the pitch of its tile, so by its capacity it ends past the tile."""
+        capacity = (1, align_up(int(bounds(count)[1]), unit)) if tile.capacity[0] == 1 else tile.capacity
+        found = replace(
+            tile, capacity=capacity, valid=(1 if capacity[0] == 1 else rows, count), offset=first * itemsize
+        )
+        builder.lengthen(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
+        return found
 
     builder.emit(combine, part(into, 0, half), part(source, 0, half), part(source, half, half))
     if (rest := width % (2 * unit)) != 0:
