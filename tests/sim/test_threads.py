@@ -43,10 +43,16 @@ def test_threads_give_the_same_bits(players, check):
 
 
 def test_overflow_on_another_thread_does_not_warn(players, recwarn):
-    square, x = tw.jit(lambda x: x * x), np.full((2048, 2048), 1e30, np.float32)
+    square, x = tw.jit(lambda x: x @ x), np.full((640, 640), 1e30, np.float32)
     assert all(np.isinf(square(x)).all() for _ in range(2))
     assert len(players) > 1
     assert not recwarn
+
+
+def test_vector_work_stays_on_one_thread(players):
+    square, x = tw.jit(lambda x: x * x), random(2048, 2048)
+    np.testing.assert_array_equal(square(x), square(x))
+    assert len(players) == 1
 
 
 def test_a_light_launch_stays_on_one_thread(players):

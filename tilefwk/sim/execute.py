@@ -24,6 +24,7 @@ from tilefwk.sim.chip import Action, Chip
 from tilefwk.sim.steps import Memo, Step, element_access
 from tilefwk.sim.threads import BLAS, run_together
 from tilefwk.sim.walk import Block, BufferRanges, Launched, Observer, Transfer, Walker
+from tilefwk.target import Pipe
 from tilefwk.target.isa.record import Role
 
 _POISON = 0xFF  # NaN in every float type.
@@ -138,8 +139,13 @@ class Machine:
 
 
 def _is_heavy(steps: list[Step]) -> bool:
-    """Blocks stay in order if they add into GM, or if data steers a move and so decides which of them fails first."""
+    """Blocks stay in order if they add into GM, or if data steers a move and so decides which of them fails first.
+
+    Vector work gains nothing: its many short calls only queue for the interpreter.
+    """
     counts = Counter(steps)
+    if any(step.pipe in (Pipe.V, Pipe.MTE3) for step in counts):
+        return False
     if any(step.indices or (step.window and step.window.role is Role.UPDATE) for step in counts):
         return False
     moved = sum(tile.placement.nbytes * count for step, count in counts.items() for tile in step.tiles)

@@ -42,10 +42,12 @@ class _Distributor:
         self.schedule = schedule
         self.tasks: dict[object, s.Task] = {}
         self.names = Names()
+        self.fetched = {step.access.buffer for step in s.walk(schedule.steps) if isinstance(step, s.Fetch)}
 
     def host(self, steps: s.Steps, facts: Facts) -> s.Steps:
         return tuple(
-            self._launch(step) if isinstance(step, list) else self._step(step, facts) for step in _launches(steps)
+            self._launch(step) if isinstance(step, list) else self._step(step, facts)
+            for step in _launches(steps, self.fetched)
         )
 
     def _launch(self, stages: list[s.Stage]) -> s.TaskCall:
@@ -98,7 +100,7 @@ class _Distributor:
         return Names([*self.schedule.temporaries, *(each.name for each in taken)]).fresh
 
 
-def _launches(steps: s.Steps) -> list[s.Step | list[s.Stage]]:
+def _launches(steps: s.Steps, fetched: set[str]) -> list[s.Step | list[s.Stage]]:
     """The steps, with each stage in a list of those that it shares a launch with."""
     grouped: list[s.Step | list[s.Stage]] = []
     for step in steps:
@@ -106,7 +108,7 @@ def _launches(steps: s.Steps) -> list[s.Step | list[s.Stage]]:
             grouped.insert(_ahead_of_launches(step, grouped), step)
         elif not isinstance(step, s.Stage):
             grouped.append(step)
-        elif (launch := _launch_to_join(step, grouped)) is not None:
+        elif (launch := _launch_to_join(step, grouped, fetched)) is not None:
             launch.append(step)
         else:
             grouped.append([step])
@@ -123,21 +125,26 @@ def _ahead_of_launches(assignment: Assign, earlier: list[s.Step | list[s.Stage]]
     return at
 
 
-def _launch_to_join(stage: s.Stage, earlier: list[s.Step | list[s.Stage]]) -> list[s.Stage] | None:
+def _launch_to_join(stage: s.Stage, earlier: list[s.Step | list[s.Stage]], fetched: set[str]) -> list[s.Stage] | None:
     """Only a small stage goes ahead of other launches. A large result would have left L2 by the time it is wanted."""
-    if not isinstance(stage, s.NestStage) or not _shares_well(stage):
+    if not isinstance(stage, s.NestStage) or not _shares_well(stage, fetched):
         return None
     is_small = bounds(product(stage.extents))[1] <= _SMALL_STAGE
     for launch in reversed(earlier[-_LOOK_BACK if is_small else -1 :]):
         if not isinstance(launch, list) or any(s.conflict(other, stage) for other in launch):
             break
-        if len(launch) < _MOST_SHARING and launch[0].core is stage.core and _shares_well(launch[0]):
+        if len(launch) < _MOST_SHARING and launch[0].core is stage.core and _shares_well(launch[0], fetched):
             return launch
     return None
 
 
-def _shares_well(stage: s.Stage) -> bool:
-    """The author's tiles, a kept operand and long rows each want a core's memory to themselves."""
+def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
+    """The author's tiles, a kept operand and long rows each want a core's memory to themselves.
+
+    What a scalar is read from stays apart too: a profile has to run that launch with its data.
+    """
+    if any(access.buffer in fetched for access in stage.writes):
+        return False
     if isinstance(stage, s.CubeStage):
         return stage.tiling == Tiling() and not (stage.tiles and stage.tiles.kept)
     if isinstance(stage, s.VectorStage):
