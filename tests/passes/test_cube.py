@@ -21,6 +21,7 @@ def test_one_matmul_serves_every_size(dtype, flip_a, flip_b):
         a, b = whole(m, k), whole(k, n, seed=1)
         given = [(x.T if flip else x).astype(dtype.numpy, order="C") for x, flip in ((a, flip_a), (b, flip_b))]
         assert_array_equal(program(*given), a @ b)
+        assert k > 200 or launches_run(program, *given) <= 1  # Only a split of K adds one.
 
 
 def test_rows_further_apart_than_one_transfer_can_step():
