@@ -1,0 +1,164 @@
+"""Matmuls, and the moves of their operands and results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import field, replace
+from typing import Self
+
+from tilefwk.dtypes import TileOpFormat
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims, with_axis
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.access import Access, listed
+from tilefwk.ir.schedule.stages.base import NestStage, Stage, wrong_ranks
+from tilefwk.symbolic import Expr
+from tilefwk.target import Core, Layout
+
+
+@frozen
+class Matrix:
+    """An operand of the cube, over the batch axes, rows and columns. One of its last two strides is 1.
+
+    NZ counts the other stride between strips of fractals, and starts `origin` rows and columns into its matrix.
+    """
+
+    access: Access
+    format: TileOpFormat = TileOpFormat.ND
+    transposed: bool = False  # Whether it is the rows that lie next to each other.
+    origin: tuple[Expr, Expr] = (0, 0)
+
+    @property
+    def staged_layout(self) -> Layout:
+        """How it lies in L1."""
+        return Layout.ZN if self.transposed else Layout.NZ
+
+    def from_index(self, axis: int, start: Expr) -> Matrix:
+        """What lies at `start` and beyond, on an axis that is counted from the end."""
+        if self.format is TileOpFormat.NZ and axis >= -2:
+            row, col = self.origin
+            return replace(self, origin=(row + start, col) if axis == -2 else (row, col + start))
+        return replace(self, access=self.access.from_index(axis, start))
+
+
+@frozen
+class CubeTiles:
+    """How a matmul's result is cut up."""
+
+    m: int  # A tile's capacity.
+    n: int
+    m_step: Expr  # How far a tile goes, which may be less, and settled only at run time.
+    n_step: Expr
+    kept: str = ""  # "a" or "b": that operand stays in L1, all of K deep, while a core works along the other.
+
+
+@frozen
+class CubeStage(NestStage):
+    """`out[batch, m, n] = a[batch, m, k] @ b[batch, k, n] + bias[n]`, added up in L0C along the axes in `summed`."""
+
+    batch: Dims
+    m: Expr
+    n: Expr
+    k: Expr
+    a: Matrix
+    b: Matrix
+    bias: Access | None
+    out: Access
+    tiling: Tiling = Tiling()
+    location: Location | None = field(default=None, compare=False)
+    summed: frozenset[int] = frozenset()  # Of the batch. `out` has a stride of 0 along them.
+    sharers: tuple[tuple[Expr, Expr], ...] = ()  # Its index among the blocks that read each operand, and their number.
+    tiles: CubeTiles | None = None
+    resumes: Expr = 0  # Whether it adds to what `out` holds, which it can only in L0C.
+
+    kind = "matmul"
+    core = Core.CUBE
+
+    @property
+    def extents(self) -> Dims:
+        return *self.batch, self.m, self.n, self.k
+
+    @property
+    def inner(self) -> frozenset[int]:
+        return self.summed | {len(self.batch) + 2}
+
+    @property
+    def result_extents(self) -> Dims:
+        return tuple(1 if axis in self.summed else extent for axis, extent in enumerate(self.extents[:-1]))
+
+    @property
+    def footprints(self) -> list[Access]:
+        (*a, a_m, a_k), (*b, b_k, b_n) = self.a.access.strides, self.b.access.strides
+        strides = [(*a, a_m, 0, a_k), (*b, 0, b_n, b_k), *[(0,) * len(a) + (0, 1, 0)] * bool(self.bias)]
+        pairs = zip((*self.reads, self.out), (*strides, (*self.out.strides, 0)), strict=True)
+        return [replace(access, strides=each) for access, each in pairs]
+
+    def part(self, axis: int, start: Expr, extent: Expr) -> Self:
+        a, b, bias, out = self.a, self.b, self.bias, self.out
+        match axis - len(self.batch):
+            case 0:
+                return replace(self, m=extent, a=a.from_index(-2, start), out=out.from_index(-2, start))
+            case 1:
+                bias = bias and bias.from_index(-1, start)
+                return replace(self, n=extent, b=b.from_index(-1, start), bias=bias, out=out.from_index(-1, start))
+            case 2:
+                return replace(self, k=extent, a=a.from_index(-1, start), b=b.from_index(-2, start))
+        a, b = (matrix.from_index(axis - len(self.batch) - 2, start) for matrix in (a, b))
+        return replace(self, batch=with_axis(self.batch, axis, extent), a=a, b=b, out=out.from_index(axis, start))
+
+    @property
+    def reads(self) -> list[Access]:
+        return [self.a.access, self.b.access, *([self.bias] if self.bias else [])]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [self.out]
+
+    def listing(self) -> Iterator[str]:
+        product = f"{self.a.access} @ {self.b.access}" + (f" + {self.bias}" if self.bias else "")
+        summed = f" summed {sorted(self.summed)}" if self.summed else ""
+        resumed = "" if self.resumes == 0 else f" + itself if {self.resumes}"
+        yield f"cube [{listed(self.extents)}]{summed}: {self.out} = {product}{resumed}"
+
+    def problems(self) -> Iterator[str]:
+        yield from wrong_ranks((self.a.access, self.b.access, self.out), len(self.batch) + 2)
+        yield from wrong_ranks([self.bias] if self.bias else [], 1)
+        if self.a.access.dtype is not self.b.access.dtype:
+            yield f"the cube cannot multiply {self.a.access.dtype} by {self.b.access.dtype}"
+        for matrix in (self.a, self.b):
+            if matrix.access.strides[-2 if matrix.transposed else -1] != 1:
+                yield f"the {'columns' if matrix.transposed else 'rows'} of {matrix.access} are not contiguous"
+        if any(axis >= len(self.batch) or self.out.strides[axis] != 0 for axis in self.summed):
+            yield f"{self.out} varies along an axis that is summed"
+        if self.out.strides[-1] != 1 and self.n != 1:
+            yield f"the rows of {self.out} are not contiguous"
+
+
+@frozen
+class CubeMove(Stage):
+    """Take a whole matrix from GM to its place in L1, or from its place in L0C to GM."""
+
+    rows: Expr
+    cols: Expr
+    source: Matrix
+    out: Access
+    tiling: Tiling = Tiling()
+    location: Location | None = field(default=None, compare=False)
+
+    kind = "move"
+    core = Core.CUBE
+
+    @property
+    def reads(self) -> list[Access]:
+        return [self.source.access]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [self.out]
+
+    def listing(self) -> Iterator[str]:
+        yield f"cube [{self.rows}, {self.cols}]: {self.out} = {self.source.access}"
+
+    def problems(self) -> Iterator[str]:
+        return wrong_ranks((self.source.access, self.out), 2)

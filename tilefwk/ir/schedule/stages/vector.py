@@ -1,0 +1,163 @@
+"""Elementwise work and reductions, on the vector cores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import field, replace
+from typing import Self, TypeVar
+
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims, with_axis
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.graph.ops import Reshape
+from tilefwk.ir.schedule.access import Access, listed
+from tilefwk.ir.schedule.stages.base import NestStage, wrong_ranks
+from tilefwk.ir.schedule.terms import Load, Ramp, ReduceTerm, Term, Terms, args_of, describe
+from tilefwk.symbolic import Expr
+from tilefwk.target import Core
+
+Indexed = TypeVar("Indexed", Access, Ramp)
+
+
+@frozen
+class Store:
+    """A store varies along every axis, or along exactly those that are not inner."""
+
+    access: Access
+    term: int
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
+class VectorStage(NestStage):
+    extents: Dims = field()
+    inner: frozenset[int] = field()
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+    tiling: Tiling = Tiling()
+    location: Location | None = field(default=None, compare=False)
+    transposed: bool = False  # Whether its rows are so short that tiles hold them as columns.
+    cores: Expr = 1  # How many are worth starting for it, where it has a launch of its own.
+
+    core = Core.VECTOR
+
+    @property
+    def kind(self) -> str:
+        return "reduce" if self.inner else "map"
+
+    @property
+    def reads(self) -> list[Access]:
+        return [term.access for term in self.terms if isinstance(term, Load)]
+
+    @property
+    def writes(self) -> list[Access]:
+        return [store.access for store in self.stores]
+
+    def listing(self) -> Iterator[str]:
+        yield f"vector [{listed(self.extents)}]" + (f" inner {sorted(self.inner)}:" if self.inner else ":")
+        yield from (f"  t{k}: {term.dtype} = {describe(term)}" for k, term in enumerate(self.terms))
+        yield from (f"  {store.access} = t{store.term}" for store in self.stores)
+
+    def problems(self) -> Iterator[str]:
+        rank = len(self.extents)
+        yield from wrong_ranks((*self.reads, *self.writes), rank)
+        if not self.inner <= set(range(rank)):
+            yield f"the inner axes {sorted(self.inner)} are not among its {rank}"
+        for position, term in enumerate(self.terms):
+            if not all(0 <= arg < position for arg in args_of(term)):
+                yield f"t{position} = {describe(term)} uses a term that does not come before it"
+            if isinstance(term, Ramp) and len(term.strides) != rank:
+                yield f"{describe(term)} needs {rank} strides"
+        if not self.stores:
+            yield "it stores nothing"
+        for store in self.stores:
+            if not 0 <= store.term < len(self.terms):
+                yield f"there is no t{store.term} to store"
+            elif self.terms[store.term].dtype is not store.access.dtype:
+                yield f"t{store.term} is {self.terms[store.term].dtype}, but is stored as {store.access.dtype}"
+            if store.access.constant_axes not in (frozenset(), self.inner):
+                yield f"{store.access} is written again and again along an axis that is not reduced"
+
+    def needed_by(self, roots: Iterable[int], given: Callable[[int], bool] = lambda _: False) -> list[int]:
+        """The terms to compute for `roots`, in order, where those that are `given` are at hand."""
+        needed = set(roots)
+        for position in reversed(range(max(needed, default=-1) + 1)):
+            if position in needed and not given(position):
+                needed.update(args_of(self.terms[position]))
+        return sorted(position for position in needed if not given(position))
+
+    def pruned(self) -> VectorStage:
+        """Without the terms that no store needs."""
+        terms, moved = Terms(), dict[int, int]()
+        for position in self.needed_by(store.term for store in self.stores):
+            moved[position] = terms.copy(self.terms[position], moved)
+        stores = tuple(replace(store, term=moved[store.term]) for store in self.stores)
+        return replace(self, terms=tuple(terms.items), stores=stores)
+
+    @property
+    def strides(self) -> list[Dims]:
+        """Those of every load, ramp and store."""
+        ramps = [term.strides for term in self.terms if isinstance(term, Ramp)]
+        return [access.strides for access in (*self.reads, *self.writes)] + ramps
+
+    @property
+    def footprints(self) -> list[Access]:
+        return [*self.reads, *self.writes]
+
+    def map_indexing(self, change: Callable[[Expr, Dims], tuple[Expr, Dims]]) -> Self:
+        """With another offset and other strides for every load, ramp and store."""
+
+        def move(item: Indexed) -> Indexed:
+            offset, strides = change(item.offset, item.strides)
+            return replace(item, offset=offset, strides=strides)
+
+        def move_term(term: Term) -> Term:
+            return move(term) if isinstance(term, Ramp) else Load(move(term.access)) if isinstance(term, Load) else term
+
+        stores = tuple(replace(store, access=move(store.access)) for store in self.stores)
+        return replace(self, terms=tuple(map(move_term, self.terms)), stores=stores)
+
+    def part(self, axis: int, start: Expr, extent: Expr) -> Self:
+        moved = self if start == 0 else self.map_indexing(lambda at, strides: (at + start * strides[axis], strides))
+        return replace(moved, extents=with_axis(self.extents, axis, extent))
+
+    def squeezed(self) -> VectorStage:
+        """Without its axes of size 1."""
+        return self.keeping([axis for axis, extent in enumerate(self.extents) if extent != 1])
+
+    def reshaped(self, extents: Dims) -> VectorStage | None:
+        """Its elements in the same order, over other axes; None if strides cannot say that. It reduces nothing."""
+        moved = {strides: Reshape(extents).restride(self.extents, strides) for strides in self.strides}
+        found = {old: new[1] for old, new in moved.items() if new}
+        return self.reindexed(extents, (), found.__getitem__) if len(found) == len(moved) else None
+
+    @property
+    def rounds(self) -> list[int]:
+        """For each term, how many reductions lie between it and the loads, itself included."""
+        rounds: list[int] = []
+        for term in self.terms:
+            rounds.append(max((rounds[arg] for arg in args_of(term)), default=0) + isinstance(term, ReduceTerm))
+        return rounds
+
+    @property
+    def varying(self) -> list[frozenset[int]]:
+        """For each term, the axes that it varies along."""
+        varying: list[frozenset[int]] = []
+        for term in self.terms:
+            strides = term.access.strides if isinstance(term, Load) else term.strides if isinstance(term, Ramp) else ()
+            axes = frozenset(axis for axis, stride in enumerate(strides) if stride != 0)
+            axes = axes.union(*(varying[arg] for arg in args_of(term)))
+            varying.append(frozenset(range(len(self.extents))) - self.inner if isinstance(term, ReduceTerm) else axes)
+        return varying
+
+    def reindexed(self, extents: Dims, inner: Iterable[int], restride: Callable[[Dims], Dims]) -> VectorStage:
+        """The same work over other axes."""
+        moved = self.map_indexing(lambda offset, strides: (offset, restride(strides)))
+        return replace(moved, extents=extents, inner=frozenset(inner))
+
+    def keeping(self, axes: Sequence[int], extents: Dims | None = None) -> VectorStage:
+        """Over only `axes`, in that order."""
+        inner = (position for position, axis in enumerate(axes) if axis in self.inner)
+        kept = tuple((extents or self.extents)[axis] for axis in axes)
+        return self.reindexed(kept, inner, lambda strides: tuple(strides[axis] for axis in axes))
