@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from tilefwk.importers.aten import elementwise, indexing, layers, layout, reductions, scalars, windows
+from tilefwk.importers.aten import convolution, elementwise, indexing, layers, layout, reductions, scalars, windows
 from tilefwk.importers.aten.rule import Operands, Rule
 
 __all__ = ["RULES", "Operands", "Rule", "name_of", "rule_for"]
 
 # A key names one overload, or all the overloads of an op that have no key of their own. None refuses an overload.
 RULES: dict[str, Rule | None] = {
+    **convolution.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **layers.RULES,

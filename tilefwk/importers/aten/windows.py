@@ -1,10 +1,4 @@
-"""Convolution and pooling, in any number of dimensions.
-
-Both work with the channels last, where each tap of a window is a slice whose rows are contiguous. A convolution lays
-its taps side by side, one axis at a time, and is then one matmul:
-
-    [N, H, W, C]  ->  [N, H, W', kw * C]  ->  [N, H', W', kh * kw * C]  @  [kh * kw * C, O]
-"""
+"""Pooling, in any number of dimensions, with the channels last, where the rows of each tap are contiguous."""
 
 from __future__ import annotations
 
@@ -17,9 +11,8 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frozen import frozen
-from tilefwk.importers.aten.layers import multiply
-from tilefwk.importers.aten.rule import Operands, along, replaced, rules
-from tilefwk.nn.common import TensorLike, to, wide
+from tilefwk.importers.aten.rule import Operands, along, rules
+from tilefwk.nn.common import wide
 
 Sizes = Sequence[int]
 
@@ -78,63 +71,6 @@ def _all_taps(padded: tw.Tensor, windows: Sequence[_Sliding]) -> list[tw.Tensor]
     for window in windows:
         taps = [tap for wider in taps for tap in window.taps(wider)]
     return taps
-
-
-def _convolve(
-    image: tw.Tensor, weight: tw.Tensor, bias: TensorLike, stride: Any, padding: Any, dilation: Any, groups: int
-) -> tw.Tensor:
-    outputs, inputs, *sizes = weight.shape
-    x = tw.moveaxis(image, -len(sizes) - 1, -1)
-    windows = _windows(x, sizes, stride, padding, dilation)
-    filters = tw.moveaxis(weight, 1, -1).reshape(outputs, math.prod(sizes) * inputs)
-    if inputs == 1 and outputs == groups:  # Depthwise: the cube would have nothing to sum over.
-        taps = _all_taps(_padded(x, windows, 0), windows)
-        out = functools.reduce(operator.add, (wide(tap) * wide(f) for tap, f in zip(taps, filters.T, strict=True)))
-    else:
-        patches = _padded(to(x, weight.dtype), windows, 0)
-        for window in reversed(windows):
-            taps = window.taps(patches)
-            patches = tw.concat(taps, -1) if len(taps) > 1 else taps[0]
-        out = multiply(patches, filters.mT) if groups == 1 else _multiply_groups(patches, filters, groups, inputs)
-    return tw.moveaxis(out if bias is None else out + wide(bias), -1, -len(sizes) - 1)
-
-
-def _multiply_groups(patches: tw.Tensor, filters: tw.Tensor, groups: int, inputs: int) -> tw.Tensor:
-    places, (outputs, depth) = patches.shape[:-1], filters.shape
-    apart = tw.moveaxis(patches.reshape(places.numel(), depth // inputs, groups, inputs), 2, 0)
-    out = multiply(apart.reshape(groups, places.numel(), depth), filters.reshape(groups, outputs // groups, depth).mT)
-    return tw.moveaxis(out, 0, 1).reshape((*places, outputs))
-
-
-def _convolve_transposed(
-    x: tw.Tensor, weight: tw.Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, extra: Any, groups: int
-) -> tw.Tensor:
-    """A plain convolution, by the mirrored filter, of the input with zeros between and around its elements."""
-    inputs, outputs, *sizes = weight.shape
-    rank = len(sizes)
-    shape, places, kept = [], [], []
-    settings = (_each(values, rank) for values in (stride, padding, dilation, extra))
-    for n, size, step, pad, gap, more in zip(x.shape[-rank:], sizes, *settings, strict=True):
-        margin, span = (size - 1) * gap, (n - 1) * step + 1
-        shape.append(span + 2 * margin + more)
-        places.append(slice(margin, margin + span, step))
-        kept.append(slice(pad, shape[-1] - pad))
-    spread = replaced(tw.zeros((*x.shape[:-rank], *shape), x.dtype), (..., *places), x)[(..., *kept)]
-    grouped = tw.flip(weight, axis=range(2, rank + 2)).reshape(groups, inputs // groups, outputs, *sizes)
-    mirrored = tw.moveaxis(grouped, 2, 1).reshape(groups * outputs, inputs // groups, *sizes)
-    return _convolve(spread, mirrored, bias, 1, 0, dilation, groups)
-
-
-def _convolution(
-    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
-) -> tw.Tensor:
-    if transposed:
-        return _convolve_transposed(x, weight, bias, stride, padding, dilation, extra, groups)
-    return _convolve(x, weight, bias, stride, padding, dilation, groups)
-
-
-def _conv(x: Any, weight: Any, bias: Any = None, stride: Any = 1, pad: Any = 0, gap: Any = 1, groups: int = 1) -> Any:
-    return _convolve(x, weight, bias, stride, pad, gap, groups)
 
 
 def _slide(x: tw.Tensor, windows: Sequence[_Sliding], combine: Callable[[Any, Any], Any], outside: Any) -> tw.Tensor:
@@ -209,8 +145,6 @@ def _pooling(rank: int) -> dict[str, Callable[..., Any]]:
 RULES = rules(
     Operands.AS_GIVEN,
     {
-        "convolution": _convolution,
-        "conv1d.default conv2d.default conv3d.default": _conv,
         **_pooling(1),
         **_pooling(2),
         **_pooling(3),
