@@ -6,60 +6,31 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from enum import Flag, auto
 from functools import partial
 
 from tilefwk.dtypes import DataType, float16, uint8
-from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, Scalar
+from tilefwk.ir.common import Scalar
 from tilefwk.ir.graph.ops import Reduction
-from tilefwk.ir.schedule import Access, Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
+from tilefwk.ir.schedule import Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan
-from tilefwk.ir.tile import Layout, Operand, Tile
+from tilefwk.ir.tile import Layout, Tile
 from tilefwk.numerics import Rounding
-from tilefwk.passes.emit.builder import Builder, Span
+from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import fold_columns, fold_rows
-from tilefwk.symbolic import Expr, align_up, maximum, minimum
-from tilefwk.target import Space, block_elements, square_fractal
+from tilefwk.passes.emit.frame import Frame, Held, Position, Varies
+from tilefwk.passes.emit.transfers import Transfers
+from tilefwk.symbolic import maximum, minimum
+from tilefwk.target import Space
 from tilefwk.target.isa.operands import mask_capacity, mask_valid
 
 _COMMUTATIVE = frozenset(["add", "mul", "max", "min", "and", "or"])
 _COMBINE = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 
-class Varies(Flag):
-    """The directions in which a value changes within a tile. One that varies only DOWN is still held as a row."""
-
-    NOT = 0
-    DOWN = auto()
-    ACROSS = auto()
-    BOTH = DOWN | ACROSS
-
-
-@frozen
-class Held:
-    tile: Tile
-    varies: Varies
-
-
 TermValue = Held | Literal
 
 
-@frozen
-class Position:
-    """Where a tile is. `origin` is the index at which this core's part of each axis begins; `spans` count from it."""
-
-    origin: Mapping[int, Expr]
-    spans: Mapping[int, Span]
-
-    def offset(self, strides: Dims) -> Expr:
-        return sum((self.origin.get(axis, 0) + span.start) * strides[axis] for axis, span in self.spans.items())
-
-    def along(self, axis: int | None) -> Span:
-        return Span(0, 1) if axis is None else self.spans[axis]
-
-
-class TileValues:
+class TileValues(Frame):
     """The values of one block of statements. Those of the blocks around it are `given`, and are never overwritten."""
 
     def __init__(
@@ -70,49 +41,13 @@ class TileValues:
         given: Mapping[int, TermValue],
         packing_order: Tile | None = None,
     ) -> None:
-        self.packing_order = packing_order
-        self.builder, self.plan, self.position, self.on_chip = builder, plan, position, builder.on_chip
-        self.stage, self.axes = plan.stage, plan.axes
+        super().__init__(builder, plan, position)
+        self.transfers = Transfers(self, packing_order)
         self.values = dict(given)
         self.readers: defaultdict[str, float] = defaultdict(int)  # The reads still to come of each slot.
-        self.own: set[str] = set()  # The slots made here.
-        self.loaded: set[str] = set()
-        self.full = self._varies_with(tuple(1 for _ in self.stage.extents))
-        self.reduced = self._varies_with(
+        self.reduced = self.varies_with(
             tuple(int(axis not in self.stage.inner) for axis in range(len(self.stage.extents)))
         )
-
-    # Tiles
-
-    def _varies_with(self, strides: Dims) -> Varies:
-        down, across = self.axes.steps(strides)
-        return (Varies.DOWN if down != 0 else Varies.NOT) | (Varies.ACROSS if across != 0 else Varies.NOT)
-
-    def _geometry(self, varies: Varies) -> tuple[tuple[int, int], tuple[Expr, Expr]]:
-        rows = self.position.along(self.axes.row).length if Varies.DOWN in varies else 1
-        if Varies.ACROSS not in varies:
-            return (1, align_up(self.plan.rows, max(self.axes.lanes, 16))), (1, rows)
-        capacity = self.plan.rows if Varies.DOWN in varies else 1, self.plan.cols
-        return capacity, (rows, self.position.along(self.axes.col).length)
-
-    def _new(self, stem: str, dtype: DataType, capacity: tuple[int, int], valid: tuple[Expr, Expr]) -> Tile:
-        tile = self.builder.tile(stem, Space.UB, dtype, capacity, valid)
-        self.own.add(tile.slot)
-        return tile
-
-    def fresh(self, stem: str, dtype: DataType, varies: Varies) -> Held:
-        return Held(self._new(stem, dtype, *self._geometry(varies)), varies)
-
-    def _resident(self, access: Access) -> Held:
-        varies = self._varies_with(access.strides)
-        row, col = (self.position.along(axis).start if way in varies else 0 for axis, way in self._ways())
-        start = row * self.plan.cols if varies is Varies.BOTH else row + col
-        slot, pitch = self.on_chip[access.buffer]
-        offset = access.copy * pitch + start * access.dtype.itemsize
-        return Held(Tile(slot, Space.UB, access.dtype, *self._geometry(varies), offset=offset), varies)
-
-    def _ways(self) -> tuple[tuple[int | None, Varies], ...]:
-        return (self.axes.row, Varies.DOWN), (self.axes.col, Varies.ACROSS)
 
     def _as_column(self, held: Held) -> Tile:
         tile = held.tile
@@ -137,12 +72,10 @@ class TileValues:
             if isinstance(value, Held):
                 self.readers[value.tile.slot] += math.inf if lasting else uses[position]
 
-        # Every load comes before any arithmetic, so that one flag hands them all over.
         self.builder.location = self.stage.location
         loads = {position: term.access for position in needed if isinstance(term := self.stage.terms[position], Load)}
-        fetched = {position: self._fetch(access) for position, access in loads.items()}
-        for position, held in fetched.items():
-            define(position, held if loads[position].buffer in self.on_chip else self._upright(held, loads[position]))
+        for position, held in self.transfers.load(loads).items():
+            define(position, held)
         for position in needed:
             term = self.stage.terms[position]
             if isinstance(term, Literal):
@@ -154,9 +87,13 @@ class TileValues:
                 define(position, self.reduce(term, self.spread(self._take(term.args[0]), self.full)))
             elif isinstance(term, Primitive):
                 self.builder.location = term.location or self.stage.location
-                home = self._resident(homes[position]) if position in homes else None
+                home = self.resident(homes[position]) if position in homes else None
                 define(position, self._primitive(term, home, position in stored))
-        self._store(stores)
+        self.transfers.store(stores, self._stored)
+
+    def _stored(self, store: Store) -> Held:
+        self.builder.location = store.location or self.stage.location
+        return self.spread(self.values[store.term], self.varies_with(store.access.strides))
 
     def keep(self, position: int, held: Held) -> None:
         """Take `held` as a term's value, for good."""
@@ -168,47 +105,6 @@ class TileValues:
         if isinstance(value, Held):
             self.readers[value.tile.slot] -= 1
         return value
-
-    def _is_gapped(self, access: Access) -> bool:
-        """Whether neighbours in the tile that holds `access` are not neighbours in GM."""
-        down, across = self.axes.steps(access.strides)
-        return (across if across != 0 else down) not in (0, 1)
-
-    def _transposed(self, stem: str, like: Tile) -> Tile:
-        """A tile for the transpose of `like`, padded as the transposing instruction needs."""
-        (rows, cols), side = like.capacity, square_fractal(like.dtype)
-        capacity = align_up(cols, side), align_up(rows, side if rows > 1 else block_elements(like.dtype))
-        return self._new(stem, like.dtype, capacity, like.valid[::-1])
-
-    def _transfer(self, access: Access, tile: Tile) -> Operand:
-        down, across = self.axes.steps(access.strides)
-        stride = (across if across != 0 else down) if self._is_gapped(access) else down if across != 0 else 0
-        offset = self.position.offset(access.strides)
-        return self.builder.window(access, offset, tile.valid, tile.valid[1] if stride == 0 else stride)
-
-    def _fetch(self, access: Access) -> Held:
-        if access.buffer in self.on_chip:
-            return self._resident(access)
-        varies = self._varies_with(access.strides)
-        shape = Tile("", Space.UB, access.dtype, *self._geometry(varies))
-        stem = access.buffer if access.buffer.isidentifier() else "in"
-        tile = (
-            self._transposed(f"{stem}_in", shape)
-            if self._is_gapped(access)
-            else self.fresh(f"{stem}_in", access.dtype, varies).tile
-        )
-        self.loaded.add(tile.slot)
-        self.builder.emit("load", tile, self._transfer(access, tile))
-        return Held(tile, varies)
-
-    def _upright(self, held: Held, access: Access) -> Held:
-        """DMA has no inner stride, so a gapped access was loaded transposed."""
-        if not self._is_gapped(access):
-            return held
-        capacity, valid = self._geometry(held.varies)
-        padded = self._new("transposed", access.dtype, (held.tile.capacity[1], capacity[1]), valid)
-        self.builder.emit("transpose", padded, held.tile)
-        return Held(replace(padded, capacity=capacity), held.varies)
 
     def _ramp(self, ramp: Ramp) -> TermValue:
         start = ramp.offset + self.position.offset(ramp.strides)
@@ -253,7 +149,7 @@ class TileValues:
             cols = self.builder.let("cols", maximum(1, minimum(plan.cols, axes.extent(axes.col))))
         else:
             cols = self.position.along(axes.col).length
-        total = self._new("total", reduction.dtype, capacity, (rows, cols))
+        total = self.new("total", reduction.dtype, capacity, (rows, cols))
         self.builder.emit("fill", total, reduction.kind.identity(reduction.dtype))
         return Held(total, self.full)
 
@@ -306,11 +202,11 @@ class TileValues:
 
     def _stored_varies(self, term: Primitive) -> Varies:
         stores = (store for store in self.stage.stores if self.stage.terms[store.term] is term)
-        return min((self._varies_with(store.access.strides) for store in stores), key=lambda varies: varies.value)
+        return min((self.varies_with(store.access.strides) for store in stores), key=lambda varies: varies.value)
 
     def _compare(self, a: TermValue, b: TermValue, varies: Varies, mode: str) -> Tile:
-        capacity, valid = self._geometry(varies)
-        mask = self._new("mask", uint8, mask_capacity(*capacity), mask_valid(*valid))
+        capacity, valid = self.geometry(varies)
+        mask = self.new("mask", uint8, mask_capacity(*capacity), mask_valid(*valid))
         left = self.spread(a, varies).tile
         if isinstance(b, Literal):
             self.builder.emit("compares", mask, left, b.value, mode=mode)
@@ -350,7 +246,7 @@ class TileValues:
         mode: str = "",
     ) -> Held:
         """Emit an instruction. It writes to the value's home on chip, or over a source that it is last to read."""
-        shape = Tile("", Space.UB, dtype, *self._geometry(varies))
+        shape = Tile("", Space.UB, dtype, *self.geometry(varies))
         in_place = self.builder.arch.instructions.find(name, (shape, *sources)).in_place
         tiles = [(position, tile) for position, tile in enumerate(sources, 1) if isinstance(tile, Tile)]
 
@@ -363,7 +259,9 @@ class TileValues:
 
         # A slot that was loaded belongs to the incoming ring, so it cannot also be the one that is stored.
         spent = (
-            tile.slot for _, tile in tiles if tile.slot in self.own and not (is_stored and tile.slot in self.loaded)
+            tile.slot
+            for _, tile in tiles
+            if tile.slot in self.own and not (is_stored and tile.slot in self.transfers.loaded)
         )
         if home and home.varies == varies and may_overwrite(home.tile.slot):
             result = home
@@ -373,45 +271,6 @@ class TileValues:
             result = self.fresh(name.rpartition("_")[2], dtype, varies)
         self.builder.emit(name, result.tile, *sources, mode=mode)
         return result
-
-    def _store(self, stores: Sequence[Store]) -> None:
-        """Everything is made ready first: one store may overwrite what another is a copy of."""
-        ready = [(store, self._outgoing(store)) for store in stores]
-        for store, tile in sorted(ready, key=lambda pair: pair[0].access.buffer not in self.on_chip):
-            self.builder.location = store.location or self.stage.location
-            if store.access.buffer not in self.on_chip:
-                self.builder.emit("store", self._transfer(store.access, tile), tile)
-            elif tile != (home := self._resident(store.access).tile):
-                self.builder.emit("move", home, tile)
-
-    def _outgoing(self, store: Store) -> Tile:
-        access, self.builder.location = store.access, store.location or self.stage.location
-        held = self.spread(self.values[store.term], self._varies_with(access.strides))
-        tile = replace(held.tile, dtype=access.dtype)
-        if access.buffer in self.on_chip:
-            if all(tile.slot != slot for name, (slot, _) in self.on_chip.items() if name != access.buffer):
-                return tile
-        elif (order := self.packing_order) and self.axes.packs(access):
-            packed = self._new("packed", tile.dtype, order.capacity, (1, tile.valid[0] * tile.valid[1]))
-            self.builder.emit("gather", packed, tile, replace(order, valid=packed.valid))
-            return packed
-        elif self._is_gapped(access):
-            self.builder.emit("transpose", transposed := self._transposed("transposed", tile), tile)
-            return transposed
-        elif tile.slot in self.own and (tile.slot not in self.loaded or self._is_plain_copy):
-            return tile
-        copy = self.fresh("out", access.dtype, held.varies).tile
-        self.builder.emit("move", copy, tile)
-        return copy
-
-    @property
-    def _is_plain_copy(self) -> bool:
-        """Whether the stage's tiles go from load to store without the vector pipe."""
-        accesses = (*self.stage.reads, *self.stage.writes)
-        return len(self.stage.terms) == len(self.stage.reads) and not any(
-            self._is_gapped(access) or access.buffer in self.on_chip or self._varies_with(access.strides) != self.full
-            for access in accesses
-        )
 
 
 def _union(values: Sequence[TermValue]) -> Varies:

@@ -18,8 +18,9 @@ from tilefwk.ir.schedule.plans import VectorPlan, half_of, tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder, Span, Workers
+from tilefwk.passes.emit.frame import Position
 from tilefwk.passes.emit.packing import packing_order
-from tilefwk.passes.emit.values import Position, TermValue, TileValues
+from tilefwk.passes.emit.values import TermValue, TileValues
 from tilefwk.symbolic import Expr, all_of, bounds, less, maximum, minimum, product
 
 
