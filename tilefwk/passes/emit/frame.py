@@ -45,7 +45,7 @@ class Position:
         return Span(0, 1) if axis is None else self.spans[axis]
 
 
-class Frame:
+class TileFrame:
     """Makes the tiles of one block of statements."""
 
     def __init__(self, builder: Builder, plan: VectorPlan, position: Position) -> None:

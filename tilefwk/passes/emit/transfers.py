@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilefwk.ir.schedule import Access, Store
 from tilefwk.ir.tile import Operand, Tile
-from tilefwk.passes.emit.frame import Frame, Held
+from tilefwk.passes.emit.frame import Held, TileFrame
 from tilefwk.symbolic import align_up
 from tilefwk.target import Space, block_elements, square_fractal
 
@@ -15,7 +15,7 @@ from tilefwk.target import Space, block_elements, square_fractal
 class Transfers:
     """The loads and stores of one block of statements."""
 
-    def __init__(self, frame: Frame, packing_order: Tile | None) -> None:
+    def __init__(self, frame: TileFrame, packing_order: Tile | None) -> None:
         self.frame, self.packing_order = frame, packing_order
         self.builder, self.axes, self.on_chip = frame.builder, frame.axes, frame.on_chip
         self.loaded: set[str] = set()  # The slots that loads fill.

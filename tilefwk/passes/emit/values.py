@@ -17,7 +17,7 @@ from tilefwk.ir.tile import Layout, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import fold_columns, fold_rows
-from tilefwk.passes.emit.frame import Frame, Held, Position, Varies
+from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
 from tilefwk.passes.emit.transfers import Transfers
 from tilefwk.symbolic import maximum, minimum
 from tilefwk.target import Space
@@ -30,7 +30,7 @@ _COMBINE = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", R
 TermValue = Held | Literal
 
 
-class TileValues(Frame):
+class TileValues(TileFrame):
     """The values of one block of statements. Those of the blocks around it are `given`, and are never overwritten."""
 
     def __init__(
