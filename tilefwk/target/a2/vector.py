@@ -12,6 +12,7 @@ from tilefwk.numerics import Rounding
 from tilefwk.symbolic import align_up
 from tilefwk.target.hardware import REPEAT_BYTES, Layout, Pipe, Space, block_elements, square_fractal
 from tilefwk.target.isa import meanings, views
+from tilefwk.target.isa.meanings import PLACES
 from tilefwk.target.isa.operands import mask_valid
 from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Traversal
 from tilefwk.target.isa.rules import (
@@ -256,6 +257,32 @@ def _transposed(operands: Operands) -> Scratch:
     return operands[1].dtype, (cols, align_up(rows, square_fractal(operands[1].dtype)))
 
 
+def _pick(step: int) -> Record:
+    """Keeps one of each `step` neighbouring elements. The vendor's table gives GatherMask half a repeat a cycle."""
+
+    def packs(operands: Operands) -> str | None:
+        dst, src = operands
+        if src.valid[1] != step * dst.valid[1]:
+            return f"the source has {src.valid[1]} valid columns, but {dst.valid[1]} are picked from {step} each"
+        if dst.valid[0] > 1 and dst.valid[1] != dst.capacity[1]:
+            return f"rows are written with no gaps, but {dst.valid[1]} of {dst.capacity[1]} columns are valid"
+        return None
+
+    return Record(
+        f"pick_of_{step}",
+        Pipe.V,
+        (_BLOCKS_OUT, _BLOCKS_IN),
+        _uniform(_WIDE, 2),
+        meanings.pick(step),
+        "TGATHER<decltype({0}), decltype({1}), {mode}>({0}, {1})",
+        modes={name: f"MaskPattern::P{f'{1 << at:0{step}b}' * (4 // step)}" for at, name in enumerate(PLACES[:step])},
+        views=views.whole_tile,
+        moves_only=True,
+        limits=(same_extent(0, ROWS, 1, ROWS), packs),
+        cost=Cost(2, 34),
+    )
+
+
 def _by_width(record: Record) -> tuple[Record, ...]:
     """Division and the transcendentals take 32 elements a cycle at either width: half a float32 repeat."""
     if record.name.rpartition("_")[2] not in ("div", "exp", "log", "sqrt"):
@@ -294,6 +321,8 @@ _RECORDS = (
     _unary("log", np.log, _FLOATS, Cost(2, 33)),
     _unary("sqrt", np.sqrt, _FLOATS, Cost(2, 39)),
     *(record for name, function in _REDUCING for record in _row_reductions(name, function)),
+    _pick(2),
+    _pick(4),
     *(_conversion(*pair) for pair in _CONVERSIONS),
     *_comparisons(_FLOATS, meanings.COMPARISONS),
     *_comparisons((int32,), ["eq"]),  # Any other mode compiles, and tests equality all the same.

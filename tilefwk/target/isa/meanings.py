@@ -20,6 +20,7 @@ COMPARISONS: dict[str, np.ufunc] = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
+PLACES = ("first", "second", "third", "fourth")  # In a group of neighbours.
 
 
 def _element(value: float, like: Array) -> Any:
@@ -121,6 +122,10 @@ def transpose(dst: Array, src: Array) -> None:
 
 def iota(dst: Array, start: int) -> None:
     dst[...] = np.arange(start, start + dst.shape[1]).astype(dst.dtype)
+
+
+def pick(step: int) -> Meaning:
+    return lambda dst, src, mode: copy(dst, src[:, PLACES.index(mode) :: step])
 
 
 def gather(dst: Array, src: Array, offsets: Array) -> None:

@@ -201,6 +201,12 @@ template <class T> void vgather(T *dst, uint32_t *offsets, uint64_t base, int64_
     tw_emu::gather({"vgather", tw_emu::TYPE<T>, repeats}, {dst, 1, dst_repeat}, offsets, base);
 }
 
+// The basic API's GatherMask, with a built-in pattern
+template <class T, class Pattern>
+void vreducev2(T *dst, T *src, T *, int64_t repeats, int64_t src_block, Pattern pattern, int64_t src_repeat, int64_t) {
+    tw_emu::pick({"vreducev2", tw_emu::TYPE<T>, repeats}, int(pattern), dst, {src, src_block, src_repeat});
+}
+
 // vector_compute/asc_transto5hd
 #define TW_TRANSPOSE(name, type)                                                                                     \
     inline void name(ub_addr8_t dst, ub_addr8_t src, int64_t repeats, int64_t dst_stride, int64_t src_stride,        \

@@ -89,6 +89,7 @@ void select(Repeats repeats, Strided dst, Strided a, Strided b);
 void reduce(Repeats repeats, Function function, bool by_block, const void *dst, int64_t dst_stride, Strided src);
 void broadcast(Repeats repeats, Strided dst, const void *src);
 void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base);
+void pick(Repeats repeats, int pattern, const void *dst, Strided src);
 void transpose(Repeats repeats, int dst, int src, int64_t dst_stride, int64_t src_stride, bool dst_high, bool src_high);
 
 // ---- transfer.cpp

@@ -318,6 +318,25 @@ void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base) {
     });
 }
 
+// Patterns 1 and 2 keep one of two elements, and 3 to 6 one of four. Here the count in the mask is that of each repeat,
+// however long, and the results of all repeats follow each other with no gaps.
+void pick(Repeats repeats, int pattern, const void *dst, Strided src) {
+    if (!registers().counts || src.block_stride != 1) unimplemented("vreducev2 on lanes or on spaced blocks");
+    const int size = size_of(repeats.type), step = pattern < 3 ? 2 : 4, first = pattern - (pattern < 3 ? 1 : 3);
+    VectorOperation op(repeats, size);
+    const int64_t length = op.registers().mask[0], source = op.offset(Space::UB, src.address);
+    op.field("pattern", pattern, 1, 6), op.field("count of elements", length, 1, UINT32_MAX);
+    op.field("repeats", repeats.count, 1, UINT16_MAX), op.field("repeat stride", src.repeat_stride, 0, WIDE_STRIDE);
+    std::vector<uint8_t> kept;
+    for (int64_t repeat = 0; repeat < repeats.count; ++repeat) {
+        const uint8_t *const row = op.read(Space::UB, source + repeat * src.repeat_stride * BLOCK, length * size);
+        for (int64_t at = first * size; at < length * size; at += step * size) {
+            kept.insert(kept.end(), row + at, row + at + size);
+        }
+    }
+    std::memcpy(op.write(Space::UB, op.offset(Space::UB, dst), kept.size()), kept.data(), kept.size());
+}
+
 // Sixteen blocks, whose addresses are in a pair of registers, become sixteen others. A row of 32-bit results takes two
 // blocks, and one of bytes takes half a block. A lone repeat, unlike the first of several, starts one stride along.
 // PTO-ISA leaves the address null for a row past the last. A device reads the start of UB for it, which is junk.
