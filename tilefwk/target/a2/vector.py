@@ -107,6 +107,12 @@ def _with_scalar(name: str, function: np.ufunc, dtypes: tuple[DataType, ...], co
     )
 
 
+def _on_masks(record: Record) -> Record:
+    """A bitwise instruction on bytes. It works on halfwords, so it may take one byte more than a row has."""
+    parameters = tuple(replace(parameter, grain=Grain.BLOCK) for parameter in record.parameters)
+    return replace(record, parameters=parameters, dtypes=_uniform((uint8,), len(parameters)))
+
+
 def _shift_count(operands: Operands) -> str | None:
     bits = 8 * operands[0].dtype.itemsize
     return None if 0 <= operands[2] < bits else f"a shift by {operands[2]} is outside 0 to {bits - 1}"
@@ -301,12 +307,17 @@ _BROADCASTING = (
     ("min", np.minimum, _ARITHMETIC, Cost(1, 24)),
 )
 _REDUCING = (("sum", np.add), ("max", np.maximum), ("min", np.minimum), ("prod", np.multiply))
+_BITWISE = (
+    replace(_binary("and", np.bitwise_and, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+    replace(_binary("or", np.bitwise_or, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+    replace(_unary("not", np.invert, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+)
 _SCALAR_LOOP = Cost(34 * 64, traversal=Traversal.SCALAR)
 
 _RECORDS = (
     *(form(*entry) for form in (_binary, _with_column, _with_row) for entry in _BROADCASTING),
-    replace(_binary("and", np.bitwise_and, _INTEGERS, Cost(1, 20)), views=views.halfwords),
-    replace(_binary("or", np.bitwise_or, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+    *_BITWISE,
+    *map(_on_masks, _BITWISE),
     _binary("shl", np.left_shift, _INTEGERS, _SCALAR_LOOP),
     _binary("shr", np.right_shift, _INTEGERS, _SCALAR_LOOP),
     _with_scalar("adds", np.add, _ARITHMETIC, Cost(1, 31)),
@@ -315,7 +326,17 @@ _RECORDS = (
     _with_scalar("mins", np.minimum, _ARITHMETIC, Cost(1, 30)),
     _shift_by_scalar("shls", np.left_shift),
     _shift_by_scalar("shrs", np.right_shift),
-    replace(_unary("not", np.invert, _INTEGERS, Cost(1, 20)), views=views.halfwords),
+    Record(
+        "axpy",
+        Pipe.V,
+        (Parameter(Role.UPDATE, (Space.UB,)), _IN, _SCALAR),
+        (*_uniform(_FLOATS, 2), (float32, float16)),
+        meanings.axpy,
+        "TAXPY({0}, {1}, {2})",
+        rules=(comparable_capacities,),
+        limits=(same_extents(0, 1),),
+        cost=Cost(1, 31, traversal=Traversal.STRIDED),
+    ),
     _unary("abs", np.absolute, _FLOATS, Cost(1, 29)),
     _unary("exp", np.exp, _FLOATS, Cost(2, 31)),
     _unary("log", np.log, _FLOATS, Cost(2, 33)),
@@ -353,6 +374,18 @@ _RECORDS = (
         rules=tuple(same_capacity(0, axis, source, axis) for source in (2, 3) for axis in (ROWS, COLS)),
         limits=(same_extents(0, 2, 3), _covers(1, 0)),
         cost=Cost(1, 0, 51, Traversal.ROWS),
+    ),
+    Record(
+        "selects",
+        Pipe.V,
+        (_OUT, _IN, _IN, _SCALAR, _SCRATCH),
+        tuple((dtype, uint8, dtype) for dtype in _WIDE),
+        meanings.select_scalar,
+        "tw::select_scalar({0}, {1}, {2}, {3}, {4})",
+        in_place=(2,),
+        scratch=_one_block,
+        limits=(same_extents(0, 2), _covers(1, 0)),
+        cost=Cost(1, 24 + 2 * 18 + 27, 1, Traversal.ROWS),  # A fill, two barriers and the select itself.
     ),
     Record(
         "row_expand",

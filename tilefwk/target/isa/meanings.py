@@ -87,6 +87,12 @@ def with_scalar(function: np.ufunc) -> Meaning:
     return lambda dst, src, value: apply(dst, src, _element(value, src))
 
 
+def axpy(dst: Array, src: Array, value: float) -> None:
+    """The product is rounded to the dtype of `dst` before it is added."""
+    product = widen(src) * np.float32(_element(value, src))
+    elementwise(np.add)(dst, dst, product.astype(dst.dtype, copy=False))
+
+
 def convert(dst: Array, src: Array, mode: str) -> None:
     if dst.dtype == src.dtype:
         dst[...] = TO_WHOLE[Rounding(mode)](src) + np.float32(0)  # A device never gives -0.0 here.
@@ -106,6 +112,10 @@ def compare_scalar(mask: Array, a: Array, value: float, mode: str) -> None:
 
 def select(dst: Array, mask: Array, a: Array, b: Array) -> None:
     dst[...] = np.where(np.unpackbits(mask, axis=1, count=dst.shape[1], bitorder="little").view(np.bool_), a, b)
+
+
+def select_scalar(dst: Array, mask: Array, a: Array, value: float) -> None:
+    select(dst, mask, a, _element(value, a))
 
 
 def reduction(function: np.ufunc, axis: int) -> Meaning:

@@ -198,6 +198,24 @@ template <CmpMode Mode, class Mask, class A, class B> TW_INLINE void compare(Mas
     }
 }
 
+// TSELS, but for how the scalar gets to its register. TSELS writes it to UB from the scalar unit, which is safe only
+// once the vector pipe has drained. Here the vector pipe writes it, as it does in Ascend C's Select.
+template <class Dst, class Mask, class Src, class Scratch>
+TW_INLINE void select_scalar(Dst &dst, Mask &mask, Src &src, typename Dst::DType value, Scratch &scratch) {
+    using T = std::conditional_t<sizeof(value) == 4, float, half>;
+    TEXPANDS(scratch, value);
+    pipe_barrier(PIPE_V);
+    set_cmpmask(scratch.data());
+    pipe_barrier(PIPE_V);
+    set_mask_count();
+    set_vector_mask(0, dst.GetValidCol());
+    for (int32_t row = 0; row < dst.GetValidRow(); ++row) {
+        vsel((__ubuf__ T *)dst.data() + row * Dst::RowStride, (__ubuf__ T *)src.data() + row * Src::RowStride,
+             mask.data() + row * Mask::RowStride, 1, 1, 1, 1, 8, 8, 8, uint8_t(1));
+    }
+    reset_mask();
+}
+
 // The scalar unit reads GM through a cache that DMA does not update.
 template <class T> TW_INLINE int64_t read(__gm__ uint8_t *buffer, int64_t offset, bool refresh = false) {
     __gm__ T *address = (__gm__ T *)buffer + offset;

@@ -125,6 +125,14 @@ TW_WITH_SCALAR(vshl, SHL) TW_WITH_SCALAR(vshr, SHR)
     }
 TW_UNARY(vnot, NOT) TW_UNARY(vabs, ABS) TW_UNARY(vexp, EXP) TW_UNARY(vln, LN) TW_UNARY(vsqrt, SQRT)
 
+// vector_compute/asc_axpy
+template <class To, class T>
+void vaxpy(To *dst, T *a, tw_emu::Scalar<T> b, int64_t repeats, int64_t dst_block, int64_t a_block, int64_t dst_repeat,
+           int64_t a_repeat) {
+    tw_emu::axpy({"vaxpy", tw_emu::TYPE<T>, repeats}, tw_emu::TYPE<To>, {dst, dst_block, dst_repeat},
+                 {a, a_block, a_repeat}, &b);
+}
+
 // vector_compute/asc_duplicate
 template <class T>
 void vector_dup(T *dst, tw_emu::Scalar<T> value, int64_t repeats, int64_t block, int64_t, int64_t repeat, int64_t) {
@@ -168,14 +176,17 @@ TW_CONVERT(s322s16, INT32, INT16, RINT) TW_CONVERT(s322s64, INT32, INT64, RINT) 
     }
 TW_COMPARE(eq, EQ) TW_COMPARE(ne, NE) TW_COMPARE(lt, LT) TW_COMPARE(le, LE) TW_COMPARE(gt, GT) TW_COMPARE(ge, GE)
 
-// vector_compute/asc_set_cmp_mask, asc_select. In mode 2, the register holds the address of the bits.
-inline void set_cmpmask(const void *holder) { tw_emu::set_select_address(holder); }
-template <class T, class Mode = int>
-void vsel(T *dst, T *a, T *b, int64_t repeats, int64_t dst_block, int64_t a_block, int64_t b_block, int64_t dst_repeat,
+// vector_compute/asc_set_cmp_mask, asc_select. In mode 2, the register holds the address of the bits. In mode 1 it
+// holds the scalar, and the bits are the second source: see Select in the basic API.
+inline void set_cmpmask(const void *holder) { tw_emu::set_select_word(holder); }
+template <class T, class B, class Mode = int>
+void vsel(T *dst, T *a, B *b, int64_t repeats, int64_t dst_block, int64_t a_block, int64_t b_block, int64_t dst_repeat,
           int64_t a_repeat, int64_t b_repeat, Mode mode = {}) {
-    tw_emu::only_if(int(mode) == 2, "vsel in a mode other than 2");
-    tw_emu::select({"vsel", tw_emu::TYPE<T>, repeats}, {dst, dst_block, dst_repeat}, {a, a_block, a_repeat},
-                   {b, b_block, b_repeat});
+    tw_emu::only_if(int(mode) != 0, "vsel in mode 0");
+    const tw_emu::Repeats call = {"vsel", tw_emu::TYPE<T>, repeats};
+    const tw_emu::Strided result = {dst, dst_block, dst_repeat}, first = {a, a_block, a_repeat};
+    if (int(mode) == 1) tw_emu::select_scalar(call, result, first, b);
+    else tw_emu::select(call, result, first, {b, b_block, b_repeat});
 }
 
 // vector_compute/asc_repeat_reduce_sum, asc_datablock_reduce_sum, and so on for max and min. The second page aligns

@@ -38,7 +38,7 @@ struct Registers {
     bool atomic = true;
     bool counts = true; // The mask is a count of elements, and not a bit for each lane.
     uint64_t mask[2] = {3, 3};
-    uint32_t select_address = ~0u;
+    uint32_t select_word = ~0u;
     uint64_t addresses[8][8] = {};
     uint64_t feature_maps[2] = {};
     uint64_t boundary = ~0ull;
@@ -81,11 +81,13 @@ struct Repeats {
 };
 
 void map(Repeats repeats, Function function, Strided dst, Strided a, const Source *b);
+void axpy(Repeats repeats, Type to, Strided dst, Strided src, const void *scalar);
 void fill(Repeats repeats, Strided dst, const void *scalar);
 void convert(Repeats repeats, Type to, Rounding rounding, Strided dst, Strided src);
 void compare(Repeats repeats, Relation relation, const void *dst, Strided a, Source b);
-void set_select_address(const void *holder);
+void set_select_word(const void *holder);
 void select(Repeats repeats, Strided dst, Strided a, Strided b);
+void select_scalar(Repeats repeats, Strided dst, Strided a, const void *mask);
 void reduce(Repeats repeats, Function function, bool by_block, const void *dst, int64_t dst_stride, Strided src);
 void broadcast(Repeats repeats, Strided dst, const void *src);
 void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base);

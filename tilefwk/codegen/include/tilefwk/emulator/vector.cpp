@@ -179,6 +179,27 @@ void map(Repeats repeats, Function function, Strided dst, Strided a, const Sourc
     });
 }
 
+// The product is rounded to the destination's type before it is added. In the vendor's table of special values,
+// MAX * MAX - inf is NaN where the types agree.
+void axpy(Repeats repeats, Type to, Strided dst, Strided src, const void *scalar) {
+    const int to_size = size_of(to), size = size_of(repeats.type);
+    VectorOperation op(repeats, to_size);
+    if (!is_float(to)) unimplemented("vaxpy of integers");
+    const uint64_t control = op.registers().control;
+    op.checked(dst, WIDE_STRIDE), op.checked(src, WIDE_STRIDE);
+    const float factor = get_float(repeats.type, static_cast<const uint8_t *>(scalar));
+    Lanes x, y;
+    op.each_repeat([&](const Repeat &repeat) {
+        op.load(x, src, size, repeat), op.load(y, dst, to_size, repeat);
+        repeat.each_lane([&](int i) {
+            uint8_t product[4];
+            put_float(to, product, get_float(repeats.type, &x[i * size]) * factor, Rounding::RINT, control);
+            apply(Function::ADD, to, &y[i * to_size], &y[i * to_size], product, control);
+        });
+        op.store(dst, y, to_size, repeat);
+    });
+}
+
 void fill(Repeats repeats, Strided dst, const void *scalar) {
     const int size = size_of(repeats.type);
     VectorOperation op(repeats, size);
@@ -233,21 +254,24 @@ void compare(Repeats repeats, Relation relation, const void *dst, Strided a, Sou
     }
 }
 
-// The register has 128 bits. As an address, only the first 32 count.
-void set_select_address(const void *holder) {
+// The register has 128 bits. As an address or a scalar, only the first 32 count.
+void set_select_word(const void *holder) {
     Operation op("set_cmpmask", PIPE_V);
-    registers().select_address = get<uint32_t>(op.read(Space::UB, op.offset(Space::UB, holder), 16));
+    registers().select_word = get<uint32_t>(op.read(Space::UB, op.offset(Space::UB, holder), 16));
 }
 
-void select(Repeats repeats, Strided dst, Strided a, Strided b) {
+static void select_by(const void *mask, Repeats repeats, Strided dst, Strided a, Source b) {
     const int size = size_of(repeats.type);
     VectorOperation op(repeats, size);
-    op.checked(dst, NARROW_STRIDE), op.checked(a, NARROW_STRIDE), op.checked(b, NARROW_STRIDE);
-    const int64_t start = op.offset(Space::UB, reinterpret_cast<void *>(uintptr_t(op.registers().select_address)));
+    op.checked(dst, NARROW_STRIDE), op.checked(a, NARROW_STRIDE), op.checked(b.lanes, NARROW_STRIDE);
+    const int64_t start = op.offset(Space::UB, mask);
+    const Lanes scalars = spread(b.scalar, size);
     Lanes x, y;
     op.each_repeat([&](const Repeat &repeat) {
         if (repeat.runs.empty()) return;
-        op.load(x, a, size, repeat), op.load(y, b, size, repeat);
+        op.load(x, a, size, repeat);
+        if (b.scalar) y = scalars;
+        else op.load(y, b.lanes, size, repeat);
         const int64_t bytes = ceil_div(repeat.runs.back().second, 8);
         const uint8_t *const bits = op.read(Space::UB, start + repeat.number * op.lanes / 8, bytes);
         repeat.each_lane([&](int i) {
@@ -255,6 +279,14 @@ void select(Repeats repeats, Strided dst, Strided a, Strided b) {
         });
         op.store(dst, y, size, repeat);
     });
+}
+
+void select(Repeats repeats, Strided dst, Strided a, Strided b) {
+    select_by(reinterpret_cast<void *>(uintptr_t(registers().select_word)), repeats, dst, a, {b});
+}
+
+void select_scalar(Repeats repeats, Strided dst, Strided a, const void *mask) {
+    select_by(mask, repeats, dst, a, {{}, &registers().select_word});
 }
 
 // Neighbours are combined in pairs, and each partial result is rounded. The stride counts one repeat's results.
