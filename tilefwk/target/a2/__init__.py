@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _instructions() -> InstructionTable:
-    from tilefwk.target.a2 import cube, transfer, vector
+    from tilefwk.target.a2 import cube, sorting, transfer, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    return InstructionTable((*transfer.RECORDS, *cube.RECORDS, *vector.RECORDS))
+    return InstructionTable((*transfer.RECORDS, *cube.RECORDS, *vector.RECORDS, *sorting.RECORDS))
 
 
 def _pairs(*names: str) -> frozenset[frozenset[Pipe]]:

@@ -185,6 +185,41 @@ template <class Dst, class Scratch> TW_INLINE void iota(Dst &dst, int32_t start,
     }
 }
 
+// One form of TMRGSORT merges whole fours of runs, and another the few that are left. That one merges into its
+// temporary and then copies, so it is given the destination as its temporary, and one block to copy to.
+template <int Run, class Dst, class Src, class Scratch> TW_INLINE void merge_runs(Dst &dst, Src &src, Scratch &scratch) {
+    using List = Vec<float, 1, Src::Cols>;
+    using Words = Vec<int32_t, 1, 2 * Run>;
+    constexpr int32_t run = 2 * Run;
+    const int32_t rest = src.GetValidCol() % (4 * run), whole = src.GetValidCol() - rest;
+    for (int32_t r = 0; r < src.GetValidRow(); ++r) {
+        __ubuf__ float *to = dst.data() + r * Dst::Cols, *from = src.data() + r * Src::Cols;
+        if (whole > 0) {
+            List merged(1, whole), runs(1, whole);
+            merged.data() = to, runs.data() = from;
+            TMRGSORT(merged, runs, run);
+        }
+        to += whole, from += whole;
+        if (rest > run) {
+            List merged(1, rest), a(1, run), b(1, run), c(1, run), last(1, (rest - 1) % run + 1);
+            merged.data() = to, a.data() = from, b.data() = from + run, c.data() = from + 2 * run;
+            last.data() = from + rest - last.GetValidCol();
+            MrgSortExecutedNumList taken;
+            if (rest > 3 * run) {
+                TMRGSORT<Scratch, List, List, List, List, List, false>(scratch, taken, merged, a, b, c, last);
+            } else if (rest > 2 * run) {
+                TMRGSORT<Scratch, List, List, List, List, false>(scratch, taken, merged, a, b, last);
+            } else {
+                TMRGSORT<Scratch, List, List, List, false>(scratch, taken, merged, a, last);
+            }
+        } else if (rest > 0) {
+            Words copy(1, rest), last(1, rest);
+            copy.data() = (__ubuf__ int32_t *)to, last.data() = (__ubuf__ int32_t *)from;
+            TADDS(copy, last, 0);
+        }
+    }
+}
+
 // On a device, NaN is not unequal to anything. So inequality is the complement of equality, over the mask's halfwords.
 template <CmpMode Mode, class Mask, class A, class B> TW_INLINE void compare(Mask &mask, A &a, B &&b) {
     constexpr CmpMode direct = Mode == CmpMode::NE ? CmpMode::EQ : Mode;

@@ -218,6 +218,16 @@ void vreducev2(T *dst, T *src, T *, int64_t repeats, int64_t src_block, Pattern 
     tw_emu::pick({"vreducev2", tw_emu::TYPE<T>, repeats}, int(pattern), dst, {src, src_block, src_repeat});
 }
 
+// vector_compute/asc_bitsort, asc_mrgsort4. That ties keep their order is from the page of Ascend C's Sort.
+template <class T> void vbitsort(T *dst, T *keys, uint32_t *payloads, int64_t repeats) {
+    tw_emu::only_if(sizeof(T) == 4, "vbitsort on 16-bit keys");
+    tw_emu::sort_runs(repeats, dst, keys, payloads);
+}
+template <class T> void vmrgsort4(T *dst, T **lists, uint64_t lengths, uint64_t configuration) {
+    tw_emu::only_if(sizeof(T) == 4, "vmrgsort4 on 16-bit keys");
+    tw_emu::merge_lists(dst, reinterpret_cast<const void *const *>(lists), lengths, configuration);
+}
+
 // vector_compute/asc_transto5hd
 #define TW_TRANSPOSE(name, type)                                                                                     \
     inline void name(ub_addr8_t dst, ub_addr8_t src, int64_t repeats, int64_t dst_stride, int64_t src_stride,        \

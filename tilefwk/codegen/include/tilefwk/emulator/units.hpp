@@ -94,6 +94,11 @@ void gather(Repeats repeats, Strided dst, const void *offsets, uint64_t base);
 void pick(Repeats repeats, int pattern, const void *dst, Strided src);
 void transpose(Repeats repeats, int dst, int src, int64_t dst_stride, int64_t src_stride, bool dst_high, bool src_high);
 
+// ---- sorting.cpp
+
+void sort_runs(int64_t repeats, const void *dst, const void *keys, const void *payloads);
+void merge_lists(const void *dst, const void *const *lists, uint64_t lengths, uint64_t configuration);
+
 // ---- transfer.cpp
 
 // `count` runs of `length`, with a gap after each. A transfer counts in blocks, unless it says otherwise.
