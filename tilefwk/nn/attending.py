@@ -1,4 +1,4 @@
-"""Attention, rotary embeddings and the paged KV cache.
+"""Attention.
 
 Keys are visited a block at a time, with a running softmax, so no matrix of all the scores ever exists.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
+from tilefwk.nn.common import TensorLike, floats, shaped, to
 
 _QUERY_BLOCK = 128
 _KEY_BLOCK = 512
@@ -157,54 +157,3 @@ def paged_attention(
                 running = _absorb(running, _scores(grouped[b, some], keys[filled], scale), values[filled])
             out[b, some] = _finish(running)
     return out.reshape(batch, heads, width)
-
-
-def update_kv_cache(
-    k_cache: TensorLike,
-    v_cache: TensorLike,
-    k: TensorLike,
-    v: TensorLike,
-    slots: TensorLike,
-    skip_negative: bool = False,
-) -> None:
-    """Write `k` and `v`, of [tokens, kv_heads, dim], into paged caches. A slot is page * page_size + offset.
-
-    A negative slot counts from the end, or with `skip_negative` marks a padding token, which is not written.
-    """
-    slots = shaped("slots", slots, tokens=None)
-    for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
-        pages = shaped(f"{name}_cache", cache, pages=None, page_size=None, heads=None, dim=None)
-        _, page_size, heads, dim = pages.shape
-        rows = shaped(name, new, tokens=slots.shape[0], heads=heads, dim=dim)
-        if skip_negative:
-            _write_unless_negative(pages, rows, slots)
-        else:
-            pages[slots // page_size, slots % page_size] = rows
-
-
-def _write_unless_negative(pages: tw.Tensor, rows: tw.Tensor, slots: tw.Tensor) -> None:
-    page_size = pages.shape[1]
-    for _ in tw.loop(1, parallel=True):  # One launch. Slots may repeat, so one core writes them in order.
-        for token in tw.loop(slots.shape[0], parallel=False):
-            slot = tw.get_tensor_data(slots, [token])
-            if slot >= 0:
-                pages[slot // page_size, slot % page_size] = rows[token]
-
-
-def rope(x: TensorLike, cos: TensorLike, sin: TensorLike, interleaved: bool = False) -> tw.Tensor:
-    """Rotate pairs of features. `cos` and `sin` have one column for each pair, and broadcast against `x`.
-
-    With n columns, feature i is paired with i + n, or 2i with 2i + 1 if `interleaved`. Features from 2n on are kept.
-    """
-    source, cos, sin = floats(x), wide(cos), wide(sin)
-    pairs, dim = cos.shape[-1], source.shape[-1]
-    if 2 * pairs > dim:
-        raise tw.ShapeError(f"cos has {pairs} columns, but {dim} features make only {dim // 2} pairs; pass one half")
-    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    a, b = wide(source[..., first]), wide(source[..., second])
-    out = tw.empty_like(source)
-    out[..., first] = a * cos - b * sin
-    out[..., second] = b * cos + a * sin
-    out[..., 2 * pairs :] = source[..., 2 * pairs :]
-    return out
