@@ -36,7 +36,7 @@ def spaces(tasks):
 
 
 def is_pipelined(tasks):
-    return any(isinstance(step, s.Exchange) for task in tasks for step in s.walk(task.body))
+    return any(isinstance(step, s.Exchange | s.Await) for task in tasks for step in s.walk(task.body))
 
 
 def scores(xp, q, k):

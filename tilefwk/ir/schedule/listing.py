@@ -60,8 +60,8 @@ def _steps(steps: s.Steps) -> Iterator[str]:
                 yield f"{step.variable} = {step.access}"
             case s.Promise():
                 yield f"iteration {listed(step.indices)}"
-            case s.Exchange():
-                yield "exchange"
+            case s.Exchange() | s.Signal() | s.Await():
+                yield type(step).__name__.lower()
             case s.CoreSync():
                 yield f"{step.core.value}: {_sync(step.sync)}"
             case Assign():

@@ -88,6 +88,23 @@ class Exchange:
     """A mixed block's cores all finish their earlier stages before any starts a later one."""
 
     location: Location | None = field(default=None, compare=False)
+    rotating: tuple[str, ...] = ()  # Temporaries whose later users take other copies than the earlier ones.
+
+
+@frozen
+class Signal:
+    """Half an exchange: each kind of core tells the other when its earlier stages are done."""
+
+    location: Location | None = field(default=None, compare=False)
+    opens: bool = False  # Whether no stage comes between it and its `Await`.
+
+
+@frozen
+class Await:
+    """The other half: each kind of core waits for the oldest signal that it has not waited for yet."""
+
+    location: Location | None = field(default=None, compare=False)
+    rotating: tuple[str, ...] = ()
 
 
 @frozen
@@ -115,7 +132,8 @@ class TaskCall:
 
 
 ScalarStep: TypeAlias = Fetch | Assign | Require | Promise
-Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | Exchange | CoreSync | TaskCall
+SyncStep: TypeAlias = Exchange | Signal | Await | CoreSync
+Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | SyncStep | TaskCall
 Steps: TypeAlias = tuple[Step, ...]
 
 

@@ -95,7 +95,7 @@ class _Frame:
     def placement(self, step: s.Step) -> None:
         if self.task and isinstance(step, s.TaskCall | Print):
             self.fail("placement", f"a {type(step).__name__} belongs on the host")
-        if not self.task and isinstance(step, s.Exchange | s.CoreSync | Plan):
+        if not self.task and isinstance(step, s.SyncStep | Plan):
             self.fail("placement", f"a {type(step).__name__} belongs in a task")
         if self.tasks and isinstance(step, s.Stage):
             self.fail("placement", "a stage is left outside the tasks")

@@ -9,6 +9,7 @@ a rendezvous on one core, and by cross-core flags between the three cores of a m
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -90,6 +91,9 @@ class _Orderer:
         self.site, self.syncs, self.pending = site, [], pending
         if isinstance(step, s.Exchange):
             self._exchange()
+            self._forget(step.rotating, [Core.VECTOR])
+        elif isinstance(step, s.Signal | s.Await):
+            self._half_exchange(step)
         touches = self._touches(step)
         for touch in touches:
             while rivals := self._rivals(touch):
@@ -97,7 +101,7 @@ class _Orderer:
         for touch in touches:
             self._record(touch)
         syncs = tuple(s.CoreSync(core, sync, step.location) for core, sync in self.syncs)
-        return syncs if isinstance(step, s.Exchange) else (*syncs, step), self.pending
+        return syncs if isinstance(step, s.Exchange | s.Signal | s.Await) else (*syncs, step), self.pending
 
     def _touches(self, step: s.Step) -> list[_Touch]:
         touches = []
@@ -149,8 +153,7 @@ class _Orderer:
             vector:  ... set B, wait A ...
 
         Between two exchanges, the pipeline stages of a skewed loop use different copies, which is why only touches of
-        one copy are rivals. This leaves the two vector cores unordered with each other. For buffers with copies that is
-        safe, and they are dropped: `skew` has put two exchanges between a touch on one and a rival on the other.
+        one copy are rivals. This leaves the two vector cores unordered with each other.
         """
         before, after = self.pending, []
         for core in self.cores:
@@ -159,10 +162,27 @@ class _Orderer:
             after.append(self.pending)
         self.pending = frozenset.intersection(*after)
         self.syncs.sort(key=lambda entry: isinstance(entry[1], WaitCrossFlag))
+
+    def _half_exchange(self, step: s.Signal | s.Await) -> None:
+        """Its counters stay up across other steps, so it has ids of its own."""
+        if isinstance(step, s.Await):
+            self._forget(step.rotating, self.cores)
+        elif step.opens:
+            self._exchange()
+        self.syncs = [
+            (core, SetCrossFlag(pipe, peers, len(_CROSS_IDS) + number))
+            if isinstance(step, s.Signal)
+            else (_OTHER[core], WaitCrossFlag(len(_CROSS_IDS) + number))
+            for (core, pipe, peers), number in _CROSS_IDS.items()
+            if peers is Peers.OTHER_KIND
+        ]
+
+    def _forget(self, rotating: Collection[str], cores: Collection[Core]) -> None:
+        """`skew` has put enough exchanges between any two ticks that touch one copy of these buffers."""
         self.pending = frozenset(
             (agent, event)
             for agent, event in self.pending
-            if agent.core is Core.CUBE or isinstance(event, _Wait) or event.copy == 0
+            if agent.core not in cores or isinstance(event, _Wait) or event.buffer not in rotating
         )
 
     def _cross(self, source: Core, peers: Peers) -> None:
