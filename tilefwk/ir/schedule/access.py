@@ -8,6 +8,7 @@ from dataclasses import field, replace
 from tilefwk.dtypes import DataType
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg
+from tilefwk.ir.graph.ops import Full
 from tilefwk.symbolic import Expr, Facts
 
 
@@ -29,6 +30,19 @@ class Box:
 
 
 @frozen
+class Coordinate:
+    """The index `offset + sum(index * strides)`, along an axis of a tensor whose elements are `pitch` apart."""
+
+    offset: Expr
+    strides: Dims
+    pitch: Expr
+    size: Expr | None = None  # Of the axis, if the index may fall outside it.
+
+    def __str__(self) -> str:
+        return f"[{self.offset}; {listed(self.strides)}]" + ("" if self.size is None else f" of {self.size}")
+
+
+@frozen
 class Access:
     """The element `offset + sum(index * strides)` of a buffer, at each index of an iteration space.
 
@@ -42,6 +56,13 @@ class Access:
     strides: Dims
     box: Box | None = field(default=None, compare=False)  # Holds every element reached; None is the whole buffer.
     copy: Expr = 0  # Which copy, of a temporary that has several.
+    # A tap of a stencil says where it is along the axes that are padded, or that other taps are shifted along.
+    coordinates: tuple[Coordinate, ...] = ()
+    fill: Full | None = None  # What is read outside a padded axis. None is the nearest element inside.
+
+    @property
+    def is_padded(self) -> bool:
+        return any(coordinate.size is not None for coordinate in self.coordinates)
 
     @property
     def constant_axes(self) -> frozenset[int]:
@@ -60,7 +81,9 @@ class Access:
 
     def __str__(self) -> str:
         copy = "" if self.copy == 0 else f"#({self.copy})"
-        return f"{self.buffer}{copy}[{self.offset}; {listed(self.strides)}]"
+        place = f" at {listed(self.coordinates)}" if self.coordinates else ""
+        outside = f" else {listed([self.fill.value if self.fill else 'the edge'])}" if self.is_padded else ""
+        return f"{self.buffer}{copy}[{self.offset}; {listed(self.strides)}]{place}{outside}"
 
 
 def disjoint(a: Access, b: Access, facts: Facts = Facts()) -> bool:

@@ -181,6 +181,8 @@ class _Merger:
         if first.inner and second.inner and first.inner != second.inner:
             return None
         inner = first.inner or second.inner
+        if inner and (first.is_stencil or second.is_stencil):
+            return None
         stored = {store.access: store.term for store in first.stores}
 
         terms, moved = s.Terms(), list[int]()

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import field, replace
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, TileOpFormat
+from tilefwk.dtypes import DataType, TileOpFormat, int32
 from tilefwk.errors import Location, UnsupportedError
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, TensorType, dense_strides
+from tilefwk.ir.common import Dims, TensorType, dense_strides, with_axis
 from tilefwk.ir.graph import Apply, ops
-from tilefwk.ir.schedule import Access, Box, Compute, Literal, Load, Matrix, Ramp, Terms
+from tilefwk.ir.schedule import Access, Box, Compute, Coordinate, Literal, Load, Matrix, Ramp, Terms
 from tilefwk.symbolic import divides
 from tilefwk.target import FRACTAL_ROWS, block_elements
 
@@ -131,7 +131,7 @@ class Packed:
 
 
 class Recipe:
-    """An elementwise op, a generator, or an index map of one, that has not been computed yet."""
+    """An elementwise op, a generator, a padded view, or an index map of one, that has not been computed yet."""
 
     def __init__(self, node: Apply, inputs: tuple[Source, ...]) -> None:
         self.node = node
@@ -139,6 +139,9 @@ class Recipe:
         self.shape = node.output.shape
         self.buffers: frozenset[str] = frozenset().union(*(source.buffers for source in inputs))
         parts = (source.parts if isinstance(source, Recipe) else {id(source)} for source in inputs)
+        self.is_padded: bool = isinstance(node.op, ops.Pad) or any(
+            isinstance(source, Recipe) and source.is_padded for source in inputs
+        )
         self.parts: frozenset[int] = frozenset([id(self)]).union(*parts)
 
 
@@ -168,10 +171,28 @@ def inline(source: Source, terms: Terms) -> int:
             done[key] = terms.add(Load(locate(part, maps))) if isinstance(part, View) else compute(part, maps)
         return done[key]
 
+    def padded(recipe: Recipe, op: ops.Pad, maps: tuple[Recipe, ...]) -> Access:
+        """The view is grown past its ends, and coordinates say where those are."""
+        (view,), shape, coordinates = recipe.inputs, recipe.shape, []
+        assert isinstance(view, View)
+        grown = view.through(ops.Slice(tuple(-n for n in op.before), shape, (1,) * len(shape)), shape)
+        assert grown is not None
+        for axis, size in enumerate(view.shape):
+            if size != shape[axis]:
+                counter = Access("", int32, -op.before[axis], with_axis((0,) * len(shape), axis, 1))
+                index = locate(View(counter, shape), maps)
+                if not all(isinstance(stride, int) and stride >= 0 for stride in index.strides):
+                    raise NeedsCopy
+                coordinates.append(Coordinate(index.offset, index.strides, view.access.strides[axis], size))
+        fill = None if op.value is None or not coordinates else ops.Full(view.access.dtype, (), op.value)
+        return replace(locate(grown, maps), coordinates=tuple(coordinates), fill=fill)
+
     def compute(recipe: Recipe, maps: tuple[Recipe, ...]) -> int:
         op, dtype = recipe.node.op, recipe.node.output.dtype
         if isinstance(op, ops.IndexMap):
             return visit(recipe.inputs[0], (recipe, *maps))
+        if isinstance(op, ops.Pad):
+            return terms.add(Load(padded(recipe, op, maps)))
         if isinstance(op, ops.Full):
             return terms.add(Literal(op.value, dtype))
         if isinstance(op, ops.Iota):

@@ -187,6 +187,8 @@ class _Cutter:
         walked = access.moving_axes(extents)
         if step == 0 or len({stride for _, stride in walked}) < len(walked):  # As a sum over sliding windows has.
             return None
+        if any(coordinate.strides[axis] != 0 for coordinate in access.coordinates):
+            return None
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
         reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))
         is_within_a_step = facts.at_most(0, start) and facts.at_most(start + reach + 1, step)

@@ -7,12 +7,15 @@ from types import EllipsisType
 
 import numpy as np
 
-from tilefwk.dtypes import Array
+from tilefwk.dtypes import Array, as_dtype, bfloat16, float16, float32, int16, int32
 from tilefwk.errors import ShapeError
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, TensorType
+from tilefwk.ir.common import Dims, TensorType, exactly
 from tilefwk.ir.graph.ops.base import Op, check_axes, check_dtype, check_shapes, numbers
+from tilefwk.numerics import fill
 from tilefwk.symbolic import Expr, product
+
+PADDED = (float16, bfloat16, float32, int16, int32)  # The dtypes that the vector unit can fill a tile with.
 
 
 @frozen
@@ -142,6 +145,40 @@ class Flip(IndexMap):
     def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims]:
         offset = sum((shape[axis] - 1) * strides[axis] for axis in self.axes)
         return offset, tuple(-stride if axis in self.axes else stride for axis, stride in enumerate(strides))
+
+
+@frozen
+class Pad(Op):
+    """The input with margins around it, which hold `value`, or the nearest element if that is None."""
+
+    before: Dims
+    after: Dims
+    value: int | float | None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pad) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self.before, self.after, exactly(self.value)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (source,) = inputs
+        check_dtype("pad", source.dtype, *PADDED)
+        if {len(self.before), len(self.after)} != {len(source.shape)}:
+            raise ShapeError(f"padding of rank {len(source.shape)} needs two margins for each axis")
+        return TensorType(source.dtype, tuple(map(sum, zip(self.before, source.shape, self.after, strict=True))))
+
+    def reference(self, *inputs: Array) -> Array:
+        (source,), margins = inputs, list(zip(numbers(self.before), numbers(self.after), strict=True))
+        if self.value is None:
+            return np.pad(source, margins, "edge") if margins else source
+        shape = tuple(before + size + after for size, (before, after) in zip(source.shape, margins, strict=True))
+        return Update(self.before, (1,) * source.ndim).reference(
+            fill(shape, self.value, as_dtype(source.dtype)), source
+        )
 
 
 @frozen

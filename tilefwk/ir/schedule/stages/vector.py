@@ -11,13 +11,13 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.graph.ops import Reshape
-from tilefwk.ir.schedule.access import Access, listed
+from tilefwk.ir.schedule.access import Access, Coordinate, listed
 from tilefwk.ir.schedule.stages.base import NestStage, wrong_ranks
 from tilefwk.ir.schedule.terms import Load, Ramp, ReduceTerm, Term, Terms, args_of, describe
 from tilefwk.symbolic import Expr
 from tilefwk.target import Core
 
-Indexed = TypeVar("Indexed", Access, Ramp)
+Indexed = TypeVar("Indexed", Access, Coordinate, Ramp)
 
 
 @frozen
@@ -69,6 +69,8 @@ class VectorStage(NestStage):
                 yield f"t{position} = {describe(term)} uses a term that does not come before it"
             if isinstance(term, Ramp) and len(term.strides) != rank:
                 yield f"{describe(term)} needs {rank} strides"
+        if self.inner and self.is_stencil:
+            yield "it has taps, and reduces"
         if not self.stores:
             yield "it stores nothing"
         for store in self.stores:
@@ -99,7 +101,13 @@ class VectorStage(NestStage):
     def strides(self) -> list[Dims]:
         """Those of every load, ramp and store."""
         ramps = [term.strides for term in self.terms if isinstance(term, Ramp)]
-        return [access.strides for access in (*self.reads, *self.writes)] + ramps
+        coordinates = [coordinate.strides for access in self.reads for coordinate in access.coordinates]
+        return [access.strides for access in (*self.reads, *self.writes)] + ramps + coordinates
+
+    @property
+    def is_stencil(self) -> bool:
+        """Whether it has taps. Such a stage reduces nothing."""
+        return any(access.coordinates for access in self.reads)
 
     @property
     def footprints(self) -> list[Access]:
@@ -113,7 +121,9 @@ class VectorStage(NestStage):
             return replace(item, offset=offset, strides=strides)
 
         def move_term(term: Term) -> Term:
-            return move(term) if isinstance(term, Ramp) else Load(move(term.access)) if isinstance(term, Load) else term
+            if isinstance(term, Load):
+                return Load(replace(move(term.access), coordinates=tuple(map(move, term.access.coordinates))))
+            return move(term) if isinstance(term, Ramp) else term
 
         stores = tuple(replace(store, access=move(store.access)) for store in self.stores)
         return replace(self, terms=tuple(map(move_term, self.terms)), stores=stores)
