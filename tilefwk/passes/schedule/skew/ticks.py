@@ -23,7 +23,7 @@ from tilefwk.symbolic import Expr, bounds
 from tilefwk.target import Core, Target
 
 _SHARE_OF_L2 = 4  # All the copies of all the blocks may take one part in this many, if there is to be more slack.
-_FEW_TRIPS = 6  # Up to here, the extra ticks that fill and drain the pipeline cost what slack gains.
+_FEW_TRIPS = 8  # Up to here, the extra ticks that fill and drain the pipeline cost what slack gains.
 
 
 @frozen
