@@ -17,6 +17,7 @@ PINNED = Path(__file__).with_name("api.txt")
 
 # Members that other parts of the package need, and authors may not rely on.
 INTERNAL = {
+    "DataType": "bits is_storage limits per_byte widened",
     "LogicalTensor": "array base cell elements frame is_argument layout of_array of_value path read_only root type "
     "unwritten",
     "Profile": "timeline",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -27,6 +28,7 @@ class DataType(enum.Enum):
     float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"
+    int4 = "int4"
 
     __hash__ = object.__hash__  # Enum's own hash runs Python code, and dtypes key many hot tables.
 
@@ -38,8 +40,8 @@ class DataType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """The NumPy dtype with the same bits."""
-        if self is DataType.bfloat16:
+        """The NumPy dtype with the same numbers."""
+        if self is DataType.bfloat16 or self.is_storage:
             import ml_dtypes  # noqa: F401 (importing it teaches NumPy the name)
 
         dtype: np.dtype[Any] = np.dtype(self.value)
@@ -47,8 +49,34 @@ class DataType(enum.Enum):
 
     @cached_property
     def itemsize(self) -> int:
-        """Bytes per element."""
-        return 2 if self is DataType.bfloat16 else self.numpy.itemsize
+        """Bytes per element of a NumPy array."""
+        return -(-self.bits // 8)
+
+    @cached_property
+    def bits(self) -> int:
+        """Per element of a device's memory."""
+        return 8 if self is DataType.bool_ else int(re.findall(r"\d+", self.value)[0])
+
+    @cached_property
+    def per_byte(self) -> int:
+        """How many elements share a byte there."""
+        return max(1, 8 // self.bits)
+
+    @cached_property
+    def widened(self) -> DataType:
+        """What arithmetic takes it as."""
+        return _WIDENED.get(self, self)
+
+    @cached_property
+    def is_storage(self) -> bool:
+        """Whether it is only stored, moved and cast."""
+        return self in _WIDENED
+
+    @cached_property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer dtype."""
+        low = 0 if self.value.startswith("u") else -(1 << self.bits - 1)
+        return low, low + (1 << self.bits) - 1
 
     @cached_property
     def is_float(self) -> bool:
@@ -69,6 +97,10 @@ int64 = DataType.int64
 float16 = DataType.float16
 bfloat16 = DataType.bfloat16
 float32 = DataType.float32
+int4 = DataType.int4
+
+_WIDENED = {int4: int8}  # Each storage dtype, and one that holds all its values.
+COMPUTED = tuple(dtype for dtype in DataType if not dtype.is_storage)
 
 
 class AbsentType(enum.Enum):

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, bool_
+from tilefwk.dtypes import Array, DataType, as_dtype, bool_
 
 _WORTH_A_TABLE = 512  # From this many elements, looking float16 up is twice as fast as NumPy's conversion.
 
@@ -46,7 +46,9 @@ def _every_float16() -> Array:
 
 
 def widen(x: Array) -> Array:
-    """16-bit floats as float32. NumPy's own arithmetic on them is slow, and sums them in 16 bits."""
+    """16-bit floats as float32, and storage dtypes widened. NumPy is slow on them, and sums them in their own width."""
+    if x.dtype.kind == "V" and x.dtype.itemsize == 1:
+        x = x.astype(as_dtype(x.dtype).widened.numpy)
     if x.dtype == np.float16 and x.size >= _WORTH_A_TABLE:
         rows = x.T if x.flags.f_contiguous else x
         wide: Array = _every_float16().take(rows.view(np.uint16), mode="wrap")
@@ -70,11 +72,11 @@ def cast(x: Array, dtype: DataType, rounding: Rounding | None = None) -> Array:
             return _to_float(x, dtype, rounding or Rounding.RINT)
         if not _is_float(x):
             return x.astype(dtype.numpy)
-        limits = np.iinfo(dtype.numpy)
+        low, high = dtype.limits
         whole = np.asarray(TO_WHOLE[rounding or Rounding.TRUNC](x), np.float64)
-        too_high = whole >= float(limits.max)
-        inside = np.where(too_high | np.isnan(whole), 0, np.maximum(whole, limits.min)).astype(dtype.numpy)
-        return np.where(too_high, dtype.numpy.type(limits.max), inside)
+        too_high = whole >= float(high)
+        inside = np.where(too_high | np.isnan(whole), 0, np.maximum(whole, low)).astype(dtype.numpy)
+        return np.where(too_high, dtype.numpy.type(high), inside)
 
 
 def _to_float(x: Array, dtype: DataType, rounding: Rounding) -> Array:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import tvm_ffi
 
-from tilefwk.dtypes import DataType, bfloat16
+from tilefwk.dtypes import COMPUTED, bfloat16
 from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
 from tilefwk.frontend.values.dlpack import export_capsule, import_array
 
@@ -52,7 +52,7 @@ def editable(array, version):
 
 
 @VERSIONS
-@pytest.mark.parametrize("dtype", DataType)
+@pytest.mark.parametrize("dtype", COMPUTED)
 def test_every_dtype_is_shared_with_torch_both_ways(dtype, version):
     source = torch.arange(6).reshape(2, 3).to(getattr(torch, dtype.value))
     array = import_array(source.__dlpack__(max_version=version))
@@ -63,7 +63,7 @@ def test_every_dtype_is_shared_with_torch_both_ways(dtype, version):
     assert (back.dtype, back.data_ptr(), back.tolist()) == (source.dtype, source.data_ptr(), source.tolist())
 
 
-@pytest.mark.parametrize("dtype", DataType)
+@pytest.mark.parametrize("dtype", COMPUTED)
 def test_every_dtype_is_shared_with_tvm_both_ways(dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype.numpy)
     tensor = tvm_ffi.from_dlpack(Exported(array))

@@ -6,13 +6,13 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32, int64, uint32
+from tilefwk.dtypes import COMPUTED, DataType, bfloat16, bool_, float16, float32, int8, int32, int64, uint32
 from tilefwk.numerics import Rounding, cast, fill
 
 # Bits of precision, and the least and greatest exponent of a normal number.
 FORMATS = {float16: (11, -14, 15), bfloat16: (8, -126, 127), float32: (24, -126, 127)}
 WHOLE_ROUNDINGS = [rounding for rounding in Rounding if rounding is not Rounding.ODD]
-INTEGERS = [dtype for dtype in DataType if dtype.is_integer]
+INTEGERS = [dtype for dtype in COMPUTED if dtype.is_integer]
 
 
 def to_whole(x, rounding):

@@ -13,7 +13,7 @@ import pytest
 
 from tests.ir.samples import GRAPH, TILES
 from tilefwk import sim
-from tilefwk.dtypes import DataType, float32
+from tilefwk.dtypes import COMPUTED, DataType, float32
 from tilefwk.errors import Location, ParseError
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
@@ -129,7 +129,7 @@ def test_numbers_keep_their_type_and_bits(number):
     assert type(parsed) is type(number) and np.array(parsed).tobytes() == np.array(number).tobytes()
 
 
-@pytest.mark.parametrize("dtype", DataType)
+@pytest.mark.parametrize("dtype", COMPUTED)
 def test_constants_keep_their_bits(dtype):
     rng = np.random.default_rng(0)
     noise = rng.integers(0, 2 if dtype is DataType.bool_ else 256, 4096, np.uint8).view(dtype.numpy)

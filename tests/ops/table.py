@@ -13,7 +13,7 @@ import numpy as np
 
 import tilefwk as tw
 
-ALL = tuple(tw.DataType)
+ALL = tuple(dtype for dtype in tw.DataType if not dtype.is_storage)
 FLOATS = tuple(dtype for dtype in ALL if dtype.is_float)
 INTEGERS = tuple(dtype for dtype in ALL if dtype.is_integer)
 NUMBERS = INTEGERS + FLOATS

@@ -12,7 +12,8 @@ import numpy as np
 from tilefwk.backends import npu
 from tilefwk.backends.library import PerProgram
 from tilefwk.dtypes import Array
-from tilefwk.errors import BackendError, UnsupportedError
+from tilefwk.errors import BackendError, DTypeError, UnsupportedError
+from tilefwk.ir.packing import pack
 from tilefwk.ir.tile import TileProgram
 
 _ROW_MAJOR_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW. torch_npu may keep a tensor in fractals instead.
@@ -30,6 +31,9 @@ def run(
     """Queue the program and return its results. Arguments on the host, such as packed weights, are copied over."""
     torch, signature = sys.modules["torch"], program.signature
     _check(program, tensors)
+    for buffer in signature.results:
+        if buffer.type.dtype.is_storage:
+            raise DTypeError(f"torch has no {buffer.type.dtype} for a result; return tw.bitcast(x, tw.uint8)")
     built, first = npu.builds.get(program), next(iter(tensors.values()))
 
     def upload(array: Array) -> Any:
@@ -45,7 +49,9 @@ def run(
             buffer.name: first.new_empty(shape, dtype=getattr(torch, buffer.type.dtype.value))
             for buffer, shape in zip(signature.results, result_shapes, strict=True)
         }
-        buffers = weights[first.device] | dense | results | {name: upload(array) for name, array in host_arrays.items()}
+        buffers = (
+            weights[first.device] | dense | results | {name: upload(pack(array)) for name, array in host_arrays.items()}
+        )
         size = built.library.workspace_size(scalars)
         workspace = first.new_empty((size,), dtype=torch.uint8)  # torch's allocator reuses it only in stream order.
         # Asking for the handle makes torch_npu submit the operations that it has queued, so it comes last.

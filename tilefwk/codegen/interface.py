@@ -73,6 +73,8 @@ def declare_arguments(out: Writer, signature: Signature, interface: Interface) -
                 role = roles.get(value.name, "weight")
                 shape = ", ".join(map(str, value.type.stored_shape))
                 note = comment(f"{role} {value.name}: {value.type.dtype} [{shape}] {value.type.format.name}")
+                if (count := value.type.dtype.per_byte) > 1:
+                    note += f", {count} to a byte from its lowest bits, each row starting on a byte"
                 out.line(f"{'' if role in ('written', 'result') else 'const '}void *{field.member}; /* {note} */")
             else:
                 kind = "double" if field.bits else "float" if isinstance(value, FloatArg) else "int64_t"

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
+from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, uint8
 from tilefwk.errors import BoundsError, CapacityError, Error, Location, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr, Symbol, ceil_div, product
@@ -50,8 +50,16 @@ class TensorType:
         return (*batch, ceil_div(cols, width), ceil_div(rows, FRACTAL_ROWS), FRACTAL_ROWS, width)
 
     @property
+    def packed(self) -> TensorType:
+        """What a device holds. Elements that share bytes are just those bytes: see `ir.packing`."""
+        if self.dtype.per_byte == 1:
+            return self
+        *outer, last = self.shape or (1,)
+        return TensorType(uint8, (*outer, ceil_div(last, self.dtype.per_byte)))
+
+    @property
     def nbytes(self) -> Expr:
-        return product(self.stored_shape) * self.dtype.itemsize
+        return product(self.packed.stored_shape) * self.dtype.itemsize
 
 
 @frozen
@@ -81,7 +89,7 @@ def exactly(value: object) -> object:
 
 @frozen
 class Constant:
-    """A tensor whose elements are part of the program. `data` is contiguous, in the buffer's stored shape."""
+    """A tensor whose elements are part of the program. `data` is contiguous, packed and in the stored shape."""
 
     buffer: Buffer
     data: Array

@@ -15,10 +15,12 @@ from tilefwk.passes.emit.host import tile
 from tilefwk.passes.graph.expand import expand
 from tilefwk.passes.graph.inline import inline_calls
 from tilefwk.passes.graph.simplify import simplify
+from tilefwk.passes.graph.storage import without_storage_dtypes
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
 from tilefwk.passes.plan.places import place
+from tilefwk.passes.plan.unpack import unpack_on_load
 from tilefwk.passes.scalars import optimise_scalars
 from tilefwk.passes.schedule.absorb import accumulate
 from tilefwk.passes.schedule.bufferize import bufferize
@@ -45,12 +47,14 @@ def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel
 
 _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "inline": lambda graph, _: inline_calls(graph),
+    "widen": lambda graph, _: without_storage_dtypes(graph),
     "simplify": lambda graph, _: simplify(graph),
     "expand": lambda graph, _: expand(graph),
     "bufferize": bufferize,
     "accumulate": lambda schedule, _: accumulate(schedule),
     "fuse": lambda schedule, _: fuse(schedule),
     "split": lambda schedule, _: split_stages(schedule),
+    "unpack": lambda schedule, _: unpack_on_load(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
     "place": lambda schedule, _: _each_task(schedule, place),
     "skew": lambda schedule, _: _each_task(schedule, skew),
@@ -70,7 +74,10 @@ def run_passes(graph: Graph, target: Target) -> Iterator[tuple[str, IR]]:
     """The program after each pass."""
     program: IR = graph
     for name, run in _PASSES.items():
-        yield name, (program := run(program, target))
+        program = run(program, target)
+        if name == "tile":  # It knows buffers only as bytes, so it can have those that `widen` changed as they were.
+            program = replace(program, signature=graph.signature)
+        yield name, program
 
 
 def lower(graph: Graph, target: Target) -> TileProgram:

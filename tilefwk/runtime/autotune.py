@@ -24,6 +24,7 @@ from tilefwk.dtypes import Array
 from tilefwk.frozen import frozen
 from tilefwk.ir import tile
 from tilefwk.ir.graph import Choice, Graph
+from tilefwk.ir.packing import pack
 from tilefwk.ir.text import print_graph
 from tilefwk.passes import candidates, lower
 from tilefwk.runtime.binding import dense
@@ -62,7 +63,7 @@ class _Problem:
         tiles, bound = program.tiles, program.binder.bind(program.flatten(args, kwargs), needs_data=False)
         bodies = [tiles.host, *(body for kernel in tiles.kernels for body in kernel.parts.values())]
         reads_data = any(isinstance(statement, tile.Read) for body in bodies for statement in tile.walk(body))
-        arrays = {name: dense(array) for name, array in bound.arrays.items()} if reads_data else None
+        arrays = {name: dense(pack(array)) for name, array in bound.arrays.items()} if reads_data else None
         return cls(program.graph, tiles.target, bound.scalars, arrays)
 
     def key(self) -> str:

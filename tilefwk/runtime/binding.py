@@ -17,7 +17,8 @@ from tilefwk.frontend.values.scalar import check_range, scalar_kind
 from tilefwk.frontend.values.sizes import match_shapes
 from tilefwk.frontend.values.storage import MAX_BYTES, LogicalTensor, static
 from tilefwk.frontend.values.tensor import Tensor, host_array, is_on_npu, is_torch
-from tilefwk.ir.common import Buffer, FloatArg, Require, Signature
+from tilefwk.ir.common import Buffer, FloatArg, Require, Signature, TensorType
+from tilefwk.ir.packing import pack, unpack
 from tilefwk.symbolic import Expr, Symbol, double_bits, evaluate, symbols_in
 
 _KEPT_SHAPES = 256
@@ -94,10 +95,11 @@ class Binder:
         return sizes, results
 
     def stage(self, bound: Bound) -> dict[str, Array]:
-        """What a back end takes: dense arguments and fresh results."""
-        arrays = {name: dense(array) for name, array in bound.arrays.items()}
+        """What a back end takes: dense, packed arguments and fresh results."""
+        arrays = {name: dense(pack(array)) for name, array in bound.arrays.items()}
         for buffer, shape in zip(self.signature.results, bound.result_shapes, strict=True):
-            arrays[buffer.name] = np.empty(shape, buffer.type.dtype.numpy)
+            held = TensorType(buffer.type.dtype, shape).packed
+            arrays[buffer.name] = np.empty(static(held.shape), held.dtype.numpy)
         return arrays
 
     def run(self, bound: Bound, execute: Callable[[dict[str, Array], dict[str, Any]], None]) -> list[Array]:
@@ -105,9 +107,10 @@ class Binder:
         arrays = self.stage(bound)
         execute(arrays, bound.scalars)
         for name in self.signature.written:
-            if arrays[name] is not bound.arrays[name]:
-                bound.arrays[name][...] = arrays[name]
-        return [arrays[buffer.name] for buffer in self.signature.results]
+            if arrays[name] is not (given := bound.arrays[name]):
+                given[...] = unpack(arrays[name], as_dtype(given.dtype), given.shape)
+        results = zip(self.signature.results, bound.result_shapes, strict=True)
+        return [unpack(arrays[buffer.name], buffer.type.dtype, shape) for buffer, shape in results]
 
     def nest(self, results: list[Any], make: Callable[[Any], Any]) -> Any:
         """What the kernel's function returned, with `make` of each result."""
@@ -141,7 +144,7 @@ def result_maker(values: Sequence[Any]) -> Callable[[Array], Any]:
         if isinstance(value, np.ndarray):
             break
         if is_torch(value):
-            return lambda array: sys.modules["torch"].from_dlpack(_as_tensor(array))
+            return _as_torch
         if isinstance(value, Tensor) and value.format is TileOpFormat.ND:
             return _as_tensor
     return np.asarray
@@ -149,6 +152,12 @@ def result_maker(values: Sequence[Any]) -> Callable[[Array], Any]:
 
 def _as_tensor(array: Array) -> Tensor:
     return Tensor.from_storage(LogicalTensor.of_array(array))
+
+
+def _as_torch(array: Array) -> Any:
+    """torch cannot hold a storage dtype, so such a result stays a Tensor."""
+    tensor = _as_tensor(array)
+    return tensor if tensor.dtype.is_storage else sys.modules["torch"].from_dlpack(tensor)
 
 
 def dense(array: Array) -> Array:

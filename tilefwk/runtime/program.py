@@ -17,6 +17,7 @@ from tilefwk.frontend.values.tensor import is_on_npu
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Graph
+from tilefwk.ir.packing import pack
 from tilefwk.ir.tile import TileProgram
 from tilefwk.runtime.binding import Binder, Bound, check_workspace, result_maker
 from tilefwk.runtime.shared_arguments import Sharing, overlapping_groups, refusal, share_memory
@@ -237,7 +238,7 @@ class Program:
         from tilefwk import sim
 
         bound = self.binder.bind(self.flatten(args, kwargs), needs_data=False)
-        return sim.profile(self.tiles, bound.scalars, bound.arrays)
+        return sim.profile(self.tiles, bound.scalars, {name: pack(x) for name, x in bound.arrays.items()})
 
     @entry_point
     def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:

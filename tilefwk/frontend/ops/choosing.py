@@ -47,11 +47,11 @@ def bitcast(x: Operand, dtype: object, /) -> Tensor:
         return core.copy(source)
     if target is bool_:
         raise DTypeError("a bool is a byte of 0 or 1, so other bits cannot be one; write tw.bitcast(x, tw.uint8) != 0")
-    if target.itemsize == source.dtype.itemsize:
+    if target.bits == source.dtype.bits:
         return apply(Bitcast(target), source)
     if not source.ndim:
         raise ShapeError(f"a bitcast of {source.dtype} to {target} resizes the last axis, but there is none: x[None]")
-    length, group = dims(source)[-1], max(1, target.itemsize // source.dtype.itemsize)
+    length, group = dims(source)[-1], max(1, target.bits // source.dtype.bits)
     message = f"one {target} takes {group} of {source.dtype}, but the last axis has {{}}; slice or tw.pad it first"
     require(equal(length % group, 0), message, length)
     return apply(Repack(target), source)

@@ -22,7 +22,7 @@ from tilefwk.frontend.values.tensor import Tensor, host_array
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
 from tilefwk.ir.graph.ops import Bitcast, Broadcast, Cast, Full, Op
 from tilefwk.nested import leaves
-from tilefwk.numerics import cast
+from tilefwk.numerics import cast, widen
 from tilefwk.symbolic import Expr, Symbol, equal, less_equal
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "as_dims",
     "as_expr",
     "as_tensor",
+    "as_widened",
     "broadcast",
     "broadcast_shapes",
     "copy",
@@ -103,6 +104,12 @@ def as_tensor(x: Operand, dtype: DataType | None = None) -> Tensor:
     return Tensor.from_storage(LogicalTensor.of_array(array))
 
 
+def as_widened(x: Operand) -> Tensor:
+    """`x` as a tensor that can be computed with, which one of a storage dtype is not."""
+    tensor = as_tensor(x)
+    return apply(Cast(tensor.dtype.widened), tensor) if tensor.dtype.is_storage else tensor
+
+
 def _tensor_of_list(values: Iterable[Any], dtype: DataType | None) -> Tensor:
     """Nested lists are one constant, unless they hold a run-time number, as `x.shape` may."""
     parts = [leaf for _, leaf in leaves(values)] if current() else []
@@ -121,6 +128,7 @@ def array_of(values: object, dtype: DataType | None) -> Array:
     """A new array of Python numbers."""
     try:
         array = np.array(values)
+        array = widen(array) if array.itemsize == 1 else array
     except ValueError:
         raise ShapeError("the nested lists are not all of one length") from None
     kind = {"b": bool, "i": int, "u": int, "f": float, "V": float}.get(array.dtype.kind)
@@ -144,7 +152,7 @@ def from_elements(array: Array, format: TileOpFormat = TileOpFormat.ND, shape: D
 def _check_fits(value: Expr, dtype: DataType) -> None:
     if not dtype.is_integer or (dtype is DataType.int64 and not isinstance(value, int)):
         return
-    low, high = int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
+    low, high = dtype.limits
     message = f"{{}} does not fit {dtype}, which holds {low} to {high}; convert the tensor with astype"
     if isinstance(value, int) and not low <= value <= high:
         raise DTypeError(message.format(value))

@@ -13,9 +13,10 @@ from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.ops.core import Operand, ShapeLike, array_of, as_sizes, as_tensor, copy, dims, from_elements, full
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values.scalar import as_expr, scalar_kind
-from tilefwk.frontend.values.storage import static, value_of
+from tilefwk.frontend.values.storage import checked, static, value_of
 from tilefwk.frontend.values.tensor import Tensor, host_array
 from tilefwk.ir import nz
+from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Show
 from tilefwk.symbolic import less
 
@@ -58,6 +59,7 @@ def to_nz(x: Operand) -> Tensor:
         raise ShapeError(f"NZ is a layout of matrices, but the shape is {list(source.shape)}")
     if source.format is TileOpFormat.NZ:
         return copy(source)
+    checked(TensorType(source.dtype, dims(source), TileOpFormat.NZ))
     if source._held.cell is not None:
         raise UnsupportedError("a kernel cannot pack a tensor; call tw.to_nz on the weight and pass that in")
     if source.data is None:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from tilefwk.dtypes import float32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.hints import along_axis
-from tilefwk.frontend.ops.core import Operand, apply, as_tensor, broadcast_shapes, dims, expand, normalize_axis
+from tilefwk.frontend.ops.core import (
+    Operand,
+    apply,
+    as_tensor,
+    as_widened,
+    broadcast_shapes,
+    dims,
+    expand,
+    normalize_axis,
+)
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import flatten
 from tilefwk.frontend.ops.primitives import convert
@@ -19,7 +28,7 @@ __all__ = ["scatter", "scatter_add", "take", "take_along_axis"]
 
 
 def _as_indices(indices: Operand) -> Tensor:
-    tensor = as_tensor(indices)
+    tensor = as_widened(indices)
     if not tensor.dtype.is_integer:
         raise DTypeError(f"indices must be integers, not {tensor.dtype}; convert with astype")
     return tensor

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
-
-import numpy as np
 
 from tilefwk.dtypes import DataType, TileOpFormat, bool_, category, int32
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError, UnsupportedError
@@ -243,7 +240,7 @@ def _element(t: Operand, offsets: ShapeLike, verb: str) -> Tensor:
 def get_tensor_data(t: Operand, offsets: ShapeLike) -> Index:
     """One element of an integer or bool tensor, as a scalar for sizes, indices and conditions."""
     element = _element(t, offsets, "get")._held
-    limits = (0, 1) if element.dtype is bool_ else operator.attrgetter("min", "max")(np.iinfo(element.dtype.numpy))
+    limits = (0, 1) if element.dtype is bool_ else element.dtype.limits
     if (trace := current()) is None:
         if element.array is None and element.cell is None:
             return SymbolicScalar(Symbol(fresh_size().name.replace(FRESH_PREFIX, "element"), *limits))

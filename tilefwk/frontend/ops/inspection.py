@@ -5,9 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
-from tilefwk.dtypes import DataType, as_dtype, bfloat16, category, float16, float32, float64, int32
+from tilefwk.dtypes import COMPUTED, DataType, as_dtype, bfloat16, category, float16, float32, float64, int32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.ops.core import DEFAULT_DTYPES, scalar_kind
 from tilefwk.frontend.ops.promotion import promote
@@ -41,7 +39,7 @@ def isdtype(dtype: object, kind: object) -> bool:
         return kind is not float64 and own is as_dtype(kind)
     if kind not in _KINDS:
         raise ShapeError(f"{kind!r} is not a kind of dtype; use one of {', '.join(map(repr, _KINDS))}")
-    return ("f" if own.is_float else own.numpy.kind) in _KINDS[kind]
+    return ("f" if own.is_float else own.widened.numpy.kind) in _KINDS[kind]
 
 
 def result_type(*arrays_and_dtypes: Any) -> DataType:
@@ -92,8 +90,8 @@ def iinfo(type: Any, /) -> IntegerLimits:
     """The limits of an integer dtype, or of a tensor's."""
     if not (dtype := _dtype_of(type)).is_integer:
         raise DTypeError(f"iinfo takes an integer dtype, not {dtype}; for floats, use tw.finfo")
-    found = np.iinfo(dtype.numpy)
-    return IntegerLimits(found.bits, found.max, found.min, dtype)
+    low, high = dtype.limits
+    return IntegerLimits(dtype.bits, high, low, dtype)
 
 
 class NamespaceInfo:
@@ -115,5 +113,5 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: object = None, kind: object = None) -> dict[str, DataType]:
         """Those that the standard has too, which leaves out the 16-bit floats."""
-        standard = (dtype for dtype in DataType if dtype not in (float16, bfloat16))
+        standard = (dtype for dtype in COMPUTED if dtype not in (float16, bfloat16))
         return {str(dtype): dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

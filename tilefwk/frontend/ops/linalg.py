@@ -16,7 +16,7 @@ from tilefwk.frontend.ops.choosing import diagonal_offsets, where
 from tilefwk.frontend.ops.core import (
     Operand,
     apply,
-    as_tensor,
+    as_widened,
     broadcast_shapes,
     copy,
     dims,
@@ -76,7 +76,7 @@ def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     Floats accumulate in float32 and are rounded once, to `out_dtype` or else their own dtype. int8 gives int32.
     The cube takes no other integers, so those keep their dtype and run on the vector unit.
     """
-    left, right = as_tensor(a), as_tensor(b)
+    left, right = as_widened(a), as_widened(b)
     dtype = promote(left.dtype, right.dtype)
     natural = int32 if dtype is int8 else dtype
     target = natural if out_dtype is None else as_dtype(out_dtype)
@@ -126,7 +126,7 @@ def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     """NumPy's `einsum`, as matrix products of two operands at a time. Products of int8 are summed to int32."""
     if not isinstance(subscripts, str):
         raise DTypeError(f"einsum takes its subscripts first, as in 'ij,jk->ik', not a {type(subscripts).__name__}")
-    tensors = [as_tensor(x) for x in operands]
+    tensors = [as_widened(x) for x in operands]
     written, arrow, wanted = subscripts.replace(" ", "").partition("->")
     if len(terms := written.split(",")) != len(tensors):
         raise ShapeError(f"{subscripts!r} has subscripts for {len(terms)} operands, but there are {len(tensors)}")
@@ -240,7 +240,7 @@ def _multiplied(a: _Factor, b: _Factor, kept: Container[Label], dtype: DataType)
 
 def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[int | Iterable[int]] = 2) -> Tensor:
     """Sum products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
-    a, b = as_tensor(x1), as_tensor(x2)
+    a, b = as_widened(x1), as_widened(x2)
     pair = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
     if len(pair) != 2 or (not isinstance(axes, Sequence) and axes < 0):
         raise ShapeError(f"the axes of tensordot are a count from 0 up, or a list for each operand, not {axes}")

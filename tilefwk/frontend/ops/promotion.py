@@ -31,6 +31,8 @@ from tilefwk.frontend.values.tensor import Tensor
 def promote(a: DataType, b: DataType) -> DataType:
     if a is b or category(a) != category(b):
         return max(a, b, key=category)
+    if a.is_storage or b.is_storage:
+        return promote(a.widened, b.widened)
     return float32 if a.is_float else as_dtype(np.promote_types(a.numpy, b.numpy))
 
 

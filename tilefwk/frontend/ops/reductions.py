@@ -16,6 +16,7 @@ from tilefwk.frontend.ops.core import (
     Operand,
     apply,
     as_tensor,
+    as_widened,
     call,
     copy,
     dims,
@@ -61,7 +62,7 @@ _MOST_SCALE = 252  # The greatest exponent that `scale` takes.
 
 
 def _with_axes(x: Operand, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
-    source = as_tensor(x)
+    source = as_widened(x)
     return source, tuple(sorted(normalize_axes(axis, source.ndim)))
 
 
@@ -171,7 +172,7 @@ def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Nu
 
 
 def _position_of(kind: Reduction, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
-    source = as_tensor(x)
+    source = as_widened(x)
     if axis is None:
         return reshape(_position_of(kind, flatten(source), 0, False), (1,) * source.ndim if keepdims else ())
     axis = normalize_axis(axis, source.ndim)
@@ -209,7 +210,7 @@ def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def _running(kind: Reduction, x: Operand, axis: int | None, dtype: object, include_initial: bool) -> Tensor:
-    source = as_tensor(x)
+    source = as_widened(x)
     if axis is None and source.ndim > 1:
         raise ShapeError(f"cumulative_{kind.name.lower()} needs an axis for a tensor of shape {list(source.shape)}")
     source = source if source.ndim else flatten(source)
@@ -254,7 +255,7 @@ def cumulative_prod(
 @along_axis
 def diff(x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None) -> Tensor:
     """Each element less the one before it, `n` times over. The two ends are joined on first, and may be numbers."""
-    source = as_tensor(x)
+    source = as_widened(x)
     axis = normalize_axis(axis, source.ndim)
     if operator.index(n) < 0:
         raise ShapeError(f"diff cannot be taken {n} times")

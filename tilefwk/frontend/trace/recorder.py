@@ -23,6 +23,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Constant, Dims, FloatArg, TensorType
 from tilefwk.ir.graph import Apply, Branch, Call, Let, Node, Operand, Region, Tiling, Value, Variable
 from tilefwk.ir.graph.ops import Op
+from tilefwk.ir.packing import pack
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
@@ -284,7 +285,7 @@ class Trace(Run):
 
     def constant(self, type_: TensorType, data: Array, hint: str = "") -> Value:
         buffer = Buffer(self.name(hint or "constant"), type_)
-        self.constants.append(Constant(buffer, data))
+        self.constants.append(Constant(buffer, pack(data)))
         return Value(buffer.name, type_)
 
     # Memory

@@ -100,6 +100,8 @@ def export_capsule(
         raise BufferError(f"host memory has no streams, so stream must be None, not {stream!r}")
     if dl_device is not None and tuple(dl_device) != CPU_DEVICE:
         raise BufferError(f"the data is on the host, DLPack device {CPU_DEVICE}, and cannot go to {tuple(dl_device)}")
+    if array.dtype.kind == "V" and array.itemsize == 1:
+        raise BufferError(f"{array.dtype} cannot be shared by DLPack; convert it with astype, or use tw.bitcast")
     if min(array.strides, default=0) < 0:
         axes = list(zip(array.shape, array.strides, strict=True))
         if not array.size or all(size == 1 or stride >= 0 for size, stride in axes):

@@ -400,7 +400,9 @@ def scalar_kind(value: object) -> type | None:
         return int
     if isinstance(value, float | SymbolicFloat | np.floating):
         return float
-    return float if isinstance(value, np.generic) and value.dtype.name == "bfloat16" else None
+    if isinstance(value, np.generic) and value.dtype.kind == "V":  # One of ml_dtypes'.
+        return float if "float" in value.dtype.name else int if "int" in value.dtype.name else None
+    return None
 
 
 def type_of(value: _Symbolic) -> Any:

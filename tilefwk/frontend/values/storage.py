@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
-from tilefwk.errors import CapacityError, HazardError, ShapeError, TraceError, UnsupportedError
+from tilefwk.errors import CapacityError, DTypeError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
 from tilefwk.frontend.trace.recorder import ESCAPED, Trace, current, current_run
@@ -108,6 +108,8 @@ def static(shape: Dims) -> tuple[int, ...]:
 def checked(type_: TensorType) -> TensorType:
     if len(type_.shape) > MAX_RANK:
         raise CapacityError(f"a tensor of rank {len(type_.shape)} is past the limit of {MAX_RANK}; merge some axes")
+    if type_.format is TileOpFormat.NZ and type_.dtype.is_storage:
+        raise DTypeError(f"NZ is for what the cube reads, and it reads no {type_.dtype}; leave the tensor in ND")
     if all(isinstance(size, int) for size in type_.shape) and static((type_.nbytes,))[0] > MAX_BYTES:
         raise CapacityError(f"the byte count of a {type_.dtype} tensor of shape {list(type_.shape)} overflows 64 bits")
     return type_

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefwk.dtypes import Array, TileOpFormat
 from tilefwk.errors import BoundsError, Error, ShapeError
-from tilefwk.ir import nz
+from tilefwk.ir import nz, packing
 from tilefwk.ir.common import Dims, FloatArg, Require, TensorType
 from tilefwk.ir.graph import (
     Apply,
@@ -49,7 +49,7 @@ def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, i
         interpreter.check_shape(buffer.name, buffer.type, result)
     for buffer, result in outputs:
         is_packed = buffer.type.format is TileOpFormat.NZ
-        arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_packed else result
+        arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_packed else packing.pack(result)
 
 
 def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
@@ -72,7 +72,8 @@ class _Interpreter:
         return tuple(map(self.number, dims))
 
     def unpacked(self, stored: Array, type: TensorType) -> Array:
-        return stored if type.format is TileOpFormat.ND else nz.unpack(stored, self.numbers(type.shape))
+        shape = self.numbers(type.shape)
+        return packing.unpack(stored, type.dtype, shape) if type.format is TileOpFormat.ND else nz.unpack(stored, shape)
 
     def check_shape(self, name: str, type: TensorType, array: Array) -> None:
         if array.shape != (declared := self.numbers(type.shape)):

@@ -93,7 +93,7 @@ class _Verifier:
             self._type(buffer)
         for constant in signature.constants:
             type, data = constant.buffer.type, constant.data
-            if data.dtype != type.dtype.numpy or data.shape != type.stored_shape:
+            if data.dtype != type.packed.dtype.numpy or data.shape != type.packed.stored_shape:
                 held = f"{data.dtype}{list(data.shape)}"
                 _broken("constants", f"constant {constant.buffer.name} is {_describe(type)}, but holds {held}")
 

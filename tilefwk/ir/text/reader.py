@@ -175,8 +175,9 @@ class _Reader(TermReader):
         return self.node(Buffer, self.line, name=name, type=type)
 
     def _data(self, buffer: Buffer, term: Syntax | None = None) -> Array:
-        dtype, shape = buffer.type.dtype, tuple(size for size in buffer.type.stored_shape if isinstance(size, int))
-        if len(shape) != len(buffer.type.stored_shape) or min(shape, default=0) < 0:
+        type = buffer.type.packed
+        dtype, shape = type.dtype, tuple(size for size in type.stored_shape if isinstance(size, int))
+        if len(shape) != len(type.stored_shape) or min(shape, default=0) < 0:
             self.fail(f"a constant needs a static shape, not {list(buffer.type.shape)}")
         if term is None:
             if buffer.name not in self.supplied:
@@ -187,7 +188,7 @@ class _Reader(TermReader):
                     f"the constant is stored as {dtype}{list(shape)}, but was given {data.dtype}{list(data.shape)}"
                 )
             return data
-        flat = self._listed(term, buffer.type) if kind_of(term) == "list" else self._decoded(term, buffer.type)
+        flat = self._listed(term, type) if kind_of(term) == "list" else self._decoded(term, type)
         try:
             return flat.reshape(shape)
         except ValueError:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from tilefwk.dtypes import uint8
 from tilefwk.ir.schedule import Access, Store
 from tilefwk.ir.tile import Operand, Tile
 from tilefwk.passes.emit.frame import Held, TileFrame
-from tilefwk.symbolic import align_up
-from tilefwk.target import Space, block_elements, square_fractal
+from tilefwk.symbolic import Expr, align_up, ceil_div
+from tilefwk.target import BLOCK_BYTES, Space, block_elements, square_fractal
 
 
 class Transfers:
@@ -49,6 +50,8 @@ class Transfers:
         if access.buffer in self.on_chip:
             return self.frame.resident(access)
         varies = self.frame.varies_with(access.strides)
+        if access.dtype.per_byte > 1:
+            return Held(self._fetch_packed(access, *self.frame.geometry(varies)), varies)
         shape = Tile("", Space.UB, access.dtype, *self.frame.geometry(varies))
         stem = access.buffer if access.buffer.isidentifier() else "in"
         tile = (
@@ -59,6 +62,19 @@ class Transfers:
         self.loaded.add(tile.slot)
         self.builder.emit("load", tile, self._transfer(access, tile))
         return Held(tile, varies)
+
+    def _fetch_packed(self, access: Access, capacity: tuple[int, int], valid: tuple[Expr, Expr]) -> Tile:
+        """The bytes of elements that share them. `unpack` has seen to it that each row of a tile starts on one."""
+        count, (down, _) = access.dtype.per_byte, self.axes.steps(access.strides)
+        width, length = align_up(capacity[1] // count, BLOCK_BYTES), ceil_div(valid[1], count)
+        tile = self.frame.new("packed_in", uint8, (capacity[0], width), (valid[0], length))
+        first = (access.offset + self.frame.position.offset(access.strides)) // count
+        stride = length if down == 0 else down // count
+        self.loaded.add(tile.slot)
+        self.builder.emit(
+            "load", tile, self.builder.window(replace(access, dtype=uint8, offset=0), first, tile.valid, stride)
+        )
+        return tile
 
     def _upright(self, held: Held, access: Access) -> Held:
         """DMA has no inner stride, so a gapped access was loaded transposed."""

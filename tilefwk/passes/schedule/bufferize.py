@@ -309,6 +309,8 @@ class _Bufferizer:
             return self._index_map(op, node)
         if isinstance(op, ops.Repack):
             return self._repack(node.inputs[0], node.output)
+        if isinstance(op, ops.Unpack):
+            return self._unpack(op, node)
         if isinstance(op, ops.Update):
             return self._update(op, *node.inputs)
         if isinstance(op, ops.Reduce):
@@ -343,6 +345,20 @@ class _Bufferizer:
         view = self._view(value).repacked(dtype, shape) or self._copy(value).repacked(dtype, shape)
         assert view is not None
         return view
+
+    def _unpack(self, op: ops.Unpack, node: g.Apply) -> Recipe:
+        """A recipe, so that only vector stages read the widened copy. They can often do without it."""
+        (value,), out = node.inputs, self._allocate(node.output.type)
+        flat = ops.Reshape((product(value.shape),))
+        source = self._view(value).through(flat, flat.shape)
+        if source is None or source.access.strides != (1,):
+            source = self._copy(value).through(flat, flat.shape)
+        assert source is not None
+        whole = replace(out.access, strides=(1,))
+        self.frame.steps.append(
+            s.UnpackStage(op.dtype, product(out.shape), source.access, whole, location=self.location)
+        )
+        return Recipe(replace(node, op=ops.Cast(node.output.dtype)), (out,))
 
     def _update(self, op: ops.Update, base: Value, piece: Value) -> View:
         source = self._source(piece)

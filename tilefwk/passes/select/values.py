@@ -29,6 +29,7 @@ class Selected:
     dtype: DataType
     held: Representation
     stored: Lane | None = None  # Its bits as they lie in GM, where those are at hand.
+    half: Lane | None = None  # An integer of at most 8 bits as float16, by way of which it was loaded.
 
     @property
     def lane(self) -> Lane:
@@ -56,10 +57,14 @@ def load(selection: Selection, access: Access) -> Selected:
 
 
 def from_stored(stored: Lane, dtype: DataType) -> Selected:
-    lane = stored.to(float16) if dtype.itemsize == 1 else stored.to(float32) if dtype is int16 else stored
+    if dtype.is_storage:
+        lane = stored.selection.apply(f"unpack_{dtype}", float16, stored)
+    else:
+        lane = stored.to(float16) if dtype.itemsize == 1 else stored.to(float32) if dtype is int16 else stored
+    half = lane if dtype.itemsize == 1 else None
     if dtype.itemsize < 4:
         lane = lane.to(int32, Rounding.TRUNC) if dtype.is_integer else lane.to(float32)
-    return Selected(dtype, Test.of_flag(lane) if dtype is bool_ else lane, stored)
+    return Selected(dtype, Test.of_flag(lane) if dtype is bool_ else lane, stored, half)
 
 
 def to_stored(value: Selected) -> list[Lane]:
@@ -71,7 +76,7 @@ def to_stored(value: Selected) -> list[Lane]:
     if isinstance(held, Test):
         return [held.as_flag().to(float16).to(uint8)]
     if dtype.itemsize == 1:
-        return [held.to(float32).to(float16).to(dtype)]
+        return [(value.half or held.to(float32).to(float16)).to(dtype)]
     return [held if dtype.itemsize == 4 else held.to(dtype)]
 
 
@@ -113,6 +118,10 @@ def cast(value: Selected, dtype: DataType, rounding: Rounding | None) -> Selecte
         held = value.held
         assert not isinstance(held, Test)
         return Selected(dtype, ~(held.low | held.high if isinstance(held, Wide) else held).compare("eq", 0))
+    if value.half and dtype.is_float:  # Every float holds it exactly.
+        return from_stored(value.half, dtype) if dtype is float16 else Selected(dtype, value.half.to(float32))
+    if value.dtype.is_storage:
+        return cast(replace(value, dtype=value.dtype.widened, stored=None), dtype, rounding)
     if dtype.is_float:
         return rounded(_as_float(value, rounding or Rounding.RINT), dtype, rounding or Rounding.RINT)
     if value.dtype.is_float:

@@ -39,7 +39,7 @@ class Answered:
 def answer(program: TileProgram, example: Example) -> Answered:
     signature = program.signature
     before = {buffer.name: example.arrays[buffer.name] for buffer in signature.arguments}
-    before |= {b.name: np.zeros(_shape(b.type, example.scalars), b.type.dtype.numpy) for b in signature.results}
+    before |= {b.name: np.zeros(_shape(b.type, example.scalars), b.type.packed.dtype.numpy) for b in signature.results}
     after = {name: before[name].copy() for name in (*signature.written, *(b.name for b in signature.results))}
     sim.run(program, before | after, example.scalars)
     return Answered(example.scalars, before, after)
@@ -90,7 +90,7 @@ def _nearest(symbol: Symbol, wish: int) -> int:
 
 def _shape(type: TensorType, scalars: Mapping[str, int | float]) -> tuple[int, ...]:
     sizes = {name: value for name, value in scalars.items() if isinstance(value, int)}
-    return tuple(evaluate(size, sizes) for size in type.stored_shape)
+    return tuple(evaluate(size, sizes) for size in type.packed.stored_shape)
 
 
 def _filled(type: TensorType, scalars: Mapping[str, int | float], random: np.random.RandomState) -> Array:
@@ -101,4 +101,4 @@ def _filled(type: TensorType, scalars: Mapping[str, int | float], random: np.ran
         *_, rows, cols = _shape(TensorType(type.dtype, type.shape), scalars)
         strip, block, row, col = np.indices(shape[-4:], sparse=True)
         values = np.where((block * shape[-2] + row < rows) & (strip * shape[-1] + col < cols), values, 0)
-    return values.astype(np.float32).astype(type.dtype.numpy)
+    return values.astype(np.float32).astype(type.packed.dtype.numpy)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32, int32
 from tilefwk.target.a2.limits import MAX_DRAINED_COLUMNS
 from tilefwk.target.a2.transfer import CUBE_INPUTS
@@ -93,6 +95,21 @@ def _matmul(name: str, role: Role, meaning: meanings.Meaning, cpp: str, *, bias:
     return Record(name, Pipe.M, parameters[:count], dtypes, meaning, cpp, rules=rules, limits=limits)
 
 
+# It only narrows, and it moves whole fractals, so the last ones end in junk.
+_DRAIN = Record(
+    "drain",
+    Pipe.FIX,
+    (
+        Parameter(Role.WRITE, (Space.L1,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
+        Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
+    ),
+    ((float16, float32), (bfloat16, float32)),
+    meanings.copy,
+    "tw::drain({0}, {1})",
+    rules=(_has_room, capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS)),
+    limits=(same_extents(0, 1),),
+)
+
 RECORDS = (
     _extract(Space.L0A, Layout.ZZ),
     _extract(Space.L0B, Layout.ZN),
@@ -132,18 +149,6 @@ RECORDS = (
     _matmul("matmul", Role.WRITE, meanings.matmul, "TMATMUL({0}, {1}, {2})"),
     _matmul("matmul_acc", Role.UPDATE, meanings.matmul_acc, "TMATMUL_ACC({0}, {0}, {1}, {2})"),
     _matmul("matmul_bias", Role.WRITE, meanings.matmul_bias, "TMATMUL_BIAS({0}, {1}, {2}, {3})", bias=True),
-    # It only narrows, and it moves whole fractals, so the last ones end in junk.
-    Record(
-        "drain",
-        Pipe.FIX,
-        (
-            Parameter(Role.WRITE, (Space.L1,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
-            Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,), grain=Grain.SQUARE),
-        ),
-        ((float16, float32), (bfloat16, float32)),
-        meanings.copy,
-        "tw::drain({0}, {1})",
-        rules=(_has_room, capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS)),
-        limits=(same_extents(0, 1),),
-    ),
+    _DRAIN,
+    replace(_DRAIN, name="drain_relu", meaning=meanings.rectify, cpp="tw::drain<ReluPreMode::NormalRelu>({0}, {1})"),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilefwk.dtypes import DataType, bfloat16, bool_, float16, float32, int8, int32
+from tilefwk.dtypes import COMPUTED, DataType, bfloat16, bool_, float16, float32, int8, int32, uint8
 from tilefwk.symbolic import align_up
 from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_DRAINED_COLUMNS, MAX_MATRIX_STRIDE
 from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
@@ -15,7 +15,7 @@ from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, sam
 
 CUBE_INPUTS = (float16, bfloat16, float32, int8)
 
-_MOVABLE = tuple(dtype for dtype in DataType if dtype is not bool_)
+_MOVABLE = tuple(dtype for dtype in COMPUTED if dtype is not bool_)
 _MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
 _MAX_GAP_BYTES = (1 << 32) - 1
 _MAX_BLOCK_GAP = 65535
@@ -92,6 +92,16 @@ _UB_LOAD = _load(
     rules=(capacity_at_most(0, ROWS, MAX_DMA_ROWS),),
     limits=(_lines(1),),
 )
+_ACCUMULATOR_STORE = Record(
+    "store",
+    Pipe.FIX,
+    (_DESTINATION, Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,))),
+    ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
+    meanings.copy,
+    "TSTORE({0}, {1})",
+    rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
+    limits=(same_extents(0, 1), _lines(0)),
+)
 
 RECORDS = (
     _UB_LOAD,
@@ -124,14 +134,16 @@ RECORDS = (
         rules=(capacity_at_most(1, ROWS, MAX_DMA_ROWS),),
         limits=(same_extents(0, 1), _lines(0)),
     ),
-    Record(
-        "store",
-        Pipe.FIX,
-        (_DESTINATION, Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,))),
-        ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
-        meanings.copy,
-        "TSTORE({0}, {1})",
-        rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
-        limits=(same_extents(0, 1), _lines(0)),
+    _ACCUMULATOR_STORE,
+    replace(_ACCUMULATOR_STORE, name="store_relu", meaning=meanings.rectify, cpp="tw::store_relu({0}, {1})"),
+    replace(
+        _ACCUMULATOR_STORE,
+        name="store_scaled",
+        parameters=(*_ACCUMULATOR_STORE.parameters, Parameter(Role.SCALAR)),
+        dtypes=((float16, int32), *((dst, src) for dst in (int8, uint8) for src in (int32, float32))),
+        meaning=meanings.scale_sums,
+        cpp="tw::store_scaled<{mode}>({0}, {1}, {2})",
+        modes={"plain": "ReluPreMode::NoRelu", "relu": "ReluPreMode::NormalRelu"},
+        indices=True,
     ),
 )

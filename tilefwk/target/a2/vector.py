@@ -258,6 +258,11 @@ def _conversion(src: DataType, dst: DataType) -> Record:
     )
 
 
+def _two_to_a_byte(operands: Operands) -> str | None:
+    count, held = operands[0].valid[1], operands[1].valid[1]
+    return None if held == (count + 1) // 2 else f"{count} elements of 4 bits do not take {held} bytes"
+
+
 def _transposed(operands: Operands) -> Scratch:
     rows, cols = operands[1].capacity
     return operands[1].dtype, (cols, align_up(rows, square_fractal(operands[1].dtype)))
@@ -345,6 +350,17 @@ _RECORDS = (
     _pick(2),
     _pick(4),
     *(_conversion(*pair) for pair in _CONVERSIONS),
+    # A cast from bytes that hold two elements each. It converts both of the last one's, whatever the count.
+    Record(
+        "unpack_int4",
+        Pipe.V,
+        (_BLOCKS_OUT, _IN),
+        ((float16, uint8),),
+        meanings.unpack_int4,
+        "tw::unpack_int4({0}, {1})",
+        limits=(same_extent(0, ROWS, 1, ROWS), _two_to_a_byte),
+        cost=Cost(1, 32, traversal=Traversal.ROWS_AND_TAIL),
+    ),
     *_comparisons(_FLOATS, meanings.COMPARISONS),
     *_comparisons((int32,), ["eq"]),  # Any other mode compiles, and tests equality all the same.
     *(_column_reduction(name, function) for name, function in _REDUCING),

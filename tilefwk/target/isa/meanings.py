@@ -12,6 +12,8 @@ from tilefwk.numerics import TO_WHOLE, Rounding, cast, widen
 
 Meaning: TypeAlias = Callable[..., object]
 
+_SMALL_HALVES = np.array([*range(8), *range(-8, 0)], np.float16)  # NumPy converts to float16 slowly.
+
 COMPARISONS: dict[str, np.ufunc] = {
     "lt": np.less,
     "le": np.less_equal,
@@ -100,6 +102,24 @@ def convert(dst: Array, src: Array, mode: str) -> None:
         dst[...] = src
     else:
         dst[...] = cast(src, as_dtype(dst.dtype), Rounding(mode))
+
+
+def unpack_int4(dst: Array, src: Array) -> None:
+    signed = src.view(np.int8)
+    dst[:, ::2] = _SMALL_HALVES.take(signed << 4 >> 4)
+    dst[:, 1::2] = _SMALL_HALVES.take(signed[:, : dst.shape[1] // 2] >> 4)
+
+
+def rectify(dst: Array, sums: Array) -> None:
+    """Nothing says what a device makes of NaN. It is 0 here, so that whatever counts on keeping it shows."""
+    dst[...] = np.fmax(sums, 0)
+
+
+def scale_sums(dst: Array, sums: Array, bits: int, mode: str) -> None:
+    """`bits` are those of a float32, of which the hardware keeps 10 of the fraction. Every result saturates."""
+    scaled = sums.astype(np.float32) * np.uint32(bits & 0xFFFFE000).view(np.float32)
+    scaled = np.where(sums > 0, scaled, np.float32(0)) if mode == "relu" else scaled
+    dst[...] = cast(np.clip(scaled, -65504, 65504), as_dtype(dst.dtype), Rounding.RINT)
 
 
 def compare(mask: Array, a: Array, b: Array, mode: str) -> None:

@@ -123,7 +123,7 @@ class Record:
     in_place: tuple[int, ...] = ()  # The operands that may be exactly the destination.
     moves_only: bool = False  # It copies elements without looking at them.
     takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
-    indices: bool = False  # Its scalars are positions, not elements.
+    indices: bool = False  # Its scalars are positions or bits, not elements.
     scratch: Callable[[Sequence[Any]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()

@@ -97,14 +97,42 @@ template <class Dst, class Src> TW_INLINE void load_rows(Dst &dst, Src &src) {
 
 // From L0C to L1. A matmul packs its result by its valid rows, but TMOV and TINSERT go by a tile's capacity, even if
 // it is compact. So they are given the tile that has just enough rows.
-template <int Spare = 0, class Dst, class Src> TW_INLINE void drain(Dst &dst, Src &src) {
+template <ReluPreMode Relu = ReluPreMode::NoRelu, int Spare = 0, class Dst, class Src>
+TW_INLINE void drain(Dst &dst, Src &src) {
     constexpr int rows = Src::Rows - Spare;
     if constexpr (rows > 16) {
-        if (src.GetValidRow() <= rows - 16) return drain<Spare + 16>(dst, src);
+        if (src.GetValidRow() <= rows - 16) return drain<Relu, Spare + 16>(dst, src);
     }
     Acc<typename Src::DType, rows, Src::Cols> packed(src.GetValidRow(), src.GetValidCol());
     packed.data() = src.data();
-    TINSERT(dst, packed, uint16_t(0), uint16_t(0));
+    TINSERT<Dst, decltype(packed), Relu>(dst, packed, uint16_t(0), uint16_t(0));
+}
+
+template <class Dst, class Src> TW_INLINE void store_relu(Dst &dst, Src &src) {
+    TSTORE<Src, Dst, AtomicType::AtomicNone, ReluPreMode::NormalRelu>(dst, src);
+}
+
+// `scale` is the bits of a float. Bit 46 says that bytes are signed.
+template <ReluPreMode Relu, class Dst, class Src> TW_INLINE void store_scaled(Dst &dst, Src &src, uint32_t scale) {
+    constexpr uint64_t is_signed = std::is_same_v<typename Dst::DType, __gm__ int8_t>;
+    TSTORE<Src, Dst, AtomicType::AtomicNone, Relu>(dst, src, scale | is_signed << 46);
+}
+
+// TCVT steps through its source as if each element had a byte, so it is right only for whole repeats, up to 255 of
+// them, or for less than one. The instruction takes an even count, and steps at most 255 blocks from row to row.
+template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
+    const int64_t rows = dst.GetValidRow(), cols = 2 * src.GetValidCol();
+    for (int64_t done = 0, count; done < cols; done += count) {
+        count = cols - done < 128 ? cols - done : device::min64((cols - done) / 128, 255) * 128;
+        const int64_t band = count < 128 && (Dst::Cols / 16 > 255 || Src::Cols / 32 > 255) ? 1 : rows;
+        for (int64_t row = 0; row < rows; row += band) {
+            Dst halves(band, count);
+            Vec<pto::int4b_t, Src::Rows, Src::Cols> nibbles(band, count / 2);
+            halves.data() = dst.data() + row * Dst::Cols + done;
+            nibbles.data() = (__ubuf__ pto::int4b_t *)src.data() + row * Src::Cols + done / 2;
+            TCVT(halves, nibbles, RoundMode::CAST_NONE);
+        }
+    }
 }
 
 #ifndef TW_ON_CUBE

@@ -29,6 +29,7 @@ from tilefwk.frontend.ops.core import (
     scalar_kind,
     simplify,
 )
+from tilefwk.frontend.ops.inspection import iinfo
 from tilefwk.frontend.ops.primitives import convert, floor, select
 from tilefwk.frontend.ops.promotion import common_dtype
 from tilefwk.frontend.ops.views import reshape
@@ -162,7 +163,7 @@ def _integer_range(start: Expr, stop: Expr, step: int, dtype: DataType) -> Tenso
     last = start + (count - 1) * step if isinstance(count, int) else stop - (1 if step > 0 else -1)
     is_huge = any(isinstance(x, int) and x.bit_length() > 31 for x in (start, last, step))
     counter = int64 if is_huge or dtype in (DataType.uint32, int64) else int32
-    limits = np.iinfo((counter if dtype.is_float else dtype).numpy)
+    limits = iinfo(counter if dtype.is_float else dtype)
     low, high = (start, last) if step > 0 else (last, start)
     message = f"arange reaches {{}}, which does not fit {limits.dtype}; pass a wider dtype"
     require(less_equal(int(limits.min), low), message, low, failure=Failure.CAPACITY)

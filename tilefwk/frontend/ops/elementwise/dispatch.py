@@ -69,7 +69,7 @@ class Elementwise:
         return call(self.name, body, *tensors) if isinstance(body, Composite) else body(*tensors)
 
     def _dtype_for(self, operands: list[Operand]) -> DataType:
-        dtype = common_dtype(operands)
+        dtype = common_dtype(operands).widened
         if self.floats and not self.integers and not dtype.is_float:
             return float32
         if self.compares and dtype.is_integer:

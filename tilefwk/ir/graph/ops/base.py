@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from tilefwk.dtypes import Array, DataType
+from tilefwk.dtypes import COMPUTED, Array, DataType
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, TensorType
@@ -42,7 +42,7 @@ def check_axes(what: str, axes: tuple[int, ...], shape: Dims) -> None:
         raise ShapeError(f"{what} got axes {list(axes)} for a tensor of rank {len(shape)}")
 
 
-FLOATS = tuple(dtype for dtype in DataType if dtype.is_float)
-INTEGERS = tuple(dtype for dtype in DataType if dtype.is_integer)
+FLOATS = tuple(dtype for dtype in COMPUTED if dtype.is_float)
+INTEGERS = tuple(dtype for dtype in COMPUTED if dtype.is_integer)
 NUMBERS = INTEGERS + FLOATS
-ANY = tuple(DataType)
+ANY = COMPUTED

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, bool_
+from tilefwk.dtypes import Array, DataType, bool_, uint8
 from tilefwk.errors import ShapeError
 from tilefwk.frozen import frozen
+from tilefwk.ir import packing
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph.ops.base import ANY, FLOATS, INTEGERS, NUMBERS, Op, check_axes, check_dtype, check_shapes
 from tilefwk.numerics import Rounding, cast, widen
@@ -126,16 +127,38 @@ class Bitcast(Op):
 
 @frozen
 class Repack(Op):
-    """The bytes along the last axis, little-endian, as elements of another size. They must make a whole number."""
+    """The bits along the last axis, little-endian, as elements of another size. They must make a whole number."""
 
     dtype: DataType
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        check_dtype("repack", self.dtype, *(each for each in NUMBERS if each.itemsize != source.dtype.itemsize))
+        others = (each for each in DataType if each is not bool_ and each.bits != source.dtype.bits)
+        check_dtype("repack", self.dtype, *others)
         check_axes("repack", (len(source.shape) - 1,), source.shape)
         *outer, last = source.shape
-        return TensorType(self.dtype, (*outer, last * source.dtype.itemsize // self.dtype.itemsize))
+        return TensorType(self.dtype, (*outer, last * source.dtype.bits // self.dtype.bits))
 
     def reference(self, *inputs: Array) -> Array:
-        return np.ascontiguousarray(inputs[0]).view(self.dtype.numpy)
+        held = np.ascontiguousarray(packing.pack(inputs[0]))
+        return _unpacked(held.view(np.uint8), self.dtype) if self.dtype.is_storage else held.view(self.dtype.numpy)
+
+
+@frozen
+class Unpack(Op):
+    """The elements of a storage `dtype` that lie in the bytes along the last axis, widened."""
+
+    dtype: DataType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        (source,) = inputs
+        check_dtype("unpack", self.dtype, *(each for each in DataType if each.is_storage))
+        check_dtype("unpack", source.dtype, uint8)
+        return TensorType(self.dtype.widened, Repack(self.dtype).infer(source).shape)
+
+    def reference(self, *inputs: Array) -> Array:
+        return cast(_unpacked(inputs[0], self.dtype), self.dtype.widened)
+
+
+def _unpacked(held: Array, dtype: DataType) -> Array:
+    return packing.unpack(held, dtype, (*held.shape[:-1], held.shape[-1] * dtype.per_byte))

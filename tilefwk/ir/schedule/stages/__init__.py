@@ -3,4 +3,5 @@
 from tilefwk.ir.schedule.stages.base import *  # noqa: F403
 from tilefwk.ir.schedule.stages.cube import *  # noqa: F403
 from tilefwk.ir.schedule.stages.prefetch import *  # noqa: F403
+from tilefwk.ir.schedule.stages.unpack import *  # noqa: F403
 from tilefwk.ir.schedule.stages.vector import *  # noqa: F403

@@ -160,6 +160,13 @@ TW_CONVERT(u82f16, UINT8, FLOAT16, RINT) TW_CONVERT(s162f16, INT16, FLOAT16, RIN
 TW_CONVERT(s162f32, INT16, FLOAT32, RINT) TW_CONVERT(s322f32, INT32, FLOAT32, RINT)
 TW_CONVERT(s322s16, INT32, INT16, RINT) TW_CONVERT(s322s64, INT32, INT64, RINT) TW_CONVERT(s642s32, INT64, INT32, RINT)
 
+// vector_compute/asc_int42half
+inline void vconv_s42f16(const void *dst, const void *src, int64_t repeats, int64_t dst_block, int64_t src_block,
+                         int64_t dst_repeat, int64_t src_repeat) {
+    tw_emu::unpack_int4({"vconv_s42f16", tw_emu::Type::FLOAT16, repeats}, {dst, dst_block, dst_repeat},
+                        {src, src_block, src_repeat});
+}
+
 // vector_compute/asc_lt, asc_lt_scalar, and so on for each relation
 #define TW_COMPARE(name, relation)                                                                                   \
     template <class T>                                                                                               \
@@ -291,6 +298,9 @@ void copy_cbuf_to_bt(Address dst, void *src, bool widens, int64_t count, int64_t
     tw_emu::load_bias({"copy_cbuf_to_bt", count, length, src_gap, dst_gap}, (uint64_t)dst, src, widens);
 }
 
+// SetFixpipePreQuantFlag, and the table of QUANT_PRE's bits on the page about quantising on the way out
+inline void set_quant_pre(uint64_t word) { tw_emu::registers().scale = word; }
+
 // cube_datamove/asc_copy_l0c2gm, whose arguments PTO-ISA packs into two registers
 template <class To, class From> void copy_matrix_cc_to_gm(To *dst, From *src, uint64_t shape, uint64_t options) {
     tw_emu::store_accumulator(tw_emu::TYPE<To>, tw_emu::TYPE<From>, dst, src, shape, options);
@@ -303,8 +313,8 @@ void copy_matrix_cc_to_cbuf(To *dst, From *src, int64_t, int64_t cols, int64_t r
                             int64_t src_stride, int64_t unit_flag, QuantMode_t mode, Relu relu, bool splits,
                             bool to_rows) {
     const bool narrows = mode == (std::is_same_v<To, half> ? F322F16 : F322BF16);
-    tw_emu::only_if(narrows && !unit_flag && !int(relu) && !splits && !to_rows, "copy_matrix_cc_to_cbuf with options");
-    tw_emu::drain_accumulator(tw_emu::TYPE<To>, dst, src, rows, cols, dst_stride, src_stride);
+    tw_emu::only_if(narrows && !unit_flag && int(relu) < 2 && !splits && !to_rows, "copy_matrix_cc_to_cbuf with options");
+    tw_emu::drain_accumulator(tw_emu::TYPE<To>, dst, src, rows, cols, dst_stride, src_stride, int(relu));
 }
 
 // ---- The cube

@@ -106,15 +106,36 @@ void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens) {
     for (int64_t at = 0; widens && at < bytes; at += 2) put(table + 2 * at, get_float(Type::FLOAT16, source + at));
 }
 
+namespace {
+// The vendor gives ReLU as max(0, x), and says nothing of NaN. It is 0 here, so that whatever counts on it shows.
+float rectified(float sum, bool relu) { return relu && !(sum > 0) ? 0 : sum; }
+
+// As the scripts of the example fixpipe_l0c2gm have it: 10 bits of the scale's fraction count, and results saturate.
+void put_scaled(Type to, uint8_t *result, float sum, uint64_t word) {
+    if (word >> 32 != (to == Type::INT8) << 14) unimplemented("a scale with a shift, an offset or the wrong sign");
+    const uint32_t bits = word & 0xffffe000;
+    const float value = sum * get<float>(reinterpret_cast<const uint8_t *>(&bits));
+    if (is_float(to)) put_float(to, result, value, Rounding::RINT, 0);
+    else put_integer(to, result, saturated(to, to_integer(value, Rounding::RINT)));
+}
+
+QuantMode_t mode_for(Type to, Type from) {
+    if (to == from) return NoQuant;
+    if (from == Type::INT32) return to == Type::FLOAT16 ? DEQF16 : REQ8;
+    return to == Type::FLOAT16 ? F322F16 : to == Type::BFLOAT16 ? F322BF16 : QF322B8_PRE;
+}
+} // namespace
+
 // From strips of 16 columns in L0C to rows in GM. A narrowing store rounds to nearest even.
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options) {
     Operation op("copy_matrix_cc_to_gm", PIPE_FIX);
     check_plain_store(op);
     const int64_t cols = shape >> 4 & 0xfff, rows = shape >> 16 & 0xffff, stride = shape >> 32;
+    const Registers &now = op.registers();
     const int64_t strip_rows = options & 0xffff, size = size_of(to);
-    const uint64_t mode = to == from ? NoQuant : to == Type::FLOAT16 ? F322F16 : F322BF16, to_rows = 1ull << 43;
-    if (options - strip_rows != (mode << 34 | to_rows) || (op.registers().matrices & 0xffff) != 1) {
-        unimplemented("copy_matrix_cc_to_gm other than of one matrix to rows, with no scale");
+    const uint64_t mode = mode_for(to, from), to_rows = 1ull << 43, relu = options & 1ull << 39;
+    if (options - strip_rows != (mode << 34 | relu | to_rows) || (op.registers().matrices & 0xffff) != 1) {
+        unimplemented("copy_matrix_cc_to_gm other than of one matrix to rows, with at most one scale");
     }
     op.field("rows", rows, 1, 8192), op.field("columns", cols, 1, 4095);
     op.field("stride in GM", stride, 1, UINT32_MAX);
@@ -124,9 +145,13 @@ void store_accumulator(Type to, Type from, const void *dst, const void *src, uin
         for (int64_t c = 0; c < cols; c += 16) {
             const int64_t count = std::min<int64_t>(16, cols - c);
             const uint8_t *const sums = op.read(Space::L0C, source + (c * strip_rows + r * 16) * 4, count * 4);
-            if (to == from) std::memcpy(row + c * size, sums, count * size);
-            for (int64_t i = 0; to != from && i < count; ++i) {
-                put_float(to, row + (c + i) * size, get<float>(sums + i * 4), Rounding::RINT, op.registers().control);
+            for (int64_t i = 0; i < count; ++i) {
+                uint8_t *const result = row + (c + i) * size;
+                const int32_t whole = get<int32_t>(sums + i * 4);
+                const float sum = rectified(from == Type::INT32 ? float(whole) : get<float>(sums + i * 4), relu);
+                if (to == from) put(result, relu && sum == 0 ? 0 : whole);
+                else if (mode == F322F16 || mode == F322BF16) put_float(to, result, sum, Rounding::RINT, now.control);
+                else put_scaled(to, result, sum, now.scale);
             }
         }
     }
@@ -134,7 +159,7 @@ void store_accumulator(Type to, Type from, const void *dst, const void *src, uin
 
 // From strips of 16 columns in L0C to the same strips in L1, at 16 bits. Both strides count the rows of a strip.
 void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, int64_t cols, int64_t dst_stride,
-                       int64_t src_stride) {
+                       int64_t src_stride, bool relu) {
     Operation op("copy_matrix_cc_to_cbuf", PIPE_FIX);
     op.field("rows", rows, 1, 65535), op.field("columns", cols, 1, 4095);
     op.field("destination stride", dst_stride, 1, UINT32_MAX), op.field("source stride", src_stride, 0, 65535);
@@ -144,7 +169,8 @@ void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, 
         const uint8_t *const sums = op.read(Space::L0C, source + strip * src_stride * 64, rows * 64);
         uint8_t *const out = op.write(Space::L1, target + strip * dst_stride * BLOCK, rows * BLOCK);
         for (int64_t i = 0; i < rows * 16; ++i) {
-            put_float(to, out + i * 2, get<float>(sums + i * 4), Rounding::RINT, op.registers().control);
+            const float sum = rectified(get<float>(sums + i * 4), relu);
+            put_float(to, out + i * 2, sum, Rounding::RINT, op.registers().control);
         }
     }
 }

@@ -43,6 +43,7 @@ struct Registers {
     uint64_t feature_maps[2] = {};
     uint64_t boundary = ~0ull;
     uint64_t matrices = 0;
+    uint64_t scale = ~0ull;
     uint64_t sync_address = 0;
 };
 Registers &registers();
@@ -83,6 +84,7 @@ struct Repeats {
 void map(Repeats repeats, Function function, Strided dst, Strided a, const Source *b);
 void axpy(Repeats repeats, Type to, Strided dst, Strided src, const void *scalar);
 void fill(Repeats repeats, Strided dst, const void *scalar);
+void unpack_int4(Repeats repeats, Strided dst, Strided src);
 void convert(Repeats repeats, Type to, Rounding rounding, Strided dst, Strided src);
 void compare(Repeats repeats, Relation relation, const void *dst, Strided a, Source b);
 void set_select_word(const void *holder);
@@ -121,7 +123,7 @@ void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern);
 void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens);
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options);
 void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, int64_t cols, int64_t dst_stride,
-                       int64_t src_stride);
+                       int64_t src_stride, bool relu);
 
 // ---- cube.cpp
 

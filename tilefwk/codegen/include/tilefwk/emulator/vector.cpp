@@ -209,6 +209,25 @@ void fill(Repeats repeats, Strided dst, const void *scalar) {
     op.each_repeat([&](const Repeat &repeat) { op.store(dst, values, size, repeat); });
 }
 
+// A byte holds two lanes, the first in its low bits.
+void unpack_int4(Repeats repeats, Strided dst, Strided src) {
+    VectorOperation op(repeats, 2);
+    op.checked(dst, NARROW_STRIDE), op.checked(src, NARROW_STRIDE);
+    Lanes x, y;
+    op.each_repeat([&](const Repeat &repeat) {
+        Repeat bytes = repeat;
+        for (auto &[first, last] : bytes.runs) {
+            if (first % 2 || last % 2) op.fail("is given a mask that splits a byte");
+            first /= 2, last /= 2;
+        }
+        op.load(x, src, 1, bytes);
+        repeat.each_lane([&](int i) {
+            put_integer_as_float(Type::FLOAT16, &y[2 * i], ((x[i / 2] >> i % 2 * 4 & 15) ^ 8) - 8, Rounding::RINT);
+        });
+        op.store(dst, y, 2, repeat);
+    });
+}
+
 void convert(Repeats repeats, Type to, Rounding rounding, Strided dst, Strided src) {
     const int to_size = size_of(to), size = size_of(repeats.type);
     VectorOperation op(repeats, std::max(to_size, size));

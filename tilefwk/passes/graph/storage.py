@@ -1,0 +1,190 @@
+"""Leave no tensor of a storage dtype: each becomes its bytes, and its elements widened.
+
+    w: int4[K, N]                       w: uint8[K, N / 2]
+    y = cast(w) to float16      =>      wide: int8[K, N] = unpack(w)
+                                        y = cast(wide) to float16
+
+Both forms are built for every value, and `simplify` drops those that nothing needs. An op that moves whole bytes works
+on the bytes. Any other works on the widened elements, which are packed again if their bytes are wanted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilefwk.dtypes import DataType, float32, int16, int32, uint8
+from tilefwk.errors import Location, UnsupportedError
+from tilefwk.ir import graph as g
+from tilefwk.ir.common import Buffer, Dims, TensorType, with_axis
+from tilefwk.ir.graph import Value, ops
+from tilefwk.ir.graph.uses import operands_of, scalar_names, with_operands
+from tilefwk.ir.traversal import find, rewrite
+from tilefwk.names import Names
+from tilefwk.passes.graph.builder import GraphBuilder
+from tilefwk.symbolic import Expr, divides
+
+
+def without_storage_dtypes(graph: g.Graph) -> g.Graph:
+    """The signature then has the bytes of such tensors too, until the tile program takes the author's back."""
+    values = [*(Value(each.name, each.type) for each in graph.signature.buffers), *find(graph.body, Value)]
+    if not any(value.dtype.is_storage for value in values):
+        return graph
+    signature = rewrite(graph.signature, Buffer, lambda buffer: replace(buffer, type=buffer.type.packed))
+    given = (*graph.signature.arguments, *(constant.buffer for constant in graph.signature.constants))
+    lowering = _Lowering(Names([*(value.name for value in values), *scalar_names(graph)]))
+    body = lowering.region(graph.body, [Value(buffer.name, buffer.type) for buffer in given])
+    return replace(graph, signature=signature, body=body)
+
+
+class _Forms(NamedTuple):
+    held: Value  # Its bytes. Where a row ends inside one, the rest of that is anything.
+    wide: Value
+
+
+def _is_stored(item: object) -> bool:
+    return isinstance(item, Value) and item.dtype.is_storage
+
+
+class _Lowering:
+    def __init__(self, names: Names) -> None:
+        self.builder = GraphBuilder(names)
+        self.forms: dict[Value, _Forms] = {}
+        self.splitting_writes: list[Location | None] = []  # Those that may change a part of a byte.
+
+    def region(self, region: g.Region, given: Sequence[g.Variable] = ()) -> g.Region:
+        def write() -> tuple[g.Operand, ...]:
+            self._arrive(given)
+            for node in region.nodes:
+                self.builder.location = node.location
+                self._node(node)
+            return self._held(region.results)
+
+        return self.builder.region(write)
+
+    # A tensor crosses the edge of a region as its bytes.
+
+    def _held(self, operands: Sequence[g.Operand]) -> tuple[g.Operand, ...]:
+        return tuple(self.forms[g.as_value(each)].held if _is_stored(each) else each for each in operands)
+
+    def _declared(self, variables: Sequence[g.Variable]) -> tuple[g.Variable, ...]:
+        return tuple(replace(each, type=each.type.packed) if isinstance(each, Value) else each for each in variables)
+
+    def _arrive(self, variables: Sequence[g.Variable]) -> None:
+        for old, new in zip(variables, self._declared(variables), strict=True):
+            if isinstance(old, Value) and isinstance(new, Value) and _is_stored(old):
+                self.forms[old] = _Forms(new, self._unpacked(new, old.type))
+
+    def _node(self, node: g.Node) -> None:
+        if isinstance(node, g.Loop):
+            before, body = len(self.splitting_writes), self.region(node.body, node.carries)
+            if node.parallel and any(map(_is_stored, node.carries)) and self.splitting_writes[before:]:
+                raise UnsupportedError(
+                    "this write may begin or end inside a byte, so the trips of a parallel loop cannot share it out; "
+                    "write whole rows or slices that start and end at even places, or drop parallel=True",
+                    self.splitting_writes[before],
+                )
+            node = replace(node, carries=self._declared(node.carries), initial=self._held(node.initial), body=body)
+        elif isinstance(node, g.Branch):
+            node = g.map_regions(node, self.region)
+        elif isinstance(node, g.Apply) and _is_stored(node.output):
+            self.forms[node.output] = self._apply(node)
+            return
+        elif isinstance(node, g.Apply) and isinstance(node.op, ops.Repack) and _is_stored(node.inputs[0]):
+            bits = self._as(self.forms[node.inputs[0]].held, node.op.dtype)
+            node = replace(node, op=ops.Reshape(node.output.shape), inputs=(bits,))
+        else:
+            node = with_operands(node, {each: self.forms[each].wide for each in operands_of(node) if _is_stored(each)})
+        if isinstance(node, g.Loop | g.Branch):
+            self.builder.nodes.append(replace(node, outputs=self._declared(node.outputs)))
+            self._arrive(node.outputs)
+        else:
+            self.builder.nodes.append(node)
+
+    def _apply(self, node: g.Apply) -> _Forms:
+        op, type, apply = node.op, node.output.type, self.builder.apply
+        wide = [self.forms[each].wide if _is_stored(each) else each for each in node.inputs]
+        if isinstance(op, ops.Cast):
+            if node.inputs[0].dtype is type.dtype:
+                return self.forms[node.inputs[0]]
+            elements = self._narrowed(wide[0], op)
+            return _Forms(self._packed(elements, type), elements)
+        if isinstance(op, ops.Full):
+            number = apply(replace(op, dtype=int32 if isinstance(op.value, Expr) else float32))
+            elements = self._narrowed(number, ops.Cast(type.dtype))
+            return _Forms(self._packed(elements, type), elements)
+        if isinstance(op, ops.Repack):
+            held = self._as(node.inputs[0], uint8)
+        elif on_bytes := _on_bytes(node):
+            held = apply(on_bytes, *map(g.as_value, self._held(node.inputs)))
+        else:
+            self.splitting_writes += [node.location] * isinstance(op, ops.Update | ops.Scatter)
+            elements = apply(rewrite(op, DataType, lambda dtype: dtype.widened), *wide)
+            return _Forms(self._packed(elements, type), elements)
+        # A view of what is unpacked can be read straight from the bytes, wherever in them it starts.
+        return _Forms(held, apply(op, *wide) if isinstance(op, ops.IndexMap) else self._unpacked(held, type))
+
+    def _as(self, value: Value, dtype: DataType) -> Value:
+        """The same bits."""
+        if value.dtype is dtype:
+            return value
+        return self.builder.apply((ops.Bitcast if value.dtype.bits == dtype.bits else ops.Repack)(dtype), value)
+
+    def _unpacked(self, held: Value, type: TensorType) -> Value:
+        rows = self.builder.apply(ops.Unpack(type.dtype), held)
+        return self.builder.reshape(self.builder.along(rows, -1, 0, (1, *type.shape)[-1]), *type.shape)
+
+    # What follows is all that knows the format of int4.
+
+    def _narrowed(self, value: Value, cast: ops.Cast) -> Value:
+        """What a cast to a storage dtype gives, widened. Floats saturate, and integers wrap around."""
+        builder, (low, high) = self.builder, cast.dtype.limits
+        wide = builder.apply(replace(cast, dtype=cast.dtype.widened), value)
+        if value.dtype.is_float:
+            return builder.map("minimum", builder.map("maximum", wide, low), high)
+        spare = wide.dtype.bits - cast.dtype.bits
+        return builder.map("shift_right", builder.map("shift_left", wide, spare), spare)
+
+    def _packed(self, wide: Value, type: TensorType) -> Value:
+        builder, shape = self.builder, type.packed.shape
+        rows, whole = builder.reshape(wide, *(type.shape or (1,))), with_axis(shape, -1, 2 * shape[-1])
+        if rows.shape != whole:
+            rows = builder.put(builder.full(wide.dtype, whole, 0), rows, -1, 0)
+        pairs = builder.apply(ops.Repack(int16), rows)
+        second = builder.map("and", builder.map("shift_right", pairs, 4), 0xF0)
+        return builder.apply(ops.Cast(uint8), builder.map("or", builder.map("and", pairs, 0x0F), second))
+
+
+def _on_bytes(node: g.Apply) -> ops.Op | None:
+    """The op that does the same to the bytes, if this one moves them whole."""
+    op, result = node.op, node.output.type
+    count, packed = result.dtype.per_byte, result.packed.shape
+    if isinstance(op, ops.Empty):  # A later write may have to read the rest of a byte.
+        return ops.Full(uint8, packed, 0)
+    if not node.inputs or not result.shape or not (shape := node.inputs[0].shape):
+        return None
+    last, keeps_rows = len(shape) - 1, shape[-1] == result.shape[-1]
+
+    def in_bytes(starts: Dims) -> Dims:
+        return with_axis(starts, -1, starts[-1] // count)
+
+    match op:
+        case ops.Slice(starts, _, steps) if steps[-1] == 1 and divides(count, starts[-1]):
+            return ops.Slice(in_bytes(starts), packed, steps)
+        case ops.Update(starts, steps) if steps[-1] == 1 and divides(count, starts[-1]):
+            end = starts[-1] + node.inputs[1].shape[-1]
+            return ops.Update(in_bytes(starts), steps) if end == shape[-1] or divides(count, end) else None
+        case ops.Reshape() if keeps_rows or (divides(count, shape[-1]) and divides(count, result.shape[-1])):
+            return ops.Reshape(packed)
+        case ops.Broadcast() if keeps_rows:
+            return ops.Broadcast(packed)
+        case ops.Permute(axes) if axes[-1] == last:
+            return op
+        case ops.Flip(axes) if last not in axes:
+            return op
+        case ops.Gather() if len(node.inputs) - 1 <= last:
+            return op
+        case ops.Scatter() if len(node.inputs) - 2 <= last:
+            return op
+    return None
