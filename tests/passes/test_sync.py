@@ -34,9 +34,9 @@ A, B = (f"UB({slot}, float32[8, 64])" for slot in "ab")
 LOAD_A, STORE_A, STORE_B = f"load {A}, GM(x, {WINDOW})", f"store GM(y, {WINDOW}), {A}", f"store GM(y, {WINDOW}), {B}"
 
 
-def finished(*statements, copies=2):
+def finished(*statements, copies=2, a=""):
     """A loop over rows, given its rings, addresses and barriers."""
-    slots = ["slot a, UB, size=2048", "slot b, UB, size=2048"]
+    slots = [f"slot a, UB, size=2048{a}", "slot b, UB, size=2048"]
     loop = ["for i: int[0..] in range(0, 40, 8) {", *statements, "}"]
     lines = [f"kernel rows(x, y) with ring_copies={copies} {{", *slots, "vector {", *loop, "}", "}"]
     tiles = tw.parse(HEAD + "\n".join(lines)).tiles
@@ -53,9 +53,15 @@ def test_a_slot_may_pass_through_three_pipes(copies):
     assert [len(slot.addresses) for slot in program.tiles.kernels[0].slots] == [copies]
 
 
-def test_a_slot_that_goes_back_to_a_pipe_is_refused():
-    with pytest.raises(tw.UnsupportedError, match="V uses b again after MTE3"):
-        finished(LOAD_A, f"muls {B}, {A}, 0.5", STORE_B, f"adds {B}, {B}, 1.0")
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_slot_may_go_back_to_a_pipe(copies):
+    program = finished(LOAD_A, f"muls {B}, {A}, 0.5", STORE_B, f"adds {B}, {B}, 1.0", LOAD_A, copies=copies)
+    np.testing.assert_array_equal(program(x := normal(40, 64)), x * np.float32(0.5))
+
+
+def test_a_slot_may_outlast_the_trips_of_its_loop():
+    program, x = finished("if i == 0 {", LOAD_A, "}", f"muls {B}, {A}, 0.5", STORE_B, a=", depth=0"), normal(40, 64)
+    np.testing.assert_array_equal(program(x), np.tile(x[:8] * np.float32(0.5), (5, 1)))
 
 
 def test_rings_that_share_two_pipes_do_not_share_flags():

@@ -29,11 +29,19 @@ RESERVED_NAMES = frozenset(symbol.name for symbol in (BLOCK, BLOCKS, SUBBLOCK))
 
 @frozen
 class Ring:
-    """Copies of some slots, which pass through `pipes` in order and then go back to the first, under flag id `flag`."""
+    """Copies of some slots, which pass through `pipes` in order and then go back to the first, under flag id `flag`.
+
+    If the last pipe is the first, a copy comes back within its transaction, and needs no flag to say that it is free.
+    """
 
     pipes: tuple[Pipe, ...]
     copies: int
     flag: Expr
+    height: int = 0  # Tells apart those that have no flags of their own, and so are all under the rendezvous's id.
+
+    @property
+    def is_closed(self) -> bool:
+        return self.pipes[0] is self.pipes[-1]
 
     @property
     def release(self) -> SetFlag:
@@ -45,8 +53,8 @@ class Ring:
 class Slot:
     """`size` bytes of an on-chip buffer. A multi-buffered slot has several addresses, and `phase` picks one.
 
-    `phase` is evaluated at each instruction. Slots have no addresses until they are allocated. `ring` and `pinned` tell
-    the last passes what the slot needs, and are gone from a finished program.
+    `phase` is evaluated at each instruction. Slots have no addresses until they are allocated, unless an author gives
+    them some. The fields after `phase` tell the last passes what the slot needs, and are gone from a finished program.
     """
 
     name: str
@@ -56,6 +64,14 @@ class Slot:
     phase: Expr = 0
     ring: Ring | None = None
     pinned: bool = False  # It keeps its bytes to itself for the whole kernel.
+    # How many loops are around the place where it is made: its contents last from trip to trip of any loop deeper than
+    # that. With None, it is made in the innermost block that holds all its uses.
+    depth: int | None = None
+    copies: int | None = None  # As many as its ring is to have.
+
+    def outlasts(self, depth: int) -> bool:
+        """Whether its contents last across the trips of a loop, whose body is inside `depth` loops."""
+        return self.depth is not None and self.depth < depth
 
 
 Operand: TypeAlias = Tile | Window | Scalar

@@ -32,23 +32,27 @@ class Overflow(CapacityError):
 
 @once_per_node
 def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
-    """Each ring gets a range of its own for each copy, and so does a pinned slot. The other slots share one."""
-    arch = target.arch
+    """Each ring gets a range of its own for each copy, and so does a pinned slot. The rest of a pipe share one."""
+    arch, by_name, pipes = target.arch, {slot.name: slot for slot in kernel.slots}, dict[str, Pipe]()
 
     def slots_of(statement: Statement) -> list[str]:
-        return [effect.slot for effect in effects_of(statement, arch)] if isinstance(statement, Instruction) else []
+        effects = effects_of(statement, arch) if isinstance(statement, Instruction) else []
+        pipes.update((effect.slot, effect.pipe) for effect in effects)
+        return [effect.slot for effect in effects]
 
     lifetimes: dict[str, Lifetime] = {}
     for body in kernel.parts.values():
-        lifetimes |= lifetimes_in(body, slots_of, lasting=False)
+        lifetimes |= lifetimes_in(body, slots_of, lambda name, depth: by_name[name].outlasts(depth))
     groups: defaultdict[tuple[Space, object], list[Slot]] = defaultdict(list)
     for slot in kernel.slots:
-        if slot.name in lifetimes:
-            groups[slot.space, slot.name if slot.pinned else slot.ring].append(slot)
+        if slot.name in lifetimes and not slot.addresses:
+            groups[slot.space, slot.name if slot.pinned else slot.ring or pipes[slot.name]].append(slot)
 
     shifted = _shifted_slots(kernel, arch)
-    placed: dict[str, Slot] = {}
+    placed = {slot.name: slot for slot in kernel.slots if slot.addresses}  # By the author. The rest go after them.
     ends: defaultdict[Space, int] = defaultdict(int)
+    for slot in placed.values():
+        ends[slot.space] = max(ends[slot.space], max(slot.addresses) + slot.size)
     for (space, _), slots in groups.items():
         alignment = target.memory(space).alignment
         offsets = _pack(slots, lifetimes, alignment, shifted, arch.bank_period)

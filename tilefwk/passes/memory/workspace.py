@@ -19,7 +19,7 @@ def allocate_workspace(program: TileProgram) -> TileProgram:
     Those of a fixed size and one lifetime, such as a launch's scratch, lie end to end as one member. Apart, each would
     set a floor under a cell of its own.
     """
-    lifetimes = lifetimes_in(program.host, _buffers_of, lasting=True)
+    lifetimes = lifetimes_in(program.host, _buffers_of, lambda *_: True)
     leaders: dict[object, str] = {}
     sizes: dict[str, Expr] = {}  # Of each member, by its first temporary.
     places: list[tuple[Temporary, str, Expr]] = []

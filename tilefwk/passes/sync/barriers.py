@@ -29,7 +29,8 @@ def synchronise(kernel: Kernel, target: Target) -> Kernel:
             return False
         first, second = slots[a.slot], slots[b.slot]
         if first.ring or second.ring or first.space is not second.space:
-            return first is second  # The slots of a ring that share bytes are never in one transaction.
+            # The slots of a ring that share bytes are never in one transaction, and a flag says when a copy is free.
+            return first is second or (first.ring == second.ring and bool(first.ring and first.ring.is_closed))
         return (
             first.addresses[0] < second.addresses[0] + second.size
             and second.addresses[0] < first.addresses[0] + first.size
@@ -47,7 +48,7 @@ def synchronise(kernel: Kernel, target: Target) -> Kernel:
         others = (effect for effect in running if effect.pipe is not pipe)
         return (*_barrier(pipe, statement, arch), statement), frozenset([*others, *effects])
 
-    finished = tuple(replace(slot, ring=None, pinned=False) for slot in kernel.slots)
+    finished = tuple(replace(slot, ring=None, pinned=False, depth=None, copies=None) for slot in kernel.slots)
     return replace(map_parts(kernel, lambda body: rewrite_by_flow(body, visit)), slots=finished)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tilefwk.ir.tile import SetFlag, Sync, WaitFlag
 from tilefwk.target import Pipe
 
-_RENDEZVOUS_ID = 0
+RENDEZVOUS_ID = 0
 FIRST_RING_ID = 1
 
 
@@ -17,7 +17,7 @@ def rendezvous(a: Pipe, b: Pipe) -> list[Sync]:
     """Later work on either pipe follows earlier work on both. Safe anywhere, since it always goes round one way."""
     first, second = sorted((a, b), key=str)
     return [
-        kind(source, target, _RENDEZVOUS_ID)
+        kind(source, target, RENDEZVOUS_ID)
         for source, target in ((first, second), (second, first))
         for kind in (SetFlag, WaitFlag)
     ]

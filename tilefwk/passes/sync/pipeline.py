@@ -10,27 +10,34 @@
 A *transaction* is one such passage from pipe to pipe and back to the first, within one block of statements, so its
 flags balance on every path. All the transactions through the same pipes share a ring, its memory and its flags, across
 loops and stages: the pipeline never drains between them. Only one that is open while others are needs its own ring.
+
+A slot may also go back to a pipe, or change pipes inside a loop or a branch. Whichever pipe holds it hands it to the
+next that needs it, and each body gives it back to the pipe that held it on entry. Every set then follows the wait
+before it, so one flag id still serves. When a core has no id left, each hand-over is a rendezvous.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from itertools import pairwise
+from functools import partial, reduce
+from itertools import combinations, pairwise
 from operator import attrgetter, or_
 from typing import NamedTuple
 
-from tilefwk.errors import CapacityError, UnsupportedError
+from tilefwk.errors import CapacityError
 from tilefwk.frozen import frozen
 from tilefwk.ir.tile import (
     Assign,
     Body,
     For,
+    If,
     Instruction,
     Kernel,
     Ring,
     SetFlag,
+    Slot,
     Statement,
     WaitFlag,
     bodies_of,
@@ -41,7 +48,7 @@ from tilefwk.ir.tile import (
 from tilefwk.ir.tile.instructions import Effect, effects_of
 from tilefwk.names import Names
 from tilefwk.passes.memo import once_per_node
-from tilefwk.passes.sync.flags import FIRST_RING_ID
+from tilefwk.passes.sync.flags import FIRST_RING_ID, RENDEZVOUS_ID, rendezvous
 from tilefwk.symbolic import Symbol, align_up
 from tilefwk.target import Pipe, Space, Target
 
@@ -51,6 +58,8 @@ DEFAULT_COPIES = 2
 class _RingKey(NamedTuple):
     pipes: tuple[Pipe, ...]
     height: int
+    is_straight: bool = True
+    copies: int | None = None  # As the author asks.
 
 
 # What L1 has to spare lets loads run further ahead, which rides out misses in L2.
@@ -62,29 +71,40 @@ _L1_COPIES = 4
 class _Transaction:
     slots: list[str]
     spans: dict[Pipe, tuple[int, int]]  # For each pipe in order, the positions of its first and last statements.
+    copies: int | None
     height: int = 0  # Above that of every transaction through the same pipes that is nested in it.
 
     @property
+    def is_straight(self) -> bool:
+        """Whether each pipe has finished with it before the next begins."""
+        return all(earlier[1] < later[0] for earlier, later in pairwise(self.spans.values()))
+
+    @property
     def pipes(self) -> tuple[Pipe, ...]:
-        return tuple(self.spans)
+        """From the one that it starts with to the one that it ends with."""
+        first, *others = self.spans
+        last = max(reversed(self.spans), key=lambda pipe: self.spans[pipe][1])
+        return first, *(pipe for pipe in others if pipe is not last), last
 
     @property
     def first(self) -> int:
-        return self.spans[self.pipes[0]][0]
+        return next(iter(self.spans.values()))[0]
 
     @property
     def last(self) -> int:
-        return self.spans[self.pipes[-1]][1]
+        return max(last for _, last in self.spans.values())
 
     @property
     def ring_key(self) -> _RingKey:
-        return _RingKey(self.pipes, self.height)
+        return _RingKey(self.pipes, self.height, self.is_straight, self.copies)
 
     def overlaps(self, other: _Transaction) -> bool:
         return self.pipes == other.pipes and self.first <= other.last and other.first <= self.last
 
     def can_join(self, other: _Transaction) -> bool:
         """Whether each pipe finishes with both before the next begins on either."""
+        if not (self.is_straight and other.is_straight) or self.copies != other.copies:
+            return False
         hand_overs = (self, other), (other, self)
         return all(a.spans[p][1] < b.spans[q][0] for a, b in hand_overs for p, q in pairwise(self.pipes))
 
@@ -126,9 +146,10 @@ class _Pipeliner:
     def part(self, body: Body) -> Body:
         self.uses = Counter(effect.slot for statement in walk(body) for effect in self._effects(statement))
         self.transactions, self.rings, self.phases = {}, {}, {}
-        scanned, _, _ = self._scan(body)
+        scanned, _, _ = self._scan(body, 0)
         ids = self._make_rings(repeats=any(isinstance(statement, For) for statement in walk(body)))
-        free = [(ring.pipes[-1], ring.pipes[0], number) for key, ring in self.rings.items() for number in ids[key]]
+        rings = [(key, ring) for key, ring in self.rings.items() if not ring.is_closed]
+        free = [(ring.pipes[-1], ring.pipes[0], number) for key, ring in rings for number in ids[key]]
         return (
             *(Assign(phase, 0) for phase in self.phases.values()),
             *(SetFlag(*flag) for flag in free),
@@ -139,7 +160,7 @@ class _Pipeliner:
     def _effects(self, statement: Statement) -> list[Effect]:
         return effects_of(statement, self.target.arch) if isinstance(statement, Instruction) else []
 
-    def _scan(self, block: Body) -> tuple[_Scanned, list[Effect], list[_Transaction]]:
+    def _scan(self, block: Body, depth: int) -> tuple[_Scanned, list[Effect], list[_Transaction]]:
         """Also gives the block's effects on slots that are used outside it too, and every transaction within."""
         touched: defaultdict[str, list[tuple[int, Effect]]] = defaultdict(list)
         nested: list[tuple[int, _Transaction]] = []
@@ -147,19 +168,20 @@ class _Pipeliner:
         for position, statement in enumerate(block):
             effects = self._effects(statement)
             for body in bodies_of(statement):
-                inner, more, transactions = self._scan(body)
+                inner, more, transactions = self._scan(body, depth + isinstance(statement, For))
                 scanned.inner.append(inner)
                 effects += more
                 nested += [(position, transaction) for transaction in transactions]
             for effect in effects:
                 touched[effect.slot].append((position, effect))
 
-        outer = [effect for slot, uses in touched.items() if len(uses) < self.uses[slot] for _, effect in uses]
+        outer = []
         for slot, uses in touched.items():
-            if len(uses) == self.uses[slot] and len({effect.pipe for _, effect in uses}) > 1:
-                _join(scanned.transactions, slot, uses)
+            if len(uses) < self.uses[slot] or self.slots[slot].outlasts(depth):
+                outer += [effect for _, effect in uses]
+            elif len({effect.pipe for _, effect in uses}) > 1:
+                _join(scanned.transactions, self.slots[slot], uses)
         for count, each in enumerate(scanned.transactions):
-            _check_order(each, block)
             inside = (inner for at, inner in nested if inner.pipes == each.pipes and each.first <= at <= each.last)
             each.height = max((inner.height + 1 for inner in inside), default=0)
             while any(each.overlaps(other) and other.height == each.height for other in scanned.transactions[:count]):
@@ -168,38 +190,57 @@ class _Pipeliner:
         return scanned, outer, [*scanned.transactions, *(transaction for _, transaction in nested)]
 
     def _make_rings(self, repeats: bool) -> dict[_RingKey, range]:
-        """Gives each ring's flag ids. No other ring uses them between the same two pipes, in either direction."""
-        next_id: defaultdict[frozenset[Pipe], int] = defaultdict(lambda: FIRST_RING_ID)
-        ids, granted = {}, self._copies(repeats)
+        """Gives each ring's flag ids."""
+        granted = self._copies(repeats)
+        ids = self._ids(granted)
         for key, transactions in self.transactions.items():
             pipes, copies = key.pipes, granted[key]
-            pairs = [frozenset(pair) for pair in pairwise((*pipes, pipes[0]))]
-            first = max(next_id[pair] for pair in pairs)
-            ids[key] = range(first, first + copies)
-            next_id.update(dict.fromkeys(pairs, ids[key].stop))
-            if ids[key].stop > self.target.arch.flag_ids:
-                raise CapacityError(
-                    f"with {self.copies} copies of each tile, {pipes[0]} and {pipes[1]} need {ids[key].stop} flags, "
-                    f"and a core has {self.target.arch.flag_ids}; ask for fewer, as in tiling(buffers=1)",
-                    self.kernel.location,
-                )
             if copies > 1:
                 stem = "_".join(pipe.name.lower() for pipe in pipes)
                 self.phases[key] = Symbol(self.names.fresh(f"{stem}_phase"), 0, copies - 1)
             phase = self.phases.get(key, 0)
-            self.rings[key] = ring = Ring(pipes, copies, first + phase)
+            if copies:
+                self.rings[key] = Ring(pipes, copies, ids[key].start + phase)
+            else:
+                self.rings[key] = Ring((*pipes, pipes[0]), 1, RENDEZVOUS_ID, len(self.rings))
             for name in (name for transaction in transactions for name in transaction.slots):
-                self.slots[name] = replace(self.slots[name], phase=phase, ring=ring)
+                self.slots[name] = replace(self.slots[name], phase=phase, ring=self.rings[key])
+        return ids
+
+    def _ids(self, granted: dict[_RingKey, int]) -> dict[_RingKey, range]:
+        """One for each copy. No other ring uses them between the same two pipes, in either direction.
+
+        Where they run out, the outermost ring that is in the way gives one up, and `granted` says so.
+        """
+        next_id: defaultdict[frozenset[Pipe], int] = defaultdict(lambda: FIRST_RING_ID)
+        ids, most = {}, self.target.arch.flag_ids
+        for key, copies in granted.items():
+            pairs = _pairs_of(key.pipes) if copies else set()
+            first = max((next_id[pair] for pair in pairs), default=0)
+            ids[key] = range(first, first + copies)
+            next_id.update(dict.fromkeys(pairs, ids[key].stop))
+            if ids[key].stop > most:
+                rivals = [other for other in ids if granted[other] and pairs & _pairs_of(other.pipes)]
+                willing = [other for other in rivals if other.copies in (None, 1) and self.copies <= DEFAULT_COPIES]
+                if not willing:
+                    remedy = "copies=1" if key.copies else "tiling(buffers=1)"
+                    raise CapacityError(
+                        f"with {key.copies or self.copies} copies of each tile, {key.pipes[0]} and {key.pipes[1]} need "
+                        f"{ids[key].stop} flags, and a core has {most}; ask for fewer, as in {remedy}",
+                        self.kernel.location,
+                    )
+                granted[max(willing, key=lambda other: (other.height, granted[other]))] -= 1
+                return self._ids(granted)
         return ids
 
     def _copies(self, repeats: bool) -> dict[_RingKey, int]:
         """Every ring has one, and the room that is left goes to the innermost first."""
         sizes = {key: reduce(or_, map(self._bytes_taken, each)) for key, each in self.transactions.items()}
         free = {memory.space: memory.size for memory in self.target.memories}
-        for space, size in (pair for taken in sizes.values() for pair in taken.items()):
-            free[space] -= size
-        copies = dict.fromkeys(sizes, 1)
-        innermost_first = sorted(sizes, key=attrgetter("height"))
+        copies = {key: key.copies or 1 for key in sizes}
+        for key, taken in sizes.items():
+            free |= {space: free[space] - copies[key] * size for space, size in taken.items()}
+        innermost_first = sorted((key for key in sizes if not key.copies), key=attrgetter("height"))
         repeated = [key for key in innermost_first if repeats or len(self.transactions[key]) > 1]
         # UB is scarce, so only its innermost rings get more. In L1, so do the next ones out.
         wishes = [(key, self.copies) for key in repeated if key.height <= (1 if key.pipes[-1] is Pipe.MTE1 else 0)]
@@ -222,48 +263,83 @@ class _Pipeliner:
         return sizes
 
     def _rewrite(self, scanned: _Scanned) -> Body:
-        block, inner = scanned.statements, iter(scanned.inner)
+        inner = iter(scanned.inner)
+        block = [map_bodies(statement, lambda _: self._rewrite(next(inner))) for statement in scanned.statements]
         before: defaultdict[int, list[Statement]] = defaultdict(list)
         after: defaultdict[int, list[Statement]] = defaultdict(list)
         for each in scanned.transactions:
-            ring = self.rings[each.ring_key]
-            before[each.first].append(WaitFlag(ring.pipes[-1], ring.pipes[0], ring.flag, block[each.first].location))
-            for source, target in pairwise(ring.pipes):
-                # Ahead of other rings' flags, and after all the source's earlier work: a store may overwrite in GM
-                # whatever the loads before it read.
-                start, _ = each.spans[target]
-                flag = source, target, ring.flag, block[start].location
-                before[start][:0] = [SetFlag(*flag), WaitFlag(*flag)]
-            where = block[each.last].location
-            after[each.last].append(replace(ring.release, location=where))
+            ring, where = self.rings[each.ring_key], block[each.last].location
+            if not ring.is_closed:
+                wait = WaitFlag(ring.pipes[-1], ring.pipes[0], ring.flag, block[each.first].location)
+                before[each.first].append(wait)
+            if each.is_straight and not ring.is_closed:
+                for source, target in pairwise(ring.pipes):
+                    # Ahead of other rings' flags, and after all the source's earlier work: a store may overwrite in GM
+                    # whatever the loads before it read.
+                    start, _ = each.spans[target]
+                    before[start][:0] = _hand_over(ring, source, target, block[start])
+            else:
+                routed, last = self._route(block, each.slots, ring, ring.pipes[0], ring.pipes[-1])
+                for at, (hand_over, statement) in routed.items():
+                    before[at] += hand_over
+                    block[at] = statement
+                after[each.last] += last
+            if not ring.is_closed:
+                after[each.last].append(replace(ring.release, location=where))
             if (phase := self.phases.get(each.ring_key)) is not None:
                 after[each.last].append(Assign(phase, (phase + 1) % ring.copies, where))
-        return tuple(
-            each
-            for at, statement in enumerate(block)
-            for each in (*before[at], map_bodies(statement, lambda _: self._rewrite(next(inner))), *after[at])
+        return tuple(each for at, statement in enumerate(block) for each in (*before[at], statement, *after[at]))
+
+    def _route(
+        self, block: Sequence[Statement], slots: Collection[str], ring: Ring, holder: Pipe, end: Pipe
+    ) -> tuple[dict[int, tuple[Body, Statement]], Body]:
+        """Pass some slots from `holder` to each pipe that uses them, and then to `end`.
+
+        Gives the hand-over ahead of each statement that uses them, with that statement, and the one after them all.
+        """
+        found = (
+            [each.pipe for inner in walk((statement,)) for each in self._effects(inner) if each.slot in slots]
+            for statement in block
         )
+        uses = {at: pipes for at, pipes in enumerate(found) if pipes}
+        # A loop starts from the pipe that it ends on, so that no trip waits for a pipe before it has to.
+        wanted = [*(pipes[-1] for pipes in uses.values()), end]
+        routed = {}
+        for (at, pipes), (pipe, following) in zip(uses.items(), pairwise(wanted), strict=True):
+            statement = block[at]
+            if isinstance(statement, If) and following is holder:  # Then a branch that is not taken costs nothing.
+                pipe = holder
+            if set(pipes) != {pipe}:
+                statement = map_bodies(statement, partial(self._round_trip, slots=slots, ring=ring, holder=pipe))
+            routed[at], holder = (_hand_over(ring, holder, pipe, statement), statement), pipe
+        return routed, _hand_over(ring, holder, end, block[max(uses)]) if uses else ()
+
+    def _round_trip(self, body: Body, slots: Collection[str], ring: Ring, holder: Pipe) -> Body:
+        routed, last = self._route(body, slots, ring, holder, holder)
+        pairs = (routed.get(at, ((), statement)) for at, statement in enumerate(body))
+        return (*(each for hand_over, statement in pairs for each in (*hand_over, statement)), *last)
 
 
-def _join(found: list[_Transaction], slot: str, uses: list[tuple[int, Effect]]) -> None:
+def _pairs_of(pipes: tuple[Pipe, ...]) -> set[frozenset[Pipe]]:
+    return set(map(frozenset, combinations(set(pipes), 2)))
+
+
+def _hand_over(ring: Ring, source: Pipe, target: Pipe, user: Statement) -> Body:
+    if source is target:
+        return ()
+    if ring.flag == RENDEZVOUS_ID:
+        return tuple(replace(sync, location=user.location) for sync in rendezvous(source, target))
+    return SetFlag(source, target, ring.flag, user.location), WaitFlag(source, target, ring.flag, user.location)
+
+
+def _join(found: list[_Transaction], slot: Slot, uses: list[tuple[int, Effect]]) -> None:
     """Add a slot, to the transaction through the same pipes that is still open if it can share that one's flags."""
-    new = _Transaction([slot], {})
+    new = _Transaction([slot.name], {}, slot.copies)
     for position, effect in uses:
         new.use(effect.pipe, position, position)
     if old := next((old for old in found if old.overlaps(new) and old.can_join(new)), None):
-        old.slots.append(slot)
+        old.slots.append(slot.name)
         for pipe, span in new.spans.items():
             old.use(pipe, *span)
     else:
         found.append(new)
-
-
-def _check_order(transaction: _Transaction, block: Body) -> None:
-    """One flag hands a copy to the next pipe, so each pipe must have finished by then."""
-    for (source, (_, end)), (target, (start, _)) in pairwise(transaction.spans.items()):
-        if end >= start:
-            raise UnsupportedError(
-                f"{source} uses {' or '.join(transaction.slots)} again after {target} has begun to, and a tile passes "
-                "through each pipe only once; give the later work a tile of its own",
-                block[end].location,
-            )
