@@ -258,7 +258,7 @@ def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[int | Iterable[i
 @along_axis
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The dot products along an axis. The other axes broadcast."""
-    a, b = (moveaxis(x, axis, -1) for x in (x1, x2))
+    a, b = (moveaxis(as_widened(x), axis, -1) for x in (x1, x2))
     _require_summable("vecdot", dims(a)[-1], dims(b)[-1])
     factors = [_Factor(x, tuple(range(-x.ndim, 0))) for x in (a, b)]
     return _contract(factors, tuple(range(-max(a.ndim, b.ndim), -1)), promote(a.dtype, b.dtype))
