@@ -160,6 +160,7 @@ class Place:
     dtype: DataType
     capacity: tuple[int, int]
     layout: Layout
+    takes_room: bool = True  # Or else it has the bytes of one that is no longer in use.
 
     @property
     def nbytes(self) -> int:

@@ -24,7 +24,7 @@ from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
 from tilefwk.passes.plan.forwarding import with_products_in_l1
-from tilefwk.passes.schedule.absorb import is_summed_into
+from tilefwk.passes.schedule.absorb import clears, is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.symbolic import align_up, bounds, less, not_equal, static_upper
 from tilefwk.target import Layout, Space, Target, square_fractal
@@ -88,7 +88,7 @@ def _in_whole_steps(task: s.Task, target: Target) -> s.Task:
 
 
 def bytes_placed(places: Iterable[s.Place], space: Space) -> int:
-    return sum(each.nbytes for each in places if each.space is space)
+    return sum(each.nbytes for each in places if each.space is space and each.takes_room)
 
 
 class _Placer:
@@ -103,17 +103,27 @@ class _Placer:
         return replace(self.task, body=self._block(self.task.body), places=(*self.task.places, *self.places))
 
     def _block(self, steps: s.Steps) -> s.Steps:
-        return tuple(each for step in steps for each in self._step(s.map_bodies(step, self._block)))
+        done: list[s.Step] = []
+        for step in steps:
+            done += self._step(s.map_bodies(step, self._block), done)
+        return tuple(done)
 
-    def _step(self, step: s.Step) -> s.Steps:
+    def _step(self, step: s.Step, earlier: list[s.Step]) -> s.Steps:
+        """It may take over some of the steps before it."""
         if not isinstance(step, s.LoopStep) or bounds(step.trips)[1] <= 1 or step.condition != 1:
             return (step,)
         loop, after = self._summing_in_l0c(step)
         before: list[s.CubeMove] = []
         loop = replace(loop, body=self._reading_from_l1(loop, loop.body, before))
+        runs, otherwise = less(step.start, step.stop), list[s.Step]()
+        match after:
+            case (s.CubeMove() as drain, s.VectorStage() as addition) if zeroing := _zeroing(addition, drain, earlier):
+                earlier.remove(zeroing)
+                after, otherwise = (replace(drain, out=addition.writes[0]),), [zeroing]
         steps = (*before, loop, *after)
-        runs = less(step.start, step.stop)
-        return steps if runs == 1 or len(steps) == 1 else (s.BranchStep(runs, steps, (), step.location),)
+        if runs == 1 or len(steps) == 1:
+            return steps
+        return (s.BranchStep(runs, steps, tuple(otherwise), step.location),)
 
     def _claim(
         self, stem: str, space: Space, dtype: DataType, extents: Dims, layout: Layout, side: int
@@ -187,6 +197,19 @@ class _Placer:
             out = s.Access(home.name, home.dtype, 0, source.access.strides)
             moves.append(move := s.CubeMove(extents[0], extents[1], source, out, location=stage.location))
         return s.Matrix(replace(move.out, strides=access.strides), transposed=matrix.transposed)
+
+
+def _zeroing(addition: s.VectorStage, drain: s.CubeMove, earlier: list[s.Step]) -> s.Step | None:
+    """The step that has just set the total to zero, if the drained sum can go straight to the total instead."""
+    is_alike = addition.extents == (drain.rows, drain.cols) and addition.writes[0].strides[-1] == 1
+    if not is_alike or drain.out not in addition.reads:
+        return None
+    for step in reversed(earlier):
+        if clears(step, addition):
+            return step
+        if s.conflict(step, addition) or not s.variables_set_in((step,)).isdisjoint(scalars_of(addition)):
+            break
+    return None
 
 
 def _side_of(stage: s.CubeStage) -> int:

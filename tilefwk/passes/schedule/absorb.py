@@ -128,7 +128,7 @@ def _accumulate(steps: s.Steps, facts: Facts) -> s.Steps:
             step = replace(step, body=_accumulate(step.body, step.facts_inside(facts)))
         if isinstance(step, s.LoopStep) and (found := _sum_of_products(step, facts)):
             product, addition = found
-            if done and _clears(done[-1], addition) and (direct := _into(product, addition)):
+            if done and clears(done[-1], addition) and (direct := _into(product, addition)):
                 done[-1] = direct
             else:
                 done += found
@@ -160,7 +160,7 @@ def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> 
     return is_sum and is_exact and is_apart and is_fixed and not loop.parallel
 
 
-def _clears(step: s.Step, addition: s.VectorStage) -> bool:
+def clears(step: s.Step, addition: s.VectorStage) -> bool:
     """Whether the step sets to zero just what `addition` adds to."""
     if not isinstance(step, s.VectorStage) or (step.extents, step.writes) != (addition.extents, addition.writes):
         return False

@@ -22,7 +22,6 @@ from typing import NamedTuple
 from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import renamed, scalars_of, substitute_all
-from tilefwk.names import Names
 from tilefwk.passes.schedule.skew.stages import (
     buffers_fetched,
     cores_of,
@@ -66,7 +65,7 @@ def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
     stages = pipeline_stages(body, trips.turns)
     most = math.prod(bounds(loop.trips)[1] for loop in s.walk((outermost,)) if isinstance(loop, s.LoopStep))
     pipeline = skewer.pipeline(items, stages, trips.of_trip, most)
-    return _Queue(path, trips, pipeline, skewer.names).steps() if pipeline else ()
+    return _Queue(path, trips, pipeline, skewer).steps() if pipeline else ()
 
 
 def _is_mixed_loop(step: s.Step) -> bool:
@@ -150,7 +149,8 @@ def _facts_at(steps: s.Steps, items: s.LoopStep) -> Iterator[Expr]:
 
 
 class _Queue:
-    def __init__(self, path: list[s.LoopStep], trips: _Trips, pipeline: Pipeline, names: Names) -> None:
+    def __init__(self, path: list[s.LoopStep], trips: _Trips, pipeline: Pipeline, skewer: Skewer) -> None:
+        self.skewer, names = skewer, skewer.names
         self.path, self.trips, self.pipeline, self.names, self.where = path, trips, pipeline, names, pipeline.location
         self.tick, self.item = Symbol(names.fresh("tick"), 0), Symbol(names.fresh("items_begun"), 0)
         outside = s.variables_set_in(_with_body(path[0], path[-1], lambda _: ()))
@@ -188,7 +188,7 @@ class _Queue:
             substitute_all(_without_promises(_with_body(outermost, self.path[-1], counting)), ahead), filled
         )
         drained = Symbol(self.names.fresh("drained"), 0, depth - 1)
-        draining = self._tick(lambda lag: less(drained, lag))
+        draining = self.skewer.with_own_places(self._tick(lambda lag: less(drained, lag)))
         drain = s.LoopStep(drained, 0, depth, 1, draining, state, location=self.where, independent=self.is_independent)
         return (
             *(self._set(each, 0) for each in state),

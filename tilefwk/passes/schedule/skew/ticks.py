@@ -67,10 +67,18 @@ class Skewer:
     def __init__(self, task: s.Task, target: Target) -> None:
         self.task, self.target, self.names = task, target, Names(task.names)
         self.copies: dict[str, int] = {}
+        self.places = list(task.places)
 
     def task_with(self, body: s.Steps) -> s.Task:
         private = tuple(replace(entry, copies=self.copies.get(entry.name, 1)) for entry in self.task.private)
-        return replace(self.task, body=body, private=private)
+        return replace(self.task, body=body, private=private, places=tuple(self.places))
+
+    def with_own_places(self, steps: s.Steps) -> s.Steps:
+        """For a second copy of some steps. A place is filled and read by one run of statements."""
+        used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+        own = {each: self.names.fresh(each.name) for each in self.task.places if each.name in used}
+        self.places += (replace(each, name=name, takes_room=False) for each, name in own.items())
+        return s.rename_buffers(steps, {each.name: name for each, name in own.items()})
 
     def pipeline(
         self, loop: s.LoopStep, stages: Sequence[s.Steps], of_trip: Collection[str], most_trips: float
