@@ -96,3 +96,32 @@ def test_float16_arithmetic_needs_no_conversions():
     program = verified(tw.jit(lambda x: tw.maximum(x * x - 0.3, abs(x))), x)
     assert "convert" not in {instruction.name for instruction in instructions(program)}
     assert_array_equal(program(x), np.maximum(x * x - 0.3, abs(x)))
+
+
+SCALED_SUMS = {
+    "a product": (1, lambda x, y, h, s: x * y + 0.3 * y),
+    "a run-time factor": (1, lambda x, y, h, s: y * s + abs(x)),
+    "a difference": (1, lambda x, y, h, s: abs(x) - y * 1e30),
+    "a widened source": (1, lambda x, y, h, s: abs(x) - h.astype(np.float32)),
+    "a factor that float16 holds": (1, lambda x, y, h, s: abs(x) + h.astype(np.float32) * 3),
+    "one that it does not": (1, lambda x, y, h, s: abs(x) + h.astype(np.float32) * 0.1),
+    "float16": (1, lambda x, y, h, s: abs(h) + h * 1.7),
+    "a total that is needed again": (0, lambda x, y, h, s: (x - h.astype(np.float32) * 2) * x),
+    "a total that is also the source": (0, lambda x, y, h, s: (lambda a: a + a * 0.3)(abs(x))),
+}
+
+
+@pytest.mark.parametrize("name", SCALED_SUMS)
+def test_a_scaled_sum_is_one_instruction_with_the_same_bits(name):
+    count, function = SCALED_SUMS[name]
+    x, y, h = (np.random.default_rng(seed).standard_normal(300).astype(np.float32) for seed in range(3))
+    x[:3], y[:3], h[:3] = [np.inf, -0.0, np.nan], [1e30, 0, 1], [60000, -0.0, 1]
+    arguments = x, y, h.astype(np.float16), 0.7
+
+    def kernel(x, y, h, s: float):
+        return function(x, y, h, s)
+
+    program = verified(tw.jit(kernel), *arguments)
+    assert sum(instruction.name == "axpy" for instruction in instructions(program)) == count
+    with np.errstate(all="ignore"):
+        assert_array_equal(program(*arguments), function(*arguments), strict=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Generic, TypeVar
 
+from tilefwk.dtypes import bool_
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
@@ -96,7 +97,7 @@ class Orientation:
     @property
     def lanes(self) -> int:
         """What a tile's width must be a multiple of."""
-        return BLOCK_BYTES // min(4, *(term.dtype.itemsize for term in self.stage.terms))
+        return BLOCK_BYTES // min(4, *(term.dtype.itemsize for term in self.stage.terms if term.dtype is not bool_))
 
     @property
     def transposes(self) -> bool:

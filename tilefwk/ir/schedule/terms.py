@@ -62,8 +62,9 @@ class Compute:
 class Primitive:
     """An elementwise instruction of the table, by the name of its tile-by-tile form, on dtypes that it takes.
 
-    Tiling picks the scalar or broadcasting form where one fits the arguments. Two names are its own: `bitcast`, which
-    is free, and `choose(a, b, then, otherwise)`, which compares `a` with `b` by `mode` and selects.
+    Tiling picks the scalar or broadcasting form where one fits the arguments. `bitcast` is no instruction, and is
+    free. `axpy(total, tile, scalar)` leaves its total as it was. A term of dtype bool is a mask: a `compare`, a
+    `half_plane(a, b)` that holds where one ramp is below another, or an `and` or a `not` of masks.
     """
 
     name: str

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefwk.dtypes import DataType, float16, uint8
+from tilefwk.dtypes import DataType, bool_, float16
 from tilefwk.ir.common import Scalar
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
@@ -18,16 +18,19 @@ from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import fold_columns, fold_rows
 from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
+from tilefwk.passes.emit.half_planes import HalfPlane
+from tilefwk.passes.emit.masks import Mask, Masks
 from tilefwk.passes.emit.transfers import Transfers
 from tilefwk.symbolic import maximum, minimum
 from tilefwk.target import Space
-from tilefwk.target.isa.operands import mask_capacity, mask_valid
 
 _COMMUTATIVE = frozenset(["add", "mul", "max", "min", "and", "or"])
 _COMBINE = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 
 TermValue = Held | Literal
+Computed = TermValue | Mask | Ramp  # A ramp that only half-planes use takes no tile.
+_Sources = Mapping[int, Tile | Scalar]  # By their places among an instruction's operands.
 
 
 class TileValues(TileFrame):
@@ -38,11 +41,12 @@ class TileValues(TileFrame):
         builder: Builder,
         plan: VectorPlan,
         position: Position,
-        given: Mapping[int, TermValue],
+        given: Mapping[int, Computed],
         packing_order: Tile | None = None,
     ) -> None:
         super().__init__(builder, plan, position)
         self.transfers = Transfers(self, packing_order)
+        self.masks = Masks(self)
         self.values = dict(given)
         self.readers: defaultdict[str, float] = defaultdict(int)  # The reads still to come of each slot.
         self.reduced = self.varies_with(
@@ -66,8 +70,12 @@ class TileValues(TileFrame):
             if store.access.buffer in self.on_chip and not self.plan.streams
         }
         stored = {store.term for store in stores}
+        for position in reversed(needed):  # What is changed in place had better start where it is to end up.
+            if (source := self._changed_in_place(position)) is not None and uses[source] == 1:
+                stored |= {source} if position in stored else set()
+                homes |= {source: homes[position]} if position in homes else {}
 
-        def define(position: int, value: TermValue) -> None:
+        def define(position: int, value: Computed) -> None:
             self.values[position] = value
             if isinstance(value, Held):
                 self.readers[value.tile.slot] += math.inf if lasting else uses[position]
@@ -81,27 +89,52 @@ class TileValues(TileFrame):
             if isinstance(term, Literal):
                 define(position, term)
             elif isinstance(term, Ramp):
-                define(position, self._ramp(term))
+                define(position, self._ramp(term) if self._is_read_as_data(position) else term)
             elif isinstance(term, ReduceTerm):
                 self.builder.location = term.location or self.stage.location
                 define(position, self.reduce(term, self.spread(self._take(term.args[0]), self.full)))
             elif isinstance(term, Primitive):
                 self.builder.location = term.location or self.stage.location
                 home = self.resident(homes[position]) if position in homes else None
-                define(position, self._primitive(term, home, position in stored))
+                value = self._mask(term) if term.dtype is bool_ else self._primitive(term, home, position in stored)
+                define(position, value)
         self.transfers.store(stores, self._stored)
+
+    def _changed_in_place(self, position: int) -> int | None:
+        match self.stage.terms[position]:
+            case Primitive("axpy", (total, _, _)):
+                return total
+            case Primitive("select", (_, then, otherwise)):
+                return otherwise if isinstance(self.stage.terms[then], Literal) else then
+        return None
 
     def _stored(self, store: Store) -> Held:
         self.builder.location = store.location or self.stage.location
-        return self.spread(self.values[store.term], self.varies_with(store.access.strides))
+        return self.spread(self._value_at(store.term), self.varies_with(store.access.strides))
 
     def keep(self, position: int, held: Held) -> None:
         """Take `held` as a term's value, for good."""
         self.values[position] = held
         self.own.discard(held.tile.slot)
 
-    def _take(self, position: int) -> TermValue:
+    def _value_at(self, position: int) -> TermValue:
         value = self.values[position]
+        assert isinstance(value, Held | Literal)
+        return value
+
+    def _mask_at(self, position: int) -> Mask:
+        mask = self.values[position]
+        assert isinstance(mask, Mask)
+        return mask
+
+    def _is_read_as_data(self, position: int) -> bool:
+        readers = (term for term in self.stage.terms if position in args_of(term))
+        return any(store.term == position for store in self.stage.stores) or not all(
+            isinstance(term, Primitive) and term.name == "half_plane" for term in readers
+        )
+
+    def _take(self, position: int) -> TermValue:
+        value = self._value_at(position)
         if isinstance(value, Held):
             self.readers[value.tile.slot] -= 1
         return value
@@ -183,15 +216,15 @@ class TileValues(TileFrame):
         return result
 
     def _primitive(self, term: Primitive, home: Held | None, is_stored: bool) -> TermValue:
+        if term.name == "select":
+            return self._select(term, home, is_stored)
         args = [self._take(arg) for arg in term.args]
         varies = _union(args)
         if term.name == "bitcast":
             held = self.spread(args[0], varies)
             return replace(held, tile=replace(held.tile, dtype=term.dtype))
-        if term.name == "choose":
-            mask = self._compare(args[0], args[1], varies, term.mode)
-            sides = [self.spread(arg, varies).tile for arg in args[2:]]
-            return self._apply("select", term.dtype, varies, [mask, *sides], home, is_stored)
+        if term.name == "axpy":
+            return self._axpy(args, term.dtype, home, is_stored)
         if len(args) == 2:
             return self._binary(term.name, args[0], args[1], home, is_stored)
         if term.dtype.itemsize in (1, 8) and is_stored:  # Spread it while its dtype is one that can be.
@@ -204,15 +237,47 @@ class TileValues(TileFrame):
         stores = (store for store in self.stage.stores if self.stage.terms[store.term] is term)
         return min((self.varies_with(store.access.strides) for store in stores), key=lambda varies: varies.value)
 
-    def _compare(self, a: TermValue, b: TermValue, varies: Varies, mode: str) -> Tile:
-        capacity, valid = self.geometry(varies)
-        mask = self.new("mask", uint8, mask_capacity(*capacity), mask_valid(*valid))
-        left = self.spread(a, varies).tile
-        if isinstance(b, Literal):
-            self.builder.emit("compares", mask, left, b.value, mode=mode)
-        else:
-            self.builder.emit("compare", mask, left, self.spread(b, varies).tile, mode=mode)
-        return mask
+    def _mask(self, term: Primitive) -> Mask:
+        if term.name == "half_plane":
+            left, right = (ramp for arg in term.args if isinstance(ramp := self.stage.terms[arg], Ramp))
+            return Mask(HalfPlane.of(self, left, right))
+        if term.name == "compare":
+            a, b = map(self._take, term.args)
+            varies = _union([a, b])
+            return self.masks.compare(term.mode, self.spread(a, varies).tile, self._side(b, varies), varies)
+        first, *second = map(self._mask_at, term.args)
+        return self.masks.conjoin(first, *second) if second else ~first
+
+    def _side(self, value: TermValue, varies: Varies) -> Tile | Scalar:
+        return value.value if isinstance(value, Literal) else self.spread(value, varies).tile
+
+    def _select(self, term: Primitive, home: Held | None, is_stored: bool) -> Held:
+        mask, (then, otherwise) = self._mask_at(term.args[0]), map(self._take, term.args[1:])
+        varies = mask.varies | _union([then, otherwise])
+        if isinstance(then, Literal) and (isinstance(otherwise, Held) or mask.negated):
+            mask, then, otherwise = ~mask, otherwise, then
+        kept, rest = self.spread(then, varies).tile, self._side(otherwise, varies)
+        result = self._destination("select", term.dtype, varies, {2: kept, 3: rest}, (2, 3), home, is_stored)
+        self.masks.select(result.tile, mask, kept, rest, varies)
+        return result
+
+    def _axpy(self, args: list[TermValue], dtype: DataType, home: Held | None, is_stored: bool) -> Held:
+        """The instruction adds in place. Where the total must be kept, two others do as well as a copy and it."""
+        varies, factor = _union(args), args[2]
+        total, source = (self.spread(arg, varies) for arg in args[:2])
+        assert isinstance(factor, Literal)
+        is_home = bool(home and home.tile == total.tile)
+        is_free = self._may_overwrite(total.tile.slot, dtype, varies, {1: total.tile, 2: source.tile}, (1,))
+        if is_free and (is_home or (not home and self._is_spare(total.tile.slot, is_stored))):
+            self.builder.emit("axpy", total.tile, source.tile, factor.value)
+            return total
+        self.readers[total.tile.slot] += 1
+        if source.tile.dtype is not dtype:
+            source = self._convert(source, dtype)
+        if factor.value not in (1, -1):
+            source = self._binary("mul", source, replace(factor, dtype=dtype), None, is_stored)
+        self.readers[total.tile.slot] -= 1
+        return self._binary("sub" if factor.value == -1 else "add", total, source, home, is_stored)
 
     def _binary(self, name: str, a: TermValue, b: TermValue, home: Held | None, is_stored: bool) -> Held:
         varies = _union([a, b])
@@ -245,32 +310,44 @@ class TileValues(TileFrame):
         is_stored: bool,
         mode: str = "",
     ) -> Held:
-        """Emit an instruction. It writes to the value's home on chip, or over a source that it is last to read."""
         shape = Tile("", Space.UB, dtype, *self.geometry(varies))
         in_place = self.builder.arch.instructions.find(name, (shape, *sources)).in_place
-        tiles = [(position, tile) for position, tile in enumerate(sources, 1) if isinstance(tile, Tile)]
-
-        def may_overwrite(slot: str) -> bool:
-            same_slot = [(position, tile) for position, tile in tiles if tile.slot == slot]
-            return self.readers[slot] == 0 and all(
-                position in in_place and (tile.dtype.itemsize, tile.capacity) == (dtype.itemsize, shape.capacity)
-                for position, tile in same_slot
-            )
-
-        # A slot that was loaded belongs to the incoming ring, so it cannot also be the one that is stored.
-        spent = (
-            tile.slot
-            for _, tile in tiles
-            if tile.slot in self.own and not (is_stored and tile.slot in self.transfers.loaded)
-        )
-        if home and home.varies == varies and may_overwrite(home.tile.slot):
-            result = home
-        elif slot := next(filter(may_overwrite, spent), None):
-            result = Held(replace(shape, slot=slot), varies)
-        else:
-            result = self.fresh(name.rpartition("_")[2], dtype, varies)
+        stem = name.rpartition("_")[2]
+        result = self._destination(stem, dtype, varies, dict(enumerate(sources, 1)), in_place, home, is_stored)
         self.builder.emit(name, result.tile, *sources, mode=mode)
         return result
+
+    def _destination(
+        self,
+        stem: str,
+        dtype: DataType,
+        varies: Varies,
+        sources: _Sources,
+        in_place: tuple[int, ...],
+        home: Held | None,
+        is_stored: bool,
+    ) -> Held:
+        """An instruction writes to the value's home on chip, or over a source that it is last to read."""
+        if home and home.varies == varies and self._may_overwrite(home.tile.slot, dtype, varies, sources, in_place):
+            return home
+        for slot in (source.slot for source in sources.values() if isinstance(source, Tile)):
+            if self._is_spare(slot, is_stored) and self._may_overwrite(slot, dtype, varies, sources, in_place):
+                return Held(Tile(slot, Space.UB, dtype, *self.geometry(varies)), varies)
+        return self.fresh(stem, dtype, varies)
+
+    def _is_spare(self, slot: str, is_stored: bool) -> bool:
+        """A slot that was loaded belongs to the incoming ring, so it cannot also be the one that is stored."""
+        return slot in self.own and not (is_stored and slot in self.transfers.loaded)
+
+    def _may_overwrite(
+        self, slot: str, dtype: DataType, varies: Varies, sources: _Sources, in_place: tuple[int, ...]
+    ) -> bool:
+        form = dtype.itemsize, self.geometry(varies)[0]
+        return self.readers[slot] == 0 and all(
+            position in in_place and (tile.dtype.itemsize, tile.capacity) == form
+            for position, tile in sources.items()
+            if isinstance(tile, Tile) and tile.slot == slot
+        )
 
 
 def _union(values: Sequence[TermValue]) -> Varies:

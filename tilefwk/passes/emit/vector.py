@@ -20,7 +20,7 @@ from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.passes.emit.frame import Position
 from tilefwk.passes.emit.packing import packing_order
-from tilefwk.passes.emit.values import TermValue, TileValues
+from tilefwk.passes.emit.values import Computed, TileValues
 from tilefwk.symbolic import Expr, all_of, bounds, less, maximum, minimum, product
 
 
@@ -79,7 +79,7 @@ class _Nest:
         return self.builder.span(self._stem(axis), start, self.extents[axis], self.steps[axis])
 
     def _values(
-        self, spans: Mapping[int, Span], given: Mapping[int, TermValue], order: Tile | None = None
+        self, spans: Mapping[int, Span], given: Mapping[int, Computed], order: Tile | None = None
     ) -> TileValues:
         return TileValues(self.builder, self.plan, Position(self.origin, dict(spans)), given, order)
 
@@ -89,7 +89,7 @@ class _Nest:
         read = [*roots, *(arg for position in inside for arg in args_of(self.stage.terms[position]))]
         return [position for position in dict.fromkeys(read) if is_outer[position]]
 
-    def _hoist(self, spans: Mapping[int, Span], total: Expr) -> Mapping[int, TermValue]:
+    def _hoist(self, spans: Mapping[int, Span], total: Expr) -> Mapping[int, Computed]:
         """Compute once what is the same in every tile, such as a norm's weights."""
         if self.cores == 1 or self.plan.streams or bounds(total)[1] <= self.cores:
             return {}

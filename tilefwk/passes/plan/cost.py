@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilefwk.dtypes import DataType, TileOpFormat, float32
+from tilefwk.dtypes import DataType, TileOpFormat, bool_, float32
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.schedule.plans import CubePlan, Orientation
@@ -35,7 +35,7 @@ from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTE
 from tilefwk.target.isa.record import Cost
 
 # The terms that stand for other instructions than their names say.
-_INSTRUCTIONS = {"choose": ("compare", "select"), "bitcast": ()}
+_INSTRUCTIONS = {"half_plane": (), "bitcast": ()}
 _MOST_WAITS = 16
 _BANK_CONFLICTS = 1.2  # On average, since addresses are not known yet.
 
@@ -286,6 +286,9 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
             is_across = axes.col in stage.inner
             reducing.append(cost(f"row_{term.kind.name.lower()}" if is_across else "add", term.dtype))
             elementwise += [] if is_across and bounds(axes.extent(axes.col))[1] <= STRIP_WIDTH else [cost("add")]
+        elif isinstance(term, s.Primitive) and term.dtype is bool_ and term.name != "half_plane":
+            source = stage.terms[term.args[0]].dtype  # Logic on bits takes next to no repeats.
+            elementwise.append(cost(term.name, source, spanned <= varies and source is not bool_))
         elif isinstance(term, s.Primitive):
             takes_scalar = isinstance(stage.terms[term.args[-1]], s.Literal) and f"{term.name}s" in table
             names = _INSTRUCTIONS.get(term.name, [term.name + "s" * takes_scalar])

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.dtypes import int32, int64
+from tilefwk.dtypes import bool_, int32, int64
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import (
     Compute,
@@ -29,7 +29,9 @@ from tilefwk.ir.schedule import (
     map_steps,
 )
 from tilefwk.passes.select import functions, values
+from tilefwk.passes.select.indices import Indices
 from tilefwk.passes.select.lanes import Selection
+from tilefwk.passes.select.multiply_add import with_multiply_adds
 from tilefwk.passes.select.values import Selected
 from tilefwk.target import Architecture, Target
 
@@ -44,16 +46,18 @@ def select_instructions(task: Task, target: Target) -> Task:
 def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     if special := _as_words(stage):
         return special
-    selection, selected = Selection(arch), list[Selected]()
+    selection, selected = Selection(arch, stage.extents), list[Selected]()
+    indices = Indices(selection)
     for term in stage.terms:
         selection.location = getattr(term, "location", None) or stage.location
-        selected.append(_select_term(selection, term, [selected[arg] for arg in args_of(term)]))
+        test, args = indices.follow(term), [selected[arg] for arg in args_of(term)]
+        selected.append(Selected(bool_, test) if test else _select_term(selection, term, args))
     stores = []
     for store in stage.stores:
         selection.location = store.location
         parts = zip(values.accesses_for(store.access), values.to_stored(selected[store.term]), strict=True)
         stores += [Store(access, lane.term, store.location) for access, lane in parts]
-    return replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned()
+    return with_multiply_adds(replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned(), arch)
 
 
 def _select_term(selection: Selection, term: Term, args: list[Selected]) -> Selected:

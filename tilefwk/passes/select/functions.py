@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from tilefwk.dtypes import DataType, bool_, float32, int32, uint32
+from tilefwk.dtypes import DataType, bool_, float16, float32, int32, uint32
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph.ops import FUNCTIONS, Reduction
 from tilefwk.ir.schedule import ReduceTerm
@@ -38,25 +38,32 @@ def apply(function: str, values: list[Selected]) -> Selected:
     dtype = values[0].dtype
     held = [value.held for value in values]
     if FUNCTIONS[function].is_predicate:
-        test = _compare(_MODES[function], dtype, *held)
+        test = _compare(_MODES[function], dtype, *(_as_stored(values) or held))
         return Selected(bool_, ~test if function == "not_equal" else test)
     if dtype.is_float:
         return _of_floats(function, dtype, values)
     first, last = held[0], held[-1]
     if isinstance(first, Test) and isinstance(last, Test):
         if function == "xor":
-            return Selected(dtype, ~first.as_flag().compare("eq", last.as_flag()))
-        return Selected(dtype, first & last if function in ("and", "minimum") else first | last)
+            return Selected(dtype, first ^ last)
+        name, (a, b) = "and" if function in ("and", "minimum") else "or", (value.stored for value in values)
+        return Selected(dtype, first & last if name == "and" else first | last, a and b and a.op(name, b))
     if isinstance(first, Wide) and isinstance(last, Wide):
         return Selected(dtype, _of_wides(function, first, last))
     return Selected(dtype, _of_integers(function, dtype, values[0].lane, values[-1].lane))
+
+
+def _as_stored(values: list[Selected]) -> list[Lane] | None:
+    """16-bit floats that the vector unit takes as they are, at twice the rate, if none would have to be narrowed."""
+    lanes = [value.stored for value in values if value.stored and value.dtype in value.stored.selection.native_floats]
+    return lanes if len(lanes) == len(values) and lanes[0].dtype.itemsize == 2 else None
 
 
 def _compare(mode: str, dtype: DataType, a: Representation, b: Representation) -> Test:
     if isinstance(a, Wide) and isinstance(b, Wide):
         return a.equals(b) if mode == "eq" else a.is_below(b) if mode == "lt" else ~b.is_below(a)
     if isinstance(a, Test) and isinstance(b, Test):
-        return a.as_flag().compare(mode, b.as_flag())
+        return ~(a ^ b) if mode == "eq" else ~a & b if mode == "lt" else ~a | b
     assert isinstance(a, Lane) and isinstance(b, Lane)
     return a.signed_order().compare(mode, b.signed_order()) if dtype is uint32 else a.compare(mode, b)
 
@@ -118,7 +125,9 @@ def where(condition: Selected, then: Selected, otherwise: Selected) -> Selected:
     if isinstance(a, Wide) and isinstance(b, Wide):
         return Selected(then.dtype, wide.choose(test, a, b))
     if isinstance(a, Test) and isinstance(b, Test):
-        return Selected(bool_, Test.of_flag(test.choose(a.as_flag(), b.as_flag())))
+        return Selected(bool_, (test & a) | (~test & b))
+    if stored := _as_stored([then, otherwise]):
+        return from_stored(test.choose(*stored), then.dtype)
     return Selected(then.dtype, test.choose(then.lane, otherwise.lane))
 
 
@@ -130,7 +139,9 @@ def reduce(kind: Reduction, value: Selected) -> Selected:
         return lane.selection.add(ReduceTerm(kind, (lane.term,), lane.dtype, lane.selection.location))
 
     if isinstance(held, Test):  # The extreme of nothing is infinite, hence the clamp.
-        return Selected(dtype, Test.of_flag(reduced(held.as_flag()).op("max", 0).op("min", 1)))
+        return Selected(dtype, Test.of_flag(reduced(held.as_flag(float16)).op("max", 0).op("min", 1)))
+    if is_extreme and (stored := _as_stored([value])):
+        return from_stored(reduced(*stored), dtype)
     if isinstance(held, Wide):
         return Selected(dtype, _reduce_wides(kind, held, reduced))
     if dtype.is_float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, float32, uint8
+from tilefwk.dtypes import DataType, bool_, float16, float32, int64, uint8
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Scalar
-from tilefwk.ir.schedule import Literal, Primitive, Term, Terms
+from tilefwk.ir.common import Dims, Scalar
+from tilefwk.ir.schedule import Literal, Primitive, Ramp, Term, Terms
 from tilefwk.numerics import Rounding
+from tilefwk.symbolic import Formula
 from tilefwk.target import Architecture
 
 SIGN_BIT = -(1 << 31)
@@ -19,7 +20,8 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
 class Selection:
     """The terms selected so far."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, extents: Dims) -> None:
+        self.extents = extents
         self.instructions = arch.instructions
         self.native_floats = arch.native_floats
         self.terms = Terms()
@@ -43,13 +45,26 @@ class Lane:
     term: int
 
     @property
+    def definition(self) -> Term:
+        return self.selection.terms.items[self.term]
+
+    @property
     def dtype(self) -> DataType:
-        return self.selection.terms.items[self.term].dtype
+        return self.definition.dtype
+
+    @property
+    def narrowest(self) -> Lane:
+        """The float16 that it was widened from, or else itself."""
+        term = self.definition
+        if isinstance(term, Primitive) and term.name == "convert" and term.dtype is float32:
+            source = Lane(self.selection, term.args[0])
+            return source if source.dtype is float16 else self
+        return self
 
     @property
     def known(self) -> float | None:
         """Its value, if that is a number known now."""
-        term = self.selection.terms.items[self.term]
+        term = self.definition
         return term.value if isinstance(term, Literal) and isinstance(term.value, int | float) else None
 
     def like(self, value: Operand) -> Lane:
@@ -109,7 +124,9 @@ class Lane:
             if mode in ("le", "ge"):
                 return a.op("min", b).compare("eq", a)
             return ~a.op("min", b).compare("eq", b)
-        return Test(b, a, _MIRRORED[mode]) if a.known is not None else Test(a, b, mode)
+        if isinstance(a.definition, Literal):
+            a, b, mode = b, a, _MIRRORED[mode]
+        return Test(a.selection.apply("compare", bool_, a, b, mode=mode))
 
 
 Operand: TypeAlias = Lane | float
@@ -117,31 +134,49 @@ Operand: TypeAlias = Lane | float
 
 @frozen
 class Test:
-    """A bool, kept as the comparison that decides it: a mask is only good for selecting."""
+    """A bool, kept as a mask: a term of dtype bool, which is only good for logic and for selecting."""
 
-    a: Lane
-    b: Lane
-    mode: str
-    negated: bool = False
-    flag: Lane | None = None  # The same as a float32 0 or 1, where that is at hand.
+    mask: Lane
+    flag: Lane | None = None  # The same as a float 0 or 1, where that is at hand.
+
+    @staticmethod
+    def always(selection: Selection, value: bool) -> Test:
+        return Test(selection.number(int(value), bool_))
 
     @staticmethod
     def of_flag(flag: Lane) -> Test:
-        return Test(flag, flag.like(0), "gt", flag=flag)
+        selection, term = flag.selection, flag.definition
+        if flag.known is not None:
+            return Test.always(selection, flag.known > 0)
+        if isinstance(term, Literal) and isinstance(term.value, Formula):  # The scalar unit can test it.
+            zero, value = (selection.add(Ramp(each, (0,) * len(selection.extents), int64)) for each in (0, term.value))
+            return Test(selection.apply("half_plane", bool_, zero, value))
+        return Test(flag.narrowest.compare("gt", 0).mask, flag.narrowest)
 
     def choose(self, then: Lane, otherwise: Lane) -> Lane:
-        sides = (otherwise, then) if self.negated else (then, otherwise)
-        return then.selection.apply("choose", then.dtype, self.a, self.b, *sides, mode=self.mode)
+        if self.mask.known is not None or then == otherwise:
+            return then if self.mask.known else otherwise
+        return then.selection.apply("select", then.dtype, self.mask, then, otherwise)
 
-    def as_flag(self) -> Lane:
-        selection = self.a.selection
-        return self.flag or self.choose(selection.number(1.0, float32), selection.number(0.0, float32))
+    def as_flag(self, dtype: DataType = float32) -> Lane:
+        if self.flag:
+            return self.flag if self.flag.dtype is dtype else self.flag.to(dtype)
+        return self.choose(*(self.mask.selection.number(float(n) if dtype.is_float else n, dtype) for n in (1, 0)))
 
     def __invert__(self) -> Test:
-        return Test(self.a, self.b, self.mode, not self.negated)
+        mask, term = self.mask, self.mask.definition
+        if mask.known is not None:
+            return Test.always(mask.selection, not mask.known)
+        return Test(Lane(mask.selection, term.args[0]) if isinstance(term, Primitive) and term.name == "not" else ~mask)
 
     def __and__(self, other: Test) -> Test:
-        return Test.of_flag(self.as_flag().op("min", other.as_flag()))
+        for a, b in ((self, other), (other, self)):
+            if a.mask.known is not None:
+                return b if a.mask.known else a
+        return Test(self.mask & other.mask)
 
     def __or__(self, other: Test) -> Test:
-        return Test.of_flag(self.as_flag().op("max", other.as_flag()))
+        return ~(~self & ~other)
+
+    def __xor__(self, other: Test) -> Test:
+        return (self | other) & ~(self & other)
