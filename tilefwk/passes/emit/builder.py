@@ -14,6 +14,7 @@ from tilefwk.ir.schedule import Access, Place, Private
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
 from tilefwk.ir.tile.instructions import scratch_for
 from tilefwk.names import Names
+from tilefwk.passes.emit.dense import as_one_row
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, minimum
 from tilefwk.target import Architecture, Space
 
@@ -98,7 +99,7 @@ class Builder:
         if scratch := scratch_for(name, operands, self.arch):
             dtype, capacity = scratch
             operands = (*operands, self.tile("scratch", Space.UB, dtype, capacity, capacity))
-        self.add(Instruction(name, operands, mode, self.location))
+        self.add(Instruction(name, as_one_row(name, operands), mode, self.location))
 
     def let(self, stem: str, value: Expr, low: float = 0, high: float = math.inf, multiple_of: int = 1) -> Expr:
         """A variable holding `value`, which the caller knows to be in [low, high]."""

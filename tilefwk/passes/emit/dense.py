@@ -1,0 +1,38 @@
+"""Treat short rows that have no gaps between them as one long row.
+
+The vendor's headers do not: a transfer takes a burst for each row, and a cast an instruction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilefwk.ir.tile import Layout, Operand, Tile, Window
+from tilefwk.target import Space
+
+_ROW_BY_ROW = frozenset(["load", "store", "convert", "unpack_int4"])
+_SHORT_ROW = 512  # Elements. A longer row hides what it costs to start one.
+
+
+def as_one_row(name: str, operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    if name not in _ROW_BY_ROW or not all(map(_is_short_and_dense, operands)):
+        return tuple(operands)
+    return tuple(map(_joined, operands))
+
+
+def _is_short_and_dense(operand: Operand) -> bool:
+    if isinstance(operand, Window):
+        return operand.layout is Layout.ND and operand.stride == operand.extents[1]
+    if not isinstance(operand, Tile) or (operand.space, operand.layout) != (Space.UB, Layout.ND):
+        return False
+    return operand.valid[0] != 1 and operand.valid[1] == operand.capacity[1] <= _SHORT_ROW
+
+
+def _joined(operand: Operand) -> Operand:
+    if isinstance(operand, Window):
+        length = operand.extents[0] * operand.extents[1]
+        return replace(operand, extents=(1, length), stride=length)
+    assert isinstance(operand, Tile)
+    rows, cols = operand.capacity
+    return replace(operand, capacity=(1, rows * cols), valid=(1, operand.valid[0] * cols))
