@@ -50,6 +50,7 @@ class LoopStep:
     location: Location | None = field(default=None, compare=False)
     condition: Expr = 1  # Or one of `carried`: the loop ends before the first trip on which that is 0.
     independent: bool = False  # Whether its trips are known to touch no element that another writes, `private` aside.
+    partitioned: tuple[str, ...] = ()  # The buffers that it writes, of which each trip keeps to a part of its own.
 
     @property
     def trips(self) -> Expr:
@@ -160,6 +161,7 @@ class Place:
     dtype: DataType
     capacity: tuple[int, int]
     layout: Layout
+    lasts: bool = False  # Whether it keeps its contents across the trips of every loop.
     takes_room: bool = True  # Or else it has the bytes of one that is no longer in use.
 
     @property
@@ -271,8 +273,8 @@ def map_steps(steps: Steps, change: Callable[[Step], Step]) -> Steps:
 def rename_buffers(tree: Tree, names: Mapping[str, str]) -> Tree:
     def change(user: Access | Print | LoopStep) -> Access | Print | LoopStep:
         if isinstance(user, LoopStep):
-            private = tuple(names.get(name, name) for name in user.private)
-            return replace(user, body=rename_buffers(user.body, names), private=private)
+            private, partitioned = (tuple(names.get(n, n) for n in each) for each in (user.private, user.partitioned))
+            return replace(user, body=rename_buffers(user.body, names), private=private, partitioned=partitioned)
         return replace(user, buffer=names[user.buffer]) if user.buffer in names else user
 
     return rewrite(tree, (Access, Print, LoopStep), change) if names else tree

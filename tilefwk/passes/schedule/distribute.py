@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from tilefwk.errors import Location
 from tilefwk.ir import schedule as s
@@ -22,7 +22,7 @@ from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.tile import RESERVED_NAMES, Assign
 from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
 from tilefwk.names import Names
-from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of
+from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of, with_partitions
 from tilefwk.symbolic import Facts, Formula, Symbol, bounds, product, replace_parts
 
 _MOST_SHARING = 8  # Stages in one launch.
@@ -61,6 +61,7 @@ class _Distributor:
             return step
         grid, body = grid_of(step, facts)
         if grid:
+            body = with_partitions(body, reduce(lambda known, loop: loop.facts_inside(known), grid, facts))
             return self._call(grid, (*promise_of(grid), *body), "loop", step.location)
         return replace(step, body=self.host(step.body, step.facts_inside(facts)))
 

@@ -70,13 +70,33 @@ def is_independent(loop: s.LoopStep, facts: Facts) -> bool:
         return False
     if loop.parallel:
         return True
+    return all(_which_are_partitioned(loop, facts).values())
+
+
+def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
+    """With each loop knowing the buffers that need no ordering between its trips."""
+
+    def marked(step: s.Step) -> s.Step:
+        if isinstance(step, s.BranchStep):
+            then, otherwise = map(with_partitions, (step.then, step.otherwise), step.facts_inside(facts))
+            return replace(step, then=then, otherwise=otherwise)
+        if not isinstance(step, s.LoopStep):
+            return step
+        names = () if step.carried else (name for name, yes in _which_are_partitioned(step, facts).items() if yes)
+        return replace(step, body=with_partitions(step.body, step.facts_inside(facts)), partitioned=tuple(names))
+
+    return tuple(map(marked, steps))
+
+
+def _which_are_partitioned(loop: s.LoopStep, facts: Facts) -> dict[str, bool]:
+    """For each buffer that the loop writes and that outlives a trip."""
     accesses: defaultdict[str, list[tuple[s.Access, Facts]]] = defaultdict(list)
     written: set[str] = set()
     for step, known in s.walk_with_facts(loop.body, loop.facts_inside(facts)):
         written.update(access.buffer for access in s.writes_of(step))
         for access in s.accesses_of(step):
             accesses[access.buffer].append((access, known))
-    return all(_each_has_its_own(loop, accesses[buffer]) for buffer in written - set(loop.private))
+    return {buffer: _each_has_its_own(loop, accesses[buffer]) for buffer in sorted(written - set(loop.private))}
 
 
 def _each_has_its_own(loop: s.LoopStep, accesses: list[tuple[s.Access, Facts]]) -> bool:

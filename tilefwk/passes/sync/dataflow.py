@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,13 +18,13 @@ Site: TypeAlias = int  # A statement's place in program order. The same node may
 def rewrite_by_flow(
     body: Sequence[Any],
     transfer: Callable[[Site, Any, frozenset[Fact]], tuple[Sequence[Any], frozenset[Fact]]],
-    across_iterations: Callable[[frozenset[Fact]], frozenset[Fact]] = lambda _: frozenset(),
+    across_iterations: Callable[[LoopStep | None, frozenset[Fact]], frozenset[Fact]] = lambda *_: frozenset(),
 ) -> tuple[Any, ...]:
     """`transfer` is told what may hold before a statement, on any path, and gives its replacement and what holds after.
 
     A loop may run no times and a branch may go either way. `transfer` may see a statement several times; the last call
-    is the one that counts. `across_iterations` says what survives from one run of the body to the next, and from one
-    trip of an independent loop to the next.
+    is the one that counts. `across_iterations` says what survives from one trip of a schedule's loop to the next, or
+    with None, from one run of the body to the next.
     """
     carried: dict[Site, frozenset[Fact]] = {}
     replacements: dict[Site, Sequence[Any]] = {}
@@ -42,8 +43,8 @@ def rewrite_by_flow(
         for statement in block:
             site = next(sites)
             if isinstance(statement, For | LoopStep):
-                is_independent = isinstance(statement, LoopStep) and statement.independent
-                facts = repeat(site, statement.body, facts, across_iterations if is_independent else frozenset)
+                keep = partial(across_iterations, statement) if isinstance(statement, LoopStep) else frozenset
+                facts = repeat(site, statement.body, facts, keep)
             elif isinstance(statement, If | BranchStep):
                 taken, otherwise = run(statement.then, facts), run(statement.otherwise, facts)
                 facts = taken if statement.condition == 1 else taken | otherwise
@@ -53,7 +54,7 @@ def rewrite_by_flow(
 
     while not is_stable:
         is_stable, sites = True, count()
-        repeat(-1, body, frozenset(), across_iterations)
+        repeat(-1, body, frozenset(), partial(across_iterations, None))
     return _rebuilt(body, replacements, count())
 
 

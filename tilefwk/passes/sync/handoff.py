@@ -70,8 +70,9 @@ def insert_handoffs(task: s.Task, target: Target) -> s.Task:
         return task
     private = {entry.name for entry in task.private}
 
-    def across_iterations(pending: _Pending) -> _Pending:
-        return frozenset(pair for pair in pending if isinstance(pair[1], _Wait) or pair[1].buffer in private)
+    def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:
+        apart = set(task.buffers) - private if loop is None or loop.independent else loop.partitioned
+        return frozenset(pair for pair in pending if isinstance(pair[1], _Wait) or pair[1].buffer not in apart)
 
     return replace(task, body=rewrite_by_flow(task.body, _Orderer(task, target).visit, across_iterations))
 

@@ -178,7 +178,9 @@ class _Queue:
             if step is hole:
                 return self._ticks_of_item(substitute_all(self.trips.total, ahead), state)
             if isinstance(step, s.LoopStep) and cores_of(step):
-                return replace(step, carried=(*step.carried, *state), private=(), independent=self.is_independent)
+                return replace(
+                    step, carried=(*step.carried, *state), private=(), partitioned=(), independent=self.is_independent
+                )
             return step
 
         def counting(_: s.LoopStep) -> s.Steps:
