@@ -12,10 +12,12 @@ from tilefwk.ir.schedule import Schedule, Task
 from tilefwk.ir.schedule.listing import list_schedule
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.passes.emit.host import tile
+from tilefwk.passes.graph.callees import retargeted, tile_callees
 from tilefwk.passes.graph.expand import expand
 from tilefwk.passes.graph.inline import inline_calls
 from tilefwk.passes.graph.simplify import simplify
 from tilefwk.passes.graph.storage import without_storage_dtypes
+from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
@@ -42,11 +44,20 @@ def _each_task(schedule: Schedule, change: Callable[[Task, Target], Task]) -> Sc
 
 
 def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel]) -> TileProgram:
-    return replace(program, kernels=tuple(change(kernel, program.target) for kernel in program.kernels))
+    kernels = (kernel if kernel.finished else change(kernel, program.target) for kernel in program.kernels)
+    return replace(program, kernels=tuple(kernels))
+
+
+def _inline(graph: Graph, target: Target) -> Graph:
+    return tile_callees(inline_calls(graph), target, lambda callee: _after(callee, target, "tile"))
+
+
+def _after(graph: Graph, target: Target, name: str) -> Any:
+    return next(program for done, program in run_passes(graph, target) if done == name)
 
 
 _PASSES: dict[str, Callable[[Any, Target], IR]] = {
-    "inline": lambda graph, _: inline_calls(graph),
+    "inline": _inline,
     "widen": lambda graph, _: without_storage_dtypes(graph),
     "simplify": lambda graph, _: simplify(graph),
     "expand": lambda graph, _: expand(graph),
@@ -86,16 +97,24 @@ def lower(graph: Graph, target: Target) -> TileProgram:
     return program
 
 
+@once_per_node
+def finish(program: TileProgram, target: Target) -> TileProgram:
+    """The passes after `tile`, for the kernels that have not been through them."""
+    done: Any = retargeted(program, target)
+    for name in PASSES[PASSES.index("tile") + 1 :]:
+        done = _PASSES[name](done, target)
+    assert isinstance(done, TileProgram)
+    return done
+
+
 def candidates(graph: Graph, target: Target) -> dict[str, list[str]]:
     """The work that the planner has a choice about, and the names that `Graph.choices` may give for it."""
-    schedule = next(program for done, program in run_passes(graph, target) if done == "fuse")
-    assert isinstance(schedule, Schedule)
-    return candidates_of(schedule)
+    return candidates_of(_after(graph, target, "fuse"))
 
 
 def text_after(graph: Graph, target: Target, name: str) -> str:
     """The program after one pass. A schedule's text is for reading only."""
     if name not in PASSES:
         raise UnsupportedError(f"there is no pass {name!r}; the passes are {', '.join(PASSES)}")
-    program = next(program for done, program in run_passes(graph, target) if done == name)
+    program = _after(graph, target, name)
     return list_schedule(program) if isinstance(program, Schedule) else str(program)

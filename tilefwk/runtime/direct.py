@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.dtypes import Array, TileOpFormat
+from tilefwk.dtypes import Array, DataType, TileOpFormat
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.capture import NO_EFFECT
 from tilefwk.frontend.ops.core import as_tensor, copy, dims, placeholders
@@ -89,7 +89,7 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
 
     def convert(name: str, kind: Kind, value: Any) -> Any:
         if isinstance(kind, Symbol):
-            return from_expr(_bind(kind, as_expr(value), sizes))
+            return from_expr(bind_symbol(kind, as_expr(value), sizes))
         if kind is not None and not isinstance(kind, Annotation):
             number = value.item() if isinstance(value, Tensor) else resolved(value)
             if scalar_kind(number) is None:
@@ -97,15 +97,12 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
             return number if isinstance(number, SymbolicFloat) else number * 1.0
         tensor = as_tensor(value)
         if kind is not None:
-            if tensor.dtype is not kind.dtype:
-                raise DTypeError(f"{name} must be {kind.dtype}, but is {tensor.dtype}; convert it with astype")
-            if tensor.ndim != len(kind.shape):
-                raise ShapeError(f"{name} must have shape {list(kind.shape)}, but has {list(tensor.shape)}")
+            check_declared(name, kind.dtype, kind.shape, tensor)
             shapes.append((name, kind.shape, dims(tensor)))
         return Tensor.from_storage(replace(tensor._held, is_argument=True, base=None, policy=None))
 
     arguments = parameters.substitute(list(map(resolved, values)), convert)
-    _match(shapes, sizes)
+    match_declared(shapes, sizes)
     policies = dict(trace.policies) if (trace := current()) else {}
     outer, run.sizes = run.sizes, run.sizes | sizes
     try:
@@ -116,7 +113,14 @@ def inline(function: Callable[..., Any], parameters: Parameters, values: Sequenc
             trace.policies = policies
 
 
-def _bind(symbol: Symbol, value: Expr, sizes: dict[str, Expr]) -> Expr:
+def check_declared(name: str, dtype: DataType, shape: Dims, tensor: Tensor) -> None:
+    if tensor.dtype is not dtype:
+        raise DTypeError(f"{name} must be {dtype}, but is {tensor.dtype}; convert it with astype")
+    if tensor.ndim != len(shape):
+        raise ShapeError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
+
+
+def bind_symbol(symbol: Symbol, value: Expr, sizes: dict[str, Expr]) -> Expr:
     low, high = bounds(symbol)
     if isinstance(low, int):
         require(less_equal(low, value), f"{symbol} is {{}}, but must be at least {low}", value)
@@ -127,7 +131,7 @@ def _bind(symbol: Symbol, value: Expr, sizes: dict[str, Expr]) -> Expr:
     return sizes.setdefault(symbol.name, value)
 
 
-def _match(shapes: list[tuple[str, Dims, Dims]], sizes: dict[str, Expr]) -> None:
+def match_declared(shapes: list[tuple[str, Dims, Dims]], sizes: dict[str, Expr]) -> None:
     def known(size: Expr) -> Expr:
         return substitute(size, {symbol: sizes[symbol.name] for symbol in symbols_in(size) if symbol.name in sizes})
 
@@ -135,7 +139,7 @@ def _match(shapes: list[tuple[str, Dims, Dims]], sizes: dict[str, Expr]) -> None
     for size, value in sorted(axes, key=lambda pair: not isinstance(pair[0], Symbol)) * 2:
         if (unknown := solvable_for(size, sizes)) is not None:
             scale, rest = map(known, split_linear(size, unknown))
-            _bind(unknown, as_expr(from_expr(value - rest) // from_expr(scale)), sizes)
+            bind_symbol(unknown, as_expr(from_expr(value - rest) // from_expr(scale)), sizes)
     for name, declared, actual in shapes:
         wanted = tuple(map(known, declared))
         message = (

@@ -36,6 +36,7 @@ class _Specialization:
     def __init__(self, kernel: Kernel, values: Sequence[Any], key: Key, earlier: Program | None) -> None:
         self.earlier = earlier  # From another state of Python. It serves again if the graph is the same.
         self.function, self.parameters, self.key = kernel._function, kernel._parameters, key
+        self.tracer = kernel._trace
         self.inputs, self.sizes = self.parameters.declare(values, key)
         self.binder = Binder(self.inputs)
         # The caller's tensors are left out, so that they are neither watched nor kept alive.
@@ -64,7 +65,7 @@ class _Specialization:
         fixed = {symbol: sizes[symbol.name] for symbol in self.inputs.sizes if symbol.name in sizes}
         meanings = {name: substitute(size, fixed) for name, size in self.sizes.items()}
         with rewritten_in_place(self.snapshot.functions):
-            graph, self.captured = trace_kernel(
+            graph, self.captured = self.tracer(
                 lambda flat: self._call(convert(self.function), spread(flat)),
                 inputs,
                 meanings,
@@ -94,6 +95,8 @@ class _Hole:
 class Kernel:
     """What `jit` makes of a function."""
 
+    _trace = staticmethod(trace_kernel)
+
     def __init__(self, function: Callable[..., Any], options: Options, parameters: Parameters | None = None) -> None:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TraceError("a kernel must be a plain function, not a generator or a coroutine")
@@ -116,7 +119,7 @@ class Kernel:
         if _found_by_name(self) is self:
             return self.__dict__["__qualname__"]
         owner = _owner(self._function)
-        return _restored, (owner or self._function, self.options, self._parameters.scope, owner is not None)
+        return _restored, (owner or self._function, self.options, self._parameters.scope, owner is not None, type(self))
 
     def __copy__(self) -> Kernel:
         return self
@@ -133,7 +136,7 @@ class Kernel:
     @entry_point
     def with_options(self, **options: Any) -> Kernel:
         """The same function with another `backend`, `check` or `target`."""
-        return Kernel(self._function, self.options.changed(options), self._parameters)
+        return type(self)(self._function, self.options.changed(options), self._parameters)
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -223,9 +226,11 @@ def _owner(function: Callable[..., Any]) -> Kernel | None:
     return found if isinstance(found, Kernel) and found._function is function else None
 
 
-def _restored(source: Callable[..., Any], options: Options, scope: Mapping[str, Any], is_owner: bool) -> Kernel:
+def _restored(
+    source: Callable[..., Any], options: Options, scope: Mapping[str, Any], is_owner: bool, kind: type[Kernel] = Kernel
+) -> Kernel:
     function = source._function if is_owner and isinstance(source, Kernel) else source
-    return Kernel(function, options, Parameters(function, scope))
+    return kind(function, options, Parameters(function, scope))
 
 
 def _is_symbolic(tensor: Tensor) -> bool:

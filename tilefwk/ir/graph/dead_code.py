@@ -11,6 +11,7 @@ from tilefwk.ir.graph import (
     Apply,
     Branch,
     Call,
+    Invoke,
     Let,
     Loop,
     Node,
@@ -73,6 +74,8 @@ class _Liveness:
                 self.use((node.condition, *node.values))
             case Show():
                 self.use([node.source])
+            case Invoke():  # It may have guards.
+                self.use((*node.inputs, *node.outputs, *find(node.scalars, Formula)))
             case Call():
                 return self._call(node)
             case Loop():
@@ -110,7 +113,7 @@ class _Liveness:
 
     def _call(self, call: Call) -> Call | None:
         """A call keeps all its inputs and outputs, since its name says what they are."""
-        has_effect = (isinstance(node, Require | Show) for node in walk(call.body))
+        has_effect = (isinstance(node, Require | Show | Invoke) for node in walk(call.body))
         if not (self.live_places(call.outputs) or any(has_effect)):
             return None
         self.use(call.inputs)

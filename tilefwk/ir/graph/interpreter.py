@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tilefwk.ir.graph import (
     Branch,
     Call,
     Graph,
+    Invoke,
     Let,
     Loop,
     Node,
@@ -25,18 +27,23 @@ from tilefwk.ir.graph import (
     Value,
     Variable,
 )
-from tilefwk.ir.graph.ops import Op, Slice, Update
-from tilefwk.ir.traversal import rewrite
+from tilefwk.ir.graph.ops import Slice, Update
+from tilefwk.ir.tile import TileProgram
+from tilefwk.ir.traversal import Tree, rewrite
 from tilefwk.symbolic import Expr, Formula, evaluate
 
+TileRunner: TypeAlias = Callable[[TileProgram, Mapping[str, Array], Mapping[str, int | float]], None]
 
-def interpret(graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]) -> None:
+
+def interpret(
+    graph: Graph, arrays: Mapping[str, Array], scalars: Mapping[str, int | float], run_tiles: TileRunner | None = None
+) -> None:
     """Run `graph` as a back end does: fill its results and written arguments, which are in `arrays` as stored.
 
-    Nothing is written unless the whole graph runs.
+    Nothing is written unless the whole graph runs. `run_tiles` is for the tile programs that it invokes.
     """
     signature = graph.signature
-    interpreter = _Interpreter(scalars)
+    interpreter = _Interpreter(scalars, run_tiles)
     for buffer in signature.arguments:
         interpreter.tensors[buffer.name] = interpreter.unpacked(arrays[buffer.name], buffer.type)
     for constant in signature.constants:
@@ -60,8 +67,8 @@ def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
 
 
 class _Interpreter:
-    def __init__(self, scalars: Mapping[str, int | float]) -> None:
-        self.arguments = scalars
+    def __init__(self, scalars: Mapping[str, int | float], run_tiles: TileRunner | None) -> None:
+        self.arguments, self.run_tiles = scalars, run_tiles
         self.integers = {name: int(value) for name, value in scalars.items() if not isinstance(value, float)}
         self.tensors: dict[str, Array] = {}
 
@@ -123,6 +130,29 @@ class _Interpreter:
             case Call():
                 self.bind(node.parameters, self.read(node.inputs))
                 self.bind(node.outputs, self.run(node.body))
+            case Invoke():
+                self._invoke(node)
+
+    def _invoke(self, node: Invoke) -> None:
+        program, signature = node.callee.program, node.callee.signature
+        scalars: dict[str, Any] = {
+            each.name: x for each, x in zip(signature.scalars, self._concrete(node.scalars), strict=True)
+        }
+        arrays = {}
+        for param, value in zip(signature.arguments, node.inputs, strict=True):
+            array, is_packed = self.tensors[value.name], param.type.format is TileOpFormat.NZ
+            arrays[param.name] = nz.pack(array, value.dtype) if is_packed else np.array(packing.pack(array), order="C")
+        for result, value in zip(signature.results, node.outputs, strict=False):
+            arrays[result.name] = np.empty(self.numbers(value.type.packed.shape), value.type.packed.dtype.numpy)
+        if isinstance(program, Graph):
+            interpret(program, arrays, scalars, self.run_tiles)
+        else:
+            assert self.run_tiles
+            self.run_tiles(program, arrays, scalars)
+        names = (*(result.name for result in signature.results), *signature.written)
+        self.bind(
+            node.outputs, [self.unpacked(arrays[name], x.type) for name, x in zip(names, node.outputs, strict=True)]
+        )
 
     def _apply(self, node: Apply) -> None:
         op, inputs = self._concrete(node.op), [self.tensors[value.name] for value in node.inputs]
@@ -135,11 +165,11 @@ class _Interpreter:
         result = self.tensors[node.output.name] = np.asarray(op.reference(*inputs))
         self.check_shape(node.output.name, node.output.type, result)
 
-    def _concrete(self, op: Op) -> Op:
+    def _concrete(self, tree: Tree) -> Tree:
         def value(scalar: Formula | FloatArg) -> float:
             return float(self.arguments[scalar.name]) if isinstance(scalar, FloatArg) else self.number(scalar)
 
-        return rewrite(op, (Formula, FloatArg), value)
+        return rewrite(tree, (Formula, FloatArg), value)
 
     def _loop(self, loop: Loop) -> None:
         start, stop, step = self.numbers((loop.start, loop.stop, loop.step))

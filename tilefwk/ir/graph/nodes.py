@@ -13,8 +13,9 @@ from typing import TypeAlias
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, Require, Signature, TensorType
+from tilefwk.ir.common import Dims, Require, Scalar, Signature, TensorType
 from tilefwk.ir.graph.ops import Op
+from tilefwk.ir.tile import TileProgram
 from tilefwk.symbolic import Expr, Symbol
 
 
@@ -143,7 +144,35 @@ class Call:
     location: Location | None = field(default=None, compare=False)
 
 
-Node: TypeAlias = Apply | ReadScalar | Let | Require | Show | Loop | Branch | Call
+class Callee:
+    """A whole program, with no constants. It is no dataclass, so that traversals stop here: its names are its own."""
+
+    def __init__(self, program: Graph | TileProgram) -> None:
+        self.program, self.signature = program, program.signature
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Callee) and (self.program is other.program or self.program == other.program)
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+
+@frozen
+class Invoke:
+    """Run another program, with launches of its own.
+
+    `inputs` and `scalars` go with its signature's `arguments` and `scalars`. `outputs` are its results, and then the
+    final value of each parameter that it writes.
+    """
+
+    callee: Callee
+    inputs: tuple[Value, ...]
+    scalars: tuple[Scalar, ...]
+    outputs: tuple[Value, ...]
+    location: Location | None = field(default=None, compare=False)
+
+
+Node: TypeAlias = Apply | ReadScalar | Let | Require | Show | Loop | Branch | Call | Invoke
 
 
 @frozen

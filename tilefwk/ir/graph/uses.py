@@ -9,6 +9,7 @@ from tilefwk.ir.graph import (
     Apply,
     Call,
     Graph,
+    Invoke,
     Loop,
     Node,
     Operand,
@@ -24,7 +25,7 @@ from tilefwk.ir.traversal import scalars_of
 
 def operands_of(node: Node) -> list[Value]:
     """The tensors that a node takes, its regions aside."""
-    if isinstance(node, Apply | Call):
+    if isinstance(node, Apply | Call | Invoke):
         return list(node.inputs)
     if isinstance(node, ReadScalar | Show):
         return [node.source]
@@ -35,7 +36,7 @@ def with_operands(node: Node, values: Mapping[Value, Value]) -> Node:
     """The node with each key that it takes replaced by its value, its regions aside."""
     if values.keys().isdisjoint(operands_of(node)):
         return node
-    if isinstance(node, Apply | Call):
+    if isinstance(node, Apply | Call | Invoke):
         return replace(node, inputs=tuple(values.get(value, value) for value in node.inputs))
     if isinstance(node, Loop):
         return replace(node, initial=substituted(node.initial, values))

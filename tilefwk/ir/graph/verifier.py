@@ -13,6 +13,7 @@ from tilefwk.ir.graph import (
     Branch,
     Call,
     Graph,
+    Invoke,
     Let,
     Loop,
     Node,
@@ -25,7 +26,7 @@ from tilefwk.ir.graph import (
     Variable,
 )
 from tilefwk.ir.graph.ops import Empty, Full, Iota, Op
-from tilefwk.ir.traversal import scalars_of
+from tilefwk.ir.traversal import scalars_of, substitute_all
 from tilefwk.symbolic import Expr, Symbol, bounds, symbols_in
 
 
@@ -187,6 +188,27 @@ class _Verifier:
                 self._define_outputs(node.outputs)
             case Call():
                 self._call(node)
+            case Invoke():
+                self._invoke(node)
+
+    def _invoke(self, node: Invoke) -> None:
+        signature = node.callee.signature
+        self._use(*node.inputs, *scalars_of(node.scalars))
+        if signature.constants:
+            _broken("calls", f"{signature.name} is called, so it takes its constants as parameters")
+        kinds = [isinstance(each, FloatArg) for each in signature.scalars]
+        if kinds != [isinstance(each, float | FloatArg) for each in node.scalars]:
+            _broken("calls", f"{signature.name} takes the scalars {[each.name for each in signature.scalars]}")
+        pairs = zip(signature.scalars, node.scalars, strict=True)
+        sizes = {name: value for name, value in pairs if isinstance(name, Symbol) and isinstance(value, Expr)}
+        declared = {each.name: Value(each.name, substitute_all(each.type, sizes)) for each in signature.buffers}
+        self._flow("calls", node.inputs, [declared[each.name] for each in signature.arguments])
+        for value, param in zip(node.inputs, signature.arguments, strict=True):
+            if value.type.format is not param.type.format:
+                _broken("calls", f"{param.name} of {signature.name} must be {param.type.format.name}")
+        names = [*(each.name for each in signature.results), *signature.written]
+        self._flow("calls", [declared[name] for name in names], node.outputs)
+        self._define_outputs(node.outputs)
 
     def _call(self, call: Call) -> None:
         self._use(*call.inputs)

@@ -56,6 +56,8 @@ def _steps(steps: s.Steps) -> Iterator[str]:
                 yield from ["else:", *_indented(_steps(step.otherwise))] if step.otherwise else []
             case s.TaskCall():
                 yield f"{step.task}({listed([*step.buffers, *step.scalars])})"
+            case s.Linked():
+                yield f"call {step.callee.signature.name}({listed([*step.buffers, *step.scalars])})"
             case s.Fetch():
                 yield f"{step.variable} = {step.access}"
             case s.Promise():

@@ -15,8 +15,8 @@ from typing import TypeAlias, TypeVar
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, FloatArg, Require, Signature, in_whole_lines
-from tilefwk.ir.graph import Choice
+from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, in_whole_lines
+from tilefwk.ir.graph import Callee, Choice
 from tilefwk.ir.schedule.access import Access, disjoint
 from tilefwk.ir.schedule.stages import Stage
 from tilefwk.ir.tile import Assign, Print, Sync
@@ -132,9 +132,25 @@ class TaskCall:
         return substitute(expr, {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b})
 
 
+@frozen
+class Linked:
+    """Host only: run another tile program. `buffers` go with its signature's, and then with its temporaries."""
+
+    callee: Callee
+    buffers: tuple[Access, ...]
+    scalars: tuple[Scalar, ...]
+    location: Location | None = field(default=None, compare=False)
+
+    @property
+    def writes(self) -> list[Access]:
+        signature = self.callee.signature
+        kept = {at for at, each in enumerate(signature.arguments) if each.name not in signature.written}
+        return [access for at, access in enumerate(self.buffers) if at not in kept]
+
+
 ScalarStep: TypeAlias = Fetch | Assign | Require | Promise
 SyncStep: TypeAlias = Exchange | Signal | Await | CoreSync
-Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | SyncStep | TaskCall
+Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | SyncStep | TaskCall | Linked
 Steps: TypeAlias = tuple[Step, ...]
 
 
@@ -286,11 +302,13 @@ def reads_of(step: Step) -> list[Access]:
         return [Access(step.buffer, step.type.dtype, 0, ())]
     if isinstance(step, Fetch):
         return [step.access]
+    if isinstance(step, Linked):
+        return list(step.buffers)
     return step.reads if isinstance(step, Stage) else []
 
 
 def writes_of(step: Step) -> list[Access]:
-    return step.writes if isinstance(step, Stage) else []
+    return step.writes if isinstance(step, Stage | Linked) else []
 
 
 def accesses_of(step: Step) -> list[Access]:

@@ -238,8 +238,26 @@ class _GraphPrinter(_Printer):
                 given = ", ".join(f"{self.declare(parameter)} = {self.term(value)}" for parameter, value in pairs)
                 with self.block(f"call {spell(node.name)}({given})", node.location, node.outputs):
                     self.region(node.body)
+            case graph.Invoke():
+                self._invoke(node)
             case _:
                 self.command(node)
+
+    def _invoke(self, node: graph.Invoke) -> None:
+        """A call whose block is the text of a whole program, which has names and files of its own."""
+        program, signature = node.callee.program, node.callee.signature
+        pairs = zip(signature.arguments, node.inputs, strict=False)
+        given = ", ".join(
+            f"{spell(param.name)}: {self.term(value.type)} = {self.term(value)}" for param, value in pairs
+        )
+        if isinstance(program, graph.Graph):
+            kind, text = "graph", print_graph(program, base_names=self.base_names)
+        else:
+            kind, text = "tiles", print_tiles(program, base_names=self.base_names)
+        head = f"call {spell(signature.name)}({given}) with scalars={self.term(node.scalars)}"
+        with self.block(head, node.location, node.outputs), self.block(kind):
+            for line in filter(None, text.split("\n")[1:]):
+                self.emit(line)
 
     def _loop(self, loop: graph.Loop) -> None:
         head, initial = self.loop_head(loop), [self.term(operand) for operand in loop.initial]

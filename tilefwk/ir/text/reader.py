@@ -257,6 +257,8 @@ class _GraphReader(_Reader):
                 return self.node(graph.Let, line, symbol=self.scalar(parts[0]), value=value)
             case "loop":
                 return self._loop(line)
+            case "composite" if [inner.word for inner in line.body or []] in (["graph"], ["tiles"]):
+                return self._invoke(line)
             case "composite":
                 return self._call(line)
             case "branch":
@@ -302,6 +304,16 @@ class _GraphReader(_Reader):
         assert line.closer is not None
         outputs = tuple(map(self._tensor, self.at(line.closer)))
         return self.node(graph.Call, line, name=name, parameters=parameters, inputs=inputs, body=body, outputs=outputs)
+
+    def _invoke(self, line: Line) -> graph.Invoke:
+        assert line.body and line.closer is not None
+        inputs = tuple(self.value(pair.children[1], graph.Value) for pair in self.at(line)[1:])
+        kind = _GraphReader if line.body[0].word == "graph" else _TileReader
+        reader = kind(self.start.file, {}, self.keep_locations)
+        reader.start = line.place
+        callee = graph.Callee(reader.verified(self.inside(line.body[0])))
+        outputs = tuple(map(self._tensor, self.at(line.closer)))
+        return self.node(graph.Invoke, line, callee=callee, inputs=inputs, outputs=outputs)
 
     def _outputs(self, line: Line) -> tuple[graph.Variable, ...]:
         assert line.closer is not None

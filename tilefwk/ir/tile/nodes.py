@@ -242,6 +242,7 @@ class Kernel:
     vector: Body | None = None
     location: Location | None = field(default=None, compare=False)
     ring_copies: int | None = None  # Until it has its rings: how many copies its tiles leave room for.
+    finished: bool = False  # It is linked in from a program that is compiled already, so the passes leave it alone.
 
     @property
     def parts(self) -> dict[Core, Body]:

@@ -6,9 +6,14 @@ stage [M, N]: y = exp(x)     =>     for tile in range(block, tiles, blocks):
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.tile import Assign, Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
+from tilefwk.ir.tile.linking import Linker
+from tilefwk.ir.traversal import scalars_of
+from tilefwk.names import Names
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.symbolic import minimum, product, symbols_in
 
@@ -20,7 +25,8 @@ def tile(schedule: s.Schedule) -> TileProgram:
     used = {name for step in walk(body) if isinstance(step, Launch) for name in step.buffers}
     used |= {step.buffer for step in walk(body) if isinstance(step, Read | Print)}
     temporaries = tuple(Temporary(name, 0, size) for name, size in host.sizes.items() if name in used)
-    return TileProgram(schedule.target, schedule.signature, 0, temporaries, tuple(host.kernels.values()), body)
+    kernels = (*host.kernels.values(), *host.linker.kernels.values())
+    return TileProgram(schedule.target, schedule.signature, 0, temporaries, kernels, body)
 
 
 class _Host:
@@ -30,8 +36,23 @@ class _Host:
         self.kernels = {task.name: emit_kernel(task, schedule.target) for task in schedule.tasks}
         self.sizes = dict(schedule.temporaries)
 
+    @cached_property
+    def linker(self) -> Linker:
+        signature, steps = self.schedule.signature, self.schedule.steps
+        is_used = any(isinstance(step, s.Linked) for step in s.walk(steps))
+        taken = (*signature.buffers, *signature.scalars, *(scalars_of(steps) if is_used else ()))
+        return Linker(Names(self.kernels), Names([*self.sizes, *(each.name for each in taken)]))
+
     def convert(self, steps: s.Steps) -> Body:
-        return tuple(map(self._statement, steps))
+        parts = (self._linked(step) if isinstance(step, s.Linked) else (self._statement(step),) for step in steps)
+        return tuple(statement for part in parts for statement in part)
+
+    def _linked(self, step: s.Linked) -> Body:
+        program = step.callee.program
+        assert isinstance(program, TileProgram)
+        names = [each.name for each in program.signature.buffers] + [each.name for each in program.temporaries]
+        addresses = [(each.buffer, each.offset * each.dtype.itemsize) for each in step.buffers]
+        return self.linker.call(program, dict(zip(names, addresses, strict=True)), step.scalars)
 
     def _statement(self, step: s.Step) -> Statement:
         if isinstance(step, s.TaskCall):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilefwk.dtypes import DataType, float32, int16, int32, uint8
 from tilefwk.errors import Location, UnsupportedError
@@ -88,6 +88,8 @@ class _Lowering:
             node = replace(node, carries=self._declared(node.carries), initial=self._held(node.initial), body=body)
         elif isinstance(node, g.Branch):
             node = g.map_regions(node, self.region)
+        elif isinstance(node, g.Invoke):
+            node = replace(node, inputs=tuple(map(g.as_value, self._held(node.inputs))))
         elif isinstance(node, g.Apply) and _is_stored(node.output):
             self.forms[node.output] = self._apply(node)
             return
@@ -96,8 +98,9 @@ class _Lowering:
             node = replace(node, op=ops.Reshape(node.output.shape), inputs=(bits,))
         else:
             node = with_operands(node, {each: self.forms[each].wide for each in operands_of(node) if _is_stored(each)})
-        if isinstance(node, g.Loop | g.Branch):
-            self.builder.nodes.append(replace(node, outputs=self._declared(node.outputs)))
+        if isinstance(node, g.Loop | g.Branch | g.Invoke):
+            outputs: Any = self._declared(node.outputs)
+            self.builder.nodes.append(replace(node, outputs=outputs))
             self._arrive(node.outputs)
         else:
             self.builder.nodes.append(node)

@@ -40,6 +40,9 @@ class _SplitKernel:
     """A kernel, and the arithmetic that each launch of it does first."""
 
     def __init__(self, kernel: Kernel) -> None:
+        self.given, self.tiling_data, self.kernel = kernel.scalars, list[Assign](), replace(kernel, finished=False)
+        if kernel.finished:
+            return
         names, used = Names(kernel.names), set[Symbol]()
         hoister = Hoister(names, kernel.scalars)
 
@@ -49,7 +52,7 @@ class _SplitKernel:
             return part
 
         optimised = map_parts(kernel, optimise)
-        self.given, self.tiling_data = kernel.scalars, hoister.tiling_data
+        self.tiling_data = hoister.tiling_data
         every = (*kernel.scalars, *(each.variable for each in self.tiling_data))
         self.kernel = replace(optimised, scalars=tuple(x for x in every if x in used or not isinstance(x, Symbol)))
 

@@ -25,7 +25,9 @@ def host_parts_in(tree: object) -> list[Formula]:
 
 
 def needs_host(loop: s.LoopStep) -> bool:
-    """Whether each trip needs new doubles, which the cores do not have."""
+    """Whether each trip launches another program, or needs new doubles, which the cores do not have."""
+    if any(isinstance(step, s.Linked) for step in s.walk(loop.body)):
+        return True
     return not s.variables_set_in((loop,)).isdisjoint(symbols_in(*host_parts_in(loop)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr
 from tilefwk.target.hardware import BLOCK_BYTES
 from tilefwk.target.isa.operands import Tile
@@ -23,6 +24,20 @@ def extents_of(operand: Any) -> tuple[Expr, Expr]:
     return extents
 
 
+Extent = tuple[int, int]  # An operand's position, and an axis.
+
+
+@frozen
+class Agreement:
+    """A rule that some extents are equal, each to another or with None to 1. Explicit tiles make guards of `pairs`."""
+
+    pairs: tuple[tuple[Extent, Extent | None], ...]
+    check: Rule
+
+    def __call__(self, operands: Operands) -> str | None:
+        return self.check(operands)
+
+
 def same_extents(*positions: int) -> Rule:
     first, *others = positions
 
@@ -33,7 +48,7 @@ def same_extents(*positions: int) -> Rule:
                 return f"operand {position} has valid extents {found}, but operand {first} has {expected}"
         return None
 
-    return rule
+    return Agreement(tuple(((first, axis), (other, axis)) for other in others for axis in (ROWS, COLS)), rule)
 
 
 def same_extent(first: int, first_axis: int, second: int, second_axis: int) -> Rule:
@@ -43,7 +58,7 @@ def same_extent(first: int, first_axis: int, second: int, second_axis: int) -> R
             return None
         return f"operand {first} has {a} valid {_AXES[first_axis]}, but operand {second} has {b} {_AXES[second_axis]}"
 
-    return rule
+    return Agreement((((first, first_axis), (second, second_axis)),), rule)
 
 
 def capacity_at_most(position: int, axis: int, limit: int) -> Rule:
@@ -61,7 +76,7 @@ def single(position: int, axis: int) -> Rule:
         extent = extents_of(operands[position])[axis]
         return None if extent == 1 else f"operand {position} has {extent} valid {_AXES[axis]}; it must have 1"
 
-    return rule
+    return Agreement((((position, axis), None),), rule)
 
 
 def same_capacity(first: int, first_axis: int, second: int, second_axis: int) -> Rule:
