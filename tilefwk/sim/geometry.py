@@ -155,12 +155,15 @@ def place_tile(
     if transposed:
         layout, capacity, valid = _TRANSPOSED[layout], (capacity[1], capacity[0]), (valid[1], valid[0])
     width = FRACTAL_ROWS if space is Space.L0C else block_elements(dtype)
-    whole = align_up(valid[0], 1 if layout is Layout.ND else FRACTAL_ROWS), align_up(valid[1], width)
+    whole = (
+        align_up(valid[0], 1 if layout is Layout.ND or reach is Reach.PACKED else FRACTAL_ROWS),
+        align_up(valid[1], width),
+    )
     # K runs along the fractal's width in both cube operands, now that L0B's is transposed.
-    reached = {Reach.VALID: valid, Reach.FRACTALS: whole, Reach.DEPTH: (valid[0], whole[1]), Reach.CAPACITY: capacity}
-    rows, cols = whole if space in _COMPACT and reach is not Reach.CAPACITY else capacity
+    reached = {Reach.VALID: valid, Reach.DEPTH: (valid[0], whole[1]), Reach.CAPACITY: capacity}.get(reach, whole)
+    rows, cols = whole if reach is Reach.PACKED or (space in _COMPACT and reach is not Reach.CAPACITY) else capacity
     pitch = {Layout.ND: cols, Layout.NZ: rows * width, Layout.ZZ: FRACTAL_ROWS * cols}[layout]
-    return Placement(start, dtype, layout, transposed, *reached[reach], pitch * dtype.itemsize, width)
+    return Placement(start, dtype, layout, transposed, *reached, pitch * dtype.itemsize, width)
 
 
 def place_window(dtype: DataType, layout: Layout, extents: tuple[int, int], stride: int, reach: Reach) -> Placement:

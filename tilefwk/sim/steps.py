@@ -32,7 +32,7 @@ from tilefwk.ir.tile import (
 )
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
-from tilefwk.symbolic import Expr
+from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import FRACTAL_ROWS, VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Reach, Record, Role
@@ -252,6 +252,8 @@ class KernelShape:
         if record.meaning is meanings.extract:
             tiles[1] = _extracted(step, *step.arguments)
             step.meaning, step.arguments = meanings.copy, [tiles[0], tiles[1]]
+        for position in (position for position in tiles if record.parameters[position].in_parts):
+            tiles[position] = step.arguments[position] = _under_window(step, tiles[position], step.arguments.pop())
         step.tiles = list(tiles.values())
         step.tiles += [spill for at, tile in tiles.items() if record.parameters[at].spills for spill in _spill(tile)]
 
@@ -292,6 +294,14 @@ def _extracted(step: Step, destination: OperandUse, source: OperandUse, row: int
         raise BoundsError(f"{step.name}: {message}", step.location)
     part = source.placement.part(row, col, rows, cols)
     return source._replace(placement=part, footprint=part.footprint)
+
+
+def _under_window(step: Step, tile: OperandUse, row: int) -> OperandUse:
+    """The part of a tile that a transfer moves. A load fills whole blocks."""
+    assert step.window
+    rows, cols = step.window.placement.shape
+    part = tile.placement.part(row, 0, rows, cols if tile.role is Role.READ else align_up(cols, tile.placement.width))
+    return tile._replace(placement=part, footprint=part.footprint)
 
 
 def _spill(tile: OperandUse) -> list[OperandUse]:

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 
 
 @frozen
+class Img2colLimits:
+    """The most that each of its fields holds."""
+
+    stride: int
+    field: int  # A filter's side, a dilation or a padding.
+    column: int  # Of the patches.
+
+
+@frozen
 class Architecture:
     name: str
     build_instructions: Callable[[], InstructionTable] = field(repr=False)  # Called on first use, to keep import quick.
@@ -28,6 +37,7 @@ class Architecture:
     right_layout: Layout
     max_dma_rows: int
     max_matrix_stride: int  # In elements, of a GM matrix that is turned into fractals on its way to L1.
+    img2col: Img2colLimits
 
     # Flags
     flag_pairs: Mapping[Core, frozenset[frozenset[Pipe]]]  # The pipes that a flag can join, in either direction.

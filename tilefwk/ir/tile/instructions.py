@@ -18,6 +18,7 @@ class Effect(NamedTuple):
     slot: str
     pipe: Pipe
     writes: bool
+    in_parts: bool = False
 
 
 def record_for(instruction: Instruction, arch: Architecture) -> Record:
@@ -33,7 +34,7 @@ def scratch_for(name: str, operands: Sequence[Operand], arch: Architecture) -> t
 def effects_of(instruction: Instruction, arch: Architecture) -> list[Effect]:
     record = record_for(instruction, arch)
     return [
-        Effect(operand.slot, record.pipe, parameter.role is not Role.READ)
+        Effect(operand.slot, record.pipe, parameter.role is not Role.READ, parameter.in_parts)
         for parameter, operand in zip(record.parameters, instruction.operands, strict=True)
         if isinstance(operand, Tile)
     ]

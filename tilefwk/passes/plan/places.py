@@ -35,7 +35,7 @@ _LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps 
 
 
 def place(task: s.Task, target: Target) -> s.Task:
-    products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage)]
+    products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage | s.ConvolutionStage)]
     if not task.grid or not products:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))

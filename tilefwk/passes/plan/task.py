@@ -14,6 +14,7 @@ from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
+from tilefwk.passes.plan.convolution import plan_convolution
 from tilefwk.passes.plan.cube import kept_bytes, plan_cube
 from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
@@ -29,6 +30,7 @@ _SMALLEST_BUDGET = 256
 _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
     s.VectorStage: plan_vector,
     s.CubeStage: plan_cube,
+    s.ConvolutionStage: plan_convolution,
     s.CubeMove: lambda stage, facts, budget: MovePlan(stage),
     s.Prefetch: lambda stage, facts, budget: PrefetchPlan(stage, _PREFETCH_CHUNK),
 }

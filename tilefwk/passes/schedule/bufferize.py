@@ -26,6 +26,7 @@ from tilefwk.ir.schedule.access import disjoint
 from tilefwk.ir.tile import Assign, Print
 from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
+from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.inlining import shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline
 from tilefwk.symbolic import (
@@ -317,6 +318,10 @@ class _Bufferizer:
             return self._reduce(op, node)
         if isinstance(op, ops.Matmul):
             return self._matmul(node)
+        if isinstance(op, ops.Convolve):
+            stage, view = lower_convolution(node, [*map(self._source, node.inputs)], self._allocate, self._write)
+            self.frame.steps.append(stage)
+            return view
         recipe = Recipe(node, tuple(map(self._source, node.inputs)))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]

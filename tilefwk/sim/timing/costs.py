@@ -25,7 +25,8 @@ def cycles(step: Step, rates: Rates) -> float:
         return rates.matmul_cycles + cube_cycles(step)
     if step.pipe is Pipe.MTE1:
         rate = {Space.L0A: rates.l0a_rate, Space.L0B: rates.l0b_rate}.get(step.tiles[0].space or Space.BIAS)
-        return rates.extract_cycles + result.nbytes / (rate or rates.bias_rate)
+        slowdown = step.record.cost.slowdown(*step.arguments[2:]) if step.record and step.record.cost.slowdown else 1
+        return rates.extract_cycles + slowdown * result.nbytes / (rate or rates.bias_rate)
     if step.pipe is Pipe.FIX:
         sums = next(tile.placement for tile in step.tiles if tile.space is Space.L0C)
         rows = sums.rows if step.window else align_up(sums.rows, FRACTAL_ROWS)  # L1 gets whole fractals.

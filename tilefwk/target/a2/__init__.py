@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tilefwk.dtypes import float16, float32
-from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_MATRIX_STRIDE
+from tilefwk.target.a2.limits import IMG2COL, MAX_DMA_ROWS, MAX_MATRIX_STRIDE
 from tilefwk.target.architecture import Architecture
 from tilefwk.target.hardware import KIB, Core, Layout, Memory, Pipe, Space
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _instructions() -> InstructionTable:
-    from tilefwk.target.a2 import cube, sorting, transfer, vector
+    from tilefwk.target.a2 import convolution, cube, sorting, transfer, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    return InstructionTable((*transfer.RECORDS, *cube.RECORDS, *vector.RECORDS, *sorting.RECORDS))
+    return InstructionTable((*transfer.RECORDS, *cube.RECORDS, *convolution.RECORDS, *vector.RECORDS, *sorting.RECORDS))
 
 
 def _pairs(*names: str) -> frozenset[frozenset[Pipe]]:
@@ -41,6 +41,7 @@ A2 = Architecture(
     right_layout=Layout.ZN,
     max_dma_rows=MAX_DMA_ROWS,
     max_matrix_stride=MAX_MATRIX_STRIDE,
+    img2col=IMG2COL,
     flag_pairs={
         Core.VECTOR: _pairs("S-V", "S-MTE2", "S-MTE3", "V-MTE2", "V-MTE3", "MTE2-MTE3"),
         Core.CUBE: _pairs(

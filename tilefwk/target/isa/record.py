@@ -29,6 +29,7 @@ class Reach(enum.Enum):
     FRACTALS = "fractals"  # The valid extents, rounded up to whole fractals.
     DEPTH = "depth"  # A cube operand: its valid m or n, and k rounded up to whole fractals.
     CAPACITY = "capacity"
+    PACKED = "packed"  # Its valid rows, in whole strips that follow each other without a gap, as an image in L1 does.
 
 
 class Grain(enum.Enum):
@@ -52,6 +53,8 @@ class Parameter:
     reach: Reach = Reach.VALID
     layouts: tuple[Layout, ...] = (Layout.ND,)
     grain: Grain = Grain.ELEMENT
+    # Only what the window covers, from the row that the last scalar gives. Parts written in a row do not overlap.
+    in_parts: bool = False
 
     @property
     def spills(self) -> bool:
@@ -98,6 +101,7 @@ class Cost:
     startup: float = 0
     per_row: float = 0
     traversal: Traversal = Traversal.FLAT
+    slowdown: Callable[..., float] | None = None  # Of a move to L0, from its scalars.
 
 
 # A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator

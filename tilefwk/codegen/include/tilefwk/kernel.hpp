@@ -135,6 +135,49 @@ template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
     }
 }
 
+// An image in L1 has no gaps between its strips, whatever its size. TLOAD would space them by the tile's capacity.
+template <class Dst, class Src> TW_INLINE void load_part(Dst &dst, Src &src, int64_t row) {
+    using T = typename Dst::DType;
+    const uint16_t rows = src.GetShape(GlobalTensorDim::DIM_3), cols = src.GetShape(GlobalTensorDim::DIM_4);
+    const uint16_t stride = src.GetStride(GlobalTensorDim::DIM_3), pitch = dst.GetValidRow();
+    const auto part = dst.data() + row * (32 / sizeof(T));
+    if constexpr (sizeof(T) == 2) copy_gm_to_cbuf_multi_nd2nz_b16(part, src.data(), 0, 1, rows, cols, 0, stride, pitch, 1, 1);
+    else copy_gm_to_cbuf_multi_nd2nz_b32s(part, src.data(), 0, 1, rows, cols, 0, stride, pitch, 1, 1);
+}
+
+// How a filter moves along one axis of an image.
+struct Sweep {
+    int64_t length, before, after, size, stride, dilation;
+};
+
+template <class Dst, class Src> TW_INLINE void img2col(Dst &dst, Src &src, int64_t column, Sweep down, Sweep across) {
+    using T = typename Src::DType;
+    using Shape = ConvTileShape<1, Src::Cols * sizeof(T) / 32, 1, Src::Rows, 32 / sizeof(T)>;
+    using Image = ConvTile<TileType::Mat, T, Src::Rows * Src::Cols * sizeof(T), pto::Layout::NC1HWC0, Shape>;
+    const uint8_t padding[] = {uint8_t(across.before), uint8_t(across.after), uint8_t(down.before), uint8_t(down.after)};
+    Image image;
+    image.data() = src.data();
+    image.SetChannelSize(src.GetValidCol());
+    image.SetPadListArray(padding);
+    image.SetFmapH(down.length), image.SetFmapW(across.length);
+    image.SetFilterH(down.size), image.SetFilterW(across.size);
+    image.SetStrideH(down.stride), image.SetStrideW(across.stride);
+    image.SetDilationH(down.dilation), image.SetDilationW(across.dilation);
+    TIMG2COL<Dst, Image, SetFmatrixMode::FMATRIX_A_AUTO>(dst, image, 0, column);
+}
+
+// Some rows of an accumulator. Its strips are spaced by all its valid rows, so the store is given a tile that is not
+// compact and has just that many.
+template <int Spare = 0, class Dst, class Src> TW_INLINE void store_part(Dst &dst, Src &src, int64_t row) {
+    constexpr int rows = Src::Rows - Spare;
+    if constexpr (rows > 16) {
+        if (src.GetValidRow() <= rows - 16) return store_part<Spare + 16>(dst, src, row);
+    }
+    TileAcc<float, rows, Src::Cols, DYNAMIC, DYNAMIC> part(dst.GetShape(GlobalTensorDim::DIM_3), src.GetValidCol());
+    part.data() = src.data() + row * 16;
+    TSTORE(dst, part);
+}
+
 #ifndef TW_ON_CUBE
 #ifdef TW_CUBE
 #define TW_ON_CUBE true

@@ -7,6 +7,7 @@ the graph adds the guards. Everything else, tanh or attention alike, is written 
 import inspect
 
 from tilefwk.ir.graph.ops.base import *  # noqa: F403
+from tilefwk.ir.graph.ops.convolution import *  # noqa: F403
 from tilefwk.ir.graph.ops.elementwise import *  # noqa: F403
 from tilefwk.ir.graph.ops.index_maps import *  # noqa: F403
 from tilefwk.ir.graph.ops.lookups import *  # noqa: F403

@@ -67,7 +67,7 @@ inline void set_va_reg_sb(ub_addr8_t which, const uint64_t *addresses) {
 inline void set_fmatrix(uint64_t value) { tw_emu::registers().feature_maps[0] = value; }
 inline void set_fmatrix_b(uint64_t value) { tw_emu::registers().feature_maps[1] = value; }
 inline void set_l1_3d_size(uint64_t value) { tw_emu::registers().boundary = value; }
-inline void set_padding(uint64_t) {} // A feature map with padding is not implemented.
+inline void set_padding(uint64_t value) { tw_emu::registers().padding = value; }
 
 // cube_compute/asc_set_l0c2gm_nz2nd
 inline void set_nd_para(uint64_t value) { tw_emu::registers().matrices = value; }
@@ -337,12 +337,13 @@ void copy_matrix_cc_to_cbuf(To *dst, From *src, int64_t, int64_t cols, int64_t r
     }                                                                                                                \
     template <class T>                                                                                               \
     void img2colv2_cbuf_to_##buffer(T *dst, T *src, int64_t k, int64_t m, int64_t k_start, int64_t m_start,          \
-                                    int stride_w, int stride_h, int filter_w, int filter_h, int, int, bool wide,     \
-                                    bool tall, bool transposes, bool second_map, int64_t channels) {                 \
-        const char *const name = "img2colv2_cbuf_to_" #buffer;                                                       \
-        tw_emu::only_if(stride_w * stride_h * filter_w * filter_h == 1 && !wide && !tall, "a convolution's img2col"); \
-        tw_emu::extract_patch({name, tw_emu::Space::space, k, m, k_start, m_start, channels, transposes, second_map}, \
-                              sizeof(T), dst, src);                                                                  \
+                                    int stride_w, int stride_h, int filter_w, int filter_h, int dilation_w,          \
+                                    int dilation_h, bool wide, bool tall, bool transposes, bool second_map,          \
+                                    int64_t channels) {                                                              \
+        const tw_emu::Filter down = {filter_h + 256 * tall, stride_h, dilation_h};                                   \
+        const tw_emu::Filter across = {filter_w + 256 * wide, stride_w, dilation_w};                                 \
+        tw_emu::extract_patch({"img2colv2_cbuf_to_" #buffer, tw_emu::Space::space, k, m, k_start, m_start, channels, \
+                               down, across, transposes, second_map}, sizeof(T), dst, src);                          \
     }
 TW_TO_L0(ca, L0A) TW_TO_L0(cb, L0B)
 

@@ -19,6 +19,16 @@ struct FractalGrid {
     }
 };
 
+// One axis of a feature map, under a filter.
+struct Swept {
+    int64_t length, before, after;
+    Filter filter;
+
+    int64_t stops() const { return (before + length + after - (filter.size - 1) * filter.dilation - 1) / filter.stride + 1; }
+    int64_t at(int64_t stop, int64_t tap) const { return stop * filter.stride + tap * filter.dilation - before; }
+    bool holds(int64_t place) const { return place >= 0 && place < length; }
+};
+
 // c += a b, over whole fractals. L0A has a's fractals by rows, and L0B has those of b's transpose by columns.
 template <class Sum, class Decode>
 void accumulate(uint8_t *c, const uint8_t *a, FractalGrid left, const uint8_t *b, FractalGrid right, int64_t m,
@@ -70,17 +80,26 @@ void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void 
     }
 }
 
-// With a 1 x 1 filter on a map of one row, img2col copies part of a matrix that lies in strips. On the way to L0B it
-// always transposes. A transpose moves squares of 16 x 16.
+// The patches have a row for each stop of the filter, and a block for each strip and tap (the vendor's LoadData_3D).
+// With a 1 x 1 filter on a map of one row, that is a matrix that lies in strips. On the way to L0B img2col always
+// transposes. A transpose moves squares of 16 x 16.
 void extract_patch(Patch patch, int element_size, const void *dst, const void *src) {
     Operation op(patch.builtin, PIPE_MTE1);
     const uint64_t feature_map = op.registers().feature_maps[patch.second_map];
-    if (feature_map >> 16 != 1) unimplemented("img2col of a feature map with padding or several rows");
+    const auto bits = [&](int first, int count) { return int64_t(feature_map >> first & ((1 << count) - 1)); };
+    const Swept rows = {bits(16, 16), bits(48, 8), bits(56, 8), patch.down};
+    const Swept cols = {bits(0, 16), bits(32, 8), bits(40, 8), patch.across};
+    for (const Swept &axis : {rows, cols}) {
+        op.field("side of the feature map", axis.length, 1, 32767), op.field("stride", axis.filter.stride, 1, 63);
+        op.field("side of the filter", axis.filter.size, 1, 511), op.field("dilation", axis.filter.dilation, 1, 255);
+    }
+    if (feature_map >> 32 && op.registers().padding) op.fail("pads with a value that the kernel has not cleared");
     if (op.registers().boundary) op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
-    const int64_t pixels = feature_map & 0xffff, width = BLOCK / element_size;
+    const int64_t pixels = rows.stops() * cols.stops(), taps = patch.down.size * patch.across.size;
+    const int64_t width = BLOCK / element_size;
     op.field("first pixel", patch.m_start, 0, pixels - 1), op.field("pixels", patch.m, 1, pixels - patch.m_start);
     op.field("first channel", patch.k_start, 0, 65535);
-    op.field("channels", patch.k, 1, patch.channels - patch.k_start);
+    op.field("channels", patch.k, 1, patch.channels * taps - patch.k_start);
     if (patch.k_start % width || patch.k % width) op.fail("is given channels that split a block");
 
     const bool to_right = patch.space == Space::L0B, transposes = to_right || patch.transposes;
@@ -90,9 +109,19 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
     uint8_t *const out = op.write(patch.space, op.offset(patch.space, dst), down * across * FRACTAL);
     std::memset(out, POISON, down * across * FRACTAL);
     for (int64_t first = 0; first < patch.k; first += width) {
-        const int64_t start = ((patch.k_start + first) / width * pixels + patch.m_start) * BLOCK;
-        const uint8_t *element = op.read(Space::L1, op.offset(Space::L1, src) + start, patch.m * BLOCK);
+        const int64_t block = (patch.k_start + first) / width, tap = block % taps;
+        const int64_t strip = op.offset(Space::L1, src) + block / taps * rows.length * cols.length * BLOCK;
+        const auto pixel = [&](int64_t at, int64_t count) { return op.read(Space::L1, strip + at * BLOCK, count * BLOCK); };
+        // A plain matrix is read in one run, which is much quicker to check.
+        const bool is_plain = taps == 1 && feature_map >> 16 == 1 && patch.across.stride == 1;
+        const uint8_t *element = is_plain ? pixel(patch.m_start, patch.m) : nullptr;
         for (int64_t m = 0; m < patch.m; ++m) {
+            if (!is_plain) {
+                static const uint8_t zeros[BLOCK] = {};
+                const int64_t y = rows.at((patch.m_start + m) / cols.stops(), tap / patch.across.size);
+                const int64_t x = cols.at((patch.m_start + m) % cols.stops(), tap % patch.across.size);
+                element = rows.holds(y) && cols.holds(x) ? pixel(y * cols.length + x, 1) : zeros;
+            }
             for (int64_t k = first; k < first + width; ++k, element += element_size) {
                 std::memcpy(out + (transposes ? grid.at(k, m) : grid.at(m, k)), element, element_size);
             }

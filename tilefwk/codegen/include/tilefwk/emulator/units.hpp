@@ -42,6 +42,7 @@ struct Registers {
     uint64_t addresses[8][8] = {};
     uint64_t feature_maps[2] = {};
     uint64_t boundary = ~0ull;
+    uint64_t padding = ~0ull;
     uint64_t matrices = 0;
     uint64_t scale = ~0ull;
     uint64_t sync_address = 0;
@@ -134,11 +135,16 @@ struct Fractals {
     int64_t first, count, stride, gap;
 };
 
-// A part of a feature map in L1: `m` pixels by `k` channels, from pixel `m_start` and channel `k_start`.
+struct Filter {
+    int64_t size, stride, dilation;
+};
+
+// `m` by `k` of the patches of a feature map in L1, from patch `m_start` and column `k_start`.
 struct Patch {
     const char *builtin;
     Space space;
     int64_t k, m, k_start, m_start, channels;
+    Filter down, across;
     bool transposes, second_map;
 };
 

@@ -1,0 +1,184 @@
+"""Convolution and its transpose, in 1 to 3 dimensions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import tilefwk as tw
+from tilefwk.dtypes import DataType
+from tilefwk.frontend.ops.core import apply, dims, placeholders, require
+from tilefwk.ir.graph.ops import Convolve
+from tilefwk.nn import sliding
+from tilefwk.nn.common import Constant, TensorLike, floats, shaped, to, wide
+from tilefwk.symbolic import all_of, equal, less
+
+Setting: TypeAlias = Constant | Sequence[Constant]  # One for all the axes, or one for each.
+
+
+def conv1d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting | str = 0,
+    dilation: Setting = 1,
+    groups: Constant = 1,
+) -> tw.Tensor:
+    """[N, C, L] by a weight of shape [outputs, C / groups, size]. `padding` may be "same" or "valid"."""
+    return convolve(1, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting | str = 0,
+    dilation: Setting = 1,
+    groups: Constant = 1,
+) -> tw.Tensor:
+    """[N, C, H, W] by a weight of shape [outputs, C / groups, height, width]."""
+    return convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting | str = 0,
+    dilation: Setting = 1,
+    groups: Constant = 1,
+) -> tw.Tensor:
+    """[N, C, D, H, W] by a weight of shape [outputs, C / groups, depth, height, width]."""
+    return convolve(3, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    output_padding: Setting = 0,
+    groups: Constant = 1,
+    dilation: Setting = 1,
+) -> tw.Tensor:
+    """The transpose of `conv1d`, for a weight of shape [C, outputs / groups, size]."""
+    return convolve(1, x, weight, bias, stride, padding, dilation, groups, output_padding)
+
+
+def conv_transpose2d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    output_padding: Setting = 0,
+    groups: Constant = 1,
+    dilation: Setting = 1,
+) -> tw.Tensor:
+    """The transpose of `conv2d`, for a weight of shape [C, outputs / groups, height, width]."""
+    return convolve(2, x, weight, bias, stride, padding, dilation, groups, output_padding)
+
+
+def conv_transpose3d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    output_padding: Setting = 0,
+    groups: Constant = 1,
+    dilation: Setting = 1,
+) -> tw.Tensor:
+    """The transpose of `conv3d`, for a weight of shape [C, outputs / groups, depth, height, width]."""
+    return convolve(3, x, weight, bias, stride, padding, dilation, groups, output_padding)
+
+
+def convolve(
+    rank: int,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike,
+    stride: Setting,
+    padding: Setting | str,
+    dilation: Setting,
+    groups: Constant,
+    output_padding: Setting | None = None,
+    dtype: DataType | None = None,
+) -> tw.Tensor:
+    """It is transposed if there is an `output_padding`. Sums are in float32, and are rounded once, to `dtype`."""
+    image, filters = floats(x), floats(weight)
+    if filters.ndim != rank + 2 or image.ndim - rank not in (1, 2):
+        raise tw.ShapeError(
+            f"a convolution over {rank} axes takes a weight of rank {rank + 2}, and an input of that rank or one less, "
+            f"but their shapes are {list(filters.shape)} and {list(image.shape)}"
+        )
+    if image.dtype is not filters.dtype:
+        raise tw.DTypeError(f"the input is {image.dtype} and the weight {filters.dtype}; convert one with astype")
+    window = _each("the weight's window", filters.shape[2:], rank, 1)
+    strides, dilations = _each("stride", stride, rank, 1), _each("dilation", dilation, rank, 1)
+    if output_padding is None:
+        before, after = _margins(padding, window, strides, dilations)
+    else:
+        before, extra = _each("padding", padding, rank, 0), _each("output_padding", output_padding, rank, 0)
+        if any(more >= max(pair) for more, *pair in zip(extra, strides, dilations, strict=True)):
+            raise tw.ShapeError(f"output_padding is {list(extra)}, and must be below the stride or the dilation")
+        after = tuple(map(operator.sub, before, extra))
+    (count,), transposed = _each("groups", groups, 1, 1), output_padding is not None
+    op = Convolve(dtype or image.dtype, strides, dilations, before, after, count, transposed)
+    images = image if image.ndim == filters.ndim else image[None]
+    _check_sizes(op, images, filters)
+    outputs = filters.shape[1] * count if transposed else filters.shape[0]
+    result = _computed(op, images, filters, [] if bias is None else [wide(shaped("bias", bias, outputs=outputs))])
+    return result if image.ndim == filters.ndim else result[0]
+
+
+def _each(name: str, setting: Any, rank: int, least: int) -> tuple[int, ...]:
+    values = list(setting) if isinstance(setting, Sequence) and not isinstance(setting, str) else [setting]
+    if not all(isinstance(value, int) or getattr(value, "shape", None) == () for value in values):
+        raise tw.UnsupportedError(f"{name} must be given by ints that are known at compile time, not {setting!r}")
+    numbers = tuple(map(operator.index, values))
+    if len(numbers) not in (1, rank) or min(numbers) < least:
+        raise tw.ShapeError(f"{name} is {list(numbers)}; give 1 or {rank} numbers, of at least {least}")
+    return numbers * (rank // len(numbers))
+
+
+def _margins(
+    padding: Setting | str, window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The zeros before and after each axis."""
+    if not isinstance(padding, str) or padding == "valid":
+        return (margins := _each("padding", 0 if isinstance(padding, str) else padding, len(window), 0)), margins
+    if padding != "same" or set(strides) != {1}:
+        raise tw.ShapeError(f'padding is {padding!r}; give numbers, "valid", or "same" with a stride of 1')
+    totals = [(size - 1) * dilation for size, dilation in zip(window, dilations, strict=True)]
+    return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+
+
+def _check_sizes(op: Convolve, images: tw.Tensor, filters: tw.Tensor) -> None:
+    (_, channels, *space), (first, second, *window) = shapes = dims(images), dims(filters)
+    message = f"cannot convolve {placeholders(shapes[0])} by {placeholders(shapes[1])} with groups={op.groups}: "
+    sizes, wanted = (*shapes[0], *shapes[1]), first if op.transposed else second * op.groups
+    require(equal(first % op.groups, 0), message + "the groups must divide the weight's first axis", *sizes)
+    require(equal(channels, wanted), message + "the weight is for {} channels", *sizes, wanted)
+    counts = op.space(tuple(space), tuple(window))
+    message += f"the result would be {placeholders(counts)}; change the padding, or give a larger input"
+    require(all_of(*(less(0, count) for count in counts)), message, *sizes, *counts)
+
+
+def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw.Tensor]) -> tw.Tensor:
+    (batch, channels, *space), (_, inputs, *window) = images.shape, dims(filters)
+    if op.groups > 1 and inputs == 1 and not op.transposed:  # The cube would have nothing to sum over.
+        margins = list(zip(op.before, op.after, strict=True))
+        row = bias[0] if bias else None
+        return to(sliding.depthwise(images, filters, row, op.strides, margins, op.dilations), op.dtype)
+    if {*window, *op.strides, op.groups} == {1} and {*op.before, *op.after} == {0}:
+        matrix = filters.reshape(filters.shape[:2])
+        pixels = images.reshape(batch, channels, images.shape[2:].numel()).mT
+        total = sum(bias, tw.matmul(pixels, matrix if op.transposed else matrix.mT, out_dtype=tw.float32))
+        return to(total, op.dtype).mT.reshape(batch, total.shape[-1], *space)
+    return apply(op, images, filters, *bias)

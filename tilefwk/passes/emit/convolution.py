@@ -1,0 +1,285 @@
+"""The loop nest of a convolution. A tile is some rows of one image's result, for one group or a bundle of them.
+
+    for each tile:
+        for each tap of the axes that img2col does not slide along, and each chunk of channels:
+            load the slab of the image that is under the tile
+            for each group, and each step along K:
+                img2col to L0A, extract the filters to L0B, matmul
+        store
+
+So K runs over those taps, then the strips of channels, then img2col's taps, and last the channels of a strip.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilefwk.dtypes import float32
+from tilefwk.ir.schedule import Access, ConvolutionStage, Slides
+from tilefwk.ir.schedule.convolution import ConvolutionPlan, PhaseTiles, in_fractals
+from tilefwk.ir.schedule.tiling import unflatten
+from tilefwk.ir.tile import Layout, Tile
+from tilefwk.passes.emit.builder import Builder, Span, Workers
+from tilefwk.symbolic import (
+    Expr,
+    align_up,
+    all_of,
+    any_of,
+    bounds,
+    ceil_div,
+    equal,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    product,
+)
+from tilefwk.target import FRACTAL_ROWS, Space, block_elements
+
+
+def emit_convolution(builder: Builder, plan: ConvolutionPlan, workers: Workers) -> None:
+    """Each phase's first tile goes to the core after the one that had the last tile of the phase before."""
+    builder.location, dealt = plan.location, 0
+    for phase, tiles in zip(plan.stage.phases, plan.tiles, strict=True):
+        rows, cols = (builder.let("stride", step, 1, tiles.pixels) for step in (tiles.rows, tiles.cols))
+        tiles = replace(tiles, rows=rows, cols=cols)
+        counts = [builder.let("tiles", count) for count in tiles.counts(plan.stage, phase)]
+        first = builder.let("place", (workers.index + dealt) % workers.count) if dealt != 0 else workers.index
+        with builder.when(less(first, product(counts))):
+            _PhaseNest(builder, plan.stage, phase, tiles).emit(counts, replace(workers, index=first))
+        dealt = builder.let("dealt", dealt + workers.count - product(counts) % workers.count)  # type: ignore[assignment]
+
+
+class _Stretch(NamedTuple):
+    """What a slab holds of one axis: `length` pixels from `start`, `step` apart. img2col adds the zeros around them."""
+
+    start: Expr
+    step: int
+    length: Expr
+    before: Expr = 0
+    after: Expr = 0
+    is_inside: Expr = 1  # If not, the slab is zeros too.
+
+
+def _dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    return sum(index * stride for index, stride in zip(indices, strides, strict=True))
+
+
+class _PhaseNest:
+    def __init__(self, builder: Builder, stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles) -> None:
+        self.builder, self.stage, self.phase, self.tiles = builder, stage, phase, tiles
+        self.dtype, self.taps = stage.image.dtype, tiles.taps(phase)
+        self.channels = builder.let("channels", maximum(FRACTAL_ROWS, in_fractals(stage.inputs)), 1)
+        self.is_ragged = not_equal(stage.inputs, self.channels)
+        self.looped = [1 if slid else slide.size for slide, slid in zip(phase, tiles.slid, strict=True)]
+        self.depth = math.prod(self.looped) * self.channels * self.taps  # All of K.
+        self.shares_filters = stage.filters.strides[0] == 0
+
+    def emit(self, counts: list[Expr], workers: Workers) -> None:
+        builder, stage, tiles = self.builder, self.stage, self.tiles
+        kept = None if tiles.piece else self._all_filters()
+        is_one_bias = self.shares_filters and counts[-1] == 1
+        bias = self._bias(Span(0, 1), Span(0, stage.outputs)) if is_one_bias else None
+        with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
+            image, *numbers = (builder.let("index", index) for index in unflatten(flat, counts))
+            extents = (*(slide.stops for slide in self.phase), stage.groups, stage.outputs)
+            steps = 1, tiles.rows, tiles.cols, tiles.bundle, tiles.outputs
+            *places, groups, outputs = (
+                builder.span(stem, number * step, extent, step)
+                for stem, number, extent, step in zip(_STEMS, numbers, extents, steps, strict=True)
+            )
+            pixels = builder.let("pixels", places[1].length * places[2].length, 1, tiles.pixels)
+            capacity, valid = (tiles.pixels, tiles.bundle * tiles.outputs), (pixels, groups.length * outputs.length)
+            total = builder.tile("acc", Space.L0C, float32, capacity, valid, Layout.NZ)
+            self._accumulate(total, image, places, groups, outputs, kept, bias or self._bias(groups, outputs))
+            self._store(total, image, places, groups, outputs)
+
+    def _accumulate(
+        self,
+        total: Tile,
+        image: Expr,
+        places: list[Span],
+        groups: Span,
+        outputs: Span,
+        kept: Tile | None,
+        bias: Tile | None,
+    ) -> None:
+        builder, tiles, pixels = self.builder, self.tiles, total.valid[0]
+        with builder.loop("tap", 0, math.prod(self.looped)) as tap:
+            stretches = [*map(self._stretch, range(3), places, unflatten(tap, self.looped))]
+            sweeps = [each for axis in (1, 2) for each in self._sweep(axis, stretches[axis])]
+            with builder.loop("chunk", 0, self.channels, tiles.lanes, tiles.lanes) as start:
+                lanes = builder.span("lane", start, self.channels, tiles.lanes)
+                slab = self._slab(image, stretches, groups, lanes)
+                done, depth = (tap * self.channels + lanes.start) * self.taps, lanes.length * self.taps
+                with builder.loop("member", 0, groups.length) as member:
+                    group = 0 if self.shares_filters else groups.start + member
+                    columns = member * tiles.outputs * float32.itemsize
+                    own = _columns(total, tiles.outputs, outputs.length, columns * in_fractals(pixels))
+                    row = bias and _columns(bias, tiles.outputs, outputs.length, columns * (not self.shares_filters))
+                    size = tiles.piece or tiles.lanes * self.taps
+                    with builder.loop("piece", 0, depth, size, size) as start:
+                        piece = builder.span("k", start, depth, size)
+                        filters = kept or self._filters_piece(group, Span(done + piece.start, piece.length), outputs)
+                        top, left = (group * self.depth + done + piece.start, outputs.start) if kept else (0, 0)
+                        with builder.loop("step", 0, piece.length, tiles.depth, tiles.depth) as start:
+                            step = builder.span("step", start, piece.length, tiles.depth)
+                            a, b = self._operands(own, step.length)
+                            builder.emit("img2col", a, slab, member * depth + piece.start + step.start, *sweeps)
+                            builder.emit("extract", b, filters, top + step.start, left)
+                            self._multiply(own, a, b, row, equal(done + piece.start + step.start, 0))
+
+    def _operands(self, total: Tile, depth: Expr) -> tuple[Tile, Tile]:
+        builder, (m, n), k = self.builder, total.capacity, self.tiles.depth
+        return (
+            builder.tile("left", Space.L0A, self.dtype, (m, k), (total.valid[0], depth), builder.arch.left_layout),
+            builder.tile("right", Space.L0B, self.dtype, (k, n), (depth, total.valid[1]), builder.arch.right_layout),
+        )
+
+    def _multiply(self, total: Tile, left: Tile, right: Tile, bias: Tile | None, is_first: Expr) -> None:
+        builder = self.builder
+        with builder.block() as first:
+            builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
+        with builder.block() as later:
+            builder.emit("matmul_acc", total, left, right)
+        builder.choose(is_first, first, later)
+
+    # The image
+
+    def _stretch(self, axis: int, place: Span, tap: Expr) -> _Stretch:
+        """Along an axis that img2col does not slide along, the load takes the stride."""
+        let, slide = self.builder.let, self.phase[axis]
+        step = 1 if self.tiles.slid[axis] else slide.stride
+        start = let("first", place.start * slide.stride + tap * slide.dilation - slide.before, -math.inf)
+        wanted = let("span", self.tiles.span(self.phase, axis, place.length), 1)
+        if slide.before <= 0 and slide.after <= 0:
+            return _Stretch(start, step, wanted)
+        skipped = let("skipped", ceil_div(maximum(0, -start), step))
+        inside = let("inside", minimum(wanted, ceil_div(maximum(0, slide.length - start), step)) - skipped, -math.inf)
+        before, length = let("before", minimum(skipped, wanted - 1)), let("length", maximum(1, inside), 1)
+        after = let("after", wanted - before - length)
+        return _Stretch(start + skipped * step, step, length, before, after, less(0, inside))
+
+    def _sweep(self, axis: int, stretch: _Stretch) -> tuple[Expr, ...]:
+        slide = self.phase[axis]
+        window = (slide.size, slide.stride, slide.dilation) if self.tiles.slid[axis] else (1, 1, 1)
+        return stretch.length, stretch.before, stretch.after, *window
+
+    def _slab(self, image: Expr, stretches: list[_Stretch], groups: Span, lanes: Span) -> Tile:
+        builder, tiles, access, (_, down, across) = self.builder, self.tiles, self.stage.image, stretches
+        pixels = builder.let("slab_pixels", down.length * across.length, 1, tiles.slab)
+        capacity, valid = (tiles.slab, tiles.bundle * tiles.lanes), (pixels, groups.length * lanes.length)
+        slab = builder.tile("slab", Space.L1, self.dtype, capacity, valid, Layout.NZ)
+        corner = _dot((image, groups.start, *(each.start for each in stretches), lanes.start), access.strides)
+        by_row, by_pixel = down.step * access.strides[3], across.step * access.strides[4]
+        present = minimum(lanes.length, self.stage.inputs - lanes.start)
+        is_inside = all_of(less(0, self.stage.inputs), *(each.is_inside for each in stretches))
+        # A load pads the channels to a whole block with zeros, which in float32 may be half of what a step needs.
+        is_short = less_equal(self.stage.inputs + block_elements(self.dtype), self.channels)
+        with builder.when(any_of(equal(is_inside, 0), is_short)):
+            builder.emit("fill", slab, 0)
+
+        are_adjacent = self.is_ragged == 0 and access.strides[1] == self.channels == tiles.lanes
+        members, width = (1, valid[1]) if are_adjacent else (groups.length, present)
+        with builder.when(is_inside), builder.loop("member", 0, members) as member:
+            offset = member * lanes.length * pixels * self.dtype.itemsize
+            own = slab if are_adjacent else _columns(slab, tiles.lanes, lanes.length, offset)
+
+            def load(row: Expr, count: Expr) -> None:
+                start = corner + member * access.strides[1] + row * by_row
+                self._load(own, row * across.length, access, start, (count, width), by_pixel)
+
+            self._by_rows(load, down.length, across.length, equal(by_row, across.length * by_pixel))
+        return slab
+
+    def _by_rows(self, move: Callable[[Expr, Expr], None], rows: Expr, length: Expr, are_adjacent: Expr) -> None:
+        """`move` takes the first row of the image and a count of pixels."""
+        builder = self.builder
+        with builder.block() as at_once:
+            move(0, rows * length)
+        with builder.block() as apart, builder.loop("line", 0, rows) as row:
+            move(row, length)
+        builder.choose(1 if rows == 1 else are_adjacent, at_once, apart)
+
+    def _load(
+        self, tile: Tile, row: Expr, access: Access, offset: Expr, extents: tuple[Expr, Expr], stride: Expr
+    ) -> None:
+        builder, (rows, cols) = self.builder, extents
+        with builder.block() as at_once:
+            builder.emit("load_part", tile, builder.window(access, offset, extents, stride), row)
+        with builder.block() as apart, builder.loop("line", 0, rows) as line:
+            builder.emit("load_part", tile, builder.window(access, offset + line * stride, (1, cols), cols), row + line)
+        builder.choose(less_equal(stride, builder.arch.max_matrix_stride), at_once, apart)
+
+    # The filters
+
+    def _all_filters(self) -> Tile:
+        """Each group's, below those of the one before. A last step takes a whole step's worth to L0B."""
+        sets = 1 if self.shares_filters else self.stage.groups
+        width = align_up(int(bounds(self.stage.outputs)[1]), self.tiles.outputs)
+        tile = self._filters_tile(int(bounds(sets * self.depth)[1]) + self.tiles.depth, width)
+        with self.builder.loop("group", 0, sets) as group:
+            self._load_filters(tile, group * self.depth, group, Span(0, self.depth), Span(0, self.stage.outputs))
+        return tile
+
+    def _filters_piece(self, group: Expr, along: Span, outputs: Span) -> Tile:
+        tile = self._filters_tile(self.tiles.piece, self.tiles.outputs)
+        self._load_filters(tile, 0, group, along, outputs)
+        return tile
+
+    def _filters_tile(self, *capacity: int) -> Tile:
+        rows, cols = capacity
+        tile = self.builder.tile("filters", Space.L1, self.dtype, (rows, cols), (rows, cols), Layout.NZ)
+        with self.builder.when(self.is_ragged):
+            self.builder.emit("fill", tile, 0)
+        return tile
+
+    def _load_filters(self, tile: Tile, row: Expr, group: Expr, along: Span, outputs: Span) -> None:
+        """A strip of channels at a time, which puts the taps in the order of K, and mirrors them if need be."""
+        builder, access, width = self.builder, self.stage.filters, block_elements(self.dtype)
+        sliding = [slide.size // looped for slide, looped in zip(self.phase, self.looped, strict=True)]
+        with builder.loop("block", 0, along.length // width) as block:
+            counts = math.prod(self.looped), self.channels // width, self.taps
+            outer, strip, inner = (builder.let("index", n) for n in unflatten(along.start // width + block, counts))
+            numbers = zip(self.phase, unflatten(outer, self.looped), unflatten(inner, sliding), strict=True)
+            taps = [slide.first_tap + (one + other) * slide.tap_step for slide, one, other in numbers]
+            offset = _dot((group, *taps, strip * width, outputs.start), access.strides)
+            present = width if self.is_ragged == 0 else minimum(width, self.stage.inputs - strip * width)
+            with builder.when(less(0, present)):
+                self._load(tile, row + block * width, access, offset, (present, outputs.length), access.strides[-2])
+
+    def _bias(self, groups: Span, outputs: Span) -> Tile | None:
+        if (access := self.stage.bias) is None:
+            return None
+        builder, tiles = self.builder, self.tiles
+        most, members = (1, 1) if self.shares_filters else (tiles.bundle, groups.length)
+        capacity, valid = (1, most * tiles.outputs), (1, members * outputs.length)
+        staged, bias = (builder.tile("bias", space, float32, capacity, valid) for space in (Space.L1, Space.BIAS))
+        offset = _dot((groups.start, outputs.start), access.strides)
+        builder.emit("load", staged, builder.window(access, offset, valid, valid[1]))
+        builder.emit("move", bias, staged)
+        return bias
+
+    def _store(self, total: Tile, image: Expr, places: list[Span], groups: Span, outputs: Span) -> None:
+        builder, access, (_, down, across) = self.builder, self.stage.out, places
+        starts = (each.first_out + at.start * each.out_step for each, at in zip(self.phase, places, strict=True))
+        corner = _dot((image, groups.start, *starts, outputs.start), access.strides)
+        by_row, by_pixel = (self.phase[axis].out_step * access.strides[2 + axis] for axis in (1, 2))
+
+        def store(row: Expr, count: Expr) -> None:
+            window = builder.window(access, corner + row * by_row, (count, total.valid[1]), by_pixel)
+            builder.emit("store_part", window, total, row * across.length)
+
+        self._by_rows(store, down.length, across.length, equal(by_row, across.length * by_pixel))
+
+
+_STEMS = "plane", "row", "col", "group", "output"
+
+
+def _columns(tile: Tile, capacity: int, valid: Expr, offset: Expr) -> Tile:
+    """Some of a tile's columns, which start `offset` bytes in."""
+    return replace(tile, capacity=(tile.capacity[0], capacity), valid=(tile.valid[0], valid), offset=offset)

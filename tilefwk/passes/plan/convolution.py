@@ -1,0 +1,132 @@
+"""A convolution's tiles: of all that fit, those with which the busiest pipe has least to do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from tilefwk.ir.schedule import ConvolutionStage, Slide, Slides
+from tilefwk.ir.schedule.convolution import ConvolutionPlan, PhaseTiles, in_fractals
+from tilefwk.passes.plan.budget import Budget
+from tilefwk.passes.plan.cube import SUM_BYTES
+from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Space
+from tilefwk.target.architecture import Img2colLimits
+
+_SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
+_TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
+_MOST_DEPTH = 256  # Of a step.
+_SECTOR_BYTES = 128  # The least that a transfer moves of a row.
+_OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
+
+
+def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> ConvolutionPlan:
+    counts = {name: _typical(getattr(stage, name)) for name in ("batch", "groups", "inputs", "outputs")}
+    typical, chosen = replace(stage, **counts), {}  # type: ignore[arg-type]
+
+    def tiles_for(phase: Slides) -> PhaseTiles:
+        slides = tuple(replace(slide, length=max(slide.reach, _typical(slide.length))) for slide in phase)
+        if (sizes := tuple(slide.size for slide in phase)) not in chosen:
+            options = (_with_steps(each, slides) for each in _fitting(stage, phase, budget))
+            chosen[sizes] = min(options, key=lambda each: _cycles(typical, slides, each, budget))
+        tiles = _with_steps(chosen[sizes], phase)
+        needed = bounds(tiles.span(phase, 1, tiles.rows) * tiles.span(phase, 2, tiles.cols))[1]
+        return replace(tiles, slab=align_up(int(min(tiles.slab, needed)), FRACTAL_ROWS))
+
+    return ConvolutionPlan(stage, tuple(map(tiles_for, stage.phases)))
+
+
+def _typical(size: Expr) -> int:
+    low, high = bounds(size)
+    return int(max(1, low, min(high, _TYPICAL)))
+
+
+def _can_slide(slide: Slide, stage: ConvolutionStage, most: Img2colLimits) -> bool:
+    """Whether img2col's fields hold its settings, in every phase."""
+    padding = max(slide.before, slide.after) if not stage.transposed else _most_padding(stage)
+    return slide.size > 1 and slide.stride <= most.stride and max(slide.size, slide.dilation, padding) <= most.field
+
+
+def _most_padding(stage: ConvolutionStage) -> int:
+    return max(max(phase.before, phase.after) for slide in stage.slides for phase in slide.phases())
+
+
+def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator[PhaseTiles]:
+    """The tiles for which there is room at any size. A single tap of a few pixels always fits."""
+    target, itemsize = budget.target, stage.image.dtype.itemsize
+    room = (budget.l1_bytes // 2 if budget.matmuls else budget.l1_bytes) // itemsize
+    area = target.memory(Space.L0C).size // SUM_BYTES // (2 if budget.matmuls else 1)
+    channels, width = (bounds(maximum(1, in_fractals(each)))[1] for each in (stage.inputs, stage.outputs))
+    sets = bounds(stage.groups)[1] if stage.filters.strides[0] != 0 else 1
+    filters = (sets * channels * math.prod(slide.size for slide in phase) + _MOST_DEPTH) * width
+    is_kept = filters <= room * 5 // 8
+    slab_room = min(room // 4, (room - int(filters)) // 2) if is_kept else room * 3 // 16
+
+    widths = [int(width)] if width <= _SIDES[0] else []
+    widths += [side for side in _SIDES[:3] if side < width]
+    shapes = [(1, outputs) for outputs in widths]
+    if stage.out.strides[1] == stage.outputs == width:
+        shapes += [
+            (side // widths[0], widths[0]) for side in _SIDES if 1 < side // widths[0] <= bounds(stage.groups)[1]
+        ]
+    sliding = [(True, False) if _can_slide(slide, stage, target.arch.img2col) else (False,) for slide in phase[1:]]
+    stops = bounds(phase[2].stops)[1] + 1  # Another phase with these tiles may have one more.
+    for slid, pixels, (bundle, outputs) in product(product((False,), *sliding), _SIDES, shapes):
+        fitting = target.memory(Space.L0A).size // 2 // (max(pixels, outputs) * itemsize)
+        depth = min(_MOST_DEPTH, fitting // FRACTAL_ROWS * FRACTAL_ROWS)
+        piece = 0 if is_kept else max(1, room // 8 // outputs // depth) * depth
+        for lanes in sorted({min(channels, side) for side in _SIDES}, reverse=True):
+            slab = slab_room // int(bundle * lanes) // FRACTAL_ROWS * FRACTAL_ROWS
+            tiles = PhaseTiles(slid, pixels, 1, 1, bundle, outputs, int(lanes), slab, piece, depth)
+            least = tiles.span(phase, 1, 1) * tiles.span(phase, 2, int(max(1, min(pixels, stops))))
+            is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
+            if bounds(least)[1] <= slab and pixels * bundle * outputs <= area and is_addressed:
+                yield tiles
+
+
+def _with_steps(tiles: PhaseTiles, phase: Slides) -> PhaseTiles:
+    """As many whole rows of the result as fit, or else a part of one."""
+    _, down, across = phase
+    cols = minimum(tiles.pixels, in_fractals(_evenly(across.stops, tiles.pixels)), maximum(1, across.stops))
+    lines = tiles.slab // tiles.span(phase, 2, cols)
+    fitting = (lines - down.reach) // down.stride + 1 if tiles.slid[1] else lines
+    most = maximum(1, minimum(tiles.pixels // cols, fitting))
+    return replace(tiles, rows=minimum(most, _evenly(down.stops, most)), cols=cols)
+
+
+def _evenly(total: Expr, most: Expr) -> Expr:
+    """The least step that takes no more steps than `most` does."""
+    return ceil_div(maximum(1, total), ceil_div(maximum(1, total), most))
+
+
+def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: Budget) -> float:
+    """About how long the busiest core takes. All sizes are numbers here."""
+    rates, itemsize = budget.target.rates, stage.image.dtype.itemsize
+    rows, cols, channels = (_typical(each) for each in (tiles.rows, tiles.cols, in_fractals(stage.inputs)))
+    pixels, taps = align_up(rows * cols, FRACTAL_ROWS), math.prod(slide.size for slide in phase)
+    slabs = taps // tiles.taps(phase) * math.ceil(channels / tiles.lanes)
+    steps = tiles.bundle * slabs * math.ceil(tiles.lanes * tiles.taps(phase) / tiles.depth)
+    depth = tiles.bundle * taps * channels
+
+    def loading(count: float, elements: int) -> float:
+        return count * (rates.row_cycles + max(_SECTOR_BYTES, elements * itemsize) / rates.l1_fill_rate)
+
+    slab = _typical(tiles.span(phase, 1, rows) * tiles.span(phase, 2, cols))
+    together = tiles.bundle if stage.inputs == channels else 1
+    loads = loading(slabs * slab * tiles.bundle // together, tiles.lanes * together)
+    loads += loading(depth, tiles.outputs) if tiles.piece else 0
+    slowdown = (phase[2].stride if tiles.slid[2] else 1) + (cols % FRACTAL_ROWS != 0) * min(4, FRACTAL_ROWS / cols)
+    extracts = depth * itemsize * (pixels * min(8, slowdown) / rates.l0a_rate + tiles.outputs / rates.l0b_rate)
+    extracts += 2 * steps * rates.extract_cycles
+    fractals = pixels * tiles.outputs / FRACTAL_ROWS**2 * depth * itemsize / BLOCK_BYTES
+    products = fractals * itemsize / 2 + steps * rates.matmul_cycles
+    row = max(rates.l0c_row_cycles, tiles.bundle * tiles.outputs * SUM_BYTES / rates.l0c_drain_rate)
+    drain = (rows if phase[1].out_step > 1 else 1) * rates.l0c_drain_cycles + rows * cols * row
+    if 2 * tiles.pixels * tiles.bundle * tiles.outputs * SUM_BYTES > budget.target.memory(Space.L0C).size:
+        products, extracts, drain = products + drain, extracts + drain, 0  # The next tile has to wait for L0C.
+    busy = loads, extracts, products, drain
+    cores = 1 if budget.in_block else budget.target.cube_cores
+    waves = math.ceil(_typical(math.prod(tiles.counts(stage, phase))) / cores)
+    return waves * (max(busy) + _OVERLAP * sum(busy))
