@@ -14,10 +14,10 @@ from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
 from tilefwk.names import Names
 from tilefwk.passes.emit.builder import Builder, Workers
-from tilefwk.passes.emit.convolution import emit_convolution
 from tilefwk.passes.emit.cube import emit_cube, emit_move
 from tilefwk.passes.emit.prefetch import emit_prefetch
 from tilefwk.passes.emit.vector import emit_vector
+from tilefwk.passes.emit.windows.convolution import emit_convolution
 from tilefwk.passes.memo import once_per_node
 from tilefwk.symbolic import Expr, Facts, product
 from tilefwk.target import VECTORS_PER_CUBE, Core, Target

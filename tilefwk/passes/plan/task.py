@@ -14,11 +14,11 @@ from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
-from tilefwk.passes.plan.convolution import plan_convolution
 from tilefwk.passes.plan.cube import kept_bytes, plan_cube
 from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
 from tilefwk.passes.plan.vector import plan_vector
+from tilefwk.passes.plan.windows.convolution import plan_convolution
 from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.symbolic import Facts, minimum, product

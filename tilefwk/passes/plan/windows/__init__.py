@@ -1,0 +1,1 @@
+"""The tiles of the stages that slide a window over an image."""
