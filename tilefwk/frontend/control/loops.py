@@ -11,7 +11,7 @@ from typing import Any
 
 from tilefwk.errors import ShapeError, TraceError
 from tilefwk.frontend.trace.guards import require, simplify
-from tilefwk.frontend.trace.recorder import Scope, Trace, Trips, current
+from tilefwk.frontend.trace.recorder import Scope, Trace, TripRange, current
 from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, from_condition, from_expr
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Failure
@@ -79,7 +79,7 @@ class Range:
         index = Symbol(trace.name(hint), low, max(low, high), multiple)
         margin = step if isinstance(step, int) and divides(step, stop - start) else 1
         known = trace.scope.facts.assume(less_equal(start, index), less_equal(index + margin, stop))
-        trace.open(Scope(known, Trips(index, start, stop, step, begins)))
+        trace.open(Scope(known, TripRange(index, start, stop, step, begins)))
         trace.homes[index] = trace.scope
         return trace.scope, _SymbolicIndex(index if is_direct else self.start + index * self.step, self)
 

@@ -42,7 +42,7 @@ CAUGHT = "an error was caught outside the run-time loop or branch that raised it
 
 
 @frozen
-class Trips:
+class TripRange:
     """The trips of a loop: `range(start, stop, step)` with a positive step."""
 
     index: Symbol
@@ -61,7 +61,7 @@ class Scope:
     """A region: the kernel's body, a loop's (with a `span`), one side of a branch (with a `condition`) or a call's."""
 
     facts: Facts = field(default_factory=Facts)
-    span: Trips | None = None
+    span: TripRange | None = None
     condition: Expr = 1
     rival: Scope | None = None  # The other side of the branch.
     began: int = 0  # When it was last opened.

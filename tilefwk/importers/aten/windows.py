@@ -18,7 +18,7 @@ Sizes = Sequence[int]
 
 
 @frozen
-class _Sliding:
+class _Window1d:
     """How a window slides along one axis. The axis is counted from the end, behind which are the channels."""
 
     axis: int
@@ -46,7 +46,7 @@ def _each(values: int | Sizes, rank: int) -> Sizes:
 
 def _windows(
     x: tw.Tensor, sizes: Sizes, stride: Any, padding: Any, dilation: Any, ceil: bool = False
-) -> list[_Sliding]:
+) -> list[_Window1d]:
     rank, windows = len(sizes), []
     settings = (_each(values, rank) for values in (stride or sizes, padding, dilation))
     for axis, size, step, pad, gap in zip(range(-rank - 1, -1), sizes, *settings, strict=True):
@@ -54,18 +54,18 @@ def _windows(
         count = room // step + 1
         if ceil:  # A last, partial window counts if it starts before the padding does.
             count = tw.minimum(tw.ceil_div(room, step) + 1, tw.ceil_div(x.shape[axis] + pad, step))
-        windows.append(_Sliding(axis, size, step, pad, gap, count))
+        windows.append(_Window1d(axis, size, step, pad, gap, count))
     return windows
 
 
-def _padded(x: tw.Tensor, windows: Sequence[_Sliding], value: Any) -> tw.Tensor:
+def _padded(x: tw.Tensor, windows: Sequence[_Window1d], value: Any) -> tw.Tensor:
     widths = [(w.padding, tw.maximum(w.reach - w.padding - x.shape[w.axis], 0)) for w in windows]
     if all(isinstance(width, int) and width == 0 for pair in widths for width in pair):
         return x
     return tw.pad(x, [*[(0, 0)] * (x.ndim - len(windows) - 1), *widths, (0, 0)], constant_values=value)
 
 
-def _all_taps(padded: tw.Tensor, windows: Sequence[_Sliding]) -> list[tw.Tensor]:
+def _all_taps(padded: tw.Tensor, windows: Sequence[_Window1d]) -> list[tw.Tensor]:
     """In row-major order of the window."""
     taps = [padded]
     for window in windows:
@@ -73,7 +73,7 @@ def _all_taps(padded: tw.Tensor, windows: Sequence[_Sliding]) -> list[tw.Tensor]
     return taps
 
 
-def _slide(x: tw.Tensor, windows: Sequence[_Sliding], combine: Callable[[Any, Any], Any], outside: Any) -> tw.Tensor:
+def _slide(x: tw.Tensor, windows: Sequence[_Window1d], combine: Callable[[Any, Any], Any], outside: Any) -> tw.Tensor:
     result: tw.Tensor = functools.reduce(combine, _all_taps(_padded(x, windows, outside), windows))
     return result
 
