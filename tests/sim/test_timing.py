@@ -2,7 +2,6 @@ import pickle
 import statistics
 import tracemalloc
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +17,8 @@ from tilefwk.dtypes import float32, int32
 from tilefwk.errors import TraceError
 from tilefwk.ir.tile import For, Read, Temporary
 from tilefwk.sim.geometry import Footprint
-from tilefwk.sim.timing.memory import Bandwidth, Cache, Residence
+from tilefwk.sim.timing.cache import Cache, Residence, Windows
+from tilefwk.sim.timing.memory import Bandwidth
 from tilefwk.symbolic import Symbol
 from tilefwk.target import TARGETS
 
@@ -96,14 +96,19 @@ def test_bandwidth_is_never_booked_twice(requests):
         assert sum(cycles for (_, cycles), other in zip(requests, ends, strict=True) if other <= end) <= end + 1e-6
 
 
-def test_the_cache_follows_bytes_across_different_tilings():
-    touch = partial(Cache(16384, {"x": 1 << 20}).touch, buffer=Residence(1 << 13))
-    rows, columns = Footprint.of(0, 1, 4096, 4096), Footprint.of(0, 8, 256, 1024)
-    assert touch(("x", 0, rows))[1] == 1
-    assert touch(("x", 256, columns))[1] == 0.5
-    touch(("x", 65536, Footprint.of(0, 1, 12288, 12288)))
-    assert touch(("x", 256, columns))[1] == 0
-    assert touch(("x", 0, rows))[1] == pytest.approx(0.25)
+@pytest.mark.parametrize("size", [1 << 20, 1 << 50], ids=["one table", "pages"])
+def test_the_cache_follows_bytes_across_different_tilings(size):
+    cache, buffer = Cache(16384, {"x": size}), Residence(size >> 7)
+
+    def touch(windows, start):
+        return cache.touch(windows, size // 2 - 2048 + start, buffer)
+
+    rows, columns = Windows("x", Footprint.of(0, 1, 4096, 4096)), Windows("x", Footprint.of(0, 8, 256, 1024))
+    assert touch(rows, 0)[1] == 1
+    assert touch(columns, 256)[1] == 0.5
+    touch(Windows("x", Footprint.of(0, 1, 12288, 12288)), 65536)
+    assert touch(columns, 256)[1] == 0
+    assert touch(rows, 0)[1] == pytest.approx(0.25)
 
 
 def test_the_halves_of_the_calibration():

@@ -80,7 +80,7 @@ class Translator:
     def function(self, services: str, parameters: Sequence[Symbol | FloatArg], body: Body) -> Any:
         head = ", ".join([services, *(self.variable(parameter.name) for parameter in parameters)])
         given = len(self.variables)
-        statements = self.block(body, 1)
+        statements = self.whole(body)
         lines = _unplaced(f"def run({head}):", " iteration = None", " yield from ()")
         if self.outlined:
             lines += _unplaced(*(f" {name}: int" for name in list(self.variables.values())[given:]))
@@ -104,6 +104,9 @@ class Translator:
 
     def sequence(self, exprs: Iterable[Expr | FloatArg]) -> str:
         return f"({''.join(f'{self.text(expr)}, ' for expr in exprs)})"
+
+    def whole(self, body: Body) -> list[Line]:
+        return self.block(body, 1)
 
     def block(self, body: Body, depth: int) -> list[Line]:
         if depth > _MAX_DEPTH:

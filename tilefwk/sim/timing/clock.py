@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
-from tilefwk.errors import HazardError
+from tilefwk.errors import Error, HazardError
 from tilefwk.ir.tile import Read
 from tilefwk.sim.steps import Memo, Processor, Step
-from tilefwk.sim.timing.memory import Bandwidth, MemorySystem
+from tilefwk.sim.timing.memory import Bandwidth, MemorySystem, Route
 from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
 from tilefwk.sim.timing.sampling import LoopTraits, Sample, Sampler, Stretches
 from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
@@ -24,6 +24,8 @@ from tilefwk.target import Pipe
 
 _SCALAR_LINE_BYTES = 64
 _SCALAR_LINES = 512
+_STUCK, _ENDED = -1, -2  # What a core gives in place of a time.
+_WINDOWED = TRANSFER, READ
 
 Span: TypeAlias = tuple[Step, float, float]
 Runs: TypeAlias = Iterator[tuple[StraightRun, tuple[int, ...]]]
@@ -46,13 +48,11 @@ class Seat:
 class LaunchClock:
     """Runs each block on the first core that is free, and always advances the core that is earliest."""
 
-    def __init__(
-        self, launch: Launched, runs: CoreRuns, memory: MemorySystem, sizes: dict[str, int], thinning: float
-    ) -> None:
-        self.launch, self.runs, self.memory, self.sizes, self.thinning = launch, runs, memory, sizes, thinning
+    def __init__(self, launch: Launched, runs: CoreRuns, memory: MemorySystem, thinning: float) -> None:
+        self.launch, self.runs, self.memory, self.thinning = launch, runs, memory, thinning
         self.chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
         self.counts: dict[StraightRun, float] = defaultdict(float)  # With those that the samples stand for.
-        self.transferring: dict[Step, float] = defaultdict(float)
+        self.routes = Memo[Step, Route](lambda step: memory.route(step, launch.buffers))
         self.spans: list[list[Span]] = []
         self.effort = 0
         processors = launch.shape.processors
@@ -69,13 +69,9 @@ class LaunchClock:
         running = [_BlockClock(self, next(waiting), seat) for seat in seats]
         while queue:
             _, order, core = heapq.heappop(queue)
-            for time in core.ticks:
-                if time is not None:
-                    if not queue or time < queue[0][0]:
-                        continue
-                    heapq.heappush(queue, (time, order, core))
-                break
-            else:
+            while (time := next(core.ticks, _ENDED)) >= 0:
+                _, order, core = heapq.heappushpop(queue, (time, order, core))
+            if time == _ENDED:
                 block, seat = core.block, core.block.seat
                 block.unfinished -= 1
                 seat.end, block.true_end = max(seat.end, core.front()), max(block.true_end, core.elapsed())
@@ -93,6 +89,12 @@ class LaunchClock:
 
     def schedule(self, core: _CoreClock, time: float) -> None:
         heapq.heappush(self._queue, (time, next(self._order), core))
+
+
+def _outside(step: Step, route: Route, offset: int) -> Error:
+    assert step.window
+    element, size = offset // route.itemsize, route.last + step.span
+    return outside(step.name, step.window, route.buffer, element, size, step.location)
 
 
 class _BlockClock:
@@ -131,10 +133,10 @@ class _CoreClock(Sampler):
         else:
             self._lag += cycles
 
-    def _ticks(self, start: float) -> Iterator[float | None]:
-        """Pauses at the time of each transfer and at its end, and with None while a cross-core flag is not yet set."""
+    def _ticks(self, start: float) -> Iterator[float]:
+        """Pauses at the time of each transfer and at its end, and while a cross-core flag is not yet set."""
         clock, block, free, landed = self._clock, self.block, self._free, self._landed
-        buffers, sizes, counts, move = clock.launch.buffers, clock.sizes, clock.counts, clock.memory.transfer
+        routes, counts, move = clock.routes, clock.counts, clock.memory.transfer
         spans = clock.spans[block.index] if block.index < len(clock.spans) else None
         port, timed_work, all_work = block.seat.port, 0.0, 0.0
         flags: dict[float, float] = defaultdict(float)
@@ -162,22 +164,20 @@ class _CoreClock(Sampler):
                     free[lane] = flags[detail] if flags[detail] > now else now
                     if lane == scalar:
                         issued = free[lane]
-                elif code in (TRANSFER, READ):
-                    window, element = step.window, next(windows)
-                    assert window
-                    buffer, offset = buffers[window.name], element * window.placement.dtype.itemsize
-                    if offset < 0 or offset + step.span > sizes[buffer]:
-                        raise outside(step.name, window, buffer, element, sizes[buffer], step.location)
-                    if code == READ and self._is_cached(step, buffer, offset):
+                elif code in _WINDOWED:
+                    route = routes[step]
+                    if not 0 <= (offset := next(windows) * route.itemsize) <= route.last:
+                        raise _outside(step, route, offset)
+                    if code == READ and self._is_cached(step, route.buffer, offset):
                         arrival = now + cost
                     else:
                         yield now
-                        free[lane], arrival = move(port, step, buffer, offset, now, cost, detail, weight)
+                        free[lane], arrival = move(port, route, offset, now, cost, detail, weight)
                     if code == READ:
                         free[lane] = issued = arrival
                     since = landed[lane] if landed[lane] > now else now
                     landed[lane] = arrival = arrival if arrival > since else since
-                    clock.transferring[step] += (arrival - since) * weight
+                    route.busy += (arrival - since) * weight
                     if spans is not None:
                         self._record(spans, step, since, arrival)
                 elif code == BARRIER:
@@ -189,9 +189,9 @@ class _CoreClock(Sampler):
                 elif code == CROSS_SET:
                     self._signal(step, max(now, landed[lane]) + cost)
                 else:
-                    while (arrival := self._receive(step, now)) < 0:
+                    while (arrival := self._receive(step, now)) == _STUCK:
                         block.stuck[self] = step
-                        yield None
+                        yield _STUCK
                     issued = arrival
             free[scalar] = issued = issued + run.rest
         clock.effort += effort
@@ -219,13 +219,13 @@ class _CoreClock(Sampler):
             self._clock.schedule(self.block.stuck.popitem()[0], 0)
 
     def _receive(self, step: Step, now: float) -> float:
-        """When a wait for a cross-core flag ends, or -1 if that is not known yet."""
+        """When a wait for a cross-core flag ends, or _STUCK if that is not known yet."""
         signals = self.block.signals
         for channels in self._clock.waits[step]:
             if all(map(signals.get, channels)):
                 break
         else:
-            return -1
+            return _STUCK
         arrivals, lags = zip(*[signals[channel].popleft() for channel in channels], strict=True)
         if self._lag or any(lags):
             front = self.front()

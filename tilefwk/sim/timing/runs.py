@@ -1,14 +1,18 @@
-"""Turns one core's part of a kernel into a Python generator of runs: stretches of statements with no branch in them.
+"""Turns one core's part of a kernel into a Python generator of runs: what it does between the ends of loop trips.
 
     for i in range(0, n, 64):                      for skipped, taken in trips(k0, range(0, v1, 64)):
         load x[1, min(64, n - i)], window(at)          for v0 in skipped:
-        set_flag MTE2 V 0                                  v2 = v2 + 64
-        at = at + 64                                   for v0 in taken:
-                                                           yield k1[min(64, v1 - v0),], (v2,)
+        if i > 0:                                          v2 = v2 + 64
+            set_flag MTE2 V 0                          for v0 in taken:
+        at = at + 64                                       path = path[k1, min(64, v1 - v0)]; offsets += (v2,)
+                                                           if v0 > 0:
+                                                               path = path[k2,]
                                                            v2 = v2 + 64
+                                                           yield path.run, offsets; path = k3; offsets = ()
 
-`k1` maps the values that a run depends on to its costs, and beside it go the offsets of its windows. A trip that is
-skipped only updates the variables that steer later ones. The phases of rings do not, and are left as they are.
+`k1` and `k2` are pieces with no branch in them. A path goes on by a piece and the values that the piece depends on, so
+the costs of a run are worked out only the first time that it is taken. A trip that is skipped only updates the
+variables that steer later ones. The phases of rings do not, and are left as they are.
 """
 
 from __future__ import annotations
@@ -16,8 +20,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 from tilefwk.ir.common import FloatArg, Require
 from tilefwk.ir.tile import (
@@ -46,7 +50,7 @@ from tilefwk.sim.timing.steering import ScatteredIndex
 from tilefwk.sim.timing.variables import Variables, effect_on, names_in, own_expressions
 from tilefwk.sim.translate import Line, Translator
 from tilefwk.symbolic import Expr, Formula, as_division, parts_of
-from tilefwk.target import Core, Pipe
+from tilefwk.target import Core, Pipe, Rates
 from tilefwk.target.isa.record import Traversal
 
 WORK, SET, WAIT, TRANSFER, READ, BARRIER, CROSS_SET, CROSS_WAIT, STALL = range(9)
@@ -64,6 +68,7 @@ _CODES = {
 _CROSS_EFFORTS = {CROSS_SET: 5, CROSS_WAIT: 15}
 _WINDOW_EFFORTS = {Core.CUBE: 18, Core.VECTOR: 45}
 _BYTES_PER_EFFORT = 10_000
+_PATH, _OFFSETS = "<path>", "<offsets>"  # Variables of the generated code.
 
 # A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
 # time from its issue to its end, a transfer its bursts' cycles, and a flag its number.
@@ -90,6 +95,42 @@ def _merge(entries: list[Entry]) -> list[Entry]:
             entry = WORK, lane, issued + issue, held + cost, max(least - issue, 0) + cost, step
         merged.append(entry)
     return merged
+
+
+@dataclass(eq=False)
+class _Piece:
+    """Statements with no branch between them. Each has an entry for the values at its positions among the piece's."""
+
+    statements: list[tuple[list[int], Memo[tuple[int, ...], Entry]]]
+    rest: float
+
+
+class _Path(dict[tuple[Any, ...], "_Path"]):
+    """The pieces that a core has taken since its last run. It maps a piece and its values to the longer path."""
+
+    def __init__(self, core: Core, rates: Rates, entries: list[Entry], rest: float) -> None:
+        self._core, self._rates, self._entries, self._rest = core, rates, entries, rest
+
+    def __missing__(self, key: tuple[Any, ...]) -> _Path:
+        piece, *values = key
+        entries, rest = [entry[tuple([values[at] for at in where])] for where, entry in piece.statements], self._rest
+        if entries:
+            code, lane, issue, cost, detail, step = entries[0]
+            entries[0], rest = (code, lane, rest + issue, cost, detail, step), 0
+        path = self[key] = _Path(self._core, self._rates, self._entries + entries, rest + piece.rest)
+        return path
+
+    @cached_property
+    def run(self) -> StraightRun:
+        entries, rates = self._entries, self._rates
+        merged = _merge(entries)
+        windows = [entry[-1].window.placement.nbytes for entry in merged if entry[-1].window]
+        effort = 2 + sum(_CROSS_EFFORTS.get(entry[0], 1) for entry in merged)
+        effort += _WINDOW_EFFORTS[self._core] * len(windows) + sum(windows) // _BYTES_PER_EFFORT
+        moving = sum(windows) / rates.miss_rate + len(windows) * rates.l2_latency
+        work = self._rest + sum(issue + cost for _, _, issue, cost, _, _ in entries) + moving
+        instructions = sum(bool(entry[-1].tiles) for entry in entries)
+        return StraightRun(self._core, entries, merged, self._rest, effort, instructions, work)
 
 
 def _has_cross_flags(body: Body) -> bool:
@@ -145,12 +186,16 @@ class _RunTranslator(Translator):
         super().__init__()
         self._kernel, self._shape, self._processor = kernel, kernel.shape, processor
         self._variables, self._rates = kernel.variables[processor.core], kernel.shape.target.rates
-        self._pending: list[tuple[float, Queued | None]] = []  # The run so far, with each statement's arithmetic.
+        self._pending: list[tuple[float, Queued | None]] = []  # The piece so far, with each statement's arithmetic.
         self._pending_names: set[str] = set()
         self._later: list[Body] = []  # What may run after the statement being translated.
         self._skipping = False
+        self._no_path = self.constant(_Path(processor.core, self._rates, [], 0))
         reads = [s for s in walk(kernel.shape.kernel.parts[processor.core]) if isinstance(s, Read)]
         self._made_up = {read.variable.name for read in reads if id(read) not in kernel.true_reads}
+
+    def whole(self, body: Body) -> list[Line]:
+        return [(f" {self._start_run()}", None), *super().whole(body), self._end_run(1)]
 
     def statements(self, body: Body, depth: int) -> Iterator[Line]:
         if self._skipping:
@@ -164,14 +209,14 @@ class _RunTranslator(Translator):
             else:
                 branch = 0 if isinstance(statement, Assign) else self._rates.branch_cycles
                 self._pending.append((self._arithmetic(own_expressions(statement)) + branch, None))
-            ends_run = statement.variable.name in self._pending_names if isinstance(statement, Assign) else True
-            if ends_run and isinstance(statement, Assign | Read | For | If):
-                yield from self._end_run(depth)
+            ends_piece = statement.variable.name in self._pending_names if isinstance(statement, Assign) else True
+            if ends_piece and isinstance(statement, Assign | Read | For | If):
+                yield from self._end_piece(depth)
             if self._is_evaluated(statement):
                 self._later.append(body[position + 1 :] if isinstance(statement, For | If) else ())
                 yield from self.lines(statement, depth)
                 self._later.pop()
-        yield from self._end_run(depth)
+        yield from self._end_piece(depth)
 
     def _is_evaluated(self, statement: Statement) -> bool:
         if isinstance(statement, Assign):
@@ -185,10 +230,12 @@ class _RunTranslator(Translator):
         if self._skipping:
             yield from super().loop(loop, trips, depth)
             return
+        yield self._end_run(depth)
         if loop.condition != 1:  # There is no telling how many trips it makes, so each is timed.
             self._later.append((loop,))
             self._pending.append((2 * self._rates.add_cycles + 2 * self._rates.branch_cycles, None))
             yield from super().loop(loop, trips, depth)
+            yield self._end_run(depth + 1)
             self._later.pop()
             return
         traits = self.constant(self._kernel.traits[id(loop)])
@@ -202,6 +249,7 @@ class _RunTranslator(Translator):
                 self._skipping = False
         self._pending.append((2 * self._rates.add_cycles + self._rates.branch_cycles, None))
         yield from super().loop(loop, "taken", depth + 1)
+        yield self._end_run(depth + 2)
         self._later.pop()
 
     def simple(self, statement: Statement) -> str:
@@ -229,7 +277,7 @@ class _RunTranslator(Translator):
         operands = tuple(1 if isinstance(each, Formula | FloatArg) else each for each in statement.operands)
         return statement if operands == statement.operands else replace(statement, operands=operands)
 
-    def _end_run(self, depth: int) -> Iterator[Line]:
+    def _end_piece(self, depth: int) -> Iterator[Line]:
         pending, self._pending, self._pending_names = self._pending, [], set()
         if not pending:
             return
@@ -245,20 +293,16 @@ class _RunTranslator(Translator):
                 offsets += _offsets(statement)
                 rest, location = 0, location or statement.location
 
-        instructions = sum(isinstance(statement, Instruction) for _, statement in pending)
+        path, windows = self.variable(_PATH), self.variable(_OFFSETS)
+        piece = self.constant(_Piece(parts, rest))
+        text = f"{path} = {path}[{piece}, {', '.join(map(self.text, inputs))}]"
+        yield " " * depth + text + (f"; {windows} += {self.sequence(offsets)}" if offsets else ""), location
 
-        def run(values: tuple[int, ...]) -> StraightRun:
-            entries = [entry[tuple([values[at] for at in positions])] for positions, entry in parts]
-            merged = _merge(entries)
-            moved = sum(step.window.placement.nbytes for *_, step in entries if step.window)
-            effort = 2 + sum(_CROSS_EFFORTS.get(entry[0], 1) for entry in merged)
-            effort += _WINDOW_EFFORTS[self._processor.core] * len(offsets) + moved // _BYTES_PER_EFFORT
-            moving = moved / self._rates.miss_rate + len(offsets) * self._rates.l2_latency
-            work = rest + sum(issue + cost for _, _, issue, cost, _, _ in entries) + moving
-            return StraightRun(self._processor.core, entries, merged, rest, effort, instructions, work)
+    def _start_run(self) -> str:
+        return f"{self.variable(_PATH)} = {self._no_path}; {self.variable(_OFFSETS)} = ()"
 
-        text = f"yield {self.constant(Memo(run))}[{self.sequence(inputs)}], {self.sequence(offsets)}"
-        yield " " * depth + text, location
+    def _end_run(self, depth: int) -> Line:
+        return f"{' ' * depth}yield {self.variable(_PATH)}.run, {self.variable(_OFFSETS)}; {self._start_run()}", None
 
     def _entry(
         self, statement: Queued, inputs: Sequence[Expr | FloatArg], arithmetic: float, values: tuple[int, ...]

@@ -146,10 +146,11 @@ class _Timer:
         overhead_us = target.rates.start_us(width * cores[Core.CUBE], width * cores[Core.VECTOR])
 
         before, begin = (memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles), self._clock
-        clock = LaunchClock(launch, pending.runs, memory, self._extents.sizes, thinning)
+        clock = LaunchClock(launch, pending.runs, memory, thinning)
         seats = clock.time(begin + overhead_us * mhz, width, traced)
         self._clock = end = max(seat.end for seat in seats)
         self._effort -= clock.effort
+        memory.cache.settle()
         runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
         if any(seat.skipped_work for seat in seats):
             end, runs = _extrapolate(clock, seats)
@@ -162,7 +163,7 @@ class _Timer:
         work: Counter[str] = Counter()
         for step, count in steps.items():
             work[step.pipe.name] += round(count * operations(step)) if step.tiles else 0
-        busy, lines = _busy(target, runs, {step: cycles * scale for step, cycles in clock.transferring.items()})
+        busy, lines = _busy(target, runs, {step: route.busy * scale for step, route in clock.routes.items()})
         busy["HBM"] = (memory.hbm_cycles - before[1]) * scale / mhz
         busy["L2"] = (memory.l2_cycles - before[2]) * scale / mhz
         place = self._place(pending)
