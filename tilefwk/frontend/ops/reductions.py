@@ -29,14 +29,14 @@ from tilefwk.frontend.ops.core import (
 )
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import concat, flatten, pad
-from tilefwk.frontend.ops.primitives import MAGNITUDE_BITS, clamp, convert, log, rint, scale, select, sqrt
+from tilefwk.frontend.ops.primitives import bits_of, clamp, convert, from_bits, log, rint, scale, select, sqrt
 from tilefwk.frontend.ops.promotion import as_operands, common_dtype
 from tilefwk.frontend.ops.views import reshape, squeeze
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.ir.common import with_axis
+from tilefwk.ir.common import Failure, with_axis
 from tilefwk.ir.graph.ops import Map, Reduce, Reduction, Scan
-from tilefwk.symbolic import less, product
+from tilefwk.symbolic import less, less_equal, product
 
 __all__ = [
     "all",
@@ -59,6 +59,7 @@ __all__ = [
 Axes: TypeAlias = int | Iterable[int] | None
 
 _MOST_SCALE = 252  # The greatest exponent that `scale` takes.
+_LEAST_NORMAL_BITS, _INFINITY_BITS = 1 << 23, 255 << 23  # Of float32.
 
 
 def _with_axes(x: Operand, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
@@ -179,8 +180,12 @@ def _position_of(kind: Reduction, x: Operand, axis: int | None, keepdims: bool) 
     is_best = source == _extreme(kind, source, (axis,))
     if source.dtype.is_float:
         is_best = is_best | (source != source)
-    index = reshape(positions(dims(source)[axis]), (dims(source)[axis], *[1] * (source.ndim - axis - 1)))
-    return _shaped(_reduce(Reduction.MIN, where(is_best, index, MAGNITUDE_BITS), (axis,)), (axis,), keepdims)
+    # Floats reduce faster than integers, and normal ones are in the order of their bits.
+    length, message = dims(source)[axis], "{} positions are too many to search; work on the axis in pieces"
+    require(less_equal(length, _INFINITY_BITS - _LEAST_NORMAL_BITS), message, length, failure=Failure.CAPACITY)
+    index = reshape(from_bits(positions(length) + _LEAST_NORMAL_BITS), (length, *[1] * (source.ndim - axis - 1)))
+    first = bits_of(_reduce(Reduction.MIN, where(is_best, index, math.inf), (axis,))) - _LEAST_NORMAL_BITS
+    return _shaped(first, (axis,), keepdims)
 
 
 @along_axis

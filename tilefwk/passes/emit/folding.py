@@ -7,19 +7,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from tilefwk.ir.tile import Tile
+from tilefwk.ir.graph.ops import Reduction
+from tilefwk.ir.tile import Layout, Tile
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.symbolic import Expr, align_up, bounds, less, maximum, minimum, select
-from tilefwk.target import REPEAT_BYTES, Space, block_elements
+from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements, square_fractal
+from tilefwk.target.isa.record import Traversal
+
+COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 # A fold takes about as long to start as three of those waits.
 _WIDE = 18 * REPEAT_BYTES
 _NARROW = 6 * REPEAT_BYTES
 _MANY_ROWS = 32  # They share each wait.
+_TURNED = 4 * BLOCK_BYTES  # The least that a fold can reach: what it leaves over must be no wider than a half.
 
 
-def fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
+def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
     """Into one row. Their number is a constant, and at least 2."""
     (rows, cols), pitch = source.valid, source.capacity[1]
     assert isinstance(rows, int)
@@ -39,25 +45,64 @@ def fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> Non
         source, rows = into, half
 
 
-def fold_columns(builder: Builder, combine: str, source: Tile, finish: Callable[[Tile], None]) -> None:
-    """Have `finish` reduce the rows of `source`, or, if they are wide and few, those of a narrower tile."""
-    (rows, width), itemsize = source.valid, source.dtype.itemsize
-    is_wide = less(_WIDE // itemsize, width)
-    # A fold takes room, which would cost a tile some of its rows even at the widths that it does not pay at.
-    if source.offset != 0 or source.capacity[0] > (_MANY_ROWS if is_wide == 1 else 1):
-        is_wide = 0
+def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *, across: bool) -> None:
+    """Reduce each row, or else each column. Either way `result` is a row."""
+    name, combine, rows = kind.name.lower(), COMBINING[kind], source.valid[0]
+    column = replace(result, capacity=result.capacity[::-1], valid=result.valid[::-1], layout=Layout.DN)
+    if not across:
+        if isinstance(rows, int) and rows > 1:
+            _fold_rows(builder, combine, source, result)
+        else:
+            builder.emit(f"col_{name}", result, source)
+    elif builder.arch.instructions.find(f"row_{name}", (column, source)).cost.traversal is Traversal.SCALAR:
+        # That instruction goes a block at a time. So the rows are folded to a few blocks, and turned into columns.
+        def finish(narrow: Tile) -> None:
+            reduce_tile(builder, kind, _turned(builder, narrow), result, across=False)
+
+        _fold_columns(
+            builder, combine, source, _TURNED, less(_TURNED // source.dtype.itemsize, source.valid[1]), finish
+        )
+    else:
+        is_wide = less(_WIDE // source.dtype.itemsize, source.valid[1])
+        # A fold takes room, which would cost a tile some of its rows even at the widths that it does not pay at.
+        if source.offset != 0 or source.capacity[0] > (_MANY_ROWS if is_wide == 1 else 1):
+            is_wide = 0
+        _fold_columns(builder, combine, source, _NARROW, is_wide, partial(builder.emit, f"row_{name}", column))
+
+
+def _turned(builder: Builder, tile: Tile) -> Tile:
+    """The transpose of a tile whose rows have at most `_TURNED` bytes."""
+    (rows, pitch), dtype, side = tile.capacity, tile.dtype, square_fractal(tile.dtype)
+    most = _TURNED // dtype.itemsize
+    valid = tile.valid[0], builder.let("cols", minimum(most, tile.valid[1]), 1, most)
+    tile = replace(tile, valid=valid)
+    if pitch > most:  # Transposing needs scratch for the whole capacity.
+        builder.emit("move", narrow := builder.tile("narrow", Space.UB, dtype, (rows, most), valid), tile)
+        tile = narrow
+    turned = builder.tile(
+        "turned", Space.UB, dtype, (align_up(min(pitch, most), side), align_up(rows, side)), valid[::-1]
+    )
+    builder.emit("transpose", turned, tile)
+    return turned
+
+
+def _fold_columns(
+    builder: Builder, combine: str, source: Tile, narrow_bytes: int, is_wide: Expr, finish: Callable[[Tile], None]
+) -> None:
+    """Have `finish` reduce the rows of `source`, or, if it `is_wide`, those of a tile of at most `narrow_bytes`."""
+    (rows, width), enough = source.valid, narrow_bytes // source.dtype.itemsize
     with builder.block() as folding:
         if is_wide != 0:
             capacity = source.capacity[0], align_up(source.capacity[1] // 2, block_elements(source.dtype))
             folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
             width = _fold_once(builder, combine, source, folded, width)
-            while (most := int(bounds(width)[1])) * itemsize > _NARROW:
+            while (most := int(bounds(width)[1])) > enough:
                 with builder.block() as again:
                     _fold_once(builder, combine, folded, folded, width)
-                goes_on = less(_NARROW // itemsize, width)
+                goes_on = less(enough, width)
                 builder.choose(goes_on, again, ())
                 narrower = select(goes_on, _half_of(width, source), width)
-                width = builder.let("cols", minimum(narrower, max(most // 2, _NARROW // itemsize)), 1)
+                width = builder.let("cols", minimum(narrower, max(most // 2, enough)), 1)
             narrow = (
                 (1, align_up(int(bounds(width)[1]), block_elements(source.dtype))) if capacity[0] == 1 else capacity
             )
@@ -81,7 +126,10 @@ def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: 
         """With several rows it keeps the pitch of its tile, so by its capacity it ends past the tile."""
         capacity = (1, align_up(int(bounds(count)[1]), unit)) if tile.capacity[0] == 1 else tile.capacity
         found = replace(
-            tile, capacity=capacity, valid=(1 if capacity[0] == 1 else rows, count), offset=first * itemsize
+            tile,
+            capacity=capacity,
+            valid=(1 if capacity[0] == 1 else rows, count),
+            offset=tile.offset + first * itemsize,
         )
         builder.lengthen(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
         return found

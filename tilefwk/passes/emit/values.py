@@ -6,17 +6,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from tilefwk.dtypes import DataType, bool_, float16
 from tilefwk.ir.common import Scalar
-from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan
 from tilefwk.ir.tile import Layout, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder
-from tilefwk.passes.emit.folding import fold_columns, fold_rows
+from tilefwk.passes.emit.folding import COMBINING, reduce_tile
 from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
 from tilefwk.passes.emit.half_planes import HalfPlane
 from tilefwk.passes.emit.masks import Mask, Masks
@@ -25,7 +23,6 @@ from tilefwk.symbolic import maximum, minimum
 from tilefwk.target import Space
 
 _COMMUTATIVE = frozenset(["add", "mul", "max", "min", "and", "or"])
-_COMBINE = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 
 TermValue = Held | Literal
@@ -159,16 +156,8 @@ class TileValues(TileFrame):
         self.builder.location = reduction.location or self.stage.location
         if self.full == self.reduced:
             return source
-        name, combine, rows = reduction.kind.name.lower(), _COMBINE[reduction.kind], source.tile.valid[0]
-        result = self.fresh(name, reduction.dtype, self.reduced)
-        if self.axes.col in self.stage.inner:
-            fold_columns(
-                self.builder, combine, source.tile, partial(self.builder.emit, f"row_{name}", self._as_column(result))
-            )
-        elif isinstance(rows, int) and rows > 1:
-            fold_rows(self.builder, combine, source.tile, result.tile)
-        else:
-            self.builder.emit(f"col_{name}", result.tile, source.tile)
+        result = self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced)
+        reduce_tile(self.builder, reduction.kind, source.tile, result.tile, across=self.axes.col in self.stage.inner)
         return result
 
     # A streamed reduction's total is a whole tile, since adding tiles is cheaper than reducing each.
@@ -189,7 +178,7 @@ class TileValues(TileFrame):
     def accumulate(self, reduction: ReduceTerm, total: Held) -> None:
         addend = self.spread(self._take(reduction.args[0]), self.full).tile
         reached = replace(total.tile, valid=addend.valid)
-        self.builder.emit(_COMBINE[reduction.kind], reached, reached, addend)
+        self.builder.emit(COMBINING[reduction.kind], reached, reached, addend)
 
     def spread(self, value: TermValue, varies: Varies) -> Held:
         """`value` as a tile that varies in at least the directions `varies`."""

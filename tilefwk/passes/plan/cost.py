@@ -32,11 +32,12 @@ from tilefwk.passes.select import select_stage
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, bounds, product
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target
-from tilefwk.target.isa.record import Cost
+from tilefwk.target.isa.record import Cost, Traversal
 
 # The terms that stand for other instructions than their names say.
 _INSTRUCTIONS = {"half_plane": (), "bitcast": ()}
 _MOST_WAITS = 16
+_TURNING = Cost(startup=600, per_row=16)  # The last folds of integer rows, their transpose, and the folds of that.
 _BANK_CONFLICTS = 1.2  # On average, since addresses are not known yet.
 
 
@@ -276,7 +277,7 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
         records = table.named(name)
         found = next((each for each in records if any(dtype is row[0] for row in each.dtypes)), records[0]).cost
         width = 1 if name == "convert" else dtype.itemsize / float32.itemsize
-        return Cost(is_full * width * found.per_repeat, found.startup, is_full * found.per_row)
+        return Cost(is_full * width * found.per_repeat, found.startup, is_full * found.per_row, found.traversal)
 
     gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
     elementwise = [cost("transpose")] * gapped + [cost("gather")] * sum(map(axes.packs, stage.writes))
@@ -284,7 +285,8 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
     for term, varies in zip(stage.terms, varying, strict=True):
         if isinstance(term, s.ReduceTerm):
             is_across = axes.col in stage.inner
-            reducing.append(cost(f"row_{term.kind.name.lower()}" if is_across else "add", term.dtype))
+            reduction = cost(f"row_{term.kind.name.lower()}" if is_across else "add", term.dtype)
+            reducing += [cost("add"), _TURNING] if reduction.traversal is Traversal.SCALAR else [reduction]
             elementwise += [] if is_across and bounds(axes.extent(axes.col))[1] <= STRIP_WIDTH else [cost("add")]
         elif isinstance(term, s.Primitive) and term.dtype is bool_ and term.name != "half_plane":
             source = stage.terms[term.args[0]].dtype  # Logic on bits takes next to no repeats.

@@ -6,7 +6,7 @@ import math
 from itertools import permutations
 
 from tilefwk.ir.common import Dims
-from tilefwk.ir.schedule import Load, VectorStage
+from tilefwk.ir.schedule import Load, Ramp, VectorStage
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.plan.budget import Budget
@@ -70,7 +70,8 @@ def bytes_per_element(axes: Orientation, copies: int) -> int:
         for access in (*stage.reads, *stage.writes)
         if all(axis is None or access.strides[axis] != 0 for axis in (axes.row, axes.col))
     ]
-    is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in stage.terms if not isinstance(term, Load))
+    computed = (term for term in stage.terms if not isinstance(term, Load | Ramp))
+    is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in computed)
     return max(
         4,
         copies * sum(moved)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.dtypes import bool_, int32, int64
+from tilefwk.dtypes import int32, int64
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import (
     Compute,
@@ -46,12 +46,11 @@ def select_instructions(task: Task, target: Target) -> Task:
 def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     if special := _as_words(stage):
         return special
-    selection, selected = Selection(arch, stage.extents), list[Selected]()
+    selection, selected = Selection(arch, stage.extents, stage.inner), list[Selected]()
     indices = Indices(selection)
     for term in stage.terms:
         selection.location = getattr(term, "location", None) or stage.location
-        test, args = indices.follow(term), [selected[arg] for arg in args_of(term)]
-        selected.append(Selected(bool_, test) if test else _select_term(selection, term, args))
+        selected.append(indices.follow(term) or _select_term(selection, term, [selected[arg] for arg in args_of(term)]))
     stores = []
     for store in stage.stores:
         selection.location = store.location

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 
 from tilefwk.dtypes import DataType, bool_, float16, float32, int32, uint32
 from tilefwk.errors import UnsupportedError
@@ -15,7 +16,9 @@ from tilefwk.passes.select import wide
 from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Test
 from tilefwk.passes.select.values import Representation, Selected, from_stored, rounded, to_stored, wrapped
 from tilefwk.passes.select.wide import Wide
+from tilefwk.symbolic import product, static_upper
 
+_UNKNOWN_COUNT_BITS = 28  # An axis of symbolic size is taken to have at most 2**28 elements.
 _ROUNDINGS = {"floor": Rounding.FLOOR, "ceil": Rounding.CEIL, "trunc": Rounding.TRUNC, "round": Rounding.RINT}
 _PLUS_ZERO = {f"{name}_plus_zero": rounding for name, rounding in _ROUNDINGS.items()}
 _MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
@@ -164,9 +167,23 @@ def _reduce_wides(kind: Reduction, value: Wide, reduced: Callable[[Lane], Lane])
         high = reduced(value.high)
         contenders = value.high.compare("eq", high).choose(low.signed_order(), low.like(kind.identity(int32)))
         return Wide(reduced(contenders).signed_order(), high)
-    # Sums of 4-bit digits stay within a word for up to 2**28 elements.
-    total = Wide(low.like(0), reduced(value.high))
-    for shift in range(0, 32, 4):
-        digits = reduced((low >> shift) & 15)
-        total = total + Wide(digits << shift, digits.shifted_in_zeros(32 - shift) if shift else low.like(0))
-    return total
+    return _sum_of_wides(value, reduced)
+
+
+def _sum_of_wides(value: Wide, summed: Callable[[Lane], Lane]) -> Wide:
+    """A sum of words wraps around. That of the same words shifted right says how often, if the bits dropped fit a word.
+
+    So the fewer the elements, the further apart the shifts can be. The last is far enough that its sum cannot wrap.
+    """
+    low, selection = value.low, value.low.selection
+    count = static_upper(product(selection.extents[axis] for axis in selection.inner))
+    count_bits = _UNKNOWN_COUNT_BITS if count is None else min(31, max(1, count - 1).bit_length())
+    shifts = [count_bits, *reversed(range(0, count_bits, 32 - count_bits))]
+    total = Wide.signed(summed(low >> count_bits))
+    for above, shift in pairwise(shifts):
+        step = above - shift
+        scaled = Wide(total.low << step, (total.high << step) | total.low.shifted_in_zeros(32 - step))
+        wrapped_sum = summed(low >> shift if shift else low)
+        total = Wide(wrapped_sum, (scaled + Wide(wrapped_sum - scaled.low, low.like(0))).high)
+    # The low words were read with a sign.
+    return total if value.is_narrow else Wide(total.low, total.high + summed(value.high - (low >> 31)))

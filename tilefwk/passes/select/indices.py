@@ -17,6 +17,7 @@ from tilefwk.ir.common import Dims, FloatArg
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import Compute, Literal, Ramp, Term, args_of
 from tilefwk.passes.select.lanes import SIGN_BIT, Selection, Test
+from tilefwk.passes.select.values import Selected
 from tilefwk.symbolic import Expr, bounds
 
 # Within these, a mask's bits can be worked out in int32, and its corners in the scalar unit's 64 bits.
@@ -58,13 +59,15 @@ class Indices:
         self._selection, self._extents = selection, selection.extents
         self._forms: list[_Index | None] = []
 
-    def follow(self, term: Term) -> Test | None:
-        """Take the stage's next term. If it compares two indices, gives that comparison."""
-        args = [form for arg in args_of(term) if (form := self._forms[arg])]
+    def follow(self, term: Term) -> Selected | None:
+        """Take the stage's next term, and select it if it compares two indices or shifts a ramp."""
+        args = [known for arg in args_of(term) if (known := self._forms[arg])]
         is_linear = len(args) == len(args_of(term))
-        self._forms.append(_held_in(term.dtype, self._form(term, args)) if is_linear else None)
+        self._forms.append(form := _held_in(term.dtype, self._form(term, args)) if is_linear else None)
         if is_linear and isinstance(term, Compute) and isinstance(term.op, ops.Map) and term.dtype is bool_:
-            return self._compare(term.op.function, *args)
+            return Selected(bool_, self._compare(term.op.function, *args))
+        if form and term.dtype is int32 and not form.wraps and [n for n in form.strides if n] == [1]:
+            return Selected(int32, self._selection.add(Ramp(form.offset, form.strides)))
         return None
 
     def _form(self, term: Term, args: list[_Index]) -> _Index | None:

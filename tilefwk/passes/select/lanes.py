@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TypeAlias
 
 from tilefwk.dtypes import DataType, bool_, float16, float32, int64, uint8
@@ -20,8 +21,8 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
 class Selection:
     """The terms selected so far."""
 
-    def __init__(self, arch: Architecture, extents: Dims) -> None:
-        self.extents = extents
+    def __init__(self, arch: Architecture, extents: Dims, inner: frozenset[int]) -> None:
+        self.extents, self.inner = extents, inner
         self.instructions = arch.instructions
         self.native_floats = arch.native_floats
         self.terms = Terms()
@@ -124,6 +125,8 @@ class Lane:
             if mode in ("le", "ge"):
                 return a.op("min", b).compare("eq", a)
             return ~a.op("min", b).compare("eq", b)
+        if a == b and mode == "eq" and a.dtype.is_float:  # Two sources in one bank would halve the rate.
+            b, mode = a.like(-math.inf), "ge"
         if isinstance(a.definition, Literal):
             a, b, mode = b, a, _MIRRORED[mode]
         return Test(a.selection.apply("compare", bool_, a, b, mode=mode))

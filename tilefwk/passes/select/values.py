@@ -74,7 +74,7 @@ def to_stored(value: Selected) -> list[Lane]:
     if isinstance(held, Wide):
         return [held.low, held.high]
     if isinstance(held, Test):
-        return [held.as_flag().to(float16).to(uint8)]
+        return [held.as_flag(float16).to(uint8)]
     if dtype.itemsize == 1:
         return [(value.half or held.to(float32).to(float16)).to(dtype)]
     return [held if dtype.itemsize == 4 else held.to(dtype)]
@@ -138,7 +138,7 @@ def bitcast(value: Selected, dtype: DataType) -> Selected:
 def _as_wide(value: Selected) -> Wide:
     held = value.held
     if isinstance(held, Test):
-        return Wide.signed(held.as_flag().to(int32))
+        return Wide.signed(held.as_flag(int32))
     if isinstance(held, Wide):
         return held
     return Wide(held, held.like(0)) if value.dtype is uint32 else Wide.signed(held)

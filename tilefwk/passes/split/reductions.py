@@ -7,7 +7,8 @@
 Each round of reductions takes two launches. The parts are always added in one order, so the result is deterministic.
 
 `sum(exp(x - max(x)))` needs no round of its own. A part shifts by its own maximum, and its sum is rescaled by
-`exp(own maximum - maximum)` as the parts are added.
+`exp(own maximum - maximum)` as the parts are added. Nor does an argmax. A part finds the first of its own maxima, and
+that counts only if those are the maxima of the whole.
 """
 
 from __future__ import annotations
@@ -17,15 +18,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, float32
+from tilefwk.dtypes import DataType, bool_, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, with_axis
-from tilefwk.ir.graph.ops import Map, Reduction
+from tilefwk.ir.graph.ops import Map, Reduction, Where
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
 from tilefwk.symbolic import ceil_div, maximum, product
 
 _LOWEST = s.Literal(float(np.finfo(np.float32).min), float32)
+_EXTREMES = (Reduction.MAX, Reduction.MIN)
 
 
 def outer_extents(stage: s.VectorStage) -> Dims:
@@ -52,7 +54,8 @@ class ReductionSplit:
         while waiting := [position for position in self.reductions if position not in self.results]:
             ready = [position for position in waiting if self._needs_none_of(position, waiting)]
             shifted = {position: shift for position in waiting if (shift := self._shift_of(position)) in ready}
-            steps += self._round(ready, shifted)
+            searches = {position: best for position in waiting if (best := self._sought_by(position, waiting)) in ready}
+            steps += self._round(ready, shifted, searches)
         # A store along the inner axes can overwrite nothing that the others need.
         for is_outer in (False, True):
             if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
@@ -70,12 +73,36 @@ class ReductionSplit:
         """If the term is `sum(exp(x - max(x)))` in float32, where that maximum is."""
         terms, total = self.stage.terms, self.reductions[position]
         power = terms[total.args[0]]
-        if (total.kind, total.dtype) != (Reduction.SUM, float32) or getattr(power, "op", None) != Map("exp"):
+        if (total.kind, total.dtype) != (Reduction.SUM, float32) or _function(power) != "exp":
             return None
         match terms[s.args_of(power)[0]]:
             case s.Compute(Map("subtract"), (x, shift)) if terms[shift] == s.ReduceTerm(Reduction.MAX, (x,), float32):
                 return shift
         return None
+
+    def _sought_by(self, position: int, waiting: list[int]) -> int | None:
+        """If the term reduces some values only where `x == max(x)`, or `min(x)`, or `x != x`: where that extreme is."""
+        terms, search = self.stage.terms, self.reductions[position]
+        match terms[search.args[0]]:
+            case s.Compute(Where(), (condition, found, nothing)):
+                is_neutral = terms[nothing] == s.Literal(search.kind.identity(search.dtype), search.dtype)
+            case _:
+                return None
+        first, *others = s.args_of(terms[condition]) if _function(terms[condition]) == "or" else [condition]
+        if not is_neutral or search.summed_as is not search.dtype or _function(terms[first]) != "equal":
+            return None
+        x, best = s.args_of(terms[first])
+        is_extreme = any(terms[best] == s.ReduceTerm(kind, (x,), terms[x].dtype) for kind in _EXTREMES)
+        or_nan = all(terms[other] == s.Compute(Map("not_equal"), (x, x), bool_) for other in others)
+        is_free = found != x and set(waiting).isdisjoint(self.stage.needed_by([found], self.results.__contains__))
+        return best if is_extreme and or_nan and is_free else None
+
+    def _copy(self, root: int, terms: s.Terms, given: dict[int, int]) -> int:
+        """Compute a term among `terms`, where those that are `given` stand for its own."""
+        moved = dict(given)
+        for position in self.stage.needed_by([root], given.__contains__):
+            moved[position] = terms.copy(self.stage.terms[position], moved)
+        return moved[root]
 
     def _terms(self, roots: Iterable[int]) -> tuple[s.Terms, dict[int, int]]:
         """What computes `roots`, given the reductions so far."""
@@ -92,20 +119,25 @@ class ReductionSplit:
         strides = tuple(0 if axis in self.stage.inner else stride for axis, stride in enumerate(access.strides))
         return replace(access, strides=strides)
 
-    def _round(self, ready: list[int], shifted: dict[int, int]) -> s.Steps:
+    def _round(self, ready: list[int], shifted: dict[int, int], searches: dict[int, int]) -> s.Steps:
         """A loop in which each part reduces its own elements, and a stage that combines the parts."""
         stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
-        within, moved = self._terms(self.reductions[position].args[0] for position in ready)
+        found = {position: s.args_of(stage.terms[self.reductions[position].args[0]])[1] for position in searches}
+        within, moved = self._terms([*(self.reductions[position].args[0] for position in ready), *found.values()])
         across, own, loaded, whole = s.Terms(), dict[int, int](), dict[int, int](), dict[int, int]()
         partials, totals = list[s.Store](), list[s.Store]()
-        for position in (*ready, *shifted):
+        for position in (*ready, *shifted, *searches):
             term = self.reductions[position]
             wide, shift = term.summed_as, shifted.get(position)
             partial = self._temporary("partial", wide, additions.target.vector_cores)
             loaded[position] = addend = across.add(
                 s.Load(replace(partial, strides=with_axis(partial.strides, axis, pitch)))
             )
-            if shift is None:
+            if (best := searches.get(position)) is not None:
+                source = self._copy(term.args[0], within, moved | {best: own[best]})
+                by_part = {self.reductions[best].args[0]: loaded[best], best: whole[best], found[position]: addend}
+                addend = self._copy(term.args[0], across, by_part)
+            elif shift is None:
                 source = within.cast(moved[term.args[0]], wide)
             else:  # A part that is all -inf must add 0, and not NaN.
                 finite = _map(within, "maximum", own[shift], within.add(_LOWEST))
@@ -128,6 +160,10 @@ class ReductionSplit:
         loop = body.loop(index, parts, body.split([replace(part, stores=stores)], (axis,), size, index))
         extents = with_axis(self.outer, axis, parts)
         return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
+
+
+def _function(term: s.Term) -> str | None:
+    return term.op.function if isinstance(term, s.Compute) and isinstance(term.op, Map) else None
 
 
 def _map(terms: s.Terms, function: str, *args: int) -> int:

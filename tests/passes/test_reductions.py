@@ -1,0 +1,80 @@
+"""Positions of extremes, and reductions of integers and bools, under every plan."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import every_plan, instructions, launches_run, verified, whole, with_choices
+from tests.vendor.support import needs_toolchain
+from tilefwk.passes import candidates
+
+
+def with_ties(rows, cols, dtype):
+    """Whole numbers, so many are equal. Rows of floats have NaN, only infinities, or zeros of both signs."""
+    x = np.minimum(whole(rows, cols), 2) * 30
+    x[0, cols * 3 // 4 :: 50], x[0, cols // 2 :: 70] = 100, -100
+    if np.dtype(dtype).kind == "f":
+        x[1, cols * 2 // 3 :: 7], x[1, 0] = np.nan, np.inf
+        x[2], x[3] = -np.inf, np.where(x[3] > 0, 0.0, -0.0)
+    return x.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype, cols, axis",
+    [(np.float32, 30001, 1), (np.float16, 2777, 1), (np.int32, 2777, 1), (np.float32, 2777, 0), (np.bool_, 19, 1)],
+)
+def test_the_first_extreme_or_nan_is_found(dtype, cols, axis):
+    x = with_ties(5 if cols > 99 else 301, cols, dtype)
+    x = x if axis else x.T.copy()
+    for name, program in every_plan(tw.jit(lambda x: (tw.argmax(x, axis), tw.argmin(x, axis))), x):
+        assert_array_equal(program(x), (x.argmax(axis), x.argmin(axis)), name)
+
+
+def test_a_split_argmax_reads_its_rows_once():
+    x = tw.Tensor(tw.float32, [4, 100_000])
+    program = tw.jit(lambda x: tw.argmax(x, axis=1)).compile(x)
+    (work,) = candidates(program.graph, program.tiles.target)
+    assert launches_run(with_choices(program, {work: "reduction split"}), x) == 2
+
+
+def reduced(xp, x):
+    flags = x > 0
+    return [
+        *(xp.sum(x, axis=1, dtype=dtype) for dtype in (np.int32, np.int64)),
+        *(function(x, axis=1) for function in (xp.max, xp.min, xp.count_nonzero)),
+        *(function(flags, axis=1) for function in (xp.any, xp.all)),
+    ]
+
+
+def extreme_integers(rows, cols, dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(cols).integers(limits.min, limits.max, (rows, cols), dtype, endpoint=True)
+    x[0], x[1] = limits.max, limits.min
+    x[2, ::3] = 0
+    return x
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_rows_of_any_length_stay_on_the_vector_unit(dtype):
+    program = verified(tw.jit(lambda x: reduced(tw, x)), tw.Tensor(dtype, ["M", "N"]))
+    by_rows = [each for each in instructions(program) if each.name in ("row_sum", "row_max", "row_min")]
+    assert all(each.operands[0].dtype.is_float for each in by_rows)
+    for shape in ((3, 1), (19, 32), (3, 33), (4, 47), (3, 1001)):
+        x = extreme_integers(*shape, dtype)
+        assert_array_equal(program(x), reduced(np, x), str(shape))
+
+
+@pytest.mark.parametrize("cols", [2, 65536, 65537])
+def test_an_int64_sum_of_a_known_length_carries_far_enough(cols):
+    x = extreme_integers(3, cols, np.int32)
+    x[2] = -1
+    assert_array_equal(tw.jit(lambda x: tw.sum(x, axis=1, dtype=tw.int64))(x), x.sum(axis=1, dtype=np.int64))
+
+
+@needs_toolchain
+def test_the_device_headers_reduce_alike():
+    x, y = extreme_integers(19, 333, np.int32), with_ties(5, 2777, np.float32)
+    *results, first = tw.jit(lambda x, y: [*reduced(tw, x), tw.argmax(y, axis=1)], backend="pto-cpu")(x, y)
+    assert_array_equal(results, reduced(np, x))
+    assert_array_equal(first, y.argmax(axis=1))
