@@ -2,8 +2,9 @@
 
 python -m benchmarks.spellings [--sizes 3] [--seed 0] [PART OF A NAME]
 
-A mark is a floor (the cube's peak or one trip through HBM, and a launch), or a twin: the same work, spelled in a way
-that is easy to compile. Each case runs at its stated sizes, and then with each size moved by up to a quarter.
+A mark is a floor (the cube's peak or one trip through HBM, and a launch), a published time, or a twin: the same work,
+spelled in a way that is easy to compile. Each case runs at its stated sizes, and then with each size moved by up to a
+quarter.
 """
 
 import argparse
@@ -170,6 +171,28 @@ def small_loop(vary: Vary) -> tuple[float, float]:
 
     x, rounds = single(vary(1024), 4, 4), vary(20)
     return time_us(lambda x: balanced(x, rounds), x), time_us(lambda x: balanced(x, 1), x)
+
+
+def _top_k(x: tw.Tensor, k: int, published_us: float, elements: int) -> tuple[float, float]:
+    """The vendor's time is for that many elements, and is scaled to those of `x`."""
+    return time_us(lambda x: tw.topk(x, k), x), published_us * math.prod(x.shape) / elements
+
+
+@within(1.3)
+def top_k(vary: Vary) -> tuple[float, float]:
+    """torch.topk on a 910B2: top_k case 17 of hicann/cann-bench, in tasks/metadata/910b2.json before dd6486f."""
+    return _top_k(single(vary(512), vary(2049)), vary(512), 62.6, 512 * 2049)
+
+
+@within(1.3)
+def top_k_of_long_rows(vary: Vary) -> tuple[float, float]:
+    """torch_npu, on a chip and in a dtype that are not given: pull request 6354 of flagos-ai/FlagGems."""
+    return _top_k(half(vary(16), vary(65536)), vary(256), 45.97, 16 * 65536)
+
+
+@within(2.5)
+def running_sum(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: tw.cumulative_sum(x, axis=-1), single(vary(1024), vary(4096)), passes=2)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.fuzz import aliasing, chains, edges, mixed, python, tensors
+from tests.fuzz import aliasing, chains, edges, mixed, ordering, python, tensors
 
 FAMILIES = {
     "op graphs": partial(tensors.generate, control_flow=False),
@@ -12,8 +12,9 @@ FAMILIES = {
     "edges": edges.generate,
     "mixed": mixed.generate,
     "chains": chains.generate,
+    "ordering": ordering.generate,
 }
-_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1), strict=True))
+_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1), strict=True))
 _CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
 
 

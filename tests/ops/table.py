@@ -341,6 +341,13 @@ REDUCTIONS = [
         lambda x: tw.cumulative_prod(x, axis=0, include_initial=True),
         sums=True,
     ),
+    Row(
+        "cumulative_max",
+        lambda x: np.maximum.accumulate(x, 1),
+        lambda x: tw.cumulative_max(x, axis=1),
+        signed_zeros=False,
+    ),
+    Row("cumulative_min", lambda x: np.minimum.accumulate(x, 0), lambda x: tw.cumulative_min(x, 0), signed_zeros=False),
     Row("diff", lambda x: np.diff(x), lambda x: tw.diff(x)),
 ]
 

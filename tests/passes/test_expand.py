@@ -3,35 +3,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import normal, verified, whole
+from tests.passes.support import normal, verified
 
 F32, I32 = tw.float32, tw.int32
-
-
-@tw.jit
-def argsort(x: tw.Tensor[F32, "M", "N"]):
-    return tw.argsort(x)
-
-
-@pytest.mark.parametrize("shape", [(3, 0), (0, 300), (2, 1), (5, 256), (2, 1025), (2, 2048), (1, 2100)])
-def test_sorting_is_stable_at_any_length(shape):
-    x = whole(*shape)
-    assert_array_equal(verified(argsort)(x), np.argsort(x, kind="stable"))
-
-
-def test_a_few_from_a_long_row():
-    x = np.round(normal(2, 50_000), 1)
-    values, positions = tw.jit(lambda x: tw.topk(x, 5))(x)
-    expected = np.argsort(-x, kind="stable")[:, :5]
-    assert_array_equal(positions, expected)
-    assert_array_equal(values, np.take_along_axis(x, expected, 1))
-
-
-@pytest.mark.parametrize("length", [0, 1, 2, 3, 64, 65, 5000])
-def test_running_sums(length):
-    kernel = tw.jit(lambda x: tw.cumulative_sum(x, axis=1))
-    x = whole(3, length)
-    assert_array_equal(verified(kernel, tw.Tensor(F32, [3, "N"]))(x), x.cumsum(1))
 
 
 def test_repeated_indices_are_scattered_in_order():

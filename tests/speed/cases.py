@@ -136,7 +136,10 @@ def store_rows(cache, rows, slots):
 
 
 add("argmax", lambda x: tw.argmax(x, axis=-1), single(24, 50257))
-add("top 8", lambda x: tw.topk(x, 8), shuffled(32000, 32003).reshape(200, 160).astype(np.float32))
+add("top 8", lambda x: tw.topk(x, 8), single(200, 160))
+add("top 50", lambda x: tw.topk(x, 50), half(3, 50257))
+add("sort", lambda x: tw.sort(x), single(90, 700))
+add("argsort", lambda x: tw.argsort(x), half(2, 30000))
 add("cumulative_sum", lambda x: tw.cumulative_sum(x, axis=-1), single(200, 1500))
 add("every second column", lambda x: x[:, ::2].copy(), single(300, 700))
 add("flip", lambda x: tw.flip(x, axis=1), single(100, 300))

@@ -32,6 +32,8 @@ _OTHER_NAMES = {
     "tw.loop": ("range",),
     "tw.float32, since Ascend has no float64": ("double",),
     "tw.cumulative_prod(x, axis=0)": ("cumprod",),
+    "tw.cumulative_max(x, axis=0)": ("cummax",),
+    "tw.cumulative_min(x, axis=0)": ("cummin",),
     "tw.unique_values(x)": ("unique",),
     "tw.random_uniform(seed, shape) or tw.random_normal": ("rand", "randn", "random"),
     "tw.nn.{}": ("attention", "gelu", "layer_norm", "linear", "log_softmax", "rms_norm", "silu", "softmax"),

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64
+from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64, uint32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.choosing import where
@@ -17,7 +17,6 @@ from tilefwk.frontend.ops.core import (
     apply,
     as_tensor,
     as_widened,
-    call,
     copy,
     dims,
     expand,
@@ -29,7 +28,7 @@ from tilefwk.frontend.ops.core import (
 )
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import concat, flatten, pad
-from tilefwk.frontend.ops.primitives import bits_of, clamp, convert, from_bits, log, rint, scale, select, sqrt
+from tilefwk.frontend.ops.primitives import SIGN_BIT, bits_of, convert, from_bits, sqrt
 from tilefwk.frontend.ops.promotion import as_operands, common_dtype
 from tilefwk.frontend.ops.views import reshape, squeeze
 from tilefwk.frontend.values import scalar
@@ -44,6 +43,8 @@ __all__ = [
     "argmax",
     "argmin",
     "count_nonzero",
+    "cumulative_max",
+    "cumulative_min",
     "cumulative_prod",
     "cumulative_sum",
     "diff",
@@ -58,8 +59,8 @@ __all__ = [
 
 Axes: TypeAlias = int | Iterable[int] | None
 
-_MOST_SCALE = 252  # The greatest exponent that `scale` takes.
 _LEAST_NORMAL_BITS, _INFINITY_BITS = 1 << 23, 255 << 23  # Of float32.
+_EXTREMES = Reduction.MAX, Reduction.MIN
 
 
 def _with_axes(x: Operand, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
@@ -219,26 +220,19 @@ def _running(kind: Reduction, x: Operand, axis: int | None, dtype: object, inclu
     if axis is None and source.ndim > 1:
         raise ShapeError(f"cumulative_{kind.name.lower()} needs an axis for a tensor of shape {list(source.shape)}")
     source = source if source.ndim else flatten(source)
-    along, target = normalize_axis(axis or 0, source.ndim), _total_dtype(source, dtype)
-    wide = convert(convert(source, target), float32 if target.is_float else int64 if target is int64 else int32)
-    if kind is Reduction.PROD and target.is_float:
-        result = convert(call("cumulative_prod", lambda x: _running_product(x, along), wide), target)
-    else:
-        result = convert(apply(Scan(along, kind), wide), target)
+    along = normalize_axis(axis or 0, source.ndim)
+    target = source.dtype if kind in _EXTREMES else _total_dtype(source, dtype)
+    result = _scan(kind, convert(source, target), along)
     margins = [(int(each == along), 0) for each in range(source.ndim)]
     return pad(result, margins, constant_values=kind.identity(target)) if include_initial else result
 
 
-def _running_product(x: Tensor, axis: int) -> Tensor:
-    """A scan multiplies runs from the middle too, which may overflow where no product from the start does.
-
-    So each element is first scaled by the power of two that keeps the running product near 1.
-    """
-    size = abs(x)
-    logarithm = log(select((size > 0) & (size < math.inf), size, 1)) * (1 / math.log(2))
-    exponent = rint(apply(Scan(axis), logarithm))
-    balanced = scale(x, clamp(-diff(exponent, axis=axis, prepend=0), -_MOST_SCALE, _MOST_SCALE))
-    return scale(apply(Scan(axis, Reduction.PROD), balanced), clamp(exponent, -_MOST_SCALE, _MOST_SCALE))
+def _scan(kind: Reduction, x: Tensor, axis: int) -> Tensor:
+    if x.dtype.is_float or x.dtype is int64:
+        return apply(Scan(axis, kind), x)
+    if x.dtype is uint32 and kind in _EXTREMES:  # With the sign bit flipped, int32 has the same order.
+        return convert(_scan(kind, convert(x, int32) ^ SIGN_BIT, axis) ^ SIGN_BIT, uint32)
+    return convert(apply(Scan(axis, kind), convert(x, int32)), x.dtype)
 
 
 @along_axis
@@ -255,6 +249,18 @@ def cumulative_prod(
 ) -> Tensor:
     """The running product. `include_initial` puts a 1 in front."""
     return _running(Reduction.PROD, x, axis, dtype, include_initial)
+
+
+@along_axis
+def cumulative_max(x: Operand, /, axis: int | None = None) -> Tensor:
+    """The greatest element so far, which is NaN from the first NaN on."""
+    return _running(Reduction.MAX, x, axis, None, False)
+
+
+@along_axis
+def cumulative_min(x: Operand, /, axis: int | None = None) -> Tensor:
+    """The least element so far, which is NaN from the first NaN on."""
+    return _running(Reduction.MIN, x, axis, None, False)
 
 
 @along_axis

@@ -59,8 +59,7 @@ def _norm(x: tw.Tensor, order: float = 2, dim: Dim = None, keepdim: bool = False
 
 
 def _sort(x: tw.Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    order = tw.argsort(x, dim, descending=descending)
-    return tw.take_along_axis(x, order, dim), order
+    return tw.sort(x, dim, descending=descending), tw.argsort(x, dim, descending=descending)
 
 
 RULES = {

@@ -9,12 +9,15 @@ from typing import Any
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.schedule.convolution import ConvolutionPlan
+from tilefwk.ir.schedule.ordering_plans import ScanPlan, SortPlan
 from tilefwk.ir.schedule.plans import CubePlan, MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
 from tilefwk.names import Names
 from tilefwk.passes.emit.builder import Builder, Workers
 from tilefwk.passes.emit.cube import emit_cube, emit_move
+from tilefwk.passes.emit.ordering.scan import emit_scan
+from tilefwk.passes.emit.ordering.sort import emit_sort
 from tilefwk.passes.emit.prefetch import emit_prefetch
 from tilefwk.passes.emit.vector import emit_vector
 from tilefwk.passes.emit.windows.convolution import emit_convolution
@@ -26,6 +29,8 @@ _EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
     VectorPlan: emit_vector,
     CubePlan: emit_cube,
     ConvolutionPlan: emit_convolution,
+    SortPlan: emit_sort,
+    ScanPlan: emit_scan,
     MovePlan: emit_move,
     PrefetchPlan: emit_prefetch,
 }

@@ -13,7 +13,7 @@ from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, ops
 from tilefwk.ir.graph.uses import scalar_names
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
-from tilefwk.passes.graph import indexing, sorting
+from tilefwk.passes.graph import indexing
 from tilefwk.passes.graph.builder import Carried, GraphBuilder
 from tilefwk.passes.graph.simplify import simplify
 
@@ -42,7 +42,7 @@ def expand(graph: Graph) -> Graph:
 
 
 def _is_compound(node: Node) -> bool:
-    return isinstance(node, Apply) and isinstance(node.op, ops.Gather | ops.Scatter | ops.Scan | ops.Argsort | ops.Flip)
+    return isinstance(node, Apply) and isinstance(node.op, ops.Gather | ops.Scatter | ops.Flip)
 
 
 def _expanded(builder: GraphBuilder, node: Apply, definitions: indexing.Definitions) -> Value:
@@ -52,9 +52,5 @@ def _expanded(builder: GraphBuilder, node: Apply, definitions: indexing.Definiti
             return indexing.gather(builder, first, rest, definitions)
         case ops.Scatter(accumulate):
             return indexing.scatter(builder, first, rest[0], rest[1:], definitions, accumulate)
-        case ops.Flip(axes):
-            return indexing.flip(builder, first, axes)
-        case ops.Scan(axis, kind):
-            return sorting.scan(builder, first, axis, kind)
-    assert isinstance(node.op, ops.Argsort)
-    return sorting.argsort(builder, first, node.op.count)
+    assert isinstance(node.op, ops.Flip)
+    return indexing.flip(builder, first, node.op.axes)

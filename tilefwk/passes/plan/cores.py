@@ -24,12 +24,16 @@ _RUN_CYCLES = 6  # For a transfer to start on a row.
 
 
 def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer) -> Expr:
-    """Going from `a` cores to `b` saves `work / a - work / b`, and costs `b - a` starts."""
     work = let("work", sum(_cycles_on_one_core(stage, target) for stage in stages))
+    return let("cores", cores_worth(work, target))
+
+
+def cores_worth(cycles: Expr, target: Target) -> Expr:
+    """Going from `a` cores to `b` saves `cycles / a - cycles / b`, and costs `b - a` starts."""
     start, counts = target.rates.dispatch_us * target.clock_mhz, [target.vector_cores]
     while counts[0] > 1:
         counts.insert(0, int(counts[0] * _STEP))
-    return let("cores", 1 + sum((b - a) * less(int(a * b * start), work) for a, b in pairwise(counts)))
+    return 1 + sum((b - a) * less(int(a * b * start), cycles) for a, b in pairwise(counts))
 
 
 def on_useful_cores(stage: s.VectorStage, target: Target, let: Namer) -> s.VectorStage:

@@ -15,6 +15,7 @@ from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import kept_bytes, plan_cube
+from tilefwk.passes.plan.ordering import plan_scan, plan_sort
 from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
 from tilefwk.passes.plan.vector import plan_vector
@@ -31,6 +32,8 @@ _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
     s.VectorStage: plan_vector,
     s.CubeStage: plan_cube,
     s.ConvolutionStage: plan_convolution,
+    s.SortStage: plan_sort,
+    s.ScanStage: plan_scan,
     s.CubeMove: lambda stage, facts, budget: MovePlan(stage),
     s.Prefetch: lambda stage, facts, budget: PrefetchPlan(stage, _PREFETCH_CHUNK),
 }

@@ -26,6 +26,7 @@ from tilefwk.ir.schedule.access import disjoint
 from tilefwk.ir.tile import Assign, Print
 from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
+from tilefwk.passes.schedule import ordering
 from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.inlining import shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline
@@ -53,7 +54,7 @@ _CHEAP_GENERATOR = 24  # A recipe of this many ops that reads no memory is compu
 
 
 def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
-    bufferizer = _Bufferizer(graph)
+    bufferizer = _Bufferizer(graph, target)
     prefetches = tuple(
         s.Prefetch(s.Access(buffer.name, uint8, 0, (1,)), buffer.type.nbytes)
         for buffer in graph.signature.arguments
@@ -79,8 +80,8 @@ class _RegionState:
 
 
 class _Bufferizer:
-    def __init__(self, graph: g.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: g.Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
         signature = graph.signature
         self.uses = Uses()
         self.names = Names([*(buffer.name for buffer in signature.buffers), *scalar_names(graph)])
@@ -322,6 +323,8 @@ class _Bufferizer:
             stage, view = lower_convolution(node, [*map(self._source, node.inputs)], self._allocate, self._write)
             self.frame.steps.append(stage)
             return view
+        if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
+            return self.frame.sources.get(node.output) or self._in_order(node)
         recipe = Recipe(node, tuple(map(self._source, node.inputs)))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
@@ -381,6 +384,17 @@ class _Bufferizer:
         store = s.Store(replace(view.access, strides=strides), term, self.location)
         self._emit(s.VectorStage(value.shape, frozenset(op.axes), tuple(terms.items), (store,), self.tiling).squeezed())
         return view
+
+    def _in_order(self, node: g.Apply) -> View:
+        """A sort may give the values of later nodes too."""
+        frame, sources = self.frame, [*map(self._source, node.inputs)]
+        out = ordering.StepWriter(
+            self.target, self.names, frame.facts, self._allocate, self._largest, node, frame.steps
+        )
+        views = ordering.lower(out, frame.region.nodes[frame.position :], sources, self._copy)
+        for value, view in views.items():
+            self._bind(value, view)
+        return views[node.output]
 
     def _matmul(self, node: g.Apply) -> View:
         a, b, *bias = node.inputs

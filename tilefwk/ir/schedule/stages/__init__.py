@@ -3,6 +3,7 @@
 from tilefwk.ir.schedule.stages.base import *  # noqa: F403
 from tilefwk.ir.schedule.stages.convolution import *  # noqa: F403
 from tilefwk.ir.schedule.stages.cube import *  # noqa: F403
+from tilefwk.ir.schedule.stages.ordering import *  # noqa: F403
 from tilefwk.ir.schedule.stages.prefetch import *  # noqa: F403
 from tilefwk.ir.schedule.stages.unpack import *  # noqa: F403
 from tilefwk.ir.schedule.stages.vector import *  # noqa: F403

@@ -1,0 +1,75 @@
+"""Size the tiles of sorts and scans."""
+
+from __future__ import annotations
+
+from tilefwk.dtypes import int32
+from tilefwk.ir.schedule import Lanes, ScanStage, SortStage
+from tilefwk.ir.schedule.ordering_plans import SORTED_RUN, ScanPlan, SortPlan, pieces_of
+from tilefwk.passes.plan.budget import Budget
+from tilefwk.passes.plan.cores import cores_worth
+from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum, product
+from tilefwk.target import VECTORS_PER_CUBE, block_elements
+
+_SORT_BYTES = 24  # For an item, beside its columns: two copies of its pair, and its key on the way there.
+_SORT_CYCLES = 3  # For an item, roughly.
+_MOST_SORTED = 4096
+_MOST_ROWS = 128
+_SCAN_BYTES = 16  # For a word, in the tiles between a load and a store.
+_SIDE = 16  # Of the squares that are transposed.
+_WIDEST_STRIP = 128
+
+
+def _cores(cycles: Expr, budget: Budget) -> Expr:
+    if budget.in_block:
+        return VECTORS_PER_CUBE if budget.is_mixed else 1
+    return cores_worth(cycles, budget.target)
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << max(1, number).bit_length() - 1
+
+
+def plan_sort(stage: SortStage, facts: Facts, budget: Budget) -> SortPlan:
+    """A segment has to fit whole, so a smaller budget gives fewer rows, and then smaller stores."""
+    share = min(1, bounds(stage.count)[1] / stage.longest)
+    loaded, stored = (sum(access.dtype.itemsize for access in each) for each in (stage.reads, stage.writes))
+    items = min(_MOST_SORTED, int(budget.ub_bytes / (_SORT_BYTES + budget.copies * (loaded + share * stored))))
+    pitch = max(SORTED_RUN, _power_of_two_below(2 * stage.longest - 1))
+    segments = pieces_of(stage.kept, stage.count)
+    cores = _cores(_SORT_CYCLES * stage.rows * maximum(SORTED_RUN, stage.length), budget)
+    rows = int(max(1, min(items // pitch, _MOST_ROWS, bounds(stage.rows)[1])))
+    if rows == 1:
+        cols = align_up(stage.longest, SORTED_RUN)
+        return SortPlan(stage, 1, cols, 1, max(SORTED_RUN, _power_of_two_below(items // 2)), cores)
+    sharing = maximum(1, cores // maximum(1, segments))
+    waves = maximum(1, ceil_div(stage.rows, sharing * rows))
+    step = minimum(rows, maximum(1, ceil_div(stage.rows, sharing * waves)))
+    return SortPlan(stage, int(bounds(step)[1]), pitch, step, pitch, cores)
+
+
+def plan_scan(stage: ScanStage, facts: Facts, budget: Budget) -> ScanPlan:
+    outer, length, inner = stage.extents
+    moved = stage.source.dtype.itemsize + (stage.result.dtype.itemsize if stage.result else 0)
+    items = budget.ub_bytes // (_SCAN_BYTES * stage.words + budget.copies * moved)
+    cores = _cores(product(stage.extents) * stage.words**3, budget)
+    longest = min(bounds(length)[1], bounds(stage.segment)[1])
+    unit = max(block_elements(access.dtype) for access in (*stage.reads, *stage.writes))  # For a row of a tile.
+    if stage.lanes is Lanes.COLUMNS:
+        width = align_up(
+            int(max(1, min(bounds(inner)[1], _WIDEST_STRIP, items // 8))), max(unit, block_elements(int32))
+        )
+        return ScanPlan(stage, _even_depth(longest, items // width, 1), width, cores)
+    if stage.lanes is Lanes.PARTS:
+        return ScanPlan(stage, _even_depth(longest / _SIDE, items // _SIDE, _SIDE), _SIDE, cores)
+    depth = _even_depth(longest, items // _SIDE, max(unit, _SIDE))
+    width = int(min(items // depth, _MOST_ROWS, bounds(ceil_div(outer, cores))[1] + _SIDE - 1))
+    return ScanPlan(stage, depth, max(1, width // _SIDE) * _SIDE, cores)
+
+
+def _even_depth(longest: float, most: int, unit: int) -> int:
+    """Each doubling of a tile's depth costs one more step, so it is best at a power of two, or shared out evenly."""
+    most = max(unit, _power_of_two_below(most))
+    if longest > 64 * most:
+        return most
+    tiles = max(1, -(-longest // most))
+    return align_up(int(max(1, -(-longest // tiles))), unit)

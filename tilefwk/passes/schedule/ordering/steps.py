@@ -1,0 +1,87 @@
+"""Writes steps whose branches and loops are settled at once where the sizes are known, and otherwise at the call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
+from tilefwk.ir import schedule as s
+from tilefwk.ir.common import Dims, TensorType
+from tilefwk.ir.graph import Apply, Tiling
+from tilefwk.ir.tile import Assign
+from tilefwk.names import Names
+from tilefwk.passes.schedule.sources import View
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate
+from tilefwk.target import Target
+
+_MOST_TRIPS = 64  # Each trip of these loops at least halves or doubles a size.
+
+
+@dataclass
+class StepWriter:
+    target: Target
+    names: Names
+    facts: Facts
+    allocate: Callable[[TensorType], View]
+    largest: Callable[[Expr], Expr | None]  # A bound that is known at the call.
+    node: Apply
+    steps: list[s.Step]
+
+    @property
+    def location(self) -> Location | None:
+        return self.node.location
+
+    def add(self, stage: s.SortStage | s.ScanStage | s.VectorStage) -> None:
+        self.steps.append(replace(stage, tiling=Tiling(buffers=self.node.tiling.buffers), location=self.location))
+
+    def temporary(self, dtype: DataType, most: Dims, strides: Dims) -> s.Access:
+        """One that has room for a tensor of shape `most`."""
+        return s.Access(self.allocate(TensorType(dtype, most)).access.buffer, dtype, 0, strides)
+
+    def let(self, stem: str, value: Expr, low: int = 0) -> Expr:
+        """A variable for `value`, which is at least `low`."""
+        if isinstance(value, int):
+            return value
+        variable = Symbol(self.names.fresh(stem), max(low, bounds(value)[0]), max(low, bounds(value)[1]))
+        self.steps.append(Assign(variable, value, self.location))
+        return variable
+
+    def _block(self, write: Callable[[], None], condition: Expr = 1) -> s.Steps:
+        outer, self.steps, known, self.facts = self.steps, [], self.facts, self.facts.assume(condition)
+        write()
+        block, self.steps, self.facts = tuple(self.steps), outer, known
+        return block
+
+    def branch(self, condition: Expr, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+        condition = self.facts.simplify(condition)
+        if isinstance(condition, int):
+            (then if condition else otherwise)()
+        else:
+            arms = self._block(then, condition), self._block(otherwise, negate(condition))
+            self.steps.append(s.BranchStep(condition, *arms, self.location))
+
+    def repeat(
+        self, state: Sequence[Expr], goes_on: Callable[..., Expr], body: Callable[..., Sequence[Expr]]
+    ) -> Sequence[Expr]:
+        """`while goes_on(*state): state = body(*state)`, for numbers that are not negative."""
+        while isinstance(condition := goes_on(*state), int):
+            if not condition:
+                return state
+            state = body(*state)
+        *variables, again = carried = [Symbol(self.names.fresh("state"), 0) for _ in (*state, condition)]
+
+        def become(values: Sequence[Expr]) -> None:
+            staged = [self.let("next", value) for value in values]
+            for variable, value in zip(carried, (*staged, goes_on(*staged)), strict=True):
+                self.steps.append(Assign(variable, value, self.location))
+
+        become(state)
+        index, steps = (
+            Symbol(self.names.fresh("trip"), 0, _MOST_TRIPS - 1),
+            self._block(lambda: become(body(*variables))),
+        )
+        loop = s.LoopStep(index, 0, _MOST_TRIPS, 1, steps, tuple(carried), location=self.location, condition=again)
+        self.steps.append(loop)
+        return variables
