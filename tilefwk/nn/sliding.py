@@ -91,15 +91,19 @@ def slidings(
     return found
 
 
+def padded(x: tw.Tensor, windows: Sequence[Sliding], outside: float) -> tw.Tensor:
+    widths = {w.axis: (w.padding, tw.maximum(w.reach - w.padding - x.shape[w.axis], 0)) for w in windows}
+    if all(is_zero(width) for pair in widths.values() for width in pair):
+        return x
+    return tw.pad(x, [widths.get(axis, (0, 0)) for axis in range(-x.ndim, 0)], constant_values=outside)
+
+
 def taps(x: tw.Tensor, windows: Sequence[Sliding], outside: float) -> Iterator[tuple[tuple[int, ...], tw.Tensor]]:
     """Each place in the window, with the elements that it passes over.
 
     The last axis changes slowest. A shift along it takes a tile of its own, which can then soon be given up.
     """
-    widths = {w.axis: (w.padding, tw.maximum(w.reach - w.padding - x.shape[w.axis], 0)) for w in windows}
-    if not all(is_zero(width) for pair in widths.values() for width in pair):
-        x = tw.pad(x, [widths.get(axis, (0, 0)) for axis in range(-x.ndim, 0)], constant_values=outside)
-    return _taps(x, windows)
+    return _taps(padded(x, windows, outside), windows)
 
 
 def _taps(x: tw.Tensor, windows: Sequence[Sliding]) -> Iterator[tuple[tuple[int, ...], tw.Tensor]]:
