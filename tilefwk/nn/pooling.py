@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, to, wide
-from tilefwk.nn.sliding import PerAxis, Sliding, along, constants, image, is_zero, padded, per_axis, slidings, taps
+from tilefwk.nn.sliding import PerAxis, Sliding, along, constants, image, is_zero, on_axis, padded, per_axis, slidings, taps
 
 _MOST_TAPS = 32  # In one stage. A larger window goes an axis at a time, and a longer axis in pieces.
 _PIECE = 8
@@ -128,11 +128,7 @@ def _covered(window: Sliding, length: Any, count_padding: bool) -> Any:
     if margin == window.padding and is_zero(tw.maximum(window.reach - length - 2 * margin, 0)):
         return window.size
     starts = wide(tw.arange(window.count) * window.stride - window.padding)
-    return _on_axis(tw.minimum(starts + window.size, length + margin) - tw.maximum(starts, -margin), window.axis)
-
-
-def _on_axis(line: tw.Tensor, axis: int) -> tw.Tensor:
-    return line[(..., *[None] * (-axis - 1))]
+    return on_axis(tw.minimum(starts + window.size, length + margin) - tw.maximum(starts, -margin), window.axis)
 
 
 # Adaptive pooling

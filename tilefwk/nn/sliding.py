@@ -45,6 +45,10 @@ def along(x: tw.Tensor, axis: int, key: Any) -> tw.Tensor:
     return x[(..., key, *[slice(None)] * (-axis - 1))]
 
 
+def on_axis(line: tw.Tensor, axis: int) -> tw.Tensor:
+    return line[(..., *[None] * (-axis - 1))]
+
+
 def per_axis(name: str, values: Any, rank: int) -> list[Any]:
     listed = list(values) if isinstance(values, Sequence) else [values]
     if len(listed) not in (1, rank):
