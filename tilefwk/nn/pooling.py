@@ -38,9 +38,13 @@ def _pooled(x: tw.Tensor, windows: Sequence[Sliding], monoid: _Monoid) -> tw.Ten
         inside = x[(..., *(slice(w.size - w.padding) for w in windows))]
         result: tw.Tensor = monoid.reduce(monoid.widened(inside), range(-len(windows), 0), keepdims=True)
         return result
-    if math.prod(w.size for w in windows) <= _MOST_TAPS:
+    *outer, last = windows
+    # Whole rows combine as they lie. If that leaves few of them, it saves rearranging the others for the last axis.
+    if math.prod(w.size for w in windows) <= (_MOST_TAPS // 2 if any(w.stride > 1 for w in outer) else _MOST_TAPS):
         return monoid.of_taps(x, windows)
-    for window in windows:
+    if len(outer) > 1 and math.prod(w.size for w in outer) <= _MOST_TAPS:
+        x, outer = monoid.of_taps(x, outer), []
+    for window in (*outer, last):
         x = _along_one_axis(x, window, monoid)
     return x
 

@@ -30,6 +30,7 @@ from tilefwk.symbolic import (
     any_of,
     bounds,
     ceil_div,
+    equal,
     less,
     less_equal,
     maximum,
@@ -69,6 +70,15 @@ def _whole_rows(tile: Tile) -> Tile:
     return replace(tile, valid=(tile.valid[0], tile.capacity[1]))
 
 
+def _convert_at_once(builder: Builder, convert: Instruction) -> None:
+    """The header converts a row at a time, which keeps the scalar unit busy. Rows with no gaps are given as one."""
+    tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
+    (rows, cols), (height, pitch) = tiles[0].valid, tiles[0].capacity
+    is_dense = height > 1 and all(tile.capacity == (height, pitch) for tile in tiles)
+    flat = tuple(replace(tile, capacity=(1, height * pitch), valid=(1, rows * pitch)) for tile in tiles)
+    builder.choose(equal(cols, pitch) if is_dense else 0, [replace(convert, operands=flat)], [convert])
+
+
 class _Deferred:
     """Statements that wait until the slot that they fill is first used, so that few tiles are alive at once."""
 
@@ -90,7 +100,10 @@ class _Deferred:
                 for operand in each.operands if isinstance(each, Instruction) else ():
                     if isinstance(operand, Tile):
                         self.release(operand.slot)
-            self.builder.add(statement)
+            if isinstance(statement, Instruction) and statement.name == "convert":
+                _convert_at_once(self.builder, statement)
+            else:
+                self.builder.add(statement)
 
 
 class _StencilTile(TileValues):
@@ -195,12 +208,8 @@ class _StencilTile(TileValues):
         term = self.stage.terms[position]
         assert isinstance(term, Primitive)
         wide = self.builder.tile("wide", Space.UB, term.dtype, narrow.capacity, narrow.valid)
-        (rows, cols), operands = narrow.capacity, (wide, narrow)
-        if narrow.valid[1] == cols:  # The header converts row by row, so it is given one.
-            flat = {"capacity": (1, rows * cols), "valid": (1, narrow.valid[0] * cols)}
-            operands = replace(wide, **flat), replace(narrow, **flat)  # type: ignore[arg-type]
         with self.deferred.until(wide):
-            self.builder.emit("convert", *operands, mode=term.mode)
+            self.builder.emit("convert", wide, narrow, mode=term.mode)
         return wide
 
     def _give_numbers(self, patch: Patch, loaded: Tile) -> None:
