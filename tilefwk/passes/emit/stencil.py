@@ -21,6 +21,7 @@ from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Instruction, Layout, Statement, Tile, walk
 from tilefwk.passes.emit.builder import Builder, Span, Workers
+from tilefwk.passes.emit.dense import as_one_row
 from tilefwk.passes.emit.frame import Held, Position, Varies
 from tilefwk.passes.emit.values import TileValues
 from tilefwk.symbolic import (
@@ -71,12 +72,11 @@ def _whole_rows(tile: Tile) -> Tile:
 
 
 def _convert_at_once(builder: Builder, convert: Instruction) -> None:
-    """The header converts a row at a time, which keeps the scalar unit busy. Rows with no gaps are given as one."""
+    """Only the last tile of a row is narrow, so the others have no gaps, though that is known only at run time."""
     tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
-    (rows, cols), (height, pitch) = tiles[0].valid, tiles[0].capacity
-    is_dense = height > 1 and all(tile.capacity == (height, pitch) for tile in tiles)
-    flat = tuple(replace(tile, capacity=(1, height * pitch), valid=(1, rows * pitch)) for tile in tiles)
-    builder.choose(equal(cols, pitch) if is_dense else 0, [replace(convert, operands=flat)], [convert])
+    flat = as_one_row(convert.name, [*map(_whole_rows, tiles)])
+    is_dense = all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles)) if tiles[0].capacity[0] > 1 else 0
+    builder.choose(is_dense, [replace(convert, operands=flat)], [convert])
 
 
 class _Deferred:

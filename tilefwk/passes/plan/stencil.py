@@ -7,6 +7,7 @@ instruction idle, so they go across the channels instead.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _LONGEST_RUN = 2032  # A transpose has at most 255 repeats.
 _STARTUP = 40  # Of a vector instruction, on average.
 _TRANSPOSE_STARTUP, _TRANSPOSE_REPEAT = 48, 3
 _SPREAD_ROW = 14
+_ROW_BY_ROW = ("compare", "select")
 
 
 def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPlan:
@@ -104,14 +106,14 @@ class _Way:
         work = {k: term for k, term in enumerate(stage.terms) if isinstance(term, Primitive) and k not in given}
         full = {k: term for k, term in work.items() if spanned <= varying[k] and term.name != "bitcast"}
         self.small = len(work) - len(full)
-        self.work: dict[tuple[int, bool], int] = {}  # How many instructions of each width, and whether row by row.
+        self.work: Counter[tuple[int, bool, bool]] = Counter()  # By width, and whether row by row or a conversion.
         for term in full.values():
             with_a_row = len(spanned) > 1 and any(varying[arg] & spanned == {axes.col} for arg in term.args)
             kind = (
                 4 if term.name == "convert" else term.dtype.itemsize,
-                with_a_row or term.name in ("convert", "choose"),
+                with_a_row or term.name in _ROW_BY_ROW, term.name == "convert",
             )
-            self.work[kind] = self.work.get(kind, 0) + 1
+            self.work[kind] += 1
         self.live = _most_alive(stage, full)
 
     def shapes(self, cores: int) -> Iterator[tuple[int, int]]:
@@ -141,9 +143,10 @@ class _Way:
             self._weave(spent, weave.course, weave.stores[0].access, valid)
         for access in self.traffic.others:
             self._other(spent, access, valid)
-        for (itemsize, by_rows), count in self.work.items():
+        is_ragged = valid[self.axes.col] < cols or 2 * cols > self.width > cols and self.width % cols > 0
+        for (itemsize, by_rows, converts), count in self.work.items():
             one = _Spent()
-            one.instruction(valid[self.axes.row], valid[self.axes.col], itemsize, by_rows)
+            one.instruction(valid[self.axes.row], valid[self.axes.col], itemsize, by_rows or (converts and is_ragged))
             spent.computing, spent.issuing = (
                 spent.computing + count * one.computing,
                 spent.issuing + count * one.issuing,
