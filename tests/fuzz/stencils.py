@@ -20,7 +20,10 @@ class Stencils(Writer):
         x = self.pick(x, x, x, x, x, f"{x}.T", f"xp.flip({x}, axis={self.random.randrange(self.rank)})")
         if self.chance(0.3):
             return x
-        widths = ", ".join(f"({self.pick(0, 1, halo, halo, 'n')}, {self.pick(0, 1, halo, 20)})" if halo else "(0, 0)" for halo in self.halos)
+        widths = ", ".join(
+            f"({self.pick(0, 1, halo, halo, 'n')}, {self.pick(0, 1, halo, 20)})" if halo else "(0, 0)"
+            for halo in self.halos
+        )
         how = self.pick("", ", constant_values=-3", ', mode="edge"')
         return f"xp.pad({x}, [{widths}]{how})"
 
@@ -34,7 +37,13 @@ class Stencils(Writer):
     def value(self):
         text = f"xp.astype({self.tap()}, xp.float32)"
         for number in range(self.pick(0, 2, 3, 5)):
-            form = self.pick("({} + {})", "xp.maximum({}, {})", "({} - 2 * xp.astype({}, xp.float32))", "({} + {} * w[#])", "xp.where({0} < 0, {0}, {1})")
+            form = self.pick(
+                "({} + {})",
+                "xp.maximum({}, {})",
+                "({} - 2 * xp.astype({}, xp.float32))",
+                "({} + {} * w[#])",
+                "xp.where({0} < 0, {0}, {1})",
+            )
             text = form.replace("#", str(number)).format(text, self.tap())
         return text
 
@@ -52,7 +61,13 @@ def generate(seed):
     if writer.chance(0.2):  # In a loop of the author's, whose trips the cores share.
         writer.arguments[0] = Variable("x0", (3, *writer.shape), writer.dtype)
         trip = ["x = x0[i]", *body, "out[i] = xp.astype(v, xp.float32)"]
-        body = ["x = x0[0]", *body, "out = xp.zeros((3, *v.shape), xp.float32)", ("for i in xp.loop(3):", trip), "v = out"]
+        body = [
+            "x = x0[0]",
+            *body,
+            "out = xp.zeros((3, *v.shape), xp.float32)",
+            ("for i in xp.loop(3):", trip),
+            "v = out",
+        ]
     else:
         body.insert(0, "x = x0")
     sizes = [{"A": writer.pick(0, 1, 9, 33), "B": writer.pick(2, 17, 140), "n": writer.pick(0, 3)} for _ in range(2)]

@@ -110,6 +110,31 @@ def _linear(image: torch.Tensor, sizes: Any, align_corners: bool, *factors: Any)
     return x.to(image.dtype).contiguous(memory_format=torch._prims_common.suggest_memory_format(image))
 
 
+@torch.library.custom_op("tilefwk_import::resize", mutates_args=())  # type: ignore[untyped-decorator]
+def _resize(x: torch.Tensor, sizes: list[int], factors: list[float], mode: str, align_corners: bool) -> torch.Tensor:
+    """It carries a resizing to its rule, past torch's decompositions. A factor of 0 is none."""
+    place = {"scale_factor": factors} if all(factors) else {"size": sizes}
+    mode = ("linear", "bilinear", "trilinear")[x.ndim - 3] if mode == "linear" else mode
+    return functional.interpolate(x, mode=mode, align_corners=align_corners or None, **place)
+
+
+@_resize.register_fake  # type: ignore[untyped-decorator]
+def _(x: torch.Tensor, sizes: list[int], *_: Any) -> torch.Tensor:
+    layout = torch._prims_common.suggest_memory_format(x)
+    return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _resized_whole(mode: str, x: torch.Tensor, sizes: Any, *rest: Any) -> Any:
+    """As one op. That has no gradient, and knows nothing of the factors that eager sometimes ignores."""
+    align_corners, *factors = (False, *rest) if "nearest" in mode else rest
+    _, sizes, factors = zip(*_resized_axes(x, sizes, factors), strict=True)
+    if "nearest" not in mode:
+        _require_floats(x)
+    elif mode == "nearest" and any(factor and factor > 1 and factor != int(factor) for factor in factors):
+        return NotImplemented
+    return _resize(x, list(sizes), [float(factor or 0) for factor in factors], mode, align_corners)
+
+
 def _multi_head_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -179,11 +204,22 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
 _CORRECTIONS = {op: how for names, how in _BY_NAME.items() for name in names.split() for op in _spellings(name)}
+_MODES = {
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": "nearest",
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": "nearest-exact",
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": "linear",
+    "upsample_bicubic2d": "bicubic",
+}
+_RESIZINGS = {op: mode for names, mode in _MODES.items() for name in names.split() for op in _spellings(name)}
 _WRAPPERS = (functional.dropout, functional.interpolate)  # Python functions that call such ops.
 
 
 class AsInEager(TorchFunctionMode):  # type: ignore[misc]
-    """While this is entered, torch traces the corrections."""
+    """While this is entered, torch traces the corrections. If it `differentiates`, a backward pass may be traced too."""
+
+    def __init__(self, differentiates: bool = False) -> None:
+        super().__init__()
+        self.differentiates = differentiates
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -192,5 +228,9 @@ class AsInEager(TorchFunctionMode):  # type: ignore[misc]
         if function in _WRAPPERS:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        result = _CORRECTIONS[function](*args, **kwargs) if function in _CORRECTIONS else NotImplemented
+        result = NotImplemented
+        if function in _RESIZINGS and not (self.differentiates and args[0].requires_grad):
+            result = _resized_whole(_RESIZINGS[function], *args, **kwargs)
+        if result is NotImplemented and function in _CORRECTIONS:
+            result = _CORRECTIONS[function](*args, **kwargs)
         return function(*args, **kwargs) if result is NotImplemented else result

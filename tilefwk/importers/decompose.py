@@ -19,7 +19,7 @@ Table = dict[Any, Callable[..., Any]]
 # Core ops that are short compositions of others. torch's default table leaves them whole.
 _COMPOSED = (
     "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu native_dropout "
-    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
+    "reflection_pad1d reflection_pad2d reflection_pad3d "
     "upsample_bicubic2d"
 )
 

@@ -44,7 +44,7 @@ def backend(
     _specialize_floats()
     forward, backward = (functools.partial(_compile, Options(**options or {}), source) for source in (module, None))
     table = decompositions(dict(core_aten_decompositions()))
-    with AsInEager():
+    with AsInEager(differentiates=True):
         return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=table)(module, example_inputs)
 
 

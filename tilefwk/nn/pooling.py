@@ -11,7 +11,19 @@ from typing import Any, NamedTuple
 
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, to, wide
-from tilefwk.nn.sliding import PerAxis, Sliding, along, constants, image, is_zero, on_axis, padded, per_axis, slidings, taps
+from tilefwk.nn.sliding import (
+    PerAxis,
+    Sliding,
+    along,
+    constants,
+    image,
+    is_zero,
+    on_axis,
+    padded,
+    per_axis,
+    slidings,
+    taps,
+)
 
 _MOST_TAPS = 32  # In one stage. A larger window goes an axis at a time, and a longer axis in pieces.
 _PIECE = 8
@@ -92,38 +104,49 @@ def _places_of_maxima(x: tw.Tensor, windows: Sequence[Sliding]) -> tw.Tensor:
     return places
 
 
-def max_pool(
-    rank: int,
-    input: TensorLike,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    x = image(input, rank)
-    windows = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    peaks = _pooled(x, windows, _MAX).copy()
-    return (peaks, _places_of_maxima(x, windows).copy()) if return_indices else peaks
+def _named(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+    return function
 
 
-def avg_pool(
-    rank: int,
-    input: TensorLike,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> tw.Tensor:
-    x = image(input, rank)
-    windows = _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
-    divisor: Any = divisor_override
-    if divisor is None:
-        divisor = math.prod(_covered(window, x.shape[window.axis], count_include_pad) for window in windows)
-    return to(_pooled(x, windows, _SUM) / divisor, x.dtype)
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def max_pool(
+        input: TensorLike,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        """The greatest element of each window, and with `return_indices` its int32 place in the flattened image."""
+        x = image(input, rank)
+        windows = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        peaks = _pooled(x, windows, _MAX).copy()
+        return (peaks, _places_of_maxima(x, windows).copy()) if return_indices else peaks
+
+    return _named(max_pool, rank)
+
+
+def _avg_pool(rank: int) -> Callable[..., Any]:
+    def avg_pool(
+        input: TensorLike,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> tw.Tensor:
+        """The mean of each window."""
+        x = image(input, rank)
+        windows = _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+        divisor: Any = divisor_override
+        if divisor is None:
+            divisor = math.prod(_covered(window, x.shape[window.axis], count_include_pad) for window in windows)
+        return to(_pooled(x, windows, _SUM) / divisor, x.dtype)
+
+    return _named(avg_pool, rank)
 
 
 def _covered(window: Sliding, length: Any, count_padding: bool) -> Any:
@@ -208,16 +231,30 @@ def _adapted_places_along(x: tw.Tensor, places: tw.Tensor, axis: int, count: Any
     return peaks, best
 
 
-def adaptive_avg_pool(rank: int, input: TensorLike, output_size: Any) -> tw.Tensor:
-    x = image(input, rank)
-    return tw.astype(_adapted(x, _counts(x, rank, output_size), _SUM), x.dtype)
+def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
+    def adaptive_avg_pool(input: TensorLike, output_size: Any) -> tw.Tensor:
+        """The means of `output_size` windows that cover the image."""
+        x = image(input, rank)
+        return tw.astype(_adapted(x, _counts(x, rank, output_size), _SUM), x.dtype)
+
+    return _named(adaptive_avg_pool, rank)
 
 
-def adaptive_max_pool(rank: int, input: TensorLike, output_size: Any, return_indices: bool = False) -> Any:
-    x = image(input, rank)
-    counts = _counts(x, rank, output_size)
-    peaks, windows = _adapted(x, counts, _MAX).copy(), _even_windows(x, counts)
-    if not return_indices:
-        return peaks
-    is_small = windows and max(window.size for window in windows) <= _MOST_TAPS
-    return peaks, (_places_of_maxima(x, windows) if windows and is_small else _adapted_places(x, counts)).copy()
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    def adaptive_max_pool(input: TensorLike, output_size: Any, return_indices: bool = False) -> Any:
+        """The maxima of `output_size` windows that cover the image."""
+        x = image(input, rank)
+        counts = _counts(x, rank, output_size)
+        peaks, windows = _adapted(x, counts, _MAX).copy(), _even_windows(x, counts)
+        if not return_indices:
+            return peaks
+        is_small = windows and max(window.size for window in windows) <= _MOST_TAPS
+        return peaks, (_places_of_maxima(x, windows) if windows and is_small else _adapted_places(x, counts)).copy()
+
+    return _named(adaptive_max_pool, rank)
+
+
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))

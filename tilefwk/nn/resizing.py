@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, floats, to, wide
-from tilefwk.nn.pooling import adaptive_avg_pool
+from tilefwk.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from tilefwk.nn.sliding import along, is_zero, on_axis, per_axis
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # Where in a new element its old one is looked for.
@@ -56,7 +56,8 @@ def interpolate(
     factors = per_axis("scale_factor", scale_factor, rank)
     sizes = [*map(_scaled, x.shape[2:], factors)] if size is None else per_axis("size", size, rank)
     if mode == "area":
-        return adaptive_avg_pool(rank, x, sizes)
+        pooled: tw.Tensor = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, sizes)
+        return pooled
     return resize(x, sizes, [None] * rank if recompute_scale_factor else factors, mode, bool(align_corners))
 
 
@@ -66,7 +67,9 @@ def _scaled(size: Any, factor: float) -> Any:
 
 
 def resize(x: tw.Tensor, sizes: Sequence[Any], factors: Sequence[Any], mode: str, align_corners: bool) -> tw.Tensor:
-    axes = [_Axis(axis, x.shape[axis], *pair) for axis, *pair in zip(range(-len(sizes), 0), sizes, factors, strict=True)]
+    axes = [
+        _Axis(axis, x.shape[axis], *pair) for axis, *pair in zip(range(-len(sizes), 0), sizes, factors, strict=True)
+    ]
     for each in axes:
         if each.old < 1 or each.new < 1:
             raise tw.ShapeError(f"cannot resize an axis of {each.old} to {each.new}; both must be at least 1")
@@ -88,7 +91,7 @@ def resize(x: tw.Tensor, sizes: Sequence[Any], factors: Sequence[Any], mode: str
 
 def _stays(each: _Axis, mode: str) -> bool:
     """Linear resizing ignores the factor of an axis that stays as long as it was."""
-    return is_zero(each.new - each.old) and (each.factor in (None, 1) or mode.endswith("linear"))
+    return is_zero(each.new - each.old) and (each.factor in (None, 0, 1) or mode.endswith("linear"))
 
 
 def _shrinks(each: _Axis) -> bool:
@@ -191,7 +194,9 @@ def _repeating(x: tw.Tensor, phases: Sequence[_Phases], dtype: tw.DataType) -> t
 _Taps = dict[tuple[int, ...], tw.Tensor]  # By their distances along the axes that are still to be blended.
 
 
-def _blends(taps: _Taps, phases: Sequence[_Phases], margins: dict[int, int]) -> Iterator[tuple[dict[int, int], tw.Tensor]]:
+def _blends(
+    taps: _Taps, phases: Sequence[_Phases], margins: dict[int, int]
+) -> Iterator[tuple[dict[int, int], tw.Tensor]]:
     """A phase for each axis, and the new elements there."""
     for axis, count, stride, weights in phases:
         starts = {distance: distance + margins[axis] for each in weights for distance in each}

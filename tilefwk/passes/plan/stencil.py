@@ -111,7 +111,8 @@ class _Way:
             with_a_row = len(spanned) > 1 and any(varying[arg] & spanned == {axes.col} for arg in term.args)
             kind = (
                 4 if term.name == "convert" else term.dtype.itemsize,
-                with_a_row or term.name in _ROW_BY_ROW, term.name == "convert",
+                with_a_row or term.name in _ROW_BY_ROW,
+                term.name == "convert",
             )
             self.work[kind] += 1
         self.live = _most_alive(stage, full)
@@ -143,7 +144,7 @@ class _Way:
             self._weave(spent, weave.course, weave.stores[0].access, valid)
         for access in self.traffic.others:
             self._other(spent, access, valid)
-        is_ragged = valid[self.axes.col] < cols or 2 * cols > self.width > cols and self.width % cols > 0
+        is_ragged = valid[self.axes.col] < cols or (2 * cols > self.width > cols and self.width % cols > 0)
         for (itemsize, by_rows, converts), count in self.work.items():
             one = _Spent()
             one.instruction(valid[self.axes.row], valid[self.axes.col], itemsize, by_rows or (converts and is_ragged))

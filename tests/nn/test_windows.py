@@ -1,0 +1,139 @@
+"""Pooling and resizing against PyTorch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefwk as tw
+from tests.passes.support import launches
+from tests.vendor.support import needs_toolchain
+from tilefwk import nn
+from tilefwk.nn.sliding import depthwise
+
+INDICES, CEIL = {"return_indices": True}, {"ceil_mode": True}
+
+# The function, the sizes of an image, and its other arguments.
+CASES = [
+    ("max_pool1d", (300,), (8, 1, 4, 3), {}),
+    ("max_pool1d", (200,), (43, 3, 20), CEIL),
+    ("max_pool2d", (21, 140), (2,), {}),
+    ("max_pool2d", (21, 30), (3, 2, 1), CEIL | INDICES),
+    ("max_pool2d", (9, 9), (9, 9, 1), {}),
+    ("max_pool3d", (9, 10, 23), (3, 2, 1, 2), {}),
+    ("avg_pool1d", (150,), (40,), {}),
+    ("avg_pool2d", (20, 37), (3, 2, 1, True, False), {}),
+    ("avg_pool2d", (25, 40), ((7, 6), (3, 1), (3, 2), True), {}),
+    ("avg_pool3d", (5, 6, 17), (2,), {"divisor_override": 3}),
+    ("adaptive_avg_pool1d", (37,), (5,), {}),
+    ("adaptive_avg_pool2d", (12, 20), ((None, 4),), {}),
+    ("adaptive_avg_pool3d", (5, 3, 9), ((2, 4, 1),), {}),
+    ("adaptive_max_pool2d", (11, 13), ((4, 3),), INDICES),
+    ("adaptive_max_pool2d", (12, 20), (4,), INDICES),
+    ("interpolate", (9, 70), (None, 2), {}),
+    ("interpolate", (9, 20), ((13, 7),), {"mode": "nearest-exact"}),
+    ("interpolate", (60,), (None, 1.5, "linear"), {}),
+    ("interpolate", (19, 33), (None, 2, "bilinear"), {}),
+    ("interpolate", (20, 33), (None, (0.5, 1.3), "bilinear"), {}),
+    ("interpolate", (9, 12), ((14, 30), None, "bilinear", True), {}),
+    ("interpolate", (7, 18), (None, (2, 3), "bicubic"), {}),
+    ("interpolate", (7, 18), ((5, 25), None, "bicubic"), {}),
+    ("interpolate", (2, 3, 5), (None, 3, "trilinear"), {}),
+    ("interpolate", (12, 9), ((4, 2), None, "area"), {}),
+]
+
+
+def call(module, name, arguments, options):
+    def function(x):
+        results = getattr(module, name)(x, *arguments, **options)
+        return results if isinstance(results, tuple) else (results,)
+
+    return function
+
+
+def image(name, sizes, dtype):
+    """A maximum also meets ties, NaN and windows of -inf."""
+    x = torch.randn(2, 3, *sizes, generator=torch.Generator().manual_seed(len(sizes)))
+    if "max" in name:
+        x = torch.where(x > 2.5, math.nan, torch.where(x < 0, -math.inf, x.round()))
+    return x.to(dtype)
+
+
+def assert_as_in_torch(results, function, x):
+    tolerance = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}[x.dtype]
+    for got, expected in zip(results, function(x.float()), strict=True):
+        expected = expected.to(x.dtype if expected.is_floating_point() else torch.int32)
+        loose = tolerance * expected.is_floating_point()
+        torch.testing.assert_close(torch.from_dlpack(got), expected, rtol=loose, atol=loose, equal_nan=True)
+
+
+@pytest.mark.parametrize("number", range(len(CASES)), ids=[f"{case[0]}-{n}" for n, case in enumerate(CASES)])
+def test_with_constant_and_with_symbolic_sizes(number):
+    name, sizes, *settings = CASES[number]
+    ours, theirs, dtype = (
+        call(nn, name, *settings),
+        call(F, name, *settings),
+        (torch.float32, torch.float16, torch.bfloat16)[number % 3],
+    )
+    x, kernel = image(name, sizes, dtype), tw.jit(ours)
+    assert_as_in_torch(ours(x), theirs, x)
+    assert_as_in_torch(kernel(x), theirs, x)
+    program = kernel.compile(tw.Tensor[getattr(tw, str(dtype).removeprefix("torch.")), "N", 3, *"DHW"[: len(sizes)]])
+    for x in (image(name, [size + 2 for size in sizes], dtype), image(name, sizes, dtype)[:0]):
+        assert_as_in_torch(program(x), theirs, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "settings"),
+    [
+        ((2, 3, 50, 131), (3, 1, 5, 5), (1, 2, 1)),
+        ((2, 40, 7, 9), (80, 1, 3, 3), (2, 1, 1)),
+        ((1, 5, 300), (5, 1, 4), (1, 3, 2)),
+        ((1, 2, 4, 5, 20), (2, 1, 2, 3, 2), ((1, 2, 1), (0, 1, 1), 1)),
+    ],
+)
+def test_a_depthwise_convolution_is_one_launch_with_no_workspace(shape, filters, settings):
+    x, weight, bias = (torch.randint(-3, 4, each).half() for each in (shape, filters, filters[:1]))
+    x.view(-1)[77] = math.inf  # It must reach only the windows that hold it.
+    weight = torch.where(weight == 0, 1, weight)
+    program = tw.jit(lambda x, weight, bias: depthwise(x, weight, bias, *settings)).compile(x, weight, bias)
+    expected = getattr(F, f"conv{len(shape) - 2}d")(x.double(), weight.double(), bias.double(), *settings, shape[1])
+    torch.testing.assert_close(program(x, weight, bias), expected.float(), rtol=0, atol=0, equal_nan=True)
+    assert (len(launches(program)), program.tiles.workspace_size) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: nn.max_pool2d(x, 9), tw.ShapeError, "spans 9 does not fit in an axis of 5"),
+        (lambda x: nn.max_pool2d(x, 2, padding=2), tw.ShapeError, "at most half of kernel_size"),
+        (lambda x: nn.avg_pool2d(x, (2, 2, 2)), tw.ShapeError, "one for each of the 2 axes"),
+        (lambda x: nn.avg_pool2d(x, 2, 0), tw.ShapeError, "stride must be at least 1"),
+        (lambda x: nn.avg_pool1d(x, 2), tw.ShapeError, "an image has channels"),
+        (lambda x: nn.adaptive_avg_pool2d(x[..., :0], 2), tw.ShapeError, "axis -1 has none"),
+        (lambda x: nn.interpolate(x, 4, 2), tw.ShapeError, "either size or scale_factor"),
+        (lambda x: nn.interpolate(x, 4, mode="linear"), tw.ShapeError, "linear takes a batch, channels and 1 more"),
+        (lambda x: nn.interpolate(x, 4, mode="bicubic", antialias=True), tw.UnsupportedError, "no antialias"),
+        (lambda x: nn.interpolate(x, scale_factor=0.1), tw.ShapeError, "cannot resize an axis of 5 to 0"),
+    ],
+)
+def test_mistakes(function, error, message):
+    with pytest.raises(error, match=message):
+        tw.jit(function)(torch.ones(1, 2, 5, 6))
+
+
+@needs_toolchain
+def test_through_the_device_headers():
+    def windows(module, convolve):
+        return lambda x, weight: (
+            module.max_pool2d(x, 3, 2, 1),
+            module.avg_pool1d(x[0], 5, 1, 2),
+            module.interpolate(x, scale_factor=2, mode="bilinear"),
+            convolve(x, weight),
+        )
+
+    x, weight = torch.randn(2, 3, 37, 70).bfloat16(), torch.randn(3, 1, 3, 3).bfloat16()
+    ours = tw.jit(windows(nn, lambda x, w: depthwise(x, w, None, 1, 1, 1).astype(x.dtype)), backend="pto-cpu")
+    theirs = windows(F, lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 3))
+    assert_as_in_torch(ours(x, weight), lambda x: theirs(x, weight.float()), x)
