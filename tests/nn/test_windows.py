@@ -79,7 +79,7 @@ def test_with_constant_and_with_symbolic_sizes(number):
     x, kernel = image(name, sizes, dtype), tw.jit(ours)
     assert_as_in_torch(ours(x), theirs, x)
     assert_as_in_torch(kernel(x), theirs, x)
-    program = kernel.compile(tw.Tensor[getattr(tw, str(dtype).removeprefix("torch.")), "N", 3, *"DHW"[: len(sizes)]])
+    program = kernel.compile(tw.Tensor(getattr(tw, str(dtype).removeprefix("torch.")), ["N", 3, *"DHW"[: len(sizes)]]))
     for x in (image(name, [size + 2 for size in sizes], dtype), image(name, sizes, dtype)[:0]):
         assert_as_in_torch(program(x), theirs, x)
 

@@ -215,7 +215,7 @@ _WRAPPERS = (functional.dropout, functional.interpolate)  # Python functions tha
 
 
 class AsInEager(TorchFunctionMode):  # type: ignore[misc]
-    """While this is entered, torch traces the corrections. If it `differentiates`, a backward pass may be traced too."""
+    """While this is entered, torch traces the corrections. With `differentiates` it may trace a backward pass too."""
 
     def __init__(self, differentiates: bool = False) -> None:
         super().__init__()

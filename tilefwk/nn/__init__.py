@@ -6,18 +6,53 @@ They are plain functions. In a kernel they are compiled with it; called on array
 from tilefwk.nn.activations import gelu, log_softmax, silu, softmax, swiglu
 from tilefwk.nn.attending import attention, paged_attention
 from tilefwk.nn.caching import update_kv_cache
+from tilefwk.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilefwk.nn.experts import grouped_matmul, moe_combine, moe_dispatch, moe_route
 from tilefwk.nn.layers import embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
+from tilefwk.nn.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tilefwk.nn.resizing import interpolate
 from tilefwk.nn.rotary import rope
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "attention",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "embedding",
     "gelu",
     "grouped_matmul",
+    "interpolate",
     "layer_norm",
     "linear",
     "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "moe_combine",
     "moe_dispatch",
     "moe_route",

@@ -17,6 +17,7 @@ from tilefwk.nn.sliding import (
     along,
     constants,
     image,
+    is_constant,
     is_zero,
     on_axis,
     padded,
@@ -173,7 +174,7 @@ def _counts(x: tw.Tensor, rank: int, output_size: Any) -> dict[int, Any]:
 def _even_windows(x: tw.Tensor, counts: dict[int, Any]) -> list[Sliding] | None:
     """The same pooling with windows of one size, if the counts divide the axes."""
     sizes = {axis: x.shape[axis] // tw.maximum(count, 1) for axis, count in counts.items()}
-    if all(isinstance(n, int) and n > 0 and is_zero(n * counts[axis] - x.shape[axis]) for axis, n in sizes.items()):
+    if all(is_constant(n) and n > 0 and is_zero(n * counts[axis] - x.shape[axis]) for axis, n in sizes.items()):
         return [Sliding(axis, n, n, 1, 0, counts[axis]) for axis, n in sizes.items()]
     return None
 

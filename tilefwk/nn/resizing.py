@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, floats, to, wide
 from tilefwk.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from tilefwk.nn.sliding import along, is_zero, on_axis, per_axis
+from tilefwk.nn.sliding import along, is_constant, is_zero, on_axis, per_axis
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # Where in a new element its old one is looked for.
 _BLENDED = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}  # The axes that each takes.
@@ -46,9 +46,8 @@ def interpolate(
     if mode not in (modes := (*_NEAREST, *_BLENDED, "area")):
         raise tw.UnsupportedError(f"there is no mode {mode!r}; choose one of {', '.join(modes)}")
     if not 1 <= rank <= 3 or _BLENDED.get(mode, rank) != rank:
-        raise tw.ShapeError(
-            f"{mode} takes a batch, channels and {_BLENDED.get(mode, '1 to 3')} more axes, not the shape {list(x.shape)}"
-        )
+        more = _BLENDED.get(mode, "1 to 3")
+        raise tw.ShapeError(f"{mode} takes a batch, channels and {more} more axes, not the shape {list(x.shape)}")
     if (size is None) == (scale_factor is None):
         raise tw.ShapeError("interpolate takes either size or scale_factor; give just one")
     if antialias or (align_corners is not None and mode not in _BLENDED):
@@ -156,7 +155,7 @@ def _period(each: _Axis, mode: str) -> Fraction | None:
         if each.factor == float(period) if each.factor else is_zero(each.new * old - each.old * new):
             # Rounding in float32 may choose another neighbour than the exact ratio does.
             is_exact = mode not in _NEAREST or old == 1 or new.bit_count() == 1
-            may_stay = old < new < 2 * old and not isinstance(each.old, int)
+            may_stay = old < new < 2 * old and not is_constant(each.old)
             return period if is_exact and is_zero(each.new % new) and not may_stay else None
     return None
 

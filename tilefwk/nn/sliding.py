@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tilefwk as tw
+from tilefwk.frontend.values.scalar import as_expr
 from tilefwk.frozen import frozen
 from tilefwk.nn.common import Constant, TensorLike, floats, wide
 
@@ -36,9 +37,14 @@ class Sliding:
         return along(x, self.axis, slice(start, start + (self.count - 1) * self.stride + 1, self.stride))
 
 
+def is_constant(size: Any) -> bool:
+    """Whether it is known at compile time. `isinstance` would take a run-time size for an int too."""
+    return isinstance(as_expr(size), int)
+
+
 def is_zero(size: Any) -> bool:
     """Whether it is known to be, at compile time."""
-    return isinstance(size, int) and size == 0
+    return is_constant(size) and size == 0
 
 
 def along(x: tw.Tensor, axis: int, key: Any) -> tw.Tensor:

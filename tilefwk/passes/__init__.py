@@ -28,6 +28,7 @@ from tilefwk.passes.schedule.absorb import accumulate
 from tilefwk.passes.schedule.bufferize import bufferize
 from tilefwk.passes.schedule.distribute import distribute
 from tilefwk.passes.schedule.fuse import fuse
+from tilefwk.passes.schedule.halos import share_halos
 from tilefwk.passes.schedule.skew import skew
 from tilefwk.passes.select import select_instructions
 from tilefwk.passes.split import candidates_of, split_stages
@@ -64,6 +65,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "bufferize": bufferize,
     "accumulate": lambda schedule, _: accumulate(schedule),
     "fuse": lambda schedule, _: fuse(schedule),
+    "halo": lambda schedule, _: share_halos(schedule),
     "split": lambda schedule, _: split_stages(schedule),
     "unpack": lambda schedule, _: unpack_on_load(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
@@ -109,7 +111,7 @@ def finish(program: TileProgram, target: Target) -> TileProgram:
 
 def candidates(graph: Graph, target: Target) -> dict[str, list[str]]:
     """The work that the planner has a choice about, and the names that `Graph.choices` may give for it."""
-    return candidates_of(_after(graph, target, "fuse"))
+    return candidates_of(_after(graph, target, "halo"))
 
 
 def text_after(graph: Graph, target: Target, name: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tilefwk.errors import ShapeError, TraceError
+from tilefwk.errors import ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.ops.core import (
@@ -31,8 +31,8 @@ from tilefwk.frontend.ops.promotion import common_dtype
 from tilefwk.frontend.ops.views import expand_dims, reshape, view_of
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, with_axis
-from tilefwk.ir.graph.ops import Empty, Slice, Update
-from tilefwk.symbolic import Expr, equal, maximum, product
+from tilefwk.ir.graph.ops import PADDED, Empty, Pad, Slice, Update
+from tilefwk.symbolic import Expr, any_of, equal, less, maximum, minimum, product
 
 __all__ = ["concat", "pad", "repeat", "roll", "stack", "tile", "unstack"]
 
@@ -110,13 +110,40 @@ def _margins(pad_width: Any, rank: int) -> list[Dims]:
     return [(pair[0], pair[-1]) for pair in (pairs * rank)[:rank]]
 
 
-def pad(x: Operand, /, pad_width: Any, *, constant_values: Number = 0) -> Tensor:
-    """Surround with a constant. `pad_width` is a size, a (before, after) pair, or a pair for each axis."""
+def pad(x: Operand, /, pad_width: Any, *, mode: str = "constant", constant_values: Number = 0) -> Tensor:
+    """Surround with a constant, or with the nearest element if `mode` is "edge".
+
+    `pad_width` is a size, a (before, after) pair, or a pair for each axis.
+    """
     source = as_tensor(x)
     margins = _margins(pad_width, source.ndim)
-    shape = tuple(before + size + after for size, (before, after) in zip(dims(source), margins, strict=True))
-    place = Update(tuple(before for before, _ in margins), (1,) * source.ndim)
-    return apply(place, full(shape, constant_values, source.dtype), source)
+    before, after = (tuple(pair[end] for pair in margins) for end in (0, 1))
+    if mode == "edge":
+        return _with_edges(source, before, after)
+    if mode != "constant":
+        raise UnsupportedError(f'pad has the modes "constant" and "edge", not {mode!r}; join slices with concat')
+    if source.dtype in PADDED and isinstance(value := constant_values, int | float):
+        if source.dtype.is_float:
+            return apply(Pad(before, after, float(value)), source)
+        if isinstance(value, int) and value.bit_length() < 8 * source.dtype.itemsize:
+            return apply(Pad(before, after, int(value)), source)
+    shape = tuple(map(sum, zip(before, dims(source), after, strict=True)))
+    return apply(Update(before, (1,) * source.ndim), full(shape, constant_values, source.dtype), source)
+
+
+def _with_edges(x: Tensor, before: Dims, after: Dims) -> Tensor:
+    for axis, (size, *widths) in enumerate(zip(dims(x), before, after, strict=True)):
+        message = f"axis {axis} is empty, so it has no edge to pad with; pad it with a constant"
+        require(any_of(less(0, size), equal(sum(widths), 0)), message)
+    if x.dtype in PADDED:
+        return apply(Pad(before, after, None), x)
+    for axis, (size, *widths) in enumerate(zip(dims(x), before, after, strict=True)):
+        if widths != [0, 0]:
+            edges = (_stretch(x, axis, start, minimum(1, size)) for start in (0, maximum(0, size - 1)))
+            first, last = (_repeated(edge, axis, n, whole=True) for edge, n in zip(edges, widths, strict=True))
+            shape = with_axis(dims(x), axis, size + sum(widths))
+            x = reshape(concat([first, x, last], axis), shape)
+    return copy(x)
 
 
 @along_axis

@@ -34,7 +34,7 @@ def split_constant(expr: Expr) -> tuple[Expr, int]:
 
 @frozen
 class Course:
-    """The tile axes that an access has as its lines and as its runs. It is `turned` if its lines are a tile's columns."""
+    """The tile axes that an access has as its lines and as its runs. If `turned`, its lines are a tile's columns."""
 
     line: int | None
     run: int | None
@@ -126,6 +126,14 @@ class StencilPlan(Plan[VectorStage]):
         return self.tiles.problems()
 
 
+def needs_patches(stage: VectorStage) -> bool:
+    """Whether it has taps, or stores that take turns along a run."""
+    if stage.is_stencil:
+        return True
+    runs = (Orientation(stage, None, axis) for axis in range(len(stage.extents)))
+    return not stage.inner and len(stage.stores) > 1 and any(any(_weaves(axes)) for axes in runs)
+
+
 def widenings(stage: VectorStage) -> dict[int, int]:
     """For each load that is converted to float32, the term that does it. A sheet is converted once for all its taps."""
     return {
@@ -180,9 +188,10 @@ def _course(axes: Orientation, access: Access, steps: bool = False) -> Course | 
         return stride in range(1, MAX_STEP + 1 if coordinate or steps else 2)
 
     run = min(filter(can_run, reversed(walked)), key=lambda axis: bounds(access.strides[axis])[0], default=None)
-    line, *more = [axis for axis in walked if axis != run] or [None]
+    lines = [axis for axis in walked if axis != run]
+    line = lines[0] if lines else None
     step = 1 if run is None else int(bounds(access.strides[run])[0])
-    return None if more else Course(line, run, step, line is not None and line == walked[-1])
+    return None if len(lines) > 1 else Course(line, run, step, line is not None and line == walked[-1])
 
 
 def _shifts(access: Access, course: Course, reloads: bool) -> tuple[int, int]:

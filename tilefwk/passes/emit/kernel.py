@@ -10,6 +10,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.schedule.convolution import ConvolutionPlan
 from tilefwk.ir.schedule.ordering_plans import ScanPlan, SortPlan
+from tilefwk.ir.schedule.patches import StencilPlan
 from tilefwk.ir.schedule.plans import CubePlan, MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
@@ -21,6 +22,7 @@ from tilefwk.passes.emit.ordering.sort import emit_sort
 from tilefwk.passes.emit.prefetch import emit_prefetch
 from tilefwk.passes.emit.vector import emit_vector
 from tilefwk.passes.emit.windows.convolution import emit_convolution
+from tilefwk.passes.emit.windows.stencil import emit_stencil
 from tilefwk.passes.memo import once_per_node
 from tilefwk.symbolic import Expr, Facts, product
 from tilefwk.target import VECTORS_PER_CUBE, Core, Target
@@ -31,6 +33,7 @@ _EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
     ConvolutionPlan: emit_convolution,
     SortPlan: emit_sort,
     ScanPlan: emit_scan,
+    StencilPlan: emit_stencil,
     MovePlan: emit_move,
     PrefetchPlan: emit_prefetch,
 }

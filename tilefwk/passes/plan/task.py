@@ -9,6 +9,7 @@ from typing import Any
 from tilefwk.errors import CapacityError
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.emit.kernel import emit_kernel
@@ -20,6 +21,7 @@ from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
 from tilefwk.passes.plan.vector import plan_vector
 from tilefwk.passes.plan.windows.convolution import plan_convolution
+from tilefwk.passes.plan.windows.stencil import plan_stencil
 from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.symbolic import Facts, minimum, product
@@ -28,8 +30,13 @@ from tilefwk.target import KIB, Space, Target
 _PREFETCH_CHUNK = 32 * KIB
 _SMALLEST_BUDGET = 256
 
+
+def _plan_vector_stage(stage: s.VectorStage, facts: Facts, budget: Budget) -> Plan[s.VectorStage]:
+    return (plan_stencil if needs_patches(stage) else plan_vector)(stage, facts, budget)
+
+
 _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
-    s.VectorStage: plan_vector,
+    s.VectorStage: _plan_vector_stage,
     s.CubeStage: plan_cube,
     s.ConvolutionStage: plan_convolution,
     s.SortStage: plan_sort,

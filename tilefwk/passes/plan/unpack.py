@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import ops
+from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cores import on_useful_cores
 from tilefwk.passes.plan.vector import orient
@@ -51,7 +52,7 @@ def _forwarded(steps: s.Steps, copies: Mapping[str, s.UnpackStage]) -> s.Steps:
         }
         if isinstance(step, s.UnpackStage):
             copies |= {step.out.buffer: step}
-        elif isinstance(step, s.VectorStage):
+        elif isinstance(step, s.VectorStage) and not needs_patches(step):
             terms = (_loaded(term, step, place, copies) for place, term in enumerate(step.terms))
             step = replace(step, terms=tuple(terms))
         done.append(s.map_bodies(step, lambda body: _forwarded(body, copies)))  # noqa: B023 (it is called at once)

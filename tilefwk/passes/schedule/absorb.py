@@ -101,7 +101,7 @@ def _with_axis(loop: s.LoopStep, stage: Nest, reduces: bool) -> Nest | None:
         offset, strides = widen(access.offset, access.strides)
         return replace(access, offset=offset, strides=strides)
 
-    if isinstance(stage, s.VectorStage) and not reduces:
+    if isinstance(stage, s.VectorStage) and not reduces and not stage.is_stencil:
         inner = frozenset(axis + 1 for axis in stage.inner)
         return replace(stage.map_indexing(widen), extents=(loop.trips, *stage.extents), inner=inner)
     if not isinstance(stage, s.CubeStage):

@@ -28,6 +28,7 @@ from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
 from tilefwk.passes.schedule import ordering
 from tilefwk.passes.schedule.convolution import lower_convolution
+from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.inlining import shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline
 from tilefwk.symbolic import (
@@ -325,6 +326,9 @@ class _Bufferizer:
             return view
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
             return self.frame.sources.get(node.output) or self._in_order(node)
+        if isinstance(op, ops.Pad):
+            view = self._view(node.inputs[0])
+            return Recipe(node, (self._copy(node.inputs[0]) if view.repeats else view,))
         recipe = Recipe(node, tuple(map(self._source, node.inputs)))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
@@ -378,7 +382,8 @@ class _Bufferizer:
 
     def _reduce(self, op: ops.Reduce, node: g.Apply) -> View:
         (value,), view, terms = node.inputs, self._allocate(node.output.type), s.Terms()
-        term = inline(self._source(value), terms)
+        source = self._source(value)
+        term = inline(self._copy(value) if _is_stencil(source) else source, terms)
         term = terms.add(s.ReduceTerm(op.kind, (term,), value.dtype, self.location))
         strides = tuple(0 if axis in op.axes else stride for axis, stride in enumerate(view.access.strides))
         store = s.Store(replace(view.access, strides=strides), term, self.location)
@@ -553,8 +558,13 @@ def _is_widened_view(recipe: Recipe) -> bool:
     return is_wider and isinstance(recipe.inputs[0], View)
 
 
+def _is_stencil(source: Source) -> bool:
+    inline(source, terms := s.Terms())
+    return has_taps(s.VectorStage(source.shape, frozenset(), tuple(terms.items), ()).squeezed())
+
+
 def _can_inline(recipe: Recipe) -> bool:
-    if isinstance(recipe.node.op, ops.Reshape):
+    if isinstance(recipe.node.op, ops.Reshape) or recipe.is_padded:
         try:
             inline(recipe, s.Terms())
         except NeedsCopy:

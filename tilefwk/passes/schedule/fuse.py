@@ -20,6 +20,7 @@ from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule import CubeStage, VectorStage
 from tilefwk.ir.schedule.access import disjoint
 from tilefwk.ir.traversal import scalars_of
+from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.unroll import axis_to_unroll, unrolled
 from tilefwk.symbolic import Symbol, bounds, product, symbols_in
 
@@ -181,7 +182,7 @@ class _Merger:
         if first.inner and second.inner and first.inner != second.inner:
             return None
         inner = first.inner or second.inner
-        if inner and (first.is_stencil or second.is_stencil):
+        if inner and (has_taps(first) or has_taps(second)):
             return None
         stored = {store.access: store.term for store in first.stores}
 

@@ -27,6 +27,11 @@ def share_halos(schedule: s.Schedule) -> s.Schedule:
     return replace(schedule, steps=_shared(schedule.steps, frozenset()))
 
 
+def has_taps(stage: s.VectorStage) -> bool:
+    """Whether it is a stencil, or will be one. A reduction must then be a stage of its own."""
+    return not stage.inner and _with_taps(stage, frozenset(access.buffer for access in stage.writes)).is_stencil
+
+
 def _shared(steps: s.Steps, contested: frozenset[str]) -> s.Steps:
     """The author's promise that trips are independent does not cover the corners, so `contested` buffers are left."""
 

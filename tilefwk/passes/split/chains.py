@@ -18,6 +18,7 @@ from functools import partial
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
@@ -111,7 +112,9 @@ def _with_stages(steps: s.Steps, stages: Sequence[s.NestStage]) -> s.Steps:
 
 
 def _runs_well_in_a_block(stage: s.NestStage) -> bool:
-    """Only a launch of its own has variants for rows of unknown length."""
+    """Only a launch of its own has variants for rows of unknown length. A stencil fills UB by itself."""
+    if isinstance(stage, s.VectorStage) and needs_patches(stage):
+        return False
     is_bounded = all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
     is_plain = stage.tiling == Tiling() and len(stage.reads) + len(stage.writes) <= _MOST_ACCESSES
     return is_plain and (is_bounded or isinstance(stage, s.CubeStage))

@@ -8,6 +8,7 @@ from functools import partial
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import Orientation
 from tilefwk.passes.plan.vector import STRIP_WIDTH, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
@@ -22,7 +23,7 @@ _SHORT_ROW = 32  # Half of what the vector unit takes at once, in float32.
 
 def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     found: Candidates = {"whole": lambda _: Candidate((stage,))}
-    if stage.tiling != Tiling() or bounds(product(stage.extents))[1] <= _SMALL_STAGE:
+    if stage.tiling != Tiling() or needs_patches(stage) or bounds(product(stage.extents))[1] <= _SMALL_STAGE:
         return found
     axes = orient(stage, False)
     if axes.row is not None and not axes.transposes and axes.row not in axes.stage.inner:

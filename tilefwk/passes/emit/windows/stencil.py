@@ -213,7 +213,7 @@ class _StencilTile(TileValues):
         return wide
 
     def _give_numbers(self, patch: Patch, loaded: Tile) -> None:
-        """Numbers that are the same all over a tile are spread together, each into the column that instructions take."""
+        """Numbers that are the same all over a tile are spread together, each into a column for instructions."""
         varies = Varies.DOWN if self.full is Varies.BOTH else Varies.NOT
         (_, pitch), (_, length) = self.geometry(varies)
         terms = {tap.term: tap.along for tap in patch.taps}
@@ -239,10 +239,11 @@ class _StencilTile(TileValues):
         return coordinate.offset + self.position.offset(coordinate.strides)
 
     def _load(self, patch: Patch, most: tuple[Expr, Expr], extents: tuple[Expr, Expr]) -> tuple[Tile, Span]:
-        """Every line of the patch, but of each run only what is inside the tensor, and where in the run that belongs."""
+        """Every line of the patch, with only what is inside the tensor of each run; and where in a run that belongs."""
         access, course, let = patch.access, patch.course, self.builder.let
         (lines, length), offset = extents, self.position.offset(access.strides)
-        top, bottom, inside, is_there = 0, lines, Span(0, length), list[Expr]()
+        top: Expr = 0
+        bottom, inside, is_there = lines, Span(0, length), list[Expr]()
         edges: list[Expr] = []  # From the patch's first line to the tensor's first and last.
         for coordinate in access.coordinates:
             if (size := coordinate.size) is None:
@@ -255,9 +256,10 @@ class _StencilTile(TileValues):
                 bottom = let("bottom", maximum(top, minimum(lines, ceil_div(maximum(0, size - first), step))))
                 edges = [(index - first) * coordinate.pitch for index in (0, size - 1)]
                 continue
-            nearest, reach = maximum(0, minimum(first, size - 1)), 1
-            if coordinate is patch.coordinate(course.run):
-                start, reach = let("left", minimum(length - 1, maximum(0, -first))), length
+            is_run = coordinate is patch.coordinate(course.run)
+            nearest, reach = maximum(0, minimum(first, size - 1)), length if is_run else 1
+            if is_run:
+                start = let("left", minimum(length - 1, maximum(0, -first)))
                 inside = Span(
                     start, let("inside", maximum(1, minimum(first + length, size) - nearest), 1, bounds(most[1])[1])
                 )
