@@ -168,7 +168,7 @@ class _Frame:
         if not len(box.shape) == len(box.starts) == len(box.spans):
             self.fail("boxes", f"the box of {access} needs a start and a span for each axis")
         corner = sum(start * stride for start, stride in zip(box.starts, dense_strides(box.shape), strict=True))
-        if bounds(access.offset - corner)[1] < 0:
+        if bounds(access.offset - corner)[1] < 0 and not access.is_padded:
             self.fail("boxes", f"{access} starts before its box, which starts at {list(box.starts)}")
 
 

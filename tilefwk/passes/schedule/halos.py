@@ -52,6 +52,7 @@ def _with_taps(stage: s.VectorStage, contested: frozenset[str]) -> s.VectorStage
             corner = sum(
                 start * pitch for start, pitch in zip(read.box.starts, dense_strides(read.box.shape), strict=True)
             )
+            corner += sum(each.offset * each.pitch for each in read.coordinates)
             starts = tuple(split_constant(start)[0] for start in read.box.starts)
             groups[read.buffer, read.strides, read.offset - corner, read.box.shape, starts].append(read)
     taps = {old: new for group in groups.values() for old, new in zip(group, _as_taps(group), strict=False)}
@@ -71,7 +72,7 @@ def _as_taps(reads: Sequence[s.Access]) -> Iterator[s.Access]:
     for axis, pitch in enumerate(dense_strides(around.shape)):
         shifts = [split_constant(box.starts[axis])[1] for box in boxes]
         halo, found = max(shifts) - min(shifts), _walked_by(first, pitch, around.shape[axis])
-        if found is None or halo > MAX_HALO:
+        if found is None or halo > MAX_HALO or any(each.strides[found[0]] != 0 for each in first.coordinates):
             continue
         along, step = found
         if halo and bounds(boxes[0].spans[axis])[1] <= halo:
@@ -83,10 +84,9 @@ def _as_taps(reads: Sequence[s.Access]) -> Iterator[s.Access]:
             span = maximum(*(box.starts[axis] + box.spans[axis] for box in boxes)) - start
             around = s.Box(around.shape, with_axis(around.starts, axis, start), with_axis(around.spans, axis, span))
     for read, box in zip(reads, boxes, strict=True) if shifted else ():
-        coordinates, taken = list(read.coordinates), {each.pitch for each in read.coordinates}
+        coordinates = list(read.coordinates)
         for axis, (coordinate, least) in shifted.items():
-            if coordinate.pitch not in taken:
-                coordinates.append(replace(coordinate, offset=split_constant(box.starts[axis])[1] - least))
+            coordinates.append(replace(coordinate, offset=split_constant(box.starts[axis])[1] - least))
             starts, spans = (
                 with_axis(box.starts, axis, around.starts[axis]),
                 with_axis(box.spans, axis, around.spans[axis]),

@@ -172,9 +172,11 @@ def inline(source: Source, terms: Terms) -> int:
         return done[key]
 
     def padded(recipe: Recipe, op: ops.Pad, maps: tuple[Recipe, ...]) -> Access:
-        """The view is grown past its ends, and coordinates say where those are."""
+        """The view is grown past its ends, and coordinates say where those are. Its box stays as long as the view."""
         (view,), shape, coordinates = recipe.inputs, recipe.shape, []
         assert isinstance(view, View)
+        axes = zip(view.box_axes, view.shape, shape, strict=False)
+        view = View(view.access, view.shape, False, tuple(axis if old == new else None for axis, old, new in axes))
         grown = view.through(ops.Slice(tuple(-n for n in op.before), shape, (1,) * len(shape)), shape)
         assert grown is not None
         for axis, size in enumerate(view.shape):
