@@ -364,6 +364,11 @@ MOVING = [
         lambda x: np.pad(x, [(1, 0), (2, 3)], constant_values=1),
         lambda x: tw.pad(x, [(1, 0), (2, 3)], constant_values=1),
     ),
+    Row(
+        "pad with edges",
+        lambda x: np.pad(x, [(1, 0), (2, 3)], "edge") if x.size else x,
+        lambda x: tw.pad(x, [(1, 0), (2, 3)], mode="edge") if x.size else x,
+    ),
     Row("roll", lambda x: np.roll(x, (2, -3), (0, 1)), lambda x: tw.roll(x, (2, -3), axis=(0, 1))),
     Row("tile", lambda x: np.tile(x, (2, 1, 3)), lambda x: tw.tile(x, (2, 1, 3))),
     Row("repeat", lambda x: np.repeat(x, 3, 1), lambda x: tw.repeat(x, 3, axis=1)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import to
 from tilefwk.nn.convolution import convolve
@@ -15,7 +16,7 @@ def _convolution(
 ) -> tw.Tensor:
     """The weight sets the precision of the products, since it may be one that was cast."""
     settings = stride, padding, dilation, groups, extra if transposed else None
-    return convolve(weight.ndim - 2, to(x, weight.dtype), weight, bias, *settings, dtype=x.dtype)
+    return convert(convolve)(weight.ndim - 2, to(x, weight.dtype), weight, bias, *settings, dtype=x.dtype)
 
 
 def _plain(x: Any, weight: Any, bias: Any = None, stride: Any = 1, pad: Any = 0, gap: Any = 1, groups: int = 1) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn import pooling
 from tilefwk.nn.resizing import resize
@@ -19,7 +20,7 @@ def _with_indices(max_pool: Callable[..., Any], *arguments: Any) -> Any:
 def _pooling(rank: int) -> dict[str, Callable[..., Any]]:
     """The ops take what the functions do, in the same order."""
     names = {kind: f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg")}
-    of = {kind: getattr(pooling, name) for kind, name in names.items()}
+    of = {kind: convert(getattr(pooling, name)) for kind, name in names.items()}
     return {
         names["max"]: of["max"],
         names["max"] + "_with_indices": functools.partial(_with_indices, of["max"]),
@@ -41,5 +42,5 @@ def _replication_pad(x: tw.Tensor, pad: Sequence[Any]) -> tw.Tensor:
 RULES = {
     **rules(Operands.AS_GIVEN, _pooling(1) | _pooling(2) | _pooling(3)),
     **rules(Operands.AS_GIVEN, {"replication_pad1d replication_pad2d replication_pad3d": _replication_pad}),
-    **rules(Operands.AS_GIVEN, {"resize": resize}, namespace="tilefwk_import."),
+    **rules(Operands.AS_GIVEN, {"resize": convert(resize)}, namespace="tilefwk_import."),
 }
