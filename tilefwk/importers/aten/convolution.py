@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import tilefwk as tw
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import to
@@ -13,7 +12,7 @@ from tilefwk.nn.convolution import convolve
 
 def _convolution(
     x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
-) -> tw.Tensor:
+) -> Any:
     """The weight sets the precision of the products, since it may be one that was cast."""
     settings = stride, padding, dilation, groups, extra if transposed else None
     return convert(convolve)(weight.ndim - 2, to(x, weight.dtype), weight, bias, *settings, dtype=x.dtype)
