@@ -49,7 +49,7 @@ class Tap(NamedTuple):
 
 
 @frozen
-class Patch:
+class HaloPatch:
     access: Access  # Of its first element.
     course: Course
     taps: tuple[Tap, ...]
@@ -94,7 +94,7 @@ class Weave:
 class Traffic:
     """How a stage's accesses are served, for one choice of tile axes."""
 
-    patches: tuple[Patch, ...]
+    patches: tuple[HaloPatch, ...]
     weaves: tuple[Weave, ...]
     others: tuple[Access, ...]  # These move as in any vector stage.
 
@@ -229,10 +229,10 @@ def _neighbours(access: Access, course: Course, taps: list[Tap]) -> list[list[Ta
     return [run[start : start + most] for run in runs for start in range(0, len(run), most)]
 
 
-def _patch(access: Access, course: Course, taps: list[Tap]) -> Patch:
+def _patch(access: Access, course: Course, taps: list[Tap]) -> HaloPatch:
     down, along = min(tap.down for tap in taps), min(tap.along for tap in taps)
     shifted = (Tap(tap.term, tap.down - down, tap.along - along) for tap in taps)
-    return Patch(_moved(access, course, down, along), course, tuple(shifted))
+    return HaloPatch(_moved(access, course, down, along), course, tuple(shifted))
 
 
 def _weaves(axes: Orientation) -> Iterator[Weave]:

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from tilefwk.dtypes import DataType
 from tilefwk.ir.schedule import Coordinate, Primitive
-from tilefwk.ir.schedule.patches import Course, Patch, StencilPlan, Weave, widenings
+from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Weave, widenings
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Instruction, Layout, Statement, Tile, walk
@@ -151,7 +151,7 @@ class _StencilTile(TileValues):
 
     # Loads
 
-    def _give(self, patch: Patch) -> None:
+    def _give(self, patch: HaloPatch) -> None:
         """Make the patch's taps the values of their terms."""
         course, varies = patch.course, self.varies_with(patch.access.strides)
         most, sides = self._sides(course, varies)
@@ -212,7 +212,7 @@ class _StencilTile(TileValues):
             self.builder.emit("convert", wide, narrow, mode=term.mode)
         return wide
 
-    def _give_numbers(self, patch: Patch, loaded: Tile) -> None:
+    def _give_numbers(self, patch: HaloPatch, loaded: Tile) -> None:
         """Numbers that are the same all over a tile are spread together, each into a column for instructions."""
         varies = Varies.DOWN if self.full is Varies.BOTH else Varies.NOT
         (_, pitch), (_, length) = self.geometry(varies)
@@ -238,7 +238,7 @@ class _StencilTile(TileValues):
     def _index(self, coordinate: Coordinate) -> Expr:
         return coordinate.offset + self.position.offset(coordinate.strides)
 
-    def _load(self, patch: Patch, most: tuple[Expr, Expr], extents: tuple[Expr, Expr]) -> tuple[Tile, Span]:
+    def _load(self, patch: HaloPatch, most: tuple[Expr, Expr], extents: tuple[Expr, Expr]) -> tuple[Tile, Span]:
         """Every line of the patch, with only what is inside the tensor of each run; and where in a run that belongs."""
         access, course, let = patch.access, patch.course, self.builder.let
         (lines, length), offset = extents, self.position.offset(access.strides)
@@ -288,7 +288,7 @@ class _StencilTile(TileValues):
                 self._margin(patch, tile, start, stop, source)
         return tile, inside
 
-    def _margin(self, patch: Patch, tile: Tile, start: Expr, stop: Expr, edge: Tile | None) -> None:
+    def _margin(self, patch: HaloPatch, tile: Tile, start: Expr, stop: Expr, edge: Tile | None) -> None:
         if less_equal(stop, start) == 1:
             return
         with self.builder.when(less(start, stop)):
@@ -299,7 +299,7 @@ class _StencilTile(TileValues):
                 assert edge is not None
                 self.builder.emit("col_expand", rows, edge)
 
-    def _transposed(self, patch: Patch, loaded: Tile, inside: Span) -> Tile:
+    def _transposed(self, patch: HaloPatch, loaded: Tile, inside: Span) -> Tile:
         """With its runs as columns, each with its margins."""
         course, varies = patch.course, self.varies_with(patch.access.strides)
         most, sides = self._sides(course, varies)

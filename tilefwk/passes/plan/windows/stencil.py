@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Access, Primitive, VectorStage, args_of
-from tilefwk.ir.schedule.patches import Course, Patch, StencilPlan, Traffic, traffic_of, widenings
+from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Traffic, traffic_of, widenings
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.vector import MAX_ROWS, collapse
@@ -34,7 +34,7 @@ def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPla
     sizes = _typical(stage.extents)
     cores = (VECTORS_PER_CUBE if budget.is_mixed else 1) if budget.in_block else int(bounds(stage.cores)[1])
     options = [
-        _Option(way, rows, cols, *way.cost(rows, cols, cores))
+        _TileChoice(way, rows, cols, *way.cost(rows, cols, cores))
         for way in _ways(stage, sizes, budget)
         for rows, cols in way.shapes(cores)
     ]
@@ -45,7 +45,7 @@ def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPla
     return StencilPlan(stage, VectorPlan(stage, row, col, rows, cols, steps, False), way.reloads)
 
 
-class _Option(NamedTuple):
+class _TileChoice(NamedTuple):
     way: _Way
     rows: int
     cols: int
@@ -170,7 +170,7 @@ class _Way:
         merging = rates.ragged_store_cycles - rates.row_cycles if length * access.dtype.itemsize % BLOCK_BYTES else 0
         spent.storing += self._moving(access, lines, length, rates.ub_drain_rate) + lines * merging
 
-    def _patch(self, spent: _Spent, patch: Patch, valid: dict[int | None, int]) -> None:
+    def _patch(self, spent: _Spent, patch: HaloPatch, valid: dict[int | None, int]) -> None:
         course, itemsize = patch.course, patch.access.dtype.itemsize
         lines, length = (int(bounds(n)[1]) for n in patch.extents(valid[course.line], valid[course.run]))
         spent.loading += self._moving(patch.access, lines, length, self.budget.target.rates.ub_fill_rate)
