@@ -209,6 +209,7 @@ TW_INLINE uint64_t enter() {
 #ifdef TW_CUBE
     set_l1_3d_size(uint64_t(0)); // Extracts are done by img2col, which would wrap around at this boundary.
     set_padding(uint64_t(0));
+    set_l3d_rpt(uint64_t(1) << 16); // One repeat. Only newer headers set this, and then not for an extract.
 #endif
     return control;
 }

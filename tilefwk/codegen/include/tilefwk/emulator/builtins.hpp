@@ -63,11 +63,12 @@ inline void set_va_reg_sb(ub_addr8_t which, const uint64_t *addresses) {
     std::copy_n(addresses, 8, tw_emu::registers().addresses[which]);
 }
 
-// cube_datamove/asc_set_l13d_fmatrix, asc_set_l13d_fmatrix_b, asc_set_l13d_size, asc_set_l13d_padding
+// cube_datamove/asc_set_l13d_fmatrix, asc_set_l13d_fmatrix_b, asc_set_l13d_size, asc_set_l13d_padding, asc_set_l13d_rpt
 inline void set_fmatrix(uint64_t value) { tw_emu::registers().feature_maps[0] = value; }
 inline void set_fmatrix_b(uint64_t value) { tw_emu::registers().feature_maps[1] = value; }
 inline void set_l1_3d_size(uint64_t value) { tw_emu::registers().boundary = value; }
 inline void set_padding(uint64_t value) { tw_emu::registers().padding = value; }
+inline void set_l3d_rpt(uint64_t value) { tw_emu::registers().patch_repeats = value; }
 
 // cube_compute/asc_set_l0c2gm_nz2nd
 inline void set_nd_para(uint64_t value) { tw_emu::registers().matrices = value; }
@@ -310,7 +311,7 @@ template <class To, class From> void copy_matrix_cc_to_gm(To *dst, From *src, ui
 // give this generation blocks.
 template <class To, class From, class Relu>
 void copy_matrix_cc_to_cbuf(To *dst, From *src, int64_t, int64_t cols, int64_t rows, int64_t dst_stride,
-                            int64_t src_stride, int64_t unit_flag, QuantMode_t mode, Relu relu, bool splits,
+                            int64_t src_stride, int64_t unit_flag, uint64_t mode, Relu relu, bool splits,
                             bool to_rows) {
     const bool narrows = mode == (std::is_same_v<To, half> ? F322F16 : F322BF16);
     tw_emu::only_if(narrows && !unit_flag && int(relu) < 2 && !splits && !to_rows, "copy_matrix_cc_to_cbuf with options");

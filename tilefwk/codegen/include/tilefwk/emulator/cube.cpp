@@ -95,6 +95,7 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
     }
     if (feature_map >> 32 && op.registers().padding) op.fail("pads with a value that the kernel has not cleared");
     if (op.registers().boundary) op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
+    if ((op.registers().patch_repeats >> 16 & 0xFF) != 1) op.fail("has a repeat count that the kernel has not set to 1");
     const int64_t pixels = rows.stops() * cols.stops(), taps = patch.down.size * patch.across.size;
     const int64_t width = BLOCK / element_size;
     op.field("first pixel", patch.m_start, 0, pixels - 1), op.field("pixels", patch.m, 1, pixels - patch.m_start);

@@ -43,6 +43,7 @@ struct Registers {
     uint64_t feature_maps[2] = {};
     uint64_t boundary = ~0ull;
     uint64_t padding = ~0ull;
+    uint64_t patch_repeats = 0; // Bits 16 to 23 are how often img2col runs.
     uint64_t matrices = 0;
     uint64_t scale = ~0ull;
     uint64_t sync_address = 0;
