@@ -1,5 +1,6 @@
 """The dtypes that the vector unit lacks, on random bit patterns of every magnitude."""
 
+import itertools
 import operator
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import instructions, verified
+from tests.vendor.support import needs_toolchain
 
 BFLOAT16 = tw.bfloat16.numpy
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64]
@@ -56,6 +58,20 @@ def test_floats_truncate_and_saturate(dtype):
     x = np.concatenate([patterns(np.int64).astype(np.float32) / 3, np.float32([np.inf, -np.inf, 2.0**63, np.nan])])
     expected = [0 if np.isnan(v) else int(min(max(float(v), int(limits.min)), int(limits.max))) for v in x]
     assert tw.jit(lambda x: x.astype(dtype))(x).tolist() == expected
+
+
+@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+def test_floats_are_stored_as_narrow_integers_with_no_clamp(backend):
+    edges = np.array([0, 127, 128, 255, 256, 2049, 32767, 32768, 70000, np.inf, np.nan])[:, None]
+    x = (np.concatenate([edges, -edges]) + np.array([-0.501, -0.5, -0.499, 0, 0.499, 0.5, 0.501])).astype(np.float32)
+    with np.errstate(over="ignore"):
+        sources = x, x.astype(np.float16), x.astype(BFLOAT16)
+    ways = list(itertools.product(range(3), INTEGERS[:3], [np.rint, np.floor, np.trunc]))
+    kernel = tw.jit(lambda xs: [xs[k].astype(to, rounding=how.__name__) for k, to, how in ways], backend=backend)
+    assert {each.name for each in instructions(kernel.compile(sources))} == {"load", "convert", "store"}
+    for (k, to, how), result in zip(ways, kernel(sources), strict=True):
+        whole = np.nan_to_num(how(sources[k].astype(np.float64)))
+        assert_array_equal(result, whole.clip(np.iinfo(to).min, np.iinfo(to).max).astype(to), strict=True)
 
 
 READERS = {

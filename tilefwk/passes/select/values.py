@@ -125,7 +125,8 @@ def cast(value: Selected, dtype: DataType, rounding: Rounding | None) -> Selecte
     if dtype.is_float:
         return rounded(_as_float(value, rounding or Rounding.RINT), dtype, rounding or Rounding.RINT)
     if value.dtype.is_float:
-        return Selected(dtype, _float_to_integer(value.lane, dtype, rounding or Rounding.TRUNC))
+        how = value.lane, dtype, rounding or Rounding.TRUNC
+        return Selected(dtype, _float_to_integer(*how), _float_to_narrow(*how) if dtype.itemsize < 4 else None)
     wide = _as_wide(value)
     is_kept = value.dtype is bool_ or np.can_cast(value.dtype.numpy, dtype.numpy)
     return Selected(dtype, wide if dtype is int64 else wide.low if is_kept else wrapped(wide.low, dtype))
@@ -164,3 +165,11 @@ def _float_to_integer(lane: Lane, dtype: DataType, rounding: Rounding) -> Repres
         return whole.compare("ge", 2.0**32).choose(bits.like(-1), bits)
     limits, saturated = np.iinfo(dtype.numpy), lane.to(int32, rounding)
     return saturated if dtype is int32 else saturated.op("max", int(limits.min)).op("min", int(limits.max))
+
+
+def _float_to_narrow(lane: Lane, dtype: DataType, rounding: Rounding) -> Lane:
+    """Conversions saturate, so nothing is clamped. Bytes come only from float16, which is exact in their range."""
+    source = lane.narrowest
+    if dtype is not int16 and source.dtype is not float16:
+        source = source.to(int16, rounding).to(float16)
+    return source.to(dtype, rounding)
