@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -102,6 +102,24 @@ def quantized(x):
     return (x.float() / scale[:, None]).round().to(torch.int8), scale
 
 
+def addends(normal):
+    """Eighths, so that their sums are exact in every dtype. One row adds up to 0."""
+    x, residual = ((normal(7, 513) * 8).round() / 8 for _ in range(2))
+    x[2] = -residual[2]
+    return x, residual, normal(513)
+
+
+def labelled(normal, batch, classes, *rest):
+    labels = ints(classes, batch, *rest, dtype=torch.int64)
+    labels[::5] = -100
+    return normal(batch, classes, *rest) * 9, labels
+
+
+def loss_case(variant, arguments, **options):
+    expected, ours = (partial(each.cross_entropy, **options) for each in (F, nn))
+    return Case("cross_entropy", arguments, expected, ours, variant)
+
+
 def routed(logits, normalize):
     weights, experts = (each[:, :3] for each in logits.softmax(-1).sort(descending=True, stable=True))
     return weights / weights.sum(-1, keepdim=True) if normalize else weights, experts
@@ -173,6 +191,10 @@ CASES = [
         lambda k_cache, v_cache, k, v, slots: (with_slots(k_cache, k, slots), with_slots(v_cache, v, slots)),
         updated_caches,
     ),
+    loss_case("of each row", lambda n: labelled(n, 19, 1001), reduction="none"),
+    loss_case("weighted and smoothed", lambda n: [*labelled(n, 7, 21, 5, 9), n(21).abs()], label_smoothing=0.1),
+    loss_case("probabilities", lambda n: [n(45), n(45).softmax(0), n(45).abs()], reduction="sum", label_smoothing=0.2),
+    Case("add_rms_norm_quantize", addends, lambda x, r, w: (*quantized(F.rms_norm(x + r, [513], w, 2.0**-23)), x + r)),
     Case("quantize", lambda n: [n(7, 101) * torch.arange(7)[:, None]], quantized),
     Case(
         "scaled_matmul",
@@ -213,7 +235,7 @@ def check(case, dtype, results):
     atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else None
     for result, expected in zip(results, problem(case, dtype)[1], strict=True):
         assert_close(result, expected, atol=atol)
-    if case.kernel not in ("quantize", "moe_route"):
+    if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route"):
         assert tw.asarray(results[0]).dtype is tw.asarray(torch.empty(0, dtype=dtype)).dtype
 
 

@@ -8,7 +8,8 @@ from tilefwk.nn.attending import attention, paged_attention
 from tilefwk.nn.caching import update_kv_cache
 from tilefwk.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilefwk.nn.experts import grouped_matmul, moe_combine, moe_dispatch, moe_route
-from tilefwk.nn.layers import embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
+from tilefwk.nn.layers import add_rms_norm_quantize, embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
+from tilefwk.nn.losses import cross_entropy
 from tilefwk.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -33,6 +34,7 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "add_rms_norm_quantize",
     "attention",
     "avg_pool1d",
     "avg_pool2d",
@@ -43,6 +45,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cross_entropy",
     "embedding",
     "gelu",
     "grouped_matmul",

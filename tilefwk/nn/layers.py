@@ -59,6 +59,15 @@ def quantize(x: TensorLike) -> tuple[tw.Tensor, tw.Tensor]:
     return tw.astype(values / scale, tw.int8, rounding="rint"), scale[..., 0]
 
 
+def add_rms_norm_quantize(
+    x: TensorLike, residual: TensorLike, weight: TensorLike = None, eps: float = _FLOAT32_EPSILON
+) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
+    """The int8 values and scales of `rms_norm(x + residual)`, and that sum, which is the next residual."""
+    source = floats(x)
+    total = to(source + tw.broadcast_to(floats(residual), source.shape), source.dtype)
+    return *quantize(rms_norm(wide(total), weight, eps)), total
+
+
 def scaled_matmul(
     a: TensorLike,
     b: TensorLike,
