@@ -53,7 +53,9 @@ class Builder:
                 slot = self.slot(f"{entry.name}_kept", Space.UB, entry.ub_bytes * entry.copies, pinned=True)
                 self.on_chip[entry.name] = slot, entry.ub_bytes
         self.places = {place.name: place for place in places}
-        self.slots += (Slot(place.name, place.space, place.nbytes) for place in places)
+        self.slots += (
+            Slot(place.name, place.space, place.nbytes, depth=0 if place.lasts else None) for place in places
+        )
 
     def placed(self, access: Access, valid: tuple[Expr, Expr]) -> Tile | None:
         """The matrix that `access` names, if it has a place in one of the cube's memories."""

@@ -15,7 +15,8 @@ to the later pipeline stages. So the loops may be ragged, and may carry scalars.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,8 +45,9 @@ class _Trips(NamedTuple):
     counting: s.Steps  # Its scalar work, which sets `total`.
     number: Symbol
     total: Expr
-    of_trip: tuple[str, ...]  # The temporaries that do not outlive a trip.
     are_independent: bool
+    of_trip: tuple[str, ...]  # The temporaries that do not outlive a trip,
+    kept: Collection[str] = ()  # and the places on chip that do.
 
 
 def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
@@ -74,7 +76,7 @@ def _is_mixed_loop(step: s.Step) -> bool:
 
 def _alone(items: s.LoopStep, skewer: Skewer) -> _Trips:
     counting, number = map_work(items.body, lambda _: ()), Symbol(skewer.names.fresh("trip"), 0)
-    return _Trips(items.body, in_turns(items.body), counting, number, 1, items.private, items.independent)
+    return _Trips(items.body, in_turns(items.body), counting, number, 1, items.independent, items.private)
 
 
 def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
@@ -102,14 +104,13 @@ def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
     # Trips of one item are not independent if two of its three parts touch something that outlives it.
     lasting = s.buffers_written_in(items.body).intersection(skewer.task.buffers) - set(items.private)
     first, middle, last = (lasting & _buffers_in(tuple(part)) for part in (before, [loop], after))
-    if any(
-        sum(place.name in _buffers_in(tuple(part)) for part in (before, [loop], after)) > 1
-        for place in skewer.task.places
-    ):
-        return None  # A place changes copies at every tick.
+    uses = Counter(name for part in (before, [loop], after) for name in _buffers_in(tuple(part)))
+    kept = {place.name for place in skewer.task.places if uses[place.name] > 1}
     is_apart = not (first & middle or middle & last or first & last) and (loop.independent or not middle)
     turns = with_ends(before, loop.body, after)
-    return _Trips(body, turns, counting, number, count, loop.private, items.independent and is_apart)
+    if kept and max(turns) < 2:
+        return None  # A place has one copy, so the cube would have no other work while it is filled or drained.
+    return _Trips(body, turns, counting, number, count, items.independent and is_apart, loop.private, kept)
 
 
 def _buffers_in(steps: s.Steps) -> set[str]:
@@ -190,7 +191,7 @@ class _Queue:
             substitute_all(_without_promises(_with_body(outermost, self.path[-1], counting)), ahead), filled
         )
         drained = Symbol(self.names.fresh("drained"), 0, depth - 1)
-        draining = self.skewer.with_own_places(self._tick(lambda lag: less(drained, lag)))
+        draining = self.skewer.with_own_places(self._tick(lambda lag: less(drained, lag)), self.trips.kept)
         drain = s.LoopStep(drained, 0, depth, 1, draining, state, location=self.where, independent=self.is_independent)
         return (
             *(self._set(each, 0) for each in state),

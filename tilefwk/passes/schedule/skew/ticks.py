@@ -73,10 +73,11 @@ class Skewer:
         private = tuple(replace(entry, copies=self.copies.get(entry.name, 1)) for entry in self.task.private)
         return replace(self.task, body=body, private=private, places=tuple(self.places))
 
-    def with_own_places(self, steps: s.Steps) -> s.Steps:
-        """For a second copy of some steps. A place is filled and read by one run of statements."""
-        used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+    def with_own_places(self, steps: s.Steps, kept: Collection[str]) -> s.Steps:
+        """For a second copy of some ticks. The two share only the places that are `kept` from tick to tick."""
+        used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}.difference(kept)
         own = {each: self.names.fresh(each.name) for each in self.task.places if each.name in used}
+        self.places = [replace(each, lasts=True) if each.name in kept else each for each in self.places]
         self.places += (replace(each, name=name, takes_room=False) for each, name in own.items())
         return s.rename_buffers(steps, {each.name: name for each, name in own.items()})
 
