@@ -1,6 +1,6 @@
 """The compiler's kernels, with no tile settings, against published device times and the roofline. All times modelled.
 
-python -m benchmarks.tuning                  the calibration table, then this one
+python -m benchmarks.tuning                  the calibration table, this one, then that of benchmarks.serving
 python -m benchmarks.tuning --only NAME      just the rows whose name contains NAME
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tilefwk as tw
-from benchmarks import calibration
+from benchmarks import calibration, serving
 from tilefwk import nn
 from tilefwk.target import get_target
 
@@ -138,3 +138,6 @@ if __name__ == "__main__":
     for case in CASES:
         if (only or "") in case.name:
             print(row(case), flush=True)
+    if only is None:
+        print()
+        serving.print_table()

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
+from tests.nn import sequences as seq
+from tests.nn.sequences import rotated
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import nn
 from tilefwk.testing import assert_close
@@ -58,25 +60,14 @@ def additive(mask, normal):
     return normal(*mask.shape).masked_fill(~mask, -torch.inf)
 
 
-def paged(normal):
-    """Whatever no sequence owns is NaN, and the table's unused entries are out of range."""
-    lengths, pages = torch.tensor([37, 0, 16, 1], dtype=torch.int32), iter(torch.randperm(7).tolist())
-    k, v = torch.full((7, 16, 2, 24), torch.nan), torch.full((7, 16, 2, 40), torch.nan)
-    table = torch.full((4, 3), 99, dtype=torch.int32)
-    for b, length in enumerate(lengths.tolist()):
-        for start in range(0, length, 16):
-            table[b, start // 16] = page = next(pages)
-            for cache_ in (k, v):
-                cache_[page, : length - start].normal_()
-    q = normal(4, 6, 24)
-    return q, k.to(q.dtype), v.to(q.dtype), table, lengths
+def with_state(kernel, position, **options):
+    """The result of a kernel that changes one argument, and that argument."""
 
+    def call(*arguments):
+        state = tw.asarray(arguments[position], copy=True)
+        return kernel(*arguments[:position], state, *arguments[position + 1 :], **options), state
 
-def gathered_attention(q, k, v, table, lengths):
-    def tokens(cache_, b):
-        return cache_[table[b, : -(-lengths[b] // 16)]].flatten(0, 1)[: lengths[b]].transpose(0, 1)
-
-    return torch.stack([sdpa(q[b, :, None], tokens(k, b), tokens(v, b))[:, 0] for b in range(len(q))])
+    return call
 
 
 def updated_caches(k_cache, v_cache, k, v, slots):
@@ -87,14 +78,6 @@ def updated_caches(k_cache, v_cache, k, v, slots):
 
 def with_slots(cache_, new, slots):
     return cache_.flatten(0, 1).index_put((slots,), new).view_as(cache_)
-
-
-def rotated(x, cos, sin, interleaved=False):
-    part, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
-    pairs = (part[..., ::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
-    turned = torch.complex(*pairs) * torch.complex(cos, sin)
-    parts = [torch.view_as_real(turned).flatten(-2)] if interleaved else [turned.real, turned.imag]
-    return torch.cat([*parts, rest], -1)
 
 
 def quantized(x):
@@ -184,7 +167,108 @@ CASES = [
         "additive",
         rounds_twice=True,
     ),
-    Case("paged_attention", paged, gathered_attention, rounds_twice=True),
+    Case(
+        "attention",
+        lambda n: qkv(n, 150, 700),
+        lambda *a: seq.plain_attention(*a, 550, (530, 9), 1.5),
+        lambda *a: nn.attention(*a, align="lower_right", window_size=(530, 9), softcap=1.5, return_lse=True),
+        "window and cap",
+        rounds_twice=True,
+    ),
+    Case(
+        "attention",
+        lambda n: qkv(n, 3, 2100),
+        lambda *a: seq.plain_attention(*a, 2097, (-1, 0)),
+        lambda *a: nn.attention(*a, causal=True, align="lower_right", return_lse=True),
+        "few queries",
+        rounds_twice=True,
+    ),
+    Case(
+        "attention_backward",
+        lambda n: seq.with_forward(n, *qkv(n, 150, 140), first=-10, window=(100, 0), softcap=2.0),
+        lambda *a: seq.gradients(*a[:4], first=-10, window=(100, 0), softcap=2.0),
+        lambda *a: nn.attention_backward(*a, causal=True, align="lower_right", window_size=(100, -1), softcap=2.0),
+        rounds_twice=True,
+    ),
+    Case(
+        "paged_attention",
+        lambda n: seq.paged(n, 4, [37, 0, 16, 1]),
+        lambda *a: seq.decoded(*a)[0],
+        rounds_twice=True,
+    ),
+    Case(
+        "paged_attention",
+        lambda n: seq.paged(n, 2, [1500, 70], 96),
+        lambda *a: seq.decoded(*a, window=(1300, 0)),
+        lambda *a: nn.paged_attention(*a, window_size=(1300, 0), return_lse=True),
+        "split and windowed",
+        rounds_twice=True,
+    ),
+    Case(
+        "paged_attention",
+        seq.int8_pages,
+        lambda q, k, v, table, lengths, scale: seq.decoded(q, k * scale, v.double() / 32, table, lengths)[0],
+        lambda *a: nn.paged_attention(*a[:-1], k_scale=a[-1], v_scale=1 / 32),
+        "int8",
+        rounds_twice=True,
+    ),
+    Case(
+        "varlen_attention",
+        lambda n: [n(150, 4, 24), n(700, 2, 24), n(700, 2, 40), *torch.tensor([[0, 9, 9, 150], [0, 4, 30, 700]])],
+        lambda q, k, v, own, keys: seq.ragged_attention(*map(seq.split_at, (q, k, v), (own, keys, keys))),
+        lambda *a: nn.varlen_attention(*a, causal=True, return_lse=True),
+        rounds_twice=True,
+    ),
+    Case(
+        "varlen_attention",
+        lambda n: [*seq.paged(n, 40, [37, 5, 600], 48), torch.tensor([0, 37, 37, 40])],
+        lambda q, k, v, table, lengths, own: seq.ragged_attention(
+            seq.split_at(q, own), *(seq.sequences_in(x, table, lengths) for x in (k, v))
+        )[0],
+        lambda *a: nn.varlen_attention(*a[:3], a[5], causal=True, block_table=a[3], seqused_k=a[4]),
+        "over pages",
+        rounds_twice=True,
+    ),
+    Case(
+        "mla_decode",
+        seq.latent_pages,
+        lambda q, cache_, *a: seq.decoded(q, cache_[:, :, None], cache_[:, :, None, :24], *a)[0],
+        lambda *a: nn.mla_decode(*a, 24),
+        rounds_twice=True,
+    ),
+    Case("mla_prolog", seq.prolog_inputs, seq.prolog, with_state(nn.mla_prolog, 9), rounds_twice=True),
+    Case(
+        "sparse_attention",
+        seq.chosen_rows,
+        seq.sparse,
+        lambda *a: nn.sparse_attention(*a, 24, return_lse=True),
+        rounds_twice=True,
+    ),
+    Case(
+        "topk_indexer",
+        lambda n: [n(2, 3, 5, 24).round(), n(2, 530, 24).round(), n(2, 3, 5).round()],  # Exact, and full of ties.
+        lambda *a: (seq.best_keys(*a, 40), seq.best_keys(*a, 533)),
+        lambda *a: (nn.topk_indexer(*a, 40), nn.topk_indexer(*a, 533)),
+    ),
+    Case(
+        "gated_delta_rule",
+        lambda n: seq.delta_inputs(n, 2, 150),
+        seq.delta_steps,
+        lambda *a: nn.gated_delta_rule(*a[:-1], initial_state=a[-1]),
+        rounds_twice=True,
+    ),
+    Case(
+        "gated_delta_rule_step",
+        lambda n: seq.delta_inputs(n, 3),
+        seq.delta_step,
+        with_state(nn.gated_delta_rule_step, 5),
+    ),
+    Case(
+        "causal_conv1d_update",
+        lambda n: [n(3, 70), n(3, 70, 4), n(70, 4), n(70)],
+        seq.convolved,
+        with_state(nn.causal_conv1d_update, 1, activation="silu"),
+    ),
     Case(
         "update_kv_cache",
         lambda n: [n(4, 12, 2, 24), n(4, 12, 2, 9), n(5, 2, 24), n(5, 2, 9), torch.randperm(48)[:5]],
@@ -235,7 +319,7 @@ def check(case, dtype, results):
     atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else None
     for result, expected in zip(results, problem(case, dtype)[1], strict=True):
         assert_close(result, expected, atol=atol)
-    if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route"):
+    if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route", "topk_indexer"):
         assert tw.asarray(results[0]).dtype is tw.asarray(torch.empty(0, dtype=dtype)).dtype
 
 

@@ -26,7 +26,7 @@ from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import attend
 from tilefwk.importers.aten.promotion import as_tensor_of
 from tilefwk.importers.aten.rule import is_constant
-from tilefwk.nn.attending import Edit
+from tilefwk.nn.attending.scoring import Edit
 from tilefwk.nn.common import to, wide
 
 _PRODUCTS = ("aten.matmul", "aten.bmm")

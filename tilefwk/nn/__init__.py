@@ -4,7 +4,11 @@ They are plain functions. In a kernel they are compiled with it; called on array
 """
 
 from tilefwk.nn.activations import gelu, log_softmax, silu, softmax, swiglu
-from tilefwk.nn.attending import attention, paged_attention
+from tilefwk.nn.attending.backward import attention_backward
+from tilefwk.nn.attending.dense import attention
+from tilefwk.nn.attending.latent import mla_decode, mla_prolog
+from tilefwk.nn.attending.paged import paged_attention, varlen_attention
+from tilefwk.nn.attending.sparse import sparse_attention, topk_indexer
 from tilefwk.nn.caching import update_kv_cache
 from tilefwk.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilefwk.nn.experts import grouped_matmul, moe_combine, moe_dispatch, moe_route
@@ -24,6 +28,7 @@ from tilefwk.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
 from tilefwk.nn.resizing import interpolate
 from tilefwk.nn.rotary import rope
 
@@ -36,9 +41,11 @@ __all__ = [
     "adaptive_max_pool3d",
     "add_rms_norm_quantize",
     "attention",
+    "attention_backward",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "causal_conv1d_update",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -47,6 +54,8 @@ __all__ = [
     "conv_transpose3d",
     "cross_entropy",
     "embedding",
+    "gated_delta_rule",
+    "gated_delta_rule_step",
     "gelu",
     "grouped_matmul",
     "interpolate",
@@ -56,6 +65,8 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "mla_decode",
+    "mla_prolog",
     "moe_combine",
     "moe_dispatch",
     "moe_route",
@@ -66,6 +77,9 @@ __all__ = [
     "scaled_matmul",
     "silu",
     "softmax",
+    "sparse_attention",
     "swiglu",
+    "topk_indexer",
     "update_kv_cache",
+    "varlen_attention",
 ]

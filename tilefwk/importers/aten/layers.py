@@ -11,7 +11,8 @@ from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.rule import Operands, rules
-from tilefwk.nn.attending import Edit, attend_in_blocks, masked
+from tilefwk.nn.attending.dense import attend_in_blocks
+from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, to, wide
 
 _RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
@@ -117,7 +118,8 @@ def attend(
     edits = [(edit, _as_heads(tw.broadcast_to(operand, scores), batch, heads)) for edit, operand in edits]
     kernel = convert(attend_in_blocks)  # As `jit` would, so that its loops stay loops.
     k, v = (_as_heads(x, batch, shared) for x in (k, v))
-    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, causal, edits, scale, least_total)
+    scoring = scoring_of(q.shape[-1], scale, causal, NO_WINDOW, None)
+    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, scoring, 0, edits, least_total)[0]
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 

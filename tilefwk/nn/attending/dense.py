@@ -1,0 +1,134 @@
+"""Attention over a batch of sequences of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tilefwk as tw
+from tilefwk.nn.attending.decoding import decode
+from tilefwk.nn.attending.keys import KeyRows
+from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend
+from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
+from tilefwk.nn.common import TensorLike, floats, shaped
+
+_FEW_QUERIES = 16
+_ALIGNMENTS = ("upper_left", "lower_right")
+
+
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    causal: bool = False,
+    mask: TensorLike = None,
+    scale: float | None = None,
+    *,
+    align: str = "upper_left",
+    window_size: tuple[int, int] = NO_WINDOW,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(q @ k.mT * scale + mask) @ v, on [batch, heads, seq, dim]. `k` and `v` may have fewer heads.
+
+    A bool mask is True where a query may look, and a float mask is added; either broadcasts to [batch, heads, queries,
+    keys]. With `causal`, a query sees the keys up to its own position: `align` puts the first query at the first key,
+    or the last at the last. A query that sees no key gives zeros.
+    """
+    q, k, v = checked(q, k, v)
+    scoring = scoring_of(q.shape[-1], scale, causal, window_size, softcap)
+    out, lse = attend_in_blocks(q, k, v, scoring, first_position(q, k, align), edits_of(mask, q, k))
+    return (out, lse) if return_lse else out
+
+
+def checked(q: TensorLike, k: TensorLike, v: TensorLike) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
+    q = shaped("q", floats(q), batch=None, heads=None, seq=None, dim=None)
+    k = shaped("k", floats(k), batch=q.shape[0], heads=None, seq=None, dim=q.shape[-1])
+    return q, k, shaped("v", floats(v), batch=q.shape[0], heads=k.shape[1], seq=k.shape[2], dim=None)
+
+
+def first_position(q: tw.Tensor, k: tw.Tensor, align: str) -> Any:
+    """That of the first query, among the keys."""
+    if align not in _ALIGNMENTS:
+        raise tw.UnsupportedError(f"align is {' or '.join(map(repr, _ALIGNMENTS))}, not {align!r}")
+    return 0 if align == "upper_left" else k.shape[2] - q.shape[2]
+
+
+def edits_of(mask: TensorLike, q: tw.Tensor, k: tw.Tensor) -> list[Edit]:
+    if mask is None:
+        return []
+    mask = tw.broadcast_to(mask, (*q.shape[:-1], k.shape[2]))
+    if mask.dtype.is_integer:
+        raise tw.DTypeError(f"a mask is bool or float, not {mask.dtype}; write mask != 0")
+    return [(masked, mask)]
+
+
+def score_by(scoring: Scoring, positions: tw.Tensor | None, edits: Sequence[Edit] = ()) -> Score:
+    """For a block of queries. With no `positions`, they see every key that they are given."""
+
+    def score(products: tw.Tensor, first: Any) -> tw.Tensor:
+        scores = scoring.scaled(products)
+        for edit, operand in edits:
+            scores = edit(scores, operand[:, first:][:, : scores.shape[1]])
+        return scores if positions is None else scoring.windowed(scores, positions, first)
+
+    return score
+
+
+def attend_in_blocks(
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    scoring: Scoring,
+    first: Any,
+    edits: Sequence[Edit],
+    least_total: Any = 1.0,
+) -> tuple[tw.Tensor, tw.Tensor]:
+    """`attention` and its log-sum-exp, with any edits between the scaling and the softmax.
+
+    A query that sees no key gives 0 / `least_total`: zeros, or the NaN of a plain softmax.
+    """
+    batch, heads, length, _ = q.shape
+    group = group_size(heads, k.shape[1])
+    out, lse = tw.empty((batch, heads, length, v.shape[-1]), q.dtype), tw.empty((batch, heads, length))
+    # The rows of an edit's operand make one matrix for a group of heads only if each head has one.
+    if length == 1 or (not edits and 0 < length <= _FEW_QUERIES):
+        lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
+        return out, lse
+    for b in tw.loop(batch):
+        for top in tw.loop(0, length, QUERY_BLOCK):  # Causal blocks grow downwards, so cores take equal ones together.
+            for head in tw.loop(heads):
+                rows, keys = (b, head, slice(top, top + QUERY_BLOCK)), KeyRows(k[b, head // group], v[b, head // group])
+                count = q[rows].shape[0]
+                own = [(edit, operand[rows]) for edit, operand in edits]
+                score = score_by(scoring, tw.arange(count) + (first + top), own)
+                running = attend(q[rows], keys, *scoring.visible(first + top, count, k.shape[2]), score)
+                out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
+    return out, lse
+
+
+def _few_queries(
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    scoring: Scoring,
+    first: Any,
+    edits: Sequence[Edit],
+    least_total: Any,
+    out: tw.Tensor,
+) -> tw.Tensor:
+    """The heads of a group share one read of their keys."""
+    batch, kv_heads, keys, dim = k.shape
+    length, group = q.shape[2], q.shape[1] // kv_heads
+    grouped = q.reshape(batch, kv_heads, group * length, dim)
+    edits = [(edit, operand[:, :, 0].reshape(batch, kv_heads, group, keys)) for edit, operand in edits]
+
+    def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any) -> Running:
+        queries = grouped[b, head, rows]
+        own = [(edit, operand[b, head, rows][: queries.shape[0]]) for edit, operand in edits]
+        positions = None if length == 1 else (tw.arange(queries.shape[0]) + rows.start) % length + first
+        score = score_by(scoring, positions, own)
+        return attend(queries, KeyRows(k[b, head], v[b, head]), start, stop, score, 2 * KEY_BLOCK)
+
+    results = out.reshape(batch, kv_heads, group * length, v.shape[-1])
+    return decode(results, keys, lambda _: scoring.visible(first, length, keys), attend_part, least_total=least_total)

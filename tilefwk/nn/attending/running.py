@@ -1,0 +1,54 @@
+"""The softmax of scores that come a block of keys at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import tilefwk as tw
+from tilefwk.nn.attending.keys import Keys
+
+QUERY_BLOCK = 128
+KEY_BLOCK = 512
+_LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose keys so far are all masked.
+
+# From the products of the queries with a block of keys, and the position of its first key, to their scores.
+Score: TypeAlias = Callable[[tw.Tensor, Any], tw.Tensor]
+
+
+class Running(NamedTuple):
+    """For each query, after some of its keys."""
+
+    peak: tw.Tensor  # Its greatest score.
+    total: tw.Tensor  # The sum of exp(score - peak).
+    mixed: tw.Tensor  # The values, summed with those weights.
+
+    def result(self, least_total: Any = 1.0) -> tw.Tensor:
+        """The peak weighs 1, so a total is less only if it is 0. That query gives 0 / `least_total`."""
+        divisor: tw.Tensor = tw.maximum(self.total, least_total)
+        return self.mixed / divisor
+
+    def log_sum_exp(self) -> tw.Tensor:
+        return (self.peak + tw.log(self.total))[..., 0]
+
+
+def attend(queries: tw.Tensor, keys: Keys, start: Any, stop: Any, score: Score, step: Any = KEY_BLOCK) -> Running:
+    """A block of queries against the keys from `start` to `stop`."""
+    rows = queries.shape[0]
+    peak, total, mixed = tw.full((rows, 1), _LOWEST), tw.zeros((rows, 1)), tw.zeros((rows, keys.width))
+    for first in tw.loop(start, stop, step):
+        block = keys.block(first, min(step, stop - first))
+        scores = score(block.products(queries), first)
+        higher = tw.maximum(peak, tw.max(scores, axis=-1, keepdims=True, initial=-math.inf))
+        weights, decay = tw.exp(scores - higher), tw.exp(peak - higher)
+        peak, total = higher, total * decay + tw.sum(weights, axis=-1, keepdims=True)
+        mixed = mixed * decay + block.mixed(weights)
+    return Running(peak, total, mixed)
+
+
+def merged(parts: Running) -> Running:
+    """From the same queries against several sets of keys, which lie along the first axis."""
+    peak = tw.max(parts.peak, axis=0, initial=_LOWEST)
+    decay = tw.exp(parts.peak - peak)
+    return Running(peak, tw.sum(parts.total * decay, axis=0), tw.sum(parts.mixed * decay, axis=0))

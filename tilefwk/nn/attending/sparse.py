@@ -1,0 +1,71 @@
+"""DeepSeek's sparse attention: a light indexer chooses each query's keys, and attention reads only those."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tilefwk as tw
+from tilefwk.nn.attending.decoding import decode
+from tilefwk.nn.attending.keys import ChosenKeys
+from tilefwk.nn.attending.latent import values_of
+from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, attend
+from tilefwk.nn.attending.scoring import NO_WINDOW, masked, scoring_of
+from tilefwk.nn.common import Constant, TensorLike, floats, shaped, wide
+
+
+def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Constant, causal: bool = True) -> tw.Tensor:
+    """The int32 positions of each query's `topk` best keys, best first, and then -1 if it sees fewer.
+
+    `q` is [batch, seq, heads, dim] and `k` is [batch, keys, dim]. A key's score is the sum over the heads of
+    relu(q . k) times `weights`, of [batch, seq, heads]. With `causal`, the last query stands at the last key.
+    """
+    q = shaped("q", floats(q), batch=None, seq=None, heads=None, dim=None)
+    batch, length, heads, dim = q.shape
+    k = shaped("k", floats(k), batch=batch, keys=None, dim=dim)
+    weights, keys = shaped("weights", weights, batch=batch, seq=length, heads=heads), k.shape[1]
+
+    scores = tw.empty((batch, length, keys))
+    for b in tw.loop(batch):
+        for first in tw.loop(0, keys, KEY_BLOCK):
+            for row in tw.loop(length):
+                some = slice(first, first + KEY_BLOCK)
+                products = tw.maximum(tw.matmul(q[b, row], k[b, some].mT, out_dtype=tw.float32), 0)
+                scores[b, row, some] = tw.sum(products * wide(weights[b, row, :, None]), axis=0)
+
+    seen = tw.arange(length)[:, None] + (keys - length + 1) if causal else keys
+    chosen = tw.full((batch, length, int(topk)), -1, tw.int32)
+    found = min(chosen.shape[-1], keys)
+    _, best = tw.topk(tw.where(tw.arange(keys) < seen, scores, -math.inf), found)
+    chosen[..., :found] = tw.where(best < seen, best, -1)
+    return chosen
+
+
+def sparse_attention(
+    q: TensorLike,
+    kv: TensorLike,
+    indices: TensorLike,
+    head_dim_v: Constant,
+    scale: float | None = None,
+    *,
+    return_lse: bool = False,
+) -> Any:
+    """Each token of `q`, [tokens, heads, dim], attends to the rows of `kv`, [rows, dim], that its `indices` name.
+
+    A negative index names none. A key's first `head_dim_v` features are its value.
+    """
+    q = shaped("q", floats(q), tokens=None, heads=None, dim=None)
+    tokens, heads, dim = q.shape
+    kv, indices = shaped("kv", floats(kv), rows=None, dim=dim), shaped("indices", indices, tokens=tokens, topk=None)
+    scoring, topk = scoring_of(dim, scale, False, NO_WINDOW, None), indices.shape[1]
+    width = values_of(kv, head_dim_v).shape[1]
+
+    def attend_part(token: Any, _: Any, rows: slice, start: Any, stop: Any) -> Running:
+        def score(products: tw.Tensor, first: Any) -> tw.Tensor:
+            return masked(scoring.scaled(products), indices[token, first:][: products.shape[1]] >= 0)
+
+        return attend(q[token, rows], ChosenKeys(kv, indices[token], width), start, stop, score)
+
+    out = tw.empty((tokens, heads, width), q.dtype)
+    lse = decode(out[:, None], topk, lambda _: (0, topk), attend_part, QUERY_BLOCK)[:, 0]
+    return (out, lse) if return_lse else out
