@@ -201,8 +201,9 @@ def test_attention_is_fused(name):
     program = tw.from_torch(export(ATTENTIONS[name], *attention_inputs(5), dynamic=[(2,), (2,), (2,), (2, 3)]))
     inputs = attention_inputs(21)
     assert_same(program(*inputs), ATTENTIONS[name](*inputs))
-    assert sum(kernel.cube is not None for kernel in program.tiles.kernels) == 1
-    assert program.profile(*inputs).launches <= 2
+    profile = program.profile(*inputs)
+    assert sum("M" in launch.operations for launch in profile.timeline) == 1
+    assert profile.launches <= 2
 
 
 def test_what_only_resembles_attention_keeps_its_meaning():

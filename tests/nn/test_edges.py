@@ -82,9 +82,11 @@ def test_groups_that_do_not_fit_the_rows_raise(sizes, backend):
 
 
 @BACKENDS
-@pytest.mark.parametrize("table, length", [([[0, 2]], 17), ([[0, 1]], 33)])
-def test_a_sequence_outside_the_cache_raises(table, length, backend):
-    with pytest.raises(tw.BoundsError, match="index 2 is out of range"):
+@pytest.mark.parametrize(
+    "table, length, words", [([[0, 2]], 17, "index 2 is out of range"), ([[0, 1]], 33, "33 tokens.*room for 32")]
+)
+def test_a_sequence_outside_the_cache_raises(table, length, words, backend):
+    with pytest.raises(tw.BoundsError, match=words):
         kernel = tw.jit(nn.paged_attention, backend=backend)
         kernel(ones(1, 1, 8), *ones(2, 2, 16, 1, 8), np.int32(table), np.int32([length]))
 

@@ -83,6 +83,40 @@ def test_a_sum_of_products_stays_in_l0c_beside_other_work(depth):
     assert spaces(tasks) == [Space.L0C.name] and is_pipelined(tasks)
 
 
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(("rows", "cols"), [(37, 50), (37, 600), (150, 200)])
+def test_a_sum_over_pages_stays_in_l0c_whatever_its_size(rows, cols, start):
+    def paged(xp, x, pages, table, counts):
+        out = xp.zeros((3, rows, cols))
+        for b in xp.loop(3, parallel=True):
+            total = xp.full((rows, cols), float(start))
+            for j in xp.loop(xp.get_tensor_data(counts, [b])):
+                total = total + x[b, j] @ pages[xp.get_tensor_data(table, [b, j])]
+            out[b] = xp.maximum(total, 0)
+        return out
+
+    table = np.int32([[4, 0, 2], [9, 9, 9], [1, 9, 9]])
+    assert spaces(check(paged, whole(3, 3, rows, 20), whole(5, 20, cols), table, np.int32([3, 0, 1]))) == ["L0C"]
+
+
+@pytest.mark.parametrize("items", [1, 25, 70])
+def test_a_ragged_nest_runs_through_one_pipeline(items):
+    def ragged(xp, q, k, counts):
+        out = xp.zeros((q.shape[0], q.shape[1], 9, 20))
+        for b in xp.loop(q.shape[0]):
+            for head in xp.loop(q.shape[1]):
+                best = xp.zeros((9, 20))
+                for j in xp.loop(xp.get_tensor_data(counts, [b])):
+                    best = xp.maximum(best, xp.abs(q[b, head] @ k[j]) @ k[j].T @ k[j])
+                out[b, head] = best
+        return out
+
+    counts = np.resize(np.int32([3, 0, 11, 1]), items)
+    specs = tw.Tensor(F32, ["B", "H", 9, 5]), tw.Tensor(F32, [11, 5, 20]), tw.Tensor(tw.int32, ["B"])
+    tasks = check(ragged, whole(items, 2, 9, 5), whole(11, 5, 20), counts, specs=specs)
+    assert any(isinstance(step, s.Await) for task in tasks for step in s.walk(task.body))
+
+
 def test_work_overlaps_under_branches_and_with_a_carried_scalar():
     def sparse(xp, x, w, keep):
         out = xp.zeros((2, 9, 20, 30))

@@ -10,6 +10,7 @@ import tilefwk as tw
 from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, merged
 
 _MOST_PARTS = 32
+_FEW_ROWS = 32
 _MERGED_ROWS = 8
 
 
@@ -28,8 +29,8 @@ def decode(
     """
     batch, heads, rows, width = out.shape
     blocks = heads * tw.ceil_div(rows, QUERY_BLOCK)
-    # Short parts share out more evenly, and long ones leave less to merge. With more blocks, each gains a little.
-    shortest = unit * (1 + math.isqrt(batch * blocks) // 3)
+    # Short parts share out more evenly, and long ones leave less to merge. That grows with the rows.
+    shortest = unit * (1 + math.isqrt(batch * heads * tw.ceil_div(rows, _FEW_ROWS)) // 3)
     most = max(1, min(most_keys // shortest, _MOST_PARTS))
     lse = tw.empty((batch, heads, rows))
     parts = Running(*(tw.empty((batch, most, heads, rows, columns)) for columns in (1, 1, width)))

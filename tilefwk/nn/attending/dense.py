@@ -126,8 +126,7 @@ def _few_queries(
     def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any) -> Running:
         queries = grouped[b, head, rows]
         own = [(edit, operand[b, head, rows][: queries.shape[0]]) for edit, operand in edits]
-        positions = None if length == 1 else (tw.arange(queries.shape[0]) + rows.start) % length + first
-        score = score_by(scoring, positions, own)
+        score = score_by(scoring, (tw.arange(queries.shape[0]) + rows.start) % length + first, own)
         return attend(queries, KeyRows(k[b, head], v[b, head]), start, stop, score, 2 * KEY_BLOCK)
 
     results = out.reshape(batch, kv_heads, group * length, v.shape[-1])

@@ -13,7 +13,7 @@ from tilefwk.nn.attending.scoring import NO_WINDOW, group_size, scoring_of
 from tilefwk.nn.common import TensorLike, floats, shaped, wide
 
 
-class _Cache:
+class _PagedCache:
     """Keys and values of [pages, page_size, kv_heads, dim], and the pages of each sequence."""
 
     def __init__(self, q: tw.Tensor, k: TensorLike, v: TensorLike, table: TensorLike, batch: Any, *scales: Any) -> None:
@@ -65,7 +65,7 @@ def paged_attention(
     """
     q = shaped("q", floats(q), batch=None, heads=None, dim=None)
     batch, heads, dim = q.shape
-    cache = _Cache(q, k_cache, v_cache, block_table, batch, k_scale, v_scale)
+    cache = _PagedCache(q, k_cache, v_cache, block_table, batch, k_scale, v_scale)
     lengths, scoring = shaped("lengths", lengths, batch=batch), scoring_of(dim, scale, True, window_size, softcap)
     _, _, kv_heads, width = cache.v.shape
     grouped = q.reshape(batch, kv_heads, group_size(heads, kv_heads), dim)
@@ -121,7 +121,7 @@ def varlen_attention(
         v = shaped("v", floats(v), tokens=k.shape[0], heads=k.shape[1], dim=None)
         key_starts = shaped("cu_seqlens_k", cu_seqlens_k, bounds=batch + 1)
     else:
-        cache = _Cache(q, k, v, block_table, batch, k_scale, v_scale)
+        cache = _PagedCache(q, k, v, block_table, batch, k_scale, v_scale)
         k, v, seqused_k = cache.k, cache.v, shaped("seqused_k", seqused_k, batch=batch)
     group = group_size(heads, k.shape[-2])
     out, lse = tw.empty((tokens, heads, v.shape[-1]), q.dtype), tw.empty((heads, tokens))

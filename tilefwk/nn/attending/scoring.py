@@ -30,17 +30,16 @@ class Scoring(NamedTuple):
         """Says which queries a key is seen by."""
         return self._replace(left=self.right, right=self.left)
 
+    def scaled(self, products: tw.Tensor) -> tw.Tensor:
+        cap = self.softcap
+        scores: tw.Tensor = products * self.scale if cap is None else tw.tanh(products * (self.scale / cap)) * cap
+        return scores
+
     def through_cap(self, gradient: tw.Tensor, products: tw.Tensor) -> tw.Tensor:
         """From the gradient of the scores to that of the scaled products."""
-        if self.softcap is None:
-            return gradient
-        slope: tw.Tensor = 1 - tw.square(self.scaled(products) / self.softcap)
-        return gradient * slope
-
-    def scaled(self, products: tw.Tensor) -> tw.Tensor:
-        if self.softcap is None:
-            return products * self.scale
-        return tw.tanh(products * (self.scale / self.softcap)) * self.softcap
+        if self.softcap is not None:
+            gradient = gradient * (1 - tw.square(self.scaled(products) / self.softcap))
+        return gradient
 
     def windowed(self, scores: tw.Tensor, positions: tw.Tensor, first_key: Any) -> tw.Tensor:
         """`positions` are those of the rows."""

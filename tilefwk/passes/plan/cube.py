@@ -33,10 +33,15 @@ def _fitted(stage: CubeStage, m: int, n: int) -> tuple[int, int]:
 
 
 def tile_shapes(stage: CubeStage, target: Target) -> list[tuple[int, int]]:
-    """Wide, tall and square tiles that fill L0C, and one that takes half, so that it drains while the next fills."""
+    """Wide, tall and square tiles that fill L0C, and one that takes half."""
     area = target.memory(Space.L0C).size // SUM_BYTES
-    shapes = (_SIDE, area // _SIDE), (area // _SIDE, _SIDE), (math.isqrt(area),) * 2, (_SIDE, area // 2 // _SIDE)
-    return list(dict.fromkeys(_fitted(stage, m, n) for m, n in shapes))
+    shapes = (_SIDE, area // _SIDE), (area // _SIDE, _SIDE), (math.isqrt(area),) * 2
+    return list(dict.fromkeys([*(_fitted(stage, m, n) for m, n in shapes), half_tile(stage, target)]))
+
+
+def half_tile(stage: CubeStage, target: Target) -> tuple[int, int]:
+    """One that drains from L0C while the next fills."""
+    return _fitted(stage, _SIDE, target.memory(Space.L0C).size // SUM_BYTES // 2 // _SIDE)
 
 
 def even_tiles(stage: CubeStage, shape: tuple[int, int], cores: int, let: Namer) -> CubeTiles:
@@ -121,6 +126,11 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
         )
         return needed <= room and depth < min(_MAX_DEPTH, bounds(stage.k)[1]) and not is_lopsided
 
+    # Chunks of a row that straddles L2 lines would each fetch a line too many. In a block, other work hides the load.
+    whole = align_up(static_upper(stage.k) or room + 1, k_l0)
+    if budget.in_block and 0 < whole * (m + n) <= room and _straddles_lines(stage, bool(m), bool(n)):
+        return CubePlan(stage, tiles, whole, whole, k_l0, ROWS_PER_BAND)
+
     depth = k_l0
     while can_double(depth, 2 * depth * (m + n)):
         depth *= 2
@@ -129,6 +139,14 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
     longer_a = is_spare and not stage.a.transposed and can_double(depth, depth * (2 * m + n))
     longer_b = is_spare and not longer_a and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
     return CubePlan(stage, tiles, depth << longer_a, depth << longer_b, k_l0, ROWS_PER_BAND)
+
+
+def _straddles_lines(stage: CubeStage, loads_a: bool, loads_b: bool) -> bool:
+    """Whether it loads an operand whose rows run along K, and start inside half-lines of L2."""
+    a, b = stage.a, stage.b
+    pitches = [a.access.strides[-2]] * (loads_a and not a.transposed and a.format is TileOpFormat.ND)
+    pitches += [b.access.strides[-1]] * (loads_b and b.transposed and b.format is TileOpFormat.ND)
+    return any(isinstance(pitch, int) and pitch * a.access.dtype.itemsize % (L2_LINE_BYTES // 2) for pitch in pitches)
 
 
 def with_batch_as_rows(step: Step) -> Step:

@@ -24,9 +24,10 @@ from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
 from tilefwk.passes.plan.forwarding import with_products_in_l1
+from tilefwk.passes.plan.sums import SumTiles
 from tilefwk.passes.schedule.absorb import clears, is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
-from tilefwk.symbolic import align_up, bounds, less, not_equal, static_upper
+from tilefwk.symbolic import Facts, align_up, bounds, less, not_equal, static_upper
 from tilefwk.target import Layout, Space, Target, square_fractal
 
 _MOST_OF_L1 = 0.7  # The rest holds two steps of any tiles that pass through.
@@ -93,26 +94,32 @@ def bytes_placed(places: Iterable[s.Place], space: Space) -> int:
 
 class _Placer:
     def __init__(self, task: s.Task, target: Target, matmuls: int) -> None:
-        self.task, self.names, self.places = task, Names(task.names), list[s.Place]()
+        self.task, self.target, self.names, self.places = task, target, Names(task.names), list[s.Place]()
         # Half is left for what passes through, but nothing does through L0C if the only matmul stays there.
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
         self.room[Space.L1] -= bytes_placed(task.places, Space.L1)
         self.room[Space.L0C] *= 2 if matmuls == 1 else 1
 
     def placed(self) -> s.Task:
-        return replace(self.task, body=self._block(self.task.body), places=(*self.task.places, *self.places))
+        body = self._block(self.task.body, self.task.facts)
+        return replace(self.task, body=body, places=(*self.task.places, *self.places))
 
-    def _block(self, steps: s.Steps) -> s.Steps:
+    def _block(self, steps: s.Steps, facts: Facts) -> s.Steps:
         done: list[s.Step] = []
         for step in steps:
-            done += self._step(s.map_bodies(step, self._block), done)
+            if isinstance(step, s.LoopStep):
+                step = replace(step, body=self._block(step.body, step.facts_inside(facts)))
+            elif isinstance(step, s.BranchStep):
+                then, otherwise = map(self._block, (step.then, step.otherwise), step.facts_inside(facts))
+                step = replace(step, then=then, otherwise=otherwise)
+            done += self._step(step, facts, done)
         return tuple(done)
 
-    def _step(self, step: s.Step, earlier: list[s.Step]) -> s.Steps:
+    def _step(self, step: s.Step, facts: Facts, earlier: list[s.Step]) -> s.Steps:
         """It may take over some of the steps before it."""
         if not isinstance(step, s.LoopStep) or bounds(step.trips)[1] <= 1 or step.condition != 1:
             return (step,)
-        loop, after = self._summing_in_l0c(step)
+        loop, after, tiles = self._summing_in_l0c(step)
         before: list[s.CubeMove] = []
         loop = replace(loop, body=self._reading_from_l1(loop, loop.body, before))
         runs, otherwise = less(step.start, step.stop), list[s.Step]()
@@ -120,8 +127,8 @@ class _Placer:
             case (s.CubeMove() as drain, s.VectorStage() as addition) if zeroing := _zeroing(addition, drain, earlier):
                 earlier.remove(zeroing)
                 after, otherwise = (replace(drain, out=addition.writes[0]),), [zeroing]
-        steps = (*before, loop, *after)
-        if runs == 1 or len(steps) == 1:
+        steps = tiles.around(before, loop, *after) if tiles else (*before, loop, *after)
+        if steps == (loop,) or facts.proves(runs):
             return steps
         return (s.BranchStep(runs, steps, tuple(otherwise), step.location),)
 
@@ -137,25 +144,37 @@ class _Placer:
         self.places.append(replace(wanted, name=self.names.fresh(f"{stem}_{space.name.lower()}")))
         return self.places[-1]
 
-    def _summing_in_l0c(self, loop: s.LoopStep) -> tuple[s.LoopStep, s.Steps]:
-        """The loop without the additions that the cube can do as it multiplies, and what must follow it."""
-        body, after, varying = list(loop.body), list[s.Step](), s.variables_set_in((loop,))
+    def _summing_in_l0c(self, loop: s.LoopStep) -> tuple[s.LoopStep, s.Steps, SumTiles | None]:
+        """The loop without the additions that the cube can do as it multiplies, and what must follow it.
+
+        If it is to run once for each tile of its sum, those too.
+        """
+        body, after, varying, tiles = list(loop.body), list[s.Step](), s.variables_set_in((loop,)), None
         for product, addition in pairwise(loop.body):
             if not isinstance(product, s.CubeStage) or not is_summed_into(product, addition, loop):
                 continue
-            (*batch, m, n), out = product.result_extents, product.out
-            is_one_tile = all(size == 1 for size in batch) and max(bounds(m)[1], bounds(n)[1]) <= _LONGEST_SIDE
-            if not is_one_tile or not varying.isdisjoint(scalars_of((m, n, out))):
+            (*batch, m, n), out, part = product.result_extents, product.out, product
+            if any(size != 1 for size in batch) or not varying.isdisjoint(scalars_of((m, n, out))):
                 continue
-            if home := self._claim("sum", Space.L0C, out.dtype, (m, n), Layout.NZ, _side_of(product)):
+            home = self._claim_sum(product)
+            if not home and len(list(s.stages_in(loop.body))) == 2 and not loop.carried:
+                cut = SumTiles.of(product, self.target, self.names)
+                if home := self._claim_sum(smaller := cut.part(product)):
+                    part, tiles = smaller, cut
+            if home:
                 total, size = s.Access(home.name, home.dtype, 0, out.strides), home.capacity
                 at = body.index(product)
                 one_tile, resumes = s.CubeTiles(*size, *size), not_equal(loop.index, loop.start)
-                body[at : at + 2] = [replace(product, out=total, tiles=one_tile, resumes=resumes)]
+                body[at : at + 2] = [replace(part, out=total, tiles=one_tile, resumes=resumes)]
                 after += [s.CubeMove(m, n, s.Matrix(_flat(total)), _flat(out), location=product.location), addition]
         drained = s.buffers_written_in(tuple(after))
         private = tuple(name for name in loop.private if name not in drained)
-        return replace(loop, body=tuple(body), private=private), tuple(after)
+        return replace(loop, body=tuple(body), private=private), tuple(after), tiles
+
+    def _claim_sum(self, product: s.CubeStage) -> s.Place | None:
+        if max(bounds(product.m)[1], bounds(product.n)[1]) > _LONGEST_SIDE:
+            return None
+        return self._claim("sum", Space.L0C, product.out.dtype, (product.m, product.n), Layout.NZ, _side_of(product))
 
     def _reading_from_l1(self, loop: s.LoopStep, steps: s.Steps, moves: list[s.CubeMove]) -> s.Steps:
         """Steps that every trip runs, with the operands that are the same in all trips left to `moves`."""

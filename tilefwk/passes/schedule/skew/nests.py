@@ -18,6 +18,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from tilefwk.ir import schedule as s
@@ -34,7 +35,19 @@ from tilefwk.passes.schedule.skew.stages import (
     work_in,
 )
 from tilefwk.passes.schedule.skew.ticks import Pipeline, Skewer
-from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, less_equal, maximum, negate, symbols_in
+from tilefwk.symbolic import (
+    Expr,
+    Symbol,
+    all_of,
+    bounds,
+    divides_by_a_variable,
+    equal,
+    less,
+    less_equal,
+    maximum,
+    negate,
+    symbols_in,
+)
 
 
 class _Trips(NamedTuple):
@@ -60,7 +73,8 @@ def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
     is_steered = not s.buffers_written_in((outermost,)).isdisjoint(buffers_fetched((outermost,)))
     if is_steered or len(inner) > 1 or len(path) + len(inner) == 1:
         return ()
-    trips = (_with_inner_loop if inner else _alone)(items, skewer)
+    indices = _costly_indices(items)
+    trips = (_with_inner_loop if inner else _alone)(replace(items, body=items.body[len(indices) :]), skewer)
     if trips is None or passes_scalars(replace(items, body=trips.body)):
         return ()
     body = (*_promises(outermost, items), *trips.body)
@@ -68,6 +82,13 @@ def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
     most = math.prod(bounds(loop.trips)[1] for loop in s.walk((outermost,)) if isinstance(loop, s.LoopStep))
     pipeline = skewer.pipeline(items, stages, trips.of_trip, most)
     return _Queue(path, trips, pipeline, skewer).steps() if pipeline else ()
+
+
+def _costly_indices(items: s.LoopStep) -> s.Steps:
+    """The assignments that start a trip, if they divide. They are queued, not done again by each pipeline stage."""
+    found = [*takewhile(lambda step: isinstance(step, Assign) and step.variable not in items.carried, items.body)]
+    values = (step.value for step in found if isinstance(step, Assign) and not isinstance(step.value, int))
+    return tuple(found) if any(map(divides_by_a_variable, values)) else ()
 
 
 def _is_mixed_loop(step: s.Step) -> bool:
@@ -155,7 +176,8 @@ class _Queue:
         self.path, self.trips, self.pipeline, self.names, self.where = path, trips, pipeline, names, pipeline.location
         self.tick, self.item = Symbol(names.fresh("tick"), 0), Symbol(names.fresh("items_begun"), 0)
         outside = s.variables_set_in(_with_body(path[0], path[-1], lambda _: ()))
-        outside.update(each for loop in path for each in loop.carried)
+        self.indices = _costly_indices(path[-1])
+        outside.update(s.variables_set_in(self.indices), *(loop.carried for loop in path))
         used = scalars_of(tuple(pipeline.stages.values()))
         self.inputs = [each for each in used if isinstance(each, Symbol) and each in outside]
         queued = [*self.inputs, *[trips.number] * (trips.total != 1), *[self.item] * bool(pipeline.by_item)]
@@ -185,7 +207,8 @@ class _Queue:
             return step
 
         def counting(_: s.LoopStep) -> s.Steps:
-            return (*(self._set(self.queue[0][each], each) for each in self.inputs), *self.trips.counting, hole)
+            queued = (self._set(self.queue[0][each], each) for each in self.inputs)
+            return (*self.indices, *queued, *self.trips.counting, hole)
 
         nest = s.map_steps(
             substitute_all(_without_promises(_with_body(outermost, self.path[-1], counting)), ahead), filled
