@@ -74,6 +74,26 @@ def test_gelu_over_its_whole_range(approximate):
     assert_close(nn.gelu(x, approximate), F.gelu(x.double(), approximate=approximate), rtol=3e-7, atol=1.5e-7)
 
 
+@pytest.mark.parametrize("dtype, groups", [(tw.int8, 1), (tw.int4, 3)])
+def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
+    rng = np.random.default_rng(0)
+    weight, scale = rng.integers(-8, 8, (37, 384)).astype(dtype.numpy), rng.random((37, groups), np.float32) / 50
+    program = tw.jit(nn.quantized_linear).compile(tw.Tensor(tw.float32, ["M", 384]), weight, scale)
+    for rows in (0, 1, 2, 12, 13, 70):
+        x = rng.standard_normal((rows, 384), np.float32)
+        x[1:2], x[:1, 5] = 0, 300  # A row of zeros, and an outlier.
+        expected = x @ (weight.astype(np.float64) * scale.repeat(384 // groups, 1)).T
+        assert_close(program(x, weight, scale), expected, rtol=1e-5, atol=1e-4)
+
+
+@BACKENDS
+def test_quantized_linear_keeps_nan_to_its_row(backend):
+    x = ones(3, 128)
+    x[1, 7] = np.nan
+    out = tw.jit(nn.quantized_linear, backend=backend)(x, np.ones((5, 128), np.int8), ones(5))
+    assert_close(out, x @ ones(128, 5))
+
+
 @BACKENDS
 @pytest.mark.parametrize("sizes", [[3, 3], [-1, 2]])
 def test_groups_that_do_not_fit_the_rows_raise(sizes, backend):
@@ -98,6 +118,8 @@ def test_a_sequence_outside_the_cache_raises(table, length, words, backend):
         (lambda: nn.gelu(ones(3), "sigmoid"), tw.UnsupportedError, "sigmoid"),
         (lambda: nn.layer_norm(ones(3, 1), ones(4)), tw.ShapeError, "broadcast"),
         (lambda: nn.linear(ones(3, 4), ones(5, 4), ones(4)), tw.ShapeError, "outputs must be 5, not 4"),
+        (lambda: nn.quantized_linear(ones(3, 4), ones(5, 4), ones(5)), tw.DTypeError, "int8 or int4, not float32"),
+        (lambda: nn.quantized_linear(ones(4), np.int8(ones(5, 4)), ones(5, 3)), tw.ShapeError, "must divide the 4"),
         (lambda: nn.attention(*ones(3, 2, 5, 8)), tw.ShapeError, r"\[batch, heads, seq, dim\]"),
         (lambda: nn.attention(*ones(2, 1, 1, 5, 8), ones(1, 1, 6, 8)), tw.ShapeError, "seq must be 5, not 6"),
         (lambda: nn.attention(*ones(3, 1, 1, 2, 8), mask=np.int32([1, 0])), tw.DTypeError, "bool or float"),

@@ -103,6 +103,22 @@ def loss_case(variant, arguments, **options):
     return Case("cross_entropy", arguments, expected, ours, variant)
 
 
+def weights_only(normal, rows, inputs, *groups, high=128):
+    """x, then the weight, scale, zero point and bias of a layer whose results are near 1."""
+    weight, zero_point = (ints(high, 45, *shape, low=-high, dtype=torch.int8) for shape in ((inputs,), groups))
+    return normal(*rows, inputs), weight, normal(45, *groups) / high / inputs**0.5 / 2, zero_point, normal(45)
+
+
+def dequantized_linear(x, weight, scale, zero_point=0, bias=None):
+    groups = weight.double().unflatten(1, (scale[0].numel(), -1))
+    zero_point = zero_point.view(45, -1, 1) if torch.is_tensor(zero_point) else zero_point
+    return F.linear(x, ((groups - zero_point) * scale.view(45, -1, 1)).flatten(1), bias)
+
+
+def with_int4(x, weight, *others):
+    return nn.quantized_linear(x, tw.astype(weight, tw.int4), *others)
+
+
 def routed(logits, normalize):
     weights, experts = (each[:, :3] for each in logits.softmax(-1).sort(descending=True, stable=True))
     return weights / weights.sum(-1, keepdim=True) if normalize else weights, experts
@@ -290,6 +306,23 @@ CASES = [
         ],
         lambda a, b, a_scale, b_scale, bias: (a.double() * a_scale[:, None]) @ (b.double() * b_scale) + bias,
         lambda *a: nn.scaled_matmul(*a, out_dtype=a[-1].dtype),
+    ),
+    Case("quantized_linear", lambda n: weights_only(n, (2, 3), 301)[:3], dequantized_linear, variant="digits"),
+    Case(
+        "quantized_linear",
+        lambda n: weights_only(n, (), 768, 6, high=8),
+        dequantized_linear,
+        with_int4,
+        "digits by groups of int4",
+        rounds_twice=True,
+    ),
+    Case(
+        "quantized_linear",
+        lambda n: weights_only(n, (43,), 90, 3, high=8),
+        dequantized_linear,
+        with_int4,
+        "widened",
+        rounds_twice=True,
     ),
     Case(
         "moe_route",

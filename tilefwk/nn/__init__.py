@@ -28,6 +28,7 @@ from tilefwk.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from tilefwk.nn.quantized import quantized_linear
 from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
 from tilefwk.nn.resizing import interpolate
 from tilefwk.nn.rotary import rope
@@ -72,6 +73,7 @@ __all__ = [
     "moe_route",
     "paged_attention",
     "quantize",
+    "quantized_linear",
     "rms_norm",
     "rope",
     "scaled_matmul",
