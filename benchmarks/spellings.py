@@ -195,6 +195,43 @@ def running_sum(vary: Vary) -> tuple[float, float]:
     return _stream(lambda x: tw.cumulative_sum(x, axis=-1), single(vary(1024), vary(4096)), passes=2)
 
 
+@within(1.05)
+def requantise(vary: Vary) -> tuple[float, float]:
+    def layer(x: tw.Tensor, w: tw.Tensor, bias: tw.Tensor) -> tw.Tensor:
+        return tw.clip(tw.round(tw.maximum(x @ w + bias, 0) * (3 / 1024)), -128, 127).astype(tw.int8)
+
+    m, (n, k) = vary(1024), map(_in(256, vary), (2048, 1024))
+    operands = tw.Tensor(tw.int8, [m, k]), tw.Tensor(tw.int8, [k, n]), tw.Tensor(tw.int32, [n])
+    return time_us(layer, *operands), time_us(lambda x, w, bias: x @ w + bias, *operands)
+
+
+def _weights_only(vary: Vary, rows: int, dtype: tw.DataType, group: int = 0) -> tuple[float, float]:
+    """Against the same layer in float16."""
+    n, k = map(_in(512, vary), (14336, 4096))
+    x, weight, scale = half(vary(rows), k), tw.Tensor(dtype, [n, k]), half(n, k // (group or k))
+    return time_us(nn.quantized_linear, x, weight, scale), time_us(nn.linear, x, half(n, k))
+
+
+@within(0.8)
+def int8_weights(vary: Vary) -> tuple[float, float]:
+    return _weights_only(vary, 16, tw.int8)
+
+
+@within(0.8)
+def int4_weights_in_groups(vary: Vary) -> tuple[float, float]:
+    return _weights_only(vary, 1, tw.int4, 128)
+
+
+@within(1)
+def int4_weights_widened_by_hand(vary: Vary) -> tuple[float, float]:
+    def layer(x: tw.Tensor, w: tw.Tensor, scale: tw.Tensor) -> tw.Tensor:
+        return x @ (w.reshape(-1, 128, n).astype(tw.float16) * scale[:, None]).reshape(k, n)
+
+    n, k = map(_in(512, vary), (4096, 14336))
+    x = half(vary(16), k)
+    return time_us(layer, x, tw.Tensor(tw.int4, [k, n]), half(k // 128, n)), time_us(tw.matmul, x, half(k, n))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="")

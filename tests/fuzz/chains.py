@@ -1,5 +1,7 @@
 """Matmuls, reductions and loops one after another, at sizes that the planner has choices about."""
 
+import math
+
 from tests.fuzz.programs import Program, Variable, Writer
 from tests.fuzz.tensors import LIMIT
 
@@ -19,8 +21,8 @@ class Chains(Writer):
         self.widths[name := self.given(*self.rows, width)] = width
         return name
 
-    def given(self, *shape):
-        self.arguments.append(Variable(self.name("x"), shape, self.dtype))
+    def given(self, *shape, dtype=None):
+        self.arguments.append(Variable(self.name("x"), shape, dtype or self.dtype))
         return self.arguments[-1].name
 
     def clipped(self, text):
@@ -38,12 +40,42 @@ class Chains(Writer):
         weight = self.given(depth, width) if self.chance(0.6) else f"{self.given(width, depth)}.mT"
         return f"xp.matmul({x}, {self.pick(weight, weight, f'xp.abs({weight})')}, out_dtype=xp.float32)"
 
+    def requantised(self, x, depth, width):
+        """With ties, and with scales that the cube can and cannot hold."""
+        if self.chance(0.3):
+            total = self.product(x, depth, width)
+        else:
+            total = f"xp.matmul(xp.astype({x}, xp.int8), {self.given(depth, width, dtype='int8')})"
+            total += f" + {self.given(width, dtype='int32')}" if self.chance(0.3) else ""
+        total = f"xp.astype({self.pick('{}', 'xp.maximum({}, 0)').format(total)}, xp.float32)"
+        dtype, low, high = self.pick(("int8", -128, 127), ("uint8", 0, 255))
+        rounded = f"xp.round({total} {self.pick('/ 16', '* 0.046875', '* 2049 / 65536', '* -0.125')})"
+        return f"xp.astype(xp.astype(xp.clip({rounded}, {low}, {high}), xp.{dtype}), xp.float32)"
+
+    def dequantised(self, x, depth, width):
+        """By weights of int8 or int4, either way round, with a scale for each channel or for each of its groups."""
+        if self.chance(0.5):  # Deep enough to be made in pieces.
+            x = self.argument(depth := self.pick(1088, 2112))
+        size, dtype = self.pick(depth, math.gcd(depth, 64)), self.pick("int8", "int4")
+        shape, scales = (depth // size, size, width), (depth // size, 1, width)
+        if is_transposed := self.chance(0.4):
+            shape, scales = (width, *shape[:2]), (width, *scales[:2])
+        weight = f"xp.astype({self.given(*shape, dtype=dtype)}, xp.{self.dtype}) * {self.given(*scales)}"
+        weight = (
+            f"xp.reshape({weight}, ({width}, {depth})).mT"
+            if is_transposed
+            else f"xp.reshape({weight}, ({depth}, {width}))"
+        )
+        return f"xp.round(xp.matmul({x}, {weight}, out_dtype=xp.float32) / 256)"
+
     def value(self, x):
         """An expression of `x`, and its width."""
         width, new = self.widths[x], self.width()
         reduction, wide = self.pick("sum", "max", "min"), f"xp.astype({x}, xp.float32)"
         kind = self.pick("product", "product", "product", "map", "rows", "columns", "halves", "heads", "shifted")
         match kind:
+            case "product" if self.chance(0.4):
+                return self.pick(self.requantised, self.dequantised)(x, width, new), new
             case "product":
                 return self.product(x, width, new) + (f" + {self.given(new)}" if self.chance(0.3) else ""), new
             case "rows" | "columns":

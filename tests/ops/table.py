@@ -123,6 +123,10 @@ def _product(a, b):
     return a.astype(np.int32) @ b.astype(np.int32) if a.dtype == np.int8 else a @ b
 
 
+def _requantised(xp, sums):
+    return xp.astype(xp.clip(xp.round(xp.astype(xp.maximum(sums, 0), xp.float32) * (3 / 512)), -128, 127), xp.int8)
+
+
 def _cast(x, dtype):
     """NumPy's own cast, with saturation where it leaves the result undefined."""
     if x.dtype.kind != "f" or not dtype.is_integer:
@@ -392,6 +396,12 @@ MOVING = [
         lambda x, y: tw.stack([x.T, y.T])[:, None] @ tw.stack([y, x, y]),
         sums=True,
         variant="batched",
+    ),
+    Row(
+        "matmul",
+        lambda x, y: _requantised(np, _product(*(_cast(each, tw.int8) for each in (x, y.T)))),
+        lambda x, y: _requantised(tw, x.astype(tw.int8) @ y.T.astype(tw.int8)),
+        variant="requantised",
     ),
 ]
 

@@ -66,8 +66,8 @@ class Builder:
     def add(self, *statements: Statement) -> None:
         self._statements += statements
 
-    def slot(self, stem: str, space: Space, size: int, pinned: bool = False) -> str:
-        self.slots.append(Slot(self.names.fresh(stem), space, size, pinned=pinned))
+    def slot(self, stem: str, space: Space, size: int, pinned: bool = False, copies: int | None = None) -> str:
+        self.slots.append(Slot(self.names.fresh(stem), space, size, pinned=pinned, copies=copies))
         return self.slots[-1].name
 
     def lengthen(self, slot: str, size: int) -> None:
@@ -81,9 +81,11 @@ class Builder:
         capacity: tuple[int, int],
         valid: tuple[Expr, Expr],
         layout: Layout = Layout.ND,
+        copies: int | None = None,
     ) -> Tile:
-        """A tile in a new slot."""
-        return Tile(self.slot(stem, space, math.prod(capacity) * dtype.itemsize), space, dtype, capacity, valid, layout)
+        """A tile in a new slot. With a number of `copies`, it stays out of the ring that the others share."""
+        slot = self.slot(stem, space, math.prod(capacity) * dtype.itemsize, copies=copies)
+        return Tile(slot, space, dtype, capacity, valid, layout)
 
     def offset(self, access: Access, offset: Expr) -> Expr:
         """Where `offset` elements past `access` lies, in this block's part of the buffer."""

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tilefwk.dtypes import DataType, TileOpFormat, accumulator_of
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Matrix
@@ -135,12 +137,20 @@ class _OutputTile:
         if not placed:
             row_stride = stage.out.strides[-2]
             corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
-            builder.emit("store", builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+            self._store(builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
         elif not is_in_l0c:
             height = placed.capacity[0]
             corner = self.cols.start * height + self.rows.start * block_elements(placed.dtype)
             part = replace(placed, capacity=(height, plan.tiles.n), offset=corner * placed.dtype.itemsize)
-            builder.emit("drain", part, total)
+            builder.emit("drain_relu" if stage.relu else "drain", part, total)
+
+    def _store(self, window: Window, total: Tile) -> None:
+        stage = self.plan.stage
+        if stage.scale is None:
+            self.builder.emit("store_relu" if stage.relu else "store", window, total)
+        else:
+            bits = int(np.float32(stage.scale).view(np.int32))
+            self.builder.emit("store_scaled", window, total, bits, mode="relu" if stage.relu else "plain")
 
     def _accumulate(self, total: Tile, bias: Tile | None, addend: Expr) -> None:
         """Add one product to `total`. The first sets it."""
@@ -215,7 +225,8 @@ class _OutputTile:
     def _bias(self, access: Access) -> Tile:
         builder, valid = self.builder, (1, self.cols.length)
         capacity = (1, align_up(self.plan.tiles.n, 2 * block_elements(access.dtype)))
-        staged = builder.tile("bias_l1", Space.L1, access.dtype, capacity, valid)
+        # In the operands' ring it would take the turn of a whole chunk, which could then not load ahead.
+        staged = builder.tile("bias_l1", Space.L1, access.dtype, capacity, valid, copies=1)
         bias = builder.tile("bias", Space.BIAS, accumulator_of(access.dtype), capacity, valid)
         builder.emit("load", staged, builder.window(access, self.cols.start, valid, self.cols.length))
         builder.emit("move", bias, staged)

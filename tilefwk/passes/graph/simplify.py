@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,9 @@ from tilefwk.ir.graph import (
 from tilefwk.ir.graph.dead_code import without_dead_code
 from tilefwk.ir.graph.uses import operands_of, substituted, with_operands
 from tilefwk.numerics import Rounding, fill
+from tilefwk.passes.graph.finishing import Pointwise, as_pointwise, finished
+
+_MOST_STEPS = 8  # Of all that the cube can do to a product.
 
 
 def simplify(graph: Graph) -> Graph:
@@ -36,7 +40,12 @@ def simplify(graph: Graph) -> Graph:
     body = without_dead_code(_Simplifier(_FORWARDING).region(graph.body))
     # These rules need to know that a matmul has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul) for node in walk(body)):
-        body = without_dead_code(_Simplifier(_MATMUL_EPILOGUES, Counter(_every_use(body))).region(body))
+        finishing = partial(_finish_on_the_way_out, propagate_nan=True)
+        rules: dict[type[ops.Op], tuple[Rule, ...]] = {
+            ops.Cast: (_cast_on_the_way_out, finishing),
+            ops.Map: (_bias_in_the_cube, finishing),
+        }
+        body = without_dead_code(_Simplifier(rules, Counter(_every_use(body))).region(body))
     return replace(graph, body=body)
 
 
@@ -98,6 +107,14 @@ class _Simplifier:
     def made_by(self, value: Value, kind: type[ops.Op]) -> Apply | None:
         node = self.definitions.get(value)
         return node if node and isinstance(node.op, kind) else None
+
+    def number_in(self, value: Value) -> float | None:
+        """What every element is, if that is known."""
+        node = self.definitions.get(value)
+        if node is None or not isinstance(node.op, ops.Full) or not isinstance(node.op.value, int | float):
+            return None
+        number: float = fill((1,), node.op.value, value.dtype).item()
+        return number
 
 
 def _drop_identity(_: _Simplifier, node: Apply) -> Value | None:
@@ -196,14 +213,36 @@ def _in_place_of(simplifier: _Simplifier, node: Apply, matmul: Apply) -> Apply:
 def _cast_on_the_way_out(simplifier: _Simplifier, node: Apply) -> Apply | None:
     matmul = _sole_matmul(simplifier, node.inputs[0])
     assert isinstance(node.op, ops.Cast)
-    if matmul is None or matmul.output.dtype is not float32 or not node.op.dtype.is_float:
+    if matmul is None or not isinstance(op := matmul.op, ops.Matmul):
+        return None
+    if op.dtype is not float32 or not node.op.dtype.is_float:
         return None
     if node.op.rounding not in (None, Rounding.RINT) or node.op.dtype is float32:
         return None
     # The cast stays, at no cost, so that no bias can later slip in ahead of its rounding.
     product = replace(node, output=Value(f"{node.output.name}_narrow", node.output.type))
-    narrow = simplifier.add(_in_place_of(simplifier, product, replace(matmul, op=ops.Matmul(node.op.dtype))))
+    narrow = simplifier.add(_in_place_of(simplifier, product, replace(matmul, op=replace(op, dtype=node.op.dtype))))
+    simplifier.uses[narrow] = 1
     return replace(node, inputs=(narrow,))
+
+
+def _finish_on_the_way_out(simplifier: _Simplifier, node: Apply, propagate_nan: bool) -> Apply | None:
+    """Follow back the steps that have no other user. If they start at a matmul, it may be able to take them in."""
+    steps: list[Pointwise] = []
+    last: Apply | None = node
+    while last and len(steps) < _MOST_STEPS:
+        if isinstance(last.op, ops.Reshape):
+            (value,) = last.inputs
+        elif found := as_pointwise(last, simplifier.number_in):
+            step, value = found
+            steps.insert(0, step)
+        else:
+            return None
+        if matmul := _sole_matmul(simplifier, value):
+            op = finished(matmul, steps, propagate_nan)
+            return _in_place_of(simplifier, node, replace(matmul, op=op)) if op else None
+        last = simplifier.definitions.get(value) if simplifier.uses[value] == 1 else None
+    return None
 
 
 def _bias_in_the_cube(simplifier: _Simplifier, node: Apply) -> Apply | None:
@@ -211,7 +250,7 @@ def _bias_in_the_cube(simplifier: _Simplifier, node: Apply) -> Apply | None:
         return None
     for product, addend in (node.inputs, reversed(node.inputs)):
         matmul, spread = _sole_matmul(simplifier, product), simplifier.made_by(addend, ops.Broadcast)
-        if matmul is None or spread is None or len(matmul.inputs) > 2:
+        if matmul is None or spread is None or len(matmul.inputs) > 2 or matmul.op != ops.Matmul(product.dtype):
             continue
         bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
         # The cube reads no bfloat16 bias, and a launch to widen one would cost what this saves.
@@ -236,8 +275,4 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Bitcast: (_drop_identity,),
     ops.Matmul: (_multiply_before_widening,),
     ops.Cast: (_drop_exact_cast, _fold_numbers),
-}
-_MATMUL_EPILOGUES: dict[type[ops.Op], tuple[Rule, ...]] = {
-    ops.Cast: (_cast_on_the_way_out,),
-    ops.Map: (_bias_in_the_cube,),
 }

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.dtypes import TileOpFormat
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling, ops
@@ -154,7 +154,7 @@ def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> 
             return False
     uses = Counter(access.buffer for step in s.walk(loop.body) for access in s.accesses_of(step))
     is_sum = (store.term, set(args)) == (2, {0, 1}) and total in (a, b) and addend.buffer in (a.buffer, b.buffer)
-    is_exact = product.bias is None and addend.dtype is accumulator_of(product.a.access.dtype)
+    is_exact = product.bias is None and product.gives_sums
     is_apart = uses[total.buffer] == uses[addend.buffer] == 2 and addend.buffer in loop.private
     is_fixed = s.variables_set_in((loop,)).isdisjoint(scalars_of(addition))
     return is_sum and is_exact and is_apart and is_fixed and not loop.parallel

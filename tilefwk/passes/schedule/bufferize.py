@@ -30,7 +30,7 @@ from tilefwk.passes.schedule import ordering
 from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.inlining import shared_values
-from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline
+from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline, lies_in_columns
 from tilefwk.symbolic import (
     Expr,
     Facts,
@@ -319,7 +319,7 @@ class _Bufferizer:
         if isinstance(op, ops.Reduce):
             return self._reduce(op, node)
         if isinstance(op, ops.Matmul):
-            return self._matmul(node)
+            return self._matmul(op, node)
         if isinstance(op, ops.Convolve):
             stage, view = lower_convolution(node, [*map(self._source, node.inputs)], self._allocate, self._write)
             self.frame.steps.append(stage)
@@ -401,7 +401,7 @@ class _Bufferizer:
             self._bind(value, view)
         return views[node.output]
 
-    def _matmul(self, node: g.Apply) -> View:
+    def _matmul(self, op: ops.Matmul, node: g.Apply) -> View:
         a, b, *bias = node.inputs
         *batch, m, n = node.output.shape
         left, right, row = self._matrix(a), self._matrix(b), self._bias(*bias) if bias else None
@@ -411,14 +411,23 @@ class _Bufferizer:
             stage = s.CubeStage(
                 tuple(batch), m, n, a.shape[-1], left, right, row, out.access, self.tiling, self.location
             )
-            self.frame.steps.append(stage)
+            self.frame.steps.append(replace(stage, relu=op.relu, scale=op.scale))
         return out
 
     def _matrix(self, value: Value) -> s.Matrix:
         source = self._lookup(value)
         if isinstance(source, Packed):
             return source.matrix
-        view = self._view(value)
+        if isinstance(source, View):
+            view = source
+        elif lies_in_columns(source):  # The cube takes either way, so the vector unit need not transpose it.
+            *outer, last = range(len(value.shape))
+            swap, shape = ops.Permute((*outer[:-1], last, outer[-1])), (*value.shape[:-2], *value.shape[:-3:-1])
+            turned = self._allocate(TensorType(value.dtype, shape)).through(swap, value.shape)
+            assert turned is not None
+            self._write(view := turned, source)
+        else:
+            view = self._copy(value)
         *batch, down, across = view.access.strides
         rows, cols = value.shape[-2:]
         if (across == 1 or cols == 1) and (down != 0 or rows == 1):

@@ -152,6 +152,14 @@ class NeedsCopy(Exception):
     """A reshape cannot be pushed down to a recipe's loads."""
 
 
+def lies_in_columns(recipe: Recipe) -> bool:
+    """Whether it reads matrices, and the columns of each are contiguous."""
+    inline(recipe, terms := Terms())
+    steps = [term.access.strides[-2:] for term in terms.items if isinstance(term, Load)]
+    matrices = [(down, across) for down, across in steps if 0 not in (down, across)]
+    return bool(matrices) and all(down == 1 != across for down, across in matrices)
+
+
 def inline(source: Source, terms: Terms) -> int:
     """Add the terms that compute `source`, over its own axes. Index maps are pushed down to the loads."""
     done: dict[tuple[int, ...], int] = {}

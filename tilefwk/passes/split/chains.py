@@ -28,6 +28,7 @@ from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
 from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile, worth_keeping
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
+from tilefwk.passes.split.weights import piecewise_candidates
 from tilefwk.symbolic import (
     Expr,
     Symbol,
@@ -52,10 +53,21 @@ _SMALL_SHAPE = 64, 64  # More parts let more of the two kinds of work overlap.
 def chain_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
     """`local` are the temporaries that nothing else uses."""
     found = _in_one_launch(work, local, additions)
-    match work:
-        case (s.CubeStage() as matmul, s.VectorStage() as epilogue) if found and matmul.out.buffer in local:
+    match work if found else ():
+        case (s.CubeStage() as matmul, s.VectorStage() as epilogue) if matmul.out.buffer in local:
             splits = k_splits(matmul, additions.target).items()
             found |= {name: partial(_finished_as_added_up, split, matmul, epilogue) for name, split in splits}
+        case (s.VectorStage() as producer, s.CubeStage() as matmul) if matmul.b.access.buffer in local:
+            found |= piecewise_candidates(_aligned(producer, [matmul]), matmul)
+        case (s.VectorStage() as producer, s.CubeStage() as matmul, s.VectorStage() as epilogue):
+            operand = matmul.b.access.buffer
+            if (
+                operand in local
+                and matmul.out.buffer in local
+                and all(operand != a.buffer for a in epilogue.footprints)
+            ):
+                splits = piecewise_candidates(_aligned(producer, [matmul]), matmul).items()
+                found |= {name: partial(_finished_as_added_up, split, matmul, epilogue) for name, split in splits}
     return found
 
 
@@ -75,7 +87,8 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
         return {}
     products = [place for place, stage in enumerate(stages) if isinstance(stage, s.CubeStage)]
     lead = products[0] if products else max(range(len(stages)), key=lambda place: len(stages[place].extents))
-    chain = _Chain(_with_stages(work, [_aligned(stage, stages) for stage in stages]), lead, local)
+    aligned = [_aligned(stage, stages) if isinstance(stage, s.VectorStage) else stage for stage in stages]
+    chain = _Chain(_with_stages(work, aligned), lead, local)
     if not chain.cuts:
         is_small = sum(bounds(product(stage.extents))[1] for stage in stages) <= _ONE_BLOCK
         return {"one launch, on one block": chain.on_one_block} if is_small else {}
@@ -127,11 +140,11 @@ def _is_connected(stages: list[s.NestStage]) -> bool:
     return len(stages) == 1 or all(any(users[name] > 1 for name in names) for names in used)
 
 
-def _aligned(stage: s.NestStage, chain: list[s.NestStage]) -> s.NestStage:
+def _aligned(stage: s.VectorStage, chain: list[s.NestStage]) -> s.VectorStage:
     """A vector stage over the axes of the matmul's operand or result that it shares, as far as strides allow."""
     buffers = {access.buffer for access in stage.footprints}
     operands = [pair for each in chain if isinstance(each, s.CubeStage) for pair in _operands(each)]
-    if not isinstance(stage, s.VectorStage) or not operands:
+    if not operands:
         return stage
     space = tuple(n for n in next((space for name, space in operands if name in buffers), operands[0][1]) if n != 1)
     if not stage.inner and product(space) == product(stage.extents) and (reshaped := stage.reshaped(space)):

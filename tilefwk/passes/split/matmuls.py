@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.dtypes import TileOpFormat, accumulator_of, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
+from tilefwk.numerics import Rounding
 from tilefwk.passes.plan.cube import ROWS_PER_BAND, even_step, even_tiles, kept_bytes, room_to_keep, tile_shapes
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
@@ -144,11 +145,11 @@ def _k_split(stage: s.CubeStage, shape: Shape, cores: int, additions: Additions)
     body = StepBuilder(additions, stage.location)
     index = body.index("item", parts * tiles)
     number, tile = unflatten(index, [parts, tiles])
-    summand = replace(stage, bias=None, out=replace(partials, offset=number * partials.strides[0], strides=strides))
+    summand = summing_to(stage, replace(partials, offset=number * partials.strides[0], strides=strides))
     part = body.split([summand], (len(extents),), size, number)
     part = one_tile(part, body, tile, {axis: (axis,) for axis in range(len(extents))}, counts, (m, shape[1]))
     applies = all_of(less_equal(2, parts), less(0, tiles))
-    return Candidate((body.loop(index, parts * tiles, part), _combined(stage, partials, parts)), applies)
+    return Candidate((body.loop(index, parts * tiles, part), added_up(stage, partials, parts)), applies)
 
 
 def one_tile(
@@ -172,12 +173,24 @@ def one_tile(
     return [replace(each, sharers=sharers) if isinstance(each, s.CubeStage) else each for each in stages]
 
 
-def _combined(stage: s.CubeStage, partials: s.Access, parts: Expr) -> s.VectorStage:
+def summing_to(stage: s.CubeStage, out: s.Access) -> s.CubeStage:
+    """The bare product, for a part of K. The rest of the stage's work is left to `added_up`."""
+    return replace(stage, bias=None, relu=False, scale=None, out=out)
+
+
+def added_up(stage: s.CubeStage, partials: s.Access, parts: Expr) -> s.VectorStage:
     terms, extents = s.Terms(), (parts, *stage.result_extents)
     total = terms.add(s.ReduceTerm(ops.Reduction.SUM, (terms.add(s.Load(partials)),), partials.dtype, stage.location))
     if stage.bias:
         bias = terms.add(s.Load(replace(stage.bias, strides=(0,) * (len(extents) - 1) + (1,))))
         total = terms.add(s.Compute(ops.Map("add"), (total, terms.cast(bias, partials.dtype)), partials.dtype))
+    if stage.relu:
+        zero = terms.add(s.Literal(0, partials.dtype))
+        total = terms.add(s.Compute(ops.Map("maximum"), (total, zero), partials.dtype))
+    if stage.scale is not None:
+        factors = terms.cast(total, float32), terms.add(s.Literal(stage.scale, float32))
+        total = terms.add(s.Compute(ops.Map("multiply"), factors, float32))
+        total = terms.add(s.Compute(ops.Cast(stage.out.dtype, Rounding.RINT), (total,), stage.out.dtype))
     out = replace(stage.out, strides=(0, *stage.out.strides))
     store = s.Store(out, terms.cast(total, stage.out.dtype), stage.location)
     return s.VectorStage(extents, frozenset([0]), tuple(terms.items), (store,), location=stage.location).squeezed()

@@ -118,10 +118,14 @@ class StepBuilder:
         extent = stages[0].extents[cut[0]]
         if number == 0 and bounds(extent)[1] <= bounds(size)[0]:
             return list(stages)
+        start, length = self.part(extent, size, number)
+        return [stage.part(axis, start, length) for stage, axis in zip(stages, cut, strict=True)]
+
+    def part(self, extent: Expr, size: Expr, number: Expr) -> tuple[Expr, Expr]:
+        """The start and the length of part `number` of an axis."""
         start = self.let("start", number * size, 0)
         is_even = isinstance(size, int) and extent % size == 0
-        length = self.let("length", size if is_even else minimum(size, extent - start), 1)
-        return [stage.part(axis, start, length) for stage, axis in zip(stages, cut, strict=True)]
+        return start, self.let("length", size if is_even else minimum(size, extent - start), 1)
 
     def loop(self, index: Symbol, count: Expr, body: Sequence[s.Step], private: Sequence[str] = ()) -> s.LoopStep:
         """A loop over parts, with these steps and then `body`."""

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, accumulator_of, bfloat16, float16, float32, int8, int32
-from tilefwk.errors import ShapeError
+from tilefwk.dtypes import Array, DataType, accumulator_of, bfloat16, float16, float32, int8, int32, uint8
+from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph.ops.base import FLOATS, Op, check_dtype, check_shapes
+from tilefwk.numerics import Rounding, cast
+
+_SCALE_BITS = 11
 
 
 @frozen
 class Matmul(Op):
-    """[..., M, K] times [..., K, N], with equal batch axes, plus an optional [N] bias in the accumulator's dtype."""
+    """[..., M, K] times [..., K, N], with equal batch axes, plus an optional [N] bias in the accumulator's dtype.
+
+    `relu` then makes negative sums 0, and leaves open what becomes of NaN. With a `scale`, the sums are multiplied by
+    it in float32 and rounded to the nearest `dtype`, where they saturate.
+    """
 
     dtype: DataType
+    relu: bool = False
+    scale: float | None = None
+
+    @staticmethod
+    def holds(scale: float) -> bool:
+        """Whether it is a positive, normal float32 with no more bits than the cube keeps."""
+        return 2.0**-126 <= scale < 2.0**127 and (math.frexp(scale)[0] * 2**_SCALE_BITS).is_integer()
 
     def infer(self, *inputs: TensorType) -> TensorType:
         a, b, *bias = inputs
@@ -23,7 +39,12 @@ class Matmul(Op):
             raise ShapeError(f"matmul takes at most one bias, not {len(bias)}")
         check_dtype("matmul", a.dtype, float16, bfloat16, float32, int8)
         check_dtype("matmul", b.dtype, a.dtype)
-        check_dtype(f"the result of a {a.dtype} matmul", self.dtype, *(FLOATS if a.dtype.is_float else (int32,)))
+        if self.scale is None:
+            check_dtype(f"the result of a {a.dtype} matmul", self.dtype, *(FLOATS if a.dtype.is_float else (int32,)))
+        elif self.holds(self.scale):
+            check_dtype(f"a scaled {a.dtype} matmul", self.dtype, int8, uint8, *[float16] * a.dtype.is_integer)
+        else:
+            raise DTypeError(f"a matmul's scale must be positive, with at most {_SCALE_BITS} bits, not {self.scale}")
         if min(len(a.shape), len(b.shape)) < 2:
             raise ShapeError(f"matmul needs matrices, but got {list(a.shape)} and {list(b.shape)}")
         check_shapes("matmul", (*a.shape[:-2], a.shape[-1]), b.shape[:-1])
@@ -35,7 +56,15 @@ class Matmul(Op):
     def reference(self, *inputs: Array) -> Array:
         a, b, *bias = inputs
         # float64 holds every sum of int8 products exactly, and BLAS has no integer matmul.
-        wide = np.float32 if self.dtype.is_float else np.float64
+        wide = np.float32 if a.dtype.kind != "i" else np.float64
         with np.errstate(all="ignore"):
             total: Array = sum(bias, np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False)))
-            return (total if self.dtype.is_float else total.astype(np.int64)).astype(self.dtype.numpy, copy=False)
+            if wide is np.float64:
+                total = total.astype(np.int64).astype(np.int32)
+            if self.relu:
+                total = np.maximum(total, 0)
+            if self.scale is None:
+                return total.astype(self.dtype.numpy, copy=False)
+            most = np.finfo(np.float16).max
+            scaled = np.clip(total.astype(np.float32) * np.float32(self.scale), -most, most)
+            return cast(scaled, self.dtype, Rounding.RINT)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Self
 
-from tilefwk.dtypes import TileOpFormat
+from tilefwk.dtypes import TileOpFormat, accumulator_of
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, with_axis
@@ -71,6 +71,8 @@ class CubeStage(NestStage):
     sharers: tuple[tuple[Expr, Expr], ...] = ()  # Its index among the blocks that read each operand, and their number.
     tiles: CubeTiles | None = None
     resumes: Expr = 0  # Whether it adds to what `out` holds, which it can only in L0C.
+    relu: bool = False  # Both act on the sums as they leave L0C, as in the graph's matmul.
+    scale: float | None = None
 
     kind = "matmul"
     core = Core.CUBE
@@ -86,6 +88,11 @@ class CubeStage(NestStage):
     @property
     def result_extents(self) -> Dims:
         return tuple(1 if axis in self.summed else extent for axis, extent in enumerate(self.extents[:-1]))
+
+    @property
+    def gives_sums(self) -> bool:
+        """Whether its result is just what L0C held, so that other products can be added to it."""
+        return not self.relu and self.scale is None and self.out.dtype is accumulator_of(self.a.access.dtype)
 
     @property
     def footprints(self) -> list[Access]:
@@ -117,6 +124,8 @@ class CubeStage(NestStage):
 
     def listing(self) -> Iterator[str]:
         product = f"{self.a.access} @ {self.b.access}" + (f" + {self.bias}" if self.bias else "")
+        product = f"relu({product})" if self.relu else product
+        product = product if self.scale is None else f"({product}) * {self.scale}"
         summed = f" summed {sorted(self.summed)}" if self.summed else ""
         resumed = "" if self.resumes == 0 else f" + itself if {self.resumes}"
         yield f"cube [{listed(self.extents)}]{summed}: {self.out} = {product}{resumed}"
