@@ -50,8 +50,12 @@ def _product(m: int, n: int, k: int) -> tuple[float, float]:
     return time_us(lambda a, b: a @ b.T, half(m, k), half(n, k)), floor
 
 
-def _stream(function: Callable[..., Any], x: tw.Tensor, passes: int) -> tuple[float, float]:
-    return time_us(function, x), passes * math.prod(x.shape) * x.dtype.itemsize / _BYTES_PER_US + _LAUNCH_US
+def _floor(nbytes: float) -> float:
+    return nbytes / _BYTES_PER_US + _LAUNCH_US
+
+
+def _stream(function: Callable[..., Any], x: tw.Tensor, passes: float) -> tuple[float, float]:
+    return time_us(function, x), _floor(passes * math.prod(x.shape) * x.dtype.itemsize)
 
 
 def _in(unit: int, vary: Vary) -> Vary:
@@ -230,6 +234,40 @@ def int4_weights_widened_by_hand(vary: Vary) -> tuple[float, float]:
     n, k = map(_in(512, vary), (4096, 14336))
     x = half(vary(16), k)
     return time_us(layer, x, tw.Tensor(tw.int4, [k, n]), half(k // 128, n)), time_us(tw.matmul, x, half(k, n))
+
+
+@within(1.5)
+def every_second(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: x[:, ::2].copy(), single(vary(2048), vary(1024)), passes=1.5)
+
+
+@within(2)
+def flip(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: tw.flip(x, axis=1), single(vary(512), vary(1024)), passes=2)
+
+
+@within(1.5)
+def interleaved_rope(vary: Vary) -> tuple[float, float]:
+    tokens, heads, pairs = vary(256), vary(32), vary(64)
+    arguments = tw.Tensor(tw.bfloat16, [tokens, heads, 2 * pairs]), single(tokens, 1, pairs), single(tokens, 1, pairs)
+    return time_us(lambda x, cos, sin: nn.rope(x, cos, sin, True), *arguments), time_us(nn.rope, *arguments)
+
+
+@within(3)
+def scatter_rows(vary: Vary) -> tuple[float, float]:
+    def store(cache: tw.Tensor, rows: tw.Tensor, slots: tw.Tensor) -> None:
+        cache[slots] = rows
+
+    count, width = vary(4096), vary(1024)
+    slots = np.random.default_rng(0).permutation(16 * count)[:count].astype(np.int32)
+    return time_us(store, half(16 * count, width), half(count, width), slots), _floor(4 * count * width)
+
+
+@within(3)
+def gather_elements(vary: Vary) -> tuple[float, float]:
+    rows, width = vary(256), vary(1024)
+    places = np.random.default_rng(0).integers(0, width, (rows, width), np.int32)
+    return time_us(lambda x, i: tw.take_along_axis(x, i), single(rows, width), places), _floor(12 * rows * width)
 
 
 def main() -> None:

@@ -237,7 +237,8 @@ def _find(source: str) -> tw.Kernel | tw.Program:
     except UnicodeDecodeError:
         raise UsageError(f"{source} is not IR text in UTF-8; save it in that encoding") from None
     ir = parse_text(text, filename="<stdin>" if source == "-" else source)
-    return tw.Program(ir, Options(ir.target.name) if isinstance(ir, TileProgram) else Options())
+    options = Options(ir.target.name) if isinstance(ir, TileProgram) else Options()
+    return tw.Program(ir, options.changed({"deterministic": ir.signature.deterministic}))
 
 
 def _import_kernel(path: Path, name: str) -> tw.Kernel | tw.Program:

@@ -105,10 +105,17 @@ def _put(x, y, i):
     return result
 
 
-def _add_at(x, y, i):
-    result = x.copy()
-    np.add.at(result, (np.arange(len(x))[:, None], i), y)
-    return result
+def _combined_at(ufunc):
+    def combined(x, y, i):
+        result = x.copy()
+        ufunc.at(result, (np.arange(len(x))[:, None], i), y)
+        return result
+
+    return combined
+
+
+def _scatter_by(name):
+    return lambda x, y, i: tw.scatter(x, i, y, reduce=name)
 
 
 def _mean(x, axis, keepdims=False):
@@ -379,7 +386,19 @@ MOVING = [
     Row("take", lambda x, y, i: np.take(x, i[:2], 1), lambda x, y, i: tw.take(x, i[:2], axis=1)),
     Row("take_along_axis", lambda x, y, i: np.take_along_axis(x, i, 1), lambda x, y, i: tw.take_along_axis(x, i)),
     Row("scatter", _put, lambda x, y, i: tw.scatter(x, i, y)),
-    Row("scatter_add", _add_at, lambda x, y, i: tw.scatter_add(x, i, y), NUMBERS, sums=True),
+    Row("scatter_add", _combined_at(np.add), lambda x, y, i: tw.scatter_add(x, i, y), NUMBERS, sums=True),
+    *(
+        Row(
+            "scatter",
+            _combined_at(ufunc),
+            _scatter_by(name),
+            NUMBERS,
+            sums=name == "multiply",
+            signed_zeros=False,
+            variant=name,
+        )
+        for name, ufunc in (("multiply", np.multiply), ("max", np.maximum), ("min", np.minimum))
+    ),
     Row("argsort", lambda x: _order(x, descending=True), lambda x: tw.argsort(x, descending=True)),
     Row("sort", lambda x: np.sort(x, 0, kind="stable"), lambda x: tw.sort(x, axis=0)),
     Row("topk", lambda x: _top(x, 5, True), lambda x: tw.topk(x, tw.minimum(5, x.shape[1]))),

@@ -122,6 +122,7 @@ class Signature:
     returns: str = "null"  # JSON: how the results nest in what a Python caller gets back.
     # Each float parameter that the host needs as a double, and the one of `sizes` that takes that double's bits.
     doubles: tuple[tuple[str, str], ...] = ()
+    deterministic: bool = True  # If not, floats may be summed in any order, and two calls may differ in rounding.
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:

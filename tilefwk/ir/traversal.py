@@ -42,11 +42,17 @@ def find(tree: object, kind: type[Tree] | tuple[type[Tree], ...]) -> Iterator[Tr
 
 
 def rewrite(tree: Tree, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Tree:
-    """The tree with `change` applied to everything of `kind`, in annotations too, so that those stay true."""
+    """The tree with `change` applied to everything of `kind`, in annotations too, so that those stay true.
+
+    One that `nests` others of its kind has those changed first.
+    """
 
     def visit(part: Any) -> Any:
-        if isinstance(part, kind):
-            return change(part)
+        if not isinstance(part, kind):
+            return within(part)
+        return change(within(part) if getattr(part, "nests", False) else part)
+
+    def within(part: Any) -> Any:
         if type(part) is tuple:
             items = tuple(map(visit, part))
             return part if all(new is old for new, old in zip(items, part, strict=True)) else items

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import tilefwk as tw
+from tilefwk.frontend.ops.indexing import scatter_into
+from tilefwk.ir.graph.ops import Scatter
 from tilefwk.nn.common import TensorLike, shaped
 
 
@@ -22,17 +23,6 @@ def update_kv_cache(
     for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
         pages = shaped(f"{name}_cache", cache, pages=None, page_size=None, heads=None, dim=None)
         _, page_size, heads, dim = pages.shape
+        key = slots // page_size, slots % page_size
         rows = shaped(name, new, tokens=slots.shape[0], heads=heads, dim=dim)
-        if skip_negative:
-            _write_unless_negative(pages, rows, slots)
-        else:
-            pages[slots // page_size, slots % page_size] = rows
-
-
-def _write_unless_negative(pages: tw.Tensor, rows: tw.Tensor, slots: tw.Tensor) -> None:
-    page_size = pages.shape[1]
-    for _ in tw.loop(1, parallel=True):  # One launch. Slots may repeat, so one core writes them in order.
-        for token in tw.loop(slots.shape[0], parallel=False):
-            slot = tw.get_tensor_data(slots, [token])
-            if slot >= 0:
-                pages[slot // page_size, slot % page_size] = rows[token]
+        scatter_into(pages, key, rows, Scatter(skip_negative=bool(skip_negative)))

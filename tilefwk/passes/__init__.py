@@ -61,7 +61,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "inline": _inline,
     "widen": lambda graph, _: without_storage_dtypes(graph),
     "simplify": lambda graph, _: simplify(graph),
-    "expand": lambda graph, _: expand(graph),
+    "expand": expand,
     "bufferize": bufferize,
     "accumulate": lambda schedule, _: accumulate(schedule),
     "fuse": lambda schedule, _: fuse(schedule),

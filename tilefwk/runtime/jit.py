@@ -135,7 +135,7 @@ class Kernel:
 
     @entry_point
     def with_options(self, **options: Any) -> Kernel:
-        """The same function with another `backend`, `check` or `target`."""
+        """The same function with another `backend`, `check`, `deterministic` or `target`."""
         return type(self)(self._function, self.options.changed(options), self._parameters)
 
     @entry_point
@@ -186,7 +186,7 @@ class Kernel:
         with self._lock:
             if known.program is None:
                 graph, earlier, known.earlier = known.trace(known.inputs, list, {}), known.earlier, None
-                if earlier and earlier.graph == graph:
+                if earlier and earlier.graph == self.options.applied_to(graph):
                     known.program = earlier.with_origin(known)
                     return known.program
                 program = Program(graph, self.options, known)
@@ -238,9 +238,19 @@ def _is_symbolic(tensor: Tensor) -> bool:
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, target: str = ..., backend: str = ..., check: bool = ...) -> Kernel: ...
+def jit(
+    function: Callable[..., Any],
+    /,
+    *,
+    target: str = ...,
+    backend: str = ...,
+    check: bool = ...,
+    deterministic: bool = ...,
+) -> Kernel: ...
 @overload
-def jit(*, target: str = ..., backend: str = ..., check: bool = ...) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(
+    *, target: str = ..., backend: str = ..., check: bool = ..., deterministic: bool = ...
+) -> Callable[[Callable[..., Any]], Kernel]: ...
 @entry_point
 def jit(
     function: Callable[..., Any] | None = None,
@@ -249,13 +259,15 @@ def jit(
     target: str = DEFAULT_TARGET,
     backend: str = "sim",
     check: bool = True,
+    deterministic: bool = True,
 ) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
     """Make a kernel of a function.
 
     `backend` is "eager", "sim", "pto-cpu" or "npu". `check` has the simulator look for races and unwritten memory.
-    With no `target` given, the "npu" back end compiles for the attached chip.
+    With no `target` given, the "npu" back end compiles for the attached chip. A call always gives the same bits,
+    unless `deterministic` is False, which lets a scatter add floats in any order.
     """
-    options = Options(target, backend, check)
+    options = Options(target, backend, check, deterministic)
     if function is None:
         return lambda decorated: Kernel(decorated, options)
     if not callable(function):

@@ -41,6 +41,7 @@ class Options:
     target: str = DEFAULT_TARGET
     backend: str = "sim"
     check: bool = True
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         get_target(self.target)
@@ -51,6 +52,12 @@ class Options:
         for name in options.keys() - vars(self).keys():
             raise DTypeError(f"there is no option {name!r}; the options are {', '.join(vars(self))}")
         return replace(self, **options)
+
+    def applied_to(self, graph: Graph) -> Graph:
+        """The passes and the stored text see only the graph."""
+        if graph.signature.deterministic == self.deterministic:
+            return graph
+        return replace(graph, signature=replace(graph.signature, deterministic=bool(self.deterministic)))
 
     def for_this_machine(self) -> Options:
         """On the `npu` back end, the attached chip takes the default target's place."""
@@ -77,7 +84,8 @@ class Program:
     """A compiled kernel. Call it as you would the kernel."""
 
     def __init__(self, ir: Graph | TileProgram, options: Options | None = None, origin: Origin | None = None) -> None:
-        options = options or Options()
+        options = options or Options(deterministic=ir.signature.deterministic)
+        ir = options.applied_to(ir) if isinstance(ir, Graph) else ir
         self.options = options.for_this_machine() if isinstance(ir, Graph) else options
         self.signature = ir.signature
         self._graph = ir if isinstance(ir, Graph) else None
@@ -119,10 +127,10 @@ class Program:
 
     @entry_point
     def with_options(self, **options: Any) -> Program:
-        """The same program with another `backend`, `check` or `target`."""
+        """The same program with another `backend`, `check`, `deterministic` or `target`."""
         changed = self.options.changed(options)
         changed = changed.for_this_machine() if self._graph else changed
-        if changed.target != self.options.target:
+        if (changed.target, changed.deterministic) != (self.options.target, self.options.deterministic):
             return Program(self.graph, changed, self._origin)
         twin = Program(self._graph or self.tiles, changed, self._origin)
         twin._tiles = self._tiles
@@ -267,7 +275,7 @@ def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = Tru
     from tilefwk.runtime.export import load_tiles
 
     tiles = load_tiles(folder)
-    return Program(tiles, Options(tiles.target.name, backend, check))
+    return Program(tiles, Options(tiles.target.name, backend, check, tiles.signature.deterministic))
 
 
 @entry_point
@@ -281,4 +289,4 @@ def parse(text: str, backend: str = "sim", target: str | None = None, check: boo
     if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
         raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
     chosen = ir.target.name if isinstance(ir, TileProgram) else target or Options.target
-    return Program(ir, Options(chosen, backend, check))
+    return Program(ir, Options(chosen, backend, check, ir.signature.deterministic))

@@ -252,7 +252,7 @@ class KernelShape:
         if record.meaning is meanings.extract:
             tiles[1] = _extracted(step, *step.arguments)
             step.meaning, step.arguments = meanings.copy, [tiles[0], tiles[1]]
-        for position in (position for position in tiles if record.parameters[position].in_parts):
+        for position in (position for position in tiles if record.parameters[position].in_parts and record.indices):
             tiles[position] = step.arguments[position] = _under_window(step, tiles[position], step.arguments.pop())
         step.tiles = list(tiles.values())
         step.tiles += [spill for at, tile in tiles.items() if record.parameters[at].spills for spill in _spill(tile)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefwk.dtypes import float32
-from tilefwk.errors import DTypeError, ShapeError
+from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.core import (
     Operand,
@@ -22,9 +22,11 @@ from tilefwk.frontend.ops.promotion import as_operands, common_dtype
 from tilefwk.frontend.ops.views import moveaxis, reshape
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, with_axis
-from tilefwk.ir.graph.ops import Gather, Scatter
+from tilefwk.ir.graph.ops import Gather, Reduction, Scatter
 
 __all__ = ["scatter", "scatter_add", "take", "take_along_axis"]
+
+_COMBINATIONS = {"add": Reduction.SUM, "multiply": Reduction.PROD, "max": Reduction.MAX, "min": Reduction.MIN}
 
 
 def _as_indices(indices: Operand) -> Tensor:
@@ -72,24 +74,30 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int = -1) -> Tensor:
     return apply(Gather(), source, *_along_axis(source, indices, axis)[1])
 
 
-def _scattered(x: Operand, indices: Operand, values: Operand, axis: int, accumulate: bool) -> Tensor:
+def _scattered(x: Operand, indices: Operand, values: Operand, axis: int, op: Scatter) -> Tensor:
     base = as_tensor(x)
     shape, key = _along_axis(base, indices, axis)
     (given,) = as_operands(values)
     if common_dtype((base, given)).is_float and not base.dtype.is_float:
         raise DTypeError(f"floats cannot be put in a tensor of {base.dtype}; convert one of them with astype")
-    dtype = float32 if accumulate and base.dtype.is_float else base.dtype
+    rounds = op.accumulate and op.kind in (Reduction.SUM, Reduction.PROD)
+    dtype = float32 if rounds and base.dtype.is_float else base.dtype
     pieces = expand(convert(as_tensor(given, base.dtype), dtype), shape)
-    return convert(apply(Scatter(accumulate), convert(base, dtype), pieces, *key), base.dtype)
+    return convert(apply(op, convert(base, dtype), pieces, *key), base.dtype)
 
 
 @along_axis
-def scatter(x: Operand, indices: Operand, values: Operand, /, axis: int = -1) -> Tensor:
-    """A copy of `x` with `values` where `take_along_axis` would read. Of two values for one place, the later stays."""
-    return _scattered(x, indices, values, axis, accumulate=False)
+def scatter(x: Operand, indices: Operand, values: Operand, /, axis: int = -1, reduce: str | None = None) -> Tensor:
+    """A copy of `x` with `values` where `take_along_axis` would read. Of two values for one place, the later stays.
+
+    With `reduce`, one of "add", "multiply", "max" and "min", each value is combined in turn with what is there.
+    """
+    if reduce is not None and (not isinstance(reduce, str) or reduce not in _COMBINATIONS):
+        raise UnsupportedError(f"reduce={reduce!r} is not one of {', '.join(map(repr, _COMBINATIONS))}")
+    return _scattered(x, indices, values, axis, Scatter(True, _COMBINATIONS[reduce]) if reduce else Scatter())
 
 
 @along_axis
 def scatter_add(x: Operand, indices: Operand, values: Operand, /, axis: int = -1) -> Tensor:
     """A copy of `x` with `values` added where `take_along_axis` would read. Every value counts."""
-    return _scattered(x, indices, values, axis, accumulate=True)
+    return _scattered(x, indices, values, axis, Scatter(accumulate=True))

@@ -31,7 +31,7 @@ from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, scala
 from tilefwk.frontend.values.tensor import FRESH_PREFIX, Tensor, fresh_size
 from tilefwk.ir.common import Dims, Failure
 from tilefwk.ir.graph import ReadScalar
-from tilefwk.ir.graph.ops import INDEX_OUT_OF_RANGE, Cast, Flip, Gather, Reshape, Slice, Where
+from tilefwk.ir.graph.ops import INDEX_OUT_OF_RANGE, Cast, Flip, Gather, Reshape, Scatter, Slice, Where
 from tilefwk.nested import leaves
 from tilefwk.symbolic import Expr, Symbol, ceil_div, less, less_equal, maximum, minimum, select, static_upper
 
@@ -205,11 +205,21 @@ def set_item(x: Tensor, key: Any, value: Operand) -> None:
         part = cut_to_match(selection.view, as_tensor(value)) if isinstance(value, Tensor) else selection.view
         storage.write(part._held, _fitted(value, whole.dtype, dims(part))._held)
         return
+    _scatter(selection, value, Scatter())
+
+
+def scatter_into(x: Tensor, key: Any, value: Operand, op: Scatter) -> None:
+    """`x[key] = value`, or whatever else `op` does there, for a key with an integer tensor that is not of rank 0."""
+    storage.check_writable(x._held)
+    _scatter(_select(x, key), value, op)
+
+
+def _scatter(selection: _SplitKey, value: Operand, op: Scatter) -> None:
     target, indices = _indexed_axes_first(selection)
     picked, rest, place = dims(indices[0]), dims(target)[len(indices) :], selection.place
-    values = _fitted(value, whole.dtype, (*rest[:place], *picked, *rest[place:]))
+    values = _fitted(value, target.dtype, (*rest[:place], *picked, *rest[place:]))
     values = moveaxis(values, range(place, place + len(picked)), range(len(picked)))
-    storage.scatter(target._held, values._held, [index._held for index in indices])
+    storage.scatter(op, target._held, values._held, [index._held for index in indices])
 
 
 @provide

@@ -172,7 +172,7 @@ def compute(op: Op, *inputs: LogicalTensor) -> LogicalTensor:
 def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     type_ = checked(op.infer(*(storage.type for storage in inputs)))
     # What an update passes through is not read, so it may be unwritten.
-    base = inputs[0] if isinstance(op, Update) or op == Scatter() else None
+    base = inputs[0] if isinstance(op, Update) or (isinstance(op, Scatter) and not op.accumulate) else None
     read = inputs[base is not None :]
     if trace := current():
         passed = [paths.read(trace, cell_of(trace, base), base.path)] if base else []
@@ -290,9 +290,9 @@ def write(target: LogicalTensor, source: LogicalTensor) -> None:
             target.unwritten[...] = False
 
 
-def scatter(target: LogicalTensor, values: LogicalTensor, indices: list[LogicalTensor]) -> None:
+def scatter(op: Scatter, target: LogicalTensor, values: LogicalTensor, indices: list[LogicalTensor]) -> None:
     """`target[*indices] = values`. The other elements stay unwritten if they were."""
-    result = compute(Scatter(), target, values, *indices)
+    result = compute(op, target, values, *indices)
     write(target, replace(result, unwritten=None))
     if target.unwritten is not None and result.unwritten is not None:
         target.unwritten[...] = result.unwritten

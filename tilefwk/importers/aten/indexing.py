@@ -7,12 +7,16 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import as_expr, require
+from tilefwk.frontend.ops.indexing import scatter_into
 from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.rule import Operands, along, is_constant, replaced, rules
+from tilefwk.ir.graph.ops import Scatter
 from tilefwk.nn.common import to
 from tilefwk.symbolic import equal
 
 _MASKS = (tw.bool_, tw.uint8)  # As an index, torch reads uint8 as bool.
+_REDUCTIONS = {"add": "add", "sum": "add", "mean": "add", "multiply": "multiply", "prod": "multiply"}
+_REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
 def _unwrapped(index: tw.Tensor, size: Any) -> Any:
@@ -34,26 +38,50 @@ def _gather(x: tw.Tensor, dim: int, index: tw.Tensor, sparse_grad: bool = False)
 
 
 def add_at(x: tw.Tensor, index: tw.Tensor, addends: Any, dim: int = 0) -> tw.Tensor:
-    """The sum of bools is their `or`."""
-    if x.dtype is not tw.bool_:
-        return tw.scatter_add(x, index, addends, dim)
-    return to(tw.scatter_add(to(x, tw.int32), index, converted(addends, tw.int32), dim), tw.bool_)
+    return _combined(x, index, addends, dim, "add")
 
 
-def _scatter(x: tw.Tensor, dim: int, index: tw.Tensor, source: Any, reduce: str | None = None) -> tw.Tensor:
-    if reduce not in (None, "add"):
-        raise tw.UnsupportedError(f"a scatter can replace or add, but not {reduce}")
+def _combined(x: tw.Tensor, index: tw.Tensor, values: Any, dim: int, reduce: str | None) -> tw.Tensor:
+    """The sum of bools is their `or`, and their product their `and`."""
+    if x.dtype is not tw.bool_ or reduce is None:
+        return tw.scatter(x, index, values, dim, reduce)
+    return to(tw.scatter(to(x, tw.int32), index, converted(values, tw.int32), dim, reduce), tw.bool_)
+
+
+def _reduced(x: tw.Tensor, index: tw.Tensor, values: Any, dim: int, reduce: str | None, include_self: bool) -> Any:
+    """Without `include_self`, a place that is reached starts from any value of its own, or from the identity."""
+    how = _REDUCTIONS[reduce] if reduce else None
+    start = x if include_self else tw.scatter(x, index, {"add": False, "multiply": True}.get(how or "", values), dim)
+    total = _combined(start, index, values, dim, how)
+    if reduce != "mean":
+        return total
+    shape = [
+        size if axis == dim % x.ndim or not is_constant(index.shape[axis], 1) else 1
+        for axis, size in enumerate(x.shape)
+    ]
+    counts = tw.maximum(tw.scatter_add(tw.full(shape, int(include_self), tw.int32), index, 1, dim), 1)
+    return to(total, tw.float32) / counts if x.dtype.is_float else total // counts
+
+
+def _scatter(
+    x: tw.Tensor, dim: int, index: tw.Tensor, source: Any, reduce: str | None = None, include_self: bool = True
+) -> tw.Tensor:
     if isinstance(source, tw.Tensor):
         source = source[tuple(map(slice, index.shape))]
-    corner, scatter = _corner(x, dim, index), add_at if reduce else tw.scatter
-    return replaced(x, corner, scatter(x[corner], _unwrapped(index, x.shape[dim]), converted(source, x.dtype), dim))
+    corner, places = _corner(x, dim, index), _unwrapped(index, x.shape[dim])
+    return replaced(x, corner, _reduced(x[corner], places, converted(source, x.dtype), dim, reduce, include_self))
 
 
-def _scatter_reduce(
-    x: tw.Tensor, dim: int, index: tw.Tensor, source: Any, reduce: str, include_self: bool = True
+def _index_reduce(
+    x: tw.Tensor, dim: int, index: tw.Tensor, source: tw.Tensor, reduce: str, include_self: bool = True
 ) -> Any:
-    start = x if include_self else _scatter(x, dim, index, 0)
-    return _scatter(start, dim, index, source, "add" if reduce == "sum" else reduce)
+    shape = [index.numel() if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+    return _reduced(x, _unwrapped(index, x.shape[dim]).reshape(shape), source, dim, reduce, include_self)
+
+
+def _index_add(x: tw.Tensor, dim: int, index: tw.Tensor, source: tw.Tensor, alpha: Any = 1) -> Any:
+    scaled = source if is_constant(alpha, 1) else to(source * converted(alpha, x.dtype), x.dtype)
+    return _index_reduce(x, dim, index, scaled, "sum")
 
 
 def _key(indices: Sequence[tw.Tensor | None]) -> Any:
@@ -75,9 +103,11 @@ def _index_put(x: tw.Tensor, indices: Sequence[Any], values: tw.Tensor, accumula
         return _put_where(x, *given[0], converted(values, x.dtype), accumulate)
     if not accumulate:
         return replaced(x, _key(indices), values)
-    places = tw.arange(x.numel()).reshape(x.shape)[_key(indices)]
-    addends = tw.broadcast_to(values, places.shape).reshape(places.numel())
-    return add_at(x.reshape(x.numel()), places.reshape(places.numel()), addends).reshape(x.shape)
+    if all(index.ndim == 0 for _, index in given):
+        return replaced(x, _key(indices), x[_key(indices)] + values)
+    total = to(x, tw.float32 if x.dtype.is_float else tw.int32 if x.dtype is tw.bool_ else x.dtype).copy()
+    scatter_into(total, _key(indices), converted(values, x.dtype), Scatter(accumulate=True))
+    return to(total, x.dtype)
 
 
 def _put_where(x: tw.Tensor, axis: int, mask: tw.Tensor, values: tw.Tensor, accumulate: bool) -> tw.Tensor:
@@ -115,9 +145,10 @@ RULES = {
             "index_select": _index_select,
             "index_fill": lambda x, dim, index, value: replaced(x, along(x, dim, index), value),
             "gather": _gather,
-            "scatter": _scatter,
+            "scatter scatter_reduce": _scatter,
             "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, "add"),
-            "scatter_reduce": _scatter_reduce,
+            "index_add": _index_add,
+            "index_reduce": _index_reduce,
         },
         has_axis=True,
     ),

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import field, replace
 
 from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg
 from tilefwk.ir.graph.ops import Full
-from tilefwk.symbolic import Expr, Facts
+from tilefwk.symbolic import Expr, Facts, bounds, divides
 
 
 def listed(items: Iterable[object]) -> str:
@@ -43,11 +44,25 @@ class Coordinate:
 
 
 @frozen
+class IndexTensor:
+    """Integers in memory that pick along an axis of `size`, whose elements are `stride` apart.
+
+    A negative one counts from the end, and one out of range is an error.
+    """
+
+    source: Access
+    size: Expr
+    stride: Expr
+    location: Location | None = field(default=None, compare=False)
+
+
+@frozen
 class Access:
     """The element `offset + sum(index * strides)` of a buffer, at each index of an iteration space.
 
-    Strides are never negative, and distinct indices reach distinct elements except along a stride of 0, or along
-    an axis of the batch that a matmul sums.
+    Distinct indices reach distinct elements except along a stride of 0, or along an axis of the batch that a matmul
+    sums. Only a vector stage has accesses that are not plain. With `indices`, the offset and the strides are those
+    that would hold if each integer were its own address, so they follow every index map as a plain access's do.
     """
 
     buffer: str
@@ -59,6 +74,33 @@ class Access:
     # A tap of a stencil says where it is along the axes that are padded, or that other taps are shifted along.
     coordinates: tuple[Coordinate, ...] = ()
     fill: Full | None = None  # What is read outside a padded axis. None is the nearest element inside.
+    indices: tuple[IndexTensor, ...] = ()
+    is_index: bool = False  # The scalar unit reads it, as the source of an IndexTensor.
+    is_flipped: bool = False  # Only then may a stride be negative.
+    span: Expr = 0  # For a table that is looked up on chip: how many elements from the offset it has.
+    adds: bool = False  # A store that adds to what is there, atomically.
+    owns_gaps: bool = True  # Whether a transfer may move the elements between its own too: see `runs`.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a DMA that reaches just the elements that its offset and its rising strides say."""
+        return not (self.indices or self.is_index or self.is_flipped or self.adds) and self.span == 0
+
+    @property
+    def nests(self) -> bool:
+        """Whether there are accesses within it, for `rewrite` to find."""
+        return bool(self.indices)
+
+    @property
+    def indexed_axes(self) -> frozenset[int]:
+        moving = (enumerate(index.source.strides) for index in self.indices)
+        return frozenset(axis for strides in moving for axis, stride in strides if stride != 0)
+
+    @property
+    def uneven_axes(self) -> frozenset[int]:
+        """Those that no one transfer can step along."""
+        falling = (axis for axis, stride in enumerate(self.strides) if self.is_flipped and bounds(stride)[0] < 0)
+        return self.indexed_axes.union(falling)
 
     @property
     def is_padded(self) -> bool:
@@ -76,6 +118,11 @@ class Access:
         """Equal for accesses that reach the same elements from their offsets, whatever the order of their axes."""
         return frozenset(self.moving_axes(extents))
 
+    def shift_from(self, other: Access) -> int | None:
+        """How far on from `other` it is, if that is a constant and all that differs."""
+        shift = self.offset - other.offset
+        return shift if isinstance(shift, int) and replace(self, offset=other.offset) == other else None
+
     def from_index(self, axis: int, start: Expr) -> Access:
         return replace(self, offset=self.offset + start * self.strides[axis])
 
@@ -83,7 +130,9 @@ class Access:
         copy = "" if self.copy == 0 else f"#({self.copy})"
         place = f" at {listed(self.coordinates)}" if self.coordinates else ""
         outside = f" else {listed([self.fill.value if self.fill else 'the edge'])}" if self.is_padded else ""
-        return f"{self.buffer}{copy}[{self.offset}; {listed(self.strides)}]{place}{outside}"
+        picks = "".join(f" by {index.source} of {index.size}" for index in self.indices)
+        picks += "" if self.span == 0 else f" and on, {self.span} in all"
+        return f"{self.buffer}{copy}[{self.offset}; {listed(self.strides)}]{place}{outside}{picks}"
 
 
 def disjoint(a: Access, b: Access, facts: Facts = Facts()) -> bool:
@@ -96,3 +145,11 @@ def disjoint(a: Access, b: Access, facts: Facts = Facts()) -> bool:
         a_start != b_start and (facts.at_most(a_start + a_span, b_start) or facts.at_most(b_start + b_span, a_start))
         for a_start, a_span, b_start, b_span in zip(a.box.starts, a.box.spans, b.box.starts, b.box.spans, strict=True)
     )
+
+
+def interleaved(a: Access, b: Access) -> bool:
+    """Whether `a` and `b` are different phases of one step, as `x[0::2]` and `x[1::2]` are, and so share no element."""
+    if not a.is_plain or a.coordinates or not (shift := a.shift_from(b)):
+        return False
+    steps = (stride for stride in a.strides if isinstance(stride, int) and stride > 1)
+    return any(shift % step != 0 and all(divides(step, stride) for stride in a.strides) for step in steps)

@@ -19,6 +19,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.graph.ops import PADDED
 from tilefwk.ir.schedule.access import Access, Coordinate
 from tilefwk.ir.schedule.plans import Orientation, Plan, VectorPlan
+from tilefwk.ir.schedule.runs import alone, runs_along
 from tilefwk.ir.schedule.stages import Store, VectorStage
 from tilefwk.ir.schedule.terms import Load, Primitive
 from tilefwk.symbolic import Expr, bounds, terms_of
@@ -127,9 +128,12 @@ class StencilPlan(Plan[VectorStage]):
 
 
 def needs_patches(stage: VectorStage) -> bool:
-    """Whether it has taps, or stores that take turns along a run."""
+    """Whether it has taps, or stores that take turns along a run and only loads that a patch would serve."""
     if stage.is_stencil:
         return True
+    loads = (run for axis in range(len(stage.extents)) for run in runs_along(stage, axis)[0])
+    if any(run.step != 1 or not run.first.is_plain for run in loads):
+        return False
     runs = (Orientation(stage, None, axis) for axis in range(len(stage.extents)))
     return not stage.inner and len(stage.stores) > 1 and any(any(_weaves(axes)) for axes in runs)
 
@@ -151,7 +155,7 @@ def traffic_of(axes: Orientation, reloads: bool) -> Traffic | None:
     for position, term in enumerate(axes.stage.terms):
         if not isinstance(term, Load):
             continue
-        access, course = term.access, _course(axes, term.access)
+        access, course = term.access, _course(axes, term.access) if term.access.is_plain else None
         if course and (access.coordinates or (course.run is None and access.dtype in PADDED)):
             down, along = _shifts(access, course, reloads)
             groups[_moved(access, course, -down, -along), course].append(Tap(position, down, along))
@@ -162,7 +166,7 @@ def traffic_of(axes: Orientation, reloads: bool) -> Traffic | None:
     weaves = tuple(_weaves(axes))
     woven = {store for weave in weaves for store in weave.stores}
     others += (store.access for store in axes.stage.stores if store not in woven)
-    if not all({0, 1} & set(axes.steps(access.strides)) for access in others):
+    if not all({0, 1} & set(axes.steps(alone(access).strides)) for access in others):
         return None
     patches = (_patch(*key, part) for key, taps in groups.items() for part in _neighbours(*key, taps))
     return Traffic(tuple(patches), weaves, tuple(others))

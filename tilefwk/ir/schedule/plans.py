@@ -13,6 +13,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.access import Access, listed
+from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.ir.schedule.stages import CubeMove, CubeStage, CubeTiles, Prefetch, Stage, VectorStage
 from tilefwk.ir.schedule.terms import ReduceTerm, args_of
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, minimum, product
@@ -86,6 +87,7 @@ class Orientation:
     stage: VectorStage
     row: int | None
     col: int | None
+    picks: bool = True  # Whether elements a few apart are moved as dense runs.
 
     def extent(self, axis: int | None) -> Expr:
         return 1 if axis is None else self.stage.extents[axis]
@@ -102,7 +104,27 @@ class Orientation:
     @property
     def transposes(self) -> bool:
         """Whether some access is not contiguous across a tile."""
-        return any(self.steps(access.strides)[1] not in (0, 1) for access in (*self.stage.reads, *self.stage.writes))
+        return any(self.steps(run.strides)[1] not in (0, 1) for run in self.runs)
+
+    @cached_property
+    def loads_and_stores(self) -> tuple[list[DenseRun], list[DenseRun]]:
+        return runs_along(self.stage, self.col if self.picks else None)
+
+    @property
+    def runs(self) -> list[DenseRun]:
+        loads, stores = self.loads_and_stores
+        return loads + stores
+
+    def line_of(self, run: DenseRun) -> int | None:
+        """The axis from one burst of a transfer to the next. What has gaps across a tile is moved transposed."""
+        down, across = self.steps(run.strides)
+        if across == 0:
+            return None if down in (0, 1) else self.row
+        return self.col if across != 1 else None if down == 0 else self.row
+
+    def goes_by_lines(self, run: DenseRun) -> bool:
+        """Whether each line takes a transfer of its own."""
+        return self.line_of(run) in run.first.uneven_axes
 
     def packs(self, access: Access) -> bool:
         """Whether a store turns short, ragged rows back from columns, and they have no gaps, so can go as one run."""
@@ -134,10 +156,11 @@ class VectorPlan(Plan[VectorStage]):
     steps: Dims  # How far a tile goes along each axis, which may be less, and settled only at run time.
     streams: bool  # Whether the inner axes take a loop for each round of reductions, rather than fitting in one tile.
     halved: int | None = None  # The axis whose halves go to the two vector cores of a mixed block.
+    picks: bool = True
 
     @cached_property
     def axes(self) -> Orientation:
-        return Orientation(self.stage, self.row, self.col)
+        return Orientation(self.stage, self.row, self.col, self.picks)
 
     @property
     def tile_total(self) -> Expr:

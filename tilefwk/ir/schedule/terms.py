@@ -10,7 +10,7 @@ from tilefwk.dtypes import DataType, float32, int32
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar, exactly
-from tilefwk.ir.graph.ops import Bitcast, Cast, Map, Reduction, Where
+from tilefwk.ir.graph.ops import Bitcast, Cast, Lookup, Map, Reduction, Where
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.symbolic import Expr
 
@@ -52,7 +52,7 @@ class Ramp:
 class Compute:
     """An elementwise op of the graph. Instruction selection replaces it with Primitives."""
 
-    op: Map | Where | Cast | Bitcast
+    op: Map | Where | Cast | Bitcast | Lookup
     args: tuple[int, ...]
     dtype: DataType
     location: Location | None = field(default=None, compare=False)

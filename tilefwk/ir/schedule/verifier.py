@@ -156,7 +156,7 @@ class _Frame:
 
     def access(self, access: s.Access) -> None:
         self.known_buffers([access.buffer])
-        if any(bounds(stride)[1] < 0 for stride in access.strides):
+        if not access.is_flipped and any(bounds(stride)[1] < 0 for stride in access.strides):
             self.fail("accesses", f"{access} has a negative stride")
         private = self.task.private if self.task else ()
         copies = next((entry.copies for entry in private if entry.name == access.buffer), 1)

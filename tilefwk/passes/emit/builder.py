@@ -44,6 +44,7 @@ class Builder:
         self.private = {entry.name: entry for entry in private}
         self.slots: list[Slot] = []
         self.buffers: set[str] = set()
+        self.written: set[str] = set()  # By the kernel, so that the scalar unit's cache of them may be stale.
         self.location: Location | None = None
         self.facts = Facts()  # What holds where statements are being added.
         self._statements: list[Statement] = []

@@ -42,6 +42,7 @@ _EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
 @once_per_node
 def emit_kernel(task: s.Task, target: Target) -> Kernel:
     builder = Builder(target.arch, Names([*RESERVED_NAMES, *task.names]), task.private, task.places)
+    builder.written = s.buffers_written_in(task.body)
     parts = {core: _Part(builder, task, core, _workers(task, core, target)).emit() for core in task.cores}
     buffers = tuple(name for name in task.buffers if name in builder.buffers)
     cube, vector = parts.get(Core.CUBE), parts.get(Core.VECTOR)

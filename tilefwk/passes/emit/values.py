@@ -19,6 +19,7 @@ from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
 from tilefwk.passes.emit.half_planes import HalfPlane
 from tilefwk.passes.emit.masks import Mask, Masks
 from tilefwk.passes.emit.transfers import Transfers
+from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.symbolic import maximum, minimum
 from tilefwk.target import Space
 
@@ -39,10 +40,10 @@ class TileValues(TileFrame):
         plan: VectorPlan,
         position: Position,
         given: Mapping[int, Computed],
-        packing_order: Tile | None = None,
+        orders: Orders,
     ) -> None:
         super().__init__(builder, plan, position)
-        self.transfers = Transfers(self, packing_order)
+        self.transfers = Transfers(self, orders)
         self.masks = Masks(self)
         self.values = dict(given)
         self.readers: defaultdict[str, float] = defaultdict(int)  # The reads still to come of each slot.
@@ -212,6 +213,9 @@ class TileValues(TileFrame):
         if term.name == "bitcast":
             held = self.spread(args[0], varies)
             return replace(held, tile=replace(held.tile, dtype=term.dtype))
+        if term.name == "gather":
+            table, offsets = self.spread(args[0], Varies.NOT), self.spread(args[1], varies)
+            return self._apply("gather", term.dtype, varies, [table.tile, offsets.tile], None, is_stored)
         if term.name == "axpy":
             return self._axpy(args, term.dtype, home, is_stored)
         if len(args) == 2:

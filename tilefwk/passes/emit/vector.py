@@ -16,10 +16,9 @@ from contextlib import ExitStack, contextmanager
 from tilefwk.ir.schedule import Load, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan, half_of, tile_count
 from tilefwk.ir.schedule.tiling import unflatten
-from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.passes.emit.frame import Position
-from tilefwk.passes.emit.packing import packing_order
+from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.passes.emit.values import Computed, TileValues
 from tilefwk.symbolic import Expr, all_of, bounds, less, maximum, minimum, product
 
@@ -62,15 +61,15 @@ class _Nest:
                 for axis in whole
             }
             counts = [builder.let("tiles", tile_count(self.extents[axis], self.steps[axis])) for axis in looped]
+            self.orders = Orders(builder, plan, plan.row in whole)
             hoisted = self._hoist(spans, product(counts))
-            order = packing_order(builder, plan) if plan.row in whole else None
             with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
                 for axis, index in zip(looped, unflatten(flat, counts), strict=True):
                     spans[axis] = self._span(axis, index * self.steps[axis])
                 if plan.streams:
                     self._stream(spans)
                 else:
-                    self._values(spans, hoisted, order).compute((), self.stage.stores)
+                    self._values(spans, hoisted).compute((), self.stage.stores)
 
     def _stem(self, axis: int) -> str:
         return "row" if axis == self.plan.axes.row else "col" if axis == self.plan.axes.col else "index"
@@ -78,10 +77,8 @@ class _Nest:
     def _span(self, axis: int, start: Expr) -> Span:
         return self.builder.span(self._stem(axis), start, self.extents[axis], self.steps[axis])
 
-    def _values(
-        self, spans: Mapping[int, Span], given: Mapping[int, Computed], order: Tile | None = None
-    ) -> TileValues:
-        return TileValues(self.builder, self.plan, Position(self.origin, dict(spans)), given, order)
+    def _values(self, spans: Mapping[int, Span], given: Mapping[int, Computed]) -> TileValues:
+        return TileValues(self.builder, self.plan, Position(self.origin, dict(spans)), given, self.orders)
 
     def _frontier(self, roots: Sequence[int], is_outer: list[bool]) -> list[int]:
         """The outer terms that computing `roots` in an inner block would read."""
@@ -90,8 +87,9 @@ class _Nest:
         return [position for position in dict.fromkeys(read) if is_outer[position]]
 
     def _hoist(self, spans: Mapping[int, Span], total: Expr) -> Mapping[int, Computed]:
-        """Compute once what is the same in every tile, such as a norm's weights."""
-        if self.cores == 1 or self.plan.streams or bounds(total)[1] <= self.cores:
+        """Compute once what is the same in every tile, such as a norm's weights, or a table to look up."""
+        has_table = any(access.span != 0 for access in self.stage.loads)
+        if (self.cores == 1 and not has_table) or self.plan.streams or bounds(total)[1] <= self.cores:
             return {}
         is_invariant = [
             axes <= spans.keys() and not rounds for axes, rounds in zip(self.varying, self.rounds, strict=True)

@@ -13,6 +13,7 @@ from tilefwk.ir.common import Dims, Scalar, with_axis
 from tilefwk.ir.graph import (
     Apply,
     Branch,
+    Let,
     Loop,
     Node,
     Operand,
@@ -60,10 +61,6 @@ class GraphBuilder:
         b = self.spread(b, a.shape) if isinstance(b, Value) else self.full(a.dtype, a.shape, b)
         return self.apply(ops.Map(function), a, b)
 
-    def where(self, condition: Value, then: Value, otherwise: Value | Expr) -> Value:
-        otherwise = otherwise if isinstance(otherwise, Value) else self.full(then.dtype, then.shape, otherwise)
-        return self.apply(ops.Where(), condition, then, otherwise)
-
     def along(self, value: Value, axis: int, start: Expr, extent: Expr) -> Value:
         rank = len(value.shape)
         starts, extents = with_axis((0,) * rank, axis, start), with_axis(value.shape, axis, extent)
@@ -80,6 +77,13 @@ class GraphBuilder:
         self.nodes.append(ReadScalar(symbol, source, index, self.location))
         return symbol
 
+    def let(self, stem: str, value: Expr) -> Expr:
+        if isinstance(value, int | Symbol):
+            return value
+        symbol = Symbol(self.names.fresh(stem), *bounds(value))
+        self.nodes.append(Let(symbol, value, self.location))
+        return symbol
+
     def region(self, write: Callable[[], Carried]) -> Region:
         outer, self.nodes = self.nodes, []
         results = tuple(write())
@@ -87,20 +91,27 @@ class GraphBuilder:
         return region
 
     def _variables(self, like: Carried) -> tuple[Variable, ...]:
-        """Scalars here are all strides and sizes, so positive."""
+        """No scalar here is negative."""
         return tuple(
-            Value(self.names.fresh("e"), item.type) if isinstance(item, Value) else Symbol(self.names.fresh("gap"), 1)
+            Value(self.names.fresh("e"), item.type) if isinstance(item, Value) else Symbol(self.names.fresh("gap"), 0)
             for item in like
         )
 
     def loop(
-        self, trips: Expr, initial: Carried, body: Callable[..., Carried], parallel: bool | None = None
+        self,
+        trips: Expr,
+        initial: Carried,
+        body: Callable[..., Carried],
+        parallel: bool | None = None,
+        until_zero: int | None = None,
     ) -> Carried:
-        """`body` takes the index, then the carries."""
+        """`body` takes the index, then the carries. The loop ends early once the carry numbered `until_zero` is 0."""
         index, carries = Symbol(self.names.fresh("at"), 0, max(0, bounds(trips)[1] - 1)), self._variables(initial)
         region, outputs = self.region(lambda: body(index, *carries)), self._variables(initial)
+        goes_on = 1 if until_zero is None else carries[until_zero]
+        assert not isinstance(goes_on, Value)
         self.nodes.append(
-            Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, parallel, 1, self.location)
+            Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, parallel, 1, self.location, goes_on)
         )
         return outputs
 

@@ -1,56 +1,51 @@
-"""Rewrite the ops that have no stage of their own into loops over those that do.
-
-y = gather(table, ids)     =>     for i in range(n):
-                                      k = ids[i]; require 0 <= k < len(table)
-                                      y[i] = table[k]
-"""
+"""Rewrite gathers and scatters in terms of what the hardware has: see `indexing`."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, ops, walk
+from tilefwk.ir.graph import Apply, Graph, Loop, Node, Region, Value, map_regions, ops, walk
 from tilefwk.ir.graph.uses import scalar_names
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
-from tilefwk.passes.graph import indexing
 from tilefwk.passes.graph.builder import Carried, GraphBuilder
+from tilefwk.passes.graph.indexing.gathers import gather
+from tilefwk.passes.graph.indexing.keys import Surroundings
+from tilefwk.passes.graph.indexing.scatters import scatter
 from tilefwk.passes.graph.simplify import simplify
+from tilefwk.target import Target
 
 
-def expand(graph: Graph) -> Graph:
+def expand(graph: Graph, target: Target) -> Graph:
     if not any(map(_is_compound, walk(graph.body))):
         return graph
     taken = [*(buffer.name for buffer in graph.signature.buffers), *(value.name for value in find(graph.body, Value))]
     builder = GraphBuilder(Names([*taken, *scalar_names(graph)]))
     definitions = {node.output: node for node in walk(graph.body) if isinstance(node, Apply)}
 
-    def rewrite(region: Region) -> Region:
+    def rewrite(region: Region, around: Surroundings) -> Region:
         def write() -> Carried:
             for node in region.nodes:
                 if isinstance(node, Apply) and _is_compound(node):
                     builder.location = node.location
-                    node = replace(
-                        node, op=ops.Reshape(node.output.shape), inputs=(_expanded(builder, node, definitions),)
-                    )
-                builder.nodes.append(map_regions(node, rewrite))
+                    node = replace(node, op=ops.Reshape(node.output.shape), inputs=(_expanded(around, node),))
+                inside = replace(around, has_one_block=True) if isinstance(node, Loop) and node.parallel else around
+                builder.nodes.append(map_regions(node, partial(rewrite, around=inside)))
             return region.results
 
         return builder.region(write)
 
-    return simplify(replace(graph, body=rewrite(graph.body)))
+    body = rewrite(graph.body, Surroundings(builder, definitions, target, graph.signature.deterministic, False))
+    return simplify(replace(graph, body=body))
 
 
 def _is_compound(node: Node) -> bool:
-    return isinstance(node, Apply) and isinstance(node.op, ops.Gather | ops.Scatter | ops.Flip)
+    return isinstance(node, Apply) and isinstance(node.op, ops.Gather | ops.Scatter)
 
 
-def _expanded(builder: GraphBuilder, node: Apply, definitions: indexing.Definitions) -> Value:
+def _expanded(around: Surroundings, node: Apply) -> Value:
     first, *rest = node.inputs
-    match node.op:
-        case ops.Gather():
-            return indexing.gather(builder, first, rest, definitions)
-        case ops.Scatter(accumulate):
-            return indexing.scatter(builder, first, rest[0], rest[1:], definitions, accumulate)
-    assert isinstance(node.op, ops.Flip)
-    return indexing.flip(builder, first, node.op.axes)
+    if isinstance(node.op, ops.Scatter):
+        return scatter(around, node.op, first, rest[0], rest[1:])
+    return gather(around, first, rest)

@@ -21,6 +21,8 @@ _REDUCING_CYCLES = 4 / 64
 _STARTUP_CYCLES = 30  # For an op on a tile.
 _LONGEST_TILE = 1 << 14
 _RUN_CYCLES = 6  # For a transfer to start on a row.
+LINE_CYCLES = 60  # For the scalar unit to read an index, check it, and start a transfer of one line.
+_GATHER_OPS = 3  # Sorting out a run takes as long as this many.
 
 
 def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer) -> Expr:
@@ -52,13 +54,15 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
     axes, rates = orient(stage, False), target.rates
     stage, ops = axes.stage, sum(isinstance(term, s.Compute | s.ReduceTerm) for term in stage.terms)
     loaded, stored = (
-        sum(access.dtype.itemsize for access in accesses if axes.steps(access.strides)[1] != 0)
-        for accesses in (stage.reads, stage.writes)
+        sum(run.first.dtype.itemsize * run.width for run in runs if axes.steps(run.strides)[1] != 0)
+        for runs in axes.loads_and_stores
     )
-    gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
+    starts = [(run, LINE_CYCLES if axes.goes_by_lines(run) else _RUN_CYCLES) for run in axes.runs]
+    gapped = sum(cycles for run, cycles in starts if axes.steps(run.strides)[1] not in (0, 1))
+    ops += sum(_GATHER_OPS * len(run.accesses) for run in axes.runs if run.step != 1)
     height = max(1, min(bounds(axes.extent(axes.row))[1], 16))
     reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms) * (axes.col in stage.inner)
-    moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped * _RUN_CYCLES / height
+    moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped / height
     reduced = bounds(product(stage.extents[axis] for axis in stage.inner))[0]
     if reduced * (STRIP_WIDTH if axes.row in stage.inner else 1) > _LONGEST_TILE:  # It streams, pipes overlapped.
         element = max(moving, (ops + 1) * _OP_CYCLES) * (max(stage.rounds) + 1 if axes.rereads else 1)
@@ -66,7 +70,7 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
         element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
     lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)
     tiles = product(n for axis, n in enumerate(stage.extents) if axis not in (axes.row, axes.col))
-    runs = sum(0 not in axes.steps(access.strides) for access in stage.footprints)
-    per_line, per_tile = _RUN_CYCLES * runs + ops, int(rates.l2_latency) + ops * _STARTUP_CYCLES
+    per_line = ops + sum(cycles for run, cycles in starts if 0 not in axes.steps(run.strides))
+    per_tile = int(rates.l2_latency) + ops * _STARTUP_CYCLES
     cycles: Expr = times(product(stage.extents), element) + lines * per_line + tiles * per_tile
     return cycles

@@ -16,8 +16,10 @@ from tilefwk.dtypes import DataType, TileOpFormat, bool_, float32
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.schedule.plans import CubePlan, Orientation
+from tilefwk.ir.schedule.runs import PATTERN_STEPS, DenseRun
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, not_equal, select, times
 from tilefwk.passes.plan.budget import Budget
+from tilefwk.passes.plan.cores import LINE_CYCLES
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, kept_bytes, plan_cube, room_to_keep
 from tilefwk.passes.plan.vector import (
     MAX_ROWS,
@@ -215,23 +217,25 @@ class StageCosts:
         passes = select(less(DEFAULT_COPIES * room if axes.col in stage.inner else rows * cols, whole), rounds, 1)
         passes = let("passes", passes) if axes.rereads else 1
 
-        def transfer(access: s.Access, rate: float, cold: Amount) -> _Transfer:
-            down, across = axes.steps(access.strides)
+        def transfer(run: DenseRun, rate: float, cold: Amount) -> _Transfer:
+            access, (down, across), length = run.first, axes.steps(run.strides), cols * run.width
+            if axes.goes_by_lines(run):
+                count, length = (lines, length if across == 1 else 1) if across in (0, 1) else (tiles * cols, rows)
+                found = self._transfer(access, count, length, 0, rate, cold)
+                return found._replace(cycles=maximum(found.cycles, count * LINE_CYCLES))
             if across == 0:
                 return self._transfer(access, tiles, rows if down != 0 else 1, 0, rate, cold)
             if axes.packs(access) and access in stage.writes:
                 return self._transfer(access, tiles, rows * cols, rows * cols, rate, cold)
             if across != 1:
                 return self._transfer(access, tiles * cols, rows if down != 0 else 1, across, rate, cold)
-            return self._transfer(access, lines if down != 0 else tiles, cols, cols if down == 0 else down, rate, cold)
+            count, pitch = (tiles, length) if down == 0 else (lines, down)
+            return self._transfer(access, count, length, pitch, rate, cold)
 
-        loads = [
-            transfer(access, rates.ub_fill_rate, self.cold.get(access.buffer, 0) // items) for access in stage.reads
-        ]
-        stores = [transfer(access, rates.ub_drain_rate, 0) for access in stage.writes]
-        merging = sum(
-            self._merging(axes, access, rows, cols, lines) for access in stage.writes if not axes.packs(access)
-        )
+        loaded, stored = axes.loads_and_stores
+        loads = [transfer(run, rates.ub_fill_rate, self.cold.get(run.first.buffer, 0) // items) for run in loaded]
+        stores = [transfer(run, rates.ub_drain_rate, 0) for run in stored]
+        merging = sum(self._merging(axes, run, rows, cols, lines) for run in stored if not axes.packs(run.first))
         fetched, moved = sum(each.fetched for each in loads), sum(each.moved for each in loads)
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
@@ -255,11 +259,11 @@ class StageCosts:
             passes * moved + sum(each.moved for each in stores),
         )
 
-    def _merging(self, axes: Orientation, access: s.Access, rows: Amount, cols: Amount, lines: Amount) -> Amount:
+    def _merging(self, axes: Orientation, run: DenseRun, rows: Amount, cols: Amount, lines: Amount) -> Amount:
         """What a store pays on top, if its runs end inside a block."""
-        (_, across), rates = axes.steps(access.strides), self.target.rates
+        (_, across), rates = axes.steps(run.strides), self.target.rates
         runs, length = (lines, cols) if across == 1 else (lines * cols // rows, rows) if across != 0 else (0, 0)
-        is_ragged = not_equal(length * access.dtype.itemsize % BLOCK_BYTES, 0)
+        is_ragged = not_equal(length * run.width * run.first.dtype.itemsize % BLOCK_BYTES, 0)
         return is_ragged * times(runs, rates.ragged_store_cycles - rates.row_cycles)
 
     def _computing(self, costs: list[Cost], repeats: Amount, lines: Amount, tiles: Amount) -> Amount:
@@ -279,8 +283,13 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
         width = 1 if name == "convert" else dtype.itemsize / float32.itemsize
         return Cost(is_full * width * found.per_repeat, found.startup, is_full * found.per_row, found.traversal)
 
-    gapped = sum(axes.steps(access.strides)[1] not in (0, 1) for access in stage.footprints)
+    gapped = sum(axes.steps(run.strides)[1] not in (0, 1) for run in axes.runs)
     elementwise = [cost("transpose")] * gapped + [cost("gather")] * sum(map(axes.packs, stage.writes))
+    for runs, is_loaded in zip(axes.loads_and_stores, (True, False), strict=True):
+        for run in (run for run in runs if run.step != 1):
+            is_pattern = is_loaded and run.step in PATTERN_STEPS
+            each = replace(cost(f"pick_of_{run.step}" if is_pattern else "gather", run.first.dtype), per_row=0)
+            elementwise += [each] * (len(run.accesses) if is_loaded else run.width)
     reducing = []
     for term, varies in zip(stage.terms, varying, strict=True):
         if isinstance(term, s.ReduceTerm):

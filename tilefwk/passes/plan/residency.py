@@ -52,6 +52,8 @@ def _agreed_size(uses: Iterable[tuple[Resident, int] | None]) -> int | None:
 def _holding(plan: VectorPlan, access: s.Access, is_mixed: bool) -> tuple[Resident, int] | None:
     """How the stage would hold the buffer, and the bytes that its tiles would reach."""
     axes, stage = plan.axes, plan.stage
+    if not access.is_plain:
+        return None
     if len(access.strides) != len(stage.extents) and any(stride != 0 for stride in access.strides):
         return None  # The plan has joined axes, so its tiles are not rows of the temporary.
     varying = [axis for axis in (axes.row, axes.col) if axis is not None and access.strides[axis] != 0]

@@ -64,6 +64,8 @@ def _loaded(term: s.Term, stage: s.VectorStage, place: int, copies: Mapping[str,
     if not isinstance(term, s.Load) or (copy := copies.get(term.access.buffer)) is None:
         return term
     access, count = term.access, copy.dtype.per_byte
+    if not access.is_plain:
+        return term
     if not divides(count, access.offset) or sum(not divides(count, stride) for stride in access.strides) != 1:
         return term
     users = (each for each in stage.terms if place in s.args_of(each))

@@ -8,6 +8,7 @@ from itertools import permutations
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Load, Ramp, VectorStage
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
+from tilefwk.ir.schedule.runs import runs_along
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, product, static_upper
@@ -33,21 +34,26 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     axes = range(len(stage.extents))
     if not axes:
         return Orientation(stage, None, None)
-    accesses = [access.strides for access in (*stage.reads, *stage.writes)]
+    seen = [[run.strides for runs in runs_along(stage, axis) for run in runs] for axis in axes]
 
     def cost(axis: int) -> tuple[int, bool, int]:
-        gaps = sum(strides[axis] not in (0, 1) for strides in accesses)
-        return gaps, all(strides[axis] != 1 for strides in accesses), -axis
+        gaps = sum(strides[axis] not in (0, 1) for strides in seen[axis])
+        return gaps, all(strides[axis] != 1 for strides in seen[axis]), -axis
 
     col = min(axes, key=cost)
-    gapped = [strides for strides in accesses if strides[col] not in (0, 1)]
+    gapped = [strides for strides in seen[col] if strides[col] not in (0, 1)]
     candidates = [axis for axis in axes if axis != col and all(strides[axis] in (0, 1) for strides in gapped)]
     if stage.inner:  # A tile is reduced across or down, not both.
         candidates = [axis for axis in candidates if (axis in stage.inner) != (col in stage.inner)]
     row = max(candidates, key=lambda axis: (min(bounds(stage.extents[axis])[1], MAX_ROWS), axis), default=None)
-    if stage.transposed and row is not None and all(strides[col] in (0, 1) for strides in accesses):
+    if stage.transposed and row is not None and can_turn(Orientation(stage, row, col)):
         row, col = col, row
     return Orientation(stage, row, col)
+
+
+def can_turn(axes: Orientation) -> bool:
+    """Whether tiles could hold its rows as columns."""
+    return all(access.is_plain and axes.steps(access.strides)[1] in (0, 1) for access in axes.stage.footprints)
 
 
 def collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
@@ -65,11 +71,8 @@ def collapse(stage: VectorStage, keeps_rows: bool) -> VectorStage:
 def bytes_per_element(axes: Orientation, copies: int) -> int:
     """A low estimate of the UB that each element of a tile takes. Allocation has the last word."""
     stage = axes.stage
-    moved = [
-        access.dtype.itemsize
-        for access in (*stage.reads, *stage.writes)
-        if all(axis is None or access.strides[axis] != 0 for axis in (axes.row, axes.col))
-    ]
+    runs = [run for run in axes.runs if all(axis is None or run.strides[axis] != 0 for axis in (axes.row, axes.col))]
+    moved = [run.first.dtype.itemsize for run in runs for _ in range(run.width)]
     computed = (term for term in stage.terms if not isinstance(term, Load | Ramp))
     is_widened = any(term.dtype.itemsize > min(moved, default=0) for term in computed)
     return max(
@@ -77,7 +80,8 @@ def bytes_per_element(axes: Orientation, copies: int) -> int:
         copies * sum(moved)
         + 4 * is_widened
         + (4 if axes.row in stage.inner else 2) * bool(stage.inner)
-        + 8 * any(map(axes.packs, stage.writes)),
+        + 8 * any(map(axes.packs, stage.writes))
+        + sum(run.first.dtype.itemsize * len(run.accesses) for run in runs if run.step != 1),
     )
 
 
@@ -143,7 +147,7 @@ def streamed_rows(axes: Orientation, elements: int) -> int:
 
 
 def _sector(stage: VectorStage) -> int:
-    return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in stage.footprints))
+    return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in (*stage.loads, *stage.writes)))
 
 
 def strip_width(axes: Orientation) -> Expr:

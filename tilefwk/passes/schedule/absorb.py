@@ -46,7 +46,7 @@ def absorbed(loop: s.LoopStep, stage: Nest, facts: Facts, reduces: bool) -> Nest
 def _may_overlap(stage: s.NestStage, facts: Facts) -> bool:
     """Whether two indices may read one element, as sliding windows do. No transfer can have rows that overlap.
 
-    The cube loads the matrices of a sum one at a time, so those may.
+    The cube loads the matrices of a sum one at a time, so those may. Only a plain access shows what it reads.
     """
     summed, packed = frozenset[int](), set[str]()
     if isinstance(stage, s.CubeStage):
@@ -54,7 +54,7 @@ def _may_overlap(stage: s.NestStage, facts: Facts) -> bool:
         packed = {matrix.access.buffer for matrix in (stage.a, stage.b) if matrix.format is TileOpFormat.NZ}
     extents = tuple(1 if axis in summed else extent for axis, extent in enumerate(stage.extents))
     reads = (access for access in stage.footprints[: len(stage.reads)] if access.buffer not in packed)
-    return not all(_is_one_to_one(access, extents, facts) for access in reads)
+    return not all(access.is_plain and _is_one_to_one(access, extents, facts) for access in reads)
 
 
 def _is_one_to_one(access: s.Access, extents: Dims, facts: Facts) -> bool:

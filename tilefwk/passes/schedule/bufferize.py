@@ -29,6 +29,7 @@ from tilefwk.names import Names
 from tilefwk.passes.schedule import ordering
 from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.halos import has_taps
+from tilefwk.passes.schedule.indexing import inputs_of, places_to_add_to
 from tilefwk.passes.schedule.inlining import shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline, lies_in_columns
 from tilefwk.symbolic import (
@@ -308,7 +309,7 @@ class _Bufferizer:
         if isinstance(op, ops.Empty):
             self.unwritten.add(node.output)
             return self._allocate(node.output.type)
-        if isinstance(op, ops.IndexMap):
+        if isinstance(op, ops.IndexMap) and not isinstance(op, ops.Flip):  # Only a vector stage can read backwards.
             return self._index_map(op, node)
         if isinstance(op, ops.Repack):
             return self._repack(node.inputs[0], node.output)
@@ -316,6 +317,8 @@ class _Bufferizer:
             return self._unpack(op, node)
         if isinstance(op, ops.Update):
             return self._update(op, *node.inputs)
+        if isinstance(op, ops.AtomicAdd):
+            return self._add_atomically(*node.inputs)
         if isinstance(op, ops.Reduce):
             return self._reduce(op, node)
         if isinstance(op, ops.Matmul):
@@ -329,7 +332,7 @@ class _Bufferizer:
         if isinstance(op, ops.Pad):
             view = self._view(node.inputs[0])
             return Recipe(node, (self._copy(node.inputs[0]) if view.repeats else view,))
-        recipe = Recipe(node, tuple(map(self._source, node.inputs)))
+        recipe = Recipe(node, inputs_of(node, self._source, self._copy))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
         is_cheap = _is_widened_view(recipe) if recipe.buffers else len(recipe.parts) <= _CHEAP_GENERATOR
@@ -378,6 +381,12 @@ class _Bufferizer:
         window = view.through(op.window(piece.shape), piece.shape)
         assert window is not None
         self._write(window, source)
+        return view
+
+    def _add_atomically(self, base: Value, addends: Value, *indices: Value) -> View:
+        claimed = self._claim(base)
+        view = claimed if claimed and 0 not in claimed.access.strides else self._copy(base)
+        self._write(places_to_add_to(view, indices, self._source, self._copy, self.location), self._source(addends))
         return view
 
     def _reduce(self, op: ops.Reduce, node: g.Apply) -> View:
@@ -573,7 +582,7 @@ def _is_stencil(source: Source) -> bool:
 
 
 def _can_inline(recipe: Recipe) -> bool:
-    if isinstance(recipe.node.op, ops.Reshape) or recipe.is_padded:
+    if isinstance(recipe.node.op, ops.Reshape) or recipe.is_padded or recipe.is_gathered:
         try:
             inline(recipe, s.Terms())
         except NeedsCopy:

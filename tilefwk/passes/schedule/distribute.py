@@ -22,6 +22,7 @@ from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.tile import RESERVED_NAMES, Assign
 from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
 from tilefwk.names import Names
+from tilefwk.passes.schedule.gaps import with_gaps_claimed
 from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of, with_partitions
 from tilefwk.symbolic import Facts, Formula, Symbol, bounds, product, replace_parts
 
@@ -75,7 +76,7 @@ class _Distributor:
             grid, body, sizes = rewrite((grid, body, sizes), Formula, lambda expr: replace_parts(expr, passed))
         every_scalar, local = scalars_of((grid, body, sizes)), s.variables_set_in((*grid, *body))
         scalars = tuple(scalar for scalar in every_scalar if scalar not in local)
-        body = _without_foreign_boxes(body, set(every_scalar))
+        body = with_gaps_claimed(_without_foreign_boxes(body, set(every_scalar)), bool(grid), private)
 
         numbered = {name: str(position) for position, name in enumerate(buffers)}
         anonymous = {

@@ -18,7 +18,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule import CubeStage, VectorStage
-from tilefwk.ir.schedule.access import disjoint
+from tilefwk.ir.schedule.access import disjoint, interleaved
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.unroll import axis_to_unroll, unrolled
@@ -143,7 +143,7 @@ class _Merger:
         (read,), (written,) = copy.reads, copy.writes
         if source not in self.temporaries or self.readers[source] != 1 or read.offset != matmul.out.offset:
             return None
-        if read.dtype is not matmul.out.dtype:
+        if read.dtype is not matmul.out.dtype or not (read.is_plain and written.is_plain):
             return None
         shape = matmul.result_extents
         axes = {stride: axis for axis, stride in enumerate(read.strides)}
@@ -181,6 +181,8 @@ class _Merger:
         """Two stages over one space, as one."""
         if first.inner and second.inner and first.inner != second.inner:
             return None
+        if any(access.adds for access in (*first.writes, *second.writes)):
+            return None  # A scatter may repeat some elements and leave others out.
         inner = first.inner or second.inner
         if inner and (has_taps(first) or has_taps(second)):
             return None
@@ -225,7 +227,9 @@ def _may_pass(stage: VectorStage, step: s.Step) -> bool:
 def _are_in_step(first: VectorStage, second: VectorStage) -> bool:
     """Whether, over one space, they touch an element that either writes only at the same index."""
     pairs = (first.writes, [*second.reads, *second.writes]), (first.reads, second.writes)
-    return all(a == b or disjoint(a, b) for earlier, later in pairs for a in earlier for b in later)
+    return all(
+        a == b or disjoint(a, b) or interleaved(a, b) for earlier, later in pairs for a in earlier for b in later
+    )
 
 
 def _reshapings(first: VectorStage, second: VectorStage) -> Iterator[tuple[VectorStage, VectorStage]]:
@@ -245,6 +249,8 @@ def _align(first: VectorStage, second: VectorStage) -> tuple[VectorStage, Vector
     matches = _match_axes(small, large)
     if matches is None or (small.inner and len(matches) < len(large.extents)):
         return None
+    if len(matches) < len(large.extents) and any(access.indices for access in small.loads):
+        return None  # Each tile along the other axes would read the indices again.
 
     def spread(strides: Dims) -> Dims:
         return tuple(strides[matches[axis]] if axis in matches else 0 for axis in range(len(large.extents)))

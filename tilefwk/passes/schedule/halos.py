@@ -48,7 +48,7 @@ def _shared(steps: s.Steps, contested: frozenset[str]) -> s.Steps:
 def _with_taps(stage: s.VectorStage, contested: frozenset[str]) -> s.VectorStage:
     groups: defaultdict[object, list[s.Access]] = defaultdict(list)
     for read in stage.reads:
-        if read.box and read.dtype in PADDED and read.buffer not in contested:
+        if read.box and read.is_plain and read.dtype in PADDED and read.buffer not in contested:
             corner = sum(
                 start * pitch for start, pitch in zip(read.box.starts, dense_strides(read.box.shape), strict=True)
             )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from tilefwk.ir.graph import Apply, Region, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of
 
-_ELEMENTWISE = (ops.Map, ops.Where, ops.Cast, ops.Bitcast)
+_INLINED = (ops.Map, ops.Where, ops.Cast, ops.Bitcast, ops.Gather, ops.Lookup)
 _MAX_ROUTES = 2  # One stage may compute a value under this many index maps, as the two halves of a rotation do.
 
 _Route = tuple[Value, ...]  # The value whose stage does the computing, then the index maps on the way from it.
@@ -28,11 +28,16 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
             continue
         mine = routes.pop(node.output, set())
         is_contested = _MEMORY in mine or len(mine) > _MAX_ROUTES or len({route[0] for route in mine}) > 1
-        if isinstance(node.op, ops.IndexMap):
+        if isinstance(node.op, ops.IndexMap) and not (isinstance(node.op, ops.Flip) and _MEMORY in mine):
             mine = {_MEMORY} if is_contested else {(*route, node.output) for route in mine}
-        elif is_contested or not isinstance(node.op, _ELEMENTWISE):
+        elif is_contested or not isinstance(node.op, _INLINED):
             shared.add(node.output)
             mine = {(node.output,)}
-        for value in node.inputs:
-            routes[value] |= mine
+        for position, value in enumerate(node.inputs):
+            routes[value] |= {_MEMORY} if _is_addressed(node.op, position) else mine
     return shared
+
+
+def _is_addressed(op: ops.Op, position: int) -> bool:
+    """Whether an input is a table, or indices for the scalar unit."""
+    return isinstance(op, ops.Gather) or (isinstance(op, ops.Lookup | ops.AtomicAdd) and position != 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import field, replace
 from typing import TypeAlias
 
@@ -10,7 +11,7 @@ from tilefwk.errors import Location, UnsupportedError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, TensorType, dense_strides, with_axis
 from tilefwk.ir.graph import Apply, ops
-from tilefwk.ir.schedule import Access, Box, Compute, Coordinate, Literal, Load, Matrix, Ramp, Terms
+from tilefwk.ir.schedule import Access, Box, Compute, Coordinate, IndexTensor, Literal, Load, Matrix, Ramp, Terms
 from tilefwk.symbolic import divides
 from tilefwk.target import FRACTAL_ROWS, block_elements
 
@@ -29,7 +30,7 @@ class View:
 
     @property
     def buffers(self) -> frozenset[str]:
-        return frozenset([self.access.buffer])
+        return frozenset([self.access.buffer, *(index.source.buffer for index in self.access.indices)])
 
     @property
     def elements(self) -> object:
@@ -50,7 +51,30 @@ class View:
             return None
         box, box_axes = self._narrowed(op, shape)
         access = replace(self.access, offset=self.access.offset + moved[0], strides=moved[1], box=box)
-        return View(access, shape, False, box_axes)
+        if isinstance(op, ops.Flip):
+            access = replace(access, is_flipped=True)
+        indices = []
+        for index in access.indices:
+            if (source := View(index.source, self.shape, False, (None,) * len(self.shape)).through(op, shape)) is None:
+                return None
+            indices.append(replace(index, source=source.access))
+        return View(replace(access, indices=tuple(indices)) if indices else access, shape, False, box_axes)
+
+    def indexed(self, key: Sequence[View], location: Location | None) -> View:
+        """The view `self[*key]`. An index in no buffer holds its own addresses, which are in range."""
+        picked, rest, indices = key[0].shape, self.access.strides[len(key) :], []
+        offset = self.access.offset
+        strides: Dims = (0,) * len(picked)
+        for index, size, step in zip(key, self.shape, self.access.strides, strict=False):
+            offset += step * index.access.offset
+            strides = tuple(a + step * b for a, b in zip(strides, index.access.strides, strict=True))
+            if index.access.buffer:
+                source = replace(index.access, strides=(*index.access.strides, *(0 for _ in rest)), is_index=True)
+                indices.append(IndexTensor(source, size, step, location))
+        access = replace(self.access, offset=offset, strides=(*strides, *rest), indices=tuple(indices))
+        return View(
+            access, (*picked, *self.shape[len(key) :]), False, (*(None for _ in picked), *self.box_axes[len(key) :])
+        )
 
     def repacked(self, dtype: DataType, shape: Dims) -> View | None:
         """The same bytes as elements of another size; None if those would have gaps in them, or be misaligned."""
@@ -69,6 +93,8 @@ class View:
             return None, ()
         if isinstance(op, ops.Permute):
             return box, tuple(self.box_axes[axis] for axis in op.axes)
+        if isinstance(op, ops.Flip):
+            return box, tuple(None if at in op.axes else axis for at, axis in enumerate(self.box_axes))
         if isinstance(op, ops.Slice):
             starts, spans = list(box.starts), list(box.spans)
             for axis, start, extent, step in zip(self.box_axes, op.starts, op.extents, op.steps, strict=True):
@@ -131,7 +157,7 @@ class Packed:
 
 
 class Recipe:
-    """An elementwise op, a generator, a padded view, or an index map of one, that has not been computed yet."""
+    """An elementwise op, a generator, a padded or gathered view, or an index map of one, still to be computed."""
 
     def __init__(self, node: Apply, inputs: tuple[Source, ...]) -> None:
         self.node = node
@@ -142,6 +168,9 @@ class Recipe:
         self.is_padded: bool = isinstance(node.op, ops.Pad) or any(
             isinstance(source, Recipe) and source.is_padded for source in inputs
         )
+        self.is_gathered: bool = isinstance(node.op, ops.Gather) or any(
+            isinstance(source, Recipe) and source.is_gathered for source in inputs
+        )
         self.parts: frozenset[int] = frozenset([id(self)]).union(*parts)
 
 
@@ -149,7 +178,12 @@ Source: TypeAlias = View | Recipe
 
 
 class NeedsCopy(Exception):
-    """A reshape cannot be pushed down to a recipe's loads."""
+    """An index map cannot be pushed down to a recipe's loads."""
+
+
+def _leaves_out_indices(op: ops.IndexMap, view: View) -> bool:
+    """Every index has to be checked, even if what it picks is not used."""
+    return isinstance(op, ops.Slice) and any(op.extents[axis] != view.shape[axis] for axis in view.access.indexed_axes)
 
 
 def lies_in_columns(recipe: Recipe) -> bool:
@@ -161,14 +195,14 @@ def lies_in_columns(recipe: Recipe) -> bool:
 
 
 def inline(source: Source, terms: Terms) -> int:
-    """Add the terms that compute `source`, over its own axes. Index maps are pushed down to the loads."""
+    """Add the terms that compute `source`, over its own axes. IndexTensor maps are pushed down to the loads."""
     done: dict[tuple[int, ...], int] = {}
 
     def locate(view: View, maps: tuple[Recipe, ...]) -> Access:
         for recipe in maps:
             assert isinstance(recipe.node.op, ops.IndexMap)
             moved = view.through(recipe.node.op, recipe.shape)
-            if moved is None:
+            if moved is None or _leaves_out_indices(recipe.node.op, view):
                 raise NeedsCopy
             view = moved
         return view.access
@@ -201,6 +235,14 @@ def inline(source: Source, terms: Terms) -> int:
         op, dtype = recipe.node.op, recipe.node.output.dtype
         if isinstance(op, ops.IndexMap):
             return visit(recipe.inputs[0], (recipe, *maps))
+        if isinstance(op, ops.Gather):
+            return visit(recipe.inputs[0], maps)
+        if isinstance(op, ops.Lookup):
+            table, offsets = recipe.inputs
+            assert isinstance(table, View)
+            rank = len((maps[-1] if maps else recipe).shape)
+            whole = terms.add(Load(replace(table.access, strides=(0,) * rank, span=table.shape[0])))
+            return terms.add(Compute(op, (whole, visit(offsets, maps)), dtype, recipe.node.location))
         if isinstance(op, ops.Pad):
             return terms.add(Load(padded(recipe, op, maps)))
         if isinstance(op, ops.Full):

@@ -15,6 +15,7 @@ from dataclasses import replace
 from tilefwk.dtypes import int32, int64
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import (
+    Access,
     Compute,
     Literal,
     Load,
@@ -28,6 +29,7 @@ from tilefwk.ir.schedule import (
     args_of,
     map_steps,
 )
+from tilefwk.ir.schedule.runs import runs_along
 from tilefwk.passes.select import functions, values
 from tilefwk.passes.select.indices import Indices
 from tilefwk.passes.select.lanes import Selection
@@ -50,7 +52,8 @@ def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     indices = Indices(selection)
     for term in stage.terms:
         selection.location = getattr(term, "location", None) or stage.location
-        selected.append(indices.follow(term) or _select_term(selection, term, [selected[arg] for arg in args_of(term)]))
+        known = indices.follow(term)
+        selected.append(known or _select_term(selection, stage, term, [selected[arg] for arg in args_of(term)]))
     stores = []
     for store in stage.stores:
         selection.location = store.location
@@ -59,7 +62,7 @@ def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     return with_multiply_adds(replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned(), arch)
 
 
-def _select_term(selection: Selection, term: Term, args: list[Selected]) -> Selected:
+def _select_term(selection: Selection, stage: VectorStage, term: Term, args: list[Selected]) -> Selected:
     match term:
         case Load():
             return values.load(selection, term.access)
@@ -75,6 +78,8 @@ def _select_term(selection: Selection, term: Term, args: list[Selected]) -> Sele
             return values.cast(args[0], dtype, rounding)
         case Compute(op=ops.Bitcast(dtype)):
             return values.bitcast(args[0], dtype)
+        case Compute(ops.Lookup(), (table, _)) if isinstance(load := stage.terms[table], Load):
+            return values.look_up(load.access, args[1].lane)
     return functions.where(*args)
 
 
@@ -82,9 +87,14 @@ def _as_words(stage: VectorStage) -> VectorStage | None:
     """A plain copy of int64 is a copy of twice as many words, which keeps it contiguous."""
     if stage.inner or not all(isinstance(term, Load) and term.dtype is int64 for term in stage.terms):
         return None
-    words = replace(
-        stage,
-        terms=tuple(Load(values.accesses_for(access)[0]) for access in stage.reads),
-        stores=tuple(replace(store, access=values.accesses_for(store.access)[0]) for store in stage.stores),
-    )
-    return words.reindexed((*stage.extents, 2), (), lambda strides: (*strides, 1))
+    seen = [run for axis in range(len(stage.extents)) for runs in runs_along(stage, axis) for run in runs]
+    if any(run.step != 1 for run in seen):
+        return None
+
+    def as_words(access: Access) -> Access:
+        words = values.accesses_for(access)[0]
+        return replace(words, strides=(*words.strides[:-1], 1))
+
+    wider = stage.reindexed((*stage.extents, 2), (), lambda strides: (*strides, 0))
+    stores = tuple(replace(store, access=as_words(store.access)) for store in wider.stores)
+    return replace(wider, terms=tuple(Load(as_words(access)) for access in wider.loads), stores=stores)

@@ -47,13 +47,23 @@ def accesses_for(access: Access) -> list[Access]:
     if access.dtype is not int64:
         return [replace(access, dtype=_moved_as(access.dtype))]
     strides = tuple(2 * stride for stride in access.strides)
-    words = replace(access, dtype=int32, strides=strides, box=None)  # The box counted whole elements.
+    indices = tuple(replace(index, stride=2 * index.stride) for index in access.indices)
+    words = replace(access, dtype=int32, strides=strides, indices=indices, box=None)  # The box counted whole elements.
     return [replace(words, offset=2 * access.offset + word) for word in (0, 1)]
 
 
 def load(selection: Selection, access: Access) -> Selected:
     words = [selection.add(Load(part)) for part in accesses_for(access)]
     return Selected(int64, Wide(*words)) if access.dtype is int64 else from_stored(words[0], access.dtype)
+
+
+def look_up(table: Access, offsets: Lane) -> Selected:
+    """An int64 table is twice as many words."""
+    selection, (words, *high) = offsets.selection, accesses_for(table)
+    held = selection.add(Load(replace(words, span=table.span * (1 + len(high)))))
+    if not high:
+        return from_stored(selection.apply("gather", held.dtype, held, offsets), table.dtype)
+    return Selected(int64, Wide(*(selection.apply("gather", int32, held, at) for at in (offsets * 2, offsets * 2 + 1))))
 
 
 def from_stored(stored: Lane, dtype: DataType) -> Selected:

@@ -83,7 +83,8 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     if not all(map(_runs_well_in_a_block, stages)) or not _is_connected(stages):
         return {}
     written = s.buffers_written_in(work)
-    if any(isinstance(step, s.Fetch) and step.access.buffer in written for step in s.walk(work)):
+    scalars = (each for step in s.walk(work) for each in s.reads_of(step) if each.is_index or isinstance(step, s.Fetch))
+    if any(access.buffer in written for access in scalars):
         return {}
     products = [place for place, stage in enumerate(stages) if isinstance(stage, s.CubeStage)]
     lead = products[0] if products else max(range(len(stages)), key=lambda place: len(stages[place].extents))

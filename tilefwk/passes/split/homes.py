@@ -52,7 +52,7 @@ def homes_for(
             for access, within in zip(stage.footprints, part.footprints, strict=True)
             if access.buffer == name
         ]
-        if any(use.access.coordinates for use in uses):
+        if any(use.access.coordinates or not use.access.is_plain for use in uses):
             continue
         if uses and (home := _dense_home(uses, additions) or _home_of_rows(uses, additions)):
             homes[name] = home

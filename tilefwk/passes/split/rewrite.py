@@ -191,7 +191,7 @@ class _Cutter:
         walked = access.moving_axes(extents)
         if step == 0 or len({stride for _, stride in walked}) < len(walked):  # As a sum over sliding windows has.
             return None
-        if any(coordinate.strides[axis] != 0 for coordinate in access.coordinates):
+        if not access.is_plain or any(coordinate.strides[axis] != 0 for coordinate in access.coordinates):
             return None
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
         reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))

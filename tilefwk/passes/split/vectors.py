@@ -10,7 +10,7 @@ from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import Orientation
-from tilefwk.passes.plan.vector import STRIP_WIDTH, orient
+from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions
@@ -26,7 +26,7 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     if stage.tiling != Tiling() or needs_patches(stage) or bounds(product(stage.extents))[1] <= _SMALL_STAGE:
         return found
     axes = orient(stage, False)
-    if axes.row is not None and not axes.transposes and axes.row not in axes.stage.inner:
+    if axes.row is not None and can_turn(axes) and axes.row not in axes.stage.inner:
         is_short, is_tall = (
             bounds(axes.extent(axes.col))[0] <= _SHORT_ROW,
             bounds(axes.extent(axes.row))[1] > 2 * _SHORT_ROW,

@@ -110,7 +110,8 @@ class _Orderer:
             touches = [_Touch(_Agent(core, Pipe.S), step.access.buffer, False) for core in self.cores]
         elif isinstance(step, s.Stage):
             loader, storer = _Agent(step.core, _LOADS), _Agent(step.core, _STORES[step.core])
-            touches = [_Touch(loader, access.buffer, False, access.copy) for access in step.reads]
+            readers = {False: loader, True: _Agent(step.core, Pipe.S)}
+            touches = [_Touch(readers[access.is_index], access.buffer, False, access.copy) for access in step.reads]
             touches += [_Touch(storer, access.buffer, True, access.copy) for access in step.writes]
         return [touch for touch in touches if touch.buffer in self.written]
 

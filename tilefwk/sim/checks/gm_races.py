@@ -1,7 +1,7 @@
 """Finds races in GM within one launch, and breaches of the promise that iterations are independent.
 
 Only buffers that the launch writes are looked at. Blocks have no way to synchronise, so any clash between two is a
-race; within a block the clocks decide.
+race; within a block the clocks decide. Reads do not clash with each other, and nor do atomic adds.
 """
 
 from __future__ import annotations
@@ -33,17 +33,31 @@ class _Visit(NamedTuple):
     iteration: tuple[int, ...] | None  # Where the buffer is one that the iterations promise not to share.
 
 
+class _Sharers:
+    """Visits of one kind that do not clash with each other, but that a later one of another kind could clash with."""
+
+    __slots__ = ("first", "iterations", "last")
+
+    def __init__(self, first: _Visit) -> None:
+        self.first = first  # If any block before this one has made such a visit, this is one.
+        self.last: dict[int, _Visit] = {}  # Each lane's, since the write.
+        self.iterations: list[_Visit] = []  # By at most two different iterations.
+
+    def add(self, visit: _Visit) -> None:
+        self.last[visit.step.lane], others = visit, self.iterations
+        if visit.iteration is not None and len(others) < 2 and all(o.iteration != visit.iteration for o in others):
+            others.append(visit)
+
+
 class _Area:
     """One distinct footprint, and the visits to it that a later one could clash with."""
 
-    __slots__ = ("first_read", "iterations", "overlaps", "reads", "write")
+    __slots__ = ("overlaps", "sharers", "write")
 
     def __init__(self) -> None:
         self.overlaps = [self]
         self.write: _Visit | None = None
-        self.reads: dict[int, _Visit] = {}  # Each lane's last since the write.
-        self.first_read: _Visit | None = None  # If any block before this one has read it, this is such a read.
-        self.iterations: list[_Visit] = []  # Reads by at most two different iterations.
+        self.sharers: dict[Role, _Sharers] = {}
 
 
 class GmRaces:
@@ -78,22 +92,19 @@ def _check_buffer(buffer: str, visits: list[_Visit]) -> None:
         areas[a].overlaps.append(areas[b])
         areas[b].overlaps.append(areas[a])
     for visit, number in zip(visits, visited, strict=True):
-        area, writes = areas[number], visit.window.role is not Role.READ
+        area, role = areas[number], visit.window.role
         for other in area.overlaps:
             if other.write:
                 _check_pair(buffer, other.write, visit)
-            if writes and other.first_read:
-                for read in (*other.iterations, other.first_read, *other.reads.values()):
-                    _check_pair(buffer, read, visit)
-        if writes:
+            for kind, sharers in other.sharers.items():
+                for earlier in () if kind is role else (*sharers.iterations, sharers.first, *sharers.last.values()):
+                    _check_pair(buffer, earlier, visit)
+        if role is Role.WRITE:
             area.write = visit
-            area.reads.clear()
-            continue
-        area.reads[visit.step.lane] = visit
-        area.first_read = area.first_read or visit
-        others = area.iterations
-        if visit.iteration is not None and len(others) < 2 and all(o.iteration != visit.iteration for o in others):
-            others.append(visit)
+            for sharers in area.sharers.values():
+                sharers.last.clear()
+        else:
+            (area.sharers.get(role) or area.sharers.setdefault(role, _Sharers(visit))).add(visit)
 
 
 def overlapping(footprints: list[tuple[int, int, int, int]]) -> Iterator[tuple[int, int]]:

@@ -159,7 +159,7 @@ class ChipShadows:
         """Do what a block does to GM, given that its steps are known to store no junk unless they load some."""
         for step, buffer, offset, _ in transfers:
             assert step.window
-            if step.window.role is not Role.READ:
+            if step.window.role is Role.WRITE:
                 self._gm.write(step, step.window, buffer, offset)
             elif not self._gm.is_written(step.window, buffer, offset):
                 return False
@@ -212,6 +212,8 @@ class ChipShadows:
         if isinstance(step.statement, Read):
             self._gm.check_read(step.statement, step.window, buffer, offset)
             return True
+        if step.window.role is Role.UPDATE:  # A sum is as unwritten as what it is added to.
+            return self._gm.is_written(step.window, buffer, offset)
         if step.window.role is Role.READ:
             if self._gm.is_written(step.window, buffer, offset):
                 return True

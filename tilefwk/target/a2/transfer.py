@@ -92,6 +92,17 @@ _UB_LOAD = _load(
     rules=(capacity_at_most(0, ROWS, MAX_DMA_ROWS),),
     limits=(_lines(1),),
 )
+_UB_STORE = Record(
+    "store",
+    Pipe.MTE3,
+    (_DESTINATION, Parameter(Role.READ, (Space.UB,))),
+    tuple((dtype, dtype) for dtype in _MOVABLE),
+    meanings.copy,
+    "TSTORE({0}, {1})",
+    moves_only=True,
+    rules=(capacity_at_most(1, ROWS, MAX_DMA_ROWS),),
+    limits=(same_extents(0, 1), _lines(0)),
+)
 _ACCUMULATOR_STORE = Record(
     "store",
     Pipe.FIX,
@@ -105,6 +116,13 @@ _ACCUMULATOR_STORE = Record(
 
 RECORDS = (
     _UB_LOAD,
+    # One of several rows of a slot. They do not overlap, so they need no barrier between them.
+    replace(
+        _UB_LOAD,
+        name="load_row",
+        parameters=(replace(_UB_LOAD.parameters[0], in_parts=True), _SOURCE),
+        rules=(capacity_at_most(0, ROWS, 1),),
+    ),
     # A device packs the rows it prefetches, so any of the tile may be overwritten.
     replace(
         _UB_LOAD,
@@ -123,16 +141,16 @@ RECORDS = (
         _TLOAD,
         rules=(capacity_at_most(0, ROWS, 1), capacity_at_most(0, COLS, _MAX_LOADED_COLUMNS)),
     ),
-    Record(
-        "store",
-        Pipe.MTE3,
-        (_DESTINATION, Parameter(Role.READ, (Space.UB,))),
-        tuple((dtype, dtype) for dtype in _MOVABLE),
-        meanings.copy,
-        "TSTORE({0}, {1})",
-        moves_only=True,
-        rules=(capacity_at_most(1, ROWS, MAX_DMA_ROWS),),
-        limits=(same_extents(0, 1), _lines(0)),
+    _UB_STORE,
+    # Atomic: it may meet others of its kind in GM, in any order. No rate is published, so it costs what a store does.
+    replace(
+        _UB_STORE,
+        name="store_add",
+        parameters=(Parameter(Role.UPDATE), _UB_STORE.parameters[1]),
+        dtypes=((float32, float32), (int32, int32)),
+        meaning=meanings.add_to,
+        cpp="tw::store_add({0}, {1})",
+        moves_only=False,
     ),
     _ACCUMULATOR_STORE,
     replace(_ACCUMULATOR_STORE, name="store_relu", meaning=meanings.rectify, cpp="tw::store_relu({0}, {1})"),

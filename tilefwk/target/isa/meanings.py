@@ -37,6 +37,10 @@ def copy(dst: Array, src: Array) -> None:
     dst[...] = src
 
 
+def add_to(dst: Array, src: Array) -> None:
+    dst += src
+
+
 def copy_to_corner(dst: Array, src: Array) -> None:
     dst[: src.shape[0], : src.shape[1]] = src
 

@@ -53,7 +53,7 @@ class Parameter:
     reach: Reach = Reach.VALID
     layouts: tuple[Layout, ...] = (Layout.ND,)
     grain: Grain = Grain.ELEMENT
-    # Only what the window covers, from the row that the last scalar gives. Parts written in a row do not overlap.
+    # Parts written in a row do not overlap. If the last operand is a scalar, the part starts at that row of the tile.
     in_parts: bool = False
 
     @property

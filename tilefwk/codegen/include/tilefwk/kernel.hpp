@@ -108,6 +108,11 @@ TW_INLINE void drain(Dst &dst, Src &src) {
     TINSERT<Dst, decltype(packed), Relu>(dst, packed, uint16_t(0), uint16_t(0));
 }
 
+// The header turns atomic stores on before the transfer, and off after it.
+template <class Dst, class Src> TW_INLINE void store_add(Dst &dst, Src &src) {
+    TSTORE<Src, Dst, AtomicType::AtomicAdd>(dst, src);
+}
+
 template <class Dst, class Src> TW_INLINE void store_relu(Dst &dst, Src &src) {
     TSTORE<Src, Dst, AtomicType::AtomicNone, ReluPreMode::NormalRelu>(dst, src);
 }

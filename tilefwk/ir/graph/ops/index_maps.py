@@ -130,7 +130,7 @@ class Reshape(IndexMap):
 
 @frozen
 class Flip(IndexMap):
-    """DMA cannot step backwards, so the compiler expands this one into copies."""
+    """DMA cannot step backwards, so only a vector stage reads through this one."""
 
     axes: tuple[int, ...]
 

@@ -48,6 +48,11 @@ class VectorStage(NestStage):
 
     @property
     def reads(self) -> list[Access]:
+        loads = self.loads
+        return [*loads, *(index.source for access in (*loads, *self.writes) for index in access.indices)]
+
+    @property
+    def loads(self) -> list[Access]:
         return [term.access for term in self.terms if isinstance(term, Load)]
 
     @property
@@ -57,7 +62,7 @@ class VectorStage(NestStage):
     def listing(self) -> Iterator[str]:
         yield f"vector [{listed(self.extents)}]" + (f" inner {sorted(self.inner)}:" if self.inner else ":")
         yield from (f"  t{k}: {term.dtype} = {describe(term)}" for k, term in enumerate(self.terms))
-        yield from (f"  {store.access} = t{store.term}" for store in self.stores)
+        yield from (f"  {store.access} {'+' * store.access.adds}= t{store.term}" for store in self.stores)
 
     def problems(self) -> Iterator[str]:
         rank = len(self.extents)
@@ -120,12 +125,18 @@ class VectorStage(NestStage):
             offset, strides = change(item.offset, item.strides)
             return replace(item, offset=offset, strides=strides)
 
+        def move_access(access: Access) -> Access:
+            if not access.coordinates and not access.indices:
+                return move(access)
+            indices = tuple(replace(index, source=move(index.source)) for index in access.indices)
+            return replace(move(access), coordinates=tuple(map(move, access.coordinates)), indices=indices)
+
         def move_term(term: Term) -> Term:
             if isinstance(term, Load):
-                return Load(replace(move(term.access), coordinates=tuple(map(move, term.access.coordinates))))
+                return Load(move_access(term.access))
             return move(term) if isinstance(term, Ramp) else term
 
-        stores = tuple(replace(store, access=move(store.access)) for store in self.stores)
+        stores = tuple(replace(store, access=move_access(store.access)) for store in self.stores)
         return replace(self, terms=tuple(map(move_term, self.terms)), stores=stores)
 
     def part(self, axis: int, start: Expr, extent: Expr) -> Self:

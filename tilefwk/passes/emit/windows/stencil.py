@@ -23,6 +23,7 @@ from tilefwk.ir.tile import Instruction, Layout, Statement, Tile, walk
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.passes.emit.dense import as_one_row
 from tilefwk.passes.emit.frame import Held, Position, Varies
+from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.passes.emit.values import TileValues
 from tilefwk.symbolic import (
     Expr,
@@ -108,7 +109,7 @@ class _Deferred:
 
 class _StencilTile(TileValues):
     def __init__(self, builder: Builder, plan: StencilPlan, position: Position) -> None:
-        super().__init__(builder, plan.tiles, position, {})
+        super().__init__(builder, plan.tiles, position, {}, Orders(builder, plan.tiles, False))
         self.traffic, self.widenings, self.deferred = plan.traffic, widenings(plan.stage), _Deferred(builder)
         self.numbers: list[str] = []
 

@@ -42,7 +42,7 @@ def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPla
     way, rows, cols, _, _ = min(options, key=lambda each: (max(each.ub_bytes, budget.ub_bytes), each.cycles))
     row, col = way.axes.row, way.axes.col
     steps = tuple({row: rows, col: cols}.get(axis, 1) for axis in range(len(sizes)))
-    return StencilPlan(stage, VectorPlan(stage, row, col, rows, cols, steps, False), way.reloads)
+    return StencilPlan(stage, VectorPlan(stage, row, col, rows, cols, steps, False, picks=False), way.reloads)
 
 
 class _TileChoice(NamedTuple):

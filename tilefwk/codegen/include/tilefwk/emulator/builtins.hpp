@@ -49,8 +49,11 @@ inline void set_ffts_base_addr(uint64_t address) { tw_emu::registers().sync_addr
 inline uint64_t sbitset1(uint64_t value, int bit) { return value | 1ull << bit; }
 inline uint64_t sbitset0(uint64_t value, int bit) { return value & ~(1ull << bit); }
 
-// simd_atomic/asc_set_atomic_none
-inline void set_atomic_none() { tw_emu::registers().atomic = false; }
+// simd_atomic/asc_set_atomic_none, asc_set_atomic_add
+inline void set_atomic_none() { tw_emu::registers().atomic = false, tw_emu::registers().atomic_type = ATOMIC_NONE; }
+inline void set_atomic_add() { tw_emu::registers().atomic = true; }
+inline void set_atomic_f32() { tw_emu::registers().atomic_type = ATOMIC_F32; }
+inline void set_atomic_s32() { tw_emu::registers().atomic_type = ATOMIC_S32; }
 
 // vector_compute/asc_set_mask_count, asc_set_mask_norm, asc_set_vector_mask, asc_set_va_reg
 inline void set_mask_count() { tw_emu::registers().counts = true; }

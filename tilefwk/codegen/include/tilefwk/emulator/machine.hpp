@@ -44,6 +44,7 @@ struct Access {
     uint32_t bytes; // A bit for each byte of the block.
     uint8_t lane;
     bool writes;
+    bool adds; // An atomic write, which does not clash with others of its kind.
 };
 
 // For each block of the host's memory, the accesses that a later one could still race with.
@@ -126,7 +127,8 @@ public:
 
     const uint8_t *read(Space space, int64_t offset, int64_t bytes) { return touch(space, offset, bytes, false); }
     uint8_t *write(Space space, int64_t offset, int64_t bytes) { return touch(space, offset, bytes, true); }
-    uint8_t *touch(Space space, int64_t offset, int64_t bytes, bool writes);
+    uint8_t *add(int64_t offset, int64_t bytes) { return touch(Space::GM, offset, bytes, true, true); }
+    uint8_t *touch(Space space, int64_t offset, int64_t bytes, bool writes, bool adds = false);
 
     // A read of bytes that may be anybody's, since nothing will use what is made of them.
     uint8_t *glance(Space space, int64_t offset, int64_t bytes, bool writes = false);

@@ -207,7 +207,7 @@ uint8_t *Operation::glance(Space space, int64_t offset, int64_t bytes, bool writ
     return core_.memory + int(space) * SPACE_SPAN + offset;
 }
 
-uint8_t *Operation::touch(Space space, int64_t offset, int64_t bytes, bool writes) {
+uint8_t *Operation::touch(Space space, int64_t offset, int64_t bytes, bool writes, bool adds) {
     Launch &launch = *core_.launch;
     uint8_t *const start = glance(space, offset, bytes, writes);
     int64_t shown = offset;
@@ -217,7 +217,7 @@ uint8_t *Operation::touch(Space space, int64_t offset, int64_t bytes, bool write
         shown -= int64_t(buffer.start);
     }
     Access access = {builtin_, core_.place, launch.group, core_.issued[pipe_], 0, uint8_t(lane_of(core_, pipe_)),
-                     writes};
+                     writes, adds};
     for (int64_t done = 0, count; done < bytes; done += count) {
         const uintptr_t address = uintptr_t(start) + done;
         count = std::min<int64_t>(bytes - done, BLOCK - address % BLOCK);
@@ -233,7 +233,8 @@ bool Operation::follows(const Access &earlier) const {
     return core_.known[pipe_][earlier.lane] >= earlier.time;
 }
 
-// A write takes the place of every earlier access to its bytes, and a read takes that of its own lane's last.
+// A write takes the place of every earlier access to its bytes, and a read or an atomic add takes that of its own
+// lane's last of that kind.
 void Operation::record(std::vector<Access> &history, Space space, int64_t offset, const Access &access) {
     // A scalar read is over before the core issues anything else, so only another core can race with it.
     bool is_news = access.writes || pipe_ != PIPE_S || space == Space::GM;
@@ -241,11 +242,12 @@ void Operation::record(std::vector<Access> &history, Space space, int64_t offset
         const bool foreign = earlier.group != access.group;
         if (foreign && space != Space::GM) earlier.bytes = 0; // Each group has buffers of its own.
         const uint32_t shared = earlier.bytes & access.bytes;
-        if (shared && (access.writes || earlier.writes) && !follows(earlier)) {
+        const bool commute = access.adds ? earlier.adds : !access.writes && !earlier.writes;
+        if (shared && !commute && !follows(earlier)) {
             race(space, offset + std::countr_zero(shared), earlier, access.writes);
         }
-        if (access.writes || (!earlier.writes && !foreign && earlier.lane == access.lane)) earlier.bytes &= ~shared;
-        if (foreign && shared == access.bytes) is_news = false; // Whatever races with this read races with that one.
+        if (commute ? !foreign && earlier.lane == access.lane : access.writes) earlier.bytes &= ~shared;
+        if (foreign && shared == access.bytes) is_news = false; // Whatever races with this one races with that.
     }
     std::erase_if(history, [](const Access &earlier) { return earlier.bytes == 0; });
     if (is_news) history.push_back(access);

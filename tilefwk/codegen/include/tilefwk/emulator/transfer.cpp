@@ -27,6 +27,10 @@ int64_t check_unaligned(const Operation &op, Bursts bursts, int64_t gm_gap, int6
 void check_plain_store(const Operation &op) {
     if (op.registers().atomic) op.fail("may add to GM, since the kernel has not turned atomic stores off");
 }
+
+template <class T> void add_to(uint8_t *totals, const uint8_t *addends, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += sizeof(T)) put(totals + at, T(get<T>(totals + at) + get<T>(addends + at)));
+}
 } // namespace
 
 void copy_in_ub(Bursts bursts, const void *dst, const void *src) {
@@ -51,14 +55,17 @@ void load_ub(Bursts bursts, const void *dst, const void *src) {
 }
 
 void store_ub(Bursts bursts, const void *dst, const void *src) {
+    const atomic_type_t sums = registers().atomic ? registers().atomic_type : ATOMIC_NONE;
     Operation op(bursts.builtin, PIPE_MTE3);
-    check_plain_store(op);
+    if (sums == ATOMIC_NONE) check_plain_store(op);
     const int64_t padded = check_unaligned(op, bursts, bursts.dst_gap, bursts.src_gap);
     const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::UB, src);
     for (int64_t i = 0; i < bursts.count; ++i) {
         const uint8_t *const row = op.read(Space::UB, source + i * (padded + bursts.src_gap * BLOCK), bursts.length);
-        std::memcpy(op.write(Space::GM, target + i * (bursts.length + bursts.dst_gap), bursts.length), row,
-                    bursts.length);
+        const int64_t at = target + i * (bursts.length + bursts.dst_gap);
+        if (sums == ATOMIC_F32) add_to<float>(op.add(at, bursts.length), row, bursts.length);
+        else if (sums == ATOMIC_S32) add_to<uint32_t>(op.add(at, bursts.length), row, bursts.length);
+        else std::memcpy(op.write(Space::GM, at, bursts.length), row, bursts.length);
     }
 }
 

@@ -36,6 +36,7 @@ void assertion_failed(const char *condition, const char *message);
 struct Registers {
     uint64_t control = 0;
     bool atomic = true;
+    atomic_type_t atomic_type = ATOMIC_NONE;
     bool counts = true; // The mask is a count of elements, and not a bit for each lane.
     uint64_t mask[2] = {3, 3};
     uint32_t select_word = ~0u;

@@ -1,0 +1,143 @@
+"""A gather of rows stays as it is, and becomes a load. One of single elements loads its table's rows and picks on chip.
+
+    y = take_along_axis(x, i)     =>     for core in range(cores):
+                                             for rows in its share: y[rows] = lookup(x[rows], clip(i[rows]) + starts)
+                                             require -N <= min(its share of i) and max(its share of i) < N
+
+The vector unit cannot stop a kernel, so it clips what it follows, and the scalar unit sees only the extremes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefwk.dtypes import float16, int32
+from tilefwk.ir.common import Dims
+from tilefwk.ir.graph import Value, ops
+from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings
+from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
+from tilefwk.target import KIB
+
+_MAX_TABLE_BYTES = 64 * KIB  # A block may hold two at once, and needs the rest of UB for tiles.
+_TABLE_BYTES = 32 * KIB  # What is loaded at once, if rows are shorter than that.
+_MAX_ROWS = 240
+_FEW_PICKS = 128  # Their own transfers take less than the round trip for the check.
+_BYTES_FOR_A_PICK = 2 * KIB  # Of a table, that load in the time that one element's own transfer takes.
+_CYCLES_FOR_A_PICK = 1
+_BYTES_A_CYCLE = 48
+_PICKS_A_REPEAT = 64
+
+
+def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Value:
+    builder, key = around.builder, IndexKey(around, source.shape, indices)
+    shape = (*key.shape, *source.shape[len(indices) :])
+    width, itemsize = product(source.shape[number] for number in key.data), max(2, source.dtype.itemsize)
+    is_worth_loading = (
+        _picks_elements(key, source)
+        and bounds(product(shape))[1] > _FEW_PICKS
+        and bounds(width)[0] * itemsize < _BYTES_FOR_A_PICK * bounds(key.count(key.picked))[1]
+    )
+    return builder.branch(
+        all_of(less(0, width), less_equal(width, _MAX_TABLE_BYTES // itemsize)) if is_worth_loading else 0,
+        lambda: _on_chip(key, source, shape),
+        lambda: builder.apply(ops.Gather(), source, *key.plainly()),
+    )
+
+
+def _picks_elements(key: IndexKey, source: Value) -> bool:
+    """Whether no axis that could move whole has its neighbours side by side in memory."""
+    strides = key.around.strides(source)[1]
+    whole = [axis for axis in range(len(strides)) if axis >= len(key.indices) or key.counted.get(axis) in key.rows]
+    return not any(strides[axis] in (1, -1) and source.shape[axis] != 1 for axis in whole)
+
+
+def _on_chip(key: IndexKey, source: Value, shape: Dims) -> Value:
+    """As a matrix: the table has a row for each position along the axes that are not picked."""
+    builder, counters = key.around.builder, {axis: number for number, axis in key.counted.items()}
+    leading, trailing = [*key.batch, *key.rows], range(len(key.indices), len(source.shape))
+    table = builder.apply(ops.Permute((*(counters[axis] for axis in leading), *trailing, *key.data)), source)
+    if source.dtype.itemsize == 1:  # No instruction gathers bytes, and float16 holds them all.
+        table = builder.apply(ops.Cast(float16), table)
+    order = [*leading, *range(len(key.shape), len(shape)), *key.picked]
+    height = product(shape[axis] for axis in order if axis not in key.picked)
+    picked = _Picker(key, builder.reshape(table, product(source.shape)), height).all()
+    arranged = builder.reshape(builder.apply(ops.Cast(source.dtype), picked), *(shape[axis] for axis in order))
+    return builder.apply(ops.Permute(tuple(map(order.index, range(len(order))))), arranged)
+
+
+class _Picker:
+    """Picks from each of the `height` rows of a flat table."""
+
+    def __init__(self, key: IndexKey, table: Value, height: Expr) -> None:
+        self.key, self.around, self.builder, self.table, self.height = (
+            key,
+            key.around,
+            key.around.builder,
+            table,
+            height,
+        )
+        self.lines = [key.lines(number) for number in key.data]
+        self.width, self.picks = product(key.sizes[number] for number in key.data), key.count(key.picked)
+
+    def all(self) -> Value:
+        builder, let, height, picks = self.builder, self.builder.let, self.height, self.picks
+        row_bytes = self.width * self.table.dtype.itemsize
+        cores = self.around.cores_for(height * (picks * _CYCLES_FOR_A_PICK + row_bytes // _BYTES_A_CYCLE))
+        fitting = maximum(1, minimum(_MAX_ROWS, _TABLE_BYTES // maximum(1, row_bytes)))
+        turns = maximum(1, ceil_div(height, cores * fitting))
+        rows = let("rows", maximum(1, minimum(fitting, ceil_div(height, cores * turns))))
+        bands = let("bands", ceil_div(height, rows))
+        pieces = let("pieces", maximum(1, cores // maximum(1, bands)))
+        cols = picks if pieces == 1 else let("cols", _share(picks, pieces))
+        indices = [self._for_each_row(lines) for lines in self.lines]
+        flat = [builder.reshape(lines, product(lines.shape)) for lines in self.lines]
+        workers = let("workers", maximum(1, minimum(cores, bands * pieces)))
+
+        def share(core: Expr, result: Value) -> Value:
+            def tile(turn: Expr, result: Value) -> Value:
+                number = core + turn * workers
+                top, left = let("top", number // pieces * rows), let("left", number % pieces * cols)
+                across = picks if pieces == 1 else maximum(0, minimum(cols, picks - left))
+                extents = let("rows", maximum(1, minimum(rows, height - top))), let("cols", across)
+                return builder.apply(ops.Update((top, left), (1, 1)), result, self._tile(indices, (top, left), extents))
+
+            result = builder.carry(ceil_div(bands * pieces - core, workers), result, tile, parallel=False)
+            self._check(flat, core, workers)
+            return result
+
+        return builder.carry(workers, builder.apply(ops.Empty(self.table.dtype, (height, picks))), share, parallel=True)
+
+    def _for_each_row(self, lines: Value) -> Value:
+        builder, (batch, picks) = self.builder, lines.shape
+        if batch in (1, self.height):
+            return builder.spread(lines, (self.height, picks))
+        repeated = builder.spread(
+            builder.reshape(lines, batch, 1, picks), (batch, self.height // maximum(1, batch), picks)
+        )
+        return builder.reshape(repeated, self.height, picks)
+
+    def _tile(self, indices: Sequence[Value], corner: Dims, extents: Dims) -> Value:
+        builder, width, itemsize = self.builder, self.width, self.table.dtype.itemsize
+        most = min(_MAX_TABLE_BYTES, max(_TABLE_BYTES, bounds(width)[1] * itemsize)) // itemsize
+        span = builder.let("span", maximum(1, minimum(int(most), extents[0] * width)))
+        offsets = self.key.places([builder.apply(ops.Slice(corner, extents, (1, 1)), index) for index in indices])
+        offsets = builder.map("minimum", builder.map("maximum", offsets, 0), width - 1)
+        if extents[0] != 1:
+            offsets = builder.map("add", offsets, builder.map("multiply", builder.counting(extents, 0), width))
+        return builder.apply(ops.Lookup(), builder.along(self.table, 0, corner[0] * width, span), offsets)
+
+    def _check(self, indices: Sequence[Value], core: Expr, cores: Expr) -> None:
+        builder, total = self.builder, indices[0].shape[0]
+        size = _share(total, cores)
+        count = builder.let("count", maximum(0, minimum(size, total - core * size)))
+        for number, index in zip(self.key.data, indices, strict=True):
+            share = builder.along(index, 0, core * size, count)
+            share = builder.apply(ops.Cast(int32), share) if index.dtype.itemsize < 4 else share
+            extremes = [builder.apply(ops.Reduce(kind, (0,)), share) for kind in (ops.Reduction.MIN, ops.Reduction.MAX)]
+            low, high = (builder.read(extreme, (0,)) for extreme in extremes)
+            self.around.require(less_equal(-self.key.sizes[number], low), low, self.key.sizes[number])
+            self.around.require(less(high, self.key.sizes[number]), high, self.key.sizes[number])
+
+
+def _share(picks: Expr, parts: Expr) -> Expr:
+    return ceil_div(picks, parts * _PICKS_A_REPEAT) * _PICKS_A_REPEAT

@@ -1,0 +1,130 @@
+"""What the index tensors of a gather or a scatter do along each of their axes.
+
+In `x[arange(B)[:, None, None], ids[:, :, None], arange(C)]`, with ids of [B, K], the three axes are of three kinds:
+
+    B   a *batch* axis: one index only counts along it, so different positions never meet in the table
+    K   a *picked* axis
+    C   a *row* axis: it is counted too, and no other index changes along it, so it can move whole
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from tilefwk.dtypes import int32
+from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims, Failure, Require, dense_strides
+from tilefwk.ir.graph import Apply, Value, ops
+from tilefwk.passes.graph.builder import GraphBuilder
+from tilefwk.symbolic import Expr, intrinsic, maximum, minimum, product
+from tilefwk.target import Target
+
+_ELEMENTWISE = (ops.Map, ops.Where, ops.Cast)
+_LOOK_BACK = 6  # Ops, for a broadcast behind an index.
+
+
+@frozen
+class Surroundings:
+    builder: GraphBuilder
+    definitions: Mapping[Value, Apply]
+    target: Target
+    deterministic: bool
+    has_one_block: bool  # Whether it is in a loop that the author has shared out.
+
+    def cores_for(self, cycles: Expr) -> Expr:
+        """Each core takes time to start, so the best number goes with the square root of the work."""
+        if self.has_one_block:
+            return 1
+        best = intrinsic("isqrt64", cycles // math.ceil(self.target.rates.dispatch_us * self.target.clock_mhz))
+        return self.builder.let("cores", maximum(1, minimum(self.target.vector_cores, best)))
+
+    def require(self, condition: Expr, index: Expr, size: Expr) -> None:
+        guard = Require(condition, Failure.BOUNDS, ops.INDEX_OUT_OF_RANGE, (index, size), self.builder.location)
+        self.builder.nodes.append(guard)
+
+    def strides(self, value: Value) -> tuple[Apply | None, Dims]:
+        """The node that makes what `value` is a view of, and the view's strides if that is dense."""
+        node = self.definitions.get(value)
+        if node is not None and isinstance(node.op, ops.IndexMap):
+            maker, strides = self.strides(node.inputs[0])
+            if moved := node.op.restride(node.inputs[0].shape, strides):
+                return maker, moved[1]
+        return node, dense_strides(value.shape)
+
+
+class IndexKey:
+    """Indices on the leading axes of a table of `sizes`."""
+
+    def __init__(self, around: Surroundings, sizes: Dims, indices: Sequence[Value]) -> None:
+        self.around, self.sizes, self.indices, self.shape = around, sizes, indices, indices[0].shape
+        self.counted: dict[int, int] = {}  # For an axis of the table, the axis of the indices that counts along it.
+        for number, index in enumerate(indices):
+            free = [axis for axis in self._counts_along(index, sizes[number]) if axis not in self.counted.values()]
+            if free and len(self.counted) < len(indices) - 1:
+                self.counted[number] = min(free, key=lambda axis: abs(axis - number))
+        self.data = [number for number in range(len(indices)) if number not in self.counted]
+        varying = frozenset[int]().union(*(self._varying(indices[number]) for number in self.data))
+        rows = [axis for axis in self.counted.values() if axis not in varying]
+        self.rows = rows if rows == sorted(rows) else []
+        self.batch = [axis for axis in self.counted.values() if axis not in self.rows]
+        self.picked = [axis for axis in range(len(self.shape)) if axis not in self.counted.values()]
+
+    def count(self, axes: Collection[int]) -> Expr:
+        return product(self.shape[axis] for axis in axes)
+
+    def _counts_along(self, index: Value, size: Expr) -> list[int]:
+        """The axes along which it may be said to count from 0 to `size`."""
+        node = self.around.definitions.get(index)
+        while node is not None and isinstance(node.op, ops.Reshape | ops.Broadcast | ops.Permute):
+            node = self.around.definitions.get(node.inputs[0])
+        maker, strides = self.around.strides(index)
+        if node is None or maker is not node or node.op != ops.Iota(size):
+            return []
+        moving = {axis for axis, stride in enumerate(strides) if stride != 0 and self.shape[axis] != 1}
+        return [axis for axis, extent in enumerate(self.shape) if extent == size and moving <= {axis}]
+
+    def _varying(self, value: Value, depth: int = _LOOK_BACK) -> frozenset[int]:
+        node = self.around.definitions.get(value)
+        if node is not None and isinstance(node.op, ops.Full):
+            return frozenset()
+        if node is not None and isinstance(node.op, _ELEMENTWISE) and depth:
+            return frozenset[int]().union(*(self._varying(each, depth - 1) for each in node.inputs))
+        strides = self.around.strides(value)[1]
+        return frozenset(axis for axis, stride in enumerate(strides) if stride != 0 and value.shape[axis] != 1)
+
+    def narrowed(self, value: Value, depth: int = _LOOK_BACK) -> Value:
+        """An index with a size of 1 along the row axes. What was computed from a broadcast is computed once."""
+        builder, node = self.around.builder, self.around.definitions.get(value)
+        if all(self.shape[axis] == 1 for axis in self.rows):
+            return value
+        if node is not None and isinstance(node.op, _ELEMENTWISE) and depth:
+            return builder.apply(node.op, *(self.narrowed(each, depth - 1) for each in node.inputs))
+        extents = tuple(1 if axis in self.rows else extent for axis, extent in enumerate(self.shape))
+        return builder.apply(ops.Slice((0,) * len(extents), extents, (1,) * len(extents)), value)
+
+    def plainly(self) -> list[Value]:
+        """The same indices, in which the broadcasts show."""
+        spread = self.around.builder.spread
+        return [
+            spread(self.narrowed(index), self.shape) if number in self.data else index
+            for number, index in enumerate(self.indices)
+        ]
+
+    def lines(self, number: int) -> Value:
+        """An index as a matrix: a row for each position in the batch, with its picks in order."""
+        builder, order = self.around.builder, (*self.rows, *self.batch, *self.picked)
+        arranged = builder.apply(ops.Permute(order), self.narrowed(self.indices[number]))
+        return builder.reshape(arranged, self.count(self.batch), self.count(self.picked))
+
+    def places(self, parts: Sequence[Value]) -> Value:
+        """For parts of the data indices, which element of their axes they name, as int32. It is not checked."""
+        builder, total = self.around.builder, None
+        for number, index in zip(self.data, parts, strict=True):
+            size, low = self.sizes[number], builder.apply(ops.Cast(int32), index)
+            signed = index if index.dtype.itemsize == 8 else low
+            signs = builder.apply(ops.Cast(int32), builder.map("shift_right", signed, signed.dtype.bits - 1))
+            place = builder.map("subtract", low, builder.map("multiply", signs, size))
+            total = place if total is None else builder.map("add", builder.map("multiply", total, size), place)
+        assert total is not None
+        return total
