@@ -95,6 +95,12 @@ def test_a_few_of_each_row(shape):
     check(verified(tw.jit(lambda x: tw.topk(x, 8)), x)(x), x, 8, True)
 
 
+@pytest.mark.parametrize(("shape", "k"), [((60, 1000), 70), ((2, 2100), 600), ((1, 9000), 265)])
+def test_merges_keep_only_the_head_of_each_run(shape, k):
+    x = awkward(F32, *shape)
+    check(verified(tw.jit(lambda x: tw.topk(x, k)), x)(x), x, k, True)
+
+
 @pytest.mark.parametrize(("dtype", "descending"), [(F32, True), (tw.int64, False), (tw.bfloat16, False)], ids=str)
 def test_long_rows_merge_in_rounds(dtype, descending, small_chip):
     program = verified(tw.jit(lambda x: both(x, descending=descending)), tw.Tensor(dtype, ["M", "N"]))

@@ -16,7 +16,8 @@ from tilefwk.target.isa.rules import COLS, MAX_REPEATS, ROWS, Operands, capacity
 
 _RUN = 32
 _LISTS = 4
-_RUN_LENGTHS = tuple(_RUN << doublings for doublings in range(7))  # A list has at most 4095 pairs.
+# A list has at most 4095 pairs. Any multiple of 32 would do, and these are at most a quarter apart from 128 on.
+_RUN_LENGTHS = sorted({_RUN * factor << doublings for factor in range(1, 9) for doublings in range(4)})
 
 _OUT, _IN = Parameter(Role.WRITE, (Space.UB,)), Parameter(Role.READ, (Space.UB,))
 

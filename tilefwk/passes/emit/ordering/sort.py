@@ -124,7 +124,8 @@ class _TileSorter:
     def _sorted(self, key: FloatKey, order: Tile | None, count: Expr) -> Tile:
         """The first `count` of `order`, or of the loaded items, by falling key."""
         builder, (rows, length), (height, pitch) = self.builder, key.words.tile.valid, key.words.tile.capacity
-        wanted = 1 << int(min(pitch, bounds(count)[1]) - 1).bit_length()
+        most = int(min(pitch, bounds(count)[1]))
+        wanted = 1 << (most - 1).bit_length()
         # Sorting the heads of runs again beats merging them if they are short, and it takes all rows at once.
         resorts = wanted < SORTED_RUN and height > 1 and order is None and 2 * bounds(length)[0] > pitch
         padded = pitch if resorts else self._whole_runs(length)
@@ -141,8 +142,8 @@ class _TileSorter:
             width = heads.capacity[1] // 2
             floats, order = (self._words(heads, mode, width, width) for mode in ("first", "second"))
             pairs = self._in_runs(replace(floats, dtype=float32), order)
-        pairs = self._merged(pairs, max(SORTED_RUN, wanted))
-        width = pitch if count == length else align_up(int(min(pitch, bounds(count)[1])), SORTED_RUN)
+        pairs = self._merged(pairs, most)
+        width = pitch if count == length else align_up(most, SORTED_RUN)
         return self._words(pairs, "second", width, self._whole_runs(count))
 
     def _in_runs(self, floats: Tile, order: Tile) -> Tile:
@@ -160,9 +161,11 @@ class _TileSorter:
         self.builder.emit("pick_of_2", _cut(words, taken), replace(_cut(pairs, 2 * taken), dtype=int32), mode=which)
         return words
 
-    def _merged(self, pairs: Tile, wanted: int) -> Tile:
-        """Each row as one run, from sorted ones. Only its first `wanted` pairs have to be there."""
+    def _merged(self, pairs: Tile, count: int) -> Tile:
+        """Each row as one run, from sorted ones. Only its first `count` pairs have to be there."""
         builder, run = self.builder, SORTED_RUN
+        lengths = map(int, builder.arch.instructions.find("merge_runs", (pairs, pairs)).modes.values())
+        wanted = min((length for length in lengths if length >= count), default=count)
         while 2 * run < min(pairs.capacity[1], bounds(pairs.valid[1])[1]):
             if wanted < run:
                 pairs, run = self._heads(pairs, run, wanted), wanted

@@ -12,6 +12,7 @@ from tilefwk.passes.schedule.ordering.steps import StepWriter
 from tilefwk.symbolic import bounds, ceil_div, less, less_equal, maximum, minimum, select
 
 _SHORT_ROW = 1024  # Longer ones fill a tile by themselves.
+_LANES = 16  # The fewest that a tile has. Fewer rows would leave some empty.
 _LEAST_SHARE = 4096  # Elements, for a core to be worth starting.
 _LEAST_SPLIT = 4  # A split reads everything twice, and takes another launch.
 _STRIP = 128
@@ -26,14 +27,15 @@ def widens_as_it_loads(source: DataType, dtype: DataType) -> bool:
 
 def write_scan(out: StepWriter, reduction: Reduction, extents: Dims, source: s.Access, result: s.Access) -> None:
     """Along the middle of three axes."""
-    _, length, inner = extents
+    outer, length, inner = extents
     dtype = float32 if result.dtype.is_float else result.dtype
     stage = s.ScanStage(reduction, dtype, extents, length, s.Lanes.COLUMNS, source, result)
     if inner != 1:
         _shared_out(out, stage)
         return
     by_rows, by_parts = (replace(stage, lanes=lanes) for lanes in (s.Lanes.ROWS, s.Lanes.PARTS))
-    out.branch(less_equal(length, _SHORT_ROW), lambda: out.add(by_rows), lambda: _shared_out(out, by_parts))
+    is_short = less_equal(length, _SHORT_ROW if bounds(outer)[1] >= _LANES else _LANES**2)
+    out.branch(is_short, lambda: out.add(by_rows), lambda: _shared_out(out, by_parts))
 
 
 def _shared_out(out: StepWriter, stage: s.ScanStage) -> None:

@@ -23,6 +23,7 @@ from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_
 
 _LONGEST = {1: 4096, 2: 2048}  # What fits on chip with its positions, by the number of keys.
 _SHORT_ROW = 512  # Where the length is not known, rows up to this get a kernel that takes several at a time.
+_VERY_FEW = 64  # Where the count is not known, those up to this get kernels that merge only so many of each run.
 _LEAST_SEGMENT = 1024
 _LINE = 128  # Segments start on lines of L2.
 _FAN_INS = (2, 4, 8, 12, 16, 24, 32, 38, 44)
@@ -81,7 +82,13 @@ class _Sorter:
 
         def in_segments() -> None:
             is_few = 0 if count == length else less_equal(2 * count, self.longest)
-            out.branch(is_few, self._tournament, self._columnsort)
+            out.branch(is_few, first_few, self._columnsort)
+
+        def first_few() -> None:
+            is_very_few = 0 if isinstance(count, int) else less_equal(count, _VERY_FEW)
+            out.branch(
+                is_very_few, lambda: self._tournament(minimum(count, _VERY_FEW)), lambda: self._tournament(count)
+            )
 
         out.branch(less_equal(length, self.longest), on_chip, in_segments)
 
@@ -119,10 +126,10 @@ class _Sorter:
 
     # The first few
 
-    def _tournament(self) -> None:
+    def _tournament(self, count: Expr) -> None:
         """Winners stay in the order of their segments, so the rounds are as stable as one sort."""
-        out, rows, count, longest = self.out, self.rows, self.count, self.longest
-        segment, pitch = self._heats(self.length)
+        out, rows, longest = self.out, self.rows, self.longest
+        segment, pitch = self._heats(self.length, count)
         most, most_count = self._most_length(), out.largest(count)
         if most_count is not None:
             most = pitch if isinstance(pitch, int) else minimum(most, ceil_div(most, _LEAST_SEGMENT) * most_count)
@@ -132,7 +139,7 @@ class _Sorter:
             return [replace(access, offset=which * rows * pitch) for access in table]
 
         def play(length: Expr, which: Expr) -> tuple[Expr, Expr]:
-            segment, winners = self._heats(length)
+            segment, winners = self._heats(length, count)
             self._add(self._with(half(which), half((which + 1) % 2)), rows, length, segment, count, winners)
             return winners, (which + 1) % 2
 
@@ -140,14 +147,14 @@ class _Sorter:
         finalists, which = out.repeat((pitch, 0), lambda length, _: less(longest, length), play)
         self._add(self._with(half(which), None), rows, finalists, finalists, count, count)
 
-    def _heats(self, length: Expr) -> tuple[Expr, Expr]:
+    def _heats(self, length: Expr, count: Expr) -> tuple[Expr, Expr]:
         """A segment's length, and how many win in all. Idle cores get segments, while one more round can finish."""
         out, cores, rows = self.out, self.out.target.vector_cores, maximum(1, self.rows)
         fewest = out.let("fewest", maximum(1, ceil_div(length, self.longest)), 1)
-        filling = minimum(ceil_div(rows * fewest, cores) * cores // rows, self.longest // maximum(1, self.count))
+        filling = minimum(ceil_div(rows * fewest, cores) * cores // rows, self.longest // maximum(1, count))
         even = ceil_div(length, maximum(fewest, filling) * _LINE) * _LINE
-        segment = out.let("segment", minimum(self.longest, maximum(_LEAST_SEGMENT, 4 * self.count, even)), 1)
-        return segment, out.let("winners", length // segment * self.count + minimum(length % segment, self.count))
+        segment = out.let("segment", minimum(self.longest, maximum(_LEAST_SEGMENT, 4 * count, even)), 1)
+        return segment, out.let("winners", length // segment * count + minimum(length % segment, count))
 
     # All of them
 
