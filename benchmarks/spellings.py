@@ -270,6 +270,28 @@ def gather_elements(vary: Vary) -> tuple[float, float]:
     return time_us(lambda x, i: tw.take_along_axis(x, i), single(rows, width), places), _floor(12 * rows * width)
 
 
+def _sampling(vary: Vary, top_k: Callable[[int], Any]) -> tuple[float, float]:
+    logits = np.random.default_rng(0).normal(0, 3, (vary(16), vary(151936))).astype(np.float32)
+    count = top_k(len(logits))
+    ours = time_us(lambda x: nn.sample(x, 0, 0.8, count, 0.9), logits)
+    return ours, time_us(lambda x: tw.topk(x, 50), logits)
+
+
+@within(2)
+def sample_top_k_and_top_p(vary: Vary) -> tuple[float, float]:
+    return _sampling(vary, lambda rows: 50)
+
+
+@within(2)
+def sample_top_k_by_row(vary: Vary) -> tuple[float, float]:
+    return _sampling(vary, lambda rows: np.int32(50 - np.arange(rows)))
+
+
+@within(2)
+def sample_top_p(vary: Vary) -> tuple[float, float]:
+    return _sampling(vary, lambda rows: 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="")

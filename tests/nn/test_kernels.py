@@ -134,10 +134,29 @@ def grouped(x, weights, sizes):
     return F.pad(torch.cat(products), (0, 0, 0, len(x) - sizes.sum()))
 
 
+def sampling(normal):
+    """The rows with no top-k can give only their likeliest token."""
+    logits, top_k = normal(6, 1100), torch.tensor([50, 7, 1, 300, 0, 1100], dtype=torch.int32)
+    logits[4, 1090] = 5
+    return logits, torch.tensor([1, 0.5, 2, 1.5, 1, 0]), top_k, torch.tensor([0.9, 0.6, 1, 1, 0.01, 1])
+
+
+def sampled(logits, temperature, top_k, top_p):
+    ordered, tokens = logits.sort(descending=True, stable=True)
+    is_cut = torch.arange(logits.shape[1]) >= top_k.masked_fill(temperature * top_k == 0, 1)[:, None]
+    odds = (ordered / temperature.clamp(min=0.1)[:, None]).masked_fill(is_cut, -torch.inf).softmax(-1)
+    likelier = ((ordered[:, None] > ordered[..., None]) * odds[:, None]).sum(-1)
+    totals = (odds * (likelier < top_p[:, None])).cumsum(-1)
+    uniforms = torch.from_dlpack(tw.random_uniform(5, (len(logits), 128)))[:, :1]
+    return tokens.gather(1, torch.searchsorted(totals, uniforms * totals[:, -1:], right=True))[:, 0]
+
+
 CASES = [
     Case("softmax", lambda n: [n(3, 7, 101) * 9], lambda x: x.softmax(-1)),
     Case("softmax", lambda n: [n(3, 37, 5)], lambda x: x.softmax(1), lambda x: nn.softmax(x, axis=1), "middle"),
     Case("log_softmax", lambda n: [n(7, 513) * 50], lambda x: x.log_softmax(-1)),
+    Case("logcumsumexp", lambda n: [n(3, 7) * 99], lambda x: x.logcumsumexp(-1)),
+    Case("sample", sampling, sampled, lambda logits, *settings: nn.sample(logits, 5, *settings)),
     Case("layer_norm", lambda n: [n(2, 7, 513) + 3, n(513), n(513)], lambda x, w, b: F.layer_norm(x, [513], w, b)),
     Case("layer_norm", lambda n: [n(7, 3, 9), n(3, 9)], lambda x, w: F.layer_norm(x, [3, 9], w), variant="two axes"),
     Case("rms_norm", lambda n: [n(7, 513) * 300, n(513)], lambda x, w: F.rms_norm(x, [513], w, 2.0**-23)),
@@ -352,7 +371,7 @@ def check(case, dtype, results):
     atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else None
     for result, expected in zip(results, problem(case, dtype)[1], strict=True):
         assert_close(result, expected, atol=atol)
-    if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route", "topk_indexer"):
+    if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route", "topk_indexer", "sample"):
         assert tw.asarray(results[0]).dtype is tw.asarray(torch.empty(0, dtype=dtype)).dtype
 
 

@@ -3,7 +3,7 @@
 They are plain functions. In a kernel they are compiled with it; called on arrays they compute at once.
 """
 
-from tilefwk.nn.activations import gelu, log_softmax, silu, softmax, swiglu
+from tilefwk.nn.activations import gelu, log_softmax, logcumsumexp, silu, softmax, swiglu
 from tilefwk.nn.attending.backward import attention_backward
 from tilefwk.nn.attending.dense import attention
 from tilefwk.nn.attending.latent import mla_decode, mla_prolog
@@ -32,6 +32,7 @@ from tilefwk.nn.quantized import quantized_linear
 from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
 from tilefwk.nn.resizing import interpolate
 from tilefwk.nn.rotary import rope
+from tilefwk.nn.sampling import sample
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -63,6 +64,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "log_softmax",
+    "logcumsumexp",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -76,6 +78,7 @@ __all__ = [
     "quantized_linear",
     "rms_norm",
     "rope",
+    "sample",
     "scaled_matmul",
     "silu",
     "softmax",

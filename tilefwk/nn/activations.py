@@ -36,6 +36,21 @@ def log_softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     return to(shifted - tw.log(tw.sum(tw.exp(shifted), along, keepdims=True)), source.dtype)
 
 
+def logcumsumexp(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
+    """The logarithm of the running sum of exp(x).
+
+    A shift by the maximum would lose whatever is far below it. So each round adds what lies twice as far back.
+    """
+    source, along = floats(x), operator.index(axis)
+    totals, gap = wide(source).copy(), 1
+    lines = tw.moveaxis(totals, along, -1)
+    while gap < lines.shape[-1]:
+        back = max(1, gap)  # It is positive anyway, but the compiler needs a bound on the slices.
+        lines[..., back:] = tw.logaddexp(lines[..., :-back], lines[..., back:])
+        gap = 2 * gap
+    return to(totals, source.dtype)
+
+
 def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:
     """x times the normal distribution function of x. `approximate="tanh"` is the form that GPT-2 uses."""
     if approximate not in ("none", "tanh"):

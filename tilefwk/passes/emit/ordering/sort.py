@@ -164,8 +164,8 @@ class _TileSorter:
     def _merged(self, pairs: Tile, count: int) -> Tile:
         """Each row as one run, from sorted ones. Only its first `count` pairs have to be there."""
         builder, run = self.builder, SORTED_RUN
-        lengths = map(int, builder.arch.instructions.find("merge_runs", (pairs, pairs)).modes.values())
-        wanted = min((length for length in lengths if length >= count), default=count)
+        modes = builder.arch.instructions.find("merge_runs", (pairs, pairs)).modes or {}
+        wanted = min((length for length in map(int, modes.values()) if length >= count), default=count)
         while 2 * run < min(pairs.capacity[1], bounds(pairs.valid[1])[1]):
             if wanted < run:
                 pairs, run = self._heads(pairs, run, wanted), wanted
