@@ -14,6 +14,7 @@ N = torch.randint(-9, 10, (3, 5, 8))
 INDEX = torch.randint(5, (2, 4, 7))
 IMAGE = torch.randn(2, 4, 9, 10)
 SPECIAL = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 2.5, -3.5])
+GAPS = N.float().masked_fill(N > 6, torch.nan)
 
 
 def each(*functions):
@@ -69,6 +70,44 @@ CASES = {
     ),
     "moments": (lambda x: (x.var(), x.std(1, keepdim=True), torch.var_mean(x, 2, correction=0), x.norm(1, 1)), X),
     "counts": (lambda x: ((x > 0).sum(1), (x > 0).cumsum(-1), (x > 2).any(), (x > -1).all(2)), X),
+    "running extremes": (lambda x, n: (*x.cummax(1), *x.cummin(0), *n.cummax(-1), *(n > 0).cummin(1)), GAPS, N),
+    "running products": (lambda x, n: (x.cumprod(1), n.cumprod(-1), n.int().cumprod(0, dtype=torch.float32)), X, N),
+    "logcumsumexp": (
+        lambda x, s: (
+            (x * 200).logcumsumexp(-1),
+            x.logcumsumexp(1),
+            s[:, None].expand(7, 3).logcumsumexp(1),
+            s.flip(0).logcumsumexp(0),
+        ),
+        X,
+        SPECIAL,
+    ),
+    "medians": (
+        lambda x, g: (
+            *x.median(-1),
+            x.median(),
+            *x.kthvalue(2, 1, True),
+            *g.median(1, True),
+            g.nanmedian(),
+            g.nanmedian(0)[0],
+            g.median(),
+            g[:0].median(),
+            g.kthvalue(7)[0],
+        ),
+        X,
+        GAPS + X,
+    ),
+    "searches": (
+        lambda n, x, g: (
+            torch.searchsorted(n.sort()[0], g, right=True),
+            torch.searchsorted(n[0, 0], n, sorter=n[0, 0].argsort(), out_int32=True),
+            torch.searchsorted(x[0, 0].sort()[0], 0.5, side="right"),
+            torch.bucketize(g, n[0, 0].sort()[0]),
+        ),
+        N,
+        X,
+        GAPS,
+    ),
     "sorts": (lambda x: (*x.sort(1, True), *x.topk(3), x.argsort(0), *x.topk(2, 1, largest=False)), X),
     "views": (
         lambda x: (
@@ -181,3 +220,12 @@ def test_squeeze_never_keeps_an_axis_that_pytorch_drops():
     assert program(torch.ones(5, 1, 2)).shape == (5, 2)
     with pytest.raises(tw.ShapeError, match="squeeze would drop axis 0"):
         program(torch.ones(1, 1, 2))
+
+
+def test_scans_and_medians_take_any_length():
+    def function(x):
+        return x.logcumsumexp(1), *x.cummax(1), *x.median(1)
+
+    program = tw.from_torch(export(function, X[0], dynamic=[(0, 1)]))
+    for shape in ((2, 2), (3, 37)):
+        assert_same(program(x := torch.randn(shape)), function(x))

@@ -62,16 +62,18 @@ ALONG_AXES = _lines("""
     {x}.index_select({d}, {i}); {x}.gather({d}, {g}); {x}.scatter({d}, {g}, {n}); {x}.index_fill({d}, {i}, {n})
     {x}.take_along_dim({g}, {d}); torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}], {d}); {x}.tril({k})
     F.pad({x}, (1, {k}), value={n}); {x}.repeat_interleave(2, {d}); {x}[..., {i}]
+    {x}.cummax({d})[1]; {x}.cummin({d})[0]; {x}.median({d}, {f})[0]; {x}.nanmedian({d})[0]; {x}.kthvalue(1, {d}, {f})[0]
 """)
 # These round more than once, so their floats are kept moderate.
 SUMS = _lines("""
     {x}.sum(); {x}.sum({d}, {f}); {x}.sum({d}, dtype={t}); {x}.cumsum({d}); {x}.cumsum({d}, dtype={t}); {x}.diff()
     {x}.nansum({d}); {x}.scatter_add({d}, {g}, {x}); {x}.index_add({d}, {i}, {x}.index_select({d}, {i}))
-    {x}.float().prod({d}); {x}.prod({d}, dtype=torch.int32)
+    {x}.float().prod({d}); {x}.prod({d}, dtype=torch.int32); {x}.cumprod({d})
     torch.add({x}, {v}, alpha={k}); torch.sub({x}, {v}, alpha={n}); torch.rsub({x}, {v}, alpha=2); {x}.addcmul({y}, {z})
 """)
 APPROXIMATE = _lines("""
     {x}.mean({d}, {f}); {x}.var({d}, correction=0); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
+    {x}.logcumsumexp({d})
     {x}.norm(dim={d}); {x}.exp(); {x}.sqrt(); {x}.sigmoid(); {x}.tanh(); {x} ** {v}; {n} ** {x}; {x}.lerp({y}, 0.25)
     torch.atan2({x}, {y}); F.leaky_relu({x}); {x}.round(decimals={k}); {x}.reciprocal()
 """)

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from tilefwk.importers.aten import convolution, elementwise, indexing, layers, layout, reductions, scalars, windows
+from tilefwk.importers.aten import (
+    convolution,
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    ordering,
+    reductions,
+    scalars,
+    windows,
+)
 from tilefwk.importers.aten.rule import Operands, Rule
 
 __all__ = ["RULES", "Operands", "Rule", "name_of", "rule_for"]
@@ -14,6 +24,7 @@ RULES: dict[str, Rule | None] = {
     **indexing.RULES,
     **layers.RULES,
     **layout.RULES,
+    **ordering.RULES,
     **reductions.RULES,
     **scalars.RULES,
     **windows.RULES,

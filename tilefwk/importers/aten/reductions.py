@@ -1,4 +1,4 @@
-"""Reductions, running sums and sorts."""
+"""Reductions, and running sums and products."""
 
 from __future__ import annotations
 
@@ -58,17 +58,15 @@ def _norm(x: tw.Tensor, order: float = 2, dim: Dim = None, keepdim: bool = False
     return _over(tw.sum)(size**order, dim, keepdim) ** (1 / order)
 
 
-def _sort(x: tw.Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    return tw.sort(x, dim, descending=descending), tw.argsort(x, dim, descending=descending)
-
-
 RULES = {
     **rules(
         Operands.WITH_DTYPE,
         {"sum": _sum, "cumsum": lambda x, dim, *, dtype: tw.cumulative_sum(_summands(x, dtype), dim)},
         has_axis=True,
     ),
-    **rules(Operands.CAST, {"mean": _over(tw.mean), "prod": _over(tw.prod)}, has_axis=True),
+    **rules(
+        Operands.CAST, {"mean": _over(tw.mean), "prod": _over(tw.prod), "cumprod": tw.cumulative_prod}, has_axis=True
+    ),
     **rules(
         Operands.AS_GIVEN,
         {
@@ -84,8 +82,6 @@ RULES = {
             "var_mean.correction": _var_mean,
             "std.correction": lambda *arguments, **named: tw.sqrt(_var(*arguments, **named)),
             "linalg_vector_norm": _norm,
-            "sort": _sort,
-            "topk": lambda x, k, dim=-1, largest=True, ordered=True: tw.topk(x, k, dim, largest=largest),
         },
         has_axis=True,
     ),
