@@ -56,6 +56,26 @@ def test_heads_are_split_and_joined_with_no_copy():
     assert launches_run(verified(per_head), x, w) == 1
 
 
+@pytest.mark.parametrize("start", [tw.empty, tw.ones])
+@pytest.mark.parametrize("rows", [1, 37])
+def test_a_tensor_that_loops_fill_lies_as_its_reader_wants(rows, start):
+    @tw.jit
+    def per_head(x: tw.Tensor[F32, 2, 4, "S", 24], w: tw.Tensor[F32, 24, 40]):
+        out = start((2, 4, x.shape[2], 40))
+        if x.shape[2] > 1:
+            for b in tw.loop(2):
+                for head in tw.loop(4):
+                    out[b, head] = tw.abs(x[b, head] @ w)
+        else:
+            out[...] = 3
+        return tw.permute_dims(out, (2, 0, 1, 3)).reshape(-1, 320)
+
+    x, w = whole(2, 4, rows, 24), whole(24, 40)
+    expected = np.abs(x @ w).transpose(2, 0, 1, 3).reshape(-1, 320)
+    assert_array_equal(per_head(x, w), expected if rows > 1 else np.full_like(expected, 3))
+    assert launches_run(verified(per_head), x, w) <= 1 + (start is tw.ones)
+
+
 @pytest.mark.parametrize("dtype", [F16, F32, tw.int8])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_nz_weight_is_loaded_as_it_lies(dtype, transposed):

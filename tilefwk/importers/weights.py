@@ -81,7 +81,14 @@ def _siblings(candidates: Sequence[Node], weights: Weights) -> list[list[Node]]:
         weight, bias = weights[node][1], _bias(layer)
         if weight.ndim == 2 and (bias is None or (bias in weights and weights[bias][1].shape == weight.shape[:1])):
             groups[layer.args[0], bias is None].append(layer)
-    return [layers for layers in groups.values() if len(layers) > 1]
+    return [layers for layers in groups.values() if len(set(map(_after_pointwise_ops, layers))) > 1]
+
+
+def _after_pointwise_ops(node: Node) -> Node:
+    """Layers that meet there, as a gate and what it gates do, stay apart: a block then takes a tile of each."""
+    while len(node.users) == 1 and torch.Tag.pointwise in getattr(next(iter(node.users)).target, "tags", ()):
+        (node,) = node.users
+    return node
 
 
 def _joined(layers: Sequence[Node], weights: Weights, dtype: tw.DataType | None) -> dict[Node, Joined]:

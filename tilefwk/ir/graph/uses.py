@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tilefwk.ir.graph import (
@@ -30,6 +30,14 @@ def operands_of(node: Node) -> list[Value]:
     if isinstance(node, ReadScalar | Show):
         return [node.source]
     return [value for value in node.initial if isinstance(value, Value)] if isinstance(node, Loop) else []
+
+
+def every_use(region: Region) -> Iterator[Value]:
+    yield from (result for result in region.results if isinstance(result, Value))
+    for node in region.nodes:
+        yield from operands_of(node)
+        for inner in regions_of(node):
+            yield from every_use(inner)
 
 
 def with_operands(node: Node, values: Mapping[Value, Value]) -> Node:

@@ -13,6 +13,7 @@ from tilefwk.ir.common import Dims, Scalar, with_axis
 from tilefwk.ir.graph import (
     Apply,
     Branch,
+    Graph,
     Let,
     Loop,
     Node,
@@ -25,6 +26,8 @@ from tilefwk.ir.graph import (
     as_value,
     ops,
 )
+from tilefwk.ir.graph.uses import scalar_names
+from tilefwk.ir.traversal import find
 from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, bounds
 
@@ -36,6 +39,12 @@ class GraphBuilder:
         self.names = names
         self.nodes: list[Node] = []
         self.location: Location | None = None
+
+    @classmethod
+    def beside(cls, graph: Graph) -> GraphBuilder:
+        """One that gives no name that the graph has."""
+        taken = (*graph.signature.buffers, *find(graph.body, Value))
+        return cls(Names([*(each.name for each in taken), *scalar_names(graph)]))
 
     def apply(self, op: ops.Op, *inputs: Value) -> Value:
         output = Value(self.names.fresh("e"), op.infer(*(value.type for value in inputs)))

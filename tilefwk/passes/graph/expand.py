@@ -6,9 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 from tilefwk.ir.graph import Apply, Graph, Loop, Node, Region, Value, map_regions, ops, walk
-from tilefwk.ir.graph.uses import scalar_names
-from tilefwk.ir.traversal import find
-from tilefwk.names import Names
 from tilefwk.passes.graph.builder import Carried, GraphBuilder
 from tilefwk.passes.graph.indexing.gathers import gather
 from tilefwk.passes.graph.indexing.keys import Surroundings
@@ -20,8 +17,7 @@ from tilefwk.target import Target
 def expand(graph: Graph, target: Target) -> Graph:
     if not any(map(_is_compound, walk(graph.body))):
         return graph
-    taken = [*(buffer.name for buffer in graph.signature.buffers), *(value.name for value in find(graph.body, Value))]
-    builder = GraphBuilder(Names([*taken, *scalar_names(graph)]))
+    builder = GraphBuilder.beside(graph)
     definitions = {node.output: node for node in walk(graph.body) if isinstance(node, Apply)}
 
     def rewrite(region: Region, around: Surroundings) -> Region:

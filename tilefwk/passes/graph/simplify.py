@@ -8,7 +8,7 @@ c = cast(b) to float16
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -24,20 +24,21 @@ from tilefwk.ir.graph import (
     Value,
     map_regions,
     ops,
-    regions_of,
     walk,
 )
 from tilefwk.ir.graph.dead_code import without_dead_code
-from tilefwk.ir.graph.uses import operands_of, substituted, with_operands
+from tilefwk.ir.graph.uses import every_use, substituted, with_operands
 from tilefwk.numerics import Rounding, fill
 from tilefwk.passes.graph.finishing import Pointwise, as_pointwise, finished
+from tilefwk.passes.graph.layouts import in_their_readers_order
 
 _MOST_STEPS = 8  # Of all that the cube can do to a product.
 
 
 def simplify(graph: Graph) -> Graph:
     """Of a graph that has no calls."""
-    body = without_dead_code(_Simplifier(_FORWARDING).region(graph.body))
+    graph = _forwarded(graph)
+    body = (graph if (reordered := in_their_readers_order(graph)) is graph else _forwarded(reordered)).body
     # These rules need to know that a matmul has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul) for node in walk(body)):
         finishing = partial(_finish_on_the_way_out, propagate_nan=True)
@@ -45,16 +46,12 @@ def simplify(graph: Graph) -> Graph:
             ops.Cast: (_cast_on_the_way_out, finishing),
             ops.Map: (_bias_in_the_cube, finishing),
         }
-        body = without_dead_code(_Simplifier(rules, Counter(_every_use(body))).region(body))
+        body = without_dead_code(_Simplifier(rules, Counter(every_use(body))).region(body))
     return replace(graph, body=body)
 
 
-def _every_use(region: Region) -> Iterator[Value]:
-    yield from (result for result in region.results if isinstance(result, Value))
-    for node in region.nodes:
-        yield from operands_of(node)
-        for inner in regions_of(node):
-            yield from _every_use(inner)
+def _forwarded(graph: Graph) -> Graph:
+    return replace(graph, body=without_dead_code(_Simplifier(_FORWARDING).region(graph.body)))
 
 
 # A rule gives a value that already holds the node's result, a simpler node, or None.

@@ -135,7 +135,7 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
     while can_double(depth, 2 * depth * (m + n)):
         depth *= 2
     # A transfer pays for each row, so what room is left goes to longer rows for an operand that runs along K.
-    is_spare = budget.matmuls == 1 and budget.copies == DEFAULT_COPIES and m * n > 0
+    is_spare = budget.copies == DEFAULT_COPIES and m * n > 0
     longer_a = is_spare and not stage.a.transposed and can_double(depth, depth * (2 * m + n))
     longer_b = is_spare and not longer_a and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
     return CubePlan(stage, tiles, depth << longer_a, depth << longer_b, k_l0, ROWS_PER_BAND)
