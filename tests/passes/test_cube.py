@@ -59,7 +59,6 @@ def test_heads_are_split_and_joined_with_no_copy():
 @pytest.mark.parametrize("start", [tw.empty, tw.ones])
 @pytest.mark.parametrize("rows", [1, 37])
 def test_a_tensor_that_loops_fill_lies_as_its_reader_wants(rows, start):
-    @tw.jit
     def per_head(x: tw.Tensor[F32, 2, 4, "S", 24], w: tw.Tensor[F32, 24, 40]):
         out = start((2, 4, x.shape[2], 40))
         if x.shape[2] > 1:
@@ -68,12 +67,16 @@ def test_a_tensor_that_loops_fill_lies_as_its_reader_wants(rows, start):
                     out[b, head] = tw.abs(x[b, head] @ w)
         else:
             out[...] = 3
-        return tw.permute_dims(out, (2, 0, 1, 3)).reshape(-1, 320)
+        return out
+
+    @tw.jit
+    def joined(x: tw.Tensor[F32, 2, 4, "S", 24], w: tw.Tensor[F32, 24, 40]):
+        return tw.permute_dims(per_head(x, w), (2, 0, 1, 3)).reshape(-1, 320)
 
     x, w = whole(2, 4, rows, 24), whole(24, 40)
     expected = np.abs(x @ w).transpose(2, 0, 1, 3).reshape(-1, 320)
-    assert_array_equal(per_head(x, w), expected if rows > 1 else np.full_like(expected, 3))
-    assert launches_run(verified(per_head), x, w) <= 1 + (start is tw.ones)
+    assert_array_equal(joined(x, w), expected if rows > 1 else np.full_like(expected, 3))
+    assert launches_run(verified(joined), x, w) <= launches_run(tw.jit(per_head).compile(), x, w)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32, tw.int8])

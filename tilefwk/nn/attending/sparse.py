@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import ChosenKeys
 from tilefwk.nn.attending.latent import values_of
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, attend
+from tilefwk.nn.attending.running import QUERY_BLOCK, Running, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, masked, scoring_of
 from tilefwk.nn.common import Constant, TensorLike, floats, shaped, wide
+
+_INDEXED_QUERIES, _INDEXED_KEYS = 8, 256
 
 
 def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Constant, causal: bool = True) -> tw.Tensor:
@@ -25,18 +26,21 @@ def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Consta
     k = shaped("k", floats(k), batch=batch, keys=None, dim=dim)
     weights, keys = shaped("weights", weights, batch=batch, seq=length, heads=heads), k.shape[1]
 
+    seen = tw.arange(length)[:, None] + (keys - length + 1) if causal else tw.full((length, 1), keys, tw.int32)
     scores = tw.empty((batch, length, keys))
     for b in tw.loop(batch):
-        for first in tw.loop(0, keys, KEY_BLOCK):
-            for row in tw.loop(length):
-                some = slice(first, first + KEY_BLOCK)
-                products = tw.maximum(tw.matmul(q[b, row], k[b, some].mT, out_dtype=tw.float32), 0)
-                scores[b, row, some] = tw.sum(products * wide(weights[b, row, :, None]), axis=0)
+        for top in tw.loop(0, length, _INDEXED_QUERIES):
+            for first in tw.loop(0, keys, _INDEXED_KEYS):
+                rows, columns = slice(top, top + _INDEXED_QUERIES), slice(first, first + _INDEXED_KEYS)
+                queries, some = q[b, rows], k[b, columns]
+                products = tw.matmul(queries.reshape(queries.shape[0] * heads, dim), some.mT, out_dtype=tw.float32)
+                by_head = tw.maximum(products.reshape(queries.shape[0], heads, some.shape[0]), 0)
+                total = tw.sum(by_head * wide(weights[b, rows, :, None]), axis=1)
+                scores[b, rows, columns] = masked(total, tw.arange(some.shape[0]) + first < seen[rows])
 
-    seen = tw.arange(length)[:, None] + (keys - length + 1) if causal else keys
     chosen = tw.full((batch, length, int(topk)), -1, tw.int32)
     found = min(chosen.shape[-1], keys)
-    _, best = tw.topk(tw.where(tw.arange(keys) < seen, scores, -math.inf), found)
+    _, best = tw.topk(scores, found)
     chosen[..., :found] = tw.where(best < seen, best, -1)
     return chosen
 

@@ -43,8 +43,8 @@ class GraphBuilder:
     @classmethod
     def beside(cls, graph: Graph) -> GraphBuilder:
         """One that gives no name that the graph has."""
-        taken = (*graph.signature.buffers, *find(graph.body, Value))
-        return cls(Names([*(each.name for each in taken), *scalar_names(graph)]))
+        buffers, values = (each.name for each in graph.signature.buffers), find(graph.body, Value)
+        return cls(Names([*buffers, *(value.name for value in values), *scalar_names(graph)]))
 
     def apply(self, op: ops.Op, *inputs: Value) -> Value:
         output = Value(self.names.fresh("e"), op.infer(*(value.type for value in inputs)))
