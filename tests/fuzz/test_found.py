@@ -39,3 +39,11 @@ def test_a_nest_whose_inner_loop_never_runs():
 
 def test_sorting_rows_that_are_always_empty():
     assert verified(tw.jit(lambda x: tw.sort(x[:, 1:], axis=1)), whole(16, 1))(whole(16, 1)).shape == (16, 0)
+
+
+def test_a_run_time_count_from_an_axis_that_is_always_empty():
+    @tw.jit
+    def least(x: tw.Tensor[tw.int32, 17, 0, "C"], n: int):
+        return tw.topk(x, min(n, x.shape[1]), 1, largest=False)[0]
+
+    assert least(np.zeros((17, 0, 2), np.int32), 3).shape == (17, 0, 2)

@@ -168,7 +168,9 @@ def _halved_axis(axes: Orientation) -> int | None:
 def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, dma_rows: int) -> int:
     inner = axes.stage.inner
     if axes.transposes:
-        widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / most_rows))
+        widest = min(
+            dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / max(1, most_rows))
+        )
     elif axes.row in inner:
         widest = elements / (STREAMING_ROWS if most_rows * STRIP_WIDTH > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
