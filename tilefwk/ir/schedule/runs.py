@@ -58,7 +58,7 @@ def runs_along(stage: VectorStage, axis: int | None) -> tuple[list[DenseRun], li
     loads, stores = (_grouped(stage, axis, accesses) for accesses in (stage.loads, stage.writes))
     return (
         [each for run in loads for each in _kept_if(not run.has_gaps or run.first.owns_gaps, run)],
-        [each for run in stores for each in _kept_if(not run.has_gaps or _can_merge(run), run)],
+        [each for run in stores for each in _kept_if(_can_store(run), run)],
     )
 
 
@@ -66,8 +66,10 @@ def _kept_if(is_allowed: bool, run: DenseRun) -> Iterable[DenseRun]:
     return [run] if is_allowed else map(alone, run.accesses)
 
 
-def _can_merge(run: DenseRun) -> bool:
-    return run.first.owns_gaps and run.step <= _MAX_MERGED_STEP
+def _can_store(run: DenseRun) -> bool:
+    """Bytes cannot be interleaved."""
+    can_merge = run.first.owns_gaps and run.step <= _MAX_MERGED_STEP
+    return run.first.dtype.itemsize > 1 and (can_merge or not run.has_gaps)
 
 
 def alone(access: Access) -> DenseRun:
@@ -96,8 +98,6 @@ def _step_of(stage: VectorStage, axis: int, access: Access) -> int:
     if not isinstance(step, int) or step in (0, 1) or abs(step) > MAX_STEP:
         return 0
     if access.adds or access.coordinates or axis in access.indexed_axes:
-        return 0
-    if access.dtype.itemsize < 2 and step != -1:  # Bytes are widened to be gathered, and a gap may be unwritten.
         return 0
     reach = (extent - 1 if isinstance(extent, int) else 1) * abs(step)
     is_outer = any(isinstance(other, int) and abs(other) <= reach for other in _other_strides(access, axis))

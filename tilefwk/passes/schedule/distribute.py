@@ -43,6 +43,7 @@ class _Distributor:
         self.schedule = schedule
         self.tasks: dict[object, s.Task] = {}
         self.names = Names()
+        self.given = {buffer.name for buffer in schedule.signature.arguments}
         self.fetched = {step.access.buffer for step in s.walk(schedule.steps) if isinstance(step, s.Fetch)}
 
     def host(self, steps: s.Steps, facts: Facts) -> s.Steps:
@@ -76,7 +77,7 @@ class _Distributor:
             grid, body, sizes = rewrite((grid, body, sizes), Formula, lambda expr: replace_parts(expr, passed))
         every_scalar, local = scalars_of((grid, body, sizes)), s.variables_set_in((*grid, *body))
         scalars = tuple(scalar for scalar in every_scalar if scalar not in local)
-        body = with_gaps_claimed(_without_foreign_boxes(body, set(every_scalar)), bool(grid), private)
+        body = with_gaps_claimed(_without_foreign_boxes(body, set(every_scalar)), bool(grid), private, self.given)
 
         numbered = {name: str(position) for position, name in enumerate(buffers)}
         anonymous = {

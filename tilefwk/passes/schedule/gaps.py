@@ -10,8 +10,12 @@ from tilefwk.ir.schedule.runs import MAX_STEP
 from tilefwk.ir.traversal import rewrite
 
 
-def with_gaps_claimed(body: s.Steps, has_grid: bool, private: Collection[str]) -> s.Steps:
-    """The body of a task, in which `owns_gaps` is true only where it holds."""
+def with_gaps_claimed(body: s.Steps, has_grid: bool, private: Collection[str], given: Collection[str]) -> s.Steps:
+    """The body of a task, in which `owns_gaps` is true only where it holds. `given` are the program's arguments."""
+
+    def is_lost(access: s.Access, stage: s.VectorStage) -> bool:
+        """Bytes are widened before they are picked, and a gap may be unwritten unless it is in an argument."""
+        return (access.dtype.itemsize == 1 and access.buffer not in given) or is_contested(access.buffer, stage)
 
     def is_contested(buffer: str, stage: s.VectorStage) -> bool:
         """A block's stages are ordered by the buffers that they name, which leaves out the load for a merged store."""
@@ -24,7 +28,7 @@ def with_gaps_claimed(body: s.Steps, has_grid: bool, private: Collection[str]) -
     def change(step: s.Step) -> s.Step:
         if not isinstance(step, s.VectorStage):
             return step
-        lost = {access.buffer for access in step.footprints if _step(access) and is_contested(access.buffer, step)}
+        lost = {access.buffer for access in step.footprints if _step(access) and is_lost(access, step)}
         return rewrite(step, s.Access, lambda each: replace(each, owns_gaps=each.buffer not in lost)) if lost else step
 
     return s.map_steps(body, change)

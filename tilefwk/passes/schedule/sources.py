@@ -195,7 +195,7 @@ def lies_in_columns(recipe: Recipe) -> bool:
 
 
 def inline(source: Source, terms: Terms) -> int:
-    """Add the terms that compute `source`, over its own axes. IndexTensor maps are pushed down to the loads."""
+    """Add the terms that compute `source`, over its own axes. Index maps are pushed down to the loads."""
     done: dict[tuple[int, ...], int] = {}
 
     def locate(view: View, maps: tuple[Recipe, ...]) -> Access:

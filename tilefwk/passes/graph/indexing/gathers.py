@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilefwk.dtypes import float16, int32
-from tilefwk.ir.common import Dims
+from tilefwk.ir.common import Dims, Failure, Require
 from tilefwk.ir.graph import Value, ops
 from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings
 from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
@@ -23,9 +23,11 @@ _TABLE_BYTES = 32 * KIB  # What is loaded at once, if rows are shorter than that
 _MAX_ROWS = 240
 _FEW_PICKS = 128  # Their own transfers take less than the round trip for the check.
 _BYTES_FOR_A_PICK = 2 * KIB  # Of a table, that load in the time that one element's own transfer takes.
-_CYCLES_FOR_A_PICK = 1
+_CYCLES_FOR_A_ROW = 80  # And about one for each pick.
 _BYTES_A_CYCLE = 48
 _PICKS_A_REPEAT = 64
+_FAR = int32.limits[1]
+_FAR_OUT = ops.INDEX_OUT_OF_RANGE.replace("index {}", "an index of 2**31 - 1 or more in size")
 
 
 def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Value:
@@ -37,9 +39,11 @@ def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Val
         and bounds(product(shape))[1] > _FEW_PICKS
         and bounds(width)[0] * itemsize < _BYTES_FOR_A_PICK * bounds(key.count(key.picked))[1]
     )
+    # Made ahead of the branch, so that either way can write straight to it.
+    room = builder.apply(ops.Empty(float16 if source.dtype.itemsize == 1 else source.dtype, shape))
     return builder.branch(
         all_of(less(0, width), less_equal(width, _MAX_TABLE_BYTES // itemsize)) if is_worth_loading else 0,
-        lambda: _on_chip(key, source, shape),
+        lambda: _on_chip(key, source, room),
         lambda: builder.apply(ops.Gather(), source, *key.plainly()),
     )
 
@@ -51,16 +55,15 @@ def _picks_elements(key: IndexKey, source: Value) -> bool:
     return not any(strides[axis] in (1, -1) and source.shape[axis] != 1 for axis in whole)
 
 
-def _on_chip(key: IndexKey, source: Value, shape: Dims) -> Value:
+def _on_chip(key: IndexKey, source: Value, room: Value) -> Value:
     """As a matrix: the table has a row for each position along the axes that are not picked."""
     builder, counters = key.around.builder, {axis: number for number, axis in key.counted.items()}
-    leading, trailing = [*key.batch, *key.rows], range(len(key.indices), len(source.shape))
+    shape, leading, trailing = room.shape, [*key.batch, *key.rows], range(len(key.indices), len(source.shape))
     table = builder.apply(ops.Permute((*(counters[axis] for axis in leading), *trailing, *key.data)), source)
-    if source.dtype.itemsize == 1:  # No instruction gathers bytes, and float16 holds them all.
-        table = builder.apply(ops.Cast(float16), table)
+    table = builder.apply(ops.Cast(room.dtype), table)  # No instruction gathers bytes, and float16 holds them all.
     order = [*leading, *range(len(key.shape), len(shape)), *key.picked]
     height = product(shape[axis] for axis in order if axis not in key.picked)
-    picked = _Picker(key, builder.reshape(table, product(source.shape)), height).all()
+    picked = _Picker(key, builder.reshape(table, product(source.shape)), height).into(room)
     arranged = builder.reshape(builder.apply(ops.Cast(source.dtype), picked), *(shape[axis] for axis in order))
     return builder.apply(ops.Permute(tuple(map(order.index, range(len(order))))), arranged)
 
@@ -79,10 +82,10 @@ class _Picker:
         self.lines = [key.lines(number) for number in key.data]
         self.width, self.picks = product(key.sizes[number] for number in key.data), key.count(key.picked)
 
-    def all(self) -> Value:
+    def into(self, room: Value) -> Value:
         builder, let, height, picks = self.builder, self.builder.let, self.height, self.picks
         row_bytes = self.width * self.table.dtype.itemsize
-        cores = self.around.cores_for(height * (picks * _CYCLES_FOR_A_PICK + row_bytes // _BYTES_A_CYCLE))
+        cores = self.around.cores_for(height * (_CYCLES_FOR_A_ROW + picks + row_bytes // _BYTES_A_CYCLE))
         fitting = maximum(1, minimum(_MAX_ROWS, _TABLE_BYTES // maximum(1, row_bytes)))
         turns = maximum(1, ceil_div(height, cores * fitting))
         rows = let("rows", maximum(1, minimum(fitting, ceil_div(height, cores * turns))))
@@ -105,7 +108,7 @@ class _Picker:
             self._check(flat, core, workers)
             return result
 
-        return builder.carry(workers, builder.apply(ops.Empty(self.table.dtype, (height, picks))), share, parallel=True)
+        return builder.carry(workers, builder.reshape(room, height, picks), share, parallel=True)
 
     def _for_each_row(self, lines: Value) -> Value:
         builder, (batch, picks) = self.builder, lines.shape
@@ -120,7 +123,8 @@ class _Picker:
         builder, width, itemsize = self.builder, self.width, self.table.dtype.itemsize
         most = min(_MAX_TABLE_BYTES, max(_TABLE_BYTES, bounds(width)[1] * itemsize)) // itemsize
         span = builder.let("span", maximum(1, minimum(int(most), extents[0] * width)))
-        offsets = self.key.places([builder.apply(ops.Slice(corner, extents, (1, 1)), index) for index in indices])
+        parts = [builder.apply(ops.Slice(corner, extents, (1, 1)), index) for index in indices]
+        offsets = self.key.places(parts, fit_int32=True)
         offsets = builder.map("minimum", builder.map("maximum", offsets, 0), width - 1)
         if extents[0] != 1:
             offsets = builder.map("add", offsets, builder.map("multiply", builder.counting(extents, 0), width))
@@ -131,12 +135,18 @@ class _Picker:
         size = _share(total, cores)
         count = builder.let("count", maximum(0, minimum(size, total - core * size)))
         for number, index in zip(self.key.data, indices, strict=True):
-            share = builder.along(index, 0, core * size, count)
-            share = builder.apply(ops.Cast(int32), share) if index.dtype.itemsize < 4 else share
+            share, width = builder.along(index, 0, core * size, count), self.key.sizes[number]
+            if is_wide := index.dtype.limits[1] > _FAR:  # Saturated, since only int32 is reduced at vector speed.
+                share = builder.map("minimum", share, _FAR)
+                share = builder.map("maximum", share, max(-_FAR, index.dtype.limits[0]))
+            share = builder.apply(ops.Cast(int32), share)
             extremes = [builder.apply(ops.Reduce(kind, (0,)), share) for kind in (ops.Reduction.MIN, ops.Reduction.MAX)]
             low, high = (builder.read(extreme, (0,)) for extreme in extremes)
-            self.around.require(less_equal(-self.key.sizes[number], low), low, self.key.sizes[number])
-            self.around.require(less(high, self.key.sizes[number]), high, self.key.sizes[number])
+            if is_wide:
+                is_near = all_of(less(-_FAR, low), less(high, _FAR))
+                builder.nodes.append(Require(is_near, Failure.BOUNDS, _FAR_OUT, (width,), builder.location))
+            self.around.require(less_equal(-width, low), low, width)
+            self.around.require(less(high, width), high, width)
 
 
 def _share(picks: Expr, parts: Expr) -> Expr:

@@ -117,13 +117,15 @@ class IndexKey:
         arranged = builder.apply(ops.Permute(order), self.narrowed(self.indices[number]))
         return builder.reshape(arranged, self.count(self.batch), self.count(self.picked))
 
-    def places(self, parts: Sequence[Value]) -> Value:
-        """For parts of the data indices, which element of their axes they name, as int32. It is not checked."""
+    def places(self, parts: Sequence[Value], fit_int32: bool) -> Value:
+        """For parts of the data indices, the low word of which element of their axes they name. It is not checked."""
         builder, total = self.around.builder, None
         for number, index in zip(self.data, parts, strict=True):
             size, low = self.sizes[number], builder.apply(ops.Cast(int32), index)
-            signed = index if index.dtype.itemsize == 8 else low
-            signs = builder.apply(ops.Cast(int32), builder.map("shift_right", signed, signed.dtype.bits - 1))
+            if fit_int32 or index.dtype.itemsize < 8:
+                signs = builder.map("shift_right", low, 31)
+            else:
+                signs = builder.map("multiply", builder.apply(ops.Cast(int32), builder.map("less", index, 0)), -1)
             place = builder.map("subtract", low, builder.map("multiply", signs, size))
             total = place if total is None else builder.map("add", builder.map("multiply", total, size), place)
         assert total is not None

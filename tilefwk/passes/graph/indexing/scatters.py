@@ -123,7 +123,9 @@ class _InOrder:
         """Even an index out of range has an owner, who reports it."""
         combine = self.builder.map
         hashed = combine(
-            "and", combine("shift_right", combine("multiply", self.key.places(indices), _GOLDEN_RATIO), 16), 0xFFFF
+            "and",
+            combine("shift_right", combine("multiply", self.key.places(indices, fit_int32=False), _GOLDEN_RATIO), 16),
+            0xFFFF,
         )
         marks = combine("equal", combine("shift_right", combine("multiply", hashed, owners), 16), owner)
         for index in indices if self.op.skip_negative else ():
