@@ -144,6 +144,23 @@ CASES = {
         Y,
         INDEX,
     ),
+    "scatters that combine": (
+        lambda x, y, n, i: [
+            result
+            for how in ("sum", "prod", "mean", "amax", "amin")
+            for own in (True, False)
+            for result in (
+                x.scatter_reduce(1, i, y, how, include_self=own),
+                n.index_reduce(2, i[0, 0], n[..., :7], how, include_self=own)
+                if how != "sum"
+                else n.index_add(0, i[0, 0, :3] % 3, n, alpha=-2),
+            )
+        ],
+        X,
+        Y,
+        N,
+        INDEX,
+    ),
     "writes in place": (in_place, X, Y),
     "products": (
         lambda x, y: (

@@ -383,6 +383,7 @@ MOVING = [
     Row("roll", lambda x: np.roll(x, (2, -3), (0, 1)), lambda x: tw.roll(x, (2, -3), axis=(0, 1))),
     Row("tile", lambda x: np.tile(x, (2, 1, 3)), lambda x: tw.tile(x, (2, 1, 3))),
     Row("repeat", lambda x: np.repeat(x, 3, 1), lambda x: tw.repeat(x, 3, axis=1)),
+    Row("flip", lambda x: np.flip(x[:, ::2]), lambda x: tw.flip(x[:, ::2]), variant="stepped"),
     Row("take", lambda x, y, i: np.take(x, i[:2], 1), lambda x, y, i: tw.take(x, i[:2], axis=1)),
     Row("take_along_axis", lambda x, y, i: np.take_along_axis(x, i, 1), lambda x, y, i: tw.take_along_axis(x, i)),
     Row("scatter", _put, lambda x, y, i: tw.scatter(x, i, y)),

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instructions, launches_run, verified, whole, with_choices
+from tests.passes.support import every_plan, instructions, launches_run, normal, verified, whole, with_choices
 from tests.vendor.support import needs_toolchain
 from tilefwk.passes import candidates
 
@@ -78,3 +78,15 @@ def test_the_device_headers_reduce_alike():
     *results, first = tw.jit(lambda x, y: [*reduced(tw, x), tw.argmax(y, axis=1)], backend="pto-cpu")(x, y)
     assert_array_equal(results, reduced(np, x))
     assert_array_equal(first, y.argmax(axis=1))
+
+
+@pytest.mark.parametrize("length", [0, 5, 239, 241, 1_000_003])
+def test_one_sum_of_many_elements_is_shared_out(length):
+    @tw.jit
+    def total(x: tw.Tensor[tw.float32, "N"]):
+        return tw.sum(x)
+
+    x = normal(length)
+    assert_allclose(verified(total)(x), x.sum(dtype=np.float64), atol=1e-3)
+    # Past half of the cores, one more takes longer to start than it saves on four megabytes.
+    assert length < 10**6 or max(launch.blocks for launch in total.compile().profile(x).timeline) >= 24

@@ -48,6 +48,7 @@ from tilefwk.ir.tile import (
     BLOCKS,
     SUBBLOCK,
     For,
+    If,
     Instruction,
     Iteration,
     Peers,
@@ -61,6 +62,7 @@ from tilefwk.ir.tile import (
 )
 from tilefwk.sim.checks.gm_races import overlapping
 from tilefwk.sim.geometry import Footprint
+from tilefwk.symbolic import equal
 
 X, Y, T, U = (tensor(name, float32, 4, 8) for name in "xytu")
 
@@ -164,6 +166,22 @@ def test_two_stores_to_the_same_place_need_a_barrier():
     assert run_vector(build(barrier(MTE3))).all()
     with pytest.raises(HazardError, match=r"pipe_barrier\(MTE3\)"):
         run_vector(build([]))
+
+
+@pytest.mark.parametrize("rival", ["store_add", "store", "load"])
+def test_atomic_adds_may_meet_only_each_other(rival):
+    memory, x = Memory(), np.zeros((4, 8), np.float32)
+    tile = memory.tile(UB, float32, (4, 8))
+    last = (*flat([sync(V, MTE2)]), op("load", tile, whole(X))) if rival == "load" else (op(rival, whole(X), tile),)
+    body = [op("fill", tile, 1.0), sync(V, MTE3), If(equal(BLOCK, 2), last, (op("store_add", whole(X), tile),))]
+    tiles = program([memory.kernel([X], vector=body)], [X], [], blocks=3)
+    tiles = replace(tiles, signature=replace(tiles.signature, written=("x",)))
+    if rival == "store_add":
+        call(tiles, x)
+        assert (x == 3).all()
+    else:
+        with pytest.raises(HazardError, match="race at element 0 of 'x': block 2"):
+            call(tiles, x)
 
 
 @pytest.mark.parametrize("width", [1, 2])

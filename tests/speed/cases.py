@@ -143,6 +143,8 @@ add("argsort", lambda x: tw.argsort(x), half(2, 30000))
 add("cumulative_sum", lambda x: tw.cumulative_sum(x, axis=-1), single(200, 1500))
 add("every second column", lambda x: x[:, ::2].copy(), single(300, 700))
 add("flip", lambda x: tw.flip(x, axis=1), single(100, 300))
+add("gather of elements", lambda x, i: tw.take_along_axis(x, i), single(90, 700), shuffled(90 * 7, 700).reshape(90, 7))
+add("sum of gathered rows", lambda x, i: tw.sum(x[i], axis=1), half(30000, 512), shuffled(900, 30000).reshape(-1, 6))
 add("embedding", nn.embedding, shuffled(600, 30000), half(30000, 896))
 add("scatter of rows", store_rows, half(9000, 512), half(600, 512), shuffled(600, 9000))
 for interleaved in (False, True):

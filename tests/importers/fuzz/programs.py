@@ -68,6 +68,9 @@ ALONG_AXES = _lines("""
 SUMS = _lines("""
     {x}.sum(); {x}.sum({d}, {f}); {x}.sum({d}, dtype={t}); {x}.cumsum({d}); {x}.cumsum({d}, dtype={t}); {x}.diff()
     {x}.nansum({d}); {x}.scatter_add({d}, {g}, {x}); {x}.index_add({d}, {i}, {x}.index_select({d}, {i}))
+    {x}.scatter_reduce({d}, {g}, {x}, 'amax', include_self={f})
+    {x}.scatter_reduce({d}, {g}, {x}, 'mean', include_self={f})
+    {x}.index_reduce({d}, {i}, {x}.index_select({d}, {i}), 'amin', include_self={f})
     {x}.float().prod({d}); {x}.prod({d}, dtype=torch.int32); {x}.cumprod({d})
     torch.add({x}, {v}, alpha={k}); torch.sub({x}, {v}, alpha={n}); torch.rsub({x}, {v}, alpha=2); {x}.addcmul({y}, {z})
 """)

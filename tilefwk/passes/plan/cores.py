@@ -22,7 +22,7 @@ _STARTUP_CYCLES = 30  # For an op on a tile.
 _LONGEST_TILE = 1 << 14
 _RUN_CYCLES = 6  # For a transfer to start on a row.
 LINE_CYCLES = 60  # For the scalar unit to read an index, check it, and start a transfer of one line.
-_GATHER_OPS = 3  # Sorting out a run takes as long as this many.
+_PICKING_CYCLES = 6 / 64  # For an element of a run: between a gather by pattern and one by offsets.
 
 
 def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer) -> Expr:
@@ -59,15 +59,15 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
     )
     starts = [(run, LINE_CYCLES if axes.goes_by_lines(run) else _RUN_CYCLES) for run in axes.runs]
     gapped = sum(cycles for run, cycles in starts if axes.steps(run.strides)[1] not in (0, 1))
-    ops += sum(_GATHER_OPS * len(run.accesses) for run in axes.runs if run.step != 1)
+    picking = sum(_PICKING_CYCLES * len(run.accesses) for run in axes.runs if run.step != 1)
     height = max(1, min(bounds(axes.extent(axes.row))[1], 16))
     reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms) * (axes.col in stage.inner)
     moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped / height
     reduced = bounds(product(stage.extents[axis] for axis in stage.inner))[0]
     if reduced * (STRIP_WIDTH if axes.row in stage.inner else 1) > _LONGEST_TILE:  # It streams, pipes overlapped.
-        element = max(moving, (ops + 1) * _OP_CYCLES) * (max(stage.rounds) + 1 if axes.rereads else 1)
+        element = max(moving, (ops + 1) * _OP_CYCLES + picking) * (max(stage.rounds) + 1 if axes.rereads else 1)
     else:
-        element = moving + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
+        element = moving + picking + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
     lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)
     tiles = product(n for axis, n in enumerate(stage.extents) if axis not in (axes.row, axes.col))
     per_line = ops + sum(cycles for run, cycles in starts if 0 not in axes.steps(run.strides))
