@@ -109,6 +109,13 @@ def backward() -> Work:
     return nn.attention_backward, *(half(2, 16, 1024, _DIM) for _ in range(5)), single(2, 16, 1024)
 
 
+def grouped() -> Work:
+    def kernel(x: tw.Tensor, weights: tw.Tensor, sizes: tw.Tensor, bias: tw.Tensor) -> tw.Tensor:
+        return nn.grouped_matmul(x, weights.mT, sizes, bias)
+
+    return kernel, half(8 * 512, 1024), half(8, 2048, 1024), np.full(8, 512, np.int32), half(8, 2048)
+
+
 ROWS = {
     "pre-01": Row(partial(tokens_first, half, 4, 1024, 1024, 32)),
     "pre-03": Row(partial(tokens_first, bfloat, 4, 512, 512, 128)),
@@ -124,6 +131,7 @@ ROWS = {
     "spa-05": Row(indexer, 1.25, "910B3"),
     "lin-07": Row(delta_rule, 1.25),
     "bwd-01": Row(backward, 1.25),
+    "gmm-01": Row(grouped, 1.1),
 }
 
 

@@ -292,6 +292,33 @@ def sample_top_p(vary: Vary) -> tuple[float, float]:
     return _sampling(vary, lambda rows: 0)
 
 
+@within(1.2)
+def ragged_groups(vary: Vary) -> tuple[float, float]:
+    sizes = np.array([vary(512) for _ in range(8)], np.int32)
+    rows, (n, k) = int(sizes.sum()), map(_in(256, vary), (2048, 1024))
+    twin = time_us(tw.matmul, half(8, -(-rows // 8), k), half(8, k, n))
+    return time_us(nn.grouped_matmul, half(rows, k), half(8, k, n), sizes), twin
+
+
+@within(1.3)
+def quantised_experts(vary: Vary) -> tuple[float, float]:
+    """An eighth of DeepSeek-V3's layer, against one read of the weights that its tokens choose."""
+
+    def route(logits: Any, bias: Any) -> tuple[tw.Tensor, tw.Tensor]:
+        return nn.moe_route(logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4, scale=2.5)
+
+    def layer(
+        x: tw.Tensor, logits: tw.Tensor, bias: tw.Tensor, w1: tw.Tensor, w2: tw.Tensor, *scales: Any
+    ) -> tw.Tensor:
+        return nn.fused_experts(x, w1, w2, *route(logits, bias), *scales)
+
+    tokens, width, inner = vary(64), _in(512, vary)(7168), _in(64, vary)(256)
+    routing = np.random.default_rng(0).standard_normal((tokens, 256), np.float32), np.zeros(256, np.float32)
+    weights = tw.Tensor(tw.int8, [256, 2 * inner, width]), tw.Tensor(tw.int8, [256, width, inner])
+    ours = time_us(layer, half(tokens, width), *routing, *weights, single(256, 2 * inner), single(256, width))
+    return ours, len(np.unique(route(*routing)[1])) * 3 * inner * width / _BYTES_PER_US + _LAUNCH_US
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import tilefwk as tw
 from tilefwk import nn
+from tilefwk.ir.tile import Read, walk
 from tilefwk.testing import assert_close
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
@@ -95,6 +96,41 @@ def test_quantized_linear_keeps_nan_to_its_row(backend):
 
 
 @BACKENDS
+@pytest.mark.parametrize("sizes", [[], [0, 0], [600, 0, 1]])
+def test_rows_of_no_group_are_zeros(sizes, backend):
+    out = tw.jit(nn.grouped_matmul, backend=backend)(ones(1100, 4), ones(len(sizes), 4, 3), np.int32(sizes))
+    assert_close(out, 4 * (np.arange(1100) < sum(sizes))[:, None] * ones(1100, 3))
+
+
+def test_one_compile_of_dispatch_serves_every_token_count():
+    specs = tw.Tensor(tw.float32, ["T", 3]), tw.Tensor(tw.int32, ["T", 3])
+    program = tw.jit(lambda x, experts: nn.moe_dispatch(x, experts, 7)).compile(*specs)
+    for tokens in (0, 1, 401):
+        x, experts = torch.randn(tokens, 3), torch.randint(-7, 7, (tokens, 3), dtype=torch.int32)  # With repeats.
+        order = (experts % 7).flatten().argsort(stable=True)
+        expected = x[order // 3], (experts % 7).flatten().bincount(minlength=7), order.argsort().view_as(experts)
+        for pair in zip(program(x, experts), expected, strict=True):
+            assert_close(*pair, rtol=0, atol=0)
+    with pytest.raises(tw.BoundsError, match="index 7 is out of range"):
+        program(ones(1, 3), np.int32([[0, 7, 1]]))
+
+
+def test_256_quantised_experts_take_six_launches_and_no_host_read():
+    def layer(x, logits, bias, w1, w2, w1_scale, w2_scale):
+        routes = nn.moe_route(logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4, scale=2.5)
+        return nn.fused_experts(x, w1, w2, *routes, w1_scale, w2_scale)
+
+    torch.manual_seed(0)
+    w1, w2 = (torch.randint(-128, 128, (256, *shape), dtype=torch.int8) for shape in ((48, 40), (40, 24)))
+    weights = torch.randn(256) / 10, w1, w2, torch.rand(256, 48) / 400, torch.rand(256, 40) / 400
+    arguments = torch.randn(3, 40), torch.randn(3, 256), *weights
+    program = tw.jit(layer).compile(*arguments)
+    assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
+    assert_close(program(*arguments), layer(*arguments), atol=1e-3)
+    assert program.profile(*arguments).launches <= 6
+
+
+@BACKENDS
 @pytest.mark.parametrize("sizes", [[3, 3], [-1, 2]])
 def test_groups_that_do_not_fit_the_rows_raise(sizes, backend):
     with pytest.raises(tw.BoundsError, match="but x has 5"):
@@ -120,6 +156,13 @@ def test_a_sequence_outside_the_cache_raises(table, length, words, backend):
         (lambda: nn.linear(ones(3, 4), ones(5, 4), ones(4)), tw.ShapeError, "outputs must be 5, not 4"),
         (lambda: nn.quantized_linear(ones(3, 4), ones(5, 4), ones(5)), tw.DTypeError, "int8 or int4, not float32"),
         (lambda: nn.quantized_linear(ones(4), np.int8(ones(5, 4)), ones(5, 3)), tw.ShapeError, "must divide the 4"),
+        (lambda: nn.moe_route(ones(3, 8), 3, groups=4), tw.ShapeError, "only 2 experts"),
+        (lambda: nn.moe_route(ones(3, 8), 2, groups=3), tw.ShapeError, "3 equal groups of 8"),
+        (
+            lambda: nn.fused_experts(ones(1, 4), np.int8(ones(2, 6, 4)), ones(2, 4, 3), ones(1, 1), np.int32([[0]])),
+            tw.DTypeError,
+            "must both be int8",
+        ),
         (lambda: nn.attention(*ones(3, 2, 5, 8)), tw.ShapeError, r"\[batch, heads, seq, dim\]"),
         (lambda: nn.attention(*ones(2, 1, 1, 5, 8), ones(1, 1, 6, 8)), tw.ShapeError, "seq must be 5, not 6"),
         (lambda: nn.attention(*ones(3, 1, 1, 2, 8), mask=np.int32([1, 0])), tw.DTypeError, "bool or float"),

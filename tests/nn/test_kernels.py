@@ -28,6 +28,7 @@ class Case:
     call: Callable | None = None  # None passes the arguments to the kernel as they are.
     variant: str = ""
     rounds_twice: bool = False  # Then its error is relative to the inputs, which are near 1, and not to the result.
+    atol: float = 0  # For a kernel that quantises on the way, where a rounding can tip a value to the next step.
 
     def __str__(self):
         return f"{self.kernel}-{self.variant}" if self.variant else self.kernel
@@ -124,14 +125,52 @@ def routed(logits, normalize):
     return weights / weights.sum(-1, keepdim=True) if normalize else weights, experts
 
 
+def routed_by_groups(logits, bias=None):
+    """Three experts from the best two of four groups: as in DeepSeek-V3 with a bias, and as in DeepSeek-V2 without."""
+    scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+    keys = (scores if bias is None else scores + bias).unflatten(-1, (4, -1))
+    merits = keys.topk(1 if bias is None else 2).values.sum(-1)
+    losers = merits.sort(descending=True, stable=True).indices[..., 2:, None].expand(*keys.shape[:-2], 2, 6)
+    experts = keys.scatter(-2, losers, -torch.inf).flatten(-2).sort(descending=True, stable=True).indices[..., :3]
+    return 2.5 * F.normalize(scores.gather(-1, experts), p=1, dim=-1), experts
+
+
+def route_by_groups(logits, bias=None):
+    scoring = "softmax" if bias is None else "sigmoid"
+    return nn.moe_route(logits, 3, scoring=scoring, bias=bias, groups=4, top_groups=2, scale=2.5)
+
+
+def layer_of_experts(normal, quantized):
+    """Expert 0 has more rows than a block, and expert 4 has none."""
+    experts = torch.stack([torch.zeros(131, dtype=torch.int32), ints(4, 131, low=1)], 1)
+    shapes, mixing = ((5, 80, 70), (5, 70, 40)), normal(131, 2) / 2
+    if not quantized:
+        return normal(131, 70), *(normal(*shape) / 12 for shape in shapes), mixing, experts
+    weights = (ints(128, *shape, low=-128, dtype=torch.int8) for shape in shapes)
+    return normal(131, 70), *weights, mixing, experts, *((normal(*shape[:2]) / 9).float() / 100 for shape in shapes)
+
+
+def mixed_experts(x, w1, w2, mixing, experts, w1_scale=None, w2_scale=None):
+    def product(rows, weight, scale):
+        if scale is None:
+            return torch.einsum("tki,tkoi->tko", rows, weight[experts])
+        values, by_token = quantized(rows.flatten(0, 1))
+        restored = (values * by_token[:, None].double()).view_as(rows)
+        return torch.einsum("tki,tkoi->tko", restored, (weight * scale[..., None])[experts])
+
+    gate, up = product(x[:, None].expand(-1, experts.shape[1], -1), w1, w1_scale).chunk(2, -1)
+    return torch.einsum("tko,tk->to", product(F.silu(gate) * up, w2, w2_scale), mixing)
+
+
 def dispatched(x, experts):
     order = experts.flatten().argsort(stable=True)
     return x[order // 2], experts.flatten().bincount(minlength=6), order.argsort().view_as(experts)
 
 
-def grouped(x, weights, sizes):
+def grouped(x, weights, sizes, bias=None):
     products = [rows @ weight for rows, weight in zip(x[: sizes.sum()].split(sizes.tolist()), weights, strict=True)]
-    return F.pad(torch.cat(products), (0, 0, 0, len(x) - sizes.sum()))
+    total = torch.cat(products) + (0 if bias is None else bias.repeat_interleave(sizes, 0))
+    return F.pad(total, (0, 0, 0, len(x) - sizes.sum()))
 
 
 def sampling(normal):
@@ -349,6 +388,17 @@ CASES = [
         lambda x: (*routed(x, True), *routed(x, False)),
         lambda x: (*nn.moe_route(x, 3), *nn.moe_route(x, 3, normalize=False)),
     ),
+    Case("moe_route", lambda n: [n(2, 37, 24), n(24) / 4], routed_by_groups, route_by_groups, "groups and a bias"),
+    Case("moe_route", lambda n: [n(37, 24)], routed_by_groups, route_by_groups, "groups"),
+    Case("fused_experts", partial(layer_of_experts, quantized=False), mixed_experts, rounds_twice=True),
+    Case("fused_experts", partial(layer_of_experts, quantized=True), mixed_experts, variant="W8A8", atol=0.02),
+    Case(
+        "grouped_matmul",
+        lambda n: [n(70, 40), n(3, 50, 40) / 6, torch.tensor([0, 61, 2]), n(3, 50)],
+        lambda x, weights, *others: grouped(x, weights.mT, *others),
+        lambda x, weights, *others: nn.grouped_matmul(x, weights.mT, *others),
+        "transposed, with a bias",
+    ),
     Case("moe_dispatch", lambda n: [n(19, 45), ints(5, 19, 2)], dispatched, lambda x, e: nn.moe_dispatch(x, e, 6)),
     Case("grouped_matmul", lambda n: [n(290, 40), n(4, 40, 270) / 6, torch.tensor([3, 0, 200, 70])], grouped),
     Case(
@@ -368,7 +418,7 @@ def problem(case, dtype):
 
 
 def check(case, dtype, results):
-    atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else None
+    atol = max(torch.finfo(dtype).eps, 1e-5) if case.rounds_twice else case.atol or None
     for result, expected in zip(results, problem(case, dtype)[1], strict=True):
         assert_close(result, expected, atol=atol)
     if case.kernel not in ("quantize", "add_rms_norm_quantize", "moe_route", "topk_indexer", "sample"):

@@ -11,7 +11,9 @@ from tilefwk.nn.attending.paged import paged_attention, varlen_attention
 from tilefwk.nn.attending.sparse import sparse_attention, topk_indexer
 from tilefwk.nn.caching import update_kv_cache
 from tilefwk.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from tilefwk.nn.experts import grouped_matmul, moe_combine, moe_dispatch, moe_route
+from tilefwk.nn.experts.dispatch import moe_combine, moe_dispatch
+from tilefwk.nn.experts.products import fused_experts, grouped_matmul
+from tilefwk.nn.experts.routing import moe_route
 from tilefwk.nn.layers import add_rms_norm_quantize, embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
 from tilefwk.nn.losses import cross_entropy
 from tilefwk.nn.pooling import (
@@ -56,6 +58,7 @@ __all__ = [
     "conv_transpose3d",
     "cross_entropy",
     "embedding",
+    "fused_experts",
     "gated_delta_rule",
     "gated_delta_rule_step",
     "gelu",
