@@ -238,7 +238,7 @@ def _find(source: str) -> tw.Kernel | tw.Program:
         raise UsageError(f"{source} is not IR text in UTF-8; save it in that encoding") from None
     ir = parse_text(text, filename="<stdin>" if source == "-" else source)
     options = Options(ir.target.name) if isinstance(ir, TileProgram) else Options()
-    return tw.Program(ir, options.changed({"deterministic": ir.signature.deterministic}))
+    return tw.Program(ir, options.as_in(ir.signature))
 
 
 def _import_kernel(path: Path, name: str) -> tw.Kernel | tw.Program:

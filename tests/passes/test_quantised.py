@@ -103,6 +103,21 @@ def test_nan_survives_relu_and_becomes_0_in_an_integer():
     assert_array_equal(program(a, b), rounded(np, np.nan_to_num(np.maximum(single(np, a @ b), 0)) * 4.5), strict=True)
 
 
+@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+def test_an_author_who_has_no_nan_gets_layers_with_no_vector_work(backend):
+    def layers(xp, x, w1, bias, w2):
+        return xp.maximum(xp.maximum(x @ w1 + bias, 0) @ w2, 0)
+
+    arrays = [np.sign(whole(*shape, dtype=np.float16)) for shape in ((2, 150, 33), (33, 48), (48,), (48, 21))]
+    strict = tw.jit(lambda *args: layers(tw, *args), backend=backend).compile(*arrays)
+    program = checked(strict.with_options(propagate_nan=False))
+    assert has_vector_work(strict)
+    assert not has_vector_work(program)
+    assert {"drain_relu", "store_relu"} <= {each.name for each in instructions(program)}
+    assert not tw.parse(str(program.graph)).options.propagate_nan
+    assert_array_equal(program(*arrays), layers(np, *arrays), strict=True)
+
+
 def test_widened_weights_are_not_transposed_on_the_vector_unit():
     x, w = whole(5, 200, dtype=np.float16), integers(70, 200, high=4)
     for kernel in (lambda x, w: x @ w.astype(tw.float16).T), (lambda x, w: x @ w.T):

@@ -28,12 +28,13 @@ def from_torch(
     backend: str = "sim",
     check: bool = True,
     deterministic: bool = True,
+    propagate_nan: bool = True,
 ) -> Program:
     """The program of a `torch.export.ExportedProgram`. Call it as you would the module.
 
     `weight_dtype` casts the weights of matmuls, convolutions and embeddings. The other options are those of `jit`.
     """
-    options = Options(target, backend, check, deterministic)
+    options = Options(target, backend, check, deterministic, propagate_nan)
     with needs_torch():
         from tilefwk.importers.exported import from_exported
 

@@ -123,6 +123,7 @@ class Signature:
     # Each float parameter that the host needs as a double, and the one of `sizes` that takes that double's bits.
     doubles: tuple[tuple[str, str], ...] = ()
     deterministic: bool = True  # If not, floats may be summed in any order, and two calls may differ in rounding.
+    propagate_nan: bool = True  # If not, the ReLU of a product may make 0 of NaN.
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:

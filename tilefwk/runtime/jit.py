@@ -135,7 +135,7 @@ class Kernel:
 
     @entry_point
     def with_options(self, **options: Any) -> Kernel:
-        """The same function with another `backend`, `check`, `deterministic` or `target`."""
+        """The same function with other options of `jit`."""
         return type(self)(self._function, self.options.changed(options), self._parameters)
 
     @entry_point
@@ -246,10 +246,11 @@ def jit(
     backend: str = ...,
     check: bool = ...,
     deterministic: bool = ...,
+    propagate_nan: bool = ...,
 ) -> Kernel: ...
 @overload
 def jit(
-    *, target: str = ..., backend: str = ..., check: bool = ..., deterministic: bool = ...
+    *, target: str = ..., backend: str = ..., check: bool = ..., deterministic: bool = ..., propagate_nan: bool = ...
 ) -> Callable[[Callable[..., Any]], Kernel]: ...
 @entry_point
 def jit(
@@ -260,14 +261,16 @@ def jit(
     backend: str = "sim",
     check: bool = True,
     deterministic: bool = True,
+    propagate_nan: bool = True,
 ) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
     """Make a kernel of a function.
 
     `backend` is "eager", "sim", "pto-cpu" or "npu". `check` has the simulator look for races and unwritten memory.
     With no `target` given, the "npu" back end compiles for the attached chip. A call always gives the same bits,
-    unless `deterministic` is False, which lets a scatter add floats in any order.
+    unless `deterministic` is False, which lets a scatter add floats in any order. With `propagate_nan` False, the ReLU
+    of a matmul may make 0 of NaN, which lets the cube do it.
     """
-    options = Options(target, backend, check, deterministic)
+    options = Options(target, backend, check, deterministic, propagate_nan)
     if function is None:
         return lambda decorated: Kernel(decorated, options)
     if not callable(function):

@@ -42,6 +42,7 @@ class Options:
     backend: str = "sim"
     check: bool = True
     deterministic: bool = True
+    propagate_nan: bool = True
 
     def __post_init__(self) -> None:
         get_target(self.target)
@@ -55,9 +56,12 @@ class Options:
 
     def applied_to(self, graph: Graph) -> Graph:
         """The passes and the stored text see only the graph."""
-        if graph.signature.deterministic == self.deterministic:
+        if _promises(graph.signature) == _promises(self):
             return graph
-        return replace(graph, signature=replace(graph.signature, deterministic=bool(self.deterministic)))
+        return replace(graph, signature=replace(graph.signature, **_promises(self)))
+
+    def as_in(self, signature: Signature) -> Options:
+        return self.changed(_promises(signature))
 
     def for_this_machine(self) -> Options:
         """On the `npu` back end, the attached chip takes the default target's place."""
@@ -66,6 +70,11 @@ class Options:
         from tilefwk.backends import npu
 
         return replace(self, target=npu.attached_target() or self.target)
+
+
+def _promises(holder: Options | Signature) -> dict[str, Any]:
+    """The options that say which answers are right."""
+    return {"deterministic": bool(holder.deterministic), "propagate_nan": bool(holder.propagate_nan)}
 
 
 class Origin(Protocol):
@@ -84,7 +93,7 @@ class Program:
     """A compiled kernel. Call it as you would the kernel."""
 
     def __init__(self, ir: Graph | TileProgram, options: Options | None = None, origin: Origin | None = None) -> None:
-        options = options or Options(deterministic=ir.signature.deterministic)
+        options = options or Options().as_in(ir.signature)
         ir = options.applied_to(ir) if isinstance(ir, Graph) else ir
         self.options = options.for_this_machine() if isinstance(ir, Graph) else options
         self.signature = ir.signature
@@ -127,10 +136,10 @@ class Program:
 
     @entry_point
     def with_options(self, **options: Any) -> Program:
-        """The same program with another `backend`, `check`, `deterministic` or `target`."""
+        """The same program with other options of `jit`."""
         changed = self.options.changed(options)
         changed = changed.for_this_machine() if self._graph else changed
-        if (changed.target, changed.deterministic) != (self.options.target, self.options.deterministic):
+        if (changed.target, _promises(changed)) != (self.options.target, _promises(self.options)):
             return Program(self.graph, changed, self._origin)
         twin = Program(self._graph or self.tiles, changed, self._origin)
         twin._tiles = self._tiles
@@ -275,7 +284,7 @@ def load(folder: str | os.PathLike[str], backend: str = "sim", check: bool = Tru
     from tilefwk.runtime.export import load_tiles
 
     tiles = load_tiles(folder)
-    return Program(tiles, Options(tiles.target.name, backend, check, tiles.signature.deterministic))
+    return Program(tiles, Options(tiles.target.name, backend, check).as_in(tiles.signature))
 
 
 @entry_point
@@ -289,4 +298,4 @@ def parse(text: str, backend: str = "sim", target: str | None = None, check: boo
     if isinstance(ir, TileProgram) and target not in (None, ir.target.name):
         raise UnsupportedError(f"the text is tiled for {ir.target.name}, not {target}; parse the graph's text instead")
     chosen = ir.target.name if isinstance(ir, TileProgram) else target or Options.target
-    return Program(ir, Options(chosen, backend, check, ir.signature.deterministic))
+    return Program(ir, Options(chosen, backend, check).as_in(ir.signature))

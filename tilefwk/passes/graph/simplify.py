@@ -41,7 +41,7 @@ def simplify(graph: Graph) -> Graph:
     body = (graph if (reordered := in_their_readers_order(graph)) is graph else _forwarded(reordered)).body
     # These rules need to know that a matmul has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul) for node in walk(body)):
-        finishing = partial(_finish_on_the_way_out, propagate_nan=True)
+        finishing = partial(_finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
         rules: dict[type[ops.Op], tuple[Rule, ...]] = {
             ops.Cast: (_cast_on_the_way_out, finishing),
             ops.Map: (_bias_in_the_cube, finishing),
