@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any
 
 import tilefwk as tw
 from tilefwk.dtypes import DataType
 from tilefwk.frontend.ops.core import apply, dims, placeholders, require
+from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph.ops import Convolve
 from tilefwk.nn import sliding
 from tilefwk.nn.common import Constant, TensorLike, floats, shaped, to, wide
+from tilefwk.nn.sliding import PerAxis, constants, is_constant
 from tilefwk.symbolic import all_of, equal, less
 
-Setting: TypeAlias = Constant | Sequence[Constant]  # One for all the axes, or one for each.
+_LANES = 16  # The cube sums over this many channels at once, whether the image has them or not.
 
 
 def conv1d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting | str = 0,
-    dilation: Setting = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     groups: Constant = 1,
 ) -> tw.Tensor:
     """[N, C, L] by a weight of shape [outputs, C / groups, size]. `padding` may be "same" or "valid"."""
@@ -34,9 +36,9 @@ def conv2d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting | str = 0,
-    dilation: Setting = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     groups: Constant = 1,
 ) -> tw.Tensor:
     """[N, C, H, W] by a weight of shape [outputs, C / groups, height, width]."""
@@ -47,9 +49,9 @@ def conv3d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting | str = 0,
-    dilation: Setting = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
     groups: Constant = 1,
 ) -> tw.Tensor:
     """[N, C, D, H, W] by a weight of shape [outputs, C / groups, depth, height, width]."""
@@ -60,11 +62,11 @@ def conv_transpose1d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting = 0,
-    output_padding: Setting = 0,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
     groups: Constant = 1,
-    dilation: Setting = 1,
+    dilation: PerAxis = 1,
 ) -> tw.Tensor:
     """The transpose of `conv1d`, for a weight of shape [C, outputs / groups, size]."""
     return convolve(1, x, weight, bias, stride, padding, dilation, groups, output_padding)
@@ -74,11 +76,11 @@ def conv_transpose2d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting = 0,
-    output_padding: Setting = 0,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
     groups: Constant = 1,
-    dilation: Setting = 1,
+    dilation: PerAxis = 1,
 ) -> tw.Tensor:
     """The transpose of `conv2d`, for a weight of shape [C, outputs / groups, height, width]."""
     return convolve(2, x, weight, bias, stride, padding, dilation, groups, output_padding)
@@ -88,11 +90,11 @@ def conv_transpose3d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
-    stride: Setting = 1,
-    padding: Setting = 0,
-    output_padding: Setting = 0,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
     groups: Constant = 1,
-    dilation: Setting = 1,
+    dilation: PerAxis = 1,
 ) -> tw.Tensor:
     """The transpose of `conv3d`, for a weight of shape [C, outputs / groups, depth, height, width]."""
     return convolve(3, x, weight, bias, stride, padding, dilation, groups, output_padding)
@@ -103,11 +105,11 @@ def convolve(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike,
-    stride: Setting,
-    padding: Setting | str,
-    dilation: Setting,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
     groups: Constant,
-    output_padding: Setting | None = None,
+    output_padding: PerAxis | None = None,
     dtype: DataType | None = None,
 ) -> tw.Tensor:
     """It is transposed if there is an `output_padding`. Sums are in float32, and are rounded once, to `dtype`."""
@@ -119,16 +121,16 @@ def convolve(
         )
     if image.dtype is not filters.dtype:
         raise tw.DTypeError(f"the input is {image.dtype} and the weight {filters.dtype}; convert one with astype")
-    window = _each("the weight's window", filters.shape[2:], rank, 1)
-    strides, dilations = _each("stride", stride, rank, 1), _each("dilation", dilation, rank, 1)
+    window = constants("the weight's window", filters.shape[2:], rank)
+    strides, dilations = constants("stride", stride, rank), constants("dilation", dilation, rank)
     if output_padding is None:
         before, after = _margins(padding, window, strides, dilations)
     else:
-        before, extra = _each("padding", padding, rank, 0), _each("output_padding", output_padding, rank, 0)
+        before, extra = constants("padding", padding, rank, 0), constants("output_padding", output_padding, rank, 0)
         if any(more >= max(pair) for more, *pair in zip(extra, strides, dilations, strict=True)):
             raise tw.ShapeError(f"output_padding is {list(extra)}, and must be below the stride or the dilation")
         after = tuple(map(operator.sub, before, extra))
-    (count,), transposed = _each("groups", groups, 1, 1), output_padding is not None
+    (count,), transposed = constants("groups", groups, 1), output_padding is not None
     op = Convolve(dtype or image.dtype, strides, dilations, before, after, count, transposed)
     images = image if image.ndim == filters.ndim else image[None]
     _check_sizes(op, images, filters)
@@ -137,22 +139,14 @@ def convolve(
     return result if image.ndim == filters.ndim else result[0]
 
 
-def _each(name: str, setting: Any, rank: int, least: int) -> tuple[int, ...]:
-    values = list(setting) if isinstance(setting, Sequence) and not isinstance(setting, str) else [setting]
-    if not all(isinstance(value, int) or getattr(value, "shape", None) == () for value in values):
-        raise tw.UnsupportedError(f"{name} must be given by ints that are known at compile time, not {setting!r}")
-    numbers = tuple(map(operator.index, values))
-    if len(numbers) not in (1, rank) or min(numbers) < least:
-        raise tw.ShapeError(f"{name} is {list(numbers)}; give 1 or {rank} numbers, of at least {least}")
-    return numbers * (rank // len(numbers))
-
-
 def _margins(
-    padding: Setting | str, window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]
+    padding: PerAxis | str, window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The zeros before and after each axis."""
-    if not isinstance(padding, str) or padding == "valid":
-        return (margins := _each("padding", 0 if isinstance(padding, str) else padding, len(window), 0)), margins
+    if not isinstance(padding, str):
+        return (margins := constants("padding", padding, len(window), 0)), margins
+    if padding == "valid":
+        return (margins := (0,) * len(window)), margins
     if padding != "same" or set(strides) != {1}:
         raise tw.ShapeError(f'padding is {padding!r}; give numbers, "valid", or "same" with a stride of 1')
     totals = [(size - 1) * dilation for size, dilation in zip(window, dilations, strict=True)]
@@ -181,4 +175,33 @@ def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw
         pixels = images.reshape(batch, channels, images.shape[2:].numel()).mT
         total = sum(bias, tw.matmul(pixels, matrix if op.transposed else matrix.mT, out_dtype=tw.float32))
         return to(total, op.dtype).mT.reshape(batch, total.shape[-1], *space)
+    # img2col slows down with a stride along the rows. Any other axis has longer runs to copy.
+    axis = -1 if op.strides[-1] > 1 else -len(window)
+    if op.groups == 1 and not op.transposed and _is_worth_folding(channels, window[axis], op.strides[axis]):
+        op, images, filters = _folded(op, images, filters, axis)
     return apply(op, images, filters, *bias)
+
+
+def _is_worth_folding(channels: Any, size: Any, stride: int) -> bool:
+    """Whether it halves the cube's work, and at most doubles the padded copy of the image that the cube reads."""
+    if not is_constant(channels) or channels > _LANES // 2:
+        return False
+    return bool(tw.ceil_div(channels * size, _LANES) <= min(size // 2, 2 * stride))
+
+
+def _folded(op: Convolve, images: tw.Tensor, filters: tw.Tensor, axis: int) -> tuple[Convolve, tw.Tensor, tw.Tensor]:
+    """The taps along one axis become channels, in the lanes that few channels would leave idle."""
+    margins = list(zip(op.before, op.after, strict=True))
+    window = sliding.slidings(images, [*filters.shape[2:]], op.strides, margins, op.dilations)[axis]
+    # Short rows that end inside a block are slow to store, so they go on, and the convolution crops them.
+    beyond = -window.count % _LANES if axis == -1 and images.ndim > 3 and is_constant(window.count) else 0
+    window = replace(window, count=window.count + beyond)
+    taps = tw.stack([tap for _, tap in sliding.taps(images, [window], 0)], axis=1)
+    weights = tw.expand_dims(tw.moveaxis(filters, axis, 1), axis)
+    settings = {"strides": 1, "dilations": 1, "before": 0, "after": -beyond}
+    changed: Any = {name: with_axis(getattr(op, name), axis, value) for name, value in settings.items()}
+    return replace(op, **changed), _joined(taps), _joined(weights)
+
+
+def _joined(x: tw.Tensor) -> tw.Tensor:
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])

@@ -62,8 +62,13 @@ def per_axis(name: str, values: Any, rank: int) -> list[Any]:
     return listed * (rank // len(listed))
 
 
-def constants(name: str, values: PerAxis, rank: int, least: int = 1) -> list[int]:
-    numbers = [operator.index(value) for value in per_axis(name, values, rank)]
+def constants(name: str, values: PerAxis, rank: int, least: int = 1) -> tuple[int, ...]:
+    listed = per_axis(name, values, rank)
+    if not all(map(is_constant, listed)):
+        raise tw.UnsupportedError(
+            f"{name} must be known at compile time; pass a constant, not a size or an int argument"
+        )
+    numbers = tuple(map(operator.index, listed))
     if min(numbers) < least:
         raise tw.ShapeError(f"{name} must be at least {least}, not {values}")
     return numbers

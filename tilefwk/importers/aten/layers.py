@@ -145,6 +145,13 @@ def _flash_attention(
     return _sdpa(q, k, v, dropout_p=dropout_p, is_causal=is_causal, **named), None
 
 
+def _mish(x: tw.Tensor) -> tw.Tensor:
+    """tanh(log(1 + e)) is a ratio of polynomials in e, and is 1 in float32 long before they overflow."""
+    power = tw.exp(tw.minimum(wide(x), 20))
+    top = power * (power + 2)
+    return to(wide(x) * (top / (top + 2)), x.dtype)
+
+
 def _safe_softmax(x: tw.Tensor, dim: int, *_: Any) -> Any:
     return tw.where(tw.all(x == -float("inf"), dim, keepdims=True), 0, nn.softmax(x, dim))
 
@@ -158,6 +165,7 @@ RULES = {
             "addmm.default baddbmm.default": _addmm,
             "dropout feature_dropout": _dropout,
             "gelu": nn.gelu,
+            "mish": _mish,
             "silu": nn.silu,
             "layer_norm": lambda *arguments: _layer_norm(*arguments)[0],
             "native_layer_norm": _layer_norm,

@@ -18,6 +18,7 @@ MAX_ROWS = 240  # One vector instruction takes at most 255 repeats, and a narrow
 _WIDEST_LANES = BLOCK_BYTES  # Columns that make a whole block of any dtype.
 _LINE_ELEMENTS = 128  # Tiles that split a row do so at whole L2 lines, for float32.
 _UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out long.
+_SHORT_ROW = 64  # Less than a repeat of float32.
 STREAMING_ROWS = 8
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
@@ -30,7 +31,8 @@ _STRIP_TILES = 4  # A strip stores next to nothing, so it takes more of them to 
 @once_per_node
 def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     """If `keeps_rows`, a matrix is not flattened, since its neighbours or the author count on its rows."""
-    stage = collapse(stage, keeps_rows or stage.tiling.vec is not None)
+    has_short_rows = len(stage.extents) > 2 and bounds(stage.extents[-1])[1] < _SHORT_ROW
+    stage = collapse(stage, (keeps_rows and not has_short_rows) or stage.tiling.vec is not None)
     axes = range(len(stage.extents))
     if not axes:
         return Orientation(stage, None, None)

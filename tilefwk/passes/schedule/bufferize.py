@@ -324,9 +324,8 @@ class _Bufferizer:
         if isinstance(op, ops.Matmul):
             return self._matmul(op, node)
         if isinstance(op, ops.Convolve):
-            stage, view = lower_convolution(node, [*map(self._source, node.inputs)], self._allocate, self._write)
-            self.frame.steps.append(stage)
-            return view
+            nodes, sources = self.frame.region.nodes[self.frame.position :], [*map(self._source, node.inputs)]
+            return lower_convolution(nodes, sources, self._allocate, self._write, self.frame.steps.append)
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
             return self.frame.sources.get(node.output) or self._in_order(node)
         if isinstance(op, ops.Pad):

@@ -1,96 +1,175 @@
 """Give a convolution's operands and result the layouts that the cube needs, with their channels last.
 
-    y = convolve(x, w)     =>     vector: image[n, h, w, c] = x[n, c, h, w]         unless it is like that already
+    y = convolve(x, w)     =>     vector: image[n, c // 16, h, w, c % 16] = x[n, c, h, w]
                                   vector: filters[c, i, j, o] = w[o, c, i, j]
                                   convolution: out[n, h, w, o] = image * filters
+                                  vector: y[n, o, h, w] = out[n, h, w, o]
 
-The result is a view of `out`. So whatever uses it turns it back as it reads, and the next convolution does not have to.
+That image is in strips, as it will be in L1, so that it loads in long runs however few its channels are. One that has
+its channels last already stays so. A result on its way to another product is left as a view of `out`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilefwk.dtypes import DataType, float32
 from tilefwk.ir import schedule as s
-from tilefwk.ir.common import Dims, TensorType
-from tilefwk.ir.graph import Apply, Value, ops
-from tilefwk.passes.schedule.sources import Recipe, Source, View
-from tilefwk.symbolic import Expr, bounds
+from tilefwk.ir.common import Dims, TensorType, with_axis
+from tilefwk.ir.graph import Apply, Node, Value, ops
+from tilefwk.ir.schedule.convolution import in_fractals
+from tilefwk.passes.schedule.sources import NeedsCopy, Recipe, Source, View, inline
+from tilefwk.symbolic import Expr, bounds, maximum
+from tilefwk.target import FRACTAL_ROWS, block_elements
 
 _NARROW = 128  # Bytes of a pixel. A transfer costs about as much for a shorter row as for this.
+_LOOK_AHEAD = 256  # Nodes, for the next product.
 
 Allocate = Callable[[TensorType], View]
 Write = Callable[[View, Source], None]
 
 
 def lower_convolution(
-    node: Apply, sources: list[Source], allocate: Allocate, write: Write
-) -> tuple[s.ConvolutionStage, View]:
-    """The stage, and its result. `write` adds the stages that have to come first."""
-    op, (image, filters, *bias) = node.op, sources
+    nodes: Sequence[Node], sources: list[Source], allocate: Allocate, write: Write, add: Callable[[s.Step], None]
+) -> View:
+    """The first of `nodes`. `write` and `add` make its stages."""
+    node, (image, filters, *bias) = nodes[0], sources
+    assert isinstance(node, Apply)
+    op = node.op
     assert isinstance(op, ops.Convolve)
     (batch, _, *lengths), (first, second, *sizes) = image.shape, filters.shape
     inputs, outputs = (first // op.groups, second) if op.transposed else (second, first // op.groups)
-    dtype, space, lacking = node.inputs[0].dtype, range(2, len(image.shape)), 5 - len(image.shape)
+    layouts, dtype, lacking = _Layouts(node, allocate, write), node.inputs[0].dtype, 5 - len(image.shape)
+    space = range(3, len(image.shape) + 1)  # Once the groups have an axis.
 
-    def laid_out(shape: Dims, dtype: DataType, order: tuple[int, ...]) -> View:
-        dense = allocate(TensorType(dtype, tuple(shape[axis] for axis in order)))
-        view = dense.through(ops.Permute(tuple(map(order.index, range(len(order))))), shape)
-        assert view is not None
-        return view
+    # A drain costs much the same for a short row, and more for a ragged one. So narrow pixels get whole fractals, and
+    # those of all the images lie side by side, as those of groups do, for one drain to take several.
+    is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
+    width = in_fractals(outputs) if is_narrow else outputs
+    side_by_side = op.groups == 1 and batch != 1 and (is_narrow or op.transposed)
 
-    def channels_last(source: Source, dtype: DataType, order: tuple[int, ...]) -> s.Access:
-        if _is_contiguous(source, order[-1]):
-            assert isinstance(source, View)
-            return source.access
-        write(view := laid_out(source.shape, dtype, order), source)
-        return view.access
+    def by_pixel(view: View) -> s.Access:
+        by_image, by_group, *_ = strides = view.access.strides
+        outer = (0, by_image) if side_by_side else (by_image, by_group)
+        return replace(view.access, strides=(*outer, *[0] * lacking, *strides[-len(lengths) :], 1))
 
-    # Narrow pixels of all the images lie side by side, as those of groups do, so that a transfer takes several at once.
-    is_narrow = min(bounds(inputs)[1], bounds(outputs)[1]) * dtype.itemsize < _NARROW
-    side_by_side = op.groups == 1 and batch != 1 and (is_narrow or op.transposed) and not _is_contiguous(image, 1)
-    order = (*space, 0, 1) if side_by_side else (0, *space, 1)
-    result = laid_out(node.output.shape, op.dtype, order)
+    pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
 
-    def by_pixel(access: s.Access, channels: Expr) -> s.Access:
-        by_image, by_channel, *steps = access.strides
-        outer = (0, by_image) if side_by_side else (by_image, channels * by_channel)
-        return replace(access, strides=(*outer, *[0] * lacking, *steps, 1))
+    grouped = layouts.reshaped(filters, dtype, (op.groups, first // op.groups, second, *sizes))
+    summed, made = (1, 2) if op.transposed else (2, 1)
+    weights = layouts.in_order(layouts.padded(grouped, dtype, made, width), dtype, (0, summed, *space, made)).access
+    by_group, steps = weights.strides[0] * (op.groups > 1), weights.strides[3:]
+    weights = replace(weights, strides=(by_group, *[0] * lacking, *steps, weights.strides[summed], 1))
+    row = None
+    if bias:
+        rows = layouts.padded(layouts.reshaped(bias[0], float32, (op.groups, outputs)), float32, 1, width)
+        row = layouts.in_order(rows, float32, (0, 1)).access
+        row = replace(row, strides=(row.strides[0] * (op.groups > 1), 1))
 
-    pixels = by_pixel(channels_last(image, dtype, order), inputs)
-    weights = channels_last(filters, dtype, (0, *space, 1) if op.transposed else (1, *space, 0))
-    by_first, by_second, *steps = weights.strides
-    by_group, by_input = (inputs * by_first, by_first) if op.transposed else (outputs * by_first, by_second)
-    weights = replace(weights, strides=(by_group * (op.groups > 1), *[0] * lacking, *steps, by_input, 1))
-    row = replace(channels_last(bias[0], float32, (0,)), strides=(outputs * (op.groups > 1), 1)) if bias else None
+    shape = batch, op.groups, outputs, *node.output.shape[2:]
+    out = layouts.allocated(
+        with_axis(shape, 2, width), op.dtype, (*space, 0, 1, 2) if side_by_side else (0, *space, 1, 2)
+    )
+    result = out.through(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)), shape)
+    assert result is not None
 
     settings = zip(lengths, ops.numbers(tuple(sizes)), op.strides, op.dilations, op.before, op.after, strict=True)
     slides = (*[s.Slide(1)] * lacking, *(s.Slide(*each) for each in settings))
     if op.transposed and any(len(slide.phases()) < slide.stride for slide in slides):
-        write(result, _bias_alone(node, bias))
+        write(result, layouts.bias_alone(bias, shape))
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
-    out = by_pixel(result.access, outputs)
-    stage = s.ConvolutionStage(images, groups, inputs, outputs, slides, op.transposed, pixels, weights, row, out)
-    return replace(stage, location=node.location), result
+    operands = by_pixel(pixels), weights, row, by_pixel(out)
+    add(
+        s.ConvolutionStage(
+            images, groups, inputs, width, slides, op.transposed, *operands, strip, location=node.location
+        )
+    )
+
+    view = result.through(ops.Reshape(node.output.shape), node.output.shape)
+    if view is None or is_narrow or not _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD]):
+        view = allocate(node.output.type)
+        write(View.whole(view.access.buffer, op.dtype, shape), result)
+    return view
 
 
-def _is_contiguous(source: Source, axis: int) -> bool:
-    if not isinstance(source, View) or source.repeats:
-        return False
-    return source.access.strides[axis] == 1 or source.shape[axis] == 1
+def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:
+    """Whether it gets to a convolution or a matmul by way of elementwise work, views and padding alone."""
+    reached = {value}
+    for node in later:
+        if isinstance(node, Apply) and not reached.isdisjoint(node.inputs):
+            if isinstance(node.op, ops.Convolve | ops.Matmul):
+                return True
+            if isinstance(node.op, ops.Map | ops.Where | ops.Cast | ops.IndexMap | ops.Pad):
+                reached.add(node.output)
+    return False
 
 
-def _bias_alone(node: Apply, bias: list[Source]) -> Source:
-    """The result where no tap reaches."""
-    dtype, shape = node.output.dtype, node.output.shape
+class _Layouts:
+    """Views and copies of one convolution's operands."""
 
-    def applied(op: ops.Op, shape: Dims, *inputs: Source) -> Recipe:
-        return Recipe(replace(node, op=op, output=Value(node.output.name, TensorType(dtype, shape))), inputs)
+    def __init__(self, node: Apply, allocate: Allocate, write: Write) -> None:
+        self.node, self.allocate, self.write = node, allocate, write
 
-    if not bias:
-        return applied(ops.Full(dtype, shape, 0.0), shape)
-    column = (shape[1], *[1] * (len(shape) - 2))
-    row = bias[0] if dtype is float32 else applied(ops.Cast(dtype), shape[1:2], bias[0])
-    return applied(ops.Broadcast(shape), shape, applied(ops.Reshape(column), column, row))
+    def image(self, source: Source, dtype: DataType) -> tuple[View, Expr]:
+        """Of [images, groups, channels, *space]; and how far apart its strips are, or 0 if it has none."""
+        (*outer, channels), space = source.shape[:3], source.shape[3:]
+        inline(source, terms := s.Terms())
+        walks = [term.access.strides for term in terms.items if isinstance(term, s.Load)]
+        is_channels_last = any(strides[2] == 1 and any(stride != 0 for stride in strides[3:]) for strides in walks)
+        if is_channels_last and bounds(channels)[1] * dtype.itemsize >= _NARROW // 2:
+            return self.in_order(source, dtype, (0, *range(3, len(source.shape)), 1, 2)), 0
+        lanes, whole = block_elements(dtype), maximum(FRACTAL_ROWS, in_fractals(channels))
+        strips = self.reshaped(self.padded(source, dtype, 2, whole), dtype, (*outer, whole // lanes, lanes, *space))
+        view = self.allocated(strips.shape, dtype, (0, 1, 2, *range(4, len(strips.shape)), 3))
+        self.write(view, strips)
+        return view, view.access.strides[2]
+
+    def allocated(self, shape: Dims, dtype: DataType, order: tuple[int, ...]) -> View:
+        dense = self.allocate(TensorType(dtype, tuple(shape[axis] for axis in order)))
+        view = dense.through(ops.Permute(tuple(map(order.index, range(len(order))))), shape)
+        assert view is not None
+        return view
+
+    def in_order(self, source: Source, dtype: DataType, order: tuple[int, ...]) -> View:
+        """A copy with its axes in that order in memory, unless the last of them is contiguous as it is."""
+        is_contiguous = isinstance(source, View) and 1 in (source.access.strides[order[-1]], source.shape[order[-1]])
+        if is_contiguous and isinstance(source, View) and not source.repeats:
+            return source
+        self.write(view := self.allocated(source.shape, dtype, order), source)
+        return view
+
+    def reshaped(self, source: Source, dtype: DataType, shape: Dims) -> Source:
+        op = ops.Reshape(shape)
+        if isinstance(source, View) and (view := source.through(op, shape)):
+            return view
+        try:
+            inline(recipe := self._applied(op, dtype, shape, source), s.Terms())
+        except NeedsCopy:
+            return self.reshaped(self._copy(source, dtype), dtype, shape)
+        return recipe
+
+    def padded(self, source: Source, dtype: DataType, axis: int, size: Expr) -> Source:
+        """With zeros after it, up to that size."""
+        if size == source.shape[axis]:
+            return source
+        view = source if isinstance(source, View) and not source.repeats else self._copy(source, dtype)
+        none = (0,) * len(view.shape)
+        op = ops.Pad(none, with_axis(none, axis, size - view.shape[axis]), 0.0)
+        return self._applied(op, dtype, with_axis(view.shape, axis, size), view)
+
+    def bias_alone(self, bias: list[Source], shape: Dims) -> Source:
+        """The result where no tap reaches."""
+        dtype = self.node.output.dtype
+        if not bias:
+            return self._applied(ops.Full(dtype, shape, 0.0), dtype, shape)
+        row = bias[0] if dtype is float32 else self._applied(ops.Cast(dtype), dtype, bias[0].shape, bias[0])
+        column = self.reshaped(row, dtype, (*shape[1:3], *[1] * (len(shape) - 3)))
+        return self._applied(ops.Broadcast(shape), dtype, shape, column)
+
+    def _copy(self, source: Source, dtype: DataType) -> View:
+        self.write(view := self.allocate(TensorType(dtype, source.shape)), source)
+        return view
+
+    def _applied(self, op: ops.Op, dtype: DataType, shape: Dims, *inputs: Source) -> Recipe:
+        return Recipe(replace(self.node, op=op, output=Value(self.node.output.name, TensorType(dtype, shape))), inputs)

@@ -27,10 +27,18 @@ from tilefwk.symbolic import Symbol, bounds, product, symbols_in
 _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
 _MAX_TERMS = 2048
 _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
+_WIDE_ROW = 64
+_FEW_TERMS = 20
 
 
 def fuse(schedule: s.Schedule) -> s.Schedule:
-    return without_unused_temporaries(replace(schedule, steps=_Merger(schedule).merge(schedule.steps)))
+    """Whether a transposing copy should join its reader depends on all that the reader does, so it goes last."""
+    merger = _Merger(schedule)
+    steps = merger.merge(schedule.steps)
+    if any(isinstance(step, VectorStage) and step.is_large_transpose for step in s.walk(steps)):
+        merger.is_last_round = True
+        steps = merger.merge(steps)
+    return without_unused_temporaries(replace(schedule, steps=steps))
 
 
 def without_unused_temporaries(schedule: s.Schedule) -> s.Schedule:
@@ -65,7 +73,7 @@ def _guards_first(steps: s.Steps) -> list[s.Step]:
 
 class _Merger:
     def __init__(self, schedule: s.Schedule) -> None:
-        self.temporaries = schedule.temporaries
+        self.temporaries, self.is_last_round = schedule.temporaries, False
         self.readers = Counter(access.buffer for step in s.walk(schedule.steps) for access in s.reads_of(step))
 
     def merge(self, steps: s.Steps) -> s.Steps:
@@ -164,9 +172,12 @@ class _Merger:
             return None
         if first.tiling != second.tiling and Tiling() not in (first.tiling, second.tiling):
             return None
+        transposes = first.is_large_transpose and first.writes[0].buffer in self.temporaries
+        if transposes and not self.is_last_round:
+            return None
         for a, b in _reshapings(first, second):
             if (aligned := _align(a, b)) and _are_in_step(*aligned) and (merged := self._combine(*aligned)):
-                return merged
+                return merged if not transposes or _is_better_than_a_copy(merged) else None
         return None
 
     def _least_accesses(self, first: VectorStage, second: VectorStage) -> int:
@@ -211,6 +222,13 @@ class _Merger:
         lead = first if first.tiling != Tiling() else second  # An error about the tiles must name their line.
         merged = VectorStage(first.extents, inner, tuple(terms.items), kept, lead.tiling, lead.location).pruned()
         return merged if len(merged.reads) + len(merged.writes) <= _MAX_ACCESSES else None
+
+
+def _is_better_than_a_copy(stage: VectorStage) -> bool:
+    """A tile that is transposed is about square, and casts, comparisons and reductions pay for each short row."""
+    is_wide = any(bounds(stage.extents[axis])[1] >= _WIDE_ROW for axis in stage.contiguous_axes)
+    is_light = len(stage.terms) <= _FEW_TERMS
+    return not has_taps(stage) and is_light and (is_wide or not stage.inner)
 
 
 def _space_of(step: s.Step) -> object:

@@ -126,8 +126,11 @@ def _with_stages(steps: s.Steps, stages: Sequence[s.NestStage]) -> s.Steps:
 
 
 def _runs_well_in_a_block(stage: s.NestStage) -> bool:
-    """Only a launch of its own has variants for rows of unknown length. A stencil fills UB by itself."""
-    if isinstance(stage, s.VectorStage) and needs_patches(stage):
+    """Only a launch of its own has variants for rows of unknown length.
+
+    A stencil or a transpose needs its tiles long both ways, and a part may leave one of them short.
+    """
+    if isinstance(stage, s.VectorStage) and (needs_patches(stage) or stage.is_large_transpose):
         return False
     is_bounded = all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
     is_plain = stage.tiling == Tiling() and len(stage.reads) + len(stage.writes) <= _MOST_ACCESSES

@@ -17,7 +17,7 @@ from tilefwk.target.a2.limits import IMG2COL, MAX_DRAINED_COLUMNS, MAX_MATRIX_ST
 from tilefwk.target.hardware import BLOCK_BYTES, FRACTAL_ROWS, Layout, Pipe, Space
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Rule
-from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_extent
+from tilefwk.target.isa.rules import COLS, ROWS, Operands, capacity_at_most, same_extent, same_extents
 
 _MAX_PIXELS = 16384  # Between two strips of a load.
 
@@ -134,6 +134,17 @@ RECORDS = (
         indices=True,
         rules=(capacity_at_most(0, ROWS, _MAX_PIXELS), capacity_at_most(0, COLS, IMG2COL.column)),
         limits=(_rows_within(0, 1), _short_stride),
+    ),
+    Record(
+        "load_run",
+        Pipe.MTE2,
+        (Parameter(Role.WRITE, (Space.L1,), grain=Grain.BLOCK, in_parts=True), Parameter(Role.READ)),
+        tuple((dtype, dtype) for dtype in _FLOATS),
+        meanings.copy,
+        "TLOAD({0}, {1})",
+        moves_only=True,
+        rules=(capacity_at_most(0, ROWS, 1), capacity_at_most(0, COLS, IMG2COL.column)),
+        limits=(same_extents(0, 1),),
     ),
     Record(
         "img2col",

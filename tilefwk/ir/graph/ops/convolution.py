@@ -16,8 +16,8 @@ from tilefwk.symbolic import maximum
 class Convolve(Op):
     """Images [N, C, *space] by filters [O, C / groups, *window], plus an optional [O] bias in float32, as in PyTorch.
 
-    `before` and `after` count the zeros around the image. If `transposed`, the filters are [C, O / groups, *window],
-    and those count what is cut from the result instead, or added to it where they are negative.
+    `before` and `after` count the zeros around the image, and crop it where they are negative. If `transposed`, the
+    filters are [C, O / groups, *window], and those count what is cut from the result instead.
     """
 
     dtype: DataType

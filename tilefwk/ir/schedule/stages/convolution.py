@@ -82,6 +82,8 @@ class ConvolutionStage(Stage):
     filters: Access
     bias: Access | None
     out: Access
+    # If the image is in strips, how far apart they are. Each has a block of channels, or of zeros, for every pixel.
+    strip: Expr = 0
     tiling: Tiling = Tiling()
     location: Location | None = field(default=None, compare=False)
 
@@ -106,7 +108,8 @@ class ConvolutionStage(Stage):
             f"{name} [{listed(getattr(slide, name) for slide in self.slides)}]"
             for name in ("size", "stride", "dilation", "before", "after")
         )
-        terms = f"{self.image} * {self.filters}" + (f" + {self.bias}" if self.bias else "")
+        image = f"{self.image}" + (f" in strips of {self.strip}" if self.strip != 0 else "")
+        terms = f"{image} * {self.filters}" + (f" + {self.bias}" if self.bias else "")
         yield f"convolution [{extents}]{' transposed' * self.transposed}, {settings}: {self.out} = {terms}"
 
     def problems(self) -> Iterator[str]:

@@ -14,8 +14,10 @@ from tilefwk.ir.graph.ops import Reshape
 from tilefwk.ir.schedule.access import Access, Coordinate, listed
 from tilefwk.ir.schedule.stages.base import NestStage, wrong_ranks
 from tilefwk.ir.schedule.terms import Load, Ramp, ReduceTerm, Term, Terms, args_of, describe
-from tilefwk.symbolic import Expr
+from tilefwk.symbolic import Expr, bounds, product
 from tilefwk.target import Core
+
+_SMALL_COPY = 1 << 18  # Elements. Below this, a launch costs more than any way of reading them.
 
 Indexed = TypeVar("Indexed", Access, Coordinate, Ramp)
 
@@ -113,6 +115,20 @@ class VectorStage(NestStage):
     def is_stencil(self) -> bool:
         """Whether it has taps. Such a stage reduces nothing."""
         return any(access.coordinates for access in self.reads)
+
+    @property
+    def contiguous_axes(self) -> list[int]:
+        """Those along which a tile could lie with nothing to transpose."""
+        accesses = (*self.reads, *self.writes)
+        return [axis for axis in range(len(self.extents)) if all(each.strides[axis] in (0, 1) for each in accesses)]
+
+    @property
+    def is_large_transpose(self) -> bool:
+        """Whether all that it does is to copy a large tensor to another layout."""
+        is_copy = (len(self.terms), len(self.reads), len(self.stores)) == (1, 1, 1)
+        if not is_copy or bounds(product(self.extents))[1] <= _SMALL_COPY:
+            return False
+        return all(1 in each.strides for each in self.footprints) and not self.contiguous_axes
 
     @property
     def footprints(self) -> list[Access]:

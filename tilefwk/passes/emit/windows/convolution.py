@@ -38,7 +38,7 @@ from tilefwk.symbolic import (
     not_equal,
     product,
 )
-from tilefwk.target import FRACTAL_ROWS, Space, block_elements
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Space, block_elements
 
 
 def emit_convolution(builder: Builder, plan: ConvolutionPlan, workers: Workers) -> None:
@@ -174,10 +174,13 @@ class _PhaseNest:
         pixels = builder.let("slab_pixels", down.length * across.length, 1, tiles.slab)
         capacity, valid = (tiles.slab, tiles.bundle * tiles.lanes), (pixels, groups.length * lanes.length)
         slab = builder.tile("slab", Space.L1, self.dtype, capacity, valid, Layout.NZ)
-        corner = _dot((image, groups.start, *(each.start for each in stretches), lanes.start), access.strides)
+        corner = _dot((image, groups.start, *(each.start for each in stretches), 0), access.strides)
         by_row, by_pixel = down.step * access.strides[3], across.step * access.strides[4]
-        present = minimum(lanes.length, self.stage.inputs - lanes.start)
         is_inside = all_of(less(0, self.stage.inputs), *(each.is_inside for each in stretches))
+        if self.stage.strip != 0:
+            self._load_strips(slab, corner, down, across, groups, lanes, is_inside)
+            return slab
+        corner, present = corner + lanes.start, minimum(lanes.length, self.stage.inputs - lanes.start)
         # A load pads the channels to a whole block with zeros, which in float32 may be half of what a step needs.
         is_short = less_equal(self.stage.inputs + block_elements(self.dtype), self.channels)
         with builder.when(any_of(equal(is_inside, 0), is_short)):
@@ -195,6 +198,33 @@ class _PhaseNest:
 
             self._by_rows(load, down.length, across.length, equal(by_row, across.length * by_pixel))
         return slab
+
+    def _load_strips(
+        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span, is_inside: Expr
+    ) -> None:
+        """A strip is the same in GM as in L1, so neighbouring pixels are one run."""
+        builder, access, width = self.builder, self.stage.image, block_elements(self.dtype)
+        by_row, by_pixel, count = down.step * access.strides[3], across.step * width, lanes.length // width
+        with builder.when(equal(is_inside, 0)):
+            builder.emit("fill", slab, 0)
+        with (
+            builder.when(is_inside),
+            builder.loop("member", 0, groups.length) as member,
+            builder.loop("strip", 0, count) as strip,
+        ):
+            first = corner + member * access.strides[1] + (lanes.start // width + strip) * self.stage.strip
+            offset = (member * count + strip) * slab.valid[0] * BLOCK_BYTES
+
+            def load(row: Expr, pixels: Expr) -> None:
+                start, place = first + row * by_row, row * across.length
+                if across.step > 1:
+                    own = _columns(slab, width, width, offset)
+                    return self._load(own, place, access, start, (pixels, width), by_pixel)
+                most, length = min(self.tiles.slab, int(bounds(pixels)[1])) * width, pixels * width
+                run = Tile(slab.slot, Space.L1, self.dtype, (1, most), (1, length), offset=offset + place * BLOCK_BYTES)
+                builder.emit("load_run", run, builder.window(access, start, run.valid, length))
+
+            self._by_rows(load, down.length, across.length, equal(by_row, across.length * by_pixel))
 
     def _by_rows(self, move: Callable[[Expr, Expr], None], rows: Expr, length: Expr, are_adjacent: Expr) -> None:
         """`move` takes the first row of the image and a count of pixels."""

@@ -12,13 +12,15 @@ from tilefwk.ir.schedule.convolution import ConvolutionPlan, PhaseTiles, in_frac
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import SUM_BYTES
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Space
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space
 from tilefwk.target.architecture import Img2colLimits
 
 _SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
 _TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
 _MOST_DEPTH = 256  # Of a step.
+_MOST_SLAB = 4080  # Pixels. A strip of them is one transfer, of fewer than 65,536 elements.
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
+_RUN_CYCLES = 40  # The least for a transfer, with the scalar work of its loop.
 _OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
 
 
@@ -78,7 +80,7 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
         depth = min(_MOST_DEPTH, fitting // FRACTAL_ROWS * FRACTAL_ROWS)
         piece = 0 if is_kept else max(1, room // 8 // outputs // depth) * depth
         for lanes in sorted({min(channels, side) for side in _SIDES}, reverse=True):
-            slab = slab_room // int(bundle * lanes) // FRACTAL_ROWS * FRACTAL_ROWS
+            slab = min(_MOST_SLAB, slab_room // int(bundle * lanes) // FRACTAL_ROWS * FRACTAL_ROWS)
             tiles = PhaseTiles(slid, pixels, 1, 1, bundle, outputs, int(lanes), slab, piece, depth)
             least = tiles.span(phase, 1, 1) * tiles.span(phase, 2, int(max(1, min(pixels, stops))))
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
@@ -114,8 +116,13 @@ def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: B
         return count * (rates.row_cycles + max(_SECTOR_BYTES, elements * itemsize) / rates.l1_fill_rate)
 
     slab = _typical(tiles.span(phase, 1, rows) * tiles.span(phase, 2, cols))
-    together = tiles.bundle if stage.inputs == channels else 1
-    loads = loading(slabs * slab * tiles.bundle // together, tiles.lanes * together)
+    if stage.strip != 0 and (tiles.slid[2] or phase[2].stride == 1):
+        lines = 1 if cols >= _typical(phase[2].stops) else _typical(tiles.span(phase, 1, rows))
+        runs = slabs * tiles.bundle * tiles.lanes * itemsize // BLOCK_BYTES * lines
+        loads = runs * max(_RUN_CYCLES, (slab * BLOCK_BYTES / lines + L2_LINE_BYTES) / rates.l1_fill_rate)
+    else:
+        lanes = BLOCK_BYTES // itemsize if stage.strip != 0 else tiles.lanes
+        loads = loading(slabs * slab * tiles.bundle * tiles.lanes // lanes, lanes)
     loads += loading(depth, tiles.outputs) if tiles.piece else 0
     slowdown = (phase[2].stride if tiles.slid[2] else 1) + (cols % FRACTAL_ROWS != 0) * min(4, FRACTAL_ROWS / cols)
     extracts = depth * itemsize * (pixels * min(8, slowdown) / rates.l0a_rate + tiles.outputs / rates.l0b_rate)
