@@ -218,7 +218,7 @@ class _PhaseNest:
             def load(row: Expr, pixels: Expr) -> None:
                 start, place = first + row * by_row, row * across.length
                 if across.step > 1:
-                    own = _columns(slab, width, width, offset)
+                    own = _columns(slab, FRACTAL_ROWS, width, offset)
                     return self._load(own, place, access, start, (pixels, width), by_pixel)
                 most, length = min(self.tiles.slab, int(bounds(pixels)[1])) * width, pixels * width
                 run = Tile(slab.slot, Space.L1, self.dtype, (1, most), (1, length), offset=offset + place * BLOCK_BYTES)
