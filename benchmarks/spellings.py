@@ -270,6 +270,56 @@ def gather_elements(vary: Vary) -> tuple[float, float]:
     return time_us(lambda x, i: tw.take_along_axis(x, i), single(rows, width), places), _floor(12 * rows * width)
 
 
+def _images(vary: Vary, *shape: int) -> tw.Tensor:
+    """Channels come in whole fractals, and the other sizes are ragged."""
+    batch, channels, *space = shape
+    return tw.Tensor(tw.bfloat16, [vary(batch), _in(16, vary)(channels), *map(vary, space)])
+
+
+def _convolution(vary: Vary, is_depthwise: bool, published_us: float) -> tuple[float, float]:
+    """The vendor's time for 2 x 256 x 128 x 128 is scaled by the number of products."""
+    x = _images(vary, 2, 256, 128, 128)
+    channels = x.shape[1]
+    groups, share = (channels, 1) if is_depthwise else (1, channels / 256)
+    weight, bias = tw.Tensor(x.dtype, [channels, channels // groups, 5, 5]), tw.Tensor(x.dtype, [channels])
+    ours = time_us(lambda x, weight, bias: nn.conv2d(x, weight, bias, 1, 2, 1, groups), x, weight, bias)
+    return ours, published_us * share * math.prod(x.shape) / (2 * 256 * 128 * 128)
+
+
+@within(1.2)
+def window_convolution(vary: Vary) -> tuple[float, float]:
+    return _convolution(vary, False, 426.35)
+
+
+@within(1.2)
+def window_depthwise(vary: Vary) -> tuple[float, float]:
+    return _convolution(vary, True, 195.68)
+
+
+@within(4)
+def window_transposed(vary: Vary) -> tuple[float, float]:
+    x, outputs = _images(vary, 8, 128, 64, 64), _in(16, vary)(128)
+    weight, bias, count = (
+        tw.Tensor(x.dtype, [x.shape[1], outputs, 4, 4]),
+        tw.Tensor(x.dtype, [outputs]),
+        math.prod(x.shape),
+    )
+    floor = max(_floor(2 * count * (1 + 4 * outputs / x.shape[1])), 32 * count * outputs / _FLOPS_PER_US + _LAUNCH_US)
+    return time_us(lambda x, weight, bias: nn.conv_transpose2d(x, weight, bias, 2, 1), x, weight, bias), floor
+
+
+@within(2.5)
+def window_max_pool(vary: Vary) -> tuple[float, float]:
+    x = _images(vary, 4, 64, 128, 128)
+    return time_us(lambda x: nn.max_pool2d(x, 2), x), _floor(2.5 * math.prod(x.shape))
+
+
+@within(3)
+def window_resize(vary: Vary) -> tuple[float, float]:
+    x = _images(vary, 2, 32, 128, 128)
+    return time_us(lambda x: nn.interpolate(x, scale_factor=2, mode="bilinear"), x), _floor(10 * math.prod(x.shape))
+
+
 def _sampling(vary: Vary, top_k: Callable[[int], Any]) -> tuple[float, float]:
     logits = np.random.default_rng(0).normal(0, 3, (vary(16), vary(151936))).astype(np.float32)
     count = top_k(len(logits))

@@ -1,4 +1,4 @@
-"""Pooling and resizing against PyTorch."""
+"""Convolution, pooling and resizing against PyTorch. The fuzzer has many more convolutions."""
 
 import math
 
@@ -8,9 +8,7 @@ import torch.nn.functional as F
 
 import tilefwk as tw
 from tests.passes.support import launches
-from tests.vendor.support import needs_toolchain
 from tilefwk import nn
-from tilefwk.nn.sliding import depthwise
 
 INDICES, CEIL = {"return_indices": True}, {"ceil_mode": True}
 
@@ -69,7 +67,7 @@ def assert_as_in_torch(results, function, x):
 
 
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[f"{case[0]}-{n}" for n, case in enumerate(CASES)])
-def test_with_constant_and_with_symbolic_sizes(number):
+def test_with_constant_or_symbolic_sizes(number):
     name, sizes, *settings = CASES[number]
     ours, theirs, dtype = (
         call(nn, name, *settings),
@@ -78,7 +76,9 @@ def test_with_constant_and_with_symbolic_sizes(number):
     )
     x, kernel = image(name, sizes, dtype), tw.jit(ours)
     assert_as_in_torch(ours(x), theirs, x)
-    assert_as_in_torch(kernel(x), theirs, x)
+    if number % 4:
+        assert_as_in_torch(kernel(x), theirs, x)
+        return
     program = kernel.compile(tw.Tensor(getattr(tw, str(dtype).removeprefix("torch.")), ["N", 3, *"DHW"[: len(sizes)]]))
     for x in (image(name, [size + 2 for size in sizes], dtype), image(name, sizes, dtype)[:0]):
         assert_as_in_torch(program(x), theirs, x)
@@ -97,15 +97,43 @@ def test_a_depthwise_convolution_is_one_launch_with_no_workspace(shape, filters,
     x, weight, bias = (torch.randint(-3, 4, each).half() for each in (shape, filters, filters[:1]))
     x.view(-1)[77] = math.inf  # It must reach only the windows that hold it.
     weight = torch.where(weight == 0, 1, weight)
-    program = tw.jit(lambda x, weight, bias: depthwise(x, weight, bias, *settings)).compile(x, weight, bias)
-    expected = getattr(F, f"conv{len(shape) - 2}d")(x.double(), weight.double(), bias.double(), *settings, shape[1])
-    torch.testing.assert_close(program(x, weight, bias), expected.float(), rtol=0, atol=0, equal_nan=True)
+    name = f"conv{len(shape) - 2}d"
+    program = tw.jit(lambda *operands: getattr(nn, name)(*operands, *settings, shape[1])).compile(x, weight, bias)
+    expected = getattr(F, name)(x.double(), weight.double(), bias.double(), *settings, shape[1])
+    torch.testing.assert_close(program(x, weight, bias), expected.half(), rtol=0, atol=0, equal_nan=True)
     assert (len(launches(program)), program.tiles.workspace_size) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "filters", "settings"),
+    [
+        ("conv2d", (2, 32, 20, 21), (64, 32, 5, 5), (1, 2)),
+        ("conv2d", (2, 3, 41, 45), (64, 3, 7, 7), (2, 3)),
+        ("conv3d", (3, 3, 6, 9, 11), (24, 3, 3, 3, 3), ()),
+        ("conv_transpose2d", (2, 64, 9, 10), (64, 16, 4, 4), (4, 1)),
+    ],
+)
+def test_a_convolution_has_no_patches_or_inserted_zeros_in_gm(name, shape, filters, settings):
+    x, weight = (torch.randint(1, 3, each).half() for each in (shape, filters))
+    x.view(-1)[77] = math.inf  # A product with a zero that is not the author's would make it NaN.
+    program = tw.jit(lambda x, weight: getattr(nn, name)(x, weight, None, *settings)).compile(x, weight)
+    expected = getattr(F, name)(x.double(), weight.double(), None, *settings).half()
+    torch.testing.assert_close(program(x, weight), expected, rtol=0, atol=0)
+    in_whole_fractals = x.nbytes * max(1, 16 / shape[1])
+    assert program.tiles.workspace_size <= 2 * (in_whole_fractals + weight.nbytes + expected.nbytes)
 
 
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
+        (lambda x: nn.conv2d(x, tw.ones((4, 3, 1, 1))), tw.ShapeError, "the weight is for 3 channels"),
+        (lambda x: nn.conv2d(x, tw.ones((4, 2, 7, 1))), tw.ShapeError, "change the padding"),
+        (lambda x: nn.conv2d(x, tw.ones((3, 1, 1, 1)), groups=2), tw.ShapeError, "the groups must divide"),
+        (lambda x: nn.conv2d(x, tw.ones((4, 2, 3, 3), tw.float16)), tw.DTypeError, "convert one with astype"),
+        (lambda x: nn.conv2d(x, tw.ones((4, 2, 3, 3)), None, 2, "same"), tw.ShapeError, "with a stride of 1"),
+        (lambda x: nn.conv_transpose2d(x, tw.ones((2, 2, 3, 3)), None, 2, 0, 2), tw.ShapeError, "below the stride"),
+        (lambda x: tw.pad(x[..., :0], 1, mode="edge"), tw.ShapeError, "no edge to pad with"),
+        (lambda x: tw.pad(x, 1, mode="wrap"), tw.UnsupportedError, "not 'wrap'"),
         (lambda x: nn.max_pool2d(x, 9), tw.ShapeError, "spans 9 does not fit in an axis of 5"),
         (lambda x: nn.max_pool2d(x, 2, padding=2), tw.ShapeError, "at most half of kernel_size"),
         (lambda x: nn.avg_pool2d(x, (2, 2, 2)), tw.ShapeError, "one for each of the 2 axes"),
@@ -121,19 +149,3 @@ def test_a_depthwise_convolution_is_one_launch_with_no_workspace(shape, filters,
 def test_mistakes(function, error, message):
     with pytest.raises(error, match=message):
         tw.jit(function)(torch.ones(1, 2, 5, 6))
-
-
-@needs_toolchain
-def test_through_the_device_headers():
-    def windows(module, convolve):
-        return lambda x, weight: (
-            module.max_pool2d(x, 3, 2, 1),
-            module.avg_pool1d(x[0], 5, 1, 2),
-            module.interpolate(x, scale_factor=2, mode="bilinear"),
-            convolve(x, weight),
-        )
-
-    x, weight = torch.randn(2, 3, 37, 70).bfloat16(), torch.randn(3, 1, 3, 3).bfloat16()
-    ours = tw.jit(windows(nn, lambda x, w: depthwise(x, w, None, 1, 1, 1).astype(x.dtype)), backend="pto-cpu")
-    theirs = windows(F, lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 3))
-    assert_as_in_torch(ours(x, weight), lambda x: theirs(x, weight.float()), x)

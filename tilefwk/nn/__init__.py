@@ -1,4 +1,4 @@
-"""Neural-network kernels with PyTorch's meanings, written in the public language only.
+"""Neural-network kernels with PyTorch's meanings, written in the public language, but for convolution.
 
 They are plain functions. In a kernel they are compiled with it; called on arrays they compute at once.
 """

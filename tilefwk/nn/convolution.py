@@ -106,7 +106,7 @@ def convolve(
     weight: TensorLike,
     bias: TensorLike,
     stride: PerAxis,
-    padding: PerAxis | str,
+    padding: Any,
     dilation: PerAxis,
     groups: Constant,
     output_padding: PerAxis | None = None,

@@ -24,6 +24,7 @@ class PhaseTiles:
 
     slid: tuple[bool, ...]  # The axes that img2col slides along. On the others, each tap has a slab of its own.
     pixels: int  # A tile's capacity,
+    widest: int  # the most of one row that it takes,
     rows: Expr  # and how far it goes down the result
     cols: Expr  # and across it.
     bundle: int  # How many groups lie side by side in it,

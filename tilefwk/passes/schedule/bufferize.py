@@ -30,7 +30,7 @@ from tilefwk.passes.schedule import ordering
 from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.indexing import inputs_of, places_to_add_to
-from tilefwk.passes.schedule.inlining import shared_values
+from tilefwk.passes.schedule.inlining import is_read_in_place, shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline, lies_in_columns
 from tilefwk.symbolic import (
     Expr,
@@ -329,8 +329,7 @@ class _Bufferizer:
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
             return self.frame.sources.get(node.output) or self._in_order(node)
         if isinstance(op, ops.Pad):
-            view = self._view(node.inputs[0])
-            return Recipe(node, (self._copy(node.inputs[0]) if view.repeats else view,))
+            return self._pad(op, node)
         recipe = Recipe(node, inputs_of(node, self._source, self._copy))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
@@ -353,6 +352,19 @@ class _Bufferizer:
         moved = moved or self._copy(node.inputs[0]).through(op, shape)
         assert moved is not None
         return moved
+
+    def _pad(self, op: ops.Pad, node: g.Apply) -> Source:
+        """Work that takes its taps reads it in place. What needs it in memory anyway gets it written over a fill."""
+        frame, (value,) = self.frame, node.inputs
+        if op.value is None or is_read_in_place(node.output, frame.region.nodes[frame.position + 1 :]):
+            view = self._view(value)
+            return Recipe(node, (self._copy(value) if view.repeats else view,))
+        view = self._allocate(node.output.type)
+        self._write(view, Recipe(replace(node, op=ops.Full(value.dtype, view.shape, op.value)), ()))
+        inside = view.through(ops.Slice(op.before, value.shape, (1,) * len(value.shape)), value.shape)
+        assert inside is not None
+        self._write(inside, self._source(value))
+        return view
 
     def _repack(self, value: Value, result: Value) -> View:
         dtype, shape = result.dtype, result.shape

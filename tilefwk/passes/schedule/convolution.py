@@ -1,7 +1,7 @@
 """Give a convolution's operands and result the layouts that the cube needs, with their channels last.
 
     y = convolve(x, w)     =>     vector: image[n, c // 16, h, w, c % 16] = x[n, c, h, w]
-                                  vector: filters[c, i, j, o] = w[o, c, i, j]
+                                  vector: filters[c // 16, i, j, c % 16, o] = w[o, c, i, j]
                                   convolution: out[n, h, w, o] = image * filters
                                   vector: y[n, o, h, w] = out[n, h, w, o]
 
@@ -20,8 +20,8 @@ from tilefwk.ir.common import Dims, TensorType, with_axis
 from tilefwk.ir.graph import Apply, Node, Value, ops
 from tilefwk.ir.schedule.convolution import in_fractals
 from tilefwk.passes.schedule.sources import NeedsCopy, Recipe, Source, View, inline
-from tilefwk.symbolic import Expr, bounds, maximum
-from tilefwk.target import FRACTAL_ROWS, block_elements
+from tilefwk.symbolic import Expr, bounds, ceil_div, maximum
+from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
 
 _NARROW = 128  # Bytes of a pixel. A transfer costs about as much for a shorter row as for this.
 _LOOK_AHEAD = 256  # Nodes, for the next product.
@@ -57,13 +57,12 @@ def lower_convolution(
     pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
 
     grouped = layouts.reshaped(filters, dtype, (op.groups, first // op.groups, second, *sizes))
-    summed, made = (1, 2) if op.transposed else (2, 1)
-    weights = layouts.in_order(layouts.padded(grouped, dtype, made, width), dtype, (0, summed, *space, made)).access
-    by_group, steps = weights.strides[0] * (op.groups > 1), weights.strides[3:]
-    weights = replace(weights, strides=(by_group, *[0] * lacking, *steps, weights.strides[summed], 1))
+    if op.transposed:
+        grouped = layouts.permuted(grouped, dtype, (0, 2, 1, *space))
+    weights, filter_strip = layouts.filters(grouped, dtype, width)
     row = None
     if bias:
-        rows = layouts.padded(layouts.reshaped(bias[0], float32, (op.groups, outputs)), float32, 1, width)
+        rows = layouts.padded(layouts.reshaped(bias[0], float32, (op.groups, outputs)), float32, (op.groups, width))
         row = layouts.in_order(rows, float32, (0, 1)).access
         row = replace(row, strides=(row.strides[0] * (op.groups > 1), 1))
 
@@ -71,26 +70,27 @@ def lower_convolution(
     out = layouts.allocated(
         with_axis(shape, 2, width), op.dtype, (*space, 0, 1, 2) if side_by_side else (0, *space, 1, 2)
     )
-    result = out.through(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)), shape)
-    assert result is not None
+    result = _corner(out, shape)
 
     settings = zip(lengths, ops.numbers(tuple(sizes)), op.strides, op.dilations, op.before, op.after, strict=True)
     slides = (*[s.Slide(1)] * lacking, *(s.Slide(*each) for each in settings))
     if op.transposed and any(len(slide.phases()) < slide.stride for slide in slides):
         write(result, layouts.bias_alone(bias, shape))
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
-    operands = by_pixel(pixels), weights, row, by_pixel(out)
-    add(
-        s.ConvolutionStage(
-            images, groups, inputs, width, slides, op.transposed, *operands, strip, location=node.location
-        )
-    )
+    operands = by_pixel(pixels), weights, row, by_pixel(out), filter_strip, strip
+    add(s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
     if view is None or is_narrow or not _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD]):
         view = allocate(node.output.type)
         write(View.whole(view.access.buffer, op.dtype, shape), result)
     return view
+
+
+def _corner(view: View, shape: Dims) -> View:
+    part = view.through(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)), shape)
+    assert part is not None
+    return part
 
 
 def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:
@@ -120,10 +120,30 @@ class _Layouts:
         if is_channels_last and bounds(channels)[1] * dtype.itemsize >= _NARROW // 2:
             return self.in_order(source, dtype, (0, *range(3, len(source.shape)), 1, 2)), 0
         lanes, whole = block_elements(dtype), maximum(FRACTAL_ROWS, in_fractals(channels))
-        strips = self.reshaped(self.padded(source, dtype, 2, whole), dtype, (*outer, whole // lanes, lanes, *space))
+        padded = self.padded(source, dtype, (*outer, whole, *space))
+        strips = self.reshaped(padded, dtype, (*outer, whole // lanes, lanes, *space))
         view = self.allocated(strips.shape, dtype, (0, 1, 2, *range(4, len(strips.shape)), 3))
         self.write(view, strips)
         return view, view.access.strides[2]
+
+    def filters(self, source: Source, dtype: DataType, width: Expr) -> tuple[s.Access, Expr]:
+        """Of [groups, outputs, channels, *window], in the order in which img2col gives the patches."""
+        groups, _, channels, *window = source.shape
+        lanes, whole = block_elements(dtype), maximum(FRACTAL_ROWS, in_fractals(channels))
+        padded = self.padded(source, dtype, (groups, width, whole, *window))
+        shape = groups, width, whole // lanes, lanes, *[1] * (3 - len(window)), *window
+        # Rows that start on a line of L2 move in the fewest pieces.
+        line = L2_LINE_BYTES // 2 // dtype.itemsize
+        pitch = width if bounds(width)[1] <= line else ceil_div(width, 2 * line) * 2 * line
+        view = _corner(self.allocated(with_axis(shape, 1, pitch), dtype, (0, 4, 2, 5, 6, 3, 1)), shape)
+        self.write(view, self.reshaped(padded, dtype, shape))
+        by_group, _, strip, by_channel, *steps = view.access.strides
+        return replace(view.access, strides=(by_group * (groups != 1), *steps, by_channel, 1)), strip
+
+    def permuted(self, source: Source, dtype: DataType, axes: tuple[int, ...]) -> Source:
+        op, shape = ops.Permute(axes), tuple(source.shape[axis] for axis in axes)
+        view = source.through(op, shape) if isinstance(source, View) else None
+        return view or self._applied(op, dtype, shape, source)
 
     def allocated(self, shape: Dims, dtype: DataType, order: tuple[int, ...]) -> View:
         dense = self.allocate(TensorType(dtype, tuple(shape[axis] for axis in order)))
@@ -149,14 +169,13 @@ class _Layouts:
             return self.reshaped(self._copy(source, dtype), dtype, shape)
         return recipe
 
-    def padded(self, source: Source, dtype: DataType, axis: int, size: Expr) -> Source:
-        """With zeros after it, up to that size."""
-        if size == source.shape[axis]:
+    def padded(self, source: Source, dtype: DataType, shape: Dims) -> Source:
+        """With zeros after it, up to that shape."""
+        if shape == source.shape:
             return source
         view = source if isinstance(source, View) and not source.repeats else self._copy(source, dtype)
-        none = (0,) * len(view.shape)
-        op = ops.Pad(none, with_axis(none, axis, size - view.shape[axis]), 0.0)
-        return self._applied(op, dtype, with_axis(view.shape, axis, size), view)
+        margins = tuple(new - old for new, old in zip(shape, view.shape, strict=True))
+        return self._applied(ops.Pad((0,) * len(shape), margins, 0.0), dtype, shape, view)
 
     def bias_alone(self, bias: list[Source], shape: Dims) -> Source:
         """The result where no tap reaches."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from tilefwk.ir.graph import Apply, Region, Value, ops
+from tilefwk.ir.graph import Apply, Node, Region, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of
 
 _INLINED = (ops.Map, ops.Where, ops.Cast, ops.Bitcast, ops.Gather, ops.Lookup)
@@ -41,3 +42,9 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
 def _is_addressed(op: ops.Op, position: int) -> bool:
     """Whether an input is a table, or indices for the scalar unit."""
     return isinstance(op, ops.Gather) or (isinstance(op, ops.Lookup | ops.AtomicAdd) and position != 1)
+
+
+def is_read_in_place(value: Value, later: Sequence[Node]) -> bool:
+    """Whether its first user slices it or computes with it, which a stage can do as it loads."""
+    user = next((node for node in later if isinstance(node, Apply) and value in node.inputs), None)
+    return user is not None and isinstance(user.op, ops.Slice | ops.Map | ops.Where | ops.Cast)

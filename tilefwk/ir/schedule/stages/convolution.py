@@ -82,8 +82,9 @@ class ConvolutionStage(Stage):
     filters: Access
     bias: Access | None
     out: Access
-    # If the image is in strips, how far apart they are. Each has a block of channels, or of zeros, for every pixel.
-    strip: Expr = 0
+    # How far apart the strips of input channels are. A strip is a block wide, and zeros fill them to a whole fractal.
+    filter_strip: Expr
+    strip: Expr = 0  # The image's, if it is in strips too.
     tiling: Tiling = Tiling()
     location: Location | None = field(default=None, compare=False)
 
@@ -93,6 +94,11 @@ class ConvolutionStage(Stage):
     @property
     def phases(self) -> list[Slides]:
         return list(product(*(slide.phases() for slide in self.slides))) if self.transposed else [self.slides]
+
+    def is_in_order(self, slid: tuple[bool, ...]) -> bool:
+        """Whether the filters' rows lie in the order of K, if img2col slides along those axes."""
+        sliding = zip(self.slides[1:], slid[1:], strict=True)
+        return not self.transposed and all(slides or slide.size == 1 for slide, slides in sliding)
 
     @property
     def reads(self) -> list[Access]:

@@ -263,24 +263,22 @@ class _PhaseNest:
 
     def _filters_tile(self, *capacity: int) -> Tile:
         rows, cols = capacity
-        tile = self.builder.tile("filters", Space.L1, self.dtype, (rows, cols), (rows, cols), Layout.NZ)
-        with self.builder.when(self.is_ragged):
-            self.builder.emit("fill", tile, 0)
-        return tile
+        return self.builder.tile("filters", Space.L1, self.dtype, (rows, cols), (rows, cols), Layout.NZ)
 
     def _load_filters(self, tile: Tile, row: Expr, group: Expr, along: Span, outputs: Span) -> None:
-        """A strip of channels at a time, which puts the taps in the order of K, and mirrors them if need be."""
+        """If they are not in the order of K, as those of a phase are not, they come a tap of a strip at a time."""
         builder, access, width = self.builder, self.stage.filters, block_elements(self.dtype)
+        corner, pitch = group * access.strides[0] + outputs.start, access.strides[-2]
+        if self.stage.is_in_order(self.tiles.slid):
+            return self._load(tile, row, access, corner + along.start * pitch, (along.length, outputs.length), pitch)
         sliding = [slide.size // looped for slide, looped in zip(self.phase, self.looped, strict=True)]
         with builder.loop("block", 0, along.length // width) as block:
             counts = math.prod(self.looped), self.channels // width, self.taps
             outer, strip, inner = (builder.let("index", n) for n in unflatten(along.start // width + block, counts))
             numbers = zip(self.phase, unflatten(outer, self.looped), unflatten(inner, sliding), strict=True)
             taps = [slide.first_tap + (one + other) * slide.tap_step for slide, one, other in numbers]
-            offset = _dot((group, *taps, strip * width, outputs.start), access.strides)
-            present = width if self.is_ragged == 0 else minimum(width, self.stage.inputs - strip * width)
-            with builder.when(less(0, present)):
-                self._load(tile, row + block * width, access, offset, (present, outputs.length), access.strides[-2])
+            offset = corner + _dot(taps, access.strides[1:4]) + strip * self.stage.filter_strip
+            self._load(tile, row + block * width, access, offset, (width, outputs.length), pitch)
 
     def _bias(self, groups: Span, outputs: Span) -> Tile | None:
         if (access := self.stage.bias) is None:

@@ -16,6 +16,7 @@ from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space
 from tilefwk.target.architecture import Img2colLimits
 
 _SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
+_PARTS_OF_ROWS = 80, 64, 48, 32
 _TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
 _MOST_DEPTH = 256  # Of a step.
 _MOST_SLAB = 4080  # Pixels. A strip of them is one transfer, of fewer than 65,536 elements.
@@ -67,7 +68,8 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
     slab_room = min(room // 4, (room - int(filters)) // 2) if is_kept else room * 3 // 16
 
     widths = [int(width)] if width <= _SIDES[0] else []
-    widths += [side for side in _SIDES[:3] if side < width]
+    even = (align_up(-(-_typical(stage.outputs) // 2), FRACTAL_ROWS),) if width > _SIDES[1] else ()
+    widths += [side for side in dict.fromkeys((*_SIDES[:3], *even)) if side < width and side <= _SIDES[0]]
     shapes = [(1, outputs) for outputs in widths]
     if stage.out.strides[1] == stage.outputs == width:
         shapes += [
@@ -81,17 +83,19 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
         piece = 0 if is_kept else max(1, room // 8 // outputs // depth) * depth
         for lanes in sorted({min(channels, side) for side in _SIDES}, reverse=True):
             slab = min(_MOST_SLAB, slab_room // int(bundle * lanes) // FRACTAL_ROWS * FRACTAL_ROWS)
-            tiles = PhaseTiles(slid, pixels, 1, 1, bundle, outputs, int(lanes), slab, piece, depth)
+            tiles = PhaseTiles(slid, pixels, pixels, 1, 1, bundle, outputs, int(lanes), slab, piece, depth)
             least = tiles.span(phase, 1, 1) * tiles.span(phase, 2, int(max(1, min(pixels, stops))))
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
             if bounds(least)[1] <= slab and pixels * bundle * outputs <= area and is_addressed:
                 yield tiles
+                if not is_kept and pixels >= _SIDES[1]:  # Each tile loads the filters, so it had better be full.
+                    yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < stops)
 
 
 def _with_steps(tiles: PhaseTiles, phase: Slides) -> PhaseTiles:
-    """As many whole rows of the result as fit, or else a part of one."""
+    """As many rows of the result as fit, or parts of rows."""
     _, down, across = phase
-    cols = minimum(tiles.pixels, in_fractals(_evenly(across.stops, tiles.pixels)), maximum(1, across.stops))
+    cols = minimum(tiles.widest, in_fractals(_evenly(across.stops, tiles.widest)), maximum(1, across.stops))
     lines = tiles.slab // tiles.span(phase, 2, cols)
     fitting = (lines - down.reach) // down.stride + 1 if tiles.slid[1] else lines
     most = maximum(1, minimum(tiles.pixels // cols, fitting))
@@ -123,14 +127,19 @@ def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: B
     else:
         lanes = BLOCK_BYTES // itemsize if stage.strip != 0 else tiles.lanes
         loads = loading(slabs * slab * tiles.bundle * tiles.lanes // lanes, lanes)
-    loads += loading(depth, tiles.outputs) if tiles.piece else 0
+    if tiles.piece:
+        is_aligned = tiles.outputs.bit_count() == 1 or tiles.outputs >= _typical(stage.outputs)
+        loads += loading(depth, tiles.outputs + (not is_aligned) * L2_LINE_BYTES // itemsize)
+        loads += (not stage.is_in_order(tiles.slid)) * depth * itemsize / BLOCK_BYTES * _RUN_CYCLES
     slowdown = (phase[2].stride if tiles.slid[2] else 1) + (cols % FRACTAL_ROWS != 0) * min(4, FRACTAL_ROWS / cols)
     extracts = depth * itemsize * (pixels * min(8, slowdown) / rates.l0a_rate + tiles.outputs / rates.l0b_rate)
     extracts += 2 * steps * rates.extract_cycles
     fractals = pixels * tiles.outputs / FRACTAL_ROWS**2 * depth * itemsize / BLOCK_BYTES
     products = fractals * itemsize / 2 + steps * rates.matmul_cycles
     row = max(rates.l0c_row_cycles, tiles.bundle * tiles.outputs * SUM_BYTES / rates.l0c_drain_rate)
-    drain = (rows if phase[1].out_step > 1 else 1) * rates.l0c_drain_cycles + rows * cols * row
+    drain = (
+        rows if phase[1].out_step > 1 or cols < _typical(phase[2].stops) else 1
+    ) * rates.l0c_drain_cycles + rows * cols * row
     if 2 * tiles.pixels * tiles.bundle * tiles.outputs * SUM_BYTES > budget.target.memory(Space.L0C).size:
         products, extracts, drain = products + drain, extracts + drain, 0  # The next tile has to wait for L0C.
     busy = loads, extracts, products, drain
