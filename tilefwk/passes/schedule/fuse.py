@@ -21,7 +21,7 @@ from tilefwk.ir.schedule import CubeStage, VectorStage
 from tilefwk.ir.schedule.access import disjoint, interleaved
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.schedule.halos import has_taps
-from tilefwk.passes.schedule.unroll import axis_to_unroll, unrolled
+from tilefwk.passes.schedule.unroll import axis_to_unroll, unrolled, with_choices_unrolled
 from tilefwk.symbolic import Symbol, bounds, product, symbols_in
 
 _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
@@ -38,6 +38,7 @@ def fuse(schedule: s.Schedule) -> s.Schedule:
     if any(isinstance(step, VectorStage) and step.is_large_transpose for step in s.walk(steps)):
         merger.is_last_round = True
         steps = merger.merge(steps)
+    steps = s.map_steps(steps, with_choices_unrolled)
     return without_unused_temporaries(replace(schedule, steps=steps))
 
 

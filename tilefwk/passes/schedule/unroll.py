@@ -1,4 +1,4 @@
-"""Write a short axis of a vector stage out as terms, so that a reduction along it is elementwise work.
+"""Write a short axis of a vector stage out as terms, so that a reduction or a choice along it costs nothing.
 
 vector [B, 2, N] inner [1]: y = x / sum(x)     =>     vector [B, N]: total = x[:, 0] + x[:, 1]
                                                                      y[:, 0] = x[:, 0] / total;  y[:, 1] = ...
@@ -10,8 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+from tilefwk.dtypes import Array
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
+from tilefwk.ir.schedule.terms import args_of
+from tilefwk.numerics import fill
 
 _LONGEST = 8
 
@@ -27,6 +30,54 @@ def axis_to_unroll(stages: Sequence[s.VectorStage]) -> int | None:
         if is_short and len({inner - {axis} for inner in inners} - {frozenset()}) == 1:
             return axis
     return None
+
+
+def with_choices_unrolled(step: s.Step) -> s.Step:
+    """A `where` on the index along a short axis, as joins two halves, becomes a store for each side."""
+    if not isinstance(step, s.VectorStage) or step.tiling != Tiling() or step.is_stencil:
+        return step
+    varying, known = step.varying, _of_indices(step)
+    for term in step.terms:
+        if isinstance(term, s.Compute) and isinstance(term.op, ops.Where) and known[term.args[0]]:
+            match [(axis, step.extents[axis]) for axis in varying[term.args[0]]]:
+                case [(axis, 2)] if axis not in step.inner and len(step.extents) > 1:
+                    if all(access.is_plain for access in step.writes):
+                        return _folded(unrolled(step, axis))
+    return step
+
+
+def _of_indices(stage: s.VectorStage) -> list[bool]:
+    """For each term, whether it is a constant at each index."""
+    known: list[bool] = []
+    for term in stage.terms:
+        match term:
+            case s.Literal(int() | float()):
+                known.append(True)
+            case s.Ramp(int(), strides):
+                known.append(all(isinstance(stride, int) for stride in strides))
+            case _:
+                is_map = isinstance(term, s.Compute) and isinstance(term.op, ops.Map)
+                known.append(is_map and all(known[arg] for arg in args_of(term)))
+    return known
+
+
+def _folded(stage: s.VectorStage) -> s.VectorStage:
+    """Without the choices that are the same at every index."""
+    terms, moved, numbers = s.Terms(), list[int](), dict[int, Array]()
+    for position, term in enumerate(stage.terms):
+        match term:
+            case s.Literal(int() | float() as number):
+                numbers[position] = fill((1,), number, term.dtype)
+            case s.Ramp(int(number), strides) if set(strides) <= {0}:
+                numbers[position] = fill((1,), number, term.dtype)
+            case s.Compute(ops.Map() as op, args) if numbers.keys() >= set(args):
+                numbers[position] = op.reference(*(numbers[arg] for arg in args))
+            case s.Compute(ops.Where(), (condition, then, otherwise)) if condition in numbers:
+                moved.append(moved[then if numbers[condition][0] else otherwise])
+                continue
+        moved.append(terms.copy(term, moved))
+    stores = tuple(replace(store, term=moved[store.term]) for store in stage.stores)
+    return replace(stage, terms=tuple(terms.items), stores=stores).pruned()
 
 
 def unrolled(stage: s.VectorStage, axis: int) -> s.VectorStage:

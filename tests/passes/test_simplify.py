@@ -1,0 +1,75 @@
+"""Algebra on the graph: the same answers, with less work."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilefwk as tw
+from tests.passes.support import instructions, launches_run, verified, whole
+
+AWKWARD = np.float32([-1e9, -300, -128.5, -127.5, -2.5, -0.5, -0.0, 0.5, 1.5, 126.5, 127.5, 255.5, 300, np.inf, np.nan])
+
+
+def names(program):
+    return [each.name for each in instructions(program)]
+
+
+@pytest.mark.parametrize("rounding", ["round", "floor", "ceil", "trunc"])
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"), [(-128, 127, "int8"), (-7, 7, "int8"), (0, 255, "uint8"), (-200, 200, "int8")]
+)
+def test_a_cast_does_its_own_rounding_and_clamping(rounding, low, high, dtype):
+    program = verified(
+        tw.jit(lambda x: tw.clip(getattr(tw, rounding)(x), low, high).astype(tw.int32).astype(dtype)), AWKWARD
+    )
+    expected = np.nan_to_num(np.clip(getattr(np, rounding)(AWKWARD), low, high)).astype(np.int32).astype(dtype)
+    assert_array_equal(program(AWKWARD), expected)
+    if (low, high) == (np.iinfo(dtype).min, np.iinfo(dtype).max):
+        assert set(names(program)) == {"load", "convert", "store"}
+
+
+@pytest.mark.parametrize(
+    ("pieces", "is_covered"),
+    [
+        ([np.s_[:10], np.s_[25:], np.s_[10:25]], True),
+        ([np.s_[:, ::2], np.s_[:, 1::2]], True),
+        ([np.s_[:10], np.s_[11:]], False),
+        ([np.s_[:10], np.s_[10:, :39]], False),
+        ([np.s_[::3], np.s_[1::3]], False),
+    ],
+)
+def test_a_fill_that_is_wholly_overwritten_is_dropped(pieces, is_covered):
+    def assembled(xp, x):
+        out = xp.ones((30, 40))
+        for piece in pieces:
+            out[piece] = x[piece] * 2
+        return out
+
+    program = verified(tw.jit(lambda x: assembled(tw, x)), x := whole(30, 40))
+    assert_array_equal(program(x), assembled(np, x))
+    assert ("fill" not in names(program)) == is_covered
+
+
+def test_widened_int8_is_multiplied_as_it_is():
+    a, b = whole(37, 300, dtype=np.int8) * 40, whole(300, 50, dtype=np.int8) * 40
+    program = verified(tw.jit(lambda a, b: a.astype(tw.float32) @ b.astype(tw.float32)), a, b)
+    assert_array_equal(program(a, b), a.astype(np.float32) @ b.astype(np.float32))
+    assert {each.operands[1].dtype for each in instructions(program) if each.name == "matmul"} == {tw.int8}
+
+
+def test_a_bias_of_one_row_rides_on_the_cube():
+    x, w, bias = whole(37, 20), whole(20, 50), whole(1, 50)
+    program = verified(tw.jit(lambda x, w, bias: x @ w + bias), x, w, bias)
+    assert_array_equal(program(x, w, bias), x @ w + bias)
+    assert launches_run(program, x, w, bias) == 1 and program.tiles.kernels[0].vector is None
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_a_choice_between_two_halves_selects_nothing(reduces):
+    def turned(xp, x):
+        both = xp.where(xp.arange(2)[:, None] == 0, -x[:, None, 20:], x[:, None, :20]) * x.reshape(-1, 2, 20)
+        return xp.sum(both, axis=-1) if reduces else both
+
+    program = verified(tw.jit(lambda x: turned(tw, x)), x := whole(37, 40))
+    assert_array_equal(program(x), turned(np, x))
+    assert not {"select", "selects", "compare", "compares", "iota"} & set(names(program))

@@ -1,0 +1,63 @@
+"""Local algebra on the graph, shared subexpressions and dead code."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from tilefwk.ir.graph import Apply, Graph, ops, walk
+from tilefwk.ir.graph.dead_code import without_dead_code
+from tilefwk.ir.graph.uses import every_use
+from tilefwk.passes.graph.simplify.algebra import (
+    compose,
+    drop_exact_cast,
+    drop_identity,
+    drop_overwritten_fill,
+    fold_numbers,
+    map_a_fill,
+)
+from tilefwk.passes.graph.simplify.layouts import in_their_readers_order
+from tilefwk.passes.graph.simplify.matmuls import (
+    bias_in_the_cube,
+    cast_on_the_way_out,
+    finish_on_the_way_out,
+    multiply_before_widening,
+)
+from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
+from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
+from tilefwk.symbolic import bounds as bounds
+
+_FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
+    ops.Slice: (drop_identity, map_a_fill),
+    ops.Permute: (drop_identity, map_a_fill, compose),
+    ops.Broadcast: (drop_identity, map_a_fill, compose),
+    ops.Reshape: (drop_identity, map_a_fill, compose),
+    ops.Update: (drop_identity,),
+    ops.Reduce: (drop_identity,),
+    ops.Map: (fold_numbers,),
+    ops.Where: (fold_numbers,),
+    ops.Bitcast: (drop_identity,),
+    ops.Matmul: (multiply_before_widening,),
+    ops.Cast: (drop_exact_cast, fold_numbers, narrow_directly, saturate_in_the_cast, round_in_the_cast),
+}
+
+
+def simplify(graph: Graph) -> Graph:
+    """Of a graph that has no calls."""
+    graph = _forwarded(graph)
+    body = (graph if (reordered := in_their_readers_order(graph)) is graph else _forwarded(reordered)).body
+    # These rules need to know that a value has no other user, so they wait until the dead users are gone.
+    if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.Update) for node in walk(body)):
+        finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
+        rules: dict[type[ops.Op], tuple[Rule, ...]] = {
+            ops.Cast: (cast_on_the_way_out, finishing),
+            ops.Map: (bias_in_the_cube, finishing),
+            ops.Update: (drop_overwritten_fill,),
+        }
+        body = without_dead_code(Simplifier(rules, Counter(every_use(body))).region(body))
+    return replace(graph, body=body)
+
+
+def _forwarded(graph: Graph) -> Graph:
+    return replace(graph, body=without_dead_code(Simplifier(_FORWARDING).region(graph.body)))

@@ -1,0 +1,130 @@
+"""Rules that move into a matmul what comes just before or after it.
+
+a = matmul(x, w)                       c = matmul(x, w, bias) as float16
+b = add(a, broadcast(bias))     =>
+c = cast(b) to float16
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32, int8, int32
+from tilefwk.ir.common import TensorType
+from tilefwk.ir.graph import Apply, Value, ops
+from tilefwk.numerics import Rounding
+from tilefwk.passes.graph.simplify.finishing import Pointwise, as_pointwise, finished
+from tilefwk.passes.graph.simplify.rewriter import Simplifier
+from tilefwk.symbolic import bounds
+
+_MOST_STEPS = 8  # Of all that the cube can do to a product.
+_MOST_INT8_TERMS = (1 << 31) // 128**2 - 1  # Their sum still fits in int32.
+
+
+def _before_widening(simplifier: Simplifier, value: Value) -> list[Apply]:
+    """The cast that made a float32 value of a narrower one, and the index maps since. Empty if there is none."""
+    node = simplifier.definitions.get(value)
+    if node is not None and isinstance(node.op, ops.IndexMap):
+        return [*earlier, node] if (earlier := _before_widening(simplifier, node.inputs[0])) else []
+    return [node] if node is not None and isinstance(node.op, ops.Cast) and node.inputs[0].dtype.itemsize < 4 else []
+
+
+def multiply_before_widening(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """The cube sums in float32 anyway, and products of 16-bit floats are exact in it. Sums of int8 are in int32."""
+    if node.inputs[0].dtype is not float32:
+        return None
+    routes = [_before_widening(simplifier, operand) for operand in node.inputs[:2]]
+    if not all(routes):
+        return None
+    dtypes = {route[0].inputs[0].dtype for route in routes}
+    is_whole = dtypes == {int8} and len(node.inputs) == 2 and bounds(node.inputs[0].shape[-1])[1] <= _MOST_INT8_TERMS
+    is_whole = is_whole and node.op == ops.Matmul(node.output.dtype)
+    narrow = int8 if is_whole else bfloat16 if bfloat16 in dtypes else float16
+    if any(dtype is not narrow and dtype.itemsize > 1 for dtype in dtypes):
+        return None
+    operands = []
+    for side, (cast, *maps) in zip("ab", routes, strict=True):
+        (value,) = cast.inputs
+        for place, step in enumerate([*[replace(cast, op=ops.Cast(narrow))] * (value.dtype is not narrow), *maps]):
+            output = Value(f"{node.output.name}_{side}{place}", TensorType(narrow, step.output.shape))
+            value = simplifier.add(replace(step, inputs=(value,), output=output))
+        operands.append(value)
+    if not is_whole:
+        return replace(node, inputs=(*operands, *node.inputs[2:]))
+    sums = Value(f"{node.output.name}_sums", TensorType(int32, node.output.shape))
+    sums = simplifier.add(replace(node, op=ops.Matmul(int32), inputs=tuple(operands), output=sums))
+    return replace(node, op=ops.Cast(node.output.dtype), inputs=(sums,))
+
+
+def _sole_matmul(simplifier: Simplifier, value: Value) -> Apply | None:
+    """The matmul in this region that makes `value`, with its rows perhaps regrouped, if nothing else uses it."""
+    reshape = simplifier.made_by(value, ops.Reshape)
+    if reshape and simplifier.uses[value] == 1 and reshape.inputs[0].shape[-1:] == value.shape[-1:]:
+        value = reshape.inputs[0]
+    matmul = simplifier.made_by(value, ops.Matmul)
+    return matmul if matmul and simplifier.is_here(matmul) and simplifier.uses[value] == 1 else None
+
+
+def _in_place_of(simplifier: Simplifier, node: Apply, matmul: Apply) -> Apply:
+    """A node that gives the result of `matmul`, which now does the work of `node`, in the shape that `node` had."""
+    if matmul.output.shape == node.output.shape:
+        return replace(matmul, output=node.output)
+    product = Value(f"{node.output.name}_product", TensorType(node.output.dtype, matmul.output.shape))
+    simplifier.uses[product] = 1
+    return replace(node, op=ops.Reshape(node.output.shape), inputs=(simplifier.add(replace(matmul, output=product)),))
+
+
+def cast_on_the_way_out(simplifier: Simplifier, node: Apply) -> Apply | None:
+    matmul = _sole_matmul(simplifier, node.inputs[0])
+    assert isinstance(node.op, ops.Cast)
+    if matmul is None or not isinstance(op := matmul.op, ops.Matmul):
+        return None
+    if op.dtype is not float32 or not node.op.dtype.is_float:
+        return None
+    if node.op.rounding not in (None, Rounding.RINT) or node.op.dtype is float32:
+        return None
+    # The cast stays, at no cost, so that no bias can later slip in ahead of its rounding.
+    product = replace(node, output=Value(f"{node.output.name}_narrow", node.output.type))
+    narrow = simplifier.add(_in_place_of(simplifier, product, replace(matmul, op=replace(op, dtype=node.op.dtype))))
+    simplifier.uses[narrow] = 1
+    return replace(node, inputs=(narrow,))
+
+
+def finish_on_the_way_out(simplifier: Simplifier, node: Apply, propagate_nan: bool) -> Apply | None:
+    """Follow back the steps that have no other user. If they start at a matmul, it may be able to take them in."""
+    steps: list[Pointwise] = []
+    last: Apply | None = node
+    while last and len(steps) < _MOST_STEPS:
+        if isinstance(last.op, ops.Reshape):
+            (value,) = last.inputs
+        elif found := as_pointwise(last, simplifier.number_in):
+            step, value = found
+            steps.insert(0, step)
+        else:
+            return None
+        if matmul := _sole_matmul(simplifier, value):
+            op = finished(matmul, steps, propagate_nan)
+            return _in_place_of(simplifier, node, replace(matmul, op=op)) if op else None
+        last = simplifier.definitions.get(value) if simplifier.uses[value] == 1 else None
+    return None
+
+
+def bias_in_the_cube(simplifier: Simplifier, node: Apply) -> Apply | None:
+    if node.op != ops.Map("add"):
+        return None
+    for product, addend in (node.inputs, reversed(node.inputs)):
+        matmul, spread = _sole_matmul(simplifier, product), simplifier.made_by(addend, ops.Broadcast)
+        if matmul is None or spread is None or len(matmul.inputs) > 2 or matmul.op != ops.Matmul(product.dtype):
+            continue
+        bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
+        if len(bias.shape) > 1 and set(bias.shape[:-1]) == {1} and bias.dtype is not bfloat16:
+            row = Value(f"{node.output.name}_row", TensorType(bias.dtype, bias.shape[-1:]))
+            bias = simplifier.add(replace(node, op=ops.Reshape(row.shape), inputs=(bias,), output=row))
+        # The cube reads no bfloat16 bias, and a launch to widen one would cost what this saves.
+        if bias.shape != matmul.output.shape[-1:] or bias.dtype is bfloat16:
+            continue
+        if bias.dtype is not wide:
+            widened = Value(f"{node.output.name}_bias", TensorType(wide, bias.shape))
+            bias = simplifier.add(replace(node, op=ops.Cast(wide), inputs=(bias,), output=widened))
+        return _in_place_of(simplifier, node, replace(matmul, inputs=(*matmul.inputs, bias)))
+    return None
