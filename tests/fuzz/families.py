@@ -2,7 +2,19 @@
 
 from functools import partial
 
-from tests.fuzz import aliasing, chains, convolutions, edges, indexing, mixed, ordering, python, stencils, tensors
+from tests.fuzz import (
+    aliasing,
+    chains,
+    convolutions,
+    edges,
+    indexing,
+    mixed,
+    ordering,
+    python,
+    reductions,
+    stencils,
+    tensors,
+)
 
 FAMILIES = {
     "op graphs": partial(tensors.generate, control_flow=False),
@@ -12,12 +24,13 @@ FAMILIES = {
     "edges": edges.generate,
     "mixed": mixed.generate,
     "chains": chains.generate,
+    "reductions": reductions.generate,
     "ordering": ordering.generate,
     "stencils": stencils.generate,
     "indexing": indexing.generate,
     "convolutions": convolutions.generate,
 }
-_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1, 1, 1, 1), strict=True))
+_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1, 1, 1, 1, 1), strict=True))
 _CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
 
 

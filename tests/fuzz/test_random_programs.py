@@ -12,7 +12,7 @@ def test_numpy_eager_and_sim_agree(first, family):
 
 
 @pytest.mark.parametrize("first", range(100, 140, 10))
-@pytest.mark.parametrize("family", ["chains", "op graphs"])
+@pytest.mark.parametrize("family", ["chains", "reductions", "op graphs"])
 def test_any_plan_gives_the_same(first, family):
     assert sum(check(FAMILIES[family](seed), ["sim"], random_plans=True) for seed in range(first, first + 10)) >= 10
 
