@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instructions, launches_run, normal, verified, whole, with_choices
+from tests.passes.support import checked, every_plan, instructions, launches_run, normal, verified, whole, with_choices
 from tests.vendor.support import needs_toolchain
 from tilefwk.passes import candidates
 
@@ -36,6 +36,23 @@ def test_a_split_argmax_reads_its_rows_once():
     program = tw.jit(lambda x: tw.argmax(x, axis=1)).compile(x)
     (work,) = candidates(program.graph, program.tiles.target)
     assert launches_run(with_choices(program, {work: "reduction split"}), x) == 2
+
+
+def test_parts_that_stay_on_chip_serve_every_size():
+    def peaks(x):
+        top = tw.max(x, axis=1, keepdims=True)
+        return tw.argmax(x, axis=1), tw.sum(tw.exp(x - top), axis=1)
+
+    program = tw.jit(peaks).compile(tw.Tensor(tw.float32, ["M", "N"]))
+    choices = dict.fromkeys(candidates(program.graph, program.tiles.target), "reduction split to stay on chip")
+    program = checked(with_choices(program, choices))
+    for shape in ((4, 3), (7, 4097), (4, 200_003)):  # The last has more parts than there are cores.
+        x = with_ties(*shape, np.float32)
+        first, total = program(x)
+        assert_array_equal(first, x.argmax(axis=1))
+        with np.errstate(invalid="ignore"):
+            assert_allclose(total, np.exp(x - x.max(axis=1, keepdims=True)).sum(axis=1), rtol=1e-5)
+    assert launches_run(program, x) == 2
 
 
 def reduced(xp, x):

@@ -120,6 +120,8 @@ add("sum of all", lambda x: tw.sum(x), single(3000, 1000))
 add("softmax of columns", lambda x: nn.softmax(x, axis=0), half(1500, 1500))
 add("layer_norm", nn.layer_norm, half(3000, 1280), half(1280), half(1280))
 add("rms_norm", nn.rms_norm, half(700, 5120), half(5120))
+add("add_rms_norm_quantize", nn.add_rms_norm_quantize, half(700, 5120), half(700, 5120), half(5120))
+add("cross_entropy", nn.cross_entropy, half(300, 32003), shuffled(300, 32003))
 add("swiglu", nn.swiglu, half(700, 5120), half(700, 5120))
 add("sin", lambda x: tw.sin(x), single(500, 1000))
 add("transpose", lambda x: x.T.copy(), half(1500, 1100))
@@ -136,6 +138,8 @@ def store_rows(cache, rows, slots):
 
 
 add("argmax", lambda x: tw.argmax(x, axis=-1), single(24, 50257))
+add("argmax", lambda x: tw.argmax(x, axis=-1), single(56, 128256), symbolic=(single("M", 128256),))
+add("int32 argmax of columns", lambda x: tw.argmax(x, axis=0), tw.Tensor(tw.int32, [1500, 1100]))
 add("top 8", lambda x: tw.topk(x, 8), single(200, 160))
 add("top 50", lambda x: tw.topk(x, 50), half(3, 50257))
 add("sort", lambda x: tw.sort(x), single(90, 700))

@@ -16,3 +16,4 @@ class Budget:
     ub_bytes: int
     l1_bytes: int  # What is left for operands that pass through.
     placed: frozenset[str] = frozenset()  # The matrices that are on chip already.
+    long_rows: bool = False  # Whether other variants take the reduced rows that fit on chip.

@@ -65,6 +65,7 @@ class StageCosts:
     let: Reader
     cold: Mapping[str, Amount]  # The bytes of each buffer that the stage is the first to bring into L2.
     in_l1: frozenset[str] = frozenset()  # The operands that are there already.
+    in_block: bool = False  # Then the stage has one plan for all sizes, so rows that may be long are streamed.
 
     def of(self, stage: s.NestStage, cores: Amount) -> Demand:
         if isinstance(stage, s.CubeStage):
@@ -189,24 +190,33 @@ class StageCosts:
 
     # The vector unit
 
+    def _tile(self, axes: Orientation) -> tuple[Amount, Amount, Amount]:
+        """Its rows and columns, and the most elements that are reduced in one pass."""
+        inner, (width, height) = axes.stage.inner, (self._size(axes.extent(axis)) for axis in (axes.col, axes.row))
+        room = self.target.memory(Space.UB).size // bytes_per_element(axes, DEFAULT_COPIES)
+        if axes.row in inner:
+            widest = select(less(room, height * STRIP_WIDTH), room // STREAMING_ROWS, room // height)
+            widest = minimum(widest, self._size(strip_width(axes)))
+        elif axes.transposes:
+            widest = maximum(math.isqrt(room), room // height)
+        else:
+            widest = room if axes.rereads and not self.in_block else room // streamed_rows(axes, room)
+        fitting = DEFAULT_COPIES * room
+        if axes.col not in inner:
+            cols = pitch = self.let("cols", minimum(width, widest))
+        elif self.in_block and bounds(axes.extent(axes.col))[1] > fitting:
+            cols, pitch, fitting = self.let("cols", minimum(width, widest)), widest, 0
+        else:
+            cols = pitch = self.let("cols", select(less(fitting, width), widest, width))
+        rows = self.let("rows", maximum(1, minimum(height, MAX_ROWS, room // pitch)))
+        return rows, cols, fitting if axes.col in inner else rows * cols
+
     def _vector(self, axes: Orientation, cores: Amount) -> Demand:
         """A piece is all that one core does."""
         let, stage, rates = self.let, axes.stage, self.target.rates
-        total, width, height = map(self._size, (product(stage.extents), axes.extent(axes.col), axes.extent(axes.row)))
+        total = self._size(product(stage.extents))
         reduced = self._size(product(stage.extents[axis] for axis in stage.inner))
-        room = self.target.memory(Space.UB).size // bytes_per_element(axes, DEFAULT_COPIES)
-        if axes.row in stage.inner:
-            widest = select(less(room, height * STRIP_WIDTH), room // STREAMING_ROWS, room // height)
-            widest = minimum(widest, self._size(strip_width(axes)))
-        else:
-            widest = maximum(math.isqrt(room), room // height) if axes.transposes else room // streamed_rows(axes, room)
-        cols = let(
-            "cols",
-            select(less(DEFAULT_COPIES * room, width), widest, width)
-            if axes.col in stage.inner
-            else minimum(width, widest),
-        )
-        rows = let("rows", maximum(1, minimum(height, MAX_ROWS, room // cols)))
+        rows, cols, fitting = self._tile(axes)
         whole = reduced * (1 if axes.col in stage.inner else cols) if stage.inner else minimum(cols, STRIP_WIDTH)
         units = let("units", maximum(1, total // whole))  # That cores can share.
         items = let("items", minimum(cores, units))
@@ -214,8 +224,7 @@ class StageCosts:
         tiles = let("tiles", ceil_div(lines, rows))
 
         rounds = max(stage.rounds) + any(not store.access.constant_axes for store in stage.stores)
-        passes = select(less(DEFAULT_COPIES * room if axes.col in stage.inner else rows * cols, whole), rounds, 1)
-        passes = let("passes", passes) if axes.rereads else 1
+        passes = let("passes", select(less(fitting, whole), rounds, 1)) if axes.rereads else 1
 
         def transfer(run: DenseRun, rate: float, cold: Amount) -> _Transfer:
             access, (down, across), length = run.first, axes.steps(run.strides), cols * run.width
@@ -251,10 +260,12 @@ class StageCosts:
         # A copy of a tile is taken from its load until its last use, and there are only so many.
         waiting = (pipes[0] + pipes[1] + times(tiles, rates.l2_latency)) // DEFAULT_COPIES
         cycles = let("cycles", maximum(*pipes, waiting))
+        # The cores keep roughly in step, so HBM idles in the passes that take rows again from L2.
+        later = 0 if self.in_block else let("cycles", pipes[1] * (passes - 1) // passes)
         return Demand(
             items,
-            cycles,
-            maximum(0, sum(pipes) - cycles) // tiles,
+            cycles - later,
+            later + maximum(0, sum(pipes) - cycles) // tiles,
             fetched,
             passes * moved + sum(each.moved for each in stores),
         )
@@ -304,9 +315,13 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
             takes_scalar = isinstance(stage.terms[term.args[-1]], s.Literal) and f"{term.name}s" in table
             names = _INSTRUCTIONS.get(term.name, [term.name + "s" * takes_scalar])
             elementwise += (cost(name, term.dtype, spanned <= varies) for name in names)
-            if axes.row in varies and any(varying[arg] & spanned == {axes.col} for arg in term.args):
+        if isinstance(term, s.Primitive) and term.name != "half_plane" and axes.row in varies and spanned <= varies:
+            sides = {varying[arg] & spanned for arg in term.args}
+            if {axes.col} in sides:
                 # A header issues an instruction for each row to combine a tile with a row.
                 elementwise.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
+            if {axes.row} in sides and f"row_expand_{term.name}" not in table:
+                elementwise.append(cost("row_expand"))
     return elementwise, reducing
 
 

@@ -46,9 +46,9 @@ _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
 }
 
 
-def plan_task(task: s.Task, target: Target) -> s.Task:
+def plan_task(task: s.Task, target: Target, *, long_rows: bool = False) -> s.Task:
     try:
-        return fit(task, target, copies_asked(task))
+        return fit(task, target, copies_asked(task), long_rows=long_rows)
     except Overflow as overflow:
         raise _explain(task, target, overflow) from None
 
@@ -57,7 +57,7 @@ def copies_asked(task: s.Task) -> int:
     return next((stage.tiling.buffers for stage in s.stages_in(task.body) if stage.tiling.buffers), DEFAULT_COPIES)
 
 
-def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False) -> s.Task:
+def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, long_rows: bool = False) -> s.Task:
     """Shrink the tiles until they can be allocated. With `one_pass`, give up rather than stream."""
     stages = [pair for pair in s.walk_with_facts(task.body, task.facts) if isinstance(pair[0], s.Stage)]
     capacity = target.memory(Space.UB).size
@@ -69,7 +69,9 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False) ->
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
         ub_bytes = capacity - room // 4
         while ub_bytes >= _SMALLEST_BUDGET:
-            budget = Budget(target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed)
+            budget = Budget(
+                target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed, long_rows
+            )
             plans = [_PLANNERS[type(stage)](stage, facts, budget) for stage, facts in stages]  # type: ignore[index]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break

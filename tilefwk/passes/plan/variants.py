@@ -40,7 +40,7 @@ def variants_of(task: s.Task, target: Target) -> list[Variant]:
         special = _one_pass_variants(task, target, orient(stage, False))
     if special and special[-1].condition == 1:
         return special
-    return [*special, Variant(plan_task(task, target))]
+    return [*special, Variant(plan_task(task, target, long_rows=bool(special)))]
 
 
 def _one_pass_variants(task: s.Task, target: Target, axes: Orientation) -> list[Variant]:

@@ -101,7 +101,7 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
     if stage.tiling.vec:
         rows, cols = stage.tiling.vec if axes.row is not None else (1, stage.tiling.vec[1])
     else:
-        cols = _width(axes, elements, most_rows, most_cols, lanes, budget.target.arch.max_dma_rows)
+        cols = _width(axes, elements, most_rows, most_cols, lanes, budget)
         if axes.row in stage.inner and not in_block:
             cols = int(min(cols, bounds(strip_width(axes))[1]))
         rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
@@ -167,8 +167,8 @@ def _halved_axis(axes: Orientation) -> int | None:
     return axis if static_upper(axes.extent(axis)) is not None else None
 
 
-def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, dma_rows: int) -> int:
-    inner = axes.stage.inner
+def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, budget: Budget) -> int:
+    inner, dma_rows = axes.stage.inner, budget.target.arch.max_dma_rows
     if axes.transposes:
         widest = min(
             dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / max(1, most_rows))
@@ -178,7 +178,7 @@ def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float,
     elif most_cols <= elements // lanes * lanes or axes.row is None:
         widest = elements
     elif axes.col in inner:
-        widest = elements / streamed_rows(axes, elements)
+        widest = elements if budget.long_rows else elements / streamed_rows(axes, elements)
     else:
         widest = elements if most_cols < math.inf else min(elements, max(_UNKNOWN_WIDTH, elements / max(1, most_rows)))
     widest = max(lanes, int(widest) // lanes * lanes)

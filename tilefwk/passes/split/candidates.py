@@ -70,9 +70,13 @@ class Probes:
         return [_value(expr, {name: values[at] for name, values in columns.items()}) for at in range(_PROBES)]
 
     def _spread(self, symbol: Symbol) -> list[int]:
-        """Odd powers of two up to 131072, and at a third of the probes one more, so that rows are not aligned."""
-        digits = np.roll(np.unravel_index(range(_PROBES), (_LEVELS,) * 3), -self.free, axis=0)
-        sizes = 2 ** (1 + 6 * digits[0] + 2 * digits[1]) + (digits.sum(axis=0) % _LEVELS == 0)
+        """Odd powers of two up to 131072, and at a third of the probes one more, so that rows are not aligned.
+
+        A symbol's step within its level comes from both other digits, so the least of one can meet the longest level.
+        """
+        digits = np.unravel_index(range(_PROBES), (_LEVELS,) * 3)
+        level, *others = np.roll(digits, -self.free, axis=0)
+        sizes = 2 ** (1 + 6 * level + 2 * (sum(others) % _LEVELS)) + (digits[1] == digits[2])
         self.free += 1
         return [int(size) for size in np.clip(-(-sizes // symbol.multiple_of) * symbol.multiple_of, *bounds(symbol))]
 

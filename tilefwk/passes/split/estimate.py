@@ -172,14 +172,14 @@ class Estimate:
         let, rates = self.let, self.target.rates
         is_mixed = len({stage.core for stage, _ in launch.stages}) > 1
         busy, unread = dict[Core, Amount](), dict(cold)
-        fetched = moved = 0
+        in_l1, fetched, moved = launch.forwarded.union(launch.shared), 0, 0
         hidden = int(sum(launch.shared.values()) / rates.miss_rate)
         for stage, count in launch.stages:
             repeats = maximum(1, let("trips", count))
             cores = VECTORS_PER_CUBE if is_mixed and stage.core is Core.VECTOR else 1
             first_reads = [access.buffer for access in stage.reads if access.buffer in unread]
             share = {name: unread.pop(name) // (trips * repeats) for name in dict.fromkeys(first_reads)}
-            demand = StageCosts(self.target, let, share, launch.forwarded.union(launch.shared)).of(stage, cores)
+            demand = StageCosts(self.target, let, share, in_l1, in_block=True).of(stage, cores)
             cycles, latency = ceil_div(demand.items, cores) * demand.cycles, demand.latency + int(2 * rates.l2_latency)
             fetched += repeats * demand.items * demand.fetched
             moved += repeats * demand.items * demand.moved

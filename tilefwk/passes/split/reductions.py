@@ -8,11 +8,13 @@ Each round of reductions takes two launches. The parts are always added in one o
 
 `sum(exp(x - max(x)))` needs no round of its own. A part shifts by its own maximum, and its sum is rescaled by
 `exp(own maximum - maximum)` as the parts are added. Nor does an argmax. A part finds the first of its own maxima, and
-that counts only if those are the maxima of the whole.
+that counts only if those are the maxima of the whole. Either way a part goes over its elements twice, so parts that
+are short enough to stay on chip halve the loads, however many rows there are.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -24,7 +26,7 @@ from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.graph.ops import Map, Reduction, Where
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
-from tilefwk.symbolic import ceil_div, maximum, product
+from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
 
 _LOWEST = s.Literal(float(np.finfo(np.float32).min), float32)
 _EXTREMES = (Reduction.MAX, Reduction.MIN)
@@ -35,19 +37,24 @@ def outer_extents(stage: s.VectorStage) -> Dims:
 
 
 class ReductionSplit:
-    """Along `axis`, in parts of whole `unit`s. There is room for `most_results` of each reduction."""
+    """Along `axis`, in parts of whole `unit`s. There is room for `most_partials` of each reduction.
 
-    def __init__(self, stage: s.VectorStage, axis: int, unit: int, most_results: int, additions: Additions) -> None:
-        self.stage, self.axis, self.unit, self.additions, self.outer = (
-            stage,
-            axis,
-            unit,
-            additions,
-            outer_extents(stage),
-        )
-        self.most_results = additions.at_most(product(self.outer), most_results)
+    Each core that is worth starting takes one part. With a `longest`, all cores take as many as keep them that short.
+    """
+
+    def __init__(
+        self, stage: s.VectorStage, axis: int, unit: int, longest: int | None, most_partials: int, additions: Additions
+    ) -> None:
+        self.stage, self.axis, self.unit, self.longest, self.additions = stage, axis, unit, longest, additions
+        self.outer, self.most_partials, cores = outer_extents(stage), most_partials, additions.target.vector_cores
+        self.most_parts = cores * (maximum(1, ceil_div(stage.extents[axis], cores * longest)) if longest else 1)
         self.reductions = {k: term for k, term in enumerate(stage.terms) if isinstance(term, s.ReduceTerm)}
         self.results: dict[int, s.Access] = {}  # Where each finished reduction is, by its term.
+
+    @property
+    def applies(self) -> Expr:
+        results, extent = product(self.outer), self.stage.extents[self.axis]
+        return all_of(less(0, results), less_equal(results * self.most_parts, self.most_partials), less(0, extent))
 
     def steps(self) -> s.Steps:
         stage, steps = self.stage, list[s.Step]()
@@ -114,8 +121,9 @@ class ReductionSplit:
             moved[position] = terms.copy(self.stage.terms[position], moved)
         return terms, moved
 
-    def _temporary(self, stem: str, dtype: DataType, copies: int) -> s.Access:
-        access = self.additions.temporary(stem, dtype, self.outer, self.most_results * copies)
+    def _temporary(self, stem: str, dtype: DataType, copies: Expr) -> s.Access:
+        size = self.additions.at_most(product(self.outer) * copies, self.most_partials)
+        access = self.additions.temporary(stem, dtype, self.outer, size)
         strides = tuple(0 if axis in self.stage.inner else stride for axis, stride in enumerate(access.strides))
         return replace(access, strides=strides)
 
@@ -129,7 +137,7 @@ class ReductionSplit:
         for position in (*ready, *shifted, *searches):
             term = self.reductions[position]
             wide, shift = term.summed_as, shifted.get(position)
-            partial = self._temporary("partial", wide, additions.target.vector_cores)
+            partial = self._temporary("partial", wide, self.most_parts)
             loaded[position] = addend = across.add(
                 s.Load(replace(partial, strides=with_axis(partial.strides, axis, pitch)))
             )
@@ -151,15 +159,26 @@ class ReductionSplit:
             totals.append(s.Store(self.results[position], across.cast(whole[position], term.dtype), term.location))
 
         part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
-        cores = useful_cores([part], additions.target, additions.let)
-        size = additions.let("share", maximum(1, ceil_div(extent, cores * self.unit)) * self.unit)
-        parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, additions.target.vector_cores)
+        count = self.most_parts if self.longest else useful_cores([part], additions.target, additions.let)
+        size = maximum(1, ceil_div(extent, count * self.unit)) * self.unit
+        size = additions.let("share", size, 1, self.longest or math.inf)
+        parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, bounds(self.most_parts)[1])
         body = StepBuilder(additions, stage.location)
         index = body.index("part", parts)
         stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in partials)
-        loop = body.loop(index, parts, body.split([replace(part, stores=stores)], (axis,), size, index))
+        span = self._dealt(body, index, parts, size)
+        loop = body.loop(index, parts, [replace(part, stores=stores).part(axis, *span)])
         extents = with_axis(self.outer, axis, parts)
         return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
+
+    def _dealt(self, body: StepBuilder, index: Expr, parts: Expr, longest: Expr) -> tuple[Expr, Expr]:
+        """A part's start and length. Units are dealt evenly, since a row is folded only if it is known to be long."""
+        extent, unit = self.stage.extents[self.axis], self.unit
+        units = ceil_div(extent, unit)
+        start = body.let("start", ceil_div(index * units, parts) * unit, 0)
+        end = minimum(extent, ceil_div((index + 1) * units, parts) * unit)
+        least, most = max(1, bounds(units // parts * unit - (units * unit - extent))[0]), bounds(longest)[1]
+        return start, int(most) if least == most else body.let("length", end - start, least, most)
 
 
 def _function(term: s.Term) -> str | None:

@@ -19,6 +19,9 @@ from tilefwk.target import L2_LINE_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
 _SHORT_ROW = 32  # Half of what the vector unit takes at once, in float32.
+_ON_CHIP_PART = 4096  # A tile has room for a few rows of this many elements.
+_LONG_ROW = 4 * _ON_CHIP_PART
+_MOST_PARTIALS = 1 << 19
 
 
 def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
@@ -36,7 +39,9 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     if axes.stage.inner and bounds(product(axes.stage.extents[axis] for axis in axes.stage.inner))[1] > _SHORT_ROW:
         most = target.vector_cores * (1 if axes.col in axes.stage.inner else STRIP_WIDTH)
         if bounds(product(outer_extents(axes.stage)))[0] <= 2 * most:
-            found["reduction split"] = partial(_shared_out, axes, 2 * most)
+            found["reduction split"] = partial(_shared_out, axes, None, 2 * most * target.vector_cores)
+    if axes.stage.inner == {axes.col} and max(stage.rounds) > 1 and bounds(axes.extent(axes.col))[1] > _LONG_ROW:
+        found["reduction split to stay on chip"] = partial(_shared_out, axes, _ON_CHIP_PART, _MOST_PARTIALS)
     return found
 
 
@@ -49,8 +54,9 @@ def _transposed(axes: Orientation, additions: Additions) -> Candidate:
     )
 
 
-def _shared_out(axes: Orientation, most_results: int, additions: Additions) -> Candidate:
-    stage, results = axes.stage, product(outer_extents(axes.stage))
+def _shared_out(axes: Orientation, longest: int | None, most_partials: int, additions: Additions) -> Candidate:
+    stage = axes.stage
     axis = max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], -axis))
-    steps = ReductionSplit(stage, axis, L2_LINE_BYTES // 2 if axis == axes.col else 1, most_results, additions).steps()
-    return Candidate(steps, all_of(less(0, results), less_equal(results, most_results), less(0, stage.extents[axis])))
+    unit = L2_LINE_BYTES // 2 if axis == axes.col else 1
+    split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
+    return Candidate(split.steps(), split.applies)
