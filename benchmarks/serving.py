@@ -116,6 +116,14 @@ def grouped() -> Work:
     return kernel, half(8 * 512, 1024), half(8, 2048, 1024), np.full(8, 512, np.int32), half(8, 2048)
 
 
+def add_norm_quantize() -> Work:
+    return nn.add_rms_norm_quantize, half(8192, 8192), half(8192, 8192), half(8192)
+
+
+def loss() -> Work:
+    return partial(nn.cross_entropy, reduction="none"), single(4096, 16384), _shuffled(16384)[:4096].astype(np.int64)
+
+
 ROWS = {
     "pre-01": Row(partial(tokens_first, half, 4, 1024, 1024, 32)),
     "pre-03": Row(partial(tokens_first, bfloat, 4, 512, 512, 128)),
@@ -132,6 +140,8 @@ ROWS = {
     "lin-07": Row(delta_rule, 1.25),
     "bwd-01": Row(backward, 1.25),
     "gmm-01": Row(grouped, 1.1),
+    "vop-04": Row(add_norm_quantize),
+    "vop-12": Row(loss),
 }
 
 

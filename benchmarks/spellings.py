@@ -145,6 +145,33 @@ def ragged_segments(vary: Vary) -> tuple[float, float]:
     return time_us(by_segments, single(*shape), starts, single(*shape)), time_us(nn.softmax, single(*shape))
 
 
+@within(2)
+def argmax(vary: Vary) -> tuple[float, float]:
+    return _stream(lambda x: tw.argmax(x, axis=-1), single(vary(64), vary(151936)), passes=1)
+
+
+@within(1.25)
+def argmax_of_a_symbolic_batch(vary: Vary) -> tuple[float, float]:
+    x, greedy = single(vary(64), width := vary(151936)), lambda x: tw.argmax(x, axis=-1)
+    return time_us(greedy, x, compiled_for=(single("B", width),)), time_us(greedy, x)
+
+
+@within(1.1)
+def integer_sum(vary: Vary) -> tuple[float, float]:
+    shape, total = (vary(4096), vary(1000)), lambda x: tw.sum(x, axis=-1)
+    return time_us(total, tw.Tensor(tw.int32, shape)), time_us(total, single(*shape))
+
+
+@within(2)
+def window_mask(vary: Vary) -> tuple[float, float]:
+    def windowed(x: tw.Tensor) -> tw.Tensor:
+        behind = tw.arange(x.shape[0])[:, None] - tw.arange(x.shape[1])
+        return tw.where((behind >= 0) & (behind < reach), x, -math.inf)
+
+    x, reach = single(vary(4096), vary(512)), vary(100)
+    return time_us(windowed, x), time_us(lambda x: x * 2, x)
+
+
 @within(1.5)
 def column_sum(vary: Vary) -> tuple[float, float]:
     return _stream(lambda x: tw.sum(x, axis=0), single(vary(262144), vary(64)), passes=1)

@@ -154,6 +154,11 @@ def _search(unsorted, values, side):
     return tw.searchsorted(unsorted, values, side=side, sorter=tw.argsort(unsorted))
 
 
+def _window(xp, x):
+    ahead = xp.arange(x.shape[1]) - xp.arange(x.shape[0])[:, None]
+    return (ahead >= -2) & (ahead < 17)
+
+
 def _written(empty, y):
     empty[...] = y
     return empty
@@ -279,6 +284,12 @@ CHOOSING = [
         native=True,
     ),
     Row("where", lambda x, y, i: np.where(i < 0, x, y), lambda x, y, i: tw.where(i < 0, x, y)),
+    Row(
+        "where",
+        lambda x, y: np.where(_window(np, x) ^ (x < y), x, y),
+        lambda x, y: tw.where(_window(tw, x) ^ (x < y), x, y),
+        variant="window",
+    ),
     Row("clip", lambda x, y: np.clip(x, y, True), lambda x, y: tw.clip(x, y, True), signed_zeros=False),
     Row("tril", lambda x: np.tril(x, 2), lambda x: tw.tril(x, 2)),
     Row("triu", lambda x: np.triu(x, -1), lambda x: tw.triu(x, k=-1)),
@@ -337,6 +348,13 @@ REDUCTIONS = [
     Row("min", lambda x: np.min(x.T, 0), lambda x: tw.min(x.T, axis=0), signed_zeros=False, needs_columns=True),
     Row("argmax", lambda x: np.argmax(x, 1).astype(np.int32), lambda x: tw.argmax(x, axis=1), needs_columns=True),
     Row("argmin", lambda x: np.argmin(x.T, 0).astype(np.int32), lambda x: tw.argmin(x.T, axis=0), needs_columns=True),
+    Row(
+        "argmax",
+        lambda x, y: tuple(np.argmax(v, 1).astype(np.int32) for v in (np.minimum(x, True), x < y)),
+        lambda x, y: tuple(tw.argmax(v, axis=1) for v in (tw.minimum(x, True), x < y)),
+        needs_columns=True,
+        variant="ties",
+    ),
     Row("any", lambda x: (np.any(x, 0), np.any(x, 1)), lambda x: (tw.any(x, axis=0), tw.any(x, axis=1))),
     Row("all", lambda x: (np.all(x, 1), np.all(x)), lambda x: (tw.all(x, axis=1), tw.all(x))),
     Row("count_nonzero", lambda x: np.count_nonzero(x, 1).astype(np.int32), lambda x: tw.count_nonzero(x, axis=1)),
