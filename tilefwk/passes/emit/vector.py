@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from tilefwk.ir.schedule import Load, ReduceTerm, Store, args_of
+from tilefwk.dtypes import bool_
+from tilefwk.ir.schedule import Load, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan, half_of, tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.passes.emit.builder import Builder, Span, Workers
@@ -87,9 +88,12 @@ class _Nest:
         return [position for position in dict.fromkeys(read) if is_outer[position]]
 
     def _hoist(self, spans: Mapping[int, Span], total: Expr) -> Mapping[int, Computed]:
-        """Compute once what is the same in every tile, such as a norm's weights, or a table to look up."""
+        """Compute once what is the same in every tile, such as a norm's weights, a table to look up, or positions."""
+        terms = self.stage.terms
         has_table = any(access.span != 0 for access in self.stage.loads)
-        if (self.cores == 1 and not has_table) or self.plan.streams or bounds(total)[1] <= self.cores:
+        numbers = (term for term in terms if term.dtype is not bool_)  # A half-plane makes no tile of its ramps.
+        has_iota = any(isinstance(terms[arg], Ramp) for term in numbers for arg in args_of(term))
+        if (self.cores == 1 and not (has_table or has_iota)) or self.plan.streams or bounds(total)[1] <= self.cores:
             return {}
         is_invariant = [
             axes <= spans.keys() and not rounds for axes, rounds in zip(self.varying, self.rounds, strict=True)

@@ -166,19 +166,19 @@ class ReductionSplit:
         body = StepBuilder(additions, stage.location)
         index = body.index("part", parts)
         stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in partials)
-        span = self._dealt(body, index, parts, size)
-        loop = body.loop(index, parts, [replace(part, stores=stores).part(axis, *span)])
+        loop = body.loop(index, parts, self._part(replace(part, stores=stores), body, index, parts, size))
         extents = with_axis(self.outer, axis, parts)
         return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
 
-    def _dealt(self, body: StepBuilder, index: Expr, parts: Expr, longest: Expr) -> tuple[Expr, Expr]:
-        """A part's start and length. Units are dealt evenly, since a row is folded only if it is known to be long."""
-        extent, unit = self.stage.extents[self.axis], self.unit
+    def _part(self, stage: s.VectorStage, body: StepBuilder, index: Expr, parts: Expr, size: Expr) -> s.Steps:
+        """A row is folded only if it is known to be long. So rather than leave a short last part, all get shorter."""
+        extent, unit = stage.extents[self.axis], self.unit
+        if not (isinstance(extent, int) and isinstance(size, int) and unit > 1 and 0 < extent % size < size // 2):
+            return tuple(body.split([stage], (self.axis,), size, index))
         units = ceil_div(extent, unit)
-        start = body.let("start", ceil_div(index * units, parts) * unit, 0)
-        end = minimum(extent, ceil_div((index + 1) * units, parts) * unit)
-        least, most = max(1, bounds(units // parts * unit - (units * unit - extent))[0]), bounds(longest)[1]
-        return start, int(most) if least == most else body.let("length", end - start, least, most)
+        start, end = (ceil_div(number * units, parts) * unit for number in (index, index + 1))
+        start, least = body.let("start", start, 0), bounds((units // parts - 1) * unit + 1)[0]
+        return (stage.part(self.axis, start, body.let("length", minimum(extent, end) - start, least, size)),)
 
 
 def _function(term: s.Term) -> str | None:
