@@ -83,6 +83,13 @@ def test_a_row_gather_is_part_of_the_stage_that_uses_it():
     assert_array_equal(program(table, index, weights), (table[index][..., 1:] * weights).sum(1))
 
 
+def test_only_the_rows_that_are_picked_are_widened():
+    table, index = normal(50, 130, dtype=np.float16), ids(50, 9)
+    program = verified(tw.jit(lambda t, i: t.astype(F32)[1:][i // 2]), table, index)
+    assert program.tiles.workspace_size < table.nbytes
+    assert_array_equal(program(table, index), table.astype(np.float32)[1:][index // 2], strict=True)
+
+
 def test_a_row_gather_can_share_a_launch_with_a_matmul():
     table, index, w = whole(50, 64, dtype=np.float16), ids(50, 150), whole(64, 40, dtype=np.float16)
     programs = [program for _, program in every_plan(tw.jit(lambda t, i, w: t[i] @ w), table, index, w)]
@@ -122,7 +129,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_an_index_out_of_range_raises(use):
-    kernel, index = tw.jit(USES[use]), np.zeros(200, np.int64)
+    kernel, index = tw.jit(USES[use]), np.zeros(700, np.int64)
     for index[137], message in ((4, "index 4"), (-5, "index -5"), (2**40, r"(index 1099511627776|2\*\*31.* size)")):
         with pytest.raises(tw.BoundsError, match=f"{message} is out of range for an axis of size 4") as caught:
             kernel(normal(3, 4), index)
@@ -215,7 +222,7 @@ def test_each_method_runs_through_the_device_headers():
         sums = (tw.scatter_add(x.astype(dtype), rows[:, None], x[rows].astype(dtype), 0) for dtype in (F32, I32))
         return *every_method(tw, x, rows, columns), *sums
 
-    x, rows, columns = whole(37, 302, dtype=np.float16), ids(37, 100, dtype=np.int64), ids(302, 37, 50)
+    x, rows, columns = whole(37, 302, dtype=np.float16), ids(37, 100, dtype=np.int64), ids(302, 37, 60)
     expected = *every_method(np, x, rows, columns), *[combined(np.add, x, rows, x[rows])] * 2
     check_device_headers(kernel.compile(x, rows, columns).tiles)
     for got, wanted in zip(kernel(x, rows, columns), expected, strict=True):

@@ -19,7 +19,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.graph.ops import PADDED
 from tilefwk.ir.schedule.access import Access, Coordinate
 from tilefwk.ir.schedule.plans import Orientation, Plan, VectorPlan
-from tilefwk.ir.schedule.runs import alone, runs_along
+from tilefwk.ir.schedule.runs import alone
 from tilefwk.ir.schedule.stages import Store, VectorStage
 from tilefwk.ir.schedule.terms import Load, Primitive
 from tilefwk.symbolic import Expr, bounds, terms_of
@@ -127,13 +127,7 @@ class StencilPlan(Plan[VectorStage]):
         return self.tiles.problems()
 
 
-def needs_patches(stage: VectorStage) -> bool:
-    """Whether it has taps, or stores that take turns along a run and only loads that a patch would serve."""
-    if stage.is_stencil:
-        return True
-    loads = (run for axis in range(len(stage.extents)) for run in runs_along(stage, axis)[0])
-    if any(run.step != 1 or not run.first.is_plain for run in loads):
-        return False
+def has_weaves(stage: VectorStage) -> bool:
     runs = (Orientation(stage, None, axis) for axis in range(len(stage.extents)))
     return not stage.inner and len(stage.stores) > 1 and any(any(_weaves(axes)) for axes in runs)
 

@@ -26,13 +26,13 @@ def expand(graph: Graph, target: Target) -> Graph:
                 if isinstance(node, Apply) and _is_compound(node):
                     builder.location = node.location
                     node = replace(node, op=ops.Reshape(node.output.shape), inputs=(_expanded(around, node),))
-                inside = replace(around, has_one_block=True) if isinstance(node, Loop) and node.parallel else around
+                inside = replace(around, loops=(*around.loops, node)) if isinstance(node, Loop) else around
                 builder.nodes.append(map_regions(node, partial(rewrite, around=inside)))
             return region.results
 
         return builder.region(write)
 
-    body = rewrite(graph.body, Surroundings(builder, definitions, target, graph.signature.deterministic, False))
+    body = rewrite(graph.body, Surroundings(builder, definitions, target, graph.signature.deterministic))
     return simplify(replace(graph, body=body))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from tilefwk.errors import CapacityError
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.emit.kernel import emit_kernel
@@ -21,7 +20,7 @@ from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
 from tilefwk.passes.plan.vector import plan_vector
 from tilefwk.passes.plan.windows.convolution import plan_convolution
-from tilefwk.passes.plan.windows.stencil import plan_stencil
+from tilefwk.passes.plan.windows.stencil import needs_patches, plan_stencil
 from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.symbolic import Facts, minimum, product

@@ -8,7 +8,7 @@ from itertools import permutations
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Load, Ramp, VectorStage
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
-from tilefwk.ir.schedule.runs import runs_along
+from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, product, static_upper
@@ -20,6 +20,7 @@ _LINE_ELEMENTS = 128  # Tiles that split a row do so at whole L2 lines, for floa
 _UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out long.
 _SHORT_ROW = 64  # Less than a repeat of float32.
 STREAMING_ROWS = 8
+_BURSTS_IN_A_TRANSFER = 16  # As many take as long as one that the scalar unit has to work out.
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
@@ -36,14 +37,14 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     axes = range(len(stage.extents))
     if not axes:
         return Orientation(stage, None, None)
-    seen = [[run.strides for runs in runs_along(stage, axis) for run in runs] for axis in axes]
+    runs = [[run for side in runs_along(stage, axis) for run in side] for axis in axes]
 
     def cost(axis: int) -> tuple[int, bool, int]:
-        gaps = sum(strides[axis] not in (0, 1) for strides in seen[axis])
-        return gaps, all(strides[axis] != 1 for strides in seen[axis]), -axis
+        gaps = sum(_gap_cost(run, axis) for run in runs[axis])
+        return gaps, all(run.strides[axis] != 1 for run in runs[axis]), -axis
 
     col = min(axes, key=cost)
-    gapped = [strides for strides in seen[col] if strides[col] not in (0, 1)]
+    gapped = [run.strides for run in runs[col] if run.strides[col] not in (0, 1)]
     candidates = [axis for axis in axes if axis != col and all(strides[axis] in (0, 1) for strides in gapped)]
     if stage.inner:  # A tile is reduced across or down, not both.
         candidates = [axis for axis in candidates if (axis in stage.inner) != (col in stage.inner)]
@@ -51,6 +52,11 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     if stage.transposed and row is not None and can_turn(Orientation(stage, row, col)):
         row, col = col, row
     return Orientation(stage, row, col)
+
+
+def _gap_cost(run: DenseRun, axis: int) -> int:
+    """A gap takes a burst for each element, and an uneven one a whole transfer."""
+    return 0 if run.strides[axis] in (0, 1) else _BURSTS_IN_A_TRANSFER if axis in run.first.uneven_axes else 1
 
 
 def can_turn(axes: Orientation) -> bool:

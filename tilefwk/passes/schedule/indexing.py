@@ -46,10 +46,19 @@ def places_to_add_to(table: View, indices: Sequence[Value], find: _Find, copy: _
 def _key(table: View, indices: Sequence[Value], find: _Find, copy: _Copy) -> list[View]:
     """Where each index is for the scalar unit to read. One in the table's own buffer could be written meanwhile."""
 
+    def stored(index: Value) -> View:
+        """What is only broadcast is stored before that."""
+        source = find(index)
+        if isinstance(source, View):
+            return copy(index) if source.access.buffer == table.access.buffer else source
+        op, inputs = source.node.op, source.node.inputs
+        is_spread = isinstance(op, ops.Broadcast) and find(inputs[0]) is source.inputs[0]
+        return (isinstance(op, ops.IndexMap) and is_spread and stored(inputs[0]).through(op, source.shape)) or copy(
+            index
+        )
+
     def place(index: Value, size: Expr) -> View:
-        if isinstance(source := find(index), Recipe):
-            return _counter(source, size) or copy(index)
-        return copy(index) if source.access.buffer == table.access.buffer else source
+        return (isinstance(source := find(index), Recipe) and _counter(source, size)) or stored(index)
 
     return list(map(place, indices, table.shape))
 
@@ -57,11 +66,11 @@ def _key(table: View, indices: Sequence[Value], find: _Find, copy: _Copy) -> lis
 def _counter(recipe: Recipe, size: Expr) -> View | None:
     """If it only counts from 0 to `size`, however it is spread: where it would be, were it its own address."""
     part: Source = recipe
-    while isinstance(part, Recipe) and isinstance(part.node.op, ops.Reshape | ops.Broadcast | ops.Permute):
+    while isinstance(part, Recipe) and ops.keeps_a_count(part.node.op):
         part = part.inputs[0]
     if not isinstance(part, Recipe) or part.node.op != ops.Iota(size):
         return None
     inline(recipe, terms := Terms())
-    (ramp,) = terms.items
+    ramp = terms.items[0]
     assert isinstance(ramp, Ramp)
     return View(Access("", int32, ramp.offset, ramp.strides), recipe.shape)

@@ -18,12 +18,12 @@ from functools import partial
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
+from tilefwk.passes.plan.windows.stencil import needs_patches
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
 from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile, worth_keeping

@@ -8,9 +8,9 @@ from functools import partial
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.schedule.patches import needs_patches
 from tilefwk.ir.schedule.plans import Orientation
 from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, orient
+from tilefwk.passes.plan.windows.stencil import needs_patches
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions

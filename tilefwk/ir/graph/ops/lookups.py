@@ -6,15 +6,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilefwk.dtypes import Array, float32, int32, uint32
+from tilefwk.dtypes import Array, float32, int32, int64, uint32
 from tilefwk.errors import BoundsError, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.graph.ops.base import INTEGERS, NUMBERS, Op, check_dtype, check_shapes
+from tilefwk.ir.graph.ops.elementwise import Cast
+from tilefwk.ir.graph.ops.index_maps import Broadcast, Permute, Reshape
 from tilefwk.ir.graph.ops.reductions import Reduction
 from tilefwk.symbolic import static_upper
 
 INDEX_OUT_OF_RANGE = "index {} is out of range for an axis of size {}; clip the indices, or fix their source"
+
+
+def keeps_a_count(op: Op) -> bool:
+    """Whether an index that counts from 0 still does after `op`, along some axis."""
+    return isinstance(op, Reshape | Broadcast | Permute) or op == Cast(int64)
 
 
 def _checked_key(indices: tuple[Array, ...], shape: tuple[int, ...]) -> tuple[Array, ...]:

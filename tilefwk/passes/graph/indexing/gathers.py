@@ -10,6 +10,7 @@ The vector unit cannot stop a kernel, so it clips what it follows, and the scala
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilefwk.dtypes import float16, int32
 from tilefwk.ir.common import Dims, Failure, Require
@@ -21,7 +22,8 @@ from tilefwk.target import KIB
 _MAX_TABLE_BYTES = 64 * KIB  # A block may hold two at once, and needs the rest of UB for tiles.
 _TABLE_BYTES = 32 * KIB  # What is loaded at once, if rows are shorter than that.
 _MAX_ROWS = 240
-_FEW_PICKS = 128  # Their own transfers take less than the round trip for the check.
+# The transfers for a few picks take less than a launch for the lookup, or in a loop, than the round trip for its check.
+_FEW_PICKS, _FEW_IN_A_LOOP = 2048, 128
 _BYTES_FOR_A_PICK = 2 * KIB  # Of a table, that load in the time that one element's own transfer takes.
 _CYCLES_FOR_A_ROW = 80  # And about one for each pick.
 _BYTES_A_CYCLE = 48
@@ -32,25 +34,41 @@ _FAR_OUT = ops.INDEX_OUT_OF_RANGE.replace("index {}", "an index of 2**31 - 1 or 
 
 def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Value:
     builder, key = around.builder, IndexKey(around, source.shape, indices)
+    if narrow := _before_widening(around, source):
+        return builder.apply(ops.Cast(source.dtype), gather(around, narrow, indices))
     shape = (*key.shape, *source.shape[len(indices) :])
     width, itemsize = product(source.shape[number] for number in key.data), max(2, source.dtype.itemsize)
-    is_worth_loading = (
-        _picks_elements(key, source)
-        and bounds(product(shape))[1] > _FEW_PICKS
-        and bounds(width)[0] * itemsize < _BYTES_FOR_A_PICK * bounds(key.count(key.picked))[1]
+    is_worth_loading = all_of(
+        int(
+            _picks_elements(key, source)
+            and bounds(product(shape))[1] > (_FEW_IN_A_LOOP if around.loops else _FEW_PICKS)
+        ),
+        less(0, width),
+        less_equal(width, _MAX_TABLE_BYTES // itemsize),
+        less(width * itemsize, _BYTES_FOR_A_PICK * key.count(key.picked)),
     )
     # Made ahead of the branch, so that either way can write straight to it.
     room = builder.apply(ops.Empty(float16 if source.dtype.itemsize == 1 else source.dtype, shape))
     return builder.branch(
-        all_of(less(0, width), less_equal(width, _MAX_TABLE_BYTES // itemsize)) if is_worth_loading else 0,
+        is_worth_loading,
         lambda: _on_chip(key, source, room),
         lambda: builder.apply(ops.Gather(), source, *key.plainly()),
     )
 
 
+def _before_widening(around: Surroundings, table: Value) -> Value | None:
+    """The same view of what a table was widened from, if it was. Then only what is picked need be converted."""
+    node = around.definitions.get(table)
+    if node is not None and isinstance(node.op, ops.IndexMap) and (narrow := _before_widening(around, node.inputs[0])):
+        around.definitions[view := around.builder.apply(node.op, narrow)] = replace(node, inputs=(narrow,))
+        return view
+    is_widened = node is not None and node.op == ops.Cast(table.dtype)
+    return node.inputs[0] if node and is_widened and node.inputs[0].dtype.itemsize < table.dtype.itemsize else None
+
+
 def _picks_elements(key: IndexKey, source: Value) -> bool:
     """Whether no axis that could move whole has its neighbours side by side in memory."""
-    strides = key.around.strides(source)[1]
+    strides = key.around.strides(source)
     whole = [axis for axis in range(len(strides)) if axis >= len(key.indices) or key.counted.get(axis) in key.rows]
     return not any(strides[axis] in (1, -1) and source.shape[axis] != 1 for axis in whole)
 

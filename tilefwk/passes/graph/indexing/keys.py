@@ -10,12 +10,12 @@ In `x[arange(B)[:, None, None], ids[:, :, None], arange(C)]`, with ids of [B, K]
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from tilefwk.dtypes import int32
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Failure, Require, dense_strides
-from tilefwk.ir.graph import Apply, Value, ops
+from tilefwk.ir.graph import Apply, Loop, Value, ops
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.symbolic import Expr, intrinsic, maximum, minimum, product
 from tilefwk.target import Target
@@ -27,14 +27,14 @@ _LOOK_BACK = 6  # Ops, for a broadcast behind an index.
 @frozen
 class Surroundings:
     builder: GraphBuilder
-    definitions: Mapping[Value, Apply]
+    definitions: dict[Value, Apply]
     target: Target
     deterministic: bool
-    has_one_block: bool  # Whether it is in a loop that the author has shared out.
+    loops: tuple[Loop, ...] = ()
 
     def cores_for(self, cycles: Expr) -> Expr:
         """Each core takes time to start, so the best number goes with the square root of the work."""
-        if self.has_one_block:
+        if any(loop.parallel for loop in self.loops):  # The author has shared the cores out already.
             return 1
         best = intrinsic("isqrt64", cycles // math.ceil(self.target.rates.dispatch_us * self.target.clock_mhz))
         return self.builder.let("cores", maximum(1, minimum(self.target.vector_cores, best)))
@@ -43,14 +43,14 @@ class Surroundings:
         guard = Require(condition, Failure.BOUNDS, ops.INDEX_OUT_OF_RANGE, (index, size), self.builder.location)
         self.builder.nodes.append(guard)
 
-    def strides(self, value: Value) -> tuple[Apply | None, Dims]:
-        """The node that makes what `value` is a view of, and the view's strides if that is dense."""
+    def strides(self, value: Value) -> Dims:
+        """Those that `value` has if what it is a view of is dense."""
         node = self.definitions.get(value)
         if node is not None and isinstance(node.op, ops.IndexMap):
-            maker, strides = self.strides(node.inputs[0])
-            if moved := node.op.restride(node.inputs[0].shape, strides):
-                return maker, moved[1]
-        return node, dense_strides(value.shape)
+            source = node.inputs[0]
+            if moved := node.op.restride(source.shape, self.strides(source)):
+                return moved[1]
+        return dense_strides(value.shape)
 
 
 class IndexKey:
@@ -75,12 +75,17 @@ class IndexKey:
 
     def _counts_along(self, index: Value, size: Expr) -> list[int]:
         """The axes along which it may be said to count from 0 to `size`."""
-        node = self.around.definitions.get(index)
-        while node is not None and isinstance(node.op, ops.Reshape | ops.Broadcast | ops.Permute):
-            node = self.around.definitions.get(node.inputs[0])
-        maker, strides = self.around.strides(index)
-        if node is None or maker is not node or node.op != ops.Iota(size):
+        steps, node = list[Apply](), self.around.definitions.get(index)
+        while node is not None and ops.keeps_a_count(node.op):
+            steps, node = [node, *steps], self.around.definitions.get(node.inputs[0])
+        if node is None or node.op != ops.Iota(size):
             return []
+        strides: Dims = (1,)
+        for step in steps:
+            if isinstance(step.op, ops.IndexMap):
+                if (moved := step.op.restride(step.inputs[0].shape, strides)) is None:
+                    return []
+                strides = moved[1]
         moving = {axis for axis, stride in enumerate(strides) if stride != 0 and self.shape[axis] != 1}
         return [axis for axis, extent in enumerate(self.shape) if extent == size and moving <= {axis}]
 
@@ -90,7 +95,7 @@ class IndexKey:
             return frozenset()
         if node is not None and isinstance(node.op, _ELEMENTWISE) and depth:
             return frozenset[int]().union(*(self._varying(each, depth - 1) for each in node.inputs))
-        strides = self.around.strides(value)[1]
+        strides = self.around.strides(value)
         return frozenset(axis for axis, stride in enumerate(strides) if stride != 0 and value.shape[axis] != 1)
 
     def narrowed(self, value: Value, depth: int = _LOOK_BACK) -> Value:

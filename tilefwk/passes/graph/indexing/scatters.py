@@ -59,7 +59,17 @@ def scatter(around: Surroundings, op: ops.Scatter, base: Value, values: Value, i
         wide = ops.Cast(dtype if dtype.itemsize == 4 else int32)  # Narrow atomics are not said to wrap around.
         total = builder.apply(ops.AtomicAdd(), builder.apply(wide, base), builder.apply(wide, values), *key.plainly())
         return builder.apply(ops.Cast(dtype), total)
-    return _InOrder(key, op, values).into(base)
+    if len(row := base.shape[len(indices) :]) < 2 or not all(
+        _ends_in_a_run(around, each, row) for each in (base, values)
+    ):
+        return _InOrder(key, op, values).into(base)
+    # One long row moves in better tiles than a matrix does, and can be shared in any number of parts.
+    table, rows = (builder.reshape(each, *each.shape[: -len(row)], product(row)) for each in (base, values))
+    return builder.reshape(_InOrder(IndexKey(around, table.shape, indices), op, rows).into(table), *base.shape)
+
+
+def _ends_in_a_run(around: Surroundings, value: Value, row: Dims) -> bool:
+    return ops.Reshape((product(row),)).restride(row, around.strides(value)[-len(row) :]) is not None
 
 
 class _InOrder:
