@@ -54,6 +54,16 @@ def test_a_stepped_write_leaves_its_gaps_as_they_were():
     assert_array_equal(x, expected)
 
 
+def test_both_words_of_a_stepped_int64_are_written_in_rows_of_odd_length():
+    @tw.jit
+    def write(x, y):
+        x[:, :-1:2] = y
+
+    x, y = np.zeros((3, 101), np.int64), ids(1 << 40, 3, 50, dtype=np.int64)
+    write(x, y)
+    assert_array_equal(x[:, :-1].reshape(3, 50, 2), np.stack([y, 0 * y], -1))
+
+
 def test_trips_that_own_one_phase_each_do_not_touch_the_others():
     @tw.jit
     def phases(x):

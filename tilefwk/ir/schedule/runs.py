@@ -58,7 +58,7 @@ def runs_along(stage: VectorStage, axis: int | None) -> tuple[list[DenseRun], li
     loads, stores = (_grouped(stage, axis, accesses) for accesses in (stage.loads, stage.writes))
     return (
         [each for run in loads for each in _kept_if(not run.has_gaps or run.first.owns_gaps, run)],
-        [each for run in stores for each in _kept_if(_can_store(run), run)],
+        [each for run in stores for each in _kept_if(_can_store(run, stores), run)],
     )
 
 
@@ -66,9 +66,10 @@ def _kept_if(is_allowed: bool, run: DenseRun) -> Iterable[DenseRun]:
     return [run] if is_allowed else map(alone, run.accesses)
 
 
-def _can_store(run: DenseRun) -> bool:
-    """Bytes cannot be interleaved."""
-    can_merge = run.first.owns_gaps and run.step <= _MAX_MERGED_STEP
+def _can_store(run: DenseRun, stores: list[DenseRun]) -> bool:
+    """Bytes cannot be interleaved. What is put back in a gap could undo another store to the buffer."""
+    is_only = sum(other.first.buffer == run.first.buffer for other in stores) == 1
+    can_merge = is_only and run.first.owns_gaps and run.step <= _MAX_MERGED_STEP
     return run.first.dtype.itemsize > 1 and (can_merge or not run.has_gaps)
 
 
