@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tilefwk as tw
-from tilefwk import nn, testing
+from tilefwk import nn, testing, tiles
 
 PINNED = Path(__file__).with_name("api.txt")
 
@@ -21,7 +21,7 @@ INTERNAL = {
     "LogicalTensor": "array base cell elements frame is_argument layout of_array of_value path read_only root type "
     "unwritten",
     "Profile": "timeline",
-    "Program": "binder flatten run signature with_graph with_origin",
+    "Program": "binder call flatten run signature with_graph with_origin",
     "SymbolicScalar": "expr is_bool kind_varies",
 }
 
@@ -52,13 +52,14 @@ def public_api():
     kernel, x = tw.jit(tw.exp), tw.Tensor(tw.float32, [8])
     samples = (kernel, kernel.compile(x), kernel.compile(x).profile(x), x, x.storage, x.shape, tw.symbol("M"))
     instances = {type(sample): sample for sample in samples}
-    for module in (tw, nn, testing):
+    for module in (tw, nn, testing, tiles):
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if isinstance(value, type):
                 yield from (path + member for member in members(value, instances.get(value)))
             else:
                 yield describe(path, value)
+    yield from (f"tilefwk.tiles.{name}" for name in dir(tiles) if name not in tiles.__all__)  # The instructions.
 
 
 def test_names_and_signatures_are_as_pinned():
@@ -68,7 +69,7 @@ def test_names_and_signatures_are_as_pinned():
 
 
 def test_the_submodules_need_no_import_of_their_own():
-    assert (tw.__getattr__("nn"), tw.__getattr__("testing")) == (nn, testing)
+    assert list(map(tw.__getattr__, ["nn", "testing", "tiles"])) == [nn, testing, tiles]
 
 
 M = tw.symbol("M")

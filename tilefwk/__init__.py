@@ -149,7 +149,7 @@ else:
     __all__ += _ops.__all__
 
     def __getattr__(name):
-        """The simulator and the two public submodules load on first use."""
+        """The simulator and the public submodules load on first use."""
         if name == "Profile":
             from tilefwk.sim import Profile
 
@@ -162,4 +162,8 @@ else:
             import tilefwk.testing
 
             return tilefwk.testing
+        if name == "tiles":
+            import tilefwk.tiles
+
+            return tilefwk.tiles
         raise _no_attribute("tilefwk", name)

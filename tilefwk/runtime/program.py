@@ -12,14 +12,15 @@ from typing import Any, Protocol
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.trace.recorder import running
+from tilefwk.frontend.trace.recorder import current, current_run, running
 from tilefwk.frontend.values.tensor import is_on_npu
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
-from tilefwk.ir.graph import Graph
+from tilefwk.ir.graph import Callee, Graph
 from tilefwk.ir.packing import pack
 from tilefwk.ir.tile import TileProgram
 from tilefwk.runtime.binding import Binder, Bound, check_workspace, result_maker
+from tilefwk.runtime.nested_call import call_eagerly, callee_of, is_nested, record_call
 from tilefwk.runtime.shared_arguments import Sharing, overlapping_groups, refusal, share_memory
 from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
@@ -174,7 +175,22 @@ class Program:
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self.flatten(args, kwargs))
+        return self.call(self.flatten(args, kwargs))
+
+    def call(self, values: Sequence[Any]) -> Any:
+        """As `run`, but inside a kernel it becomes a part of that kernel."""
+        if (outer := current_run()) is None:
+            return self.run(values)
+        if not (self.signature.written or is_nested(values)):
+            with running(None):
+                return self.run(values)
+        if trace := current():
+            return record_call(trace, self._callee, self.binder, values)
+        return call_eagerly(outer, self.signature, self.run, values)
+
+    @functools.cached_property
+    def _callee(self) -> Callee:
+        return callee_of(self._graph or self.tiles)
 
     def run(self, values: Sequence[Any]) -> Any:
         """Call it with flattened arguments."""
@@ -193,7 +209,7 @@ class Program:
         if backend == "eager":
             from tilefwk.ir.graph.interpreter import interpret
 
-            interpret(self.graph, arrays, scalars)
+            interpret(self.graph, arrays, scalars, self._simulate_callee)
             return
         check_workspace(self.tiles.workspace_size, scalars)
         if backend == "sim":
@@ -208,6 +224,17 @@ class Program:
             from tilefwk.backends import npu
 
             npu.run(self.tiles, arrays, scalars)
+
+    def _simulate_callee(
+        self, tiles: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]
+    ) -> None:
+        """A tile program has no meaning but what its instructions do, so the eager back end simulates it."""
+        from tilefwk import sim
+        from tilefwk.passes import finish
+
+        finished = finish(tiles, get_target(self.options.target))
+        check_workspace(finished.workspace_size, dict(scalars))
+        sim.run(finished, arrays, scalars, check=self.options.check)
 
     def _run_in_device_memory(self, values: Sequence[Any]) -> Any:
         from tilefwk.backends import npu_torch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import field, replace
 
 from tilefwk.dtypes import DataType
@@ -10,7 +10,7 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg
 from tilefwk.ir.graph.ops import Full
-from tilefwk.symbolic import Expr, Facts, bounds, divides
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, divides, symbols_in
 
 
 def listed(items: Iterable[object]) -> str:
@@ -28,6 +28,20 @@ class Box:
     def is_in_bounds(self, facts: Facts) -> bool:
         axes = zip(self.shape, self.starts, self.spans, strict=True)
         return all(facts.at_most(0, start) and facts.at_most(start + span, size) for size, start, span in axes)
+
+    def is_apart_from(self, other: Box, facts: Facts = Facts()) -> bool:
+        return self.shape == other.shape and any(
+            a != b and (facts.at_most(a + a_span, b) or facts.at_most(b + b_span, a))
+            for a, a_span, b, b_span in zip(self.starts, self.spans, other.starts, other.spans, strict=True)
+        )
+
+    def for_any(self, variables: Collection[Symbol]) -> Box:
+        """A box that holds this one whatever their values: it spans each axis that depends on them."""
+        axes = zip(self.starts, self.spans, self.shape, strict=True)
+        parts = [
+            (start, span) if symbols_in(start, span).isdisjoint(variables) else (0, size) for start, span, size in axes
+        ]
+        return Box(self.shape, tuple(start for start, _ in parts), tuple(span for _, span in parts))
 
 
 @frozen
@@ -139,12 +153,7 @@ def disjoint(a: Access, b: Access, facts: Facts = Facts()) -> bool:
     """Whether `a` and `b` provably share no element."""
     if a.buffer != b.buffer:
         return True
-    if a.box is None or b.box is None or a.box.shape != b.box.shape:
-        return False
-    return any(
-        a_start != b_start and (facts.at_most(a_start + a_span, b_start) or facts.at_most(b_start + b_span, a_start))
-        for a_start, a_span, b_start, b_span in zip(a.box.starts, a.box.spans, b.box.starts, b.box.spans, strict=True)
-    )
+    return a.box is not None and b.box is not None and a.box.is_apart_from(b.box, facts)
 
 
 def interleaved(a: Access, b: Access) -> bool:

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
-from tilefwk.errors import CapacityError, Location
+from tilefwk.errors import CapacityError, Location, UnsupportedError
 from tilefwk.ir import graph as g
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require, TensorType
@@ -23,7 +23,8 @@ from tilefwk.ir.graph import Tiling, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of, scalar_names
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.schedule.access import disjoint
-from tilefwk.ir.tile import Assign, Print
+from tilefwk.ir.tile import Assign, Print, TileProgram
+from tilefwk.ir.tile.linking import takes_offset
 from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
 from tilefwk.passes.schedule import ordering
@@ -138,6 +139,8 @@ class _Bufferizer:
                 self._loop(node)
             elif isinstance(node, g.Branch):
                 self._branch(node)
+            elif isinstance(node, g.Invoke):
+                self._invoke(node)
             elif isinstance(node, g.ReadScalar):
                 rank = len(node.index)
                 element = self._view(node.source).through(ops.Slice(node.index, (1,) * rank, (1,) * rank), (1,) * rank)
@@ -462,6 +465,47 @@ class _Bufferizer:
             source = source.inputs[0]  # The cube widens a float16 bias as it loads it.
         is_row = isinstance(source, View) and source.access.strides == (1,)
         return (source if isinstance(source, View) and is_row else self._copy(value)).access
+
+    # Other programs
+
+    def _invoke(self, node: g.Invoke) -> None:
+        """The callee takes dense buffers, and one that it writes shares no memory with another."""
+        program, signature = node.callee.program, node.callee.signature
+        assert isinstance(program, TileProgram)
+        waiting = {param.name: value for param, value in zip(signature.arguments, node.inputs, strict=True)}
+        packed = {param.name for param in signature.arguments if param.type.format is TileOpFormat.NZ}
+        places: dict[str, View] = {}
+        for name in (*signature.written, *(name for name in waiting if name not in signature.written)):
+            value = waiting.pop(name)
+            if name in packed:
+                places[name] = self._whole_packed(value)
+                continue
+            source = self._source(value)
+            view = source if isinstance(source, View) and source.is_dense else None
+            if view and view.access.offset != 0 and not takes_offset(program, name, value.dtype):
+                view = None
+            if view and name in signature.written:
+                view = self._claim(value, waiting.values())
+            places[name] = view or self._copy(value)
+        for result, output in zip(signature.results, node.outputs, strict=False):
+            places[result.name] = self._allocate(output.type)
+        given = zip(signature.scalars, node.scalars, strict=True)
+        sizes = {name: value for name, value in given if isinstance(name, Symbol) and isinstance(value, Expr)}
+        scratch = [self._allocate(TensorType(uint8, (substitute(each.size, sizes),))) for each in program.temporaries]
+        views = *(places[buffer.name] for buffer in signature.buffers), *scratch
+        self.frame.steps.append(
+            s.Linked(node.callee, tuple(view.access for view in views), node.scalars, node.location)
+        )
+        finals = *(result.name for result in signature.results), *signature.written
+        for name, output in zip(finals, node.outputs, strict=True):
+            self._bind(output, places[name])
+
+    def _whole_packed(self, value: Value) -> View:
+        """A part would have its neighbours where the callee counts on padding."""
+        for buffer in self.graph.signature.buffers:
+            if buffer.type == value.type and self._lookup(value) == Packed.whole(buffer.name, buffer.type):
+                return View.whole(buffer.name, value.dtype, value.type.stored_shape)
+        raise UnsupportedError("a program takes an NZ argument or constant whole, and not a view of one", self.location)
 
     # Control flow
 

@@ -42,6 +42,12 @@ class View:
         """Whether some element is seen at more than one index."""
         return any(stride == 0 and n != 1 for stride, n in zip(self.access.strides, self.shape, strict=True))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements lie in order with no gaps, wherever they start."""
+        axes = zip(self.access.strides, dense_strides(self.shape), self.shape, strict=True)
+        return self.access.is_plain and all(stride == wanted or n == 1 for stride, wanted, n in axes)
+
     def through(self, op: ops.IndexMap, shape: Dims) -> View | None:
         """The view after an index map whose result has `shape`; None if strides cannot describe it."""
         if self.is_whole and isinstance(op, ops.Reshape):

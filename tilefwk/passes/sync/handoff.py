@@ -9,17 +9,19 @@ a rendezvous on one core, and by cross-core flags between the three cores of a m
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import field, replace
 from typing import NamedTuple
 
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import Peers, PipeBarrier, SetCrossFlag, Sync, WaitCrossFlag
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.sync.dataflow import Site, rewrite_by_flow
 from tilefwk.passes.sync.flags import rendezvous
-from tilefwk.symbolic import Expr
-from tilefwk.target import Core, Pipe, Target
+from tilefwk.symbolic import Expr, Symbol
+from tilefwk.target import Architecture, Core, Pipe, Target
 
 _LOADS = Pipe.MTE2
 _STORES = {Core.CUBE: Pipe.FIX, Core.VECTOR: Pipe.MTE3}
@@ -40,7 +42,7 @@ _CROSS_IDS = {
 }
 
 
-class _Agent(NamedTuple):
+class Agent(NamedTuple):
     core: Core
     pipe: Pipe
 
@@ -48,20 +50,60 @@ class _Agent(NamedTuple):
 class _Touch(NamedTuple):
     """An access to a buffer."""
 
-    agent: _Agent
+    agent: Agent
     buffer: str
     writes: bool
     copy: Expr = 0
+    box: s.Box | None = None  # Holds what it reaches; None is the whole buffer.
 
 
 class _Wait(NamedTuple):
     """A wait on the cross-core flag that goes before one step."""
 
-    agent: _Agent
+    agent: Agent
     site: Site
 
 
-_Pending = frozenset[tuple[_Agent, _Touch | _Wait]]  # What each agent cannot yet count on being over.
+_Pending = frozenset[tuple[Agent, _Touch | _Wait]]  # What each agent cannot yet count on being over.
+
+
+@frozen
+class Divergent:
+    """Control flow that the two vector cores may take differently. No cross-core flag would balance inside it."""
+
+    steps: s.Steps
+    location: Location | None = field(default=None, compare=False)
+
+
+def touches_of(step: s.Step | Divergent, cores: Collection[Core]) -> Iterator[_Touch]:
+    """Those of the steps within it too."""
+    if isinstance(step, Divergent):
+        varying = s.variables_set_in(step.steps)
+        yield from (_widened(touch, varying) for each in step.steps for touch in touches_of(each, [Core.VECTOR]))
+        return
+    for each in s.walk((step,)):
+        if isinstance(each, s.Fetch):
+            yield from (_touch(core, Pipe.S, each.access, False) for core in cores)
+        elif isinstance(each, s.Stage):
+            yield from (_touch(each.core, Pipe.S if read.is_index else _LOADS, read, False) for read in each.reads)
+            yield from (_touch(each.core, _STORES[each.core], write, True) for write in each.writes)
+
+
+def _touch(core: Core, pipe: Pipe, access: s.Access, writes: bool) -> _Touch:
+    return _Touch(Agent(core, pipe), access.buffer, writes, access.copy, access.box)
+
+
+def _widened(touch: _Touch, variables: Collection[Symbol]) -> _Touch:
+    return touch._replace(box=touch.box.for_any(variables)) if touch.box else touch
+
+
+def _outdated(pending: _Pending, variables: Collection[Symbol]) -> _Pending:
+    """What is pending once these variables have changed."""
+    return frozenset((a, _widened(event, variables) if isinstance(event, _Touch) else event) for a, event in pending)
+
+
+def _without(pending: _Pending, buffers: Collection[str]) -> _Pending:
+    return frozenset(pair for pair in pending if isinstance(pair[1], _Wait) or pair[1].buffer not in buffers)
 
 
 @once_per_node
@@ -72,18 +114,40 @@ def insert_handoffs(task: s.Task, target: Target) -> s.Task:
 
     def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:
         apart = set(task.buffers) - private if loop is None or loop.independent else loop.partitioned
-        return frozenset(pair for pair in pending if isinstance(pair[1], _Wait) or pair[1].buffer not in apart)
+        return _without(pending, apart)
 
-    return replace(task, body=rewrite_by_flow(task.body, _Orderer(task, target).visit, across_iterations))
+    on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
+    orderer = _Orderer(task.cores, target.arch, s.buffers_written_in(task.body) - on_chip)
+    return replace(task, body=rewrite_by_flow(task.body, orderer.visit, across_iterations))
+
+
+def order_accesses(
+    steps: s.Steps, cores: Collection[Core], arch: Architecture, written: Collection[str], split: Collection[str]
+) -> s.Steps:
+    """For stages of one instruction each, which need no order if their parts of a buffer are provably apart.
+
+    In the buffers that are `split`, each vector core keeps to a part of its own.
+    """
+
+    def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:
+        return _outdated(_without(pending, loop.partitioned), [loop.index]) if loop else frozenset()
+
+    return rewrite_by_flow(steps, _Orderer(cores, arch, written, split, by_parts=True).visit, across_iterations)
 
 
 class _Orderer:
-    def __init__(self, task: s.Task, target: Target) -> None:
-        self.most_pending = target.arch.max_pending_cross_flags
-        self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in task.cores]
-        self.agents = [_Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, _LOADS, _STORES[core])]
-        on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
-        self.written = s.buffers_written_in(task.body) - on_chip
+    def __init__(
+        self,
+        cores: Collection[Core],
+        arch: Architecture,
+        written: Collection[str],
+        split: Collection[str] = (),
+        by_parts: bool = False,
+    ) -> None:
+        self.written, self.split, self.by_parts = written, split, by_parts
+        self.most_pending = arch.max_pending_cross_flags
+        self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in cores]
+        self.agents = [Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, _LOADS, _STORES[core])]
         self.site: Site = 0
         self.syncs: list[tuple[Core, Sync]] = []  # What goes before the step at `site`.
         self.pending: _Pending = frozenset()
@@ -95,27 +159,24 @@ class _Orderer:
             self._forget(step.rotating, [Core.VECTOR])
         elif isinstance(step, s.Signal | s.Await):
             self._half_exchange(step)
-        touches = self._touches(step)
+        touches = [
+            touch if self.by_parts else touch._replace(box=None)
+            for touch in touches_of(step, self.cores)
+            if touch.buffer in self.written
+        ]
         for touch in touches:
             while rivals := self._rivals(touch):
-                self._order(rivals, touch.agent)
+                self._order(rivals, touch.agent, touch.buffer in self.split)
         for touch in touches:
             self._record(touch)
+        if self.by_parts:
+            self.pending = _outdated(
+                self.pending, s.variables_set_in(step.steps if isinstance(step, Divergent) else (step,))
+            )
         syncs = tuple(s.CoreSync(core, sync, step.location) for core, sync in self.syncs)
         return syncs if isinstance(step, s.Exchange | s.Signal | s.Await) else (*syncs, step), self.pending
 
-    def _touches(self, step: s.Step) -> list[_Touch]:
-        touches = []
-        if isinstance(step, s.Fetch):
-            touches = [_Touch(_Agent(core, Pipe.S), step.access.buffer, False) for core in self.cores]
-        elif isinstance(step, s.Stage):
-            loader, storer = _Agent(step.core, _LOADS), _Agent(step.core, _STORES[step.core])
-            readers = {False: loader, True: _Agent(step.core, Pipe.S)}
-            touches = [_Touch(readers[access.is_index], access.buffer, False, access.copy) for access in step.reads]
-            touches += [_Touch(storer, access.buffer, True, access.copy) for access in step.writes]
-        return [touch for touch in touches if touch.buffer in self.written]
-
-    def _is_one_core(self, a: _Agent, b: _Agent) -> bool:
+    def _is_one_core(self, a: Agent, b: Agent) -> bool:
         return a.core is b.core and (a.core is Core.CUBE or len(self.cores) == 1)
 
     def _record(self, touch: _Touch) -> None:
@@ -123,21 +184,22 @@ class _Orderer:
         unaware = (a for a in self.agents if touch.agent.pipe is not Pipe.S or not self._is_one_core(a, touch.agent))
         self.pending |= {(agent, touch) for agent in unaware}
 
-    def _rivals(self, touch: _Touch) -> set[_Agent]:
+    def _rivals(self, touch: _Touch) -> set[Agent]:
         return {
             other.agent
             for agent, other in self.pending
             if agent == touch.agent and isinstance(other, _Touch)
             if (other.buffer, other.copy) == (touch.buffer, touch.copy) and (other.writes or touch.writes)
+            if not (other.box and touch.box and other.box.is_apart_from(touch.box))
         }
 
-    def _order(self, rivals: set[_Agent], agent: _Agent) -> None:
+    def _order(self, rivals: set[Agent], agent: Agent, is_split: bool) -> None:
         """Make `agent` wait for some of `rivals`. The other kind of core goes first: it may bring news of the rest."""
         other = _OTHER[agent.core]
         rival = min(rivals, key=self.agents.index)
         if any(rival.core is other for rival in rivals):
             self._cross(other, Peers.OTHER_KIND)
-        elif not self._is_one_core(rival, agent):
+        elif not (is_split or self._is_one_core(rival, agent)):
             self._cross(Core.VECTOR, Peers.VECTORS)
         elif agent == (Core.CUBE, Pipe.S):  # No flag reaches a cube's scalar unit, but a cross-core wait stops it.
             self._cross(Core.CUBE, Peers.OTHER_KIND)
@@ -146,7 +208,9 @@ class _Orderer:
             syncs = [PipeBarrier(agent.pipe)] if rival == agent else rendezvous(rival.pipe, agent.pipe)
             self.syncs += [(agent.core, sync) for sync in syncs]
             waiting = self.agents if agent.pipe is Pipe.S else [agent]
-            self.pending = frozenset(pair for pair in self.pending if pair[0] not in waiting or pair[1].agent != rival)
+            over = frozenset(pair for pair in self.pending if pair[0] in waiting and pair[1].agent == rival)
+            # A vector core learns nothing of its twin this way, so only what they do not share is settled.
+            self.pending -= over if self._is_one_core(rival, agent) else over - _without(over, self.split)
 
     def _exchange(self) -> None:
         """Both kinds signal before either waits, so the two flags cross in flight.
@@ -189,7 +253,7 @@ class _Orderer:
 
     def _cross(self, source: Core, peers: Peers) -> None:
         target = source if peers is Peers.VECTORS else _OTHER[source]
-        sender, receiver = _Agent(source, Pipe.S), _Agent(target, Pipe.S)
+        sender, receiver = Agent(source, Pipe.S), Agent(target, Pipe.S)
         if peers is Peers.OTHER_KIND:
             # The counter holds only so many sets, so the sender must hear back before it can lap the receiver.
             waits = {event.site for agent, event in self.pending if agent == sender and isinstance(event, _Wait)}

@@ -1,0 +1,72 @@
+"""Flash attention in explicit tiles, for any lengths. Values pass between the cube and the vector cores through GM."""
+
+import numpy as np
+
+import tilefwk as tw
+from tilefwk import tiles
+from tilefwk.testing import assert_close
+
+Keys = tw.Tensor[tw.float16, "H", tw.symbol("T", min=1), 128]
+
+
+def softmax_step(scores, weights, peak, total, decay):
+    """Some rows of scores become weights, and `decay` says how much the earlier weights have shrunk."""
+    s = tiles.load(scores, "UB")
+    new_peak = tiles.row_max(s, "UB")
+    tiles.max(new_peak, new_peak, peak)
+    tiles.exp(decay, tiles.muls(decay, tiles.sub(decay, peak, new_peak), 128**-0.5))
+    tiles.move(peak, new_peak)
+    tiles.exp(s, tiles.muls(s, tiles.row_expand_sub(s, s, new_peak), 128**-0.5))
+    tiles.store(weights, tiles.convert(s, "UB", dtype=tw.float16))
+    tiles.add(total, tiles.mul(total, total, decay), tiles.row_sum(s, "UB"))
+
+
+@tiles.kernel
+def attention(q: tw.Tensor[tw.float16, "H", "S", 128], k: Keys, v: Keys):
+    out = tw.empty(q.shape, tw.float32)
+    mine = slice(tiles.vector_core() * 64, tiles.vector_core() * 64 + 64)  # Each vector core takes half the rows.
+    for h in tiles.grid(q.shape[0]):
+        for i in tiles.grid(0, q.shape[1], 128):
+            queries, result = tiles.load(q[h, i : i + 128], "L1"), out[h, i : i + 128][mine]
+            rows, own = queries.shape[0], result.shape[0]
+            peak, total = tiles.fill(tiles.empty((own, 1), tw.float32), -1e30), tiles.empty((own, 1), tw.float32)
+            mixed = tiles.fill(tiles.empty((own, 128), tw.float32), 0.0)
+            tiles.fill(total, 0.0)
+            for j in tw.loop(0, k.shape[1], 256):
+                keys, values = k[h, j : j + 256], v[h, j : j + 256]
+                scores = tiles.empty((rows, keys.shape[0]), tw.float32, "GM", copies=8)
+                weights = tiles.empty(scores.shape, tw.float16, "GM", copies=8)
+                for c in tw.loop(0, keys.shape[0], 128):
+                    part = tiles.load(keys[c : c + 128].T, "L1")
+                    left, right = tiles.extract(queries, "L0A"), tiles.extract(part, "L0B")
+                    tiles.store(scores[:, c : c + 128], tiles.matmul(left, right, "L0C"))
+                decay = tiles.empty((own, 1), tw.float32)
+                for r in tw.loop(0, own, 32):
+                    softmax_step(*(each[r : r + 32] for each in (scores[mine], weights[mine], peak, total, decay)))
+
+                tiles.lag(4)  # The cube goes on to later scores while the vector cores work on these.
+                product = tiles.empty((rows, 128), tw.float32, "L0C")
+                for c in tw.loop(0, keys.shape[0], 128):
+                    part, weighing = tiles.load(values[c : c + 128], "L1"), tiles.load(weights[:, c : c + 128], "L1")
+                    left, right = tiles.extract(weighing, "L0A"), tiles.extract(part, "L0B")
+                    if c == 0:
+                        tiles.matmul(product, left, right)
+                    else:
+                        tiles.matmul_acc(product, left, right)
+                passed = tiles.store(tiles.empty(product.shape, tw.float32, "GM", copies=8), product)
+                tiles.add(mixed, tiles.row_expand_mul(mixed, mixed, decay), tiles.load(passed[mine], "UB"))
+            tiles.store(result, tiles.row_expand_div(mixed, mixed, total))
+    return out
+
+
+def reference(q, k, v):
+    weights = np.exp(q.astype(np.float64) @ k.mT / 128**0.5)
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+if __name__ == "__main__":
+    rng = np.random.default_rng(0)
+    for queries, keys in ((1, 1), (200, 333), (33, 2500)):
+        q, k, v = (rng.standard_normal((2, n, 128)).astype(np.float16) for n in (queries, keys, keys))
+        assert_close(attention(q, k, v), reference(q, k, v), atol=1e-3)
+        print(f"{queries} queries, {keys} keys: {attention.compile().profile(q, k, v).time_us:.1f} us modelled")

@@ -1,0 +1,69 @@
+"""A ring in GM, between the cube and the vector cores of a block. It is a ring on chip with counters for its flags.
+
+    cube:   store t           cube:   wait free;  store t[phase];  set full
+    vector: load t      =>    vector: wait full;  load t[phase];   set free
+
+All four stand in one block of steps, so they balance on every path. The consumer starts by setting `free` once for each
+copy, and the producer ends by waiting for them all. So no counter ever holds more than there are copies.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import groupby
+
+from tilefwk.errors import Location
+from tilefwk.frozen import frozen
+from tilefwk.ir import schedule as s
+from tilefwk.ir.tile import Peers, SetCrossFlag, WaitCrossFlag
+from tilefwk.passes.sync.handoff import Agent, touches_of
+from tilefwk.target import Core, Pipe
+
+
+@frozen
+class CoreQueue:
+    producer: Agent
+    consumer: Agent
+    spans: tuple[tuple[int, int], ...]  # For each of the two, the positions of its first and last steps.
+    full: int  # The ids of its flags.
+    free: int
+
+    @staticmethod
+    def of(buffer: str, block: s.Steps, first_id: int) -> CoreQueue | None:
+        """The queue for a buffer that only this block uses, if one kind of core fills it and the other then reads."""
+        users = [
+            (at, agent)
+            for at, step in enumerate(block)
+            for agent in dict.fromkeys(each.agent for each in touches_of(step, list(Core)) if each.buffer == buffer)
+        ]
+        legs = [(agent, [at for at, _ in leg]) for agent, leg in groupby(users, key=lambda user: user[1])]
+        if len(legs) != 2:
+            return None
+        (producer, filling), (consumer, reading) = legs
+        if producer.core is consumer.core or producer.pipe in (Pipe.S, Pipe.MTE2) or consumer.pipe is not Pipe.MTE2:
+            return None
+        spans = (filling[0], filling[-1]), (reading[0], reading[-1])
+        return CoreQueue(producer, consumer, spans, first_id, first_id + 1) if filling[-1] < reading[0] else None
+
+    def opening(self, copies: int) -> s.Steps:
+        return (_set(self.consumer, self.free),) * copies
+
+    def closing(self, copies: int) -> s.Steps:
+        return (_wait(self.producer, self.free),) * copies
+
+    def with_flags(self, block: s.Steps) -> s.Steps:
+        before: defaultdict[int, s.Steps] = defaultdict(tuple)
+        after: defaultdict[int, s.Steps] = defaultdict(tuple)
+        sides = (self.producer, self.free, self.full), (self.consumer, self.full, self.free)
+        for (agent, awaited, raised), (first, last) in zip(sides, self.spans, strict=True):
+            before[first] = (_wait(agent, awaited, block[first].location),)
+            after[last] = (_set(agent, raised, block[last].location),)
+        return tuple(each for at, step in enumerate(block) for each in (*before[at], step, *after[at]))
+
+
+def _set(agent: Agent, flag: int, location: Location | None = None) -> s.CoreSync:
+    return s.CoreSync(agent.core, SetCrossFlag(agent.pipe, Peers.OTHER_KIND, flag), location)
+
+
+def _wait(agent: Agent, flag: int, location: Location | None = None) -> s.CoreSync:
+    return s.CoreSync(agent.core, WaitCrossFlag(flag), location)
