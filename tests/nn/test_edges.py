@@ -121,9 +121,9 @@ def test_256_quantised_experts_take_six_launches_and_no_host_read():
         return nn.fused_experts(x, w1, w2, *routes, w1_scale, w2_scale)
 
     torch.manual_seed(0)
-    w1, w2 = (torch.randint(-128, 128, (256, *shape), dtype=torch.int8) for shape in ((48, 40), (40, 24)))
-    weights = torch.randn(256) / 10, w1, w2, torch.rand(256, 48) / 400, torch.rand(256, 40) / 400
-    arguments = torch.randn(3, 40), torch.randn(3, 256), *weights
+    w1, w2 = (torch.randint(-128, 128, (256, *shape), dtype=torch.int8) for shape in ((48, 41), (41, 24)))
+    weights = torch.randn(256) / 10, w1, w2, torch.rand(256, 48) / 400, torch.rand(256, 41) / 400
+    arguments = torch.randn(3, 41), torch.randn(3, 256), *weights
     program = tw.jit(layer).compile(*arguments)
     assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
     assert_close(program(*arguments), layer(*arguments), atol=1e-3)

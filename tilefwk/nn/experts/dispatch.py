@@ -19,6 +19,7 @@ _SHORTEST_BLOCK = 4
 class Grouping(NamedTuple):
     sizes: tw.Tensor  # For each expert, how many rows it has,
     ends: tw.Tensor  # and where they end.
+    busy: tw.Tensor  # The experts that have rows, then others. With few tokens it is short, and quick to go through.
     places: tw.Tensor  # The row of each token's copy for each of its experts.
 
 
@@ -42,12 +43,14 @@ def sort_by_expert(rows: tw.Tensor, rows_of: Callable[[slice], tw.Tensor], exper
         choices[own] = chosen = tw.take(tw.arange(count), experts[own])  # Raises for an expert that does not exist.
         counts[block] = tw.count_nonzero(chosen.reshape(chosen.numel(), 1) == tw.arange(count), axis=0)
 
-    grouping = Grouping(tw.empty((count,), tw.int32), tw.empty((count,), tw.int32), tw.empty_like(choices))
+    most_busy = min(count, tokens * k)
+    grouping = Grouping(*(tw.empty(shape, tw.int32) for shape in ((count,), (count,), (most_busy,), (tokens, k))))
     for block in tw.loop(blocks, parallel=True):
         own = slice(block * step, (block + 1) * step)
         sizes = tw.sum(counts, axis=0)
         if block == 0:
             grouping.sizes[...], grouping.ends[...] = sizes, tw.cumulative_sum(sizes)
+            grouping.busy[...] = tw.topk(wide(tw.minimum(sizes, 1)), most_busy)[1]
         # Ahead of a copy are the block's own that sort before it, and of the other blocks', those for lower experts and
         # the earlier ones for the same expert.
         others = tw.cumulative_sum(sizes - counts[block]) - tw.sum(counts[block + 1 :], axis=0)

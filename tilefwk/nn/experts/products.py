@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import tilefwk as tw
 from tilefwk.nn.activations import swiglu
 from tilefwk.nn.common import TensorLike, floats, shaped, to
 from tilefwk.nn.experts.dispatch import Grouping, moe_combine, sort_by_expert
 from tilefwk.nn.layers import linear, quantize, scaled_matmul
+
+_Index: TypeAlias = int | tw.SymbolicScalar
 
 _ZEROED_ROWS = 512
 _ROW_BLOCK = 128
@@ -70,17 +73,17 @@ def fused_experts(
         rows = tw.empty((copies, width), x.dtype)
         grouping = sort_by_expert(rows, lambda tokens: x[tokens], experts, count)
 
-    def projected(expert: int, own: slice, columns: slice, first: int) -> tw.Tensor:
+    def projected(expert: _Index, own: slice, columns: slice, first: int) -> tw.Tensor:
         weight = w1[expert, first : first + inner][columns].mT
         if not is_quantized:
             return tw.matmul(rows[own], weight, out_dtype=tw.float32)
         by_channel = w1_scale[expert, first : first + inner][columns]
         return scaled_matmul(rows[own], weight, scales[own], by_channel, out_dtype=tw.float32)
 
-    def up(expert: int, own: slice, columns: slice) -> tw.Tensor:
+    def up(expert: _Index, own: slice, columns: slice) -> tw.Tensor:
         return to(swiglu(projected(expert, own, columns, 0), projected(expert, own, columns, inner)), x.dtype)
 
-    def down(expert: int, own: slice, columns: slice) -> tw.Tensor:
+    def down(expert: _Index, own: slice, columns: slice) -> tw.Tensor:
         if not is_quantized:
             return linear(hidden[own], w2[expert, columns])
         values, by_token = quantize(hidden[own])
@@ -94,26 +97,31 @@ def fused_experts(
 
 def _quantized_by_expert(x: tw.Tensor, experts: tw.Tensor, count: int) -> tuple[tw.Tensor, tw.Tensor, Grouping]:
     """The rows in int8, and their scales. A token is quantised once, and its scale moves at the end of its row."""
-    width, length = x.shape[1], x.shape[1] + tw.float32.itemsize
+    width, word = x.shape[1], tw.float32.itemsize
+    gap = -width % word
+    length = width + gap + word
 
     def packed(tokens: slice) -> tw.Tensor:
         values, scales = quantize(x[tokens])
-        return tw.concat([values, tw.bitcast(scales[:, None], tw.int8)], axis=1)
+        return tw.concat(
+            [values, tw.zeros((values.shape[0], gap), tw.int8), tw.bitcast(scales[:, None], tw.int8)], axis=1
+        )
 
     rows = tw.empty((experts.numel(), -(-length // _ROW_ALIGNMENT) * _ROW_ALIGNMENT), tw.int8)
     grouping = sort_by_expert(rows[:, :length], packed, experts, count)
-    return rows[:, :width], tw.bitcast(rows[:, width:length], tw.float32)[:, 0], grouping
+    return rows[:, :width], tw.bitcast(rows[:, length - word : length], tw.float32)[:, 0], grouping
 
 
 def _fill_by_blocks(
-    out: tw.Tensor, block: Callable[[int, slice, slice], tw.Tensor], grouping: Grouping, widest: int
+    out: tw.Tensor, block: Callable[[_Index, slice, slice], tw.Tensor], grouping: Grouping, widest: int
 ) -> None:
     """`block` gives the part of `out` at some columns and some of one expert's rows."""
-    (rows, columns), count = out.shape, grouping.sizes.shape[0]
-    units = min(rows, count) * columns // (_LEAST_BLOCKS * _COLUMN_UNIT)
+    columns, count = out.shape[1], grouping.busy.shape[0]
+    units = count * columns // (_LEAST_BLOCKS * _COLUMN_UNIT)
     width = max(1, min(units, widest // _COLUMN_UNIT)) * _COLUMN_UNIT
     across = -(-columns // width)
-    for expert in tw.loop(count, parallel=True):
+    for place in tw.loop(count, parallel=True):
+        expert = tw.get_tensor_data(grouping.busy, [place])
         size, end = tw.get_tensor_data(grouping.sizes, [expert]), tw.get_tensor_data(grouping.ends, [expert])
         for item in tw.loop(-(-size // _ROW_BLOCK) * across, parallel=True):
             top, left = max(0, end - size + item // across * _ROW_BLOCK), item % across * width
