@@ -59,7 +59,7 @@ class Machine:
         signature = program.signature
         self.walker = Walker(program)
         target = program.target
-        self._chips = Memo[int, Chip](lambda _: Chip(target, _POISON))  # One for each thread.
+        self._chips = Memo[int, Chip](lambda _: Chip(target, _POISON, mirrors=True))  # One for each thread.
         self._multiplies = any(kernel.cube is not None for kernel in program.kernels)
         self.shadow_chip = Chip(target, UNWRITTEN)
         self.actions = {check: Memo(partial(self._bind, 0, check)) for check in (False, True)}
