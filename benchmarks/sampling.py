@@ -3,6 +3,7 @@
 python -m benchmarks.sampling [WORD ...]    the cases whose names have any of these words
 """
 
+import gc
 import math
 import sys
 import time
@@ -35,6 +36,13 @@ CASES = {
         shuffled(3072, 3072).reshape(96, 32),
         LENGTHS,
     ),
+    "ragged paged attention of 512": (
+        nn.paged_attention,
+        half(512, 32, 128),
+        *[half(16384, 128, 8, 128)] * 2,
+        shuffled(16384, 16384).reshape(512, 32),
+        shuffled(512, 4000) + 1,
+    ),
     "matmul 8192x8000x8192": (lambda a, b: a @ b, half(8192, 8000), half(8000, 8192)),
     "matmul 12289x4097x9001": (lambda a, b: a @ b, half(12289, 4097), half(4097, 9001)),
     "ragged grouped matmul": (
@@ -49,6 +57,7 @@ CASES = {
     "sum of columns 200000x3000": (lambda x: tw.sum(x, axis=0), single(200_000, 3000)),
     "cumulative sum 4096x4000": (lambda x: tw.cumulative_sum(x, axis=-1), single(4096, 4000)),
     "top 8 of 512x2049": (lambda x: tw.topk(x, 8), single(512, 2049)),
+    "top 512 of int64 4096x8192": (lambda x: tw.topk(x, 512), tw.Tensor(tw.int64, [4096, 8192])),
     "sort 256x1000": (lambda x: tw.sort(x), single(256, 1000)),
     "gather of elements": (
         lambda x, at: tw.take_along_axis(x, at, 0),
@@ -66,6 +75,7 @@ def measure(function, *arguments):
     tiles = program.tiles
     bound = program.binder.bind(program.flatten(arguments, {}), needs_data=False)
     for options in ({}, {"effort": math.inf}):
+        gc.collect()  # What the last case left is not this one's cost.
         start = time.process_time()
         yield sim.profile(tiles, bound.scalars, bound.arrays, **options).time_us, time.process_time() - start
 

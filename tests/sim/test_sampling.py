@@ -13,10 +13,10 @@ from tests.sim.programs import INDEX, UB
 from tests.speed.cases import half, single
 from tests.tools.assembly import Memory, op, program, tensor, window
 from tilefwk import nn, sim
-from tilefwk.dtypes import float32
+from tilefwk.dtypes import float32, int32
 from tilefwk.errors import BoundsError, TraceError
-from tilefwk.ir.tile import Assign, For, If
-from tilefwk.sim.timing.sampling import LoopTraits, samples
+from tilefwk.ir.tile import Assign, For, If, Read
+from tilefwk.sim.timing.sampling import LoopTraits, Spread, samples
 from tilefwk.symbolic import Symbol, equal
 
 
@@ -24,7 +24,11 @@ def both(tiles, effort):
     return sim.profile(tiles, {}, effort=effort), sim.profile(tiles, {}, effort=math.inf)
 
 
-@given(st.builds(LoopTraits, *[st.booleans()] * 4, st.integers(1, 9)), st.integers(1, 10**7), st.floats(1, 1e6))
+@given(
+    st.builds(LoopTraits, *[st.booleans()] * 4, st.sampled_from(Spread), st.integers(1, 9)),
+    st.integers(1, 10**7),
+    st.floats(1, 1e6),
+)
 def test_samples_stand_for_every_trip_once(traits, count, thinning):
     chosen = samples(traits, count, thinning)
     ends = [end for sample in chosen for end in sample[:2]]
@@ -59,6 +63,18 @@ def test_a_sampled_profile_is_close_to_the_full_one(function, arguments, effort)
     assert sampled.time_us != full.time_us or function is repeated
     assert sampled.gm_bytes == pytest.approx(full.gm_bytes, rel=0.03)
     assert sampled.launches == full.launches
+
+
+def test_an_inner_loop_whose_length_is_data_is_sampled():
+    x, lengths, memory = tensor("x", float32, 200, 8192), tensor("lengths", int32, 200), Memory()
+    count, width, row = Symbol("count"), Symbol("width", 1, 8192), Symbol("row")
+    load = op("load", memory.tile(UB, float32, (1, 8192), (1, width)), window(x, row * 8192, (1, width), 8192))
+    rows = For(row, 1, count, 1, (Read(width, "lengths", int32, row), load))
+    kernel = memory.kernel([x, lengths], vector=[For(INDEX, 0, 1, 1, (Read(count, "lengths", int32, 0), rows))])
+    tiles, data = program([kernel], [x, lengths], []), {"lengths": np.int32([200] + [8192] * 199)}
+    sampled, full = (sim.profile(tiles, {}, data, effort=effort) for effort in (5000, math.inf))
+    assert len(sampled.timeline[0].events) < len(full.timeline[0].events) / 2
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
 def test_flags_placed_by_hand_survive_sampling():

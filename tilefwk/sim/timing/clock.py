@@ -20,7 +20,7 @@ from tilefwk.sim.timing.memory import Bandwidth, MemorySystem, Route
 from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
 from tilefwk.sim.timing.sampling import LoopTraits, Sample, Sampler, Stretches
 from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
-from tilefwk.target import Pipe
+from tilefwk.target import Core, Pipe
 
 _SCALAR_LINE_BYTES = 64
 _SCALAR_LINES = 512
@@ -48,8 +48,11 @@ class Seat:
 class LaunchClock:
     """Runs each block on the first core that is free, and always advances the core that is earliest."""
 
-    def __init__(self, launch: Launched, runs: CoreRuns, memory: MemorySystem, thinning: float) -> None:
+    def __init__(
+        self, launch: Launched, runs: CoreRuns, memory: MemorySystem, thinning: float, cube_share: float
+    ) -> None:
         self.launch, self.runs, self.memory, self.thinning = launch, runs, memory, thinning
+        self.cube_share = cube_share
         self.chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
         self.counts: dict[StraightRun, float] = defaultdict(float)  # With those that the samples stand for.
         self.routes = Memo[Step, Route](lambda step: memory.route(step, launch.buffers))
@@ -112,7 +115,7 @@ class _CoreClock(Sampler):
     def __init__(
         self, clock: LaunchClock, block: _BlockClock, processor: Processor, start: float, left_out: float
     ) -> None:
-        super().__init__(clock.thinning, clock.chosen)
+        super().__init__(clock.thinning, clock.chosen, clock.cube_share if processor.core is Core.CUBE else 1)
         self.block, self._clock, self._processor = block, clock, processor
         self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
         self._landed = self._free.copy()  # and when its transfers have arrived.

@@ -45,11 +45,11 @@ from tilefwk.ir.tile import (
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.steps import KernelShape, Kind, Memo, Processor, Queued, Step
 from tilefwk.sim.timing.costs import arithmetic_cycles, burst_cycles, cycles, issue_cycles
-from tilefwk.sim.timing.sampling import LoopTraits
+from tilefwk.sim.timing.sampling import LoopTraits, Spread
 from tilefwk.sim.timing.steering import ScatteredIndex
 from tilefwk.sim.timing.variables import Variables, effect_on, names_in, own_expressions
 from tilefwk.sim.translate import Line, Translator
-from tilefwk.symbolic import Expr, Formula, as_division, parts_of
+from tilefwk.symbolic import Expr, Formula, as_division, bounds, parts_of
 from tilefwk.target import Core, Pipe, Rates
 from tilefwk.target.isa.record import Traversal
 
@@ -160,6 +160,16 @@ def _period(loop: For) -> int:
     return math.lcm(*(n // math.gcd(n, step) for test in tests for n in _moduli(test, loop.index.name)))
 
 
+def _spread(loop: For, variables: Variables, depth: int) -> Spread:
+    """Of an uneven loop. If data sets its length, or that of a loop which each trip enters, few trips are empty."""
+    entered = [inner for inner in loop.body if isinstance(inner, For) and bounds(inner.stop - inner.start)[0] > 0]
+    if any(map(variables.follows_data, entered)):
+        return Spread.RAGGED
+    if variables.follows_data(loop):
+        return Spread.EVEN
+    return Spread.SEARCH if depth else Spread.RAGGED
+
+
 def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[int, LoopTraits]:
     """By id. The cores of a block have to skip the same trips of the loops in which they signal each other."""
     kin: dict[tuple[int, int | None], list[tuple[For, Variables]]] = {}
@@ -176,8 +186,9 @@ def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[i
         uneven = any(
             isinstance(s, Read) and s.variable.name in its.sizing for loop, its in loops for s in walk(loop.body)
         )
+        spread = min(_spread(loop, its, depth) for loop, its in loops) if uneven else Spread.EVEN
         period = math.lcm(*(_period(loop) for loop, _ in loops))
-        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, depth > 0, period) for loop, _ in loops}
+        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, depth > 0, spread, period) for loop, _ in loops}
     return traits
 
 

@@ -12,6 +12,7 @@ The samples give a time for each unit of work. An audit, which walks many more t
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -20,10 +21,17 @@ _NO_TRIPS = range(0)
 _PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores takes to fill.
 _STRATUM = 3  # The fewest trips of a sample, with its lead-in.
 _LONG = 24  # An outermost loop with more trips has at least two strata, since L2 may fill part of the way through.
-_LONGEST_SEARCH = 256
 _MOST_STRATA = 16
 
 Stretches: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
+
+
+class Spread(enum.IntEnum):
+    """How a loop's work lies among its trips, as the fewest of them that give a fair sample."""
+
+    EVEN = 0
+    RAGGED = 32  # As over sequences of different lengths.
+    SEARCH = 256  # One trip may hold it all, as where each tile looks for its group.
 
 
 class LoopTraits(NamedTuple):
@@ -31,12 +39,8 @@ class LoopTraits(NamedTuple):
     pipelined: bool  # And some of its trips leave out stages.
     uneven: bool  # Data decides how long each trip is.
     nested: bool = False
+    spread: Spread = Spread.EVEN
     period: int = 1  # Trips after which its branches repeat.
-
-    @property
-    def searching(self) -> bool:
-        """Whether one trip may hold all the work, as where each tile looks for its group."""
-        return self.uneven and self.nested
 
 
 class Sample(NamedTuple):
@@ -53,7 +57,7 @@ def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
         return [*found, Sample(last.start * period, count, 1)]
     head = _PIPELINE_TRIPS if traits.pipelined else 1
     middle = count - 2 * head - 1
-    least = _LONGEST_SEARCH if traits.searching else _STRATUM * (1 + (count > _LONG and not traits.nested))
+    least = traits.spread or _STRATUM * (1 + (count > _LONG and not traits.nested))
     kept = max(least, int(count / thinning) - 2 * head - 1)
     if middle < 1.25 * kept:
         return [Sample(0, count, 1)]
@@ -69,11 +73,16 @@ def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
 
 
 class Sampler:
-    """Chooses the trips of one core. Outer loops are thinned first, since they share the least data between trips."""
+    """Chooses the trips of one core. Outer loops are thinned first, since they share the least data between trips.
 
-    def __init__(self, thinning: float, chosen: dict[tuple[LoopTraits, int, float], list[Sample]]) -> None:
+    Loops that the core runs alone are thinned by `own_share` of what others are.
+    """
+
+    def __init__(
+        self, thinning: float, chosen: dict[tuple[LoopTraits, int, float], list[Sample]], own_share: float = 1
+    ) -> None:
         self.weight = 1.0  # Of the trip that is running.
-        self._thinning, self._chosen = thinning, chosen
+        self._thinning, self._chosen, self._own_share = thinning, chosen, own_share
 
     def elapsed(self) -> float:
         raise NotImplementedError
@@ -83,12 +92,13 @@ class Sampler:
         raise NotImplementedError
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
-        if self._thinning <= 1 or len(trips) <= 2 * _STRATUM:
+        thinning = self._thinning * (1 if traits.shared else self._own_share)
+        if thinning <= 1 or len(trips) <= 2 * _STRATUM:
             return ((_NO_TRIPS, trips),)
-        return self._sampled(traits, trips)
+        return self._sampled(traits, trips, thinning)
 
-    def _sampled(self, traits: LoopTraits, trips: range) -> Iterator[tuple[range, range]]:
-        weight, thinning, count = self.weight, self._thinning, len(trips)
+    def _sampled(self, traits: LoopTraits, trips: range, thinning: float) -> Iterator[tuple[range, range]]:
+        weight, outer, count = self.weight, self._thinning, len(trips)
         if not (chosen := self._chosen.get((traits, count, thinning))):
             chosen = self._chosen[traits, count, thinning] = samples(traits, count, thinning)
             # The last blocks often have a trip less than the first, and still share data with them trip by trip.
@@ -100,7 +110,7 @@ class Sampler:
             yield trips[done:start], trips[start:stop]
             self.credit((stands_for - 1) * (self.elapsed() - before), traits)
             done = stop
-        self.weight, self._thinning = weight, thinning
+        self.weight, self._thinning = weight, outer
 
 
 class Audit(Sampler):
@@ -123,7 +133,7 @@ class Survey:
         self.weight, self._position = 1, position
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
-        if traits.searching and len(trips) <= _LONGEST_SEARCH:
+        if traits.spread is Spread.SEARCH and len(trips) <= Spread.SEARCH:
             yield _NO_TRIPS, trips
             return
         weight, at = self.weight, int(len(trips) * self._position)

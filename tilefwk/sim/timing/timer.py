@@ -66,7 +66,6 @@ class _Pending:
     likeness: object
     host_reads: int  # Before it.
     instructions: float = 0
-    effort: float = 0  # To time it in full.
 
 
 class _Timer:
@@ -111,20 +110,26 @@ class _Timer:
         return Profile(self._walker.signature.name, self._target, time_us, tuple(self._timeline))
 
     def _time_batch(self, batch: list[_Pending], allowed: float) -> None:
-        """Effort is saved first by repeating the times of like launches, and then by sampling all launches alike."""
-        surveys: dict[object, tuple[float, float]] = {}
+        """Effort is saved first by repeating the times of like launches, and then by sampling all launches alike.
+
+        The cube's own loops have the whole budget to themselves. They live on reuse in L2, which samples see badly.
+        """
+        surveys: dict[object, tuple[Counter[Core], int]] = {}
         for pending in batch:
             if pending.likeness not in surveys:
                 surveys[pending.likeness] = _survey(pending.launch, pending.runs)
-            pending.effort, pending.instructions = surveys[pending.likeness]
-        counts = Counter(pending.likeness for pending in batch)
-        needed = sum(surveys[likeness][0] * min(count, _REPEATS) for likeness, count in counts.items())
-        can_afford_all = sum(pending.effort for pending in batch) <= allowed
+            pending.instructions = surveys[pending.likeness][1]
+        needed, in_full = Counter[Core](), 0
+        for likeness, count in Counter(pending.likeness for pending in batch).items():
+            efforts = surveys[likeness][0]
+            needed.update({core: effort * min(count, _REPEATS) for core, effort in efforts.items()})
+            in_full += efforts.total() * count
+        thinning, cube_share = needed.total() / max(allowed, 1), needed[Core.CUBE] / max(needed.total(), 1)
         timed: dict[object, list[LaunchProfile]] = defaultdict(list)
         for pending in batch:
             alike = timed[pending.likeness]
-            if can_afford_all or len(alike) < _REPEATS:
-                alike.append(self._time(pending, thinning=needed / max(allowed, 1)))
+            if in_full <= allowed or len(alike) < _REPEATS:
+                alike.append(self._time(pending, thinning, cube_share))
                 self._append(alike[-1])
             else:
                 self._append(replace(alike[-1], events=(), **self._place(pending)))
@@ -137,7 +142,7 @@ class _Timer:
         self._timeline.append(timed)
         self._busy_us += timed.time_us
 
-    def _time(self, pending: _Pending, thinning: float) -> LaunchProfile:
+    def _time(self, pending: _Pending, thinning: float, cube_share: float = 1) -> LaunchProfile:
         launch, target, memory, mhz = pending.launch, self._target, self._memory, self._target.clock_mhz
         is_small = self._events + pending.instructions <= _EVENTS
         traced = launch.blocks if is_small else int(self._events < 10 * _EVENTS)
@@ -146,7 +151,7 @@ class _Timer:
         overhead_us = target.rates.start_us(width * cores[Core.CUBE], width * cores[Core.VECTOR])
 
         before, begin = (memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles), self._clock
-        clock = LaunchClock(launch, pending.runs, memory, thinning)
+        clock = LaunchClock(launch, pending.runs, memory, thinning, cube_share)
         seats = clock.time(begin + overhead_us * mhz, width, traced)
         self._clock = end = max(seat.end for seat in seats)
         self._effort -= clock.effort
@@ -227,17 +232,17 @@ def _likeness(launch: Launched, kernel: TimedKernel) -> object:
     return object() if kernel.is_sized_by_data else (kernel, launch.blocks, values)
 
 
-def _survey(launch: Launched, runs: CoreRuns) -> tuple[float, float]:
-    """Estimates of the effort of timing a launch in full, and of its instructions."""
-    effort = instructions = 0.0
+def _survey(launch: Launched, runs: CoreRuns) -> tuple[Counter[Core], int]:
+    """Estimates of the effort of timing a launch in full, by kind of core, and of its instructions."""
+    efforts, instructions = Counter[Core](), 0
     for turn in range(_SURVEYED_BLOCKS):
         position = (turn + 0.5) / _SURVEYED_BLOCKS
         for processor in launch.shape.processors:
             survey = Survey(position)
             for run, _ in runs(int(position * launch.blocks), processor, survey.trips):
-                effort += run.effort * survey.weight
+                efforts[run.core] += run.effort * survey.weight * launch.blocks // _SURVEYED_BLOCKS
                 instructions += run.instructions * survey.weight
-    return effort * launch.blocks / _SURVEYED_BLOCKS, instructions * launch.blocks / _SURVEYED_BLOCKS
+    return efforts, instructions * launch.blocks // _SURVEYED_BLOCKS
 
 
 def _work(runs: Mapping[StraightRun, float]) -> float:

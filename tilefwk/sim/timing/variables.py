@@ -77,9 +77,13 @@ class Variables:
         self.sizing = self.sources(sizes)  # How much work there is.
         self.steering = self.sources(sizes + places)  # That, and where.
         self.used = self.sources(sizes + places + phases)
+        self._read = {statement.variable.name for statement in walk(body) if isinstance(statement, Read)}
 
     def sources(self, exprs: Iterable[Expr]) -> set[str]:
         return reachable(self._inputs, names_in(exprs))
+
+    def follows_data(self, statement: Statement) -> bool:
+        return not self._read.isdisjoint(self.sources(own_expressions(statement)))
 
     def _find_guards(self, body: Body) -> None:
         guards: list[Expr] = []
