@@ -66,6 +66,23 @@ def test_gradients_of_an_mlp():
     assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: (nn.Conv2d(4, 6, (3, 2), (2, 3), 1, (1, 2), 2), nn.MaxPool2d(2, 1), nn.AdaptiveAvgPool2d((2, 3))),
+        lambda: (nn.ConvTranspose2d(4, 3, 3, 2, 1, 1), nn.AvgPool2d(3, 2, 1, True, False)),
+    ],
+    ids=["convolution", "transposed"],
+)
+def test_gradients_of_convolution_and_pooling(layers):
+    model, x = nn.Sequential(*layers()), torch.randn(2, 4, 10, 14, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(form(x).square().sum(), [x, *model.parameters()])
+        for form in (torch.compile(model, backend="tilefwk"), model)
+    )
+    assert_same(ours, theirs)
+
+
 def test_nothing_falls_back():
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"UnsupportedError(?s:.*)aten\.lgamma"):
         torch.compile(lambda x: x.lgamma(), backend="tilefwk")(torch.ones(3))

@@ -10,13 +10,17 @@ from tilefwk.nn.attending.latent import mla_decode, mla_prolog
 from tilefwk.nn.attending.paged import paged_attention, varlen_attention
 from tilefwk.nn.attending.sparse import sparse_attention, topk_indexer
 from tilefwk.nn.caching import update_kv_cache
-from tilefwk.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilefwk.nn.experts.dispatch import moe_combine, moe_dispatch
 from tilefwk.nn.experts.products import fused_experts, grouped_matmul
 from tilefwk.nn.experts.routing import moe_route
 from tilefwk.nn.layers import add_rms_norm_quantize, embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
 from tilefwk.nn.losses import cross_entropy
-from tilefwk.nn.pooling import (
+from tilefwk.nn.quantized import quantized_linear
+from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
+from tilefwk.nn.rotary import rope
+from tilefwk.nn.sampling import sample
+from tilefwk.nn.windows.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from tilefwk.nn.windows.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -30,11 +34,7 @@ from tilefwk.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
-from tilefwk.nn.quantized import quantized_linear
-from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
-from tilefwk.nn.resizing import interpolate
-from tilefwk.nn.rotary import rope
-from tilefwk.nn.sampling import sample
+from tilefwk.nn.windows.resizing import interpolate
 
 __all__ = [
     "adaptive_avg_pool1d",

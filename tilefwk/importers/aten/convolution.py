@@ -7,7 +7,8 @@ from typing import Any
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import to
-from tilefwk.nn.convolution import convolve
+from tilefwk.nn.windows import gradients
+from tilefwk.nn.windows.convolution import convolve
 
 
 def _convolution(
@@ -22,4 +23,11 @@ def _plain(x: Any, weight: Any, bias: Any = None, stride: Any = 1, pad: Any = 0,
     return _convolution(x, weight, bias, stride, pad, gap, False, 0, groups)
 
 
-RULES = rules(Operands.AS_GIVEN, {"convolution": _convolution, "conv1d conv2d conv3d": _plain})
+RULES = rules(
+    Operands.AS_GIVEN,
+    {
+        "convolution": _convolution,
+        "conv1d conv2d conv3d": _plain,
+        "convolution_backward": convert(gradients.convolution),
+    },
+)

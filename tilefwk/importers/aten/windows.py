@@ -9,8 +9,10 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.rule import Operands, rules
-from tilefwk.nn import pooling
-from tilefwk.nn.resizing import resize
+from tilefwk.nn.windows import gradients, pooling
+from tilefwk.nn.windows.resizing import resize
+
+_BACKWARD = "max", "avg", "adaptive_avg"
 
 
 def _with_indices(max_pool: Callable[..., Any], *arguments: Any) -> Any:
@@ -21,7 +23,11 @@ def _pooling(rank: int) -> dict[str, Callable[..., Any]]:
     """The ops take what the functions do, in the same order."""
     names = {kind: f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg")}
     of = {kind: convert(getattr(pooling, name)) for kind, name in names.items()}
+    back = {kind: functools.partial(convert(getattr(gradients, f"{kind}_pool")), rank) for kind in _BACKWARD}
     return {
+        f"{names['max']}_with_indices_backward {names['adaptive_max']}_backward": back["max"],
+        f"{names['avg']}_backward": back["avg"],
+        f"_{names['adaptive_avg']}_backward": back["adaptive_avg"],
         names["max"]: of["max"],
         names["max"] + "_with_indices": functools.partial(_with_indices, of["max"]),
         names["avg"]: of["avg"],

@@ -88,8 +88,16 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
             if bounds(least)[1] <= slab and pixels * bundle * outputs <= area and is_addressed:
                 yield tiles
-                if not is_kept and pixels >= _SIDES[1]:  # Each tile loads the filters, so it had better be full.
+                if pixels >= _SIDES[1] and _is_wasteful(stops - 1, pixels):
                     yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < stops)
+
+
+def _is_wasteful(stops: float, pixels: int) -> bool:
+    """Whether rows of that length, or even parts of them, leave much of a tile empty."""
+    if not 0 < stops < math.inf:
+        return False
+    cols = stops / math.ceil(stops / pixels)
+    return pixels // cols * cols < 0.8 * pixels
 
 
 def _with_steps(tiles: PhaseTiles, phase: Slides) -> PhaseTiles:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, to, wide
-from tilefwk.nn.sliding import (
+from tilefwk.nn.windows.sliding import (
     PerAxis,
     Sliding,
     along,
@@ -79,7 +79,7 @@ def _along_one_axis(x: tw.Tensor, window: Sliding, monoid: _Monoid) -> tw.Tensor
     return functools.reduce(monoid.combine, rest, result)
 
 
-def _windows(
+def windows_of(
     x: tw.Tensor, rank: int, size: PerAxis, stride: PerAxis | None, padding: PerAxis, gap: PerAxis, ceil_mode: bool
 ) -> list[Sliding]:
     sizes, margins = constants("kernel_size", size, rank), constants("padding", padding, rank, least=0)
@@ -122,7 +122,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """The greatest element of each window, and with `return_indices` its int32 place in the flattened image."""
         x = image(input, rank)
-        windows = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        windows = windows_of(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         peaks = _pooled(x, windows, _MAX).copy()
         return (peaks, _places_of_maxima(x, windows).copy()) if return_indices else peaks
 
@@ -141,13 +141,16 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
     ) -> tw.Tensor:
         """The mean of each window."""
         x = image(input, rank)
-        windows = _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
-        divisor: Any = divisor_override
-        if divisor is None:
-            divisor = math.prod(_covered(window, x.shape[window.axis], count_include_pad) for window in windows)
-        return to(_pooled(x, windows, _SUM) / divisor, x.dtype)
+        windows = windows_of(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+        return to(_pooled(x, windows, _SUM) / divisor_of(x, windows, count_include_pad, divisor_override), x.dtype)
 
     return _named(avg_pool, rank)
+
+
+def divisor_of(x: tw.Tensor, windows: Sequence[Sliding], count_padding: bool, override: int | None) -> Any:
+    if override == 0:
+        raise tw.ShapeError("divisor_override is 0; give another number, or None")
+    return override or math.prod(_covered(window, x.shape[window.axis], count_padding) for window in windows)
 
 
 def _covered(window: Sliding, length: Any, count_padding: bool) -> Any:
@@ -179,12 +182,12 @@ def _even_windows(x: tw.Tensor, counts: dict[int, Any]) -> list[Sliding] | None:
     return None
 
 
-def _span(index: Any, length: Any, count: Any) -> slice:
+def span_of(index: Any, length: Any, count: Any) -> slice:
     return slice(index * length // count, ((index + 1) * length + count - 1) // count)
 
 
-def _with_size(x: tw.Tensor, axis: int, count: Any, dtype: Any) -> tw.Tensor:
-    return tw.empty((*x.shape[:axis], count, *x.shape[axis:][1:]), dtype)
+def shape_with(x: tw.Tensor, axis: int, size: Any) -> tuple[Any, ...]:
+    return *x.shape[:axis], size, *x.shape[axis:][1:]
 
 
 def _adapted(x: tw.Tensor, counts: dict[int, Any], monoid: _Monoid) -> tw.Tensor:
@@ -207,7 +210,7 @@ def _adapted_along(x: tw.Tensor, axis: int, count: Any, monoid: _Monoid) -> tw.T
     flat = lines.reshape(lines.shape[0], lines.shape[1:].numel()).copy()
     out = tw.empty((count, flat.shape[1]), monoid.widened(flat).dtype)
     for index in tw.loop(count):
-        span = monoid.widened(flat[_span(index, flat.shape[0], count)])
+        span = monoid.widened(flat[span_of(index, flat.shape[0], count)])
         out[index] = tw.mean(span, 0) if monoid is _SUM else monoid.reduce(span, 0)
     return tw.moveaxis(out.reshape((count, *lines.shape[1:])), 0, axis)
 
@@ -220,9 +223,9 @@ def _adapted_places(x: tw.Tensor, counts: dict[int, Any]) -> tw.Tensor:
 
 
 def _adapted_places_along(x: tw.Tensor, places: tw.Tensor, axis: int, count: Any, area: Any) -> tuple[Any, Any]:
-    peaks, best = _with_size(x, axis, count, x.dtype), _with_size(x, axis, count, tw.int32)
+    peaks, best = (tw.empty(shape_with(x, axis, count), dtype) for dtype in (x.dtype, tw.int32))
     for index in tw.loop(count):
-        span, here = _span(index, x.shape[axis], count), (..., slice(index, index + 1), *[slice(None)] * (-axis - 1))
+        span, here = span_of(index, x.shape[axis], count), (..., slice(index, index + 1), *[slice(None)] * (-axis - 1))
         values, numbers = along(x, axis, span), along(places, axis, span)
         peaks[here] = peak = _MAX.reduce(values, axis, keepdims=True)
         # The greatest rank is that of the last NaN, or else of the first maximum.
