@@ -17,6 +17,7 @@ from tilefwk.nn.windows.sliding import PerAxis, constants, is_constant
 from tilefwk.symbolic import all_of, equal, less
 
 _LANES = 16  # The cube sums over this many channels at once, whether the image has them or not.
+_SMALL_IMAGE = 1024  # Pixels. Fewer make short, ragged rows for a drain.
 
 
 def conv1d(
@@ -165,21 +166,29 @@ def _check_sizes(op: Convolve, images: tw.Tensor, filters: tw.Tensor) -> None:
 
 
 def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw.Tensor]) -> tw.Tensor:
-    (batch, channels, *space), (_, inputs, *window) = images.shape, dims(filters)
+    channels, (_, inputs, *window) = images.shape[1], dims(filters)
     if op.groups > 1 and inputs == 1 and not op.transposed:  # The cube would have nothing to sum over.
         margins = list(zip(op.before, op.after, strict=True))
         row = bias[0] if bias else None
         return to(sliding.depthwise(images, filters, row, op.strides, margins, op.dilations), op.dtype)
     if {*window, *op.strides, op.groups} == {1} and {*op.before, *op.after} == {0}:
         matrix = filters.reshape(filters.shape[:2])
-        pixels = images.reshape(batch, channels, images.shape[2:].numel()).mT
-        total = sum(bias, tw.matmul(pixels, matrix if op.transposed else matrix.mT, out_dtype=tw.float32))
-        return to(total, op.dtype).mT.reshape(batch, total.shape[-1], *space)
+        return _pointwise(images, matrix.mT if op.transposed else matrix, bias, op.dtype)
     # img2col slows down with a stride along the rows. Any other axis has longer runs to copy.
     axis = -1 if op.strides[-1] > 1 else -len(window)
     if op.groups == 1 and not op.transposed and _is_worth_folding(channels, window[axis], op.strides[axis]):
         op, images, filters = _folded(op, images, filters, axis)
     return apply(op, images, filters, *bias)
+
+
+def _pointwise(images: tw.Tensor, matrix: tw.Tensor, bias: list[tw.Tensor], dtype: DataType) -> tw.Tensor:
+    """The cube reads either layout. It writes a large image as it is wanted, and a small one with its channels last."""
+    planes = images.reshape(*images.shape[:2], area := images.shape[2:].numel())
+    if is_constant(area) and area < _SMALL_IMAGE:
+        result = to(sum(bias, tw.matmul(planes.mT, matrix.mT, out_dtype=tw.float32)), dtype).mT
+    else:
+        result = to(sum((row[:, None] for row in bias), tw.matmul(matrix, planes, out_dtype=tw.float32)), dtype)
+    return result.reshape(*result.shape[:2], *images.shape[2:])
 
 
 def _is_worth_folding(channels: Any, size: Any, stride: int) -> bool:

@@ -47,7 +47,9 @@ def lower_convolution(
     # those of all the images lie side by side, as those of groups do, for one drain to take several.
     is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
     width = in_fractals(outputs) if is_narrow else outputs
-    side_by_side = op.groups == 1 and batch != 1 and (is_narrow or op.transposed)
+    stays = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
+    is_short = bounds(outputs)[1] * op.dtype.itemsize <= _NARROW and not stays
+    side_by_side = op.groups == 1 and batch != 1 and (is_short or op.transposed)
 
     def by_pixel(view: View) -> s.Access:
         by_image, by_group, *_ = strides = view.access.strides
@@ -81,7 +83,7 @@ def lower_convolution(
     add(s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
-    if view is None or is_narrow or not _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD]):
+    if view is None or not stays:
         view = allocate(node.output.type)
         write(View.whole(view.access.buffer, op.dtype, shape), result)
     return view

@@ -28,7 +28,7 @@ _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
 _MAX_TERMS = 2048
 _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
 _WIDE_ROW = 64
-_FEW_TERMS = 20
+_FEW_TERMS = 48  # More would leave room only for small tiles.
 
 
 def fuse(schedule: s.Schedule) -> s.Schedule:
@@ -226,9 +226,10 @@ class _Merger:
 
 
 def _is_better_than_a_copy(stage: VectorStage) -> bool:
-    """A tile that is transposed is about square, and casts, comparisons and reductions pay for each short row."""
+    """A tile that is transposed is about square, and comparisons, selects and reductions pay for each short row."""
     is_wide = any(bounds(stage.extents[axis])[1] >= _WIDE_ROW for axis in stage.contiguous_axes)
-    is_light = len(stage.terms) <= _FEW_TERMS
+    selects = any(isinstance(term, s.Compute) and isinstance(term.op, ops.Where) for term in stage.terms)
+    is_light = len(stage.terms) <= _FEW_TERMS and not selects
     return not has_taps(stage) and is_light and (is_wide or not stage.inner)
 
 
