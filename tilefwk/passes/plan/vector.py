@@ -111,7 +111,9 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
         if axes.row in stage.inner and not in_block:
             cols = int(min(cols, bounds(strip_width(axes))[1]))
         rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
-        if in_block and 8 < rows < most_rows:
+        if _only_columns_align(axes) and not in_block and rows < most_rows:
+            rows = rows // _sector(stage) * _sector(stage) or rows
+        elif in_block and 8 < rows < most_rows:
             rows = 8 * (rows // 8) if math.isinf(most_rows) else _even_share(int(most_rows), rows // 8 * 8, 8)
     cols = align_up(cols, lanes)
 
@@ -158,6 +160,18 @@ def _sector(stage: VectorStage) -> int:
     return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in (*stage.loads, *stage.writes)))
 
 
+def _only_columns_align(axes: Orientation) -> bool:
+    """Whether a tile that transposes has its columns start on sectors of GM, but not its rows.
+
+    Columns of one sector then waste nothing, and leave room for rows so long that their ends matter little.
+    """
+    steps, unit = [axes.steps(run.strides) for run in axes.runs], _sector(axes.stage)
+    columns, rows = [across for down, across in steps if down == 1], [down for down, across in steps if across == 1]
+    is_known = all(isinstance(step, int) for step in (*rows, *columns)) and not axes.stage.inner
+    pitches = [step for step in columns if step != 0]
+    return is_known and bool(pitches) and all(n % unit == 0 for n in pitches) and any(n % unit != 0 for n in rows)
+
+
 def strip_width(axes: Orientation) -> Expr:
     """Where tiles are reduced downwards, how many columns a core takes if all are to have some, in whole sectors."""
     stage, unit = axes.stage, _sector(axes.stage)
@@ -176,9 +190,8 @@ def _halved_axis(axes: Orientation) -> int | None:
 def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, budget: Budget) -> int:
     inner, dma_rows = axes.stage.inner, budget.target.arch.max_dma_rows
     if axes.transposes:
-        widest = min(
-            dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / max(1, most_rows))
-        )
+        tallest = max(1, min(most_rows, _sector(axes.stage)) if _only_columns_align(axes) else most_rows)
+        widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / tallest))
     elif axes.row in inner:
         widest = elements / (STREAMING_ROWS if most_rows * STRIP_WIDTH > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:

@@ -48,8 +48,7 @@ def lower_convolution(
     is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
     width = in_fractals(outputs) if is_narrow else outputs
     stays = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
-    is_short = bounds(outputs)[1] * op.dtype.itemsize <= _NARROW and not stays
-    side_by_side = op.groups == 1 and batch != 1 and (is_short or op.transposed)
+    side_by_side = op.groups == 1 and batch != 1 and (is_narrow or op.transposed)
 
     def by_pixel(view: View) -> s.Access:
         by_image, by_group, *_ = strides = view.access.strides
