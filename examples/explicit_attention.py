@@ -9,16 +9,14 @@ from tilefwk.testing import assert_close
 Keys = tw.Tensor[tw.float16, "H", tw.symbol("T", min=1), 128]
 
 
-def softmax_step(scores, weights, peak, total, decay):
-    """Some rows of scores become weights, and `decay` says how much the earlier weights have shrunk."""
+def softmax_step(scores, weights, peak, new_peak, mass):
+    """Some rows of scores become weights. `mass` is their sum, and `new_peak` the largest score so far."""
     s = tiles.load(scores, "UB")
-    new_peak = tiles.row_max(s, "UB")
-    tiles.max(new_peak, new_peak, peak)
-    tiles.exp(decay, tiles.muls(decay, tiles.sub(decay, peak, new_peak), 128**-0.5))
-    tiles.move(peak, new_peak)
-    tiles.exp(s, tiles.muls(s, tiles.row_expand_sub(s, s, new_peak), 128**-0.5))
+    tiles.muls(s, s, 128**-0.5)
+    tiles.max(new_peak, tiles.row_max(new_peak, s), peak)
+    tiles.exp(s, tiles.row_expand_sub(s, s, new_peak))
     tiles.store(weights, tiles.convert(s, "UB", dtype=tw.float16))
-    tiles.add(total, tiles.mul(total, total, decay), tiles.row_sum(s, "UB"))
+    tiles.row_sum(mass, s)
 
 
 @tiles.kernel
@@ -29,9 +27,8 @@ def attention(q: tw.Tensor[tw.float16, "H", "S", 128], k: Keys, v: Keys):
         for i in tiles.grid(0, q.shape[1], 128):
             queries, result = tiles.load(q[h, i : i + 128], "L1"), out[h, i : i + 128][mine]
             rows, own = queries.shape[0], result.shape[0]
-            peak, total = tiles.fill(tiles.empty((own, 1), tw.float32), -1e30), tiles.empty((own, 1), tw.float32)
+            peak, total = (tiles.fill(tiles.empty((own, 1), tw.float32), start) for start in (-1e30, 0.0))
             mixed = tiles.fill(tiles.empty((own, 128), tw.float32), 0.0)
-            tiles.fill(total, 0.0)
             for j in tw.loop(0, k.shape[1], 256):
                 keys, values = k[h, j : j + 256], v[h, j : j + 256]
                 scores = tiles.empty((rows, keys.shape[0]), tw.float32, "GM", copies=8)
@@ -40,9 +37,12 @@ def attention(q: tw.Tensor[tw.float16, "H", "S", 128], k: Keys, v: Keys):
                     part = tiles.load(keys[c : c + 128].T, "L1")
                     left, right = tiles.extract(queries, "L0A"), tiles.extract(part, "L0B")
                     tiles.store(scores[:, c : c + 128], tiles.matmul(left, right, "L0C"))
-                decay = tiles.empty((own, 1), tw.float32)
+                new_peak, mass = (tiles.empty((own, 1), tw.float32) for _ in range(2))
                 for r in tw.loop(0, own, 32):
-                    softmax_step(*(each[r : r + 32] for each in (scores[mine], weights[mine], peak, total, decay)))
+                    softmax_step(*(each[r : r + 32] for each in (scores[mine], weights[mine], peak, new_peak, mass)))
+                decay = tiles.exp(tiles.sub(peak, new_peak, "UB"), "UB")  # How much the earlier weights have shrunk.
+                tiles.add(total, tiles.mul(total, total, decay), mass)
+                tiles.move(peak, new_peak)
 
                 tiles.lag(4)  # The cube goes on to later scores while the vector cores work on these.
                 product = tiles.empty((rows, 128), tw.float32, "L0C")

@@ -1,0 +1,167 @@
+"""A mistake in an explicit kernel gets its line, which is marked here, and the rule that it breaks."""
+
+import linecache
+
+import numpy as np
+import pytest
+
+import tilefwk as tw
+from tilefwk import tiles
+
+MISTAKES = []
+
+
+def mistake(error, message):
+    return lambda function: MISTAKES.append(pytest.param(function, error, message, id=function.__name__))
+
+
+@mistake(tw.UnsupportedError, r"add takes \(UB ND, UB ND, UB ND\), but got .* in L1")
+def wrong_space(x, h):
+    a = tiles.load(h[:16], "L1")
+    tiles.add(a, a, a)  # here
+
+
+@mistake(tw.DTypeError, r"add has no form for \(float32, float32, float16\)")
+def wrong_dtype(x, h):
+    a = tiles.load(x[:16], "UB")
+    tiles.add(a, a, tiles.load(h[:16], "UB"))  # here
+
+
+@mistake(tw.ShapeError, "store: operand 0 has 8 rows, but operand 1 has 16 rows")
+def extents_differ(x, h):
+    tiles.store(x[:8], tiles.load(h[:16], "UB").view(tw.float32))  # here
+
+
+@mistake(tw.ShapeError, "store: operand 0 has 16 rows, but operand 1 has 4 rows")
+def extents_differ_at_the_tail(x, h):
+    for i in tw.loop(0, x.shape[0], 16):
+        tiles.store(x[:16], tiles.load(x[i : i + 16], "UB"))  # here
+
+
+@mistake(tw.Error, "mode")
+def wrong_mode(x, h):
+    a = tiles.convert(tiles.load(x[:16], "UB"), "UB", dtype=tw.float16, mode="nearest")  # here
+    tiles.store(h[:16], a)
+
+
+@mistake(tw.Error, "compare: .*mask has valid extents")
+def past_a_limit_of_the_record(x, h):
+    a = tiles.load(x[:16], "UB")
+    tiles.compare(tiles.empty((16, 4), tw.uint8), a, a, mode="gt")  # here
+
+
+@mistake(tw.Error, "transpose cannot write over operand 1")
+def not_in_place(x, h):
+    a = tiles.load(x[:64], "UB")
+    tiles.transpose(a, a)  # here
+
+
+@mistake(tw.CapacityError, "needs 262144 bytes of UB")
+def too_large(x, h):
+    tiles.empty((256, 256), tw.float32)  # here
+
+
+@mistake(tw.CapacityError, "bytes of UB.*the largest take 131072 on line")
+def too_large_together(x, h):
+    a = tiles.fill(tiles.empty((128, 256), tw.float32), 0.0)  # here
+    b = tiles.fill(tiles.empty((127, 256), tw.float32), 0.0)
+    tiles.add(b, a[:127], b)
+
+
+@mistake(tw.CapacityError, "constant bound")
+def unbounded(x, h):
+    tiles.load(x, "UB")  # here
+
+
+@mistake(tw.UnsupportedError, "no on-chip space 'L2'")
+def no_such_space(x, h):
+    tiles.load(x[:16], "L2")  # here
+
+
+@mistake(tw.UnsupportedError, "no gaps")
+def strided(x, h):
+    tiles.load(x[:16, ::2], "UB")  # here
+
+
+@mistake(tw.ShapeError, "multiple of 32 bytes")
+def unaligned_part(x, h):
+    tiles.load(x[:16], "UB")[:, 3:]  # here
+
+
+@mistake(tw.TraceError, "no operators")
+def operator(x, h):
+    tiles.load(x[:16], "UB") * 2  # here
+
+
+@mistake(tw.UnsupportedError, "copy")
+def tensor_op(x, h):
+    tiles.load(x[:16] + 1, "UB")  # here
+
+
+@mistake(tw.UnsupportedError, "only instructions")
+def assignment(x, h):
+    x[0] = 1.0  # here
+
+
+@mistake(tw.TraceError, "loop")
+def escapes_its_loop(x, h):
+    for i in tw.loop(x.shape[0]):
+        a = tiles.load(x[i], "UB")
+    tiles.store(x[0], a)  # here
+
+
+@mistake(tw.HazardError, "written|uninit")
+def holds_nothing(x, h):
+    tiles.store(x[:16], tiles.empty(x[:16].shape, tw.float32))  # here
+
+
+@mistake(tw.HazardError, "iteration|race")
+def trips_collide(x, h):
+    for i in tiles.grid(x.shape[0]):
+        tiles.store(h[0], tiles.convert(tiles.load(x[i], "UB"), "UB", dtype=tw.float16))  # here
+
+
+@mistake(tw.HazardError, "every block runs")
+def store_outside_the_grid(x, h):
+    tiles.store(h[0], tiles.fill(tiles.empty((64,), tw.float16), 0.0))  # here
+    for i in tiles.grid(x.shape[0]):
+        tiles.store(x[i], tiles.load(x[i], "UB"))
+
+
+@mistake(tw.UnsupportedError, "one grid")
+def two_grids(x, h):
+    for i in tiles.grid(x.shape[0]):
+        tiles.store(x[i], tiles.load(x[i], "UB"))
+    for i in tiles.grid(x.shape[0]):  # here
+        tiles.store(h[i], tiles.load(h[i], "UB"))
+
+
+@mistake(tw.UnsupportedError, "runs on the cube")
+def cube_depends_on_the_vector_core(x, h):
+    tiles.store(x[0], tiles.load(x[0], "UB"))
+    tiles.load(h[tiles.vector_core() * 16 :][:16], "L1")  # here
+
+
+@mistake(tw.UnsupportedError, "both sides of this lag")
+def lag_would_change_the_result(x, h):
+    total = tiles.fill(tiles.empty((64,), tw.float32), 0.0)
+    for i in tw.loop(x.shape[0]):
+        tiles.add(total, total, tiles.load(x[i], "UB"))
+        tiles.lag(1)  # here
+        tiles.store(x[i], total)
+
+
+@pytest.mark.parametrize(("function", "error", "message"), MISTAKES)
+def test_a_mistake(function, error, message):
+    rows = tw.symbol("M", min=16)
+    with pytest.raises(error, match=message) as caught:
+        program = tiles.kernel(function).compile(tw.Tensor(tw.float32, [rows, 64]), tw.Tensor(tw.float16, [rows, 64]))
+        program(np.ones((100, 64), np.float32), np.ones((100, 64), np.float16))
+    assert "# here" in linecache.getline(caught.value.location.file, caught.value.location.line)
+
+
+def test_an_instruction_needs_an_explicit_kernel():
+    with pytest.raises(tw.TraceError, match=r"decorate it with @tiles\.kernel"):
+        tw.jit(lambda x: tiles.load(x, "UB"))(np.ones(8, np.float32))
+    with pytest.raises(AttributeError, match="no function or instruction 'tanh'"):
+        tiles.tanh  # noqa: B018
