@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import launches, normal, numpy_softmax, schedule_after, verified, whole
+from tests.passes.support import launches, launches_run, normal, numpy_softmax, schedule_after, verified, whole
 from tilefwk.ir.tile import For
 
 F16, F32 = tw.float16, tw.float32
@@ -211,3 +211,23 @@ def test_ragged_trips_of_unknown_number_with_a_temporary(width):
     program(y, x, w, np.int32([700, 333]))
     x[1, 333:] = 0
     assert_array_equal(y, np.maximum(x @ w, 0))
+
+
+@pytest.mark.parametrize("depends", [False, True])
+def test_short_independent_loops_share_a_launch(depends):
+    @tw.jit
+    def two_loops(x, rows):
+        a, b = tw.empty((3, 2, 50)), tw.empty((5, 50))
+        for i in tw.loop(3, parallel=True):
+            for j in tw.loop(2):
+                a[i, j] = x[tw.get_tensor_data(rows, [i + j])] * 2
+        for i in tw.loop(5, parallel=True):
+            b[i] = (a.reshape(6, 50) if depends else x)[tw.get_tensor_data(rows, [i])] + 1
+        return a, b
+
+    x, rows = whole(6, 50), np.int32([4, 0, 5, 2, 2])
+    a = x[rows[np.arange(3)[:, None] + np.arange(2)]] * 2
+    program = verified(two_loops, x, rows)
+    for result, expected in zip(program(x, rows), (a, (a.reshape(6, 50) if depends else x)[rows] + 1), strict=True):
+        assert_array_equal(result, expected)
+    assert launches_run(program, x, rows) == 1 + depends

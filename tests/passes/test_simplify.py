@@ -73,3 +73,30 @@ def test_a_choice_between_two_halves_selects_nothing(reduces):
     program = verified(tw.jit(lambda x: turned(tw, x)), x := whole(37, 40))
     assert_array_equal(program(x), turned(np, x))
     assert not {"select", "selects", "compare", "compares", "iota"} & set(names(program))
+
+
+def test_a_permuted_product_is_narrowed_on_its_way_out():
+    x, w = whole(4, 37, 20, dtype=np.float16), whole(4, 20, 48, dtype=np.float16)
+    kernel = tw.jit(lambda x, w: tw.permute_dims(tw.matmul(x, w, out_dtype=tw.float32), (1, 0, 2)).astype(tw.float16))
+    assert_array_equal((program := verified(kernel, x, w))(x, w), (x @ w).transpose(1, 0, 2))
+    assert all(each.vector is None for each in program.tiles.kernels)
+
+
+@pytest.mark.parametrize("window", [np.s_[3:33, 5:45], np.s_[1:61:2, 2:82:2]])
+def test_pieces_are_joined_where_they_are_to_go(window):
+    def assign(xp, out, x):
+        out[window] = xp.concat([xp.concat([x[:, :7] + 1, -out[window][:, :33]], axis=1)[:20], x[20:]])
+        out[window] = xp.concat([out[window][:, 7:] * 2, xp.concat([out[window][:, :3], x[:, :4]], axis=1)], axis=1)
+
+    x, out, expected = whole(30, 40), whole(70, 90), whole(70, 90)
+    verified(tw.jit(lambda out, x: assign(tw, out, x)), out, x)(out, x)
+    assign(np, expected, x)
+    assert_array_equal(out, expected)
+
+
+def test_a_join_that_is_only_assigned_needs_no_temporary():
+    @tw.jit
+    def assign(out, x):
+        out[:, 8:88] = tw.concat([x + 1, x * 2], axis=1)
+
+    assert verified(assign, whole(300, 90), whole(300, 40)).tiles.temporaries == ()

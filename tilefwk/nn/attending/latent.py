@@ -30,6 +30,7 @@ def mla_prolog(
 
     `w_dq` and `w_dkv` project down, and `w_uq` up to all the heads. `w_uk`, of [heads, dim, rank], takes a head's query
     into the latent space. The features past `dim` in a query, and past `rank` in a key, are rotated instead.
+    No two tokens may have one slot.
     """
     x = shaped("x", floats(x), tokens=None, hidden=None)
     w_uk = shaped("w_uk", w_uk, heads=None, dim=None, rank=None)
@@ -41,15 +42,16 @@ def mla_prolog(
 
     compressed = x @ shaped("w_dq", w_dq, hidden=hidden, q_rank=None)
     latent = x @ shaped("w_dkv", w_dkv, hidden=hidden, dim=rank + rotated)
-    compressed = rms_norm(compressed, q_norm, eps)
-    key = [rms_norm(latent[:, :rank], kv_norm, eps), rope(latent[:, rank:], cos, sin, interleaved)]
-    cache[slots // page_size, slots % page_size] = tw.concat(key, axis=-1)
+    normal = tw.empty_like(compressed)
+    for token in tw.loop(tokens, parallel=True):
+        slot, own = tw.get_tensor_data(slots, [token]), latent[token]
+        key = [rms_norm(own[:rank], kv_norm, eps), rope(own[rank:], cos[token], sin[token], interleaved)]
+        cache[slot // page_size, slot % page_size] = tw.concat(key)
+        normal[token] = rms_norm(compressed[token], q_norm, eps)
 
     w_uq = shaped("w_uq", w_uq, q_rank=compressed.shape[1], features=heads * (dim + rotated))
-    q, out = (
-        (compressed @ w_uq).reshape(tokens, heads, dim + rotated),
-        tw.empty((tokens, heads, rank + rotated), x.dtype),
-    )
+    q = (normal @ w_uq).reshape(tokens, heads, dim + rotated)
+    out = tw.empty((tokens, heads, rank + rotated), x.dtype)
     for head in tw.loop(heads):
         out[:, head, :rank] = to(q[:, head, :dim] @ w_uk[head], x.dtype)
     out[..., rank:] = rope(q[..., dim:], cos[:, None], sin[:, None], interleaved)

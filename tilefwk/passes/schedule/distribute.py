@@ -4,8 +4,8 @@
       for h in range(H):              =>        stage; stage; for ...: stage
         stage; stage; for ...: stage
 
-Any other loop stays on the host, and each stage in it spans all cores; stages that are independent of each other share
-a launch. Tasks that differ only in names are one task. Cores have no doubles, so the host works those out.
+Any other loop stays on the host, and each stage in it spans all cores; `launches` says which
+share one. Tasks that differ only in names are one task. Cores have no doubles, so the host works those out.
 """
 
 from __future__ import annotations
@@ -17,19 +17,14 @@ from functools import cached_property, reduce
 from tilefwk.errors import Location
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import FloatArg
-from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule import rename_buffers
-from tilefwk.ir.tile import RESERVED_NAMES, Assign
+from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
 from tilefwk.names import Names
 from tilefwk.passes.schedule.gaps import with_gaps_claimed
 from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of, with_partitions
-from tilefwk.symbolic import Facts, Formula, Symbol, bounds, product, replace_parts
-
-_MOST_SHARING = 8  # Stages in one launch.
-_LOOK_BACK = 8  # How many launches a small stage may move up to join another.
-_SMALL_STAGE = 1 << 20  # Elements, or products.
-_LONG_ROW = 4096
+from tilefwk.passes.schedule.launches import LoopJoiner, in_launches
+from tilefwk.symbolic import Facts, Formula, Symbol, bounds, replace_parts
 
 
 def distribute(schedule: s.Schedule) -> s.Schedule:
@@ -47,9 +42,10 @@ class _Distributor:
         self.fetched = {step.access.buffer for step in s.walk(schedule.steps) if isinstance(step, s.Fetch)}
 
     def host(self, steps: s.Steps, facts: Facts) -> s.Steps:
+        joined = LoopJoiner(self.schedule.target, facts, self.fetched, self._fresh).joined(steps)
         return tuple(
             self._launch(step) if isinstance(step, list) else self._step(step, facts)
-            for step in _launches(steps, self.fetched)
+            for step in in_launches(joined, self.fetched)
         )
 
     def _launch(self, stages: list[s.Stage]) -> s.TaskCall:
@@ -101,58 +97,6 @@ class _Distributor:
     def _fresh(self) -> Callable[[str], str]:
         taken = (*self.schedule.signature.buffers, *self.schedule.signature.scalars, *scalars_of(self.schedule.steps))
         return Names([*self.schedule.temporaries, *(each.name for each in taken)]).fresh
-
-
-def _launches(steps: s.Steps, fetched: set[str]) -> list[s.Step | list[s.Stage]]:
-    """The steps, with each stage in a list of those that it shares a launch with."""
-    grouped: list[s.Step | list[s.Stage]] = []
-    for step in steps:
-        if isinstance(step, Assign):
-            grouped.insert(_ahead_of_launches(step, grouped), step)
-        elif not isinstance(step, s.Stage):
-            grouped.append(step)
-        elif (launch := _launch_to_join(step, grouped, fetched)) is not None:
-            launch.append(step)
-        else:
-            grouped.append([step])
-    return grouped
-
-
-def _ahead_of_launches(assignment: Assign, earlier: list[s.Step | list[s.Stage]]) -> int:
-    """Where the host can do it, so that it keeps no stages apart. With symbolic sizes, most stages come with some."""
-    at = len(earlier)
-    for launch in reversed(earlier[-_LOOK_BACK:]):
-        if not isinstance(launch, list) or assignment.variable in scalars_of(tuple(launch)):
-            break
-        at -= 1
-    return at
-
-
-def _launch_to_join(stage: s.Stage, earlier: list[s.Step | list[s.Stage]], fetched: set[str]) -> list[s.Stage] | None:
-    """Only a small stage goes ahead of other launches. A large result would have left L2 by the time it is wanted."""
-    if not isinstance(stage, s.NestStage) or not _shares_well(stage, fetched):
-        return None
-    is_small = bounds(product(stage.extents))[1] <= _SMALL_STAGE
-    for launch in reversed(earlier[-_LOOK_BACK if is_small else -1 :]):
-        if not isinstance(launch, list) or any(s.conflict(other, stage) for other in launch):
-            break
-        if len(launch) < _MOST_SHARING and launch[0].core is stage.core and _shares_well(launch[0], fetched):
-            return launch
-    return None
-
-
-def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
-    """The author's tiles, a kept operand and long rows each want a core's memory to themselves.
-
-    What a scalar is read from stays apart too: a profile has to run that launch with its data.
-    """
-    if any(access.buffer in fetched for access in stage.writes):
-        return False
-    if isinstance(stage, s.CubeStage):
-        return stage.tiling == Tiling() and not (stage.tiles and stage.tiles.kept)
-    if isinstance(stage, s.VectorStage):
-        return stage.tiling == Tiling() and bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _LONG_ROW
-    return False
 
 
 def _without_foreign_boxes(body: s.Steps, visible: set[Symbol | FloatArg]) -> s.Steps:

@@ -13,19 +13,20 @@ from tilefwk.passes.graph.simplify.algebra import (
     compose,
     drop_exact_cast,
     drop_identity,
-    drop_overwritten_fill,
     fold_numbers,
     map_a_fill,
 )
 from tilefwk.passes.graph.simplify.layouts import in_their_readers_order
 from tilefwk.passes.graph.simplify.matmuls import (
     bias_in_the_cube,
+    cast_before_permuting,
     cast_on_the_way_out,
     finish_on_the_way_out,
     multiply_before_widening,
 )
 from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
 from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
+from tilefwk.passes.graph.simplify.updates import drop_overwritten_fill, write_pieces_directly
 from tilefwk.symbolic import bounds as bounds
 
 _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
@@ -51,9 +52,9 @@ def simplify(graph: Graph) -> Graph:
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.Update) for node in walk(body)):
         finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
         rules: dict[type[ops.Op], tuple[Rule, ...]] = {
-            ops.Cast: (cast_on_the_way_out, finishing),
+            ops.Cast: (cast_before_permuting, cast_on_the_way_out, finishing),
             ops.Map: (bias_in_the_cube, finishing),
-            ops.Update: (drop_overwritten_fill,),
+            ops.Update: (write_pieces_directly, drop_overwritten_fill),
         }
         body = without_dead_code(Simplifier(rules, Counter(every_use(body))).region(body))
     return replace(graph, body=body)

@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Apply, Value, ops
 from tilefwk.numerics import fill
 from tilefwk.passes.graph.simplify.rewriter import Simplifier
-from tilefwk.symbolic import Expr
 
 
 def drop_identity(_: Simplifier, node: Apply) -> Value | None:
@@ -57,48 +55,3 @@ def drop_exact_cast(simplifier: Simplifier, node: Apply) -> Value | None:
     maker = simplifier.definitions.get(source)
     is_rounded = maker is None or not isinstance(maker.op, ops.Matmul | ops.Reshape)
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
-
-
-def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
-    """Updates that leave nothing of a constant tensor, and are all that sees it, start from an empty one."""
-    updates = [node]
-    while simplifier.uses[base := updates[0].inputs[0]] == 1 and (earlier := simplifier.made_by(base, ops.Update)):
-        updates.insert(0, earlier)
-    if not simplifier.made_by(base, ops.Full) or not all(map(simplifier.is_here, updates[:-1])) or not _cover(updates):
-        return None
-    value = simplifier.add(
-        replace(node, op=ops.Empty(base.dtype, base.shape), inputs=(), output=_twin(node.output, "_empty"))
-    )
-    for update in updates[:-1]:
-        value = simplifier.add(replace(update, inputs=(value, update.inputs[1]), output=_twin(update.output, "_again")))
-    return replace(node, inputs=(value, node.inputs[1]))
-
-
-def _twin(value: Value, suffix: str) -> Value:
-    return replace(value, name=value.name + suffix)
-
-
-def _cover(updates: list[Apply]) -> bool:
-    """Whether they write every element, as slabs along one axis."""
-    shape = updates[0].output.shape
-    for axis, size in enumerate(shape):
-        slabs = [
-            (each.op.starts[axis], piece[axis], each.op.steps[axis])
-            for each in updates
-            if isinstance(each.op, ops.Update) and with_axis(piece := each.inputs[1].shape, axis, size) == shape
-        ]
-        if _reach(slabs) == size:
-            return True
-    return False
-
-
-def _reach(slabs: list[tuple[Expr, Expr, int]]) -> Expr:
-    """How far from 0 they go with no gap, end to end or interleaved. Each has a start, an extent and a step."""
-    ends = {start: start + extent for start, extent, step in slabs if step == 1}
-    reached: Expr = 0
-    while reached in ends:
-        reached = ends.pop(reached)
-    for _, extent, step in slabs:
-        if step > 1 and all((start, extent, step) in slabs for start in range(step)):
-            return extent * step
-    return reached

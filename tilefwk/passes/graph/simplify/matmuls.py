@@ -74,6 +74,18 @@ def _in_place_of(simplifier: Simplifier, node: Apply, matmul: Apply) -> Apply:
     return replace(node, op=ops.Reshape(node.output.shape), inputs=(simplifier.add(replace(matmul, output=product)),))
 
 
+def cast_before_permuting(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """A product that is permuted and then narrowed can be narrowed on its way out."""
+    permute = simplifier.made_by(node.inputs[0], ops.Permute)
+    if permute is None or simplifier.uses[permute.output] != 1 or not _sole_matmul(simplifier, permute.inputs[0]):
+        return None
+    if node.output.dtype.itemsize >= permute.output.dtype.itemsize:
+        return None
+    narrow = Value(f"{node.output.name}_unpermuted", TensorType(node.output.dtype, permute.inputs[0].shape))
+    narrow = simplifier.add(replace(node, inputs=permute.inputs, output=narrow))
+    return replace(permute, inputs=(narrow,), output=node.output)
+
+
 def cast_on_the_way_out(simplifier: Simplifier, node: Apply) -> Apply | None:
     matmul = _sole_matmul(simplifier, node.inputs[0])
     assert isinstance(node.op, ops.Cast)

@@ -1,0 +1,79 @@
+"""Rules for a tensor that is put together from pieces."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefwk.ir.common import with_axis
+from tilefwk.ir.graph import Apply, Value, ops
+from tilefwk.passes.graph.simplify.rewriter import Simplifier
+from tilefwk.symbolic import Expr
+
+
+def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """Updates that leave nothing of a constant tensor start from an empty one."""
+    root, earlier = _history(simplifier, node.inputs[0])
+    if not simplifier.made_by(root, ops.Full) or not _cover([*earlier, node]):
+        return None
+    output = replace(node.output, name=f"{node.output.name}_empty")
+    empty = simplifier.add(replace(node, op=ops.Empty(root.dtype, root.shape), inputs=(), output=output))
+    return _replayed(simplifier, [*earlier, node], empty, node.output)
+
+
+def write_pieces_directly(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """What is put together only to be written somewhere is put together there."""
+    (base, whole), outer = node.inputs, node.op
+    root, updates = _history(simplifier, whole)
+    if not updates or not simplifier.made_by(root, ops.Empty) or not isinstance(outer, ops.Update):
+        return None
+
+    def moved(inner: ops.Op) -> ops.Update:
+        assert isinstance(inner, ops.Update)
+        starts = (at + start * step for at, start, step in zip(outer.starts, inner.starts, outer.steps, strict=True))
+        return ops.Update(tuple(starts), tuple(a * b for a, b in zip(inner.steps, outer.steps, strict=True)))
+
+    return _replayed(simplifier, [replace(each, op=moved(each.op)) for each in updates], base, node.output)
+
+
+def _history(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
+    """The updates in this region that lead to `value` with nothing else looking on, and what they start from."""
+    updates: list[Apply] = []
+    while simplifier.uses[value] == 1 and (node := simplifier.made_by(value, ops.Update)) and simplifier.is_here(node):
+        updates.append(node)
+        value = node.inputs[0]
+    return value, updates[::-1]
+
+
+def _replayed(simplifier: Simplifier, updates: list[Apply], base: Value, output: Value) -> Apply:
+    """The last of the updates, once the others have been made again on `base`."""
+    for number, update in enumerate(updates[:-1]):
+        step = replace(output, name=f"{output.name}_{number}")
+        simplifier.uses[step] = 1
+        base = simplifier.add(replace(update, inputs=(base, update.inputs[1]), output=step))
+    return replace(updates[-1], inputs=(base, updates[-1].inputs[1]), output=output)
+
+
+def _cover(updates: list[Apply]) -> bool:
+    """Whether they write every element, as slabs along one axis."""
+    shape = updates[0].output.shape
+    for axis, size in enumerate(shape):
+        slabs = [
+            (each.op.starts[axis], piece[axis], each.op.steps[axis])
+            for each in updates
+            if isinstance(each.op, ops.Update) and with_axis(piece := each.inputs[1].shape, axis, size) == shape
+        ]
+        if _reach(slabs) == size:
+            return True
+    return False
+
+
+def _reach(slabs: list[tuple[Expr, Expr, int]]) -> Expr:
+    """How far from 0 they go with no gap, end to end or interleaved. Each has a start, an extent and a step."""
+    ends = {start: start + extent for start, extent, step in slabs if step == 1}
+    reached: Expr = 0
+    while reached in ends:
+        reached = ends.pop(reached)
+    for _, extent, step in slabs:
+        if step > 1 and all((start, extent, step) in slabs for start in range(step)):
+            return extent * step
+    return reached
