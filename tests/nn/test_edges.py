@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
+from tests.nn import sequences as seq
 from tilefwk import nn
 from tilefwk.ir.tile import Read, walk
 from tilefwk.testing import assert_close
@@ -152,6 +153,11 @@ def test_a_sequence_outside_the_cache_raises(table, length, words, backend):
     [
         (lambda: nn.softmax(np.int32([1])), tw.DTypeError, "not int32"),
         (lambda: nn.gelu(ones(3), "sigmoid"), tw.UnsupportedError, "sigmoid"),
+        (lambda: nn.attention(*ones(3, 1, 1, 2, 8), align="right"), tw.UnsupportedError, "lower_right"),
+        (lambda: nn.attention(*ones(3, 1, 1, 2, 8), window_size=(-2, 0)), tw.ShapeError, "-1 for all"),
+        (lambda: nn.varlen_attention(*ones(3, 2, 1, 8), np.int32([0, 2])), tw.ShapeError, "cu_seqlens_k"),
+        (lambda: nn.sparse_attention(ones(1, 1, 8), ones(2, 8), np.int32([[0]]), 9), tw.ShapeError, "is not 9"),
+        (lambda: nn.causal_conv1d_update(ones(1, 2), ones(1, 2, 2), ones(2, 4)), tw.ShapeError, "last 3 inputs"),
         (lambda: nn.layer_norm(ones(3, 1), ones(4)), tw.ShapeError, "broadcast"),
         (lambda: nn.linear(ones(3, 4), ones(5, 4), ones(4)), tw.ShapeError, "outputs must be 5, not 4"),
         (lambda: nn.quantized_linear(ones(3, 4), ones(5, 4), ones(5)), tw.DTypeError, "int8 or int4, not float32"),
@@ -189,3 +195,42 @@ def test_padding_slots_are_skipped(backend):
     assert_close(caches.reshape(2, 12, 2, 8), np.stack([expected, -expected]), rtol=0, atol=0)
     with pytest.raises(tw.BoundsError, match="index 3 is out of range"):
         append(*caches, k[:1], np.int64([12]))
+
+
+def sized(x, *names):
+    """The type of `x`, with symbols for its first axes."""
+    return tw.Tensor(tw.asarray(x).dtype, [*names, *x.shape[len(names) :]])
+
+
+DELTA_RULE = tw.jit(lambda q, k, v, g, beta, state: nn.gated_delta_rule(q, k, v, g, beta, initial_state=state))
+
+
+@pytest.mark.parametrize("length", [0, 1, 64, 67])
+def test_the_delta_rule_takes_any_length(length):
+    torch.manual_seed(0)
+    *sequences, state = arguments = seq.delta_inputs(lambda *shape: torch.randn(shape), 1, length)
+    program = DELTA_RULE.compile(*(sized(x, "B", "T") for x in sequences), sized(state, "B"))
+    expected = seq.delta_steps(*(x.double() for x in arguments)) if length else (sequences[2], state)
+    for result, wanted in zip(program(*arguments), expected, strict=True):
+        assert_close(result, wanted, atol=1e-5)
+
+
+def test_the_backward_pass_takes_symbolic_sizes_and_masks():
+    torch.manual_seed(0)
+    kernel = tw.jit(lambda dout, q, k, v, out, lse, mask: nn.attention_backward(dout, q, k, v, out, lse, mask=mask))
+    for queries, keys in ((1, 1), (130, 7), (5, 520)):
+        mask = torch.rand(queries, keys) < 0.6
+        q, k, v = torch.randn(1, 2, queries, 8), *torch.randn(2, 1, 1, keys, 8)
+        arguments = seq.with_forward(lambda *shape: torch.randn(shape), q, k, v, mask=mask)
+        specs = [sized(x, 1, x.shape[1], "S" if x.shape[1] == 2 else "T") for x in arguments]
+        results = kernel.compile(*specs, sized(mask, "S", "T"))(*arguments, mask)
+        for result, wanted in zip(results, seq.gradients(*(x.double() for x in arguments[:4]), mask=mask), strict=True):
+            assert_close(result, wanted, atol=1e-5)
+    assert kernel.compile_count == 1
+
+
+@BACKENDS
+@pytest.mark.parametrize("bounds", [[0, 4, 3, 5], [1, 5, 5, 5], [0, 2, 3, 4], [0, 2, 6, 5]])
+def test_packed_sequences_must_cover_the_tokens_in_order(bounds, backend):
+    with pytest.raises(tw.BoundsError, match="cu_seqlens_q must rise from 0 to 5"):
+        tw.jit(nn.varlen_attention, backend=backend)(*ones(3, 5, 1, 8), np.int32(bounds), np.int32([0, 1, 2, 5]))

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import launches, launches_run, normal, numpy_softmax, schedule_after, verified, whole
+from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import For
 
 F16, F32 = tw.float16, tw.float32
@@ -231,3 +232,19 @@ def test_short_independent_loops_share_a_launch(depends):
     for result, expected in zip(program(x, rows), (a, (a.reshape(6, 50) if depends else x)[rows] + 1), strict=True):
         assert_array_equal(result, expected)
     assert launches_run(program, x, rows) == 1 + depends
+
+
+def test_rows_that_may_be_empty_take_one_pass_where_they_are_not():
+    @tw.jit
+    def peaks(x, lengths):
+        out = tw.empty((3, 20))
+        for b in tw.loop(3, parallel=True):
+            for _ in tw.loop(2, parallel=False):
+                out[b] = tw.max(x[b, :, : tw.get_tensor_data(lengths, [b])], axis=1, initial=-9)
+        return out
+
+    x, lengths = whole(3, 20, 70), np.int32([70, 0, 3])
+    program = verified(peaks, x, lengths)
+    assert_array_equal(program(x, lengths), [x[b, :, :n].max(axis=1, initial=-9) for b, n in enumerate(lengths)])
+    (task,) = schedule_after(program, "plan").tasks
+    assert not all(plan.streams for plan in s.stages_in(task.body))

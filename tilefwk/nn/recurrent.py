@@ -144,9 +144,10 @@ def causal_conv1d_update(
         raise tw.ShapeError(f"a weight of {taps} taps needs the last {taps - 1} inputs, but conv_state holds {kept}")
     if activation not in (None, "silu", "swish"):
         raise tw.UnsupportedError(f"activation is None, 'silu' or 'swish', not {activation!r}")
-    inputs = tw.concat([state, to(x, state.dtype)[..., None]], axis=-1)
-    total = tw.sum(wide(inputs[..., kept + 1 - taps :]) * wide(weight), axis=-1)
-    state[...] = inputs[..., 1:]
+    inputs = [*(state[..., at].copy() for at in range(kept)), to(x, state.dtype)]
+    total: Any = sum(wide(inputs[tap - taps]) * wide(weight[:, tap]) for tap in range(taps))
+    for at in range(kept):
+        state[..., at] = inputs[at + 1]
     if bias is not None:
         total = total + wide(shaped("bias", bias, channels=channels))
     return to(total if activation is None else silu(total), x.dtype)

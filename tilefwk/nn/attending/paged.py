@@ -145,7 +145,8 @@ def varlen_attention(
             else:
                 pages = cache.keys(b, head // group)
                 running = attend(queries, pages, start - start % cache.page_size, stop, score, cache.block_size)
-            out[top : top + count, head], lse[head, top : top + count] = running.result(), running.log_sum_exp()
+            out[top:high, head][:QUERY_BLOCK] = running.result()
+            lse[head, top:high][:QUERY_BLOCK] = running.log_sum_exp()
     return (out, lse) if return_lse else out
 
 
@@ -153,4 +154,4 @@ def _bounds(name: str, starts: tw.Tensor, b: Any, tokens: Any) -> tuple[Any, Any
     low, high = tw.get_tensor_data(starts, [b]), tw.get_tensor_data(starts, [b + 1])
     if not 0 <= low <= high <= tokens or (b == 0 and low != 0) or (b + 2 == starts.shape[0] and high != tokens):
         raise tw.BoundsError(f"{name} must rise from 0 to {tokens}, but sequence {b} goes from {low} to {high}")
-    return low, high
+    return max(low, 0), max(high, 0)  # So the compiler knows that neither counts from the end.

@@ -38,7 +38,7 @@ def attend(queries: tw.Tensor, keys: Keys, start: Any, stop: Any, score: Score, 
     rows = queries.shape[0]
     peak, total, mixed = tw.full((rows, 1), _LOWEST), tw.zeros((rows, 1)), tw.zeros((rows, keys.width))
     for first in tw.loop(start, stop, step):
-        block = keys.block(first, min(step, stop - first))
+        block = keys.block(first, min(step, max(stop - first, 0)))
         scores = score(block.products(queries), first)
         higher = tw.maximum(peak, tw.max(scores, axis=-1, keepdims=True, initial=-math.inf))
         weights, decay = tw.exp(scores - higher), tw.exp(peak - higher)

@@ -23,11 +23,12 @@ from tilefwk.passes.plan.windows.convolution import plan_convolution
 from tilefwk.passes.plan.windows.stencil import needs_patches, plan_stencil
 from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
-from tilefwk.symbolic import Facts, minimum, product
+from tilefwk.symbolic import Facts, all_of, bounds, less, minimum, product
 from tilefwk.target import KIB, Space, Target
 
 _PREFETCH_CHUNK = 32 * KIB
 _SMALLEST_BUDGET = 256
+_SHORT_ROW = 4096
 
 
 def _plan_vector_stage(stage: s.VectorStage, facts: Facts, budget: Budget) -> Plan[s.VectorStage]:
@@ -46,10 +47,31 @@ _PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
 
 
 def plan_task(task: s.Task, target: Target, *, long_rows: bool = False) -> s.Task:
+    if task.grid:
+        task = replace(task, body=_with_empty_rows_apart(task.body, task.facts))
     try:
         return fit(task, target, copies_asked(task), long_rows=long_rows)
     except Overflow as overflow:
         raise _explain(task, target, overflow) from None
+
+
+def _with_empty_rows_apart(steps: s.Steps, facts: Facts) -> s.Steps:
+    """Only a stage that streams can reduce nothing. With a branch of its own for that, short rows take one pass."""
+
+    def change(step: s.Step) -> s.Step:
+        if isinstance(step, s.LoopStep):
+            return replace(step, body=_with_empty_rows_apart(step.body, step.facts_inside(facts)))
+        if isinstance(step, s.BranchStep):
+            then, otherwise = map(_with_empty_rows_apart, (step.then, step.otherwise), step.facts_inside(facts))
+            return replace(step, then=then, otherwise=otherwise)
+        if not isinstance(step, s.VectorStage) or not any(access.constant_axes for access in step.writes):
+            return step
+        reduced = [step.extents[axis] for axis in step.inner]
+        doubts = [less(0, extent) for extent in reduced if not facts.proves(less(0, extent))]
+        is_short = 0 < bounds(product(reduced))[1] <= _SHORT_ROW
+        return s.BranchStep(all_of(*doubts), (step,), (step,), step.location) if doubts and is_short else step
+
+    return tuple(map(change, steps))
 
 
 def copies_asked(task: s.Task) -> int:
