@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import launches, launches_run, normal, numpy_softmax, schedule_after, verified, whole
-from tilefwk.ir import schedule as s
+from tilefwk.ir.schedule import stages_in
 from tilefwk.ir.tile import For
 
 F16, F32 = tw.float16, tw.float32
@@ -240,11 +240,11 @@ def test_rows_that_may_be_empty_take_one_pass_where_they_are_not():
         out = tw.empty((3, 20))
         for b in tw.loop(3, parallel=True):
             for _ in tw.loop(2, parallel=False):
-                out[b] = tw.max(x[b, :, : tw.get_tensor_data(lengths, [b])], axis=1, initial=-9)
+                out[b] = tw.max(x[b, :, : max(0, tw.get_tensor_data(lengths, [b]))], axis=1, initial=-9)
         return out
 
     x, lengths = whole(3, 20, 70), np.int32([70, 0, 3])
     program = verified(peaks, x, lengths)
     assert_array_equal(program(x, lengths), [x[b, :, :n].max(axis=1, initial=-9) for b, n in enumerate(lengths)])
     (task,) = schedule_after(program, "plan").tasks
-    assert not all(plan.streams for plan in s.stages_in(task.body))
+    assert not all(plan.streams for plan in stages_in(task.body))
