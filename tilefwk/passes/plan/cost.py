@@ -248,7 +248,9 @@ class StageCosts:
         fetched, moved = sum(each.fetched for each in loads), sum(each.moved for each in loads)
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
-        elementwise, reducing = (self._computing(kind, repeats, lines, tiles) for kind in _issued(axes, self.target))
+        kinds = _issued(axes, self.target)
+        elementwise, reducing, queueing = (self._computing(kind, repeats, lines, tiles) for kind in kinds)
+        elementwise = maximum(elementwise, queueing)  # The scalar unit runs ahead of the vector unit.
         if axes.col in stage.inner:  # Rows go a strip at a time, with a barrier after each, unless they are folded.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
             reducing += times(minimum(repeats // rows, tiles * _MOST_WAITS), reductions * rates.barrier_cycles)
@@ -283,8 +285,8 @@ class StageCosts:
         return repeating + times(tiles, sum(c.startup for c in costs)) + times(lines, sum(c.per_row for c in costs))
 
 
-def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
-    """The costs of the instructions that every tile takes, and of those that reduce one."""
+def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost], list[Cost]]:
+    """The costs of the instructions that every tile takes, of those that reduce one, and of queueing them by rows."""
     stage, table, rates, varying = axes.stage, target.arch.instructions, target.rates, axes.stage.varying
     spanned = {axis for axis in (axes.row, axes.col) if axis is not None}
 
@@ -301,7 +303,7 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
             is_pattern = is_loaded and run.step in PATTERN_STEPS
             each = replace(cost(f"pick_of_{run.step}" if is_pattern else "gather", run.first.dtype), per_row=0)
             elementwise += [each] * (len(run.accesses) if is_loaded else run.width)
-    reducing = []
+    reducing, queueing = [], []
     for term, varies in zip(stage.terms, varying, strict=True):
         if isinstance(term, s.ReduceTerm):
             is_across = axes.col in stage.inner
@@ -319,10 +321,10 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost]]:
             sides = {varying[arg] & spanned for arg in term.args}
             if {axes.col} in sides:
                 # A header issues an instruction for each row to combine a tile with a row.
-                elementwise.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
+                queueing.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
             if {axes.row} in sides and f"row_expand_{term.name}" not in table:
                 elementwise.append(cost("row_expand"))
-    return elementwise, reducing
+    return elementwise, reducing, queueing
 
 
 @lru_cache(256)
