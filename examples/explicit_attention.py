@@ -30,7 +30,7 @@ def attention(q: tw.Tensor[tw.float16, "H", "S", 128], k: Keys, v: Keys):
             peak, total = (tiles.fill(tiles.empty((own, 1), tw.float32), start) for start in (-1e30, 0.0))
             mixed = tiles.fill(tiles.empty((own, 128), tw.float32), 0.0)
             for j in tw.loop(0, k.shape[1], 256):
-                keys, values = k[h, j : j + 256], v[h, j : j + 256]
+                keys = k[h, j : j + 256]
                 scores = tiles.empty((rows, keys.shape[0]), tw.float32, "GM", copies=8)
                 weights = tiles.empty(scores.shape, tw.float16, "GM", copies=8)
                 for c in tw.loop(0, keys.shape[0], 128):
@@ -46,9 +46,10 @@ def attention(q: tw.Tensor[tw.float16, "H", "S", 128], k: Keys, v: Keys):
 
                 tiles.lag(4)  # The cube goes on to later scores while the vector cores work on these.
                 product = tiles.empty((rows, 128), tw.float32, "L0C")
+                values, weighing = tiles.load(v[h, j : j + 256], "L1"), tiles.load(weights, "L1")
                 for c in tw.loop(0, keys.shape[0], 128):
-                    part, weighing = tiles.load(values[c : c + 128], "L1"), tiles.load(weights[:, c : c + 128], "L1")
-                    left, right = tiles.extract(weighing, "L0A"), tiles.extract(part, "L0B")
+                    left = tiles.extract(weighing[:, c : c + 128], "L0A")
+                    right = tiles.extract(values[c : c + 128], "L0B")
                     if c == 0:
                         tiles.matmul(product, left, right)
                     else:

@@ -213,3 +213,18 @@ def test_a_bias_and_an_nz_weight():
 
     x, w, bias = whole(21, 40, dtype=np.float16), whole(40, 75, dtype=np.float16), whole(75)
     np.testing.assert_array_equal(linear(x, tw.to_nz(w), bias), np.maximum(x @ w + bias, 0))
+
+
+def test_a_slice_gives_its_bound_to_a_tile():
+    """Though the tracer can prove that the author's `min` is idle, and drops it."""
+
+    @tiles.kernel
+    def negate(x: tw.Tensor[tw.float32, 64000]):
+        for first in tiles.grid(0, 64000, 1300):
+            for at in tw.loop(first, min(first + 1300, 64000), 4096):
+                part = x[at : min(at + 4096, first + 1300)]
+                tiles.store(part, tiles.muls(tiles.empty(part.shape, tw.float32), tiles.load(part, "UB"), -1.0))
+
+    x = normal(64000)
+    negate(x)
+    np.testing.assert_array_equal(x, -normal(64000))

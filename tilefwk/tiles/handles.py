@@ -11,7 +11,7 @@ from tilefwk.dtypes import DataType, as_dtype
 from tilefwk.errors import BoundsError, CapacityError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.ops.core import as_dims
 from tilefwk.frontend.ops.views import extent_from
-from tilefwk.frontend.trace.guards import require, simplify
+from tilefwk.frontend.trace.guards import facts, require
 from tilefwk.frontend.trace.recorder import Scope
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.scalar import Shape, as_expr, from_expr
@@ -21,7 +21,7 @@ from tilefwk.ir.common import Failure, TensorType
 from tilefwk.ir.graph.ops import Empty
 from tilefwk.ir.tile import Layout, Tile
 from tilefwk.ir.tile.verifier import capacity_units
-from tilefwk.symbolic import Expr, align_up, bounds, equal, known_factor, less_equal, minimum, static_upper
+from tilefwk.symbolic import Expr, align_up, bounds, equal, known_factor, less_equal, minimum, static_upper, symbols_in
 from tilefwk.target import Space
 from tilefwk.tiles.recording import TARGET, Recording, recording_for
 
@@ -132,7 +132,10 @@ def last_start(start: Expr, room: int) -> int:
 
 
 def _most(extent: Expr) -> int:
-    if math.isinf(most := bounds(extent)[1]):
+    """By its own form, or by the bounds of the loops and the branches around it."""
+    symbols = symbols_in(extent)
+    found = (facts().upper_bound(extent, symbols - {each}) for each in symbols)
+    if math.isinf(most := min(bounds(each)[1] for each in (extent, *found) if each is not None)):
         raise CapacityError(
             f"a tile needs a constant bound on its extents, and {extent} has none; "
             "take a slice such as x[i : i + 128], or write min(n, 128)"
@@ -198,7 +201,7 @@ def empty(
     In "GM" it is a tensor that the block has to itself, which is how the cube and the vector cores pass values.
     """
     recording, element = recording_for("empty"), as_dtype(dtype)
-    extents = tuple(map(simplify, as_dims(shape)))
+    extents = as_dims(shape)  # As they are: simplifying a slice's extent may drop the bound that it shows.
     if capacity is not None:
         room = as_dims(capacity)
         if len(room) != len(extents) or not all(isinstance(size, int) for size in room):
