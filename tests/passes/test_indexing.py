@@ -140,8 +140,9 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_an_index_out_of_range_raises(use):
     kernel, index = tw.jit(USES[use]), np.zeros(700, np.int64)
-    for index[137], message in ((4, "index 4"), (-5, "index -5"), (2**40, r"(index 1099511627776|2\*\*31.* size)")):
-        with pytest.raises(tw.BoundsError, match=f"{message} is out of range for an axis of size 4") as caught:
+    for index[137] in (4, -5, 2**40, -(2**40)):
+        message = f"index {index[137]}" + (r"|2\*\*31.* size" if abs(index[137]) > 2**31 else "")
+        with pytest.raises(tw.BoundsError, match=f"({message}) is out of range for an axis of size 4") as caught:
             kernel(normal(3, 4), index)
         assert "test_indexing.py" in str(caught.value)
 

@@ -160,8 +160,8 @@ class _Picker:
             share = builder.apply(ops.Cast(int32), share)
             extremes = [builder.apply(ops.Reduce(kind, (0,)), share) for kind in (ops.Reduction.MIN, ops.Reduction.MAX)]
             low, high = (builder.read(extreme, (0,)) for extreme in extremes)
-            if is_wide:
-                is_near = all_of(less(-_FAR, low), less(high, _FAR))
+            # A guard for each end, since a guard runs as soon as what it tests has been read.
+            for is_near in (less(-_FAR, low), less(high, _FAR)) if is_wide else ():
                 builder.nodes.append(Require(is_near, Failure.BOUNDS, _FAR_OUT, (width,), builder.location))
             self.around.require(less_equal(-width, low), low, width)
             self.around.require(less(high, width), high, width)
