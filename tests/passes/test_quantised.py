@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import tilefwk as tw
 from tests.passes.support import checked, every_plan, instructions, verified, whole, with_choices
 from tests.vendor.support import needs_toolchain
+from tilefwk import nn
 from tilefwk.passes import candidates
 from tilefwk.target import Core, get_target
 
@@ -142,3 +143,13 @@ def test_weights_made_in_pieces(backend):
     assert any(each.name.startswith("partial") for each in program.tiles.temporaries)
     for x in whole(0, 1088), whole(5, 1088), whole(64, 1088), whole(65, 1088):
         assert_array_equal(program(x, *others), kernel(np, x, *others), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [tw.int8, tw.int4])
+def test_a_quantised_layer_may_have_symbolic_inputs_and_groups(dtype):
+    specs = tw.Tensor(tw.float32, ["M", "K"]), tw.Tensor(dtype, [5, "K"]), tw.Tensor(tw.float32, [5, "G"])
+    program = tw.jit(nn.quantized_linear).compile(*specs)
+    for rows, inputs, groups in ((1, 512, 2), (50, 96, 3)):  # By digits, and by widened weights.
+        x, weight, scale = whole(rows, inputs), whole(5, inputs), whole(5, groups) / 8
+        expected = x @ (weight * scale.repeat(inputs // groups, 1)).T
+        np.testing.assert_allclose(program(x, weight.astype(np.int8).astype(dtype.numpy), scale), expected, atol=1e-4)

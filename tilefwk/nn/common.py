@@ -5,9 +5,15 @@ from __future__ import annotations
 from typing import Any, SupportsIndex, TypeAlias
 
 import tilefwk as tw
+from tilefwk.frontend.values.scalar import as_expr
 
 TensorLike: TypeAlias = Any  # A Tensor, or an array of any library.
 Constant: TypeAlias = SupportsIndex  # An int known at compile time. `jit` takes the annotation `int` to mean run time.
+
+
+def is_constant(size: Any) -> bool:
+    """Whether it is known at compile time. `isinstance` would take a run-time size for an int too."""
+    return isinstance(as_expr(size), int)
 
 
 def floats(x: TensorLike) -> tw.Tensor:

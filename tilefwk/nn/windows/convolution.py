@@ -11,9 +11,9 @@ from tilefwk.dtypes import DataType
 from tilefwk.frontend.ops.core import apply, dims, placeholders, require
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph.ops import Convolve
-from tilefwk.nn.common import Constant, TensorLike, floats, shaped, to, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_constant, shaped, to, wide
 from tilefwk.nn.windows import sliding
-from tilefwk.nn.windows.sliding import PerAxis, constants, is_constant
+from tilefwk.nn.windows.sliding import PerAxis, constants
 from tilefwk.symbolic import all_of, equal, less
 
 _LANES = 16  # The cube sums over this many channels at once, whether the image has them or not.

@@ -8,10 +8,10 @@ from itertools import product
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.nn.common import to, wide
+from tilefwk.nn.common import is_constant, to, wide
 from tilefwk.nn.windows import pooling, sliding
 from tilefwk.nn.windows.convolution import convolve
-from tilefwk.nn.windows.sliding import Sliding, along, constants, is_constant
+from tilefwk.nn.windows.sliding import Sliding, along, constants
 
 _ITEMS = 96  # Products for the cores to share: a few waves.
 _LEAST_DEPTH = 2048  # Of each, to be worth its drain.

@@ -10,14 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, to, wide
+from tilefwk.nn.common import TensorLike, is_constant, to, wide
 from tilefwk.nn.windows.sliding import (
     PerAxis,
     Sliding,
     along,
     constants,
     image,
-    is_constant,
     is_zero,
     on_axis,
     padded,

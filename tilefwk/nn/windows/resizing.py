@@ -14,9 +14,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, floats, to, wide
+from tilefwk.nn.common import TensorLike, floats, is_constant, to, wide
 from tilefwk.nn.windows.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from tilefwk.nn.windows.sliding import along, is_constant, is_zero, on_axis, per_axis
+from tilefwk.nn.windows.sliding import along, is_zero, on_axis, per_axis
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # Where in a new element its old one is looked for.
 _BLENDED = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}  # The axes that each takes.

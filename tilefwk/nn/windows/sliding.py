@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tilefwk as tw
-from tilefwk.frontend.values.scalar import as_expr
 from tilefwk.frozen import frozen
-from tilefwk.nn.common import Constant, TensorLike, floats, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_constant, wide
 
 PerAxis: TypeAlias = Constant | Sequence[Constant]
 
@@ -35,11 +34,6 @@ class Sliding:
         """One element of the window, at each place."""
         start = number * self.dilation
         return along(x, self.axis, slice(start, start + (self.count - 1) * self.stride + 1, self.stride))
-
-
-def is_constant(size: Any) -> bool:
-    """Whether it is known at compile time. `isinstance` would take a run-time size for an int too."""
-    return isinstance(as_expr(size), int)
 
 
 def is_zero(size: Any) -> bool:
