@@ -206,6 +206,30 @@ def test_attention_is_fused(name):
     assert profile.launches <= 2
 
 
+def sliding(q, k, v, padding):
+    ahead = torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
+    return F.scaled_dot_product_attention(q, k, v, ((ahead <= 0) & (ahead > -200)) & padding[:, None, None])
+
+
+def filled_above(q, k, v, padding):
+    above = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(1)
+    return (q @ k.transpose(2, 3)).masked_fill(above, -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("function", [sliding, filled_above])
+def test_keys_that_a_constant_mask_hides_are_skipped(function):
+    def inputs(length):
+        return *torch.randn(3, 2, 1, length, 8), torch.rand(2, length) < 0.9
+
+    program = tw.from_torch(export(function, *inputs(5), dynamic=[(2,), (2,), (2,), (1,)]))
+    for arguments in map(inputs, (3, 650)):
+        assert_same(program(*arguments), function(*arguments))
+    length = 2048
+    profile = program.profile(*[tw.Tensor(tw.float32, [2, 1, length, 8])] * 3, tw.Tensor(tw.bool_, [2, length]))
+    all_scores = 2 * length * length * 4 * 4  # The scores and the weights are each written and read.
+    assert profile.gm_bytes < 0.7 * all_scores
+
+
 def test_what_only_resembles_attention_keeps_its_meaning():
     def function(q, k, v, m):
         scores = q @ k.transpose(2, 3)

@@ -13,17 +13,19 @@ code, unless the model has another use for them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import dims, scalar_kind
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten import name_of
-from tilefwk.importers.aten.layers import attend
+from tilefwk.importers.aten.layers import OutlinedMask, attend
 from tilefwk.importers.aten.promotion import as_tensor_of
 from tilefwk.importers.aten.rule import is_constant
 from tilefwk.nn.attending.scoring import Edit
@@ -33,6 +35,9 @@ _PRODUCTS = ("aten.matmul", "aten.bmm")
 _RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view")
 _COPIES = ("aten.clone", "aten.contiguous", "aten.detach", "aten.alias", "aten.dropout", "aten.expand")
 _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
+_SOFTMAXES = ("aten.softmax", "aten._softmax")
+_CONJUNCTIONS = ("aten.__and__", "aten.bitwise_and", "aten.logical_and")
+_SAME_FLAGS = ("aten.expand", "aten.clone", "aten.contiguous", "aten.alias", *_CASTS)
 _FUSED = ("aten.scaled_dot_product_attention", "aten._scaled_dot_product_flash_attention_for_cpu")
 
 
@@ -46,12 +51,14 @@ class _Scores:
     scale: Any = 1.0
     edits: tuple[Edit, ...] = ()
     batch: tw.Shape | None = None  # The batch axes of the softmax, once there has been one.
+    outline: tw.Tensor | None = None  # Where this is False, the last edit has made a score -inf.
 
 
 class AttentionFinder:
-    def __init__(self, values: Mapping[Node, Any]) -> None:
+    def __init__(self, values: Mapping[Node, Any], constants: Iterable[Node]) -> None:
         self._values = values
         self._scores: dict[Node, _Scores | None] = {}
+        self._constants = set(constants)  # What depends on no argument's data.
 
     def fused(self, node: Node, arguments: Sequence[Any]) -> tw.Tensor | None:
         """The result of `node`, if it is the product that ends an attention."""
@@ -73,15 +80,36 @@ class AttentionFinder:
             k, v = shared
         edits = [(edit, operand.reshape((*batch, *weights.shape[-2:]))) for edit, operand in scores.edits]
         least_total = 1.0 * (weights.shape[-1] == 0)  # A softmax of nothing but -inf is NaN, yet an empty sum is 0.
-        return attend(q, k, v, edits, False, scores.scale, least_total).reshape((*weights.shape[:-1], v.shape[-1]))
+        out = attend(q, k, v, edits, False, scores.scale, least_total, scores.outline)
+        return out.reshape((*weights.shape[:-1], v.shape[-1]))
 
     def operands(self, node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `node`, without the copies of heads that grouped-query attention does not need."""
-        if name_of(node.target) in _FUSED and (shared := self._shared_heads(*node.args[1:3])):
-            return (arguments[0], *shared, *arguments[3:])
-        return arguments
+        if name_of(node.target) not in _FUSED:
+            return arguments
+        q, k, v, *rest = arguments
+        if rest and isinstance(rest[0], tw.Tensor) and (outline := self._outline(node.args[3])) is not None:
+            rest[0] = OutlinedMask(rest[0], outline)
+        return (q, *(self._shared_heads(*node.args[1:3]) or (k, v)), *rest)
+
+    def _outline(self, mask: Node) -> tw.Tensor | None:
+        """The factors of a bool mask that are constants, as a causal one is. It is False wherever they are."""
+        value, name = self._values[mask], name_of(mask.target)
+        if not isinstance(value, tw.Tensor) or value.dtype is not tw.bool_:
+            return None
+        if mask in self._constants:
+            return value if value.ndim >= 2 else None
+        factors = mask.args[:2] if name in _CONJUNCTIONS else mask.args[:1] if name in _SAME_FLAGS else ()
+        found = [self._outline(each) for each in factors if isinstance(each, Node)]
+        known = [each for each in found if each is not None]
+        return functools.reduce(tw.logical_and, known) if known else None
 
     def note(self, node: Node, arguments: Sequence[Any], result: Any) -> None:
+        tensors = (
+            each for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor | tuple | list)
+        )
+        if self._constants.issuperset(tensors):
+            self._constants.add(node)
         if not isinstance(result, tw.Tensor) or not result.dtype.is_float or result.ndim < 3 or not node.args:
             return
         name, source = name_of(node.target), node.args[0]
@@ -97,6 +125,10 @@ class AttentionFinder:
         if name in _RESHAPES or (dims(result) == dims(arguments[0]) and name in (*_COPIES, *_CASTS)):
             self._scores[node] = scores
         elif dims(result) == dims(arguments[0]) and scores.batch is None and not node.kwargs:
+            if name not in _SOFTMAXES:
+                hides = name == "aten.masked_fill" and is_constant(arguments[2], -math.inf)
+                is_outlined = hides and node.args[1] in self._constants and arguments[1].ndim >= 2
+                scores = replace(scores, outline=~arguments[1] if is_outlined else None)
             self._scores[node] = _step(scores, name, arguments[1:], result)
 
     def _shared_heads(self, keys: Any, values: Any) -> tuple[tw.Tensor, tw.Tensor] | None:
@@ -125,7 +157,7 @@ def _transposed(node: Node) -> Node | None:
 
 def _step(scores: _Scores, name: str, rest: Sequence[Any], result: tw.Tensor) -> _Scores | None:
     """The scores after an op that keeps their shape, if it belongs in an attention."""
-    if name in ("aten.softmax", "aten._softmax"):
+    if name in _SOFTMAXES:
         return replace(scores, batch=result.shape[:-2]) if rest[0] in (-1, result.ndim - 1) else None
     if name in ("aten.mul", "aten.div") and not scores.edits and (scalar_kind(rest[0]) or not rest[0].ndim):
         if is_constant(rest[0], 0):

@@ -81,7 +81,7 @@ def _compile(
         }
         attributes = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
         weights = {node: (node.target, x) for node, x in attributes.items() if isinstance(x, torch.Tensor)}
-        return translate(module, inputs | dict(zip(params, arguments, strict=True)) | constants(weights, None))
+        return translate(module, inputs | dict(zip(params, arguments, strict=True)), constants(weights, None))
 
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         graph, _ = trace_kernel(trace, Signature("graph", tuple(params.values()), sizes.implied), {}, (), None)

@@ -215,9 +215,10 @@ class _Importer:
 
     def trace(self, arguments: list[Any]) -> list[Any]:
         inputs: dict[Node, Any] = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
-        inputs |= dict(zip(self.params, arguments, strict=True)) | constants(self.weights, self.weight_dtype)
+        inputs |= dict(zip(self.params, arguments, strict=True))
+        outputs = translate(self.exported.graph_module, inputs, constants(self.weights, self.weight_dtype))
         # Copies are free, and keep a view of an argument from seeing the writes below.
-        outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in translate(self.exported.graph_module, inputs)]
+        outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in outputs]
         results = []
         for spec, output in zip(self.exported.graph_signature.output_specs, outputs, strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:

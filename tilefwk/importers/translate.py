@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,11 +31,11 @@ _SHOWN_PATHS = 4
 _MISSING = object()  # The value of a node that could not be translated, or that needs one.
 
 
-def translate(module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
+def translate(module: GraphModule, inputs: Mapping[Node, Any], constants: Mapping[Node, Any]) -> list[Any]:
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
     keep_gaps_between_windows(module.graph)
-    translator = _FxTranslator()
-    outputs = translator.run(module, inputs)
+    translator = _FxTranslator(constants)
+    outputs = translator.run(module, {**inputs, **constants})
     if translator.refused:
         raise translator.refusal()
     return outputs
@@ -57,9 +57,9 @@ def targets_without_rules(module: GraphModule) -> Iterator[Any]:
 
 
 class _FxTranslator:
-    def __init__(self) -> None:
+    def __init__(self, constants: Iterable[Node]) -> None:
         self.values: dict[Node, Any] = {}
-        self.attention = AttentionFinder(self.values)
+        self.attention = AttentionFinder(self.values, constants)
         self.refused: defaultdict[str, list[Node]] = defaultdict(list)
 
     def run(self, module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:

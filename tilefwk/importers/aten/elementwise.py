@@ -75,13 +75,6 @@ def _round(x: tw.Tensor, decimals: int = 0) -> tw.Tensor:
     return tw.round(wide(x) * power) / power if decimals > 0 else tw.round(wide(x) / power) * power
 
 
-def _mish(x: tw.Tensor) -> Any:
-    """tanh(softplus(x)) is n / (n + 2), for n = e^x (e^x + 2). Past 20 that is 1 in float32."""
-    power = tw.exp(tw.minimum(wide(x), 20.0))
-    n = power * (power + 2)
-    return wide(x) * (n / (n + 2))
-
-
 def _where(condition: tw.Tensor, x: Any, y: Any, *, dtype: tw.DataType) -> Any:
     return tw.where(condition, as_tensor_of(x, dtype), as_tensor_of(y, dtype))
 
@@ -150,7 +143,7 @@ RULES = {
         },
     ),
     **rules(Operands.SCALED, {"mul": tw.multiply, "div true_divide": _divide, "floor_divide": tw.floor_divide}),
-    **rules(Operands.CAST, {"round": _round, "mish": _mish}),
+    **rules(Operands.CAST, {"round": _round}),
     **rules(
         Operands.COMPARED,
         {

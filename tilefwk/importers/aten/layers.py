@@ -11,7 +11,8 @@ from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.rule import Operands, rules
-from tilefwk.nn.attending.dense import attend_in_blocks
+from tilefwk.nn.attending.dense import attend_in_blocks, reach_of
+from tilefwk.nn.attending.running import KEY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, to, wide
 
@@ -106,8 +107,29 @@ def _as_heads(x: tw.Tensor, batch: Sequence[Any], heads: Any) -> tw.Tensor:
     return tw.broadcast_to(x, (*batch, heads, *x.shape[-2:])).reshape(tw.Shape(batch).numel(), heads, *x.shape[-2:])
 
 
+@frozen
+class OutlinedMask:
+    """A bool mask that is False wherever `outline` is, which depends only on sizes and constants."""
+
+    mask: tw.Tensor
+    outline: tw.Tensor
+
+
+def _reach(outline: tw.Tensor | None, queries: Any, keys: Any) -> tw.Tensor | None:
+    if outline is None or any(isinstance(size, int) and size <= KEY_BLOCK for size in (queries, keys)):
+        return None
+    return reach_of(tw.broadcast_to(tw.any(outline, range(outline.ndim - 2)), (queries, keys)))
+
+
 def attend(
-    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, edits: Sequence[Edit], causal: bool, scale: Any, least_total: Any
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    edits: Sequence[Edit],
+    causal: bool,
+    scale: Any,
+    least_total: Any,
+    outline: tw.Tensor | None = None,
 ) -> tw.Tensor:
     """`attend_in_blocks` with any number of batch axes, over which the operands broadcast."""
     rank = max(q.ndim, k.ndim, v.ndim)
@@ -120,7 +142,8 @@ def attend(
     kernel = convert(attend_in_blocks)  # As `jit` would, so that its loops stay loops.
     k, v = (_as_heads(x, batch, shared) for x in (k, v))
     scoring = scoring_of(q.shape[-1], scale, causal, NO_WINDOW, None)
-    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, scoring, 0, edits, least_total)[0]
+    reach = _reach(outline, *scores[-2:])
+    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, scoring, 0, edits, least_total, reach)[0]
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 
@@ -136,6 +159,8 @@ def _sdpa(
 ) -> tw.Tensor:
     if dropout_p:
         raise _refuse_training("attention's dropout")
+    if isinstance(attn_mask, OutlinedMask):
+        return attend(q, k, v, [(masked, attn_mask.mask)], is_causal, scale, 1.0, attn_mask.outline)
     return attend(q, k, v, [] if attn_mask is None else [(masked, attn_mask)], is_causal, scale, 1.0)
 
 

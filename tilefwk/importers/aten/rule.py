@@ -43,7 +43,7 @@ def rules(
     }
 
 
-def is_constant(value: Any, number: int) -> bool:
+def is_constant(value: Any, number: float) -> bool:
     return isinstance(value, int | float) and value == number
 
 

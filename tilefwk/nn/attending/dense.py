@@ -63,6 +63,18 @@ def edits_of(mask: TensorLike, q: tw.Tensor, k: tw.Tensor) -> list[Edit]:
     return [(masked, mask)]
 
 
+def reach_of(mask: tw.Tensor) -> tw.Tensor:
+    """Where the keys start, and where they stop, that each block of queries sees through a [queries, keys] mask."""
+    length, keys = mask.shape
+    order, blocks = tw.arange(keys), tw.ceil_div(length, QUERY_BLOCK)
+
+    def greatest(x: tw.Tensor) -> tw.Tensor:
+        by_row = tw.pad(tw.max(tw.where(mask, x, 0), axis=1, initial=0), [(0, blocks * QUERY_BLOCK - length)])
+        return tw.max(by_row.reshape(blocks, QUERY_BLOCK), axis=1)
+
+    return tw.stack([(keys - greatest(keys - order)) // QUERY_BLOCK * QUERY_BLOCK, greatest(order + 1)])
+
+
 def score_by(scoring: Scoring, positions: tw.Tensor | None, edits: Sequence[Edit] = ()) -> Score:
     """For a block of queries. With no `positions`, they see every key that they are given."""
 
@@ -83,10 +95,12 @@ def attend_in_blocks(
     first: Any,
     edits: Sequence[Edit],
     least_total: Any = 1.0,
+    reach: tw.Tensor | None = None,
 ) -> tuple[tw.Tensor, tw.Tensor]:
     """`attention` and its log-sum-exp, with any edits between the scaling and the softmax.
 
-    A query that sees no key gives 0 / `least_total`: zeros, or the NaN of a plain softmax.
+    A query that sees no key gives 0 / `least_total`: zeros, or the NaN of a plain softmax. If the edits hide all
+    the keys outside some `reach`, those are skipped.
     """
     batch, heads, length, _ = q.shape
     group = group_size(heads, k.shape[1])
@@ -102,7 +116,11 @@ def attend_in_blocks(
                 count = q[rows].shape[0]
                 own = [(edit, operand[rows]) for edit, operand in edits]
                 score = score_by(scoring, tw.arange(count) + (first + top), own)
-                running = attend(q[rows], keys, *scoring.visible(first + top, count, k.shape[2]), score)
+                start, stop = scoring.visible(first + top, count, k.shape[2])
+                if reach is not None:
+                    start = max(start, tw.get_tensor_data(reach, [0, top // QUERY_BLOCK]))
+                    stop = min(stop, tw.get_tensor_data(reach, [1, top // QUERY_BLOCK]))
+                running = attend(q[rows], keys, start, stop, score)
                 out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
     return out, lse
 
