@@ -173,3 +173,43 @@ def test_an_explicit_kernel_is_a_torch_op():
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(whole(19, 24))
     assert torch.equal(tw.torch_op("tiles_test::scale", scale)(x, 3.0), x * 3)
+
+
+def test_a_write_spares_what_was_read_before():
+    def reads_first(x):
+        y = x + 1
+        before = y * 2
+        add_to(y, x)
+        add_to(y, before)
+        return before, y
+
+    x = whole(19, 24)
+    np.testing.assert_array_equal(tw.jit(reads_first)(x), [2 * x + 2, 4 * x + 3])
+
+
+@pytest.mark.parametrize("backend", ["eager", "sim"])
+def test_a_callee_with_a_captured_array_fills_an_empty_tensor(backend):
+    @tiles.kernel
+    def shift(x: Rows, out: Rows):
+        table = tiles.load(TABLE, "UB")
+        for i in tiles.grid(0, x.shape[0], 8):
+            tiles.store(out[i : i + 8], tiles.col_expand_add(tiles.load(x[i : i + 8], "UB"), table, "UB"))
+
+    def both(x):
+        out = tw.empty((38, 24), tw.float32)
+        shift(x, out[:19])
+        shift(x * 2, out[19:])
+        return out
+
+    x = whole(19, 24)
+    np.testing.assert_array_equal(tw.jit(both, backend=backend)(x), np.concatenate([x, 2 * x]) + TABLE)
+
+
+def test_a_size_comes_from_data():
+    @tw.jit
+    def prefix_sum(x: Rows, count: tw.Tensor[tw.int32, 1]):
+        return tw.sum(scale(x[: count[0].item()], 2.0), axis=0)
+
+    x = whole(19, 24)
+    for count in (0, 17):
+        np.testing.assert_array_equal(prefix_sum(x, np.int32([count])), 2 * x[:count].sum(0))
