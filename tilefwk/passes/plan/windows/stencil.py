@@ -159,7 +159,8 @@ class _Way:
             self._weave(spent, weave.course, weave.stores[0].access, valid)
         for access in self.traffic.others:
             self._other(spent, access, valid)
-        is_ragged = valid[self.axes.col] < cols or (2 * cols > self.width > cols and self.width % cols > 0)
+        # If the tiles of a row divide the cores, some core gets only those at its ragged end.
+        is_ragged = self.width % cols > 0 and cores % -(-self.width // cols) == 0
         for (itemsize, by_rows, converts), count in self.work.items():
             one = _Spent()
             one.instruction(valid[self.axes.row], valid[self.axes.col], itemsize, by_rows or (converts and is_ragged))
