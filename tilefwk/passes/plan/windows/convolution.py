@@ -68,8 +68,8 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
     slab_room = min(room // 4, (room - int(filters)) // 2) if is_kept else room * 3 // 16
 
     widths = [int(width)] if width <= _SIDES[0] else []
-    even = (align_up(-(-_typical(stage.outputs) // 2), FRACTAL_ROWS),) if width > _SIDES[1] else ()
-    widths += [side for side in dict.fromkeys((*_SIDES[:3], *even)) if side < width and side <= _SIDES[0]]
+    even = [int(bounds(in_fractals(_evenly(_typical(stage.outputs), side)))[1]) for side in _SIDES[:2]]
+    widths += [side for side in dict.fromkeys((*_SIDES[:3], *even)) if side < width]
     shapes = [(1, outputs) for outputs in widths]
     if stage.out.strides[1] == stage.outputs == width:
         shapes += [
