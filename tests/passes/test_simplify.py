@@ -100,3 +100,36 @@ def test_a_join_that_is_only_assigned_needs_no_temporary():
         out[:, 8:88] = tw.concat([x + 1, x * 2], axis=1)
 
     assert verified(assign, whole(300, 90), whole(300, 40)).tiles.temporaries == ()
+
+
+def test_a_join_may_finish_overwriting_a_fill():
+    def assembled(xp, x):
+        out = xp.zeros((16, 40))
+        out[:4] = x
+        out[4:] = xp.concat([x + 1, x * 2, -x])
+        return out
+
+    program = verified(tw.jit(lambda x: assembled(tw, x)), x := whole(4, 40))
+    assert_array_equal(program(x), assembled(np, x))
+
+
+@pytest.mark.parametrize("how", ["reshape", "scatter", "read"])
+def test_permuting_a_tensor_afterwards_keeps_the_trips_that_fill_it_apart(how):
+    def filled(out, x, order, trips):
+        for head in trips:
+            if how == "reshape":
+                out.reshape(4, 96)[head] = x[head].reshape(96)
+            elif how == "scatter":
+                out[order[head : head + 1]] = x[head : head + 1]
+            else:
+                out[head] = x[head]
+                out[head, 0] = out.reshape(24, 16)[head * 6 + 2]
+        return out
+
+    @tw.jit
+    def kernel(x, order):
+        return tw.permute_dims(filled(tw.zeros(x.shape), x, order, tw.loop(4, parallel=True)), (1, 0, 2))
+
+    x, order = whole(4, 6, 16), np.int32([3, 1, 0, 2])
+    expected = filled(np.zeros_like(x), x, order, range(4)).transpose(1, 0, 2)
+    assert_array_equal(verified(kernel, x, order)(x, order), expected)

@@ -27,7 +27,6 @@ from tilefwk.passes.graph.simplify.matmuls import (
 from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
 from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
 from tilefwk.passes.graph.simplify.updates import drop_overwritten_fill, write_pieces_directly
-from tilefwk.symbolic import bounds as bounds
 
 _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Slice: (drop_identity, map_a_fill),
@@ -47,7 +46,9 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
 def simplify(graph: Graph) -> Graph:
     """Of a graph that has no calls."""
     graph = _forwarded(graph)
-    body = (graph if (reordered := in_their_readers_order(graph)) is graph else _forwarded(reordered)).body
+    if (reordered := in_their_readers_order(graph)) is not graph:
+        graph = _forwarded(reordered)
+    body = graph.body
     # These rules need to know that a value has no other user, so they wait until the dead users are gone.
     if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.Update) for node in walk(body)):
         finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
@@ -56,9 +57,9 @@ def simplify(graph: Graph) -> Graph:
             ops.Map: (bias_in_the_cube, finishing),
             ops.Update: (write_pieces_directly, drop_overwritten_fill),
         }
-        body = without_dead_code(Simplifier(rules, Counter(every_use(body))).region(body))
+        body = without_dead_code(Simplifier(graph, rules, Counter(every_use(body))).region(body))
     return replace(graph, body=body)
 
 
 def _forwarded(graph: Graph) -> Graph:
-    return replace(graph, body=without_dead_code(Simplifier(_FORWARDING).region(graph.body)))
+    return replace(graph, body=without_dead_code(Simplifier(graph, _FORWARDING).region(graph.body)))

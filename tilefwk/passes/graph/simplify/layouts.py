@@ -10,7 +10,7 @@ Each version of the tensor is made in the new order and permuted back. `simplify
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
@@ -34,7 +34,8 @@ def in_their_readers_order(graph: Graph) -> Graph:
             if (version := unseen.pop()) not in versions:
                 versions[version] = None
                 unseen += earlier.get(version, ())
-        if last in earlier and not blank.isdisjoint(versions) and orders.keys().isdisjoint(versions):
+        is_filled = last in earlier and not blank.isdisjoint(versions)
+        if is_filled and orders.keys().isdisjoint(versions) and _stays_in_place(versions, nodes):
             orders |= dict.fromkeys(versions, order)
     if not orders:
         return graph
@@ -50,6 +51,20 @@ def _wanted_orders(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[Value,
             case Apply(ops.Permute(axes), (source,)) if node.output in dense and uses[source] == 1:
                 if axes[-1] == len(axes) - 1:
                     yield source, axes
+
+
+def _stays_in_place(versions: Collection[Value], nodes: Sequence[Node]) -> bool:
+    """Whether the loops that carry the tensor only slice and update it.
+
+    A reshape or a scatter needs the old order, so each trip would copy all of it, and trips could not run in parallel.
+    """
+    loops = (node for node in nodes if isinstance(node, Loop) and any(each in versions for each in node.carries))
+    return all(
+        isinstance(node.op, ops.Slice | ops.Update)
+        for loop in loops
+        for node in walk(loop.body)
+        if isinstance(node, Apply) and any(each in versions for each in node.inputs)
+    )
 
 
 def _earlier_versions(node: Node) -> Iterator[tuple[Value, list[Value]]]:

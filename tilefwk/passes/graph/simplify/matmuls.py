@@ -46,12 +46,12 @@ def multiply_before_widening(simplifier: Simplifier, node: Apply) -> Apply | Non
     for side, (cast, *maps) in zip("ab", routes, strict=True):
         (value,) = cast.inputs
         for place, step in enumerate([*[replace(cast, op=ops.Cast(narrow))] * (value.dtype is not narrow), *maps]):
-            output = Value(f"{node.output.name}_{side}{place}", TensorType(narrow, step.output.shape))
+            output = simplifier.new_value(node, f"{side}{place}", TensorType(narrow, step.output.shape))
             value = simplifier.add(replace(step, inputs=(value,), output=output))
         operands.append(value)
     if not is_whole:
         return replace(node, inputs=(*operands, *node.inputs[2:]))
-    sums = Value(f"{node.output.name}_sums", TensorType(int32, node.output.shape))
+    sums = simplifier.new_value(node, "sums", TensorType(int32, node.output.shape))
     sums = simplifier.add(replace(node, op=ops.Matmul(int32), inputs=tuple(operands), output=sums))
     return replace(node, op=ops.Cast(node.output.dtype), inputs=(sums,))
 
@@ -69,7 +69,7 @@ def _in_place_of(simplifier: Simplifier, node: Apply, matmul: Apply) -> Apply:
     """A node that gives the result of `matmul`, which now does the work of `node`, in the shape that `node` had."""
     if matmul.output.shape == node.output.shape:
         return replace(matmul, output=node.output)
-    product = Value(f"{node.output.name}_product", TensorType(node.output.dtype, matmul.output.shape))
+    product = simplifier.new_value(node, "product", TensorType(node.output.dtype, matmul.output.shape))
     simplifier.uses[product] = 1
     return replace(node, op=ops.Reshape(node.output.shape), inputs=(simplifier.add(replace(matmul, output=product)),))
 
@@ -81,7 +81,7 @@ def cast_before_permuting(simplifier: Simplifier, node: Apply) -> Apply | None:
         return None
     if node.output.dtype.itemsize >= permute.output.dtype.itemsize:
         return None
-    narrow = Value(f"{node.output.name}_unpermuted", TensorType(node.output.dtype, permute.inputs[0].shape))
+    narrow = simplifier.new_value(node, "unpermuted", TensorType(node.output.dtype, permute.inputs[0].shape))
     narrow = simplifier.add(replace(node, inputs=permute.inputs, output=narrow))
     return replace(permute, inputs=(narrow,), output=node.output)
 
@@ -96,7 +96,7 @@ def cast_on_the_way_out(simplifier: Simplifier, node: Apply) -> Apply | None:
     if node.op.rounding not in (None, Rounding.RINT) or node.op.dtype is float32:
         return None
     # The cast stays, at no cost, so that no bias can later slip in ahead of its rounding.
-    product = replace(node, output=Value(f"{node.output.name}_narrow", node.output.type))
+    product = replace(node, output=simplifier.new_value(node, "narrow", node.output.type))
     narrow = simplifier.add(_in_place_of(simplifier, product, replace(matmul, op=replace(op, dtype=node.op.dtype))))
     simplifier.uses[narrow] = 1
     return replace(node, inputs=(narrow,))
@@ -130,13 +130,13 @@ def bias_in_the_cube(simplifier: Simplifier, node: Apply) -> Apply | None:
             continue
         bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
         if len(bias.shape) > 1 and set(bias.shape[:-1]) == {1} and bias.dtype is not bfloat16:
-            row = Value(f"{node.output.name}_row", TensorType(bias.dtype, bias.shape[-1:]))
+            row = simplifier.new_value(node, "row", TensorType(bias.dtype, bias.shape[-1:]))
             bias = simplifier.add(replace(node, op=ops.Reshape(row.shape), inputs=(bias,), output=row))
         # The cube reads no bfloat16 bias, and a launch to widen one would cost what this saves.
         if bias.shape != matmul.output.shape[-1:] or bias.dtype is bfloat16:
             continue
         if bias.dtype is not wide:
-            widened = Value(f"{node.output.name}_bias", TensorType(wide, bias.shape))
+            widened = simplifier.new_value(node, "bias", TensorType(wide, bias.shape))
             bias = simplifier.add(replace(node, op=ops.Cast(wide), inputs=(bias,), output=widened))
         return _in_place_of(simplifier, node, replace(matmul, inputs=(*matmul.inputs, bias)))
     return None

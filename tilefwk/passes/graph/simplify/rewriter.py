@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
-from tilefwk.ir.common import Require
-from tilefwk.ir.graph import Apply, Node, Region, Value, map_regions, ops
+from tilefwk.ir.common import Require, TensorType
+from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, ops
 from tilefwk.ir.graph.uses import substituted, with_operands
+from tilefwk.names import Names
 from tilefwk.numerics import fill
+from tilefwk.passes.graph.builder import GraphBuilder
 
 # A rule gives a value that already holds the node's result, a simpler node, or None.
 Rule = Callable[["Simplifier", Apply], Value | Apply | None]
 
 
 class Simplifier:
-    def __init__(self, rules: Mapping[type[ops.Op], tuple[Rule, ...]], uses: Counter[Value] | None = None) -> None:
-        self.rules = rules
+    def __init__(
+        self, graph: Graph, rules: Mapping[type[ops.Op], tuple[Rule, ...]], uses: Counter[Value] | None = None
+    ) -> None:
+        self.graph, self.rules = graph, rules
         self.uses = uses or Counter()
         self.definitions: dict[Value, Apply] = {}
         self.replacements: dict[Value, Value] = {}
@@ -56,6 +61,14 @@ class Simplifier:
             self.nodes.append(node)
         assert isinstance(twin, Apply)
         return twin.output
+
+    @cached_property
+    def _names(self) -> Names:
+        return GraphBuilder.beside(self.graph).names
+
+    def new_value(self, node: Apply, role: str, type: TensorType) -> Value:
+        """For a step towards the result of `node`, which more than one rule may rewrite."""
+        return Value(self._names.fresh(f"{node.output.name}_{role}"), type)
 
     def made_by(self, value: Value, kind: type[ops.Op]) -> Apply | None:
         node = self.definitions.get(value)

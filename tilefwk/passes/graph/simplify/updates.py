@@ -15,9 +15,9 @@ def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
     root, earlier = _history(simplifier, node.inputs[0])
     if not simplifier.made_by(root, ops.Full) or not _cover([*earlier, node]):
         return None
-    output = replace(node.output, name=f"{node.output.name}_empty")
+    output = simplifier.new_value(node, "empty", root.type)
     empty = simplifier.add(replace(node, op=ops.Empty(root.dtype, root.shape), inputs=(), output=output))
-    return _replayed(simplifier, [*earlier, node], empty, node.output)
+    return _replayed(simplifier, [*earlier, node], empty, node)
 
 
 def write_pieces_directly(simplifier: Simplifier, node: Apply) -> Apply | None:
@@ -32,7 +32,7 @@ def write_pieces_directly(simplifier: Simplifier, node: Apply) -> Apply | None:
         starts = (at + start * step for at, start, step in zip(outer.starts, inner.starts, outer.steps, strict=True))
         return ops.Update(tuple(starts), tuple(a * b for a, b in zip(inner.steps, outer.steps, strict=True)))
 
-    return _replayed(simplifier, [replace(each, op=moved(each.op)) for each in updates], base, node.output)
+    return _replayed(simplifier, [replace(each, op=moved(each.op)) for each in updates], base, node)
 
 
 def _history(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
@@ -44,13 +44,13 @@ def _history(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
     return value, updates[::-1]
 
 
-def _replayed(simplifier: Simplifier, updates: list[Apply], base: Value, output: Value) -> Apply:
-    """The last of the updates, once the others have been made again on `base`."""
-    for number, update in enumerate(updates[:-1]):
-        step = replace(output, name=f"{output.name}_{number}")
+def _replayed(simplifier: Simplifier, updates: list[Apply], base: Value, node: Apply) -> Apply:
+    """The last of the updates in place of `node`, once the others have been made again on `base`."""
+    for update in updates[:-1]:
+        step = simplifier.new_value(node, "step", base.type)
         simplifier.uses[step] = 1
         base = simplifier.add(replace(update, inputs=(base, update.inputs[1]), output=step))
-    return replace(updates[-1], inputs=(base, updates[-1].inputs[1]), output=output)
+    return replace(updates[-1], inputs=(base, updates[-1].inputs[1]), output=node.output)
 
 
 def _cover(updates: list[Apply]) -> bool:
