@@ -3,6 +3,7 @@
 python -m benchmarks.serving [PART OF AN ID OR A NAME]
 
 operators.csv has each figure and its source. Where a source does not name the chip's SKU, a row takes the 910B2.
+The vendor's mla-01 and mla-02 read the values from a tensor of their own. Ours are part of the keys: half the bytes.
 """
 
 import argparse

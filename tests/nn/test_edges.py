@@ -215,6 +215,16 @@ def test_the_delta_rule_takes_any_length(length):
         assert_close(result, wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("gate", [-1e6, -np.inf])
+def test_a_closed_gate_clears_the_state(gate):
+    torch.manual_seed(0)
+    *sequences, state = arguments = seq.delta_inputs(lambda *shape: torch.randn(shape), 1, 67)
+    sequences[3][:, 5] = gate
+    program = DELTA_RULE.compile(*(sized(x, "B", "T") for x in sequences), sized(state, "B"))
+    for result, wanted in zip(program(*arguments), seq.delta_steps(*(x.double() for x in arguments)), strict=True):
+        assert_close(result, wanted, atol=1e-4)
+
+
 def test_the_backward_pass_takes_symbolic_sizes_and_masks():
     torch.manual_seed(0)
     kernel = tw.jit(lambda dout, q, k, v, out, lse, mask: nn.attention_backward(dout, q, k, v, out, lse, mask=mask))
@@ -234,3 +244,25 @@ def test_the_backward_pass_takes_symbolic_sizes_and_masks():
 def test_packed_sequences_must_cover_the_tokens_in_order(bounds, backend):
     with pytest.raises(tw.BoundsError, match="cu_seqlens_q must rise from 0 to 5"):
         tw.jit(nn.varlen_attention, backend=backend)(*ones(3, 5, 1, 8), np.int32(bounds), np.int32([0, 1, 2, 5]))
+
+
+@BACKENDS
+@pytest.mark.parametrize("side", [2**31 - 1, 2**63 - 1])
+def test_the_widest_window_hides_nothing(side, backend):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 1, 20, 8), torch.randn(2, 1, 1, 7, 8)
+    kernel = tw.jit(lambda *qkv: nn.attention(*qkv, window_size=(side, side), align="lower_right"), backend=backend)
+    assert_close(kernel(q, k, v), F.scaled_dot_product_attention(q.double(), k.double(), v.double()))
+
+
+def test_arguments_in_the_order_of_flash_attn_are_refused():
+    packed, bounds = ones(3, 5, 1, 8), np.int32([0, 2, 5])
+    with pytest.raises(tw.DTypeError, match="causal is True or False, not 3"):
+        nn.varlen_attention(*packed, bounds, bounds, 3, 3)
+    with pytest.raises(tw.DTypeError, match=r"causal is True or False, not 0\.0"):
+        nn.attention(*packed[:, None], 0.0, 0.125)
+
+
+def test_tokens_need_a_sequence():
+    with pytest.raises(tw.ShapeError, match="cu_seqlens_q must rise from 0 to 5"):
+        nn.varlen_attention(*ones(3, 5, 1, 8), np.int32([0]), np.int32([0]))

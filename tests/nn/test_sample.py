@@ -53,3 +53,9 @@ def test_settings_are_checked():
         nn.sample(logits, 0, top_p=np.ones(3, np.float32))
     with pytest.raises(tw.DTypeError, match="top_k is a number of tokens"):
         nn.sample(logits, 0, top_k=0.9)
+
+
+@BACKENDS
+def test_a_top_p_over_1_keeps_every_token(backend):
+    logits = np.float32([[0, 40, 1], [-np.inf, -np.inf, 0]])
+    assert_array_equal(tw.jit(lambda x: nn.sample(x, 0, top_p=1.5), backend=backend)(logits), [1, 2])

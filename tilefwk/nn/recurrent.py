@@ -11,6 +11,7 @@ from tilefwk.nn.attending.scoring import group_size
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
 _CHUNK = 64
+_LEAST_GATE = -104  # Its exp is 0 already. A lower one would swamp the others in a running sum, and -inf make it NaN.
 
 
 def gated_delta_rule(
@@ -40,7 +41,7 @@ def gated_delta_rule(
 
     chunks = tw.ceil_div(length, _CHUNK)
     gates, strengths = tw.zeros((batch, chunks * _CHUNK, heads)), tw.empty((batch, heads, length))
-    gates[:, :length], strengths[...] = g, beta.mT
+    gates[:, :length], strengths[...] = tw.maximum(g, _LEAST_GATE), beta.mT
     gates = tw.cumulative_sum(gates.mT.reshape(batch, heads, chunks, _CHUNK), axis=-1).reshape(
         batch, heads, chunks * _CHUNK
     )

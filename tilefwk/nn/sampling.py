@@ -36,7 +36,7 @@ def sample(
     rows = _RowSettings(
         1 / tw.maximum(temperature, _COLDEST),
         tw.where(counts < vocabulary, tw.maximum(counts, 0), 0),
-        tw.where(temperature > 0, wide(_for_each_row("top_p", top_p, batch)), 0),
+        tw.where(temperature > 0, tw.minimum(wide(_for_each_row("top_p", top_p, batch)), 1), 0),
         tw.where(temperature[:, None, None] > 0, tw.random_uniform(seed, (batch, _MOST_DRAWS, 2)), 0),
     )
     if hasattr(top_k, "shape"):  # The host waits for each number that it reads, so one holds both.

@@ -112,6 +112,8 @@ def varlen_attention(
     tokens, heads, dim = q.shape
     starts = shaped("cu_seqlens_q", cu_seqlens_q, bounds=None)
     batch, scoring = starts.shape[0] - 1, scoring_of(dim, scale, causal, window_size, softcap)
+    if batch < min(tokens, 1):
+        raise tw.ShapeError(f"cu_seqlens_q must rise from 0 to {tokens}, but it has {batch + 1} entries")
     if (block_table is None, seqused_k is None) != (cu_seqlens_k is not None,) * 2:
         raise tw.ShapeError("say where the keys are: pass either cu_seqlens_k, or block_table and seqused_k")
     if block_table is None:

@@ -11,6 +11,7 @@ import tilefwk as tw
 # An elementwise function of the scores and of an operand, such as a mask, that has their shape.
 Edit: TypeAlias = tuple[Callable[[tw.Tensor, tw.Tensor], tw.Tensor], tw.Tensor]
 NO_WINDOW = (-1, -1)
+_WIDEST = 1 << 30  # Of a side of a window. Positions are int32, and must not wrap around when it is added.
 
 
 class Scoring(NamedTuple):
@@ -51,11 +52,15 @@ class Scoring(NamedTuple):
 
 def scoring_of(dim: Any, scale: Any, causal: object, window_size: tuple[int, int], softcap: float | None) -> Scoring:
     """From flash-attn's arguments, where -1 and 0 switch things off."""
+    if isinstance(causal, float) or (isinstance(causal, int) and causal not in (0, 1)):
+        raise tw.DTypeError(
+            f"causal is True or False, not {causal}; there is no dropout_p or max_seqlen, so pass options by keyword"
+        )
     if len(window_size) != 2 or min(window_size) < -1:
         raise tw.ShapeError(f"window_size is (left, right), each a count of keys or -1 for all, not {window_size}")
     if softcap is not None and softcap < 0:
         raise tw.ShapeError(f"softcap is the greatest score, or 0 for none, so it cannot be {softcap}")
-    left, right = (None if side == -1 else side for side in window_size)
+    left, right = (None if side == -1 else min(side, _WIDEST) for side in window_size)
     factor = tw.maximum(dim, 1) ** -0.5 if scale is None else scale
     return Scoring(factor, softcap or None, left, 0 if causal else right)
 
