@@ -122,5 +122,5 @@ def test_renaming_a_buffer_reaches_the_loops_that_own_it(after):
 def test_a_plan_is_a_value(after):
     again = dict(run_passes(pool.compile().graph, get_target("910B2")))["plan"]
     first, second = (list(find(schedule.tasks, (VectorPlan, CubePlan))) for schedule in (after["plan"], again))
-    assert [plan.core for plan in first] == [Core.CUBE, Core.VECTOR]
+    assert [plan.core for plan in first] == [Core.CUBE, Core.VECTOR, Core.VECTOR]  # The last drains the pipeline.
     assert first == second and first[0] is not second[0] and len({*first, *second}) == 2

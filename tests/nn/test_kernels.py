@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import tilefwk as tw
 from tests.nn import sequences as seq
 from tests.nn.sequences import rotated
+from tests.nn.test_windows import CASES as POOLS_AND_RESIZES
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import nn
 from tilefwk.testing import assert_close
@@ -190,7 +191,18 @@ def sampled(logits, temperature, top_k, top_p):
     return tokens.gather(1, torch.searchsorted(totals, uniforms * totals[:, -1:], right=True))[:, 0]
 
 
+def convolution(name, *sizes):
+    """With a stride of 2 and padding."""
+    return Case(
+        name,
+        lambda n: [n(2, 5, *sizes), n(5, 5, *[3] * len(sizes)) / 8, n(5)],
+        lambda *a: getattr(F, name)(*a, 2, 1),
+        lambda *a: getattr(nn, name)(*a, 2, 1),
+    )
+
+
 CASES = [
+    *(convolution(f"conv{kind}{rank}d", *(19, 6, 4)[:rank]) for kind in ("", "_transpose") for rank in (1, 2, 3)),
     Case("softmax", lambda n: [n(3, 7, 101) * 9], lambda x: x.softmax(-1)),
     Case("softmax", lambda n: [n(3, 37, 5)], lambda x: x.softmax(1), lambda x: nn.softmax(x, axis=1), "middle"),
     Case("log_softmax", lambda n: [n(7, 513) * 50], lambda x: x.log_softmax(-1)),
@@ -426,7 +438,7 @@ def check(case, dtype, results):
 
 
 def test_every_kernel_has_a_case():
-    assert {case.kernel for case in CASES} == set(nn.__all__)
+    assert {case.kernel for case in CASES} | {name for name, *_ in POOLS_AND_RESIZES} == set(nn.__all__)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

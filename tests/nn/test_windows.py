@@ -39,6 +39,8 @@ CASES = [
     ("interpolate", (7, 18), ((5, 25), None, "bicubic"), {}),
     ("interpolate", (2, 3, 5), (None, 3, "trilinear"), {}),
     ("interpolate", (12, 9), ((4, 2), None, "area"), {}),
+    ("adaptive_max_pool1d", (37,), (5,), {}),
+    ("adaptive_max_pool3d", (5, 4, 9), ((2, 2, 3),), {}),
 ]
 
 
