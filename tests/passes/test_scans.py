@@ -92,3 +92,10 @@ def test_through_the_device_headers():
     kernel = tw.jit(lambda a, b, c: [tw.cumulative_sum(x, axis=1) for x in (a, b, c)], backend="pto-cpu")
     for found, x in zip(kernel(*given), given, strict=True):
         assert_array_equal(found, x.cumsum(1))
+
+
+def test_many_rows_cost_no_more_for_being_just_too_long_to_count_as_short():
+    program = tw.jit(lambda x: tw.cumulative_sum(x, axis=1)).compile(tw.Tensor(F32, ["M", "N"]))
+    short, longer = (program.profile(tw.Tensor(F32, [800, n])).time_us for n in (1000, 1100))
+    assert longer <= 1.3 * short
+    assert_array_equal(program(x := whole(120, 1100)), x.cumsum(1))

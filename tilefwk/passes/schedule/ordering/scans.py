@@ -12,6 +12,7 @@ from tilefwk.passes.schedule.ordering.steps import StepWriter
 from tilefwk.symbolic import bounds, ceil_div, less, less_equal, maximum, minimum, select
 
 _SHORT_ROW = 1024  # Longer ones fill a tile by themselves.
+_LENGTH_PER_ROW = 10  # Cutting rows into parts is more work, and pays only while whole ones would leave lanes idle.
 _LANES = 16  # The fewest that a tile has. Fewer rows would leave some empty.
 _LEAST_SHARE = 4096  # Elements, for a core to be worth starting.
 _LEAST_SPLIT = 4  # A split reads everything twice, and takes another launch.
@@ -34,7 +35,8 @@ def write_scan(out: StepWriter, reduction: Reduction, extents: Dims, source: s.A
         _shared_out(out, stage)
         return
     by_rows, by_parts = (replace(stage, lanes=lanes) for lanes in (s.Lanes.ROWS, s.Lanes.PARTS))
-    is_short = less_equal(length, _SHORT_ROW if bounds(outer)[1] >= _LANES else _LANES**2)
+    longest = maximum(_SHORT_ROW, _LENGTH_PER_ROW * outer) if bounds(outer)[1] >= _LANES else _LANES**2
+    is_short = less_equal(length, longest)
     out.branch(is_short, lambda: out.add(by_rows), lambda: _shared_out(out, by_parts))
 
 
