@@ -27,7 +27,6 @@ from tilefwk.tiles.recording import TARGET, Recording, recording_for
 
 Pair = tuple[Expr, Expr]
 
-FRACTAL_LAYOUTS = (Layout.NZ, Layout.ZN, Layout.ZZ)
 TRANSPOSED = {Layout.ND: Layout.DN, Layout.DN: Layout.ND, Layout.NZ: Layout.ZN, Layout.ZN: Layout.NZ}
 
 

@@ -26,7 +26,6 @@ STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones 
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
-_STRIP_TILES = 4  # A strip stores next to nothing, so it takes more of them to be worth a core.
 
 
 @once_per_node
