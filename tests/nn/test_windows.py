@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,3 +152,10 @@ def test_a_convolution_has_no_patches_or_inserted_zeros_in_gm(name, shape, filte
 def test_mistakes(function, error, message):
     with pytest.raises(error, match=message):
         tw.jit(function)(torch.ones(1, 2, 5, 6))
+
+
+@pytest.mark.parametrize(("convolve", "weight"), [(nn.conv2d, (3, 0, 3, 3)), (nn.conv_transpose2d, (0, 3, 3, 3))])
+def test_a_convolution_of_no_channels_is_its_bias(convolve, weight):
+    bias = np.float32([1, 2, 3])
+    result = tw.jit(lambda *given: convolve(*given, padding=1))(tw.zeros((2, 0, 5, 5)), tw.zeros(weight), bias)
+    np.testing.assert_array_equal(result, np.broadcast_to(bias[:, None, None], (2, 3, 5, 5)))

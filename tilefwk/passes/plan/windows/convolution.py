@@ -61,7 +61,7 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
     target, itemsize = budget.target, stage.image.dtype.itemsize
     room = (budget.l1_bytes // 2 if budget.matmuls else budget.l1_bytes) // itemsize
     area = target.memory(Space.L0C).size // SUM_BYTES // (2 if budget.matmuls else 1)
-    channels, width = (bounds(maximum(1, in_fractals(each)))[1] for each in (stage.inputs, stage.outputs))
+    channels, width = (bounds(in_fractals(maximum(1, each)))[1] for each in (stage.inputs, stage.outputs))
     sets = bounds(stage.groups)[1] if stage.filters.strides[0] != 0 else 1
     filters = (sets * channels * math.prod(slide.size for slide in phase) + _MOST_DEPTH) * width
     is_kept = filters <= room * 5 // 8
