@@ -11,7 +11,7 @@ TensorLike: TypeAlias = Any  # A Tensor, or an array of any library.
 Constant: TypeAlias = SupportsIndex  # An int known at compile time. `jit` takes the annotation `int` to mean run time.
 
 
-def is_constant(size: Any) -> bool:
+def is_static(size: Any) -> bool:
     """Whether it is known at compile time. `isinstance` would take a run-time size for an int too."""
     return isinstance(as_expr(size), int)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, floats, is_constant, shaped, to, wide
+from tilefwk.nn.common import TensorLike, floats, is_static, shaped, to, wide
 from tilefwk.nn.layers import linear, quantize
 
 _BASE = 254  # Rounding leaves at most a half, so this many times what it leaves is again an int8.
@@ -75,7 +75,7 @@ def _by_digits(rows: tw.Tensor, weight: tw.Tensor, scale: tw.Tensor, zero_point:
     values = wide(rows.reshape(count, groups, size))
     first, unit = quantize(values)
     digits, rest = [first], values / unit[..., None]
-    for _ in range(1 if is_constant(size) and size <= _SHORT_GROUP and rows.dtype is not tw.float32 else 2):
+    for _ in range(1 if is_static(size) and size <= _SHORT_GROUP and rows.dtype is not tw.float32 else 2):
         rest = (rest - wide(digits[-1])) * _BASE
         digits.append(tw.astype(rest, tw.int8, rounding="rint"))
 
@@ -96,7 +96,7 @@ def _group_products(left: tw.Tensor, weight: tw.Tensor) -> tw.Tensor:
     Short groups share a product, so that it reads long runs of weights. Each has rows of its own, with zeros elsewhere.
     """
     (count, groups, size), outputs = left.shape, weight.shape[0]
-    joined = math.gcd(groups, max(1, _RUN // size)) if is_constant(groups) and is_constant(size) else 1
+    joined = math.gcd(groups, max(1, _RUN // size)) if is_static(groups) and is_static(size) else 1
     runs, length = groups // joined, joined * size
     left = tw.permute_dims(left.reshape(count, runs, 1, length), (1, 2, 0, 3))
     if joined > 1:

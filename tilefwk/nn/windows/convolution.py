@@ -11,7 +11,7 @@ from tilefwk.dtypes import DataType
 from tilefwk.frontend.ops.core import apply, dims, placeholders, require
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph.ops import Convolve
-from tilefwk.nn.common import Constant, TensorLike, floats, is_constant, shaped, to, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_static, shaped, to, wide
 from tilefwk.nn.windows import sliding
 from tilefwk.nn.windows.sliding import PerAxis, constants
 from tilefwk.symbolic import all_of, equal, less
@@ -184,7 +184,7 @@ def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw
 def _pointwise(images: tw.Tensor, matrix: tw.Tensor, bias: list[tw.Tensor], dtype: DataType) -> tw.Tensor:
     """The cube reads either layout. It writes a large image as it is wanted, and a small one with its channels last."""
     planes = images.reshape(*images.shape[:2], area := images.shape[2:].numel())
-    if is_constant(area) and area < _SMALL_IMAGE:
+    if is_static(area) and area < _SMALL_IMAGE:
         result = to(sum(bias, tw.matmul(planes.mT, matrix.mT, out_dtype=tw.float32)), dtype).mT
     else:
         result = to(sum((row[:, None] for row in bias), tw.matmul(matrix, planes, out_dtype=tw.float32)), dtype)
@@ -193,7 +193,7 @@ def _pointwise(images: tw.Tensor, matrix: tw.Tensor, bias: list[tw.Tensor], dtyp
 
 def _is_worth_folding(channels: Any, size: Any, stride: int) -> bool:
     """Whether it halves the cube's work, and at most doubles the padded copy of the image that the cube reads."""
-    if not is_constant(channels) or channels > _LANES // 2:
+    if not is_static(channels) or channels > _LANES // 2:
         return False
     return bool(tw.ceil_div(channels * size, _LANES) <= min(size // 2, 2 * stride))
 
@@ -203,7 +203,7 @@ def _folded(op: Convolve, images: tw.Tensor, filters: tw.Tensor, axis: int) -> t
     margins = list(zip(op.before, op.after, strict=True))
     window = sliding.slidings(images, [*filters.shape[2:]], op.strides, margins, op.dilations)[axis]
     # Short rows that end inside a block are slow to store, so they go on, and the convolution crops them.
-    beyond = -window.count % _LANES if axis == -1 and images.ndim > 3 and is_constant(window.count) else 0
+    beyond = -window.count % _LANES if axis == -1 and images.ndim > 3 and is_static(window.count) else 0
     window = replace(window, count=window.count + beyond)
     taps = tw.stack([tap for _, tap in sliding.taps(images, [window], 0)], axis=1)
     weights = tw.expand_dims(tw.moveaxis(filters, axis, 1), axis)

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.nn.common import is_constant, to, wide
+from tilefwk.nn.common import is_static, to, wide
 from tilefwk.nn.windows import pooling, sliding
 from tilefwk.nn.windows.convolution import convolve
 from tilefwk.nn.windows.sliding import Sliding, along, constants
@@ -66,7 +66,7 @@ def _correlation(image: tw.Tensor, stops: tw.Tensor, windows: list[Sliding], gro
 
     taps, depth = math.prod(w.size for w in windows), batch * area
     pieces = max(1, _ITEMS // (taps * groups))
-    pieces = max(1, min(pieces, depth // _LEAST_DEPTH)) if is_constant(depth) else pieces
+    pieces = max(1, min(pieces, depth // _LEAST_DEPTH)) if is_static(depth) else pieces
     length = tw.ceil_div(depth, 256 * pieces) * 256
     sums = tw.empty((pieces, taps, *left.shape[:2], right.shape[2]))
     for piece in tw.loop(pieces):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, is_constant, to, wide
+from tilefwk.nn.common import TensorLike, is_static, to, wide
 from tilefwk.nn.windows.sliding import (
     PerAxis,
     Sliding,
@@ -176,7 +176,7 @@ def _counts(x: tw.Tensor, rank: int, output_size: Any) -> dict[int, Any]:
 def _even_windows(x: tw.Tensor, counts: dict[int, Any]) -> list[Sliding] | None:
     """The same pooling with windows of one size, if the counts divide the axes."""
     sizes = {axis: x.shape[axis] // tw.maximum(count, 1) for axis, count in counts.items()}
-    if all(is_constant(n) and n > 0 and is_zero(n * counts[axis] - x.shape[axis]) for axis, n in sizes.items()):
+    if all(is_static(n) and n > 0 and is_zero(n * counts[axis] - x.shape[axis]) for axis, n in sizes.items()):
         return [Sliding(axis, n, n, 1, 0, counts[axis]) for axis, n in sizes.items()]
     return None
 

@@ -14,7 +14,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, floats, is_constant, to, wide
+from tilefwk.nn.common import TensorLike, floats, is_static, to, wide
 from tilefwk.nn.windows.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from tilefwk.nn.windows.sliding import along, is_zero, on_axis, per_axis
 
@@ -155,7 +155,7 @@ def _period(each: _Axis, mode: str) -> Fraction | None:
         if each.factor == float(period) if each.factor else is_zero(each.new * old - each.old * new):
             # Rounding in float32 may choose another neighbour than the exact ratio does.
             is_exact = mode not in _NEAREST or old == 1 or new.bit_count() == 1
-            may_stay = old < new < 2 * old and not is_constant(each.old)
+            may_stay = old < new < 2 * old and not is_static(each.old)
             return period if is_exact and is_zero(each.new % new) and not may_stay else None
     return None
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import tilefwk as tw
 from tilefwk.frozen import frozen
-from tilefwk.nn.common import Constant, TensorLike, floats, is_constant, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_static, wide
 
 PerAxis: TypeAlias = Constant | Sequence[Constant]
 
@@ -38,7 +38,7 @@ class Sliding:
 
 def is_zero(size: Any) -> bool:
     """Whether it is known to be, at compile time."""
-    return is_constant(size) and size == 0
+    return is_static(size) and size == 0
 
 
 def along(x: tw.Tensor, axis: int, key: Any) -> tw.Tensor:
@@ -58,7 +58,7 @@ def per_axis(name: str, values: Any, rank: int) -> list[Any]:
 
 def constants(name: str, values: PerAxis, rank: int, least: int = 1) -> tuple[int, ...]:
     listed = per_axis(name, values, rank)
-    if not all(map(is_constant, listed)):
+    if not all(map(is_static, listed)):
         raise tw.UnsupportedError(
             f"{name} must be known at compile time; pass a constant, not a size or an int argument"
         )
