@@ -92,6 +92,7 @@ def check(program, backends=("eager", "sim"), verify=True, random_plans=False):
     in_float64 = program.elements == "whole"
     reference, function = define(program, NumPy(in_float64)), define(program, tw)
     kernels = [tw.jit(function, target=program.target, backend=backend) for backend in backends]
+    random_plans = random_plans and "configure" not in function.__globals__  # A Program would keep the old settings.
     if random_plans:
         kernels = [with_random_plans(kernel, program.seed) for kernel in kernels]
     accepted = 0

@@ -39,7 +39,8 @@ def sample(
         tw.where(temperature > 0, tw.minimum(wide(_for_each_row("top_p", top_p, batch)), 1), 0),
         tw.where(temperature[:, None, None] > 0, tw.random_uniform(seed, (batch, _MOST_DRAWS, 2)), 0),
     )
-    if hasattr(top_k, "shape"):  # The host waits for each number that it reads, so one holds both.
+    if hasattr(top_k, "shape") or isinstance(top_k, list | tuple):
+        # The host waits for each number that it reads, so one holds both.
         both = (2 * tw.max(rows.top_k, initial=0) + tw.any(rows.top_k == 0)).item()
         most, some_keep_all = min(both // 2, vocabulary), both % 2 == 1
     else:
