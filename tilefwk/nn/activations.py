@@ -36,6 +36,7 @@ def log_softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     return to(shifted - tw.log(tw.sum(tw.exp(shifted), along, keepdims=True)), source.dtype)
 
 
+@along_axis
 def logcumsumexp(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
     """The logarithm of the running sum of exp(x).
 
