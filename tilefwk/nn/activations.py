@@ -6,6 +6,7 @@ import math
 import operator
 
 import tilefwk as tw
+from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.hints import along_axis
 from tilefwk.nn.common import Constant, TensorLike, floats, to, wide
 
@@ -38,18 +39,21 @@ def log_softmax(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
 
 @along_axis
 def logcumsumexp(x: TensorLike, axis: Constant = -1) -> tw.Tensor:
-    """The logarithm of the running sum of exp(x).
+    """The logarithm of the running sum of exp(x)."""
+    source = floats(x)
+    totals = wide(source).copy()
+    # `jit` does not follow calls through the decorator, and the loop may have to stay one.
+    convert(_scan_logaddexp)(tw.moveaxis(totals, operator.index(axis), -1))
+    return to(totals, source.dtype)
 
-    A shift by the maximum would lose whatever is far below it. So each round adds what lies twice as far back.
-    """
-    source, along = floats(x), operator.index(axis)
-    totals, gap = wide(source).copy(), 1
-    lines = tw.moveaxis(totals, along, -1)
+
+def _scan_logaddexp(lines: tw.Tensor) -> None:
+    """A shift by the maximum would lose whatever is far below it. So each round adds what lies twice as far back."""
+    gap = 1
     while gap < lines.shape[-1]:
         back = max(1, gap)  # It is positive anyway, but the compiler needs a bound on the slices.
         lines[..., back:] = tw.logaddexp(lines[..., :-back], lines[..., back:])
         gap = 2 * gap
-    return to(totals, source.dtype)
 
 
 def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.frontend.control.recompile import convert
 from tilefwk.importers.aten.promotion import as_tensor_of
 from tilefwk.importers.aten.rule import Operands, along, is_constant, rules
 from tilefwk.nn.activations import logcumsumexp
@@ -68,7 +67,7 @@ RULES = {
             "nanmedian.default": partial(_median_of_all, skips_nan=True),
             "cummax": partial(_running, tw.cumulative_max),
             "cummin": partial(_running, tw.cumulative_min),
-            "logcumsumexp": lambda x, dim: convert(logcumsumexp)(x, dim),  # As `jit` would, for a run-time length.
+            "logcumsumexp": logcumsumexp,
         },
         has_axis=True,
     ),
