@@ -19,9 +19,8 @@ from tilefwk.errors import Location, UnsupportedError
 from tilefwk.ir import graph as g
 from tilefwk.ir.common import Buffer, Dims, TensorType, with_axis
 from tilefwk.ir.graph import Value, ops
-from tilefwk.ir.graph.uses import operands_of, scalar_names, with_operands
+from tilefwk.ir.graph.uses import operands_of, with_operands
 from tilefwk.ir.traversal import find, rewrite
-from tilefwk.names import Names
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.symbolic import Expr, divides
 
@@ -33,7 +32,7 @@ def without_storage_dtypes(graph: g.Graph) -> g.Graph:
         return graph
     signature = rewrite(graph.signature, Buffer, lambda buffer: replace(buffer, type=buffer.type.packed))
     given = (*graph.signature.arguments, *(constant.buffer for constant in graph.signature.constants))
-    lowering = _Lowering(Names([*(value.name for value in values), *scalar_names(graph)]))
+    lowering = _Lowering(GraphBuilder.beside(graph))
     body = lowering.region(graph.body, [Value(buffer.name, buffer.type) for buffer in given])
     return replace(graph, signature=signature, body=body)
 
@@ -48,8 +47,8 @@ def _is_stored(item: object) -> bool:
 
 
 class _Lowering:
-    def __init__(self, names: Names) -> None:
-        self.builder = GraphBuilder(names)
+    def __init__(self, builder: GraphBuilder) -> None:
+        self.builder = builder
         self.forms: dict[Value, _Forms] = {}
         self.splitting_writes: list[Location | None] = []  # Those that may change a part of a byte.
 
