@@ -1,6 +1,8 @@
 """The shape of the source tree. The layers are held by import-linter."""
 
 import ast
+import functools
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,10 +12,15 @@ PACKAGE = Path(tilefwk.__file__).parent
 MOST_FILES = 15
 
 
+@functools.cache
+def parsed(path):
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
 def nodes(kind):
     for path in sorted(PACKAGE.rglob("*.py")):
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        yield from ((path.relative_to(PACKAGE).as_posix(), node) for node in ast.walk(tree) if isinstance(node, kind))
+        name = path.relative_to(PACKAGE).as_posix()
+        yield from ((name, node) for node in parsed(path) if isinstance(node, kind))
 
 
 def test_no_folder_is_a_pile():
@@ -34,3 +41,14 @@ def test_only_the_users_modules_are_imported_by_a_string():
     importers = ("import_module", "__import__")
     found = {path for path, call in nodes(ast.Call) if ast.unparse(call.func).endswith(importers)}
     assert found == {"importers/command.py"}
+
+
+def test_one_file_uses_what_is_private_to_torch():
+    private = re.compile(
+        r"torch(?!\.ops\.)(\.\w+)*\.(_(?!_)|experimental\.)"  # Modules, and their members.
+        r"|.*\.(_schema|_guards_code|_boxed_call|node\.(expr|hint|shape_env))$"  # Attributes of torch's objects.
+    )
+    names = [(path, ast.unparse(node)) for path, node in nodes(ast.Attribute) if path.startswith("importers/")]
+    names += [(path, alias.name) for path, node in nodes(ast.Import) for alias in node.names]
+    names += [(path, f"{node.module}.{alias.name}") for path, node in nodes(ast.ImportFrom) for alias in node.names]
+    assert {(path, name) for path, name in names if private.match(name) and path != "importers/private.py"} == set()

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from tilefwk.errors import UnsupportedError
+from tilefwk.importers.private import NN_FUNCTIONS, suggest_memory_format
 
 # Below this height plus width of a result, eager resizes with the kernel that it has for channels-last images.
 _SMALL_IMAGE = 128
@@ -68,7 +69,7 @@ def _ratio(old: Any, new: Any) -> torch.Tensor:
 def _nearest(offset: float, x: torch.Tensor, sizes: Any, *factors: Any) -> torch.Tensor:
     """Eager's channels-last kernel ignores the factor of an axis that stays as long as it was, or just doubles."""
     axes = _resized_axes(x, sizes, factors)
-    is_channels_last = torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
+    is_channels_last = suggest_memory_format(x) != torch.contiguous_format
     ignores = (is_channels_last and x.shape[1] > 3) | (x.ndim == 4 and axes[0][1] + axes[1][1] <= _SMALL_IMAGE)
     for axis, size, factor in axes:
         old, places = x.shape[axis], torch.arange(size, dtype=torch.int32)
@@ -107,7 +108,7 @@ def _linear(image: torch.Tensor, sizes: Any, align_corners: bool, *factors: Any)
         high = _where(size == old, low, (low + 1).clamp(max=old - 1))
         share = (sources - low).clamp(0, 1).reshape(size, *[1] * (x.ndim - axis - 1))
         x = x.index_select(axis, low) * (1 - share) + x.index_select(axis, high) * share
-    return x.to(image.dtype).contiguous(memory_format=torch._prims_common.suggest_memory_format(image))
+    return x.to(image.dtype).contiguous(memory_format=suggest_memory_format(image))
 
 
 @torch.library.custom_op("tilefwk_import::resize", mutates_args=())  # type: ignore[untyped-decorator]
@@ -120,7 +121,7 @@ def _resize(x: torch.Tensor, sizes: list[int], factors: list[float], mode: str, 
 
 @_resize.register_fake  # type: ignore[untyped-decorator]
 def _(x: torch.Tensor, sizes: list[int], *_: Any) -> torch.Tensor:
-    layout = torch._prims_common.suggest_memory_format(x)
+    layout = suggest_memory_format(x)
     return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=layout)
 
 
@@ -187,7 +188,7 @@ def _encoder_layer(x: torch.Tensor, width: int, heads: int, *rest: Any) -> torch
 def _spellings(name: str) -> Iterator[Any]:
     packet = getattr(torch.ops.aten, name)
     yield from (packet, *(getattr(packet, overload) for overload in packet.overloads() if "out" not in overload))
-    yield from (getattr(home, name) for home in (torch, torch.Tensor, torch._C._nn) if hasattr(home, name))
+    yield from (getattr(home, name) for home in (torch, torch.Tensor, NN_FUNCTIONS) if hasattr(home, name))
 
 
 # A correction that returns NotImplemented leaves that call to torch.

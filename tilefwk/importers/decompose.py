@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 
 from tilefwk.importers.aten import rule_for
 from tilefwk.importers.corrections import AsInEager
+from tilefwk.importers.private import decomposition_table
 from tilefwk.importers.translate import targets_without_rules
 
 Table = dict[Any, Callable[..., Any]]

@@ -7,17 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 import tilefwk as tw
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.ops.core import from_expr
+from tilefwk.importers import private
 from tilefwk.importers.corrections import AsInEager
 from tilefwk.importers.decompose import decompositions
 from tilefwk.importers.sizes import Sizes
@@ -41,24 +36,11 @@ def backend(
     """
     if mode not in _MODES:
         raise tw.UnsupportedError(f"{mode!r} is not a mode of torch.compile; use one of {', '.join(_MODES)}")
-    _specialize_floats()
+    private.specialize_floats()
     forward, backward = (functools.partial(_compile, Options(**options or {}), source) for source in (module, None))
-    table = decompositions(dict(core_aten_decompositions()))
+    table = decompositions(dict(private.core_aten_decompositions()))
     with AsInEager(differentiates=True):
-        return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=table)(module, example_inputs)
-
-
-def _shape_env() -> Any:
-    return torch._guards.TracingContext.get().fake_mode.shape_env
-
-
-def _specialize_floats() -> None:
-    """With `dynamic=True`, Python floats arrive as float64 tensors. Have torch trace again with them as constants."""
-    names = [str(symbol) for symbol in _shape_env().backed_var_to_val if symbol_is_type(symbol, SymT.FLOAT)]
-    if dynamic := [name for name in names if not TensorifyState.should_specialize(name)]:
-        for name in dynamic:
-            TensorifyState.specialize(name)
-        raise TensorifyScalarRestartAnalysis
+        return private.aot_autograd(forward, backward, table)(module, example_inputs)
 
 
 def _compile(
@@ -66,7 +48,7 @@ def _compile(
 ) -> Callable[[list[Any]], list[Any]]:
     """`module` has no writes in place. If it is a forward pass, `source` is the graph that torch made it from."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = Sizes(_shape_env().var_to_range, Names(RESERVED_NAMES), retraces=True)
+    sizes = Sizes(private.shape_env().var_to_range, Names(RESERVED_NAMES), retraces=True)
     params: dict[Node, Buffer | Symbol] = {}
     for node, example in zip(placeholders, example_inputs, strict=True):
         if isinstance(example, torch.Tensor):
@@ -83,7 +65,7 @@ def _compile(
         weights = {node: (node.target, x) for node, x in attributes.items() if isinstance(x, torch.Tensor)}
         return translate(module, inputs | dict(zip(params, arguments, strict=True)), constants(weights, None))
 
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with private.unset_fake_temporarily():
         graph, _ = trace_kernel(trace, Signature("graph", tuple(params.values()), sizes.implied), {}, (), None)
     program = tw.Program(graph, options)
     places = [place for place, node in enumerate(placeholders) if node in params]
@@ -92,7 +74,7 @@ def _compile(
     if source is not None:
         for place, view in _views_of_arguments(source):
             outputs[place] = view
-    bind = functools.partial(_shape_env().bind_symbols, inputs)
+    bind = functools.partial(private.shape_env().bind_symbols, inputs)
 
     def run(arguments: list[Any]) -> list[Any]:
         results, symbols = program.run([arguments[place] for place in places]), bind(arguments)
@@ -101,8 +83,7 @@ def _compile(
             for result, traced in zip(results, outputs, strict=True)
         ]
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return private.boxed(run)
 
 
 def _views_of_arguments(source: GraphModule) -> Iterator[tuple[int, torch.Tensor]]:
@@ -111,18 +92,15 @@ def _views_of_arguments(source: GraphModule) -> Iterator[tuple[int, torch.Tensor
     torch cuts these from the real argument, by the strides of what we return. But it traces a view of a written
     argument as a view of the new value, which is dense even if the argument has gaps.
     """
-    facts = torch._guards.TracingContext.get().fw_metadata
-    results = zip(source.graph.output_node().args[0], facts.output_info, strict=True)
-    for place, (node, result) in enumerate(results, facts.num_mutated_inp_runtime_indices):
-        if result.output_type is OutputType.alias_of_input:
-            yield place, node.meta["example_value"]
+    for place, node in private.aliases_of_inputs(source.graph.output_node().args[0]).items():
+        yield place, node.meta["example_value"]
 
 
 def _laid_out(result: Any, traced: torch.Tensor, symbols: Mapping[Any, int]) -> torch.Tensor:
     """`result` with the strides and the offset that torch traced. From those, torch finds which view of what it is."""
     tensor = result if isinstance(result, torch.Tensor) else torch.from_dlpack(tw.asarray(result))
     offset, *strides = (
-        size if isinstance(size, int) else int(size.node.expr.xreplace(symbols))
+        size if isinstance(size, int) else int(private.expr_of(size).xreplace(symbols))
         for size in (traced.storage_offset(), *traced.stride())
     )
     if (offset, *strides) == (tensor.storage_offset(), *tensor.stride()):

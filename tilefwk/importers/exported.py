@@ -11,8 +11,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils import _pytree as pytree
 
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
@@ -20,6 +18,7 @@ from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.values.tensor import host_array
 from tilefwk.frozen import frozen
 from tilefwk.importers.decompose import decomposed
+from tilefwk.importers.private import SYMPY_INTERP, expr_of, guards_of, pytree
 from tilefwk.importers.sizes import Sizes, example_strides
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
@@ -191,7 +190,7 @@ class _Importer:
             original.call_spec.in_spec,
             list(self.leaves.values()),
             [tensor for _, tensor in state.values()],
-            original._guards_code,
+            guards_of(original),
             original.call_spec.out_spec,
             _layouts(original),
         )
@@ -207,8 +206,8 @@ class _Importer:
             return buffer
         if not isinstance(example, torch.SymInt):
             return _Fixed(node.name, argument.value)
-        if example.node.expr.is_Integer:
-            return _Fixed(node.name, int(example.node.expr))
+        if expr_of(example).is_Integer:
+            return _Fixed(node.name, int(expr_of(example)))
         if (symbol := self.sizes.parameter(node.name, example)) is None:
             raise tw.UnsupportedError(f"export tied the int {node.name} to other arguments; compute it in the model")
         return symbol

@@ -12,6 +12,7 @@ import torch
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.ops.core import as_expr
+from tilefwk.importers.private import example_of, expr_of
 from tilefwk.ir.common import Buffer, TensorType
 from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, maximum, minimum, product
@@ -33,7 +34,7 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
 
 
 def example_strides(traced: torch.Tensor) -> tuple[int, ...]:
-    return tuple(stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride())
+    return tuple(stride if isinstance(stride, int) else example_of(stride) or 0 for stride in traced.stride())
 
 
 def memory_order(traced: torch.Tensor) -> list[int]:
@@ -66,7 +67,7 @@ class Sizes:
 
     def parameter(self, name: str, example: torch.SymInt) -> Symbol | None:
         """The parameter for an int, unless it is a constant or made of other ones."""
-        if not example.node.expr.is_Symbol:
+        if not expr_of(example).is_Symbol:
             return None
         symbol = self.of(example, name)
         assert isinstance(symbol, Symbol)
@@ -75,7 +76,7 @@ class Sizes:
         return symbol if is_new else None
 
     def of(self, size: int | torch.SymInt, hint: str) -> Expr:
-        return size if isinstance(size, int) else self._convert(size.node.expr, hint)
+        return size if isinstance(size, int) else self._convert(expr_of(size), hint)
 
     def _convert(self, expr: Any, hint: str) -> Expr:
         if expr.is_Integer:

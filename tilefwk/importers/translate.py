@@ -20,6 +20,7 @@ from tilefwk.frontend.trace.recorder import current
 from tilefwk.importers.aten import RULES, Operands, Rule, name_of, rule_for
 from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.attention import AttentionFinder
+from tilefwk.importers.private import schema_of
 from tilefwk.importers.weights import TRANSPOSES
 from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows
 
@@ -179,13 +180,13 @@ def _as_written(node: Node, with_part: bool = False) -> str:
     op = node.args[0] if name_of(node.target) == KERNEL_CALL else node.target
     if str(op).startswith("prims."):
         op = node.meta.get("original_aten", op)
-    own = str(op) if hasattr(op, "_schema") else name_of(op)
+    own = str(op) if schema_of(op) else name_of(op)
     if stack := node.meta.get("source_fn_stack"):  # From dynamo.
         called = name_of(stack[-1][1])
     else:
         called = (node.meta.get("torch_fn") or ("", name_of(op)))[1]
     called = called.removesuffix(".default").rpartition(".")[2]
-    if not hasattr(op, "_schema") or called == op.overloadpacket.__name__:
+    if not schema_of(op) or called == op.overloadpacket.__name__:
         return own
     return f"{called}, which needs {own}" if with_part else called
 

@@ -17,6 +17,7 @@ import tilefwk as tw
 from tilefwk.importers.aten import RULES, name_of
 from tilefwk.importers.aten.layout import unfold_scatter
 from tilefwk.importers.aten.rule import along
+from tilefwk.importers.private import schema_of
 from tilefwk.importers.sizes import memory_order
 
 KERNEL_CALL = "auto_functionalized_v2"  # What torch wraps a custom op in, if the op writes an argument.
@@ -44,7 +45,7 @@ def keep_gaps_between_windows(graph: Graph) -> None:
 
 def _viewed(node: Node) -> Node:
     """The first tensor that `node` may be a view of."""
-    schema, tags = getattr(node.target, "_schema", None), getattr(node.target, "tags", ())
+    schema, tags = schema_of(node.target), getattr(node.target, "tags", ())
     is_view = schema is not None and any(result.alias_info for result in schema.returns)
     may_alias = is_view or node.target is operator.getitem or torch.Tag.maybe_aliasing_or_mutating in tags
     return _viewed(node.args[0]) if may_alias and node.args and isinstance(node.args[0], Node) else node
@@ -56,8 +57,8 @@ def bound_to_their_layout(graph: Graph) -> set[str]:
     for node in graph.nodes:
         if name_of(node.target) in _COPY_SOME_LAYOUTS:
             reshaped.add(_viewed(node))
-        elif hasattr(node.target, "_schema") and node.target._schema.is_mutable:
-            for place, formal in enumerate(node.target._schema.arguments):
+        elif (schema := schema_of(node.target)) and schema.is_mutable:
+            for place, formal in enumerate(schema.arguments):
                 given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name)
                 if formal.is_write and isinstance(given, Node) and _viewed(given) in reshaped:
                     bound.add(_viewed(given).name)
@@ -74,7 +75,7 @@ def call_writing_kernel(node: Node, op: Any, _all_bases: Sequence[tw.Tensor], **
     """The op's results, or None, and then what each of the tensors that it writes a part of has become."""
     sources, bases = node.kwargs["_all_bases"], [base.copy() for base in _all_bases]
     arguments, gathered, written = [], [], []
-    for name in (argument.name for argument in op._schema.arguments):
+    for name in (argument.name for argument in schema_of(op).arguments):
         if name in given:
             read = node.kwargs[name]
             if isinstance(read, Node) and read in sources:

@@ -14,6 +14,7 @@ from tilefwk.importers.aten import (
     windows,
 )
 from tilefwk.importers.aten.rule import Operands, Rule
+from tilefwk.importers.private import schema_of
 
 __all__ = ["RULES", "Operands", "Rule", "name_of", "rule_for"]
 
@@ -41,6 +42,6 @@ def name_of(target: object) -> str:
 def rule_for(target: object) -> Rule | None:
     """Rules never write their operands, so an overload that does, such as `out=`, has none."""
     name = name_of(target)
-    if hasattr(target, "_schema") and target._schema.is_mutable and name != "aten.detach_":
+    if (schema := schema_of(target)) and schema.is_mutable and name != "aten.detach_":
         return None
     return RULES.get(str(target), RULES.get(name))

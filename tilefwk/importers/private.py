@@ -1,0 +1,92 @@
+"""Every use of torch's private API, so that a new release of torch has one file to break. A test holds that.
+
+The names of ATen ops are not here, though some start with an underscore: they are a part of the stored graphs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+__all__ = [
+    "NN_FUNCTIONS",
+    "SYMPY_INTERP",
+    "core_aten_decompositions",
+    "decomposition_table",
+    "pytree",
+    "suggest_memory_format",
+    "unset_fake_temporarily",
+]
+
+NN_FUNCTIONS = torch._C._nn  # The builtins behind `torch.nn.functional`.
+
+
+def schema_of(target: Any) -> Any:
+    """None for what is not an overload of an op."""
+    return getattr(target, "_schema", None)
+
+
+def guards_of(exported: Any) -> list[str]:
+    """What export assumed of the sizes, as Python."""
+    return list(exported._guards_code)
+
+
+def expr_of(size: torch.SymInt) -> Any:
+    """In sympy."""
+    return size.node.expr
+
+
+def example_of(size: torch.SymInt) -> int | None:
+    """None if it depends on data."""
+    hint: int | None = size.node.hint
+    return hint
+
+
+# The rest is for `torch.compile`. Dynamo takes seconds to load, so each function imports its own part of it.
+
+
+def aot_autograd(forward: Callable[..., Any], backward: Callable[..., Any], table: Mapping[Any, Any]) -> Any:
+    """A back end that hands the two compilers graphs of ATen ops with no writes in place."""
+    from torch._dynamo.backends import common
+
+    return common.aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=table)
+
+
+def boxed(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
+    """Have torch pass the arguments as one list."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def shape_env() -> Any:
+    """The symbols of the graph being compiled, with their ranges and guards."""
+    return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def specialize_floats() -> None:
+    """With `dynamic=True`, Python floats arrive as float64 tensors. Have torch trace again with them as constants."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+    names = [str(symbol) for symbol in shape_env().backed_var_to_val if symbol_is_type(symbol, SymT.FLOAT)]
+    if dynamic := [name for name in names if not TensorifyState.should_specialize(name)]:
+        for name in dynamic:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+
+
+def aliases_of_inputs(results: Sequence[Any]) -> dict[int, Any]:
+    """Those `results` of Dynamo's graph that are views of an argument, by their place in the forward graph's."""
+    from torch._functorch._aot_autograd.schemas import OutputType
+
+    facts = torch._guards.TracingContext.get().fw_metadata
+    described = enumerate(zip(results, facts.output_info, strict=True), facts.num_mutated_inp_runtime_indices)
+    return {place: result for place, (result, info) in described if info.output_type is OutputType.alias_of_input}
