@@ -43,6 +43,7 @@ CASES = {
     "scalars": (lambda x: (2 - x, 2 / x, 2**x, x**3, torch.add(x, x, alpha=3), x.clamp(max=0.5), x // 0.25), X),
     "integers": (lambda n: (n // 3, n % -3, n.fmod(4), n.div(-4, rounding_mode="trunc"), n / 2, ~n, n << 2), N.int()),
     "int64": (lambda n: (n + 2**40, n * n, n > 0.5, n & 5, n.float(), n.bool(), n.sum(), n.cumsum(1), n.abs()), N),
+    "divisors": (lambda n: (n.gcd(n[0] * 6), n.lcm(n[1].char())), N.short()),
     "promotion": (lambda x, n: (x * n, x > n, (x > 0) + (n > 0), (x > 0) * 3, torch.where(n > 0, n, 0.5)), X, N),
     "creation": (
         lambda x: (torch.arange(2, 11, 3), torch.eye(3), x.new_ones(2), torch.full_like(x, 2), torch.linspace(0, 1, 5)),

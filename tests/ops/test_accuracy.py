@@ -85,11 +85,25 @@ def test_integer_division_is_exact(dtype):
         np.testing.assert_array_equal(tw.remainder(x, y).numpy(), x % y)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_gcd_takes_enough_steps(dtype):
+    """Neighbours in sequences like Pell's and Fibonacci's take the most, and a common factor changes no quotient."""
+    rng, top, pairs = np.random.default_rng(0), np.iinfo(dtype.numpy).max, []
+    for odds in np.linspace(0, 0.3, 2000):
+        small, large = 0, int(2 ** (rng.random() ** 4 * np.log2(top) / 2))
+        while (larger := small + large * (int(rng.integers(1, 4)) if rng.random() < odds else 2)) <= top:
+            small, large = large, larger
+        pairs += [(small, large), (large, small), (large, large - small)]
+    x, y = np.array(pairs, dtype.numpy).T
+    np.testing.assert_array_equal(tw.gcd(x, y).numpy(), np.gcd(x, y))
+
+
 def test_whole_logarithms_and_powers_are_exact():
     exponents = np.arange(-149, 128, dtype=np.float32)
     powers = np.ldexp(np.float32(1), exponents.astype(np.int32))
     np.testing.assert_array_equal(tw.log2(powers).numpy(), exponents)
     np.testing.assert_array_equal(tw.pow(2.0, exponents).numpy(), powers)
+    np.testing.assert_array_equal(tw.exp2(exponents).numpy(), powers)
     assert tw.log10([10.0**n for n in range(11)]).tolist() == list(range(11))
 
 

@@ -92,6 +92,8 @@ def is_worth_compiling(row, dtype):
     """An op that takes integers as float32 adds only a cast to its float32 form, and casts have their own row."""
     if row.name == "matmul-batched" and dtype is tw.int64:
         return False  # It is slow to simulate, and test_contractions.py has a smaller one.
+    if row.op == "gcd" and dtype is tw.int64:
+        return False  # uint32 takes the same steps in int64, but fewer of them.
     return dtype.is_float or not row.in_floats or row.op in ("divide", "mean")
 
 

@@ -63,6 +63,12 @@ def copysign(x: Tensor, sign: Tensor) -> Tensor:
     return from_bits((bits_of(x) & MAGNITUDE_BITS) | (bits_of(sign) & SIGN_BIT))
 
 
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Two floats of 12 significant bits that sum to `x`. Products of such halves are exact."""
+    head = from_bits(bits_of(x) & -(1 << 12))
+    return head, x - head
+
+
 def power_of_two(exponent: Tensor) -> Tensor:
     """The float32 2 ** exponent, for an int32 exponent from -126 to 127."""
     return from_bits((exponent + EXPONENT_BIAS) << FRACTION_WIDTH)

@@ -11,9 +11,9 @@ from tilefwk.importers.aten.rule import Operands, first, is_constant, rules
 from tilefwk.nn.common import to, wide
 
 _SAME_NAME = (
-    "abs acos acosh asin asinh atan atan2 atanh bitwise_left_shift bitwise_right_shift ceil copysign cos cosh erf exp "
-    "expm1 floor hypot log log10 log1p log2 logaddexp maximum minimum nextafter reciprocal remainder "
-    "rsqrt sigmoid sin sinh sqrt tan tanh trunc"
+    "abs acos acosh asin asinh atan atan2 atanh bitwise_left_shift bitwise_right_shift ceil copysign cos cosh erf "
+    "erfc exp exp2 expm1 floor fmax fmin gcd hypot log log10 log1p log2 logaddexp maximum minimum nextafter "
+    "reciprocal remainder rsqrt sigmoid sin sinh sqrt tan tanh trunc"
 )
 _PREDICATES = "isfinite isinf isnan logical_not signbit"
 
@@ -125,6 +125,7 @@ RULES = {
             "pow": _power,
             "square": lambda x: x * x,
             "fmod": _fmod,
+            "lcm": lambda x, y: abs(x // tw.gcd(x, y) * y),
             "neg": tw.negative,
             "sign sgn": _sign,
             "max.other": tw.maximum,

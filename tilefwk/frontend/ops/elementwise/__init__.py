@@ -51,6 +51,10 @@ def _float_sign(x: Tensor) -> Tensor:
     return clamp(x * 2.0**100 * 2.0**100, -1, 1) + 0.0  # Even a subnormal gets past 1, and -0.0 + 0.0 is 0.0.
 
 
+def _skipping_nan(extreme: Body) -> tuple[Body, Body, Body]:
+    return lambda x, y: extreme(select(x == x, x, y), select(y == y, y, x)), extreme, extreme
+
+
 def _nextafter(x: Tensor, y: Tensor) -> Tensor:
     start, goal = convert(x, float32), convert(y, float32)
     bits, rises = bits_of(start), goal > start
@@ -106,6 +110,7 @@ remainder = binary(
     division.integer_remainder,
     by_constant=division.constant_remainder,
 )
+gcd = binary("gcd", "the greatest common divisor; 0 if both are 0", None, division.gcd)
 pow = binary(
     "pow",
     "x ** y",
@@ -127,6 +132,8 @@ rsqrt = unary("rsqrt", "1 / sqrt(x)", Composite(lambda x: 1 / primitives.sqrt(x)
 hypot = binary("hypot", "sqrt(x * x + y * y), without overflow", Composite(exponential.hypot))
 maximum = binary("maximum", "the greater; NaN if either is", *_for_all(primitives.maximum), on_numbers=scalar.maximum)
 minimum = binary("minimum", "the lesser; NaN if either is", *_for_all(primitives.minimum), on_numbers=scalar.minimum)
+fmax = binary("fmax", "the greater; NaN only if both are", *_skipping_nan(primitives.maximum))
+fmin = binary("fmin", "the lesser; NaN only if both are", *_skipping_nan(primitives.minimum))
 
 # Whole numbers, signs and classes
 floor = unary("floor", "round down", primitive("floor"), copy, copy)
@@ -143,6 +150,7 @@ isfinite = unary("isfinite", "whether x is neither", lambda x: _abs(x) < math.in
 
 # Exponentials and logarithms
 exp = unary("exp", "e ** x", primitives.exp)
+exp2 = unary("exp2", "2 ** x", Composite(exponential.exp2))
 expm1 = unary("expm1", "exp(x) - 1, accurate near 0", Composite(exponential.expm1))
 log = unary("log", "the natural logarithm", primitives.log)
 log1p = unary("log1p", "log(1 + x), accurate near 0", Composite(exponential.log1p))
@@ -151,6 +159,7 @@ log10 = unary("log10", "the logarithm to base 10", Composite(exponential.log10))
 logaddexp = binary("logaddexp", "log(exp(x) + exp(y)), without overflow", Composite(exponential.logaddexp))
 sigmoid = unary("sigmoid", "1 / (1 + exp(-x))", Composite(exponential.sigmoid))
 erf = unary("erf", "the error function", Composite(exponential.erf))
+erfc = unary("erfc", "1 - erf(x), accurate where that is small", Composite(exponential.erfc))
 sinh = unary("sinh", "the hyperbolic sine", Composite(exponential.sinh))
 cosh = unary("cosh", "the hyperbolic cosine", Composite(exponential.cosh))
 tanh = unary("tanh", "the hyperbolic tangent", Composite(exponential.tanh))

@@ -1,4 +1,4 @@
-"""Exact floor division and remainder, on hardware whose only divider is for floats.
+"""Exact floor division, remainder and gcd, on hardware whose only divider is for floats.
 
 A float32 quotient gives the leading 21 bits of the true one. The remainder that it leaves is small, so it is exact in
 integers even where the product behind it wraps around. Dividing that remainder gives the next 21 bits.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from tilefwk.dtypes import float32, int32, int64, uint32
+from tilefwk.frontend.ops.core import apply
 from tilefwk.frontend.ops.primitives import (
     FRACTION_WIDTH,
     bits_of,
@@ -21,6 +22,10 @@ from tilefwk.frontend.ops.primitives import (
     select,
 )
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir.graph.ops import Cast
+from tilefwk.numerics import Rounding
+
+_PELL_GROWTH = 1 + math.sqrt(2)
 
 
 def _nearest_quotient(x: Tensor, divisor: Tensor) -> Tensor:
@@ -49,6 +54,29 @@ def integer_floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
 def integer_remainder(x: Tensor, y: Tensor) -> Tensor:
     return convert(_integer_divmod(x, y)[1], x.dtype)
+
+
+def _euclid(x: Tensor, y: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """A pair with the same gcd, of which one is 0 or both are at least 2 ** bits times smaller.
+
+    With nearest quotients, remainders fall at least as the Pell numbers do. Any quotient keeps the gcd, so it need not
+    be exact, and one by 0 is multiplied by 0.
+    """
+    dividend = convert(x, float32)
+    for _ in range(math.ceil(bits / math.log2(_PELL_GROWTH)) + 1):
+        divisor = convert(y, float32)
+        x, y, dividend = y, x - apply(Cast(x.dtype, Rounding.RINT), dividend / divisor) * y, divisor
+    return x, y
+
+
+def gcd(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype not in (uint32, int64):
+        a, b = _euclid(convert(x, int32), convert(y, int32), x.dtype.bits - 1)
+        return convert(abs(a + b), x.dtype)
+    # Two words cost ten times what one does, so they are used only until one is enough.
+    a, b = _euclid(convert(x, int64), convert(y, int64), x.dtype.bits - 30)
+    rest = convert(gcd(convert(a, int32), convert(b, int32)), int64)
+    return convert(select((a == 0) | (b == 0), abs(a + b), rest), x.dtype)
 
 
 def _is_power_of_two(y: float) -> bool:

@@ -13,6 +13,7 @@ from tilefwk.frontend.ops.primitives import (
     clamp,
     copysign,
     exp,
+    halves,
     log,
     maximum,
     minimum,
@@ -34,6 +35,13 @@ _ERF_END = 4.1
 _ERF_P = (1.1283791, 0.18966754, 0.05266818, 0.0037383775, 0.000285063, 2.066469e-06)
 _ERF_Q = (1.0, 0.5014213, 0.11381926, 0.014914339, 0.0011573839, 3.8270016e-05)
 
+# (x + 1/2) exp(x^2) erfc(x) = P((x - 2) / (x + 2)), a fit of the relative error for all x >= 0.
+_SCALED_ERFC = (
+    *(0.6384892, -0.04638188, -0.08301557, 0.082024686, -0.027105832, -0.0040093088),
+    *(0.004344165, 0.0006083743, -0.00069737673, -0.00017867831, 8.021035e-05, 3.1596333e-05),
+)
+_GAUSSIAN_END = 11.0  # exp(-x^2) is 0 from here on, and exp(x^2) infinite.
+
 # Taylor series of f(x) / x, for the stretch around 0 where exp(x) would cancel.
 _EXPM1_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12))
 _SINH_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12, 2))
@@ -52,6 +60,27 @@ def tanh(x: Tensor) -> Tensor:
 
 def erf(x: Tensor) -> Tensor:
     return clamp(odd_rational(clamp(x, -_ERF_END, _ERF_END), _ERF_P, _ERF_Q), -1, 1)
+
+
+def scaled_erfc(size: Tensor) -> Tensor:
+    """exp(size^2) erfc(size)."""
+    return polynomial(1 - 4 / (size + 2), _SCALED_ERFC) / (size + 0.5)
+
+
+def times_gaussian(factor: Tensor | float, size: Tensor, sign: int) -> Tensor:
+    """factor * exp(sign * size^2). Rounding the square would cost up to 64 units, so it is taken in two parts."""
+    head, tail = halves(bounded := minimum(size, _GAUSSIAN_END))
+    return exp(tail * (bounded + head) * sign) * factor * exp(head * head * sign)
+
+
+def erfc(x: Tensor) -> Tensor:
+    tail = times_gaussian(scaled_erfc(size := abs(x)), size, -1)
+    return select(x < 0, 2 - tail, tail)
+
+
+def exp2(x: Tensor) -> Tensor:
+    whole = rint(bounded := clamp(x, -200, 200))
+    return scale(exp((bounded - whole) * LN2), whole)
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -14,12 +14,11 @@ from tilefwk.dtypes import DataType
 from tilefwk.frontend.ops.core import Number, as_expr, copy, dims, full, require
 from tilefwk.frontend.ops.elementwise.exponential import LN2, split_exponent
 from tilefwk.frontend.ops.primitives import (
-    bits_of,
     clamp,
     copysign,
     exp,
     floor,
-    from_bits,
+    halves,
     log,
     polynomial,
     rint,
@@ -35,14 +34,8 @@ _SATURATING_EXPONENT = 2.0**32  # Takes every base but 1 to 0 or infinity.
 _MAX_MULTIPLIED = 8  # Each multiplication adds half a unit of error.
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Two floats of 12 significant bits that sum to `x`. Products of such halves are exact."""
-    head = from_bits(bits_of(x) & -(1 << 12))
-    return head, x - head
-
-
 def _exact_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    (a_head, a_tail), (b_head, b_tail) = _halves(a), _halves(b)
+    (a_head, a_tail), (b_head, b_tail) = halves(a), halves(b)
     rounded = a * b
     return rounded, a_head * b_head - rounded + a_head * b_tail + a_tail * b_head + a_tail * b_tail
 
