@@ -8,7 +8,7 @@ Every immutable record is one, unless it is unpacked, or made and hashed in a ho
 
 from __future__ import annotations
 
-from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
 from functools import cache
 from operator import attrgetter
 from types import CodeType, FunctionType
@@ -21,9 +21,10 @@ Class = TypeVar("Class", bound=type)
 def frozen(cls: Class) -> Class:
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work out a signature to serve as one.
     dataclass(cls, init=False, repr=False, eq=False)
-    key = attrgetter("__class__", *(entry.name for entry in fields(cls) if entry.compare))
+    entries = fields(cls)
+    key = attrgetter("__class__", *[entry.name for entry in entries if entry.compare])
     methods = {
-        "__init__": _initializer(cls),
+        "__init__": _initializer(cls, entries),
         "__eq__": lambda self, other: key(self) == key(other) if type(other) is type(self) else NotImplemented,
         "__hash__": lambda self: hash(key(self)),
         "__repr__": _repr,
@@ -36,16 +37,16 @@ def frozen(cls: Class) -> Class:
     return cls
 
 
-def _initializer(cls: type) -> FunctionType:
-    names = {f"_{position}": entry.name for position, entry in enumerate(fields(cls))}
+def _initializer(cls: type, entries: tuple[Field[Any], ...]) -> FunctionType:
+    names = {f"_{position}": entry.name for position, entry in enumerate(entries)}
     template = _template(len(names), hasattr(cls, "__post_init__"))
     code = template.replace(
         co_varnames=("self", *names.values()),
-        co_consts=tuple(names.get(constant, constant) for constant in template.co_consts),
+        co_consts=tuple(map(names.get, template.co_consts, template.co_consts)),
         co_qualname=f"{cls.__qualname__}.__init__",
     )
-    defaults = tuple(entry.default for entry in fields(cls) if entry.default is not MISSING)
-    if any(entry.default is MISSING for entry in fields(cls)[len(names) - len(defaults) :]):
+    defaults = tuple(entry.default for entry in entries if entry.default is not MISSING)
+    if any(entry.default is MISSING for entry in entries[len(names) - len(defaults) :]):
         raise TypeError(f"in {cls.__name__}, a field without a default follows one that has one")
     return FunctionType(code, {"_assign": object.__setattr__, "__name__": cls.__module__}, argdefs=defaults)
 

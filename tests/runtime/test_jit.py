@@ -13,6 +13,7 @@ import importlib.util
 import logging
 import math
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -425,3 +426,14 @@ def test_importing_loads_nothing_slow():
         "import sys, tilefwk; print(*{'torch', 'lark', 'ml_dtypes', 'tilefwk.sim', 'tilefwk.passes'} & {*sys.modules})"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
+
+
+@pytest.mark.parametrize(("body", "most"), [("x @ x", 105), ("nn.softmax(x)", 120)])
+def test_a_first_compile_loads_only_the_passes_that_it_needs(body, most):
+    code = (
+        "import sys, tilefwk as tw; from tilefwk import nn; before = {*sys.modules}; "
+        f"tw.jit(lambda x: {body}).compile(tw.Tensor(tw.float16, [512, 512])).source; print(*{{*sys.modules}} - before)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True).stdout.split()
+    assert [name for name in loaded if re.search(r"passes.*\.(windows|ordering|indexing\.|skew)|\.sim\b", name)] == []
+    assert len(loaded) <= most

@@ -1,4 +1,7 @@
-"""From a graph to a tile program. Each pass is a plain function, and `_PASSES` is their order."""
+"""From a graph to a tile program. Each pass is a plain function, and `_PASSES` is their order.
+
+Importing is most of a first compile, so code for one kind of stage or task is imported where the first one is met.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from typing import Any, TypeAlias
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.schedule import Schedule, Task
-from tilefwk.ir.schedule.listing import list_schedule
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.passes.emit.host import tile
 from tilefwk.passes.graph.callees import retargeted, tile_callees
@@ -21,7 +23,6 @@ from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
-from tilefwk.passes.plan.places import place
 from tilefwk.passes.plan.unpack import unpack_on_load
 from tilefwk.passes.scalars import optimise_scalars
 from tilefwk.passes.schedule.absorb import accumulate
@@ -29,11 +30,10 @@ from tilefwk.passes.schedule.bufferize import bufferize
 from tilefwk.passes.schedule.distribute import distribute
 from tilefwk.passes.schedule.fuse import fuse
 from tilefwk.passes.schedule.halos import share_halos
-from tilefwk.passes.schedule.skew import skew
 from tilefwk.passes.select import select_instructions
 from tilefwk.passes.split import candidates_of, split_stages
+from tilefwk.passes.sync import with_handoffs
 from tilefwk.passes.sync.barriers import synchronise
-from tilefwk.passes.sync.handoff import insert_handoffs
 from tilefwk.passes.sync.pipeline import pipeline
 from tilefwk.target import Target
 
@@ -53,6 +53,22 @@ def _inline(graph: Graph, target: Target) -> Graph:
     return tile_callees(inline_calls(graph), target, lambda callee: _after(callee, target, "tile"))
 
 
+def _place(task: Task, target: Target) -> Task:
+    if not task.grid:
+        return task
+    from tilefwk.passes.plan.places import place
+
+    return place(task, target)
+
+
+def _skew(task: Task, target: Target) -> Task:
+    if not task.is_mixed:
+        return task
+    from tilefwk.passes.schedule.skew import skew
+
+    return skew(task, target)
+
+
 def _after(graph: Graph, target: Target, name: str) -> Any:
     return next(program for done, program in run_passes(graph, target) if done == name)
 
@@ -69,11 +85,11 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "split": lambda schedule, _: split_stages(schedule),
     "unpack": lambda schedule, _: unpack_on_load(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
-    "place": lambda schedule, _: _each_task(schedule, place),
-    "skew": lambda schedule, _: _each_task(schedule, skew),
+    "place": lambda schedule, _: _each_task(schedule, _place),
+    "skew": lambda schedule, _: _each_task(schedule, _skew),
     "select": lambda schedule, _: _each_task(schedule, select_instructions),
     "plan": lambda schedule, _: plan_tasks(schedule),
-    "handoff": lambda schedule, _: _each_task(schedule, insert_handoffs),
+    "handoff": lambda schedule, _: _each_task(schedule, with_handoffs),
     "tile": lambda schedule, _: tile(schedule),
     "pipeline": lambda program, _: _each_kernel(program, pipeline),
     "allocate": lambda program, _: allocate_workspace(_each_kernel(program, allocate_slots)),
@@ -116,6 +132,8 @@ def candidates(graph: Graph, target: Target) -> dict[str, list[str]]:
 
 def text_after(graph: Graph, target: Target, name: str) -> str:
     """The program after one pass. A schedule's text is for reading only."""
+    from tilefwk.ir.schedule.listing import list_schedule
+
     if name not in PASSES:
         raise UnsupportedError(f"there is no pass {name!r}; the passes are {', '.join(PASSES)}")
     program = _after(graph, target, name)

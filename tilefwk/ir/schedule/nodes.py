@@ -7,7 +7,7 @@ task. A schedule starts as one host program; `distribute` moves its stages into 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from typing import TypeAlias, TypeVar
@@ -183,6 +183,10 @@ class Place:
     @property
     def nbytes(self) -> int:
         return math.prod(self.capacity) * self.dtype.itemsize
+
+
+def bytes_placed(places: Iterable[Place], space: Space) -> int:
+    return sum(each.nbytes for each in places if each.space is space and each.takes_room)
 
 
 @frozen

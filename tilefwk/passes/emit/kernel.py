@@ -8,35 +8,42 @@ from typing import Any
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
-from tilefwk.ir.schedule.convolution import ConvolutionPlan
-from tilefwk.ir.schedule.ordering_plans import ScanPlan, SortPlan
-from tilefwk.ir.schedule.patches import StencilPlan
-from tilefwk.ir.schedule.plans import CubePlan, MovePlan, Plan, PrefetchPlan, VectorPlan
+from tilefwk.ir.schedule.plans import CubePlan, Plan, VectorPlan
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Body, For, Iteration, Kernel, Read
 from tilefwk.names import Names
 from tilefwk.passes.emit.builder import Builder, Workers
-from tilefwk.passes.emit.cube import emit_cube, emit_move
-from tilefwk.passes.emit.ordering.scan import emit_scan
-from tilefwk.passes.emit.ordering.sort import emit_sort
-from tilefwk.passes.emit.prefetch import emit_prefetch
-from tilefwk.passes.emit.vector import emit_vector
-from tilefwk.passes.emit.windows.convolution import emit_convolution
-from tilefwk.passes.emit.windows.stencil import emit_stencil
 from tilefwk.passes.memo import once_per_node
 from tilefwk.symbolic import Expr, Facts, product
 from tilefwk.target import VECTORS_PER_CUBE, Core, Target
 
-_EMITTERS: dict[type[s.Stage], Callable[[Builder, Any, Workers], None]] = {
-    VectorPlan: emit_vector,
-    CubePlan: emit_cube,
-    ConvolutionPlan: emit_convolution,
-    SortPlan: emit_sort,
-    ScanPlan: emit_scan,
-    StencilPlan: emit_stencil,
-    MovePlan: emit_move,
-    PrefetchPlan: emit_prefetch,
-}
+
+def _emitter_of(plan: Plan[Any]) -> Callable[[Builder, Any, Workers], None]:
+    match plan.stage:
+        case s.VectorStage() if isinstance(plan, VectorPlan):
+            from tilefwk.passes.emit.vector import emit_vector
+
+            return emit_vector
+        case s.VectorStage():
+            from tilefwk.passes.emit.windows.stencil import emit_stencil
+
+            return emit_stencil
+        case s.CubeStage() | s.CubeMove():
+            from tilefwk.passes.emit.cube import emit_cube, emit_move
+
+            return emit_cube if isinstance(plan, CubePlan) else emit_move
+        case s.ConvolutionStage():
+            from tilefwk.passes.emit.windows.convolution import emit_convolution
+
+            return emit_convolution
+        case s.SortStage() | s.ScanStage():
+            from tilefwk.passes.emit.ordering.scan import emit_scan
+            from tilefwk.passes.emit.ordering.sort import emit_sort
+
+            return emit_sort if isinstance(plan.stage, s.SortStage) else emit_scan
+    from tilefwk.passes.emit.prefetch import emit_prefetch
+
+    return emit_prefetch
 
 
 @once_per_node
@@ -93,9 +100,9 @@ class _Part:
     def _step(self, step: s.Step, facts: Facts) -> None:
         builder = self.builder
         match step:
-            case s.Stage() if step.core is self.core:
+            case Plan() if step.core is self.core:
                 builder.facts = facts
-                _EMITTERS[type(step)](builder, step, self.workers)
+                _emitter_of(step)(builder, step, self.workers)
             case s.CoreSync() if step.core is self.core:
                 builder.add(replace(step.sync, location=step.location))
             case s.Fetch(variable, access):

@@ -30,7 +30,6 @@ from tilefwk.passes.plan.vector import (
     streamed_rows,
     strip_width,
 )
-from tilefwk.passes.select import select_stage
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, bounds, product
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target
@@ -329,4 +328,6 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost], 
 
 @lru_cache(256)
 def _oriented(stage: s.VectorStage, target: Target) -> Orientation:
+    from tilefwk.passes.select.stages import select_stage
+
     return orient(select_stage(stage, target.arch), False)

@@ -12,7 +12,6 @@ tiles, in what is left of those memories.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -37,14 +36,14 @@ _LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps 
 
 def place(task: s.Task, target: Target) -> s.Task:
     products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage | s.ConvolutionStage)]
-    if not task.grid or not products:
+    if not products:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
     if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
         size = target.memory(Space.L1).size
         for room in (size // 2, size // 4, 0):  # For products. How much they are padded is known only afterwards.
             placed = _with_places(with_products_in_l1(task, target, room), target, len(products))
-            if bytes_placed(placed.places, Space.L1) <= size * _MOST_OF_L1:
+            if s.bytes_placed(placed.places, Space.L1) <= size * _MOST_OF_L1:
                 return placed
     return _with_tiles(task, target)
 
@@ -57,9 +56,9 @@ def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:
 
 
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
-    area = (target.memory(Space.L0C).size - bytes_placed(task.places, Space.L0C)) // SUM_BYTES
+    area = (target.memory(Space.L0C).size - s.bytes_placed(task.places, Space.L0C)) // SUM_BYTES
     is_free = all(stage.tiling == Tiling() and not isinstance(stage, s.CubeMove) for stage in s.stages_in(task.body))
-    room = room_to_keep(target) - bytes_placed(task.places, Space.L1) if is_free else 0
+    room = room_to_keep(target) - s.bytes_placed(task.places, Space.L1) if is_free else 0
     placed = {each.name for each in task.places}
 
     def tiled(step: s.Step) -> s.Step:
@@ -88,16 +87,12 @@ def _in_whole_steps(task: s.Task, target: Target) -> s.Task:
     return replace(task, places=tuple(places.values()))
 
 
-def bytes_placed(places: Iterable[s.Place], space: Space) -> int:
-    return sum(each.nbytes for each in places if each.space is space and each.takes_room)
-
-
 class _Placer:
     def __init__(self, task: s.Task, target: Target, matmuls: int) -> None:
         self.task, self.target, self.names, self.places = task, target, Names(task.names), list[s.Place]()
         # Half is left for what passes through, but nothing does through L0C if the only matmul stays there.
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
-        self.room[Space.L1] -= bytes_placed(task.places, Space.L1)
+        self.room[Space.L1] -= s.bytes_placed(task.places, Space.L1)
         self.room[Space.L0C] *= 2 if matmuls == 1 else 1
 
     def placed(self) -> s.Task:
@@ -139,7 +134,7 @@ class _Placer:
         if not rows or not cols:
             return None
         wanted = s.Place("", space, dtype, (align_up(rows, side), align_up(cols, side)), layout)
-        if bytes_placed([*self.places, wanted], space) > self.room[space] or len(self.places) == _MOST_PLACES:
+        if s.bytes_placed([*self.places, wanted], space) > self.room[space] or len(self.places) == _MOST_PLACES:
             return None
         self.places.append(replace(wanted, name=self.names.fresh(f"{stem}_{space.name.lower()}")))
         return self.places[-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,9 @@ from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import kept_bytes, plan_cube
-from tilefwk.passes.plan.ordering import plan_scan, plan_sort
-from tilefwk.passes.plan.places import bytes_placed
 from tilefwk.passes.plan.residency import with_residents
-from tilefwk.passes.plan.vector import plan_vector
-from tilefwk.passes.plan.windows.convolution import plan_convolution
-from tilefwk.passes.plan.windows.stencil import needs_patches, plan_stencil
-from tilefwk.passes.sync.handoff import insert_handoffs
+from tilefwk.passes.plan.vector import needs_patches, plan_vector
+from tilefwk.passes.sync import with_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.symbolic import Facts, all_of, bounds, less, minimum, product
 from tilefwk.target import KIB, Space, Target
@@ -31,19 +27,30 @@ _SMALLEST_BUDGET = 256
 _SHORT_ROW = 4096
 
 
-def _plan_vector_stage(stage: s.VectorStage, facts: Facts, budget: Budget) -> Plan[s.VectorStage]:
-    return (plan_stencil if needs_patches(stage) else plan_vector)(stage, facts, budget)
+def _plan_stage(stage: s.Step, facts: Facts, budget: Budget) -> Plan[Any]:
+    match stage:
+        case s.CubeStage():
+            return plan_cube(stage, facts, budget)
+        case s.CubeMove():
+            return MovePlan(stage)
+        case s.VectorStage() if needs_patches(stage):
+            from tilefwk.passes.plan.windows.stencil import plan_stencil
 
+            return plan_stencil(stage, facts, budget)
+        case s.VectorStage():
+            return plan_vector(stage, facts, budget)
+        case s.ConvolutionStage():
+            from tilefwk.passes.plan.windows.convolution import plan_convolution
 
-_PLANNERS: dict[type[s.Stage], Callable[[Any, Facts, Budget], Plan[Any]]] = {
-    s.VectorStage: _plan_vector_stage,
-    s.CubeStage: plan_cube,
-    s.ConvolutionStage: plan_convolution,
-    s.SortStage: plan_sort,
-    s.ScanStage: plan_scan,
-    s.CubeMove: lambda stage, facts, budget: MovePlan(stage),
-    s.Prefetch: lambda stage, facts, budget: PrefetchPlan(stage, _PREFETCH_CHUNK),
-}
+            return plan_convolution(stage, facts, budget)
+        case s.SortStage() | s.ScanStage():
+            from tilefwk.passes.plan.ordering import plan_scan, plan_sort
+
+            return (
+                plan_sort(stage, facts, budget) if isinstance(stage, s.SortStage) else plan_scan(stage, facts, budget)
+            )
+    assert isinstance(stage, s.Prefetch)
+    return PrefetchPlan(stage, _PREFETCH_CHUNK)
 
 
 def plan_task(task: s.Task, target: Target, *, long_rows: bool = False) -> s.Task:
@@ -85,7 +92,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
     products = [stage for stage, _ in stages if isinstance(stage, s.CubeStage)]
     matmuls, placed = len(products), frozenset(place.name for place in task.places)
     kept = max((kept_bytes(stage, stage.tiles, target) for stage in products if stage.tiles), default=0)
-    l1_bytes = target.memory(Space.L1).size - int(kept) - bytes_placed(task.places, Space.L1)
+    l1_bytes = target.memory(Space.L1).size - int(kept) - s.bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
         ub_bytes = capacity - room // 4
@@ -93,7 +100,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
             budget = Budget(
                 target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed, long_rows
             )
-            plans = [_PLANNERS[type(stage)](stage, facts, budget) for stage, facts in stages]  # type: ignore[index]
+            plans = [_plan_stage(stage, facts, budget) for stage, facts in stages]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break
             private = with_residents(task, plans, room)
@@ -115,8 +122,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
 
 def _lower_on_trial(task: s.Task, target: Target) -> None:
     """The passes from here to `allocate`. While this matches their list, the trial that succeeds is not run again."""
-    kernel = emit_kernel(insert_handoffs(task, target), target)
-    allocate_slots(pipeline(kernel, target), target)
+    allocate_slots(pipeline(emit_kernel(with_handoffs(task, target), target), target), target)
 
 
 def _planned(

@@ -16,8 +16,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import ops
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cores import on_useful_cores
-from tilefwk.passes.plan.vector import orient
-from tilefwk.passes.plan.windows.stencil import needs_patches
+from tilefwk.passes.plan.vector import needs_patches, orient
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
 from tilefwk.symbolic import divides
 

@@ -7,6 +7,7 @@ from itertools import permutations
 
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Load, Ramp, VectorStage
+from tilefwk.ir.schedule.patches import has_weaves
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
 from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.passes.memo import once_per_node
@@ -26,6 +27,20 @@ STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones 
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
+_FEWEST_LINES = 4
+
+
+def needs_patches(stage: VectorStage) -> bool:
+    """Whether it has taps, or stores that take turns along a run and are best woven.
+
+    Weaving transposes, so it takes a matrix. Any other stage interleaves with a gather.
+    """
+    if stage.is_stencil or not has_weaves(stage):
+        return stage.is_stencil
+    stage = collapse(stage, False)
+    loads = (run for axis in range(len(stage.extents)) for run in runs_along(stage, axis)[0])
+    is_matrix = sum(bounds(extent)[1] >= _FEWEST_LINES for extent in stage.extents) > 1
+    return is_matrix and all(run.step == 1 and run.first.is_plain for run in loads)
 
 
 @once_per_node

@@ -45,7 +45,7 @@ from tilefwk.symbolic import (
 _VAGUE_ROLES = ("", "condition", "value", "operands", "scalars", "indices", "id")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _OpenBlock:
     """What is added to one that is not the innermost comes before the loop or branch that is open in it."""
 

@@ -27,8 +27,6 @@ from tilefwk.ir.tile import Assign, Print, TileProgram
 from tilefwk.ir.tile.linking import takes_offset
 from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
-from tilefwk.passes.schedule import ordering
-from tilefwk.passes.schedule.convolution import lower_convolution
 from tilefwk.passes.schedule.halos import has_taps
 from tilefwk.passes.schedule.indexing import inputs_of, places_to_add_to
 from tilefwk.passes.schedule.inlining import is_read_in_place, shared_values
@@ -67,7 +65,7 @@ def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
     return s.Schedule(target, graph.signature, bufferizer.temporaries, steps, choices=graph.choices)
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _RegionState:
     """A region being converted."""
 
@@ -327,6 +325,8 @@ class _Bufferizer:
         if isinstance(op, ops.Matmul):
             return self._matmul(op, node)
         if isinstance(op, ops.Convolve):
+            from tilefwk.passes.schedule.convolution import lower_convolution
+
             nodes, sources = self.frame.region.nodes[self.frame.position :], [*map(self._source, node.inputs)]
             return lower_convolution(nodes, sources, self._allocate, self._write, self.frame.steps.append)
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
@@ -415,6 +415,8 @@ class _Bufferizer:
 
     def _in_order(self, node: g.Apply) -> View:
         """A sort may give the values of later nodes too."""
+        from tilefwk.passes.schedule import ordering
+
         frame, sources = self.frame, [*map(self._source, node.inputs)]
         out = ordering.StepWriter(
             self.target, self.names, frame.facts, self._allocate, self._largest, node, frame.steps

@@ -76,7 +76,7 @@ def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
     return False
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class LoopJoiner:
     target: Target
     facts: Facts

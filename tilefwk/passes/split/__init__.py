@@ -20,8 +20,6 @@ from tilefwk.passes.schedule.fuse import without_unused_temporaries
 from tilefwk.passes.schedule.independence import grid_of, needs_host
 from tilefwk.passes.split.candidates import Candidate, built
 from tilefwk.passes.split.decisions import APART, Planner, Work
-from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
-from tilefwk.passes.split.loops import spread
 from tilefwk.passes.split.rewrite import Additions, squeezed
 from tilefwk.symbolic import Facts, Symbol, all_of, less, select
 
@@ -64,6 +62,8 @@ class _Splitter:
             if not grid:
                 loop = replace(step, parallel=None, body=tuple(map(with_batch_as_rows, step.body)))
                 return loop if _is_work(loop) else self._on_the_host(loop, facts)
+            from tilefwk.passes.split.loops import spread
+
             step = _as_one_stage(grid, body, facts) or spread(grid, body, facts, self.additions)
         return with_batch_as_rows(step)
 
@@ -82,6 +82,8 @@ class _Splitter:
         where = work.steps[0].location
         if decision.forced:
             return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where),)
+        from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+
         estimate = Estimate(additions.target, additions.let, bytes_touched(work.steps), self.schedule.temporaries)
         steps, least = general.steps, estimate.cycles(launches_of(general.costed, additions.target))
         for plan in others:

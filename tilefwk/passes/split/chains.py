@@ -23,7 +23,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
-from tilefwk.passes.plan.windows.stencil import needs_patches
+from tilefwk.passes.plan.vector import needs_patches
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
 from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile, worth_keeping

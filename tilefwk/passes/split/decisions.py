@@ -24,11 +24,7 @@ from tilefwk.passes.split.candidates import (
     cheapest,
     variants_to_keep,
 )
-from tilefwk.passes.split.chains import chain_candidates
-from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
-from tilefwk.passes.split.matmuls import matmul_candidates
 from tilefwk.passes.split.rewrite import Additions
-from tilefwk.passes.split.vectors import vector_candidates
 
 APART = "a launch for each stage"
 _SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
@@ -70,9 +66,15 @@ class Planner:
         """Work that is more than one stage can also be done `APART`."""
         match work.steps:
             case (s.CubeStage() as matmul,):
+                from tilefwk.passes.split.matmuls import matmul_candidates
+
                 return matmul_candidates(matmul, additions)
             case (s.VectorStage() as stage,):
+                from tilefwk.passes.split.vectors import vector_candidates
+
                 return vector_candidates(stage, additions.target)
+        from tilefwk.passes.split.chains import chain_candidates
+
         return chain_candidates(work.steps, self._local(work), additions)
 
     def _local(self, work: Work) -> list[str]:
@@ -178,6 +180,8 @@ class Decision:
 
     @cached_property
     def costs_of(self) -> dict[str, Costs]:
+        from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+
         schedule, read = self.planner.schedule, self.planner.probes.read
         estimate = Estimate(schedule.target, read, bytes_touched(self.work.steps), schedule.temporaries)
         by_plan = {

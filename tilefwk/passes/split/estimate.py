@@ -11,7 +11,6 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, select, times
 from tilefwk.passes.plan.cost import Demand, StageCosts
-from tilefwk.passes.plan.forwarding import home_in_l1
 from tilefwk.symbolic import Expr, Symbol, bounds, product, substitute, symbols_in
 from tilefwk.target import VECTORS_PER_CUBE, Core, Space, Target
 
@@ -50,6 +49,8 @@ def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
 
 def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], dict[str, float]]:
     """Roughly what `place` will keep there."""
+    from tilefwk.passes.plan.forwarding import home_in_l1
+
     stages, varying = list(s.stages_in(loop.body)), s.variables_set_in((loop,))
     products = [stage for stage in stages if isinstance(stage, s.CubeStage)]
     on_vector_cores = {access.buffer for stage in stages if stage.core is Core.VECTOR for access in stage.reads}

@@ -9,8 +9,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import Orientation
-from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, orient
-from tilefwk.passes.plan.windows.stencil import needs_patches
+from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, needs_patches, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions

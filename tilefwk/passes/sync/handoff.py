@@ -108,8 +108,6 @@ def _without(pending: _Pending, buffers: Collection[str]) -> _Pending:
 
 @once_per_node
 def insert_handoffs(task: s.Task, target: Target) -> s.Task:
-    if not task.grid:
-        return task
     private = {entry.name for entry in task.private}
 
     def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:

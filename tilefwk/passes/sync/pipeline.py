@@ -67,7 +67,7 @@ _INTO_L1 = _RingKey((Pipe.MTE2, Pipe.MTE1), 0)
 _L1_COPIES = 4
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Transaction:
     slots: list[str]
     spans: dict[Pipe, tuple[int, int]]  # For each pipe in order, the positions of its first and last statements.

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Access, Primitive, VectorStage, args_of
-from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Traffic, has_weaves, traffic_of, widenings
+from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Traffic, traffic_of, widenings
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan
-from tilefwk.ir.schedule.runs import runs_along
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.vector import MAX_ROWS, collapse
 from tilefwk.symbolic import Facts, align_up, bounds
@@ -27,21 +26,7 @@ _LONGEST_RUN = 2032  # A transpose has at most 255 repeats.
 _STARTUP = 40  # Of a vector instruction, on average.
 _TRANSPOSE_STARTUP, _TRANSPOSE_REPEAT = 48, 3
 _SPREAD_ROW = 14
-_FEWEST_LINES = 4
 _ROW_BY_ROW = ("compare", "select")
-
-
-def needs_patches(stage: VectorStage) -> bool:
-    """Whether it has taps, or stores that take turns along a run and are best woven.
-
-    Weaving transposes, so it takes a matrix. Any other stage interleaves with a gather.
-    """
-    if stage.is_stencil or not has_weaves(stage):
-        return stage.is_stencil
-    stage = collapse(stage, False)
-    loads = (run for axis in range(len(stage.extents)) for run in runs_along(stage, axis)[0])
-    is_matrix = sum(bounds(extent)[1] >= _FEWEST_LINES for extent in stage.extents) > 1
-    return is_matrix and all(run.step == 1 and run.first.is_plain for run in loads)
 
 
 def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPlan:

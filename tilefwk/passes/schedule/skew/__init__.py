@@ -31,8 +31,6 @@ from tilefwk.target import Target
 
 
 def skew(task: s.Task, target: Target) -> s.Task:
-    if not task.is_mixed:
-        return task
     if (looped := with_own_loop(task, target)) is not task:
         (own,), skewer = looped.body, Skewer(looped, target)
         if skewed := _pipelined(own, skewer):
