@@ -18,6 +18,7 @@ from tilefwk.dtypes import as_dtype
 from tilefwk.errors import Location
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.importers.aten import RULES, Operands, Rule, name_of, rule_for
+from tilefwk.importers.aten.doubles import in_doubles, meets_doubles, refuse_doubles
 from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import schema_of
@@ -39,6 +40,7 @@ def translate(module: GraphModule, inputs: Mapping[Node, Any], constants: Mappin
     outputs = translator.run(module, {**inputs, **constants})
     if translator.refused:
         raise translator.refusal()
+    refuse_doubles(outputs)
     return outputs
 
 
@@ -103,6 +105,8 @@ class _FxTranslator:
     def _apply(self, node: Node, rule: Rule) -> Any:
         traced, arguments = node.meta.get("val"), self.attention.operands(node, self._read(node.args))
         keywords = {key: value for key, value in self._read(node.kwargs).items() if key not in _IGNORED_KEYWORDS}
+        if meets_doubles(arguments, traced):
+            return in_doubles(name_of(node.target), rule.function, arguments, keywords, traced)
         if (fused := self.attention.fused(node, arguments)) is not None:
             return _conformed(fused, traced)
         if rule.operands is Operands.WITH_DTYPE:
