@@ -76,6 +76,14 @@ def test_gelu_over_its_whole_range(approximate):
     assert_close(nn.gelu(x, approximate), F.gelu(x.double(), approximate=approximate), rtol=3e-7, atol=1.5e-7)
 
 
+def test_gelu_of_every_finite_bfloat16_is_within_three_quarters_of_the_last_place():
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    x = x[x.isfinite()]
+    exact, ours = F.gelu(x.double()), torch.from_numpy(np.asarray(nn.gelu(x).astype(tw.float32)))
+    last_place = 2.0 ** (exact.abs().log2().floor() - 7)
+    assert ((ours - exact).abs() <= 0.75 * last_place + 1e-7).all()
+
+
 @pytest.mark.parametrize("dtype, groups", [(tw.int8, 1), (tw.int4, 3)])
 def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
     rng = np.random.default_rng(0)

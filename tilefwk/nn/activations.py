@@ -14,6 +14,8 @@ from tilefwk.nn.common import Constant, TensorLike, floats, to, wide
 # |x| = 6, past which the sigmoid is within 2e-9 of 0 or 1; it is as accurate as the formula with erf, in half the ops.
 _TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 _EXACT_GELU = (1.5957689, 0.07266782, -6.5910746e-05, -0.00011055548, 7.946164e-06, -2.6728944e-07, 3.6186194e-09)
+# A shorter fit is within a quarter of bfloat16's last place. It rises for ever, so its argument needs no limit.
+_BFLOAT16_GELU = (1.5927747, 0.07563065, -0.0009538075, 7.713431e-06)
 
 
 def _below_peak(x: tw.Tensor, axis: int) -> tw.Tensor:
@@ -62,8 +64,9 @@ def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:
         raise tw.UnsupportedError(f'approximate is "none" or "tanh", not {approximate!r}')
     source = floats(x)
     values = wide(source)
-    square = values * values if approximate == "tanh" else tw.minimum(values * values, 36.0)
-    constant, *middle, highest = _TANH_GELU if approximate == "tanh" else _EXACT_GELU
+    fit = _TANH_GELU if approximate == "tanh" else _BFLOAT16_GELU if source.dtype is tw.bfloat16 else _EXACT_GELU
+    square = tw.minimum(values * values, 36.0) if fit is _EXACT_GELU else values * values
+    constant, *middle, highest = fit
     terms = square * -highest
     for coefficient in reversed(middle):
         terms = (terms - coefficient) * square
