@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import takewhile
 
 from tilefwk.codegen.control import ControlWriter, element_type
@@ -80,15 +81,18 @@ class _HostWriter(ControlWriter):
     def _memory(self) -> None:
         out, signature = self.out, self._program.signature
         written = {*signature.written, *(buffer.name for buffer in signature.results)}
+        conditions = {each.buffer: each.condition for each in self._program.bypasses}
         for field in self._interface.fields:
             if isinstance(buffer := field.value, Buffer):
                 name, size = self._pointer(buffer.name, f"args->{field.member}"), self.expr(buffer.type.nbytes)
                 access = ", /*writable=*/true" * (buffer.name in written)
                 out.line(f"TW_TRY(run.buffer({string(field.member)}, {name}, {size}{access}));")
-                if buffer.policy is CachePolicy.NONE_CACHEABLE:
+                bypasses = 1 if buffer.policy is CachePolicy.NONE_CACHEABLE else conditions.get(buffer.name, 0)
+                if bypasses != 0:
                     alias = self._aliases[buffer.name] = self.names.fresh(f"{buffer.name}_uncached")
                     out.line(f"uint8_t *{alias} = {name};")
-                    out.line(f"TW_TRY(run.bypass_cache({alias}, {size}));")
+                    with nullcontext() if bypasses == 1 else out.block(f"if ({self.expr(bypasses)})"):
+                        out.line(f"TW_TRY(run.bypass_cache({alias}, {size}));")
         needed = f"{self._interface.prefix}_workspace_size(args)"
         out.line(f"TW_TRY(run.workspace(args->workspace, args->workspace_size, {needed}));")
         for temporary in self._program.temporaries:

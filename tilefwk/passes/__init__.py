@@ -32,6 +32,7 @@ from tilefwk.passes.schedule.fuse import fuse
 from tilefwk.passes.schedule.halos import share_halos
 from tilefwk.passes.select import select_instructions
 from tilefwk.passes.split import candidates_of, split_stages
+from tilefwk.passes.split.bypass import bypass_l2
 from tilefwk.passes.sync import with_handoffs
 from tilefwk.passes.sync.barriers import synchronise
 from tilefwk.passes.sync.pipeline import pipeline
@@ -82,6 +83,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "accumulate": lambda schedule, _: accumulate(schedule),
     "fuse": lambda schedule, _: fuse(schedule),
     "halo": lambda schedule, _: share_halos(schedule),
+    "bypass": lambda schedule, _: bypass_l2(schedule),
     "split": lambda schedule, _: split_stages(schedule),
     "unpack": lambda schedule, _: unpack_on_load(schedule),
     "distribute": lambda schedule, _: distribute(schedule),

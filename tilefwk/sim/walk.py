@@ -34,6 +34,7 @@ class BufferRanges:
     sizes: dict[str, int]
     temporaries: dict[str, int]  # The offset of each in the workspace.
     workspace: int
+    bypassing: frozenset[str]  # Those that go past L2 at these sizes, though they have no policy.
 
 
 @frozen
@@ -110,6 +111,7 @@ class Walker:
         self.target = target = program.target
         self.made: list[Step] = []
         self._temporaries, self._workspace_size = program.temporaries, program.workspace_size
+        self._bypasses = program.bypasses
         self._host = translate_host(program.host, self.signature.scalars)
         self._scalars = [(scalar.name, isinstance(scalar, FloatArg)) for scalar in self.signature.scalars]
         self._sizes = {buffer.name: buffer.type.nbytes for buffer in self.signature.buffers}
@@ -138,7 +140,8 @@ class Walker:
         for temporary in self._temporaries:
             offsets[temporary.name] = offset = min(measure(temporary.offset), workspace)
             sizes[temporary.name] = min(measure(temporary.size), workspace - offset)
-        return BufferRanges(sizes, offsets, workspace)
+        bypassing = frozenset(each.buffer for each in self._bypasses if measure(each.condition))
+        return BufferRanges(sizes, offsets, workspace, bypassing)
 
     def walk(self, values: tuple[int, ...], extents: BufferRanges, observer: Observer) -> None:
         try:

@@ -14,6 +14,7 @@ from tilefwk.ir.tile import Assign, Print, Sync
 
 def list_schedule(schedule: s.Schedule) -> str:
     lines = [f"temporary {name}: {size} bytes" for name, size in schedule.temporaries.items()]
+    lines += [f"bypass {each.buffer} if {each.condition}" for each in schedule.bypasses]
     for task in schedule.tasks:
         launch = "" if task.blocks is None else f" on {task.blocks} blocks, {task.ring_copies} copies of each tile"
         lines.append(f"task {task.name}({listed([*task.buffers, *task.scalars])}){launch}:")

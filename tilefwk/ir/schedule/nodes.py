@@ -19,7 +19,7 @@ from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, in_who
 from tilefwk.ir.graph import Callee, Choice
 from tilefwk.ir.schedule.access import Access, disjoint
 from tilefwk.ir.schedule.stages import Stage
-from tilefwk.ir.tile import Assign, Print, Sync
+from tilefwk.ir.tile import Assign, Bypass, Print, Sync
 from tilefwk.ir.traversal import rewrite
 from tilefwk.symbolic import Expr, Facts, Symbol, all_of, ceil_div, less, less_equal, maximum, negate, substitute
 from tilefwk.target import Core, Layout, Space, Target
@@ -244,6 +244,7 @@ class Schedule:
     steps: Steps
     tasks: tuple[Task, ...] = ()
     choices: tuple[Choice, ...] = ()
+    bypasses: tuple[Bypass, ...] = ()
 
 
 def walk(steps: Steps) -> Iterator[Step]:

@@ -275,8 +275,8 @@ class _TilePrinter(_Printer):
         self._target(program.target)
         self.signature(program.signature)
         self.emit(f"workspace {self.term(program.workspace_size)}")
-        for temporary in program.temporaries:
-            self.command(temporary)
+        for each in (*program.temporaries, *program.bypasses):
+            self.command(each)
         for kernel in program.kernels:
             self.gap()
             self._kernel(kernel)

@@ -336,7 +336,7 @@ class _TileReader(_Reader):
         workspace_line, host_line = self.only(lines, "workspace"), self.only(lines, "host", is_block=True)
         workspace: Expr = 0
         host: tile.Body = ()
-        temporaries, kernels = [], []
+        temporaries, kernels, bypasses = [], [], []
         for line in lines:
             if line is workspace_line:
                 self.plain(line)
@@ -347,9 +347,14 @@ class _TileReader(_Reader):
                 kernels.append(self._kernel(line))
             elif line.word in _SIGNATURE_WORDS:
                 self.declaration(line)
+            elif line.word == "bypass":
+                bypasses.append(self.command(line, tile.Bypass, "a tile program"))
             elif line.word != "target":
                 temporaries.append(self.command(line, tile.Temporary, "a tile program, outside its kernels and host"))
-        program = tile.TileProgram(target, self.signature(lines), workspace, tuple(temporaries), tuple(kernels), host)
+        signature = self.signature(lines)
+        program = tile.TileProgram(
+            target, signature, workspace, tuple(temporaries), tuple(kernels), host, tuple(bypasses)
+        )
         verify_tiles(program)
         return program
 

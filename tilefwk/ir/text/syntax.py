@@ -24,6 +24,7 @@ COMMANDS: dict[str, tuple[type, int]] = {
     "require": (Require, 3),
     "show": (graph.Show, 2),
     "temporary": (tile.Temporary, 1),
+    "bypass": (tile.Bypass, 1),
     "slot": (tile.Slot, 2),
     "set_flag": (tile.SetFlag, 3),
     "wait_flag": (tile.WaitFlag, 3),

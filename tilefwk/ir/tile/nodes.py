@@ -268,6 +268,14 @@ class Temporary:
 
 
 @frozen
+class Bypass:
+    """A parameter that goes past L2 as a NONE_CACHEABLE one does, in the calls whose sizes meet `condition`."""
+
+    buffer: str
+    condition: Expr = 1
+
+
+@frozen
 class TileProgram:
     target: Target
     signature: Signature
@@ -275,6 +283,7 @@ class TileProgram:
     temporaries: tuple[Temporary, ...]
     kernels: tuple[Kernel, ...]
     host: Body
+    bypasses: tuple[Bypass, ...] = ()
 
     def __str__(self) -> str:
         from tilefwk.ir.text import print_tiles  # The printer is built on this module.

@@ -61,6 +61,9 @@ def verify_tiles(program: TileProgram) -> None:
     host.known(*(expr for temporary in program.temporaries for expr in (temporary.offset, temporary.size)))
     if unknown := set(signature.written) - {buffer.name for buffer in signature.arguments}:
         host.fail(UnsupportedError, f"{min(unknown)!r} is marked as written, but is not a tensor parameter")
+    if unknown := {each.buffer for each in program.bypasses} - {buffer.name for buffer in signature.arguments}:
+        host.fail(UnsupportedError, f"{min(unknown)!r} is to bypass L2, but is not a tensor parameter")
+    host.known(*(each.condition for each in program.bypasses))
     host.body(program.host)
     for kernel in program.kernels:
         _verify_kernel(kernel, program.target)

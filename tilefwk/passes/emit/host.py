@@ -26,7 +26,7 @@ def tile(schedule: s.Schedule) -> TileProgram:
     used |= {step.buffer for step in walk(body) if isinstance(step, Read | Print)}
     temporaries = tuple(Temporary(name, 0, size) for name, size in host.sizes.items() if name in used)
     kernels = (*host.kernels.values(), *host.linker.kernels.values())
-    return TileProgram(schedule.target, schedule.signature, 0, temporaries, kernels, body)
+    return TileProgram(schedule.target, schedule.signature, 0, temporaries, kernels, body, schedule.bypasses)
 
 
 class _Host:
