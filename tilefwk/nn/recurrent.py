@@ -57,7 +57,7 @@ def gated_delta_rule(
                 decay = tw.exp(tw.where(order <= order[:, None], gate[:, None] - gate, -math.inf))
                 overlaps = tw.matmul(keys, keys.mT, out_dtype=tw.float32) * decay * strength[:, None]
                 reads[b, head, some, :count] = tw.matmul(queries, keys.mT, out_dtype=tw.float32) * decay
-                solved[b, head, some, :count] = _unit_triangular_inverse(overlaps) * strength
+                solved[b, head, some, :count] = unit_triangular_inverse(overlaps, _CHUNK) * strength
 
     out = tw.empty_like(v)
     for b in tw.loop(batch):
@@ -81,12 +81,12 @@ def _product(a: tw.Tensor, b: tw.Tensor) -> tw.Tensor:
     return tw.matmul(a, to(b, a.dtype), out_dtype=tw.float32)
 
 
-def _unit_triangular_inverse(matrix: tw.Tensor) -> tw.Tensor:
+def unit_triangular_inverse(matrix: tw.Tensor, most_rows: Any) -> tw.Tensor:
     """The inverse of the identity plus what lies below the diagonal, from that of diagonal blocks that double in size.
 
     The series in powers of the matrix takes as many products, but its terms grow like binomials where keys are alike.
     """
-    order = tw.arange(matrix.shape[0])
+    order = tw.arange(matrix.shape[-1])
 
     def between_halves(half: int) -> tw.Tensor:
         block = order // half
@@ -94,8 +94,10 @@ def _unit_triangular_inverse(matrix: tw.Tensor) -> tw.Tensor:
         return part
 
     inverse: tw.Tensor = tw.where(order[:, None] == order, 1, between_halves(1))
-    for level in range(1, _CHUNK.bit_length() - 1):
-        inverse = inverse + inverse @ (between_halves(2**level) @ inverse)
+    half = 2
+    while half < most_rows:
+        inverse = inverse + inverse @ (between_halves(half) @ inverse)
+        half *= 2
     return inverse
 
 

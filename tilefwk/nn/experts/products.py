@@ -42,6 +42,18 @@ def grouped_matmul(x: TensorLike, weights: TensorLike, group_sizes: TensorLike, 
     return out
 
 
+def grouped_by_depth(a: tw.Tensor, b: tw.Tensor, ends: tw.Tensor) -> tw.Tensor:
+    """`a @ b` for each group of the contracted axis. The gradient of `grouped_matmul`'s weights is one."""
+    edges = tw.concat([tw.zeros(1, ends.dtype), ends])
+    out = tw.empty((ends.shape[0], a.shape[0], b.shape[1]), a.dtype)
+    for group in tw.loop(ends.shape[0], parallel=True):
+        start, end = tw.get_tensor_data(edges, [group]), tw.get_tensor_data(edges, [group + 1])
+        if (start < 0) | (start > end) | (end > b.shape[0]):
+            raise tw.BoundsError(f"group {group} runs from {start} to {end}, but the axis has {b.shape[0]} elements")
+        out[group] = tw.matmul(a[:, start:end], b[start:end])
+    return out
+
+
 def fused_experts(
     x: TensorLike,
     w1: TensorLike,

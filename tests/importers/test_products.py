@@ -1,0 +1,61 @@
+"""Grouped matmuls, histograms and triangular systems."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefwk as tw
+from tests.importers.support import assert_same, check, export
+
+ENDS = torch.tensor([8, 8, 32, 40], dtype=torch.int32)  # The second group is empty.
+
+
+def small_integers(*shape):
+    """Their products and sums are exact in bfloat16, the only dtype that torch traces the op in."""
+    return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((40, 16), (4, 16, 24)), ((16, 40), (40, 24)), ((4, 24, 16), (16, 40)), ((4, 8, 16), (4, 16, 24))]
+)
+def test_grouped_mm_cuts_each_operand_of_rank_2(a, b):
+    ends = None if len(a) == len(b) == 3 else ENDS
+    check(lambda a, b, ends: F.grouped_mm(a, b, offs=ends), small_integers(*a), small_integers(*b), ends, tolerance=0)
+
+
+@pytest.mark.parametrize(("a", "b"), [((40, 16), (4, 16, 24)), ((16, 40), (40, 24))])
+def test_grouped_mm_refuses_groups_that_are_not_in_the_operand(a, b):
+    a, b = small_integers(*a), small_integers(*b)
+    program = tw.from_torch(export(lambda a, b, ends: F.grouped_mm(a, b, offs=ends), a, b, ENDS))
+    for ends in (ENDS + 1, ENDS.flip(0)):
+        with pytest.raises(tw.BoundsError, match="group"):
+            program(a, b, ends)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_histc(dtype):
+    def histograms(x, ids, same):
+        return x.histc(7), x.histc(10, -1, 0.7), ids.histc(60, 0, 59), same.histc(4)
+
+    torch.manual_seed(0)
+    ids = torch.cat([torch.arange(-1.0, 62), torch.tensor([torch.nan, torch.inf])])
+    check(histograms, torch.randn(3, 50).to(dtype), ids.to(dtype), torch.full((5,), 3.0, dtype=dtype), tolerance=0)
+
+
+def test_triangular_systems_read_only_their_triangle():
+    def solutions(a, b):
+        below, above = (torch.where(mask, a, torch.nan) for mask in (a.tril() == a, a.triu(1) == a))
+        return (
+            torch.linalg.solve_triangular(below, b, upper=False),
+            torch.linalg.solve_triangular(above, b.mT, upper=True, left=False, unitriangular=True),
+        )
+
+    def system(rows):
+        return torch.randn(2, rows, rows) / 3 + 2 * torch.eye(rows), torch.randn(rows, 3)
+
+    torch.manual_seed(0)
+    check(solutions, *system(11))
+    program = tw.from_torch(export(solutions, *system(5), dynamic=[(1, 2), (0,)]))
+    for rows in (2, 9):
+        arguments = system(rows)
+        assert_same(program(*arguments), solutions(*arguments))
