@@ -1,46 +1,52 @@
-"""An MLP split over chips: each rank runs a kernel on its share of the hidden units, and torch sums the results.
+"""A Llama layer split over chips with DTensor. Each rank runs our programs, and its process group joins them.
 
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/tensor_parallel.py
 """
 
+import copy
+
 import torch
 import torch.distributed as dist
-from torch.distributed._functional_collectives import all_reduce
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaDecoderLayer, LlamaRotaryEmbedding
 
-import tilefwk as tw
-from tilefwk import nn
-
-WIDTH, HIDDEN = 256, 1024
-
-
-@tw.jit
-def mlp_share(
-    x: tw.Tensor[tw.float32, "M", WIDTH], up: tw.Tensor[tw.float32, "H", WIDTH], down: tw.Tensor[tw.float32, WIDTH, "H"]
-):
-    return nn.linear(nn.gelu(nn.linear(x, up)), down)
-
-
-mlp_share_op = tw.torch_op("example::mlp_share", mlp_share)
+CONFIG = LlamaConfig(
+    hidden_size=128, intermediate_size=256, num_attention_heads=8, num_key_value_heads=4, attn_implementation="sdpa"
+)
+PLAN = {  # Each rank has some of the heads and some of the hidden units, so a layer sums over ranks twice.
+    **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+    "self_attn.o_proj": RowwiseParallel(),
+    "mlp.gate_proj": ColwiseParallel(),
+    "mlp.up_proj": ColwiseParallel(),
+    "mlp.down_proj": RowwiseParallel(),
+}
 
 
-@torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
-def mlp(x, up, down):
-    return x + all_reduce(mlp_share_op(x, up, down), "sum", dist.group.WORLD)
+def run(layer, x):
+    """The result, and the gradients of the input and of each weight."""
+    rotations = LlamaRotaryEmbedding(CONFIG)(x, torch.arange(x.shape[1])[None])
+    result = layer(x, position_embeddings=rotations)
+    gradients = torch.autograd.grad(result.square().mean(-1).sum(), [x, *layer.parameters()])
+    return result, [each.full_tensor() if isinstance(each, DTensor) else each for each in gradients]
 
 
 def main():
     dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     torch.manual_seed(0)  # Every rank draws the same weights and inputs.
-    up, down = torch.randn(HIDDEN, WIDTH) / WIDTH**0.5, torch.randn(WIDTH, HIDDEN) / HIDDEN**0.5
-    shares = up.tensor_split(ranks, 0)[rank].clone(), down.tensor_split(ranks, 1)[rank].contiguous()
-    for rows in (37, 200):
-        x = torch.randn(rows, WIDTH)
-        expected = x + torch.nn.functional.gelu(x @ up.T) @ down.T
-        torch.testing.assert_close(mlp(x, *shares), expected, rtol=1e-4, atol=1e-4)
-        if rank == 0:
-            time = mlp_share.compile().profile(x, *shares).time_us
-            print(f"{rows} rows on {ranks} ranks match PyTorch; each rank's kernel is modelled at {time:.1f} us")
+    whole = LlamaDecoderLayer(CONFIG, layer_idx=0)
+    layer = parallelize_module(copy.deepcopy(whole), mesh, PLAN)
+
+    times = []
+    options = {"on_call": lambda program, arguments: times.append(program.profile(*arguments).time_us)}
+    layer.compile(backend="tilefwk", fullgraph=True, options=options)
+    x = torch.randn(2, 37, CONFIG.hidden_size, requires_grad=True)
+    torch.testing.assert_close(run(layer, x), run(whole, x), rtol=1e-4, atol=1e-4)
+    if dist.get_rank() == 0:
+        print(f"Forward and backward on {mesh.size()} ranks match PyTorch on one.")
+        print(f"A rank runs {len(times)} programs, modelled at {sum(times):.0f} us without the collectives.")
     dist.destroy_process_group()
 
 

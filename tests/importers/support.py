@@ -43,3 +43,11 @@ def check(function, *args, tolerance=2e-5, **options):
     with torch.no_grad():
         assert_same(program(*args), function(*args), tolerance)
     return program
+
+
+def compiled(function, dynamic=False, fullgraph=True, **options):
+    """And a list that gains each program, with its arguments, as it is called."""
+    torch._dynamo.reset()
+    calls = []
+    options["on_call"] = lambda program, arguments: calls.append((program, arguments))
+    return torch.compile(function, backend="tilefwk", dynamic=dynamic, fullgraph=fullgraph, options=options), calls

@@ -185,7 +185,7 @@ def test_the_modes_of_torch_compile_are_accepted():
 @pytest.mark.parametrize("by", [exported, compiled])
 def test_a_refusal_names_what_the_model_calls(by):
     def function(x):
-        return torch.mvlgamma(x, 2), F.dropout(x, 0.5), x[0].as_strided([1], [1])
+        return torch.mvlgamma(x, 2), x[0].as_strided([1], [1]) + 1
 
-    with pytest.raises(Exception, match=r"  mvlgamma, which needs aten.lgamma(?s:.*)  dropout(?s:.*)  aten.as_strided"):
+    with pytest.raises(Exception, match=r"  mvlgamma, which needs aten.lgamma(?s:.*)  aten.as_strided"):
         by(function, torch.ones(2, 2))(torch.ones(2, 2))

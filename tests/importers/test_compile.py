@@ -1,6 +1,7 @@
 """torch.compile, and kernels as custom ops."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -123,7 +124,7 @@ def test_a_custom_op_keeps_sizes_dynamic(backend):
     assert not backend or counters["stats"]["unique_graphs"] == 1
 
 
-def test_a_tensor_parallel_mlp_on_two_ranks():
+def test_a_tensor_parallel_llama_layer_on_two_ranks():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
@@ -136,4 +137,5 @@ def test_a_tensor_parallel_mlp_on_two_ranks():
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("on 2 ranks match PyTorch") == 2
+    assert "on 2 ranks match PyTorch" in done.stdout
+    assert 4 <= int(re.search(r"runs (\d+) programs", done.stdout)[1]) <= 9

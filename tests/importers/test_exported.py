@@ -122,11 +122,6 @@ def test_one_error_lists_all_that_is_unsupported():
         assert f"aten.{op}.default\n      in {path}\n" in caught.value.message
 
 
-def test_a_model_in_training_mode_is_refused():
-    with pytest.raises(tw.UnsupportedError, match=r"call model\.eval"):
-        tw.from_torch(torch.export.export(nn.Dropout(), (torch.ones(3),)))
-
-
 def test_what_is_not_a_program_or_not_float32_is_refused():
     with pytest.raises(tw.DTypeError, match=r"torch\.export\.export"):
         tw.from_torch(mlp())

@@ -80,7 +80,7 @@ class AttentionFinder:
             k, v = shared
         edits = [(edit, operand.reshape((*batch, *weights.shape[-2:]))) for edit, operand in scores.edits]
         least_total = 1.0 * (weights.shape[-1] == 0)  # A softmax of nothing but -inf is NaN, yet an empty sum is 0.
-        out = attend(q, k, v, edits, False, scores.scale, least_total, scores.outline)
+        out, _ = attend(q, k, v, edits, False, scores.scale, least_total, scores.outline)
         return out.reshape((*weights.shape[:-1], v.shape[-1]))
 
     def operands(self, node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -120,6 +120,8 @@ class AttentionFinder:
         scores = self._scores.get(source) if isinstance(source, Node) else None
         if scores is None or dims(result)[-2:] != dims(arguments[0])[-2:]:
             return
+        if name == "aten.dropout" and all(arguments[1:]):
+            return  # It is at work.
         if scores.batch is None and result.dtype not in (arguments[0].dtype, tw.float32):
             return  # The kernel's scores are float32, and would not overflow as these may.
         if name in _RESHAPES or (dims(result) == dims(arguments[0]) and name in (*_COPIES, *_CASTS)):

@@ -17,6 +17,7 @@ from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.values.tensor import host_array
 from tilefwk.frozen import frozen
+from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.decompose import decomposed
 from tilefwk.importers.private import SYMPY_INTERP, expr_of, guards_of, pytree
 from tilefwk.importers.sizes import Sizes, example_strides
@@ -44,7 +45,7 @@ def from_exported(exported: ExportedProgram, options: Options, weight_dtype: obj
         raise tw.DTypeError(f"weight_dtype is float16, bfloat16 or float32, not {dtype}")
     importer = _Importer(exported, dtype)
     graph, _ = trace_kernel(importer.trace, importer.signature, {}, (), None)
-    return ModuleProgram(graph, options, importer.convention)
+    return ModuleProgram(importer.draws.trimmed(graph), options, importer.convention)
 
 
 @frozen
@@ -144,6 +145,7 @@ class ModuleProgram(tw.Program):
         leaves = convention.flatten(args, kwargs)
         passed = [value for leaf, value in zip(convention.leaves, leaves, strict=True) if not isinstance(leaf, _Fixed)]
         values = [*passed, *convention.state]
+        values += [fresh_seed()] if len(values) < len(self.signature.params) else []
         self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
         convention.check_guards(leaves)
         convention.check_layouts(leaves)
@@ -157,7 +159,8 @@ class _Importer:
     def __init__(self, original: ExportedProgram, weight_dtype: tw.DataType | None) -> None:
         self.exported = exported = decomposed(original)
         self.weight_dtype = weight_dtype
-        self.sizes = Sizes(exported.range_constraints, Names(RESERVED_NAMES))
+        names = Names(RESERVED_NAMES)
+        self.sizes = Sizes(exported.range_constraints, names)
         self.weights: dict[Node, tuple[str, torch.Tensor]] = {}
         self.by_target: dict[str, Node] = {}  # As the output specs name what they write.
 
@@ -184,7 +187,8 @@ class _Importer:
 
         passed = {node: leaf for node, leaf in self.leaves.items() if not isinstance(leaf, _Fixed)}
         self.params = passed | {node: buffer for node, (buffer, _) in state.items()}
-        self.signature = Signature("model", tuple(self.params.values()), self.sizes.implied)
+        self.draws = Draws(names.fresh("seed"))
+        self.signature = Signature("model", (*self.params.values(), self.draws.seed), self.sizes.implied)
         self.convention = _Convention(
             _argument_names(original),
             original.call_spec.in_spec,
@@ -214,8 +218,8 @@ class _Importer:
 
     def trace(self, arguments: list[Any]) -> list[Any]:
         inputs: dict[Node, Any] = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
-        inputs |= dict(zip(self.params, arguments, strict=True))
-        outputs = translate(self.exported.graph_module, inputs, constants(self.weights, self.weight_dtype))
+        inputs |= dict(zip(self.params, arguments[:-1], strict=True))
+        outputs = translate(self.exported.graph_module, inputs, constants(self.weights, self.weight_dtype), self.draws)
         # Copies are free, and keep a view of an argument from seeing the writes below.
         outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in outputs]
         results = []

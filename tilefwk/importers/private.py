@@ -14,6 +14,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_subclass_instance
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 __all__ = [
@@ -21,12 +22,14 @@ __all__ = [
     "SYMPY_INTERP",
     "core_aten_decompositions",
     "decomposition_table",
+    "is_subclass_instance",
     "pytree",
     "suggest_memory_format",
     "unset_fake_temporarily",
 ]
 
 NN_FUNCTIONS = torch._C._nn  # The builtins behind `torch.nn.functional`.
+COLLECTIVE_NAMESPACES = ("_c10d_functional", "_dtensor")  # Of the ops that a process group runs.
 
 
 def schema_of(target: Any) -> Any:
@@ -53,11 +56,45 @@ def example_of(size: torch.SymInt) -> int | None:
 # The rest is for `torch.compile`. Dynamo takes seconds to load, so each function imports its own part of it.
 
 
-def aot_autograd(forward: Callable[..., Any], backward: Callable[..., Any], table: Mapping[Any, Any]) -> Any:
-    """A back end that hands the two compilers graphs of ATen ops with no writes in place."""
+def aot_autograd(
+    module: Any,
+    inputs: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    table: Mapping[Any, Any],
+) -> Any:
+    """Hands the two compilers graphs of ATen ops, whose only writes are last copies into arguments.
+
+    Floats that come from sizes stay numbers. torch would turn them into tensors of float64.
+    """
+    from unittest.mock import patch
+
     from torch._dynamo.backends import common
 
-    return common.aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=table)
+    backend = common.aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=table,
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
+    with patch("torch._functorch._aot_autograd.graph_compile.tensorify_python_scalars"):
+        return backend(module, inputs)
+
+
+def _partition(joint: Any, *arguments: Any, **named: Any) -> Any:
+    """The forward and backward graphs. The second makes again what is cheaper to fuse than to store and load.
+
+    It never draws again, even under `checkpoint`: torch would replay its own generator, which ours is not.
+    """
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
+            for drawn in [node, *node.users] if isinstance(node.meta["val"], tuple) else [node]:
+                drawn.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
+    return min_cut_rematerialization_partition(joint, *arguments, **named)
 
 
 def boxed(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
@@ -83,10 +120,18 @@ def specialize_floats() -> None:
         raise TensorifyScalarRestartAnalysis
 
 
-def aliases_of_inputs(results: Sequence[Any]) -> dict[int, Any]:
-    """Those `results` of Dynamo's graph that are views of an argument, by their place in the forward graph's."""
+def aliases_of_inputs() -> tuple[dict[int, int], int]:
+    """The place of an argument, for that of each result of the forward graph that is it, or a view of it.
+
+    And how many results come first that are new values of arguments, which torch itself then writes.
+    """
     from torch._functorch._aot_autograd.schemas import OutputType
 
     facts = torch._guards.TracingContext.get().fw_metadata
-    described = enumerate(zip(results, facts.output_info, strict=True), facts.num_mutated_inp_runtime_indices)
-    return {place: result for place, (result, info) in described if info.output_type is OutputType.alias_of_input}
+    aliases = {
+        place: info.base_idx
+        for place, info in enumerate(facts.output_info, facts.num_mutated_inp_runtime_indices)
+        if info.output_type in (OutputType.alias_of_input, OutputType.is_input)
+        and not facts.input_info[info.base_idx].mutates_metadata
+    }
+    return aliases, facts.num_mutated_inp_runtime_indices

@@ -20,6 +20,7 @@ from tilefwk.frontend.trace.recorder import current
 from tilefwk.importers.aten import RULES, Operands, Rule, name_of, rule_for
 from tilefwk.importers.aten.doubles import in_doubles, meets_doubles, refuse_doubles
 from tilefwk.importers.aten.promotion import converted, scaling
+from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import schema_of
 from tilefwk.importers.weights import TRANSPOSES
@@ -33,10 +34,12 @@ _SHOWN_PATHS = 4
 _MISSING = object()  # The value of a node that could not be translated, or that needs one.
 
 
-def translate(module: GraphModule, inputs: Mapping[Node, Any], constants: Mapping[Node, Any]) -> list[Any]:
+def translate(
+    module: GraphModule, inputs: Mapping[Node, Any], constants: Mapping[Node, Any], draws: Draws
+) -> list[Any]:
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
     keep_gaps_between_windows(module.graph)
-    translator = _FxTranslator(constants)
+    translator = _FxTranslator(constants, draws)
     outputs = translator.run(module, {**inputs, **constants})
     if translator.refused:
         raise translator.refusal()
@@ -60,7 +63,8 @@ def targets_without_rules(module: GraphModule) -> Iterator[Any]:
 
 
 class _FxTranslator:
-    def __init__(self, constants: Iterable[Node]) -> None:
+    def __init__(self, constants: Iterable[Node], draws: Draws) -> None:
+        self.draws = draws
         self.values: dict[Node, Any] = {}
         self.attention = AttentionFinder(self.values, constants)
         self.refused: defaultdict[str, list[Node]] = defaultdict(list)
@@ -113,6 +117,9 @@ class _FxTranslator:
             keywords["dtype"] = as_dtype(traced.dtype)
         elif rule.operands is Operands.WITH_COUNT:
             keywords["count"] = len(traced)
+        elif rule.operands is Operands.WITH_DRAWS:
+            first = traced[0] if isinstance(traced, tuple | list) else traced
+            keywords |= {"draws": self.draws, "dtype": as_dtype(first.dtype)}
         operands = _promoted(node, rule.operands, arguments)
         if rule.has_axis:
             operands = [x.reshape(1) if isinstance(x, tw.Tensor) and not x.ndim else x for x in operands]

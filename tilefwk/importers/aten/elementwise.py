@@ -143,6 +143,7 @@ RULES = {
             "__rshift__": tw.bitwise_right_shift,
         },
     ),
+    **rules(Operands.PROMOTED, {"fma": lambda x, y, z: wide(x) * y + z}, "prims."),
     **rules(Operands.SCALED, {"mul": tw.multiply, "div true_divide": _divide, "floor_divide": tw.floor_divide}),
     **rules(Operands.CAST, {"round": _round}),
     **rules(

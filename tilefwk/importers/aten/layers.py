@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilefwk as tw
@@ -10,8 +10,11 @@ from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.frozen import frozen
+from tilefwk.importers.aten.random import Draws, gain_of
 from tilefwk.importers.aten.rule import Operands, rules
-from tilefwk.nn.attending.dense import attend_in_blocks, reach_of
+from tilefwk.nn.attending.backward import gradients_in_blocks
+from tilefwk.nn.attending.dense import attend_in_blocks, edits_of, reach_of
+from tilefwk.nn.attending.keys import Dropout
 from tilefwk.nn.attending.running import KEY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, to, wide
@@ -43,16 +46,6 @@ def _linear(x: tw.Tensor, weight: tw.Tensor | Joined, bias: TensorLike = None) -
 def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: Any = 1) -> tw.Tensor:
     product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return product if beta == 0 else product + (wide(bias) if beta == 1 else wide(bias) * beta)
-
-
-def _refuse_training(what: str) -> tw.UnsupportedError:
-    return tw.UnsupportedError(f"{what} is in training mode; call model.eval() first")
-
-
-def _dropout(x: tw.Tensor, p: float, train: bool) -> tw.Tensor:
-    if train and p:
-        raise _refuse_training("dropout")
-    return x
 
 
 def _moments(x: tw.Tensor, axes: Sequence[int], eps: float) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
@@ -130,8 +123,12 @@ def attend(
     scale: Any,
     least_total: Any,
     outline: tw.Tensor | None = None,
-) -> tw.Tensor:
-    """`attend_in_blocks` with any number of batch axes, over which the operands broadcast."""
+    dropout: Callable[[Sequence[Any]], Dropout] | None = None,
+) -> tuple[tw.Tensor, tw.Tensor]:
+    """`attend_in_blocks` with any number of batch axes, over which the operands broadcast.
+
+    `dropout` is given the shape of the scores, with one batch axis.
+    """
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (tw.expand_dims(x, range(max(rank, 3) - x.ndim)) for x in (q, k, v))
     *batch, heads = tw.Shape(broadcast_shapes(dims(q)[:-2], *((*dims(x)[:-3], 1) for x in (k, v))))
@@ -140,35 +137,64 @@ def attend(
     scores = (*batch, heads, q.shape[-2], k.shape[-2])
     edits = [(edit, _as_heads(tw.broadcast_to(operand, scores), batch, heads)) for edit, operand in edits]
     kernel = convert(attend_in_blocks)  # As `jit` would, so that its loops stay loops.
-    k, v = (_as_heads(x, batch, shared) for x in (k, v))
+    q, k, v = _as_heads(q, batch, heads), _as_heads(k, batch, shared), _as_heads(v, batch, shared)
     scoring = scoring_of(q.shape[-1], scale, causal, NO_WINDOW, None)
-    reach = _reach(outline, *scores[-2:])
-    out: tw.Tensor = kernel(_as_heads(q, batch, heads), k, v, scoring, 0, edits, least_total, reach)[0]
-    return out.reshape((*batch, *out.shape[1:])[-rank:])
+    reach, dropped = _reach(outline, *scores[-2:]), dropout and dropout((*q.shape[:-1], k.shape[-2]))
+    out, lse = kernel(q, k, v, scoring, 0, edits, least_total, reach, dropped)
+    shape = (*batch, *out.shape[1:])[-rank:]
+    return out.reshape(shape), lse.reshape(shape[:-1])
 
 
 def _sdpa(
     q: tw.Tensor,
     k: tw.Tensor,
     v: tw.Tensor,
-    attn_mask: TensorLike = None,
+    attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: Any = None,
-    enable_gqa: bool = False,
-) -> tw.Tensor:
-    if dropout_p:
-        raise _refuse_training("attention's dropout")
-    if isinstance(attn_mask, OutlinedMask):
-        return attend(q, k, v, [(masked, attn_mask.mask)], is_causal, scale, 1.0, attn_mask.outline)
-    return attend(q, k, v, [] if attn_mask is None else [(masked, attn_mask)], is_causal, scale, 1.0)
+    *,
+    draws: Draws,
+    **_: Any,
+) -> tuple[tw.Tensor, tw.Tensor]:
+    def dropout(shape: Sequence[Any]) -> Dropout:
+        return Dropout(draws.flags(shape, 1 - dropout_p), gain_of(dropout_p))
+
+    mask, outline = (attn_mask.mask, attn_mask.outline) if isinstance(attn_mask, OutlinedMask) else (attn_mask, None)
+    edits = [] if mask is None else [(masked, mask)]
+    return attend(q, k, v, edits, is_causal, scale, 1.0, outline, dropout if dropout_p else None)
 
 
-def _flash_attention(
-    q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, dropout_p: float = 0.0, is_causal: bool = False, **named: Any
-) -> tuple[tw.Tensor, None]:
-    """The second result is only for the backward pass."""
-    return _sdpa(q, k, v, dropout_p=dropout_p, is_causal=is_causal, **named), None
+def _flash_attention(q: Any, k: Any, v: Any, dropout_p: float = 0.0, is_causal: bool = False, **named: Any) -> Any:
+    return _sdpa(q, k, v, dropout_p=dropout_p, is_causal=is_causal, **named)
+
+
+def _attention_with_dropout(q: Any, k: Any, v: Any, mask: Any, kept: Any, p: float, causal: bool, scale: Any) -> Any:
+    return attend(q, k, v, edits_of(mask, q, k), causal, scale, 1.0, dropout=lambda _: Dropout(kept, gain_of(p)))
+
+
+def _attention_backward(
+    grad: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, mask: Any, kept: Any, p: float, causal: bool, scale: Any
+) -> Any:
+    scoring = scoring_of(q.shape[-1], scale, causal, NO_WINDOW, None)
+    dropout = None if kept is None else Dropout(kept, gain_of(p))
+    return convert(gradients_in_blocks)(grad, q, k, v, out, lse, scoring, 0, edits_of(mask, q, k), dropout)
+
+
+def _flash_attention_backward(
+    grad: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    p: float,
+    causal: bool,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> Any:
+    """torch takes this path only without dropout."""
+    return _attention_backward(grad, out, lse, q, k, v, attn_mask, None, p, causal, scale)
 
 
 def _mish(x: tw.Tensor) -> tw.Tensor:
@@ -189,7 +215,6 @@ RULES = {
             "mm.default bmm.default matmul mv dot _int_mm": multiply,
             "linear": _linear,
             "addmm.default baddbmm.default": _addmm,
-            "dropout feature_dropout": _dropout,
             "gelu": nn.gelu,
             "mish": _mish,
             "silu": nn.silu,
@@ -199,9 +224,20 @@ RULES = {
             "native_group_norm": _group_norm,
             "_native_batch_norm_legit_no_training": _batch_norm,
             "_native_batch_norm_legit.no_stats": _batch_norm_by_own_moments,
-            "scaled_dot_product_attention": _sdpa,
+            "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward,
+        },
+    ),
+    **rules(
+        Operands.WITH_DRAWS,
+        {
+            "scaled_dot_product_attention": lambda *arguments, **named: _sdpa(*arguments, **named)[0],
             "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
         },
+    ),
+    **rules(
+        Operands.AS_GIVEN,
+        {"attention": _attention_with_dropout, "attention_backward": _attention_backward},
+        "tilefwk_import.",
     ),
     **rules(
         Operands.CAST,

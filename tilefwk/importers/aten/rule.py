@@ -21,6 +21,7 @@ class Operands(enum.Enum):
     COMPARED = enum.auto()  # They arrive in the dtype that the two operands meet in.
     WITH_DTYPE = enum.auto()  # The result's dtype arrives as the keyword `dtype`.
     WITH_COUNT = enum.auto()  # The number of results arrives as the keyword `count`.
+    WITH_DRAWS = enum.auto()  # The program's random numbers arrive as `draws`, and the first result's `dtype`.
 
 
 @frozen

@@ -7,12 +7,14 @@ result, and the bits are always the same.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
 from tilefwk.nn.attending.dense import checked, edits_of, first_position, score_by
+from tilefwk.nn.attending.keys import Dropout
 from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK
-from tilefwk.nn.attending.scoring import NO_WINDOW, group_size, scoring_of
+from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, scoring_of
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
 
@@ -33,12 +35,29 @@ def attention_backward(
 ) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
     """The gradients of `q`, `k` and `v`, from that of `out`. `out` and `lse` are what `attention` gave for them."""
     q, k, v = checked(q, k, v)
-    (batch, heads, length, dim), (_, kv_heads, keys, width) = q.shape, v.shape
+    (batch, heads, length, dim), width = q.shape, v.shape[-1]
     dout = shaped("dout", floats(dout), batch=batch, heads=heads, seq=length, dim=width)
     out = shaped("out", floats(out), batch=batch, heads=heads, seq=length, dim=width)
     lse = shaped("lse", floats(lse), batch=batch, heads=heads, seq=length)
-    scoring, group = scoring_of(dim, scale, causal, window_size, softcap), group_size(heads, kv_heads)
-    first, edits = first_position(q, k, align), edits_of(mask, q, k)
+    scoring = scoring_of(dim, scale, causal, window_size, softcap)
+    return gradients_in_blocks(dout, q, k, v, out, lse, scoring, first_position(q, k, align), edits_of(mask, q, k))
+
+
+def gradients_in_blocks(
+    dout: tw.Tensor,
+    q: tw.Tensor,
+    k: tw.Tensor,
+    v: tw.Tensor,
+    out: tw.Tensor,
+    lse: tw.Tensor,
+    scoring: Scoring,
+    first: Any,
+    edits: Sequence[Edit],
+    dropout: Dropout | None = None,
+) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
+    """Those of `attend_in_blocks`. An edit may only add to a score, or hide it."""
+    (batch, heads, length, _), (_, kv_heads, keys, _) = q.shape, v.shape
+    group = group_size(heads, kv_heads)
     offsets = tw.where(lse == -math.inf, 0, wide(lse))  # All the scores of such a query are -inf too.
     expected = tw.sum(wide(dout) * wide(out), axis=-1)  # The mean gradient of a query's weights.
 
@@ -50,8 +69,12 @@ def attention_backward(
         own = [(edit, operand[queries]) for edit, operand in edits]
         score = score_by(scoring, tw.arange(products.shape[0]) + (first + rows.start), own)
         weights = tw.exp(score(products, columns.start) - offsets[queries][:, None])
+        mixing = weights
+        if dropout is not None:
+            part = dropout.part((*queries, columns))
+            mixing, of_weights = part.applied(weights), part.applied(of_weights)
         of_scores = weights * (of_weights - expected[queries][:, None])
-        return to(weights, dout.dtype), to(scoring.through_cap(of_scores, products), q.dtype)
+        return to(mixing, dout.dtype), to(scoring.through_cap(of_scores, products), q.dtype)
 
     dq, dk, dv = tw.empty_like(q), tw.empty_like(k), tw.empty_like(v)
     for b in tw.loop(batch):

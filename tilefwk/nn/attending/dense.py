@@ -7,7 +7,7 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
-from tilefwk.nn.attending.keys import KeyRows
+from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
 from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
 from tilefwk.nn.common import TensorLike, floats, shaped
@@ -96,6 +96,7 @@ def attend_in_blocks(
     edits: Sequence[Edit],
     least_total: Any = 1.0,
     reach: tw.Tensor | None = None,
+    dropout: Dropout | None = None,
 ) -> tuple[tw.Tensor, tw.Tensor]:
     """`attention` and its log-sum-exp, with any edits between the scaling and the softmax.
 
@@ -106,7 +107,7 @@ def attend_in_blocks(
     group = group_size(heads, k.shape[1])
     out, lse = tw.empty((batch, heads, length, v.shape[-1]), q.dtype), tw.empty((batch, heads, length))
     # The rows of an edit's operand make one matrix for a group of heads only if each head has one.
-    if length == 1 or (not edits and 0 < length <= _FEW_QUERIES):
+    if dropout is None and (length == 1 or (not edits and 0 < length <= _FEW_QUERIES)):
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
     for b in tw.loop(batch):
@@ -120,7 +121,8 @@ def attend_in_blocks(
                 if reach is not None:
                     start = max(start, tw.get_tensor_data(reach, [0, top // QUERY_BLOCK]))
                     stop = min(stop, tw.get_tensor_data(reach, [1, top // QUERY_BLOCK]))
-                running = attend(q[rows], keys, start, stop, score)
+                thinned = keys if dropout is None else DroppedKeys(keys, dropout.part(rows))
+                running = attend(q[rows], thinned, start, stop, score)
                 out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
     return out, lse
 

@@ -42,6 +42,40 @@ class KeyRows(NamedTuple):
         return tw.matmul(to(weights, self.v.dtype), self.v, out_dtype=tw.float32)
 
 
+class Dropout(NamedTuple):
+    """Which weights stay, after the softmax, and what they are multiplied by."""
+
+    kept: tw.Tensor
+    gain: Any
+
+    def part(self, key: Any) -> Dropout:
+        return Dropout(self.kept[key], self.gain)
+
+    def applied(self, weights: tw.Tensor) -> tw.Tensor:
+        result: tw.Tensor = tw.where(self.kept[:, : weights.shape[1]], weights * self.gain, 0)
+        return result
+
+
+class DroppedKeys(NamedTuple):
+    """For one block of queries. A key that is dropped still counts in the softmax, but its value is left out."""
+
+    rows: KeyRows
+    dropout: Dropout
+
+    @property
+    def width(self) -> Any:
+        return self.rows.width
+
+    def block(self, first: Any, count: Any) -> DroppedKeys:
+        return DroppedKeys(self.rows.block(first, count), self.dropout.part((..., slice(first, None))))
+
+    def products(self, queries: tw.Tensor) -> tw.Tensor:
+        return self.rows.products(queries)
+
+    def mixed(self, weights: tw.Tensor) -> tw.Tensor:
+        return self.rows.mixed(self.dropout.applied(weights))
+
+
 class KeyPages(NamedTuple):
     """`k` and `v` are [pages, page_size, dim], and `table` lists a sequence's pages. The cube reads them in place.
 

@@ -1,0 +1,182 @@
+"""Backward passes, dropout and optimisers under torch.compile."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from tests.importers.support import assert_same, compiled
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def with_gradients(function, *arguments, parameters=()):
+    result = function(*arguments)
+    upstream = torch.arange(result.numel()).mul(1.3).cos().reshape(result.shape).to(result.dtype)
+    return result, torch.autograd.grad(result, [*(x for x in arguments if x.requires_grad), *parameters], upstream)
+
+
+def check_gradients(model, *examples, **options):
+    """With several examples, one forward program and one backward program must serve them all."""
+    twin = copy.deepcopy(model)
+    ours, calls = compiled(twin, dynamic=len(examples) > 1, **options)
+    for arguments in examples:
+        sides = [
+            with_gradients(form, *arguments, parameters=own.parameters() if isinstance(own, nn.Module) else ())
+            for form, own in ((ours, twin), (model, model))
+        ]
+        assert_same(*sides, 1e-4)
+    if isinstance(model, nn.Module):
+        assert_same(twin.state_dict(), model.state_dict())
+    assert len({program for program, _ in calls}) == 2
+    return calls
+
+
+def largest_argument(calls):
+    return max(x.numel() for _, arguments in calls for x in arguments if isinstance(x, torch.Tensor))
+
+
+@torch.no_grad()
+def test_the_stock_encoder_layer_in_eval_mode():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    ours, calls = compiled(layer, dynamic=True)
+    for batch, length in ((3, 5), (4, 37)):
+        x, padding = torch.randn(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None] + 1
+        assert_same(ours(x, src_key_padding_mask=padding), layer(x, src_key_padding_mask=padding))
+    assert len({program for program, _ in calls}) == 1
+
+
+def test_the_stock_encoder_layer_in_train_mode():
+    layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, activation="gelu")
+    calls = check_gradients(layer, [leaf(5, 3, 16)], [leaf(70, 2, 16)])
+    assert largest_argument(calls) < 70 * 70  # No scores are kept.
+
+
+def test_the_stock_encoder_layer_with_dropout_has_the_gradient_of_what_it_drew():
+    ours, calls = compiled(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, activation="gelu"), backend="eager")
+
+    def loss(x):
+        torch.manual_seed(1)
+        return ours(x).sin().sum()
+
+    x, step = leaf(20, 2, 8), torch.randn(20, 2, 8) * 3e-3
+    (gradient,) = torch.autograd.grad(loss(x), x)
+    assert_same((loss(x + step) - loss(x - step)) / 2, (gradient * step).sum(), 1e-4)
+    assert not torch.equal(ours(x), ours(x))
+    scores = [x for x in calls[1][1] if isinstance(x, torch.Tensor) and x.numel() == 2 * 2 * 20 * 20]
+    assert [x.dtype for x in scores] == [torch.bool]
+
+
+def test_gradients_of_grouped_causal_attention_under_a_mask():
+    def attention(q, k, v, mask):
+        masked = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
+        return masked + functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def example(queries, keys):
+        mask = torch.rand(queries, keys) < 0.7
+        mask[1] = False
+        return leaf(1, 4, queries, 8), leaf(1, 2, keys, 8), leaf(1, 2, keys, 8), mask
+
+    check_gradients(attention, example(9, 11), example(150, 600), backend="eager")
+
+
+def test_gradients_of_attention_with_dropout():
+    def attention(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, dropout_p=0.25, is_causal=True, scale=0.5)
+
+    def drawn(q, k, v):
+        scores = (q @ k.mT * 0.5).masked_fill(~torch.ones(length, length).tril().bool(), -torch.inf)
+        return (scores.softmax(-1) * kept / 0.75) @ v
+
+    ours, calls = compiled(attention, dynamic=True)
+    for length in (5, 530):
+        operands = leaf(1, 2, length, 8), leaf(1, 2, length, 8), leaf(1, 2, length, 16)
+        results = with_gradients(ours, *operands)
+        (kept,) = (x for x in calls[-1][1] if getattr(x, "dtype", None) is torch.bool)
+        assert_same(results, with_gradients(drawn, *operands), 1e-4)
+    assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_checkpoint_does_not_draw_again():
+    ours, _ = compiled(lambda x: checkpoint(lambda x: functional.dropout(x.exp(), 0.5).exp(), x, use_reentrant=False))
+    result = ours(x := leaf(200))
+    assert 60 < (result == 1).sum() < 140
+    assert_same(torch.autograd.grad(result.sum(), x)[0], result * result.log(), 1e-4)
+
+
+def test_gradients_of_a_convolutional_network_and_its_running_moments():
+    layers = nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.GroupNorm(2, 4)
+    model = nn.Sequential(*layers, nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1))
+    check_gradients(model, [leaf(2, 3, 20, 24)], [leaf(5, 3, 26, 30)], backend="eager")
+
+
+class Losses(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norms = nn.Embedding(11, 8, padding_idx=2), nn.Sequential(nn.RMSNorm(8), nn.LayerNorm(8))
+
+    def forward(self, tokens, labels):
+        logits = functional.silu(self.norms(self.table(tokens))) @ self.table.weight.T
+        return torch.stack(
+            [
+                functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=1),
+                functional.cross_entropy(logits.mT, labels, torch.arange(11.0), label_smoothing=0.1),
+                functional.binary_cross_entropy_with_logits(logits[..., 0], labels / 10),
+                functional.mse_loss(logits[..., 1], labels / 10),
+            ]
+        )
+
+
+def test_gradients_of_a_tied_embedding_norms_and_losses():
+    check_gradients(Losses(), torch.randint(11, (2, 3, 5)).unbind(), torch.randint(11, (2, 4, 9)).unbind())
+
+
+def test_weights_are_neither_saved_nor_copied_for_the_backward_pass():
+    model = nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 32))
+    (forward, _), (_, arguments) = check_gradients(model, [leaf(2, 32)], backend="eager")
+    assert max(result.type.shape[0] for result in forward.signature.results) == 2
+    assert all(x.is_contiguous() for x in arguments)
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+def test_one_program_takes_every_step_of_adamw_in_place(foreach):
+    start = [torch.randn(shape) for shape in ((5, 7), (7,), ())]
+    ours, theirs = (
+        torch.optim.AdamW([x.clone() for x in start], 0.1 if foreach else torch.tensor(0.1), foreach=foreach)
+        for _ in range(2)
+    )
+    step, calls = compiled(ours.step, fullgraph=False)
+    for number in range(3):
+        gradients = [torch.randn_like(x) for x in start]
+        for each, take_step in ((ours, step), (theirs, theirs.step)):
+            if not foreach:  # Only then does torch take a tensor for the rate, which a schedule may change.
+                each.param_groups[0]["lr"].fill_(0.1 / (number + 1))
+            for parameter, gradient in zip(each.param_groups[0]["params"], gradients, strict=True):
+                parameter.grad = gradient.clone()
+            take_step()
+        assert_same(ours.param_groups[0]["params"], theirs.param_groups[0]["params"])
+    assert_same(ours.state_dict()["state"], theirs.state_dict()["state"])
+    (program,) = {program for program, _ in calls}
+    assert len(calls) == 3
+    assert not program.signature.results
+    assert program.profile(*calls[0][1]).launches <= 3
+
+
+def test_clipping_the_norm_of_gradients():
+    ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in ((5, 7), (7,))] for _ in range(2))
+    for a, b in zip(ours, theirs, strict=True):
+        a.grad = torch.randn_like(a)
+        b.grad = a.grad.clone()
+    clip, _ = compiled(nn.utils.clip_grad_norm_, backend="eager")
+    assert_same(clip(ours, 0.5, foreach=True), nn.utils.clip_grad_norm_(theirs, 0.5))
+    assert_same([x.grad for x in ours], [x.grad for x in theirs])
