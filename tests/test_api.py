@@ -20,7 +20,7 @@ INTERNAL = {
     "DataType": "bits is_storage limits per_byte widened",
     "LogicalTensor": "array base cell elements frame is_argument layout of_array of_value path read_only root type "
     "unwritten",
-    "Profile": "timeline",
+    "Profile": "host_reads sizes timeline",
     "Program": "binder call flatten run signature with_graph with_origin",
     "SymbolicScalar": "expr is_bool kind_varies",
 }

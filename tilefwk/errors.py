@@ -23,6 +23,27 @@ class Location(NamedTuple):
         line = linecache.getline(self.file, self.line).strip()
         return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
+    @property
+    def path(self) -> tuple[Location, ...]:
+        """The lines that called its function, outermost first, and then itself."""
+        return (self,)
+
+    def called_from(self, *callers: Location) -> Location:
+        """The same line, inside calls at `callers` too."""
+        called = _CalledLocation(*self)
+        called.callers = (*callers, *self.path[:-1])
+        return called
+
+
+class _CalledLocation(Location):
+    """It equals the bare line and prints as that does, so only what asks for the `path` can tell."""
+
+    callers: tuple[Location, ...]
+
+    @property
+    def path(self) -> tuple[Location, ...]:
+        return (*self.callers, Location(*self))
+
 
 class Error(Exception):
     """Base of every tilefwk error."""

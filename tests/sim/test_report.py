@@ -70,7 +70,7 @@ def test_the_report_in_a_browser(profile, tmp_path):
         kernel=MARKUP,
         location=location,
         slots=(Slot(MARKUP, launch.slots[0].space, 1 << 19, (0,)),),
-        lines={(location, "V"): 1.0},
+        activities=tuple(each._replace(location=location) for each in launch.activities),
         events=tuple(event._replace(location=location) for event in launch.events),
     )
     page = tmp_path / "report.html"

@@ -45,17 +45,23 @@ def is_called_by_author(frame: FrameType | None) -> bool:
 
 
 def here(entry: FrameType | None = None) -> Location | None:
-    """The innermost line of an author's below the frame `entry`. One in `nn` counts only if there is no other."""
-    found = None
+    """The innermost line of an author's below the frame `entry`. One in `nn` counts only if there is no other.
+
+    Given an `entry`, it knows the author's lines that called it.
+    """
+    lines, in_nn = list[Location](), None
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not entry:
+    while frame is not None and frame is not entry and (entry or not lines):
         if _is_authored(module := frame.f_globals.get("__name__")):
             location = Location(frame.f_code.co_filename, frame.f_lineno)
-            if not _is_nn(module):
-                return location
-            found = found or location
+            if _is_nn(module):
+                in_nn = in_nn or location
+            elif location not in lines[-1:]:  # A lambda or a generator is on the line that runs it.
+                lines.append(location)
         frame = frame.f_back
-    return found
+    if len(lines) > 1:
+        return lines[0].called_from(*lines[:0:-1])
+    return lines[0] if lines else in_nn
 
 
 def author_frames(error: BaseException) -> TracebackType | None:

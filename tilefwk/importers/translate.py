@@ -95,7 +95,7 @@ class _FxTranslator:
             self.refused[_as_written(node, with_part=True)].append(node)
         if rule is None or any(self.values[source] is _MISSING for source in node.all_input_nodes):
             return _MISSING
-        start = len(trace.scope.nodes)
+        start, trace.caller = len(trace.scope.nodes), location
         try:
             result = self._apply(node, rule)
         except (tw.UnsupportedError, tw.DTypeError, tw.TraceError) as error:
@@ -103,6 +103,8 @@ class _FxTranslator:
             return _MISSING
         except tw.Error as error:
             raise type(error)(f"{_as_written(node)} in {_module_path(node)}: {error.message}", location) from None
+        finally:
+            trace.caller = None
         trace.scope.nodes[start:] = [replace(made, location=location) for made in trace.scope.nodes[start:]]
         return result
 
@@ -211,4 +213,4 @@ def _location(node: Node) -> Location | None:
     """The innermost line of the model's own source, or else of torch's."""
     frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     own = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
-    return (own or frames)[-1] if frames else None
+    return (own or frames)[-1].called_from(*own[:-1]) if frames else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import combinations
 
@@ -10,6 +10,7 @@ from tilefwk.errors import CapacityError, Location, ShapeError, UnsupportedError
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Graph, as_value
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import (
     Assign,
     Body,
@@ -29,9 +30,9 @@ from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.schedule.independence import host_parts_in
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
-from tilefwk.symbolic import Expr, Formula, Symbol, bounds, minimum, replace_parts
+from tilefwk.symbolic import Expr, Formula, Symbol, bounds, minimum, product, replace_parts
 from tilefwk.target import Core, Space
-from tilefwk.tiles.blocks import divergent_variables, diverges, with_one_grid
+from tilefwk.tiles.blocks import divergent_variables, diverges, is_grid, with_one_grid
 from tilefwk.tiles.memory import arranged
 from tilefwk.tiles.recording import TARGET, Declaration, Recording
 from tilefwk.tiles.steps import Issued, LagPoint, StepMaker, touched_in
@@ -41,6 +42,7 @@ def lower_explicit(graph: Graph, recording: Recording, location: Location | None
     """`graph` has the kernel's own signature, but that it does not know yet what is written."""
     signature, trace, maker = graph.signature, recording.trace, StepMaker(graph, recording)
     host, steps = _host_part(maker.steps(graph.body), recording)
+    remarks = tuple(_remarks(steps, recording, location))
     steps, trips = with_one_grid(steps, recording.tiles, trace.names)
     written, cores = s.buffers_written_in(steps), _cores(steps, recording, location)
     steps, tiles = arranged(steps, recording.tiles, cores, trace.names)
@@ -68,15 +70,26 @@ def lower_explicit(graph: Graph, recording: Recording, location: Location | None
     kernel = Kernel(
         signature.name, buffers, scalars, slots, parts.get(Core.CUBE), parts.get(Core.VECTOR), location, DEFAULT_COPIES
     )
-    launch = Launch(
-        kernel.name, trace.spelled_out(blocks), tuple(results.get(name, name) for name in buffers), scalars, location
-    )
+    passed = tuple(results.get(name, name) for name in buffers)
+    launch = Launch(kernel.name, trace.spelled_out(blocks), passed, scalars, location, remarks)
     signature = replace(signature, written=tuple(each.name for each in signature.arguments if each.name in written))
     temporaries = tuple(Temporary(name, 0, size) for name, size in sizes.items())
     unplaced = replace(kernel, slots=tuple(replace(slot, addresses=()) for slot in slots))
     verify_tiles(program := TileProgram(TARGET, signature, 0, temporaries, (unplaced,), (*host, launch)))
     _check_addresses(tiles.values())
     return replace(program, kernels=(_fitted(kernel, tiles),))
+
+
+def _remarks(steps: s.Steps, recording: Recording, location: Location | None) -> Iterator[Remark]:
+    """Here it is the author who has decided."""
+    yield Remark(Reason.EXPLICIT, location)
+    if grids := [step for step in s.walk(steps) if isinstance(step, s.LoopStep) and is_grid(step)]:
+        yield Remark(Reason.GRID, grids[0].location, (product(loop.trips for loop in grids),))
+    else:
+        yield Remark(Reason.NO_GRID, next((step.location for step in steps if isinstance(step, s.LoopStep)), location))
+    for tile in recording.tiles.values():
+        if 1 in (tile.copies, len(tile.addresses)):
+            yield Remark(Reason.ONE_COPY, tile.location)
 
 
 def _host_part(steps: s.Steps, recording: Recording) -> tuple[Body, s.Steps]:
@@ -179,6 +192,7 @@ def _fitted(kernel: Kernel, tiles: dict[str, Declaration]) -> Kernel:
                 message = f"{overflow.message}; the largest take {', '.join(lines)}; use smaller tiles, or fewer copies"
                 raise CapacityError(message, tiles[ranked[0].name].location) from None
             slots = (replace(slot, copies=1) if slot is largest else slot for slot in kernel.slots)
-            kernel = replace(kernel, slots=tuple(slots))
+            remark = Remark(Reason.NO_ROOM_FOR_COPY, tiles[largest.name].location, (largest.size, largest.space.name))
+            kernel = replace(kernel, slots=tuple(slots), remarks=(*kernel.remarks, remark))
         else:
             return kernel

@@ -113,6 +113,7 @@ class Trace(Run):
         self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
         self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
         self.last_return: Location | None = None
+        self.caller: Location | None = None  # The line of an imported model, which no frame has.
         self.names = Names([*RESERVED_NAMES, "v"])  # So that the first value is v1.
         self._ops = 0
 
@@ -126,7 +127,10 @@ class Trace(Run):
 
     def location(self) -> Location | None:
         """The author's line. Results are read after the function has returned, and take its `return`."""
-        return here(self.entry) or self.last_return
+        line = here(self.entry)
+        if line and self.caller:
+            return line.called_from(*self.caller.path)
+        return line or self.caller or self.last_return
 
     def tick(self) -> int:
         self.clock += 1

@@ -15,6 +15,7 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Require, Scalar, Signature, TensorType
 from tilefwk.ir.graph.ops import Op
+from tilefwk.ir.remarks import Remark
 from tilefwk.ir.tile import TileProgram
 from tilefwk.symbolic import Expr, Symbol
 
@@ -116,6 +117,7 @@ class Loop:
     unroll: int = 1
     location: Location | None = field(default=None, compare=False)
     condition: Expr = 1  # Or a scalar carry: the loop ends before the first trip on which that is 0.
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
 
 @frozen

@@ -17,6 +17,7 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, in_whole_lines
 from tilefwk.ir.graph import Callee, Choice
+from tilefwk.ir.remarks import Remark
 from tilefwk.ir.schedule.access import Access, disjoint
 from tilefwk.ir.schedule.stages import Stage
 from tilefwk.ir.tile import Assign, Bypass, Print, Sync
@@ -51,6 +52,7 @@ class LoopStep:
     condition: Expr = 1  # Or one of `carried`: the loop ends before the first trip on which that is 0.
     independent: bool = False  # Whether its trips are known to touch no element that another writes, `private` aside.
     partitioned: tuple[str, ...] = ()  # The buffers that it writes, of which each trip keeps to a part of its own.
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     @property
     def trips(self) -> Expr:
@@ -125,11 +127,16 @@ class TaskCall:
     buffers: tuple[str, ...]
     scalars: tuple[Expr | FloatArg, ...]
     location: Location | None = field(default=None, compare=False)
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
+
+    def arguments(self, task: Task) -> dict[Symbol, Expr]:
+        """What it passes for each integer of `task` that the caller knows by another name."""
+        pairs = zip(task.scalars, self.scalars, strict=True)
+        return {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b}
 
     def at_call(self, expr: Expr, task: Task) -> Expr:
         """An expression in the scalars of `task`, in the caller's terms."""
-        pairs = zip(task.scalars, self.scalars, strict=True)
-        return substitute(expr, {a: b for a, b in pairs if isinstance(a, Symbol) and isinstance(b, Expr) and a != b})
+        return substitute(expr, self.arguments(task))
 
 
 @frozen
@@ -162,6 +169,7 @@ class Private:
     size: Expr  # Bytes in one copy.
     copies: int = 1
     ub_bytes: int = 0  # What one copy takes in each vector core's UB, if it stays there and never reaches GM.
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     @property
     def pitch(self) -> Expr:
@@ -203,6 +211,7 @@ class Task:
     blocks: Expr | None = None  # Once it is planned: how many blocks to launch,
     ring_copies: int | None = None  # and how many copies of its tiles there is room for.
     places: tuple[Place, ...] = ()
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     @cached_property
     def cores(self) -> tuple[Core, ...]:
@@ -245,6 +254,7 @@ class Schedule:
     tasks: tuple[Task, ...] = ()
     choices: tuple[Choice, ...] = ()
     bypasses: tuple[Bypass, ...] = ()
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)  # Each names a buffer.
 
 
 def walk(steps: Steps) -> Iterator[Step]:

@@ -12,6 +12,7 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.ir.schedule.stages import CubeMove, CubeStage, CubeTiles, Prefetch, Stage, VectorStage
@@ -47,6 +48,9 @@ class Plan(Stage, Generic[Planned]):
 
     @abstractmethod
     def summary(self) -> str: ...
+
+    def remarks(self) -> Iterator[Remark]:
+        yield Remark(Reason.STAGE, self.location, (self.kind, self.summary()))
 
     @property
     def kind(self) -> str:
@@ -175,6 +179,21 @@ class VectorPlan(Plan[VectorStage]):
         halved = "" if self.halved is None else f", axis {self.halved} halved"
         return f"tiles of {self.rows} x {self.cols}, steps [{listed(self.steps)}]{', streamed' * self.streams}{halved}"
 
+    def remarks(self) -> Iterator[Remark]:
+        stage, axes, where = self.stage, self.axes, self.location
+        yield Remark(Reason.VECTOR_STAGE, where, (stage.kind, stage.extents, self.rows, self.cols))
+        if stage.tiling.vec:
+            yield Remark(Reason.AUTHORS_TILES, where, ("vec", stage.tiling.vec))
+        if self.streams and axes.rereads:
+            passes = max(stage.rounds) + any(access.constant_axes != stage.inner for access in stage.writes)
+            values = product(stage.extents[axis] for axis in stage.inner), passes
+            yield from (Remark(Reason.STREAMED, where, values, access.buffer) for access in stage.loads)
+        for run in axes.runs:
+            if axes.goes_by_lines(run):
+                yield Remark(Reason.BY_LINES, where, (), run.first.buffer)
+            elif (across := axes.steps(run.strides)[1]) not in (0, 1):
+                yield Remark(Reason.GAPPED, where, (across,), run.first.buffer)
+
     def problems(self) -> Iterator[str]:
         yield from self.stage.problems()
         if len(self.steps) != len(self.stage.extents):
@@ -211,6 +230,14 @@ class CubePlan(Plan[CubeStage]):
         tiles, kept = self.tiles, f", {self.tiles.kept.upper()} kept" if self.tiles.kept else ""
         return f"tiles of {tiles.m} x {tiles.n}, steps [{tiles.m_step}, {tiles.n_step}], {depths}{kept}"
 
+    def remarks(self) -> Iterator[Remark]:
+        stage, tiles, where = self.stage, self.tiles, self.location
+        yield Remark(Reason.CUBE_STAGE, where, (stage.extents, tiles.m, tiles.n, self.shortest, self.k_l0))
+        if tiles.kept:
+            yield Remark(Reason.KEPT, where, (tiles.kept.upper(), "L1"))
+        if stage.tiling.cube:
+            yield Remark(Reason.AUTHORS_TILES, where, ("cube", stage.tiling.cube))
+
     def problems(self) -> Iterator[str]:
         yield from self.stage.problems()
         tiles = self.tiles
@@ -226,6 +253,9 @@ class MovePlan(Plan[CubeMove]):
 
     def summary(self) -> str:
         return "one tile"
+
+    def remarks(self) -> Iterator[Remark]:
+        return iter(())  # `place` has said what it is for.
 
 
 @frozen

@@ -19,6 +19,7 @@ from tilefwk.errors import Location
 from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.graph.ops import OPS
+from tilefwk.ir.remarks import ANNOTATIONS
 from tilefwk.ir.text.syntax import COMMANDS, UNNAMED, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
 from tilefwk.numerics import widen
 from tilefwk.symbolic import Formula, Symbol, bounds, symbols_in, to_python
@@ -168,7 +169,7 @@ class _Printer:
         """`head`, then by name each field that is not `covered` and is not its default."""
         parts = [self.term(value) for value in head]
         for entry in fields(record):
-            if entry.name not in covered and entry.name != "location":
+            if entry.name not in covered and entry.name not in ANNOTATIONS:
                 value = getattr(record, entry.name)
                 if value != entry.default:
                     parts.append(f"{entry.name}={self.term(value)}")

@@ -20,6 +20,7 @@ from tilefwk.dtypes import DataType
 from tilefwk.errors import CapacityError
 from tilefwk.ir.common import Dims, FloatArg, TensorType
 from tilefwk.ir.graph import Value
+from tilefwk.ir.remarks import ANNOTATIONS
 from tilefwk.ir.text.lines import Line, Syntax, excerpt
 from tilefwk.ir.text.syntax import spell, spell_member, spell_tensor
 from tilefwk.ir.tile import Tile, Window
@@ -121,7 +122,7 @@ class TermReader:
 
     def record(self, kind: Callable[..., T], arguments: Sequence[Syntax], /, **known: Any) -> T:
         """A dataclass. `arguments` fill the fields that are not `known`, in order or by name."""
-        hints = {name: hint for name, hint in _field_types(kind).items() if name not in known and name != "location"}
+        hints = {name: hint for name, hint in _field_types(kind).items() if name not in (*known, *ANNOTATIONS)}
         what = kind.__name__
         values, by_name = dict(known), False
         for position, argument in enumerate(arguments):

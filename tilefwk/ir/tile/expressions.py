@@ -10,13 +10,14 @@ from operator import is_
 from typing import Any, TypeVar
 
 from tilefwk.ir.common import TensorType
+from tilefwk.ir.remarks import ANNOTATIONS
 from tilefwk.ir.tile.nodes import Assign, Body, Instruction, Read, Slot, Statement, walk
 from tilefwk.symbolic import Expr, Formula, Symbol, symbols_in
 from tilefwk.target.isa.operands import Tile, Window
 
 Owner = TypeVar("Owner")
 
-_NOT_EVALUATED = ("variable", "index", "body", "then", "otherwise", "location")
+_NOT_EVALUATED = ("variable", "index", "body", "then", "otherwise", *ANNOTATIONS)
 _WORDS = ("slot", "space", "dtype", "capacity", "layout", "buffer", "name", "mode")  # Never formulas.
 
 

@@ -15,6 +15,7 @@ from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg, Require, Scalar, Signature, TensorType, exactly
+from tilefwk.ir.remarks import Remark
 from tilefwk.symbolic import Expr, Symbol
 from tilefwk.target import VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa.operands import Tile, Window
@@ -213,6 +214,7 @@ class Launch:
     buffers: tuple[str, ...]  # The program's buffers, one for each of the kernel's.
     scalars: tuple[Expr | FloatArg, ...]
     location: Location | None = field(default=None, compare=False)
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
 
 @frozen
@@ -243,6 +245,7 @@ class Kernel:
     location: Location | None = field(default=None, compare=False)
     ring_copies: int | None = None  # Until it has its rings: how many copies its tiles leave room for.
     finished: bool = False  # It is linked in from a program that is compiled already, so the passes leave it alone.
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     @property
     def parts(self) -> dict[Core, Body]:

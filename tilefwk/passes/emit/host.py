@@ -6,13 +6,30 @@ stage [M, N]: y = exp(x)     =>     for tile in range(block, tiles, blocks):
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
-from tilefwk.ir.tile import Assign, Body, For, If, Launch, Print, Read, Statement, Temporary, TileProgram, walk
+from tilefwk.ir.remarks import Reason, Remark
+from tilefwk.ir.schedule.plans import Plan
+from tilefwk.ir.tile import (
+    Assign,
+    Body,
+    For,
+    If,
+    Launch,
+    Print,
+    Read,
+    Statement,
+    Temporary,
+    TileProgram,
+    map_bodies,
+    walk,
+)
 from tilefwk.ir.tile.linking import Linker
-from tilefwk.ir.traversal import scalars_of
+from tilefwk.ir.traversal import scalars_of, substitute_all
 from tilefwk.names import Names
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.symbolic import minimum, product, symbols_in
@@ -35,6 +52,7 @@ class _Host:
         self.tasks = {task.name: task for task in schedule.tasks}
         self.kernels = {task.name: emit_kernel(task, schedule.target) for task in schedule.tasks}
         self.sizes = dict(schedule.temporaries)
+        self.remarks = {task.name: tuple(_remarks_of(task)) for task in schedule.tasks}
 
     @cached_property
     def linker(self) -> Linker:
@@ -58,7 +76,7 @@ class _Host:
         if isinstance(step, s.TaskCall):
             return self._launch(step)
         if isinstance(step, s.LoopStep):
-            body = self.convert(step.body)
+            body = _with_remarks(self.convert(step.body), (Remark(Reason.ON_HOST, step.location), *step.remarks))
             return For(step.index, step.start, step.stop, step.step, body, 1, step.location, step.condition)
         if isinstance(step, s.BranchStep):
             return If(step.condition, self.convert(step.then), self.convert(step.otherwise), step.location)
@@ -79,4 +97,26 @@ class _Host:
             blocks = minimum(most, trips) if is_known else most
             self.sizes[buffers[entry.name]] = call.at_call(entry.pitch, task) * entry.copies * blocks
         passed = tuple(buffers[name] for name in kernel.buffers)
-        return Launch(kernel.name, call.at_call(task.blocks, task), passed, call.scalars, call.location)
+        remarks = (*substitute_all(self.remarks[task.name], call.arguments(task)), *call.remarks)
+        return Launch(kernel.name, call.at_call(task.blocks, task), passed, call.scalars, call.location, remarks)
+
+
+def _remarks_of(task: s.Task) -> Iterator[Remark]:
+    yield from task.remarks
+    for entry in task.private:
+        yield from entry.remarks
+    for stage in s.stages_in(task.body):
+        assert isinstance(stage, Plan)
+        yield from stage.remarks()
+        if stage.tiling.buffers == 1:
+            yield Remark(Reason.ONE_BUFFER, stage.location)
+
+
+def _with_remarks(body: Body, remarks: tuple[Remark, ...]) -> Body:
+    """With those of a loop on each launch in its body."""
+    return tuple(
+        replace(step, remarks=(*step.remarks, *remarks))
+        if isinstance(step, Launch)
+        else map_bodies(step, lambda inner: _with_remarks(inner, remarks))
+        for step in body
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -27,6 +28,7 @@ from tilefwk.ir.graph import (
     ops,
 )
 from tilefwk.ir.graph.uses import scalar_names
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, bounds
@@ -129,6 +131,12 @@ class GraphBuilder:
     ) -> Value:
         """A loop that carries one tensor."""
         return as_value(self.loop(trips, [initial], lambda index, value: [body(index, value)], parallel)[0])
+
+    def remark(self, reason: Reason) -> None:
+        """On the loop that has just been built."""
+        loop = self.nodes[-1]
+        assert isinstance(loop, Loop)
+        self.nodes[-1] = replace(loop, remarks=(Remark(reason, self.location),))
 
     def branch(self, condition: Expr, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         if isinstance(condition, int):

@@ -15,10 +15,10 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
-from tilefwk.dtypes import DataType
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
@@ -94,10 +94,12 @@ class _Placer:
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
         self.room[Space.L1] -= s.bytes_placed(task.places, Space.L1)
         self.room[Space.L0C] *= 2 if matmuls == 1 else 1
+        self.remarks: dict[str, Remark] = {}  # On each matrix that was to have a place.
 
     def placed(self) -> s.Task:
         body = self._block(self.task.body, self.task.facts)
-        return replace(self.task, body=body, places=(*self.task.places, *self.places))
+        remarks = (*self.task.remarks, *self.remarks.values())
+        return replace(self.task, body=body, places=(*self.task.places, *self.places), remarks=remarks)
 
     def _block(self, steps: s.Steps, facts: Facts) -> s.Steps:
         done: list[s.Step] = []
@@ -128,14 +130,19 @@ class _Placer:
         return (s.BranchStep(runs, steps, tuple(otherwise), step.location),)
 
     def _claim(
-        self, stem: str, space: Space, dtype: DataType, extents: Dims, layout: Layout, side: int
+        self, stem: str, space: Space, stage: s.CubeStage, access: s.Access, extents: Dims, layout: Layout
     ) -> s.Place | None:
-        rows, cols = map(static_upper, extents)
-        if not rows or not cols:
+        """A place for the matrix that `stage` has at `access`."""
+        (rows, cols), side, name = map(static_upper, extents), _side_of(stage), access.buffer
+        if not rows or not cols or len(self.places) == _MOST_PLACES:
             return None
-        wanted = s.Place("", space, dtype, (align_up(rows, side), align_up(cols, side)), layout)
-        if s.bytes_placed([*self.places, wanted], space) > self.room[space] or len(self.places) == _MOST_PLACES:
+        wanted = s.Place("", space, access.dtype, (align_up(rows, side), align_up(cols, side)), layout)
+        if wanted.nbytes > (free := self.room[space] - s.bytes_placed(self.places, space)):
+            reason = Reason.NOT_KEPT if space is Space.L1 else Reason.NO_ROOM
+            self.remarks[name] = Remark(reason, stage.location, (wanted.nbytes, space.name, max(0, free)), name)
             return None
+        what = "an operand that trips share" if space is Space.L1 else "the sum of the products"
+        self.remarks[name] = Remark(Reason.KEPT, stage.location, (what, space.name))
         self.places.append(replace(wanted, name=self.names.fresh(f"{stem}_{space.name.lower()}")))
         return self.places[-1]
 
@@ -169,7 +176,7 @@ class _Placer:
     def _claim_sum(self, product: s.CubeStage) -> s.Place | None:
         if max(bounds(product.m)[1], bounds(product.n)[1]) > _LONGEST_SIDE:
             return None
-        return self._claim("sum", Space.L0C, product.out.dtype, (product.m, product.n), Layout.NZ, _side_of(product))
+        return self._claim("sum", Space.L0C, product, product.out, (product.m, product.n), Layout.NZ)
 
     def _reading_from_l1(self, loop: s.LoopStep, steps: s.Steps, moves: list[s.CubeMove]) -> s.Steps:
         """Steps that every trip runs, with the operands that are the same in all trips left to `moves`."""
@@ -206,7 +213,7 @@ class _Placer:
         move = next((move for move in moves if (move.source, move.rows, move.cols) == (source, *extents)), None)
         if move is None:
             stem, layout = access.buffer if access.buffer.isidentifier() else "in", matrix.staged_layout
-            if (home := self._claim(stem, Space.L1, access.dtype, extents, layout, _side_of(stage))) is None:
+            if (home := self._claim(stem, Space.L1, stage, access, extents, layout)) is None:
                 return matrix
             out = s.Access(home.name, home.dtype, 0, source.access.strides)
             moves.append(move := s.CubeMove(extents[0], extents[1], source, out, location=stage.location))

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilefwk.dtypes import DataType
+from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.plans import Plan, VectorPlan, half_of
 from tilefwk.symbolic import align_up, static_upper
-from tilefwk.target import BLOCK_BYTES, block_elements
+from tilefwk.target import BLOCK_BYTES, Core, block_elements
 
 
 @frozen
@@ -29,17 +31,31 @@ class Resident:
 def with_residents(task: s.Task, plans: Iterable[Plan[s.Stage]], room: int) -> tuple[s.Private, ...]:
     """The task's temporaries, given a plan for each stage in order. The smallest stay on chip, while `room` lasts."""
     uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
-    remaining = iter(plans)
+    remaining, on_cube, users = iter(plans), set[str](), dict[str, Location | None]()
     for step in s.walk(task.body):
         plan = next(remaining) if isinstance(step, s.Stage) else None
         for access in s.accesses_of(step):
             uses[access.buffer].append(_holding(plan, access, task.is_mixed) if isinstance(plan, VectorPlan) else None)
+            users.setdefault(access.buffer, step.location)
+            if plan and plan.core is Core.CUBE:
+                on_cube.add(access.buffer)
+
+    def in_gm(entry: s.Private, reason: Reason, *values: object) -> s.Private:
+        return replace(entry, ub_bytes=0, remarks=(Remark(reason, users.get(entry.name), values, entry.name),))
+
     sizes = {entry: size for entry in task.private if (size := _agreed_size(uses[entry.name]))}
-    kept = {}
+    placed = {}
     for entry in sorted(sizes, key=lambda entry: sizes[entry] * entry.copies):
-        if (room := room - sizes[entry] * entry.copies) >= 0:
-            kept[entry.name] = sizes[entry]
-    return tuple(replace(entry, ub_bytes=kept.get(entry.name, 0)) for entry in task.private)
+        needed = sizes[entry] * entry.copies
+        fits = needed <= room
+        placed[entry] = (
+            replace(entry, ub_bytes=sizes[entry]) if fits else in_gm(entry, Reason.NO_ROOM, needed, "UB", room)
+        )
+        room -= needed * fits
+    return tuple(
+        placed.get(entry) or in_gm(entry, Reason.BETWEEN_CORES if entry.name in on_cube else Reason.CUT_DIFFERENTLY)
+        for entry in task.private
+    )
 
 
 def _agreed_size(uses: Iterable[tuple[Resident, int] | None]) -> int | None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.plans import Orientation
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.names import Names
@@ -69,6 +70,8 @@ def _one_pass_variants(task: s.Task, target: Target, axes: Orientation) -> list[
 
 def _one_pass(task: s.Task, target: Target, axes: Orientation, most: int, copies: int) -> Variant:
     width = axes.extent(axes.col)
+    if copies < copies_asked(task):
+        task = replace(task, remarks=(*task.remarks, Remark(Reason.ROW_FILLS_UB, task.location, (most,))))
     if isinstance(width, int):
         return Variant(fit(task, target, copies, one_pass=True))
     # The kernel takes the width as a scalar of its own, whose range says that it fits.

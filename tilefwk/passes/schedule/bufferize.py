@@ -21,6 +21,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import Tiling, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of, scalar_names
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.schedule.access import disjoint
 from tilefwk.ir.tile import Assign, Print, TileProgram
@@ -62,7 +63,8 @@ def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
         if buffer.policy is CachePolicy.PREFETCH
     )
     steps = prefetches + bufferizer.run()
-    return s.Schedule(target, graph.signature, bufferizer.temporaries, steps, choices=graph.choices)
+    remarks = tuple(bufferizer.remarks)
+    return s.Schedule(target, graph.signature, bufferizer.temporaries, steps, choices=graph.choices, remarks=remarks)
 
 
 @dataclass(repr=False, eq=False)
@@ -94,6 +96,7 @@ class _Bufferizer:
         self.frames = [_RegionState(graph.body, self.uses.last(graph.body), Facts())]
         self.location: Location | None = None
         self.tiling = Tiling()
+        self.remarks: list[Remark] = []
 
     @property
     def frame(self) -> _RegionState:
@@ -123,6 +126,7 @@ class _Bufferizer:
             else:
                 copies.append((homes[name], value))
         self._settle(copies)
+        self.remarks = [replace(each, buffer=promoted.get(each.buffer, each.buffer)) for each in self.remarks]
         return rename_buffers(tuple(self.frame.steps), promoted)
 
     def _convert(self, region: g.Region) -> None:
@@ -205,8 +209,10 @@ class _Bufferizer:
         self.temporaries[name] = int(bounds(size)[1]) if is_a_tile else size
         return View.whole(name, tensor.dtype, tensor.shape)
 
-    def _copy(self, value: Value) -> View:
+    def _copy(self, value: Value, why: Reason | None = None) -> View:
         view = self._allocate(value.type)
+        if why:
+            self.remarks.append(Remark(why, self.location, (), view.access.buffer))
         if value not in self.unwritten:
             self._write(view, self._source(value))
         return view
@@ -286,6 +292,10 @@ class _Bufferizer:
         self.frame.readers[buffer] = [*dict.fromkeys(lenders), value]
         return view
 
+    def _why_not_in_place(self, value: Value) -> Reason | None:
+        """A value that is not in memory yet has to be written out anyway."""
+        return Reason.STILL_NEEDED if isinstance(self._source(value), View) else None
+
     def _settle(self, copies: Sequence[tuple[View, Value]]) -> None:
         """Write each value to its home, all as if at once."""
         pending = [(home, self._source(value), value.type) for home, value in copies if value not in self.unwritten]
@@ -352,7 +362,9 @@ class _Bufferizer:
         moved: Source | None = source.through(op, shape) if isinstance(source, View) else Recipe(node, (source,))
         if isinstance(moved, Recipe) and (len(moved.parts) > _MAX_RECIPE or not _can_inline(moved)):
             moved = None
-        moved = moved or self._copy(node.inputs[0]).through(op, shape)
+        moved = moved or self._copy(node.inputs[0], Reason.NO_STRIDES if isinstance(op, ops.Reshape) else None).through(
+            op, shape
+        )
         assert moved is not None
         return moved
 
@@ -391,7 +403,7 @@ class _Bufferizer:
 
     def _update(self, op: ops.Update, base: Value, piece: Value) -> View:
         source = self._source(piece)
-        view = self._claim(base) or self._copy(base)
+        view = self._claim(base) or self._copy(base, self._why_not_in_place(base))
         window = view.through(op.window(piece.shape), piece.shape)
         assert window is not None
         self._write(window, source)
@@ -491,6 +503,8 @@ class _Bufferizer:
             places[name] = view or self._copy(value)
         for result, output in zip(signature.results, node.outputs, strict=False):
             places[result.name] = self._allocate(output.type)
+        passed = (view.access.buffer for view in places.values() if view.access.buffer in self.temporaries)
+        self.remarks += (Remark(Reason.CROSSES_CALL, node.location, (), buffer) for buffer in passed)
         given = zip(signature.scalars, node.scalars, strict=True)
         sizes = {name: value for name, value in given if isinstance(name, Symbol) and isinstance(value, Expr)}
         scratch = [self._allocate(TensorType(uint8, (substitute(each.size, sizes),))) for each in program.temporaries]
@@ -564,6 +578,7 @@ class _Bufferizer:
                 unroll=loop.unroll,
                 location=loop.location,
                 condition=loop.condition,
+                remarks=loop.remarks,
             )
         )
         self._assign(loop.outputs, loop.carries)

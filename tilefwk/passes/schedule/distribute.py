@@ -10,13 +10,15 @@ share one. Tasks that differ only in names are one task. Cores have no doubles, 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
 
 from tilefwk.errors import Location
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import FloatArg
+from tilefwk.ir.remarks import Reason, Remark, Topic
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import renamed, rewrite, scalars_of, substitute_all
@@ -24,7 +26,7 @@ from tilefwk.names import Names
 from tilefwk.passes.schedule.gaps import with_gaps_claimed
 from tilefwk.passes.schedule.independence import grid_of, host_parts_in, promise_of, with_partitions
 from tilefwk.passes.schedule.launches import LoopJoiner, in_launches
-from tilefwk.symbolic import Facts, Formula, Symbol, bounds, replace_parts
+from tilefwk.symbolic import Facts, Formula, Symbol, bounds, product, replace_parts
 
 
 def distribute(schedule: s.Schedule) -> s.Schedule:
@@ -40,6 +42,9 @@ class _Distributor:
         self.names = Names()
         self.given = {buffer.name for buffer in schedule.signature.arguments}
         self.fetched = {step.access.buffer for step in s.walk(schedule.steps) if isinstance(step, s.Fetch)}
+        self.remarks: defaultdict[str, list[Remark]] = defaultdict(list)
+        for remark in schedule.remarks:
+            self.remarks[remark.buffer].append(remark)
 
     def host(self, steps: s.Steps, facts: Facts) -> s.Steps:
         joined = LoopJoiner(self.schedule.target, facts, self.fetched, self._fresh).joined(steps)
@@ -91,12 +96,44 @@ class _Distributor:
             task = s.Task(name, buffers, scalars, grid, body, tuple(map(s.Private, private, sizes)), location)
             self.tasks[key] = _without_reserved_names(task, every_scalar)
         parts: dict[Symbol | FloatArg, Formula] = {symbol: part for part, symbol in passed.items()}
-        return s.TaskCall(self.tasks[key].name, buffers, tuple(parts.get(each, each) for each in scalars), location)
+        task = self.tasks[key]
+        remarks = (
+            *self._remarks(grid, body, dict(zip(buffers, task.buffers, strict=True))),
+            *_own_lines(task, grid, body),
+        )
+        return s.TaskCall(task.name, buffers, tuple(parts.get(each, each) for each in scalars), location, remarks)
+
+    def _remarks(self, grid: tuple[s.LoopStep, ...], body: s.Steps, names: Mapping[str, str]) -> Iterator[Remark]:
+        """Those on a call's loops and buffers. `names` has the task's name for each buffer."""
+        if grid:
+            yield Remark(Reason.GRID, grid[0].location, (product(loop.trips for loop in grid),))
+        for step in s.walk((*grid, *body)):
+            yield from step.remarks if isinstance(step, s.LoopStep) else ()
+        made = {(stage.location, access.buffer) for stage in s.stages_in(body) for access in stage.writes}
+        for buffer, name in names.items():
+            for remark in self.remarks.get(buffer, ()):
+                if remark.reason.topic is not Topic.PLAN or (remark.location, buffer) in made:
+                    yield Remark(remark.reason, remark.location, remark.values, name)
 
     @cached_property
     def _fresh(self) -> Callable[[str], str]:
         taken = (*self.schedule.signature.buffers, *self.schedule.signature.scalars, *scalars_of(self.schedule.steps))
         return Names([*self.schedule.temporaries, *(each.name for each in taken)]).fresh
+
+
+def _own_lines(task: s.Task, grid: tuple[s.LoopStep, ...], body: s.Steps) -> Iterator[Remark]:
+    """A task has the lines of its first call. Each later one says which are its own."""
+    if task.body is not body:
+        pairs = zip(_lines_of((*task.grid, *task.body)), _lines_of((*grid, *body)), strict=False)
+        own = {first.path: (first, line) for first, line in pairs if first and line and first.path != line.path}
+        yield from (Remark(Reason.SAME_KERNEL, line, (first,)) for first, line in own.values())
+
+
+def _lines_of(steps: s.Steps) -> Iterator[Location | None]:
+    for step in s.walk(steps):
+        yield step.location
+        if isinstance(step, s.VectorStage):
+            yield from (getattr(part, "location", None) for part in (*step.terms, *step.stores))
 
 
 def _without_foreign_boxes(body: s.Steps, visible: set[Symbol | FloatArg]) -> s.Steps:

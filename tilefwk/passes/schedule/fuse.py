@@ -17,6 +17,7 @@ from itertools import groupby
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
 from tilefwk.ir.graph import Tiling, ops
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule import CubeStage, VectorStage
 from tilefwk.ir.schedule.access import disjoint, interleaved
 from tilefwk.ir.traversal import scalars_of
@@ -39,7 +40,8 @@ def fuse(schedule: s.Schedule) -> s.Schedule:
         merger.is_last_round = True
         steps = merger.merge(steps)
     steps = s.map_steps(steps, with_choices_unrolled)
-    return without_unused_temporaries(replace(schedule, steps=steps))
+    remarks = (*schedule.remarks, *merger.remarks(steps))
+    return without_unused_temporaries(replace(schedule, steps=steps, remarks=remarks))
 
 
 def without_unused_temporaries(schedule: s.Schedule) -> s.Schedule:
@@ -76,6 +78,17 @@ class _Merger:
     def __init__(self, schedule: s.Schedule) -> None:
         self.temporaries, self.is_last_round = schedule.temporaries, False
         self.readers = Counter(access.buffer for step in s.walk(schedule.steps) for access in s.reads_of(step))
+        self.refusals: dict[str, Reason] = {}  # By buffer: why its writer and a reader were last kept apart.
+
+    def remarks(self, steps: s.Steps) -> Iterator[Remark]:
+        """Why each temporary that one stage writes and another reads is still there."""
+        writers: dict[str, s.Stage] = {}
+        for stage in s.stages_in(steps):
+            for buffer in dict.fromkeys(access.buffer for access in stage.reads if access.buffer in writers):
+                others = [each.kind for each in (writers[buffer], stage) if not isinstance(each, VectorStage)]
+                reason = Reason.OTHER_STAGE if others else self.refusals.get(buffer, Reason.STEP_BETWEEN)
+                yield Remark(reason, stage.location, tuple(others[:1]), buffer)
+            writers.update((access.buffer, stage) for access in stage.writes if access.buffer in self.temporaries)
 
     def merge(self, steps: s.Steps) -> s.Steps:
         merged: list[s.Step] = []
@@ -131,11 +144,13 @@ class _Merger:
                 if _may_pass(stage, other):
                     continue
                 break
-            merged: s.Stage | None = None
+            merged: s.Stage | Reason | None = None
             # Unrelated stages would save no traffic, and would crowd each other's tiles.
             if not buffers.isdisjoint(access.buffer for access in (*other.reads, *other.writes)):
                 merged = self._join(other, stage) if isinstance(other, VectorStage) else self._redirect(other, stage)
-            if merged is not None:
+            if isinstance(merged, Reason):
+                self.refusals.update(dict.fromkeys((access.buffer for access in other.writes), merged))
+            elif merged is not None:
                 self._count([merged], [other, stage])
                 steps[earlier] = merged
                 del steps[position]
@@ -168,18 +183,22 @@ class _Merger:
         strides = tuple(0 if axis in matmul.summed else stride for axis, stride in enumerate(moved[1]))
         return replace(matmul, out=replace(written, strides=strides))
 
-    def _join(self, first: VectorStage, second: VectorStage) -> VectorStage | None:
+    def _join(self, first: VectorStage, second: VectorStage) -> VectorStage | Reason:
+        """The two as one, or why not."""
         if len(first.terms) + len(second.terms) > _MAX_TERMS or self._least_accesses(first, second) > _MAX_ACCESSES:
-            return None
+            return Reason.TOO_MANY_TERMS
         if first.tiling != second.tiling and Tiling() not in (first.tiling, second.tiling):
-            return None
+            return Reason.OTHER_TILING
         transposes = first.is_large_transpose and first.writes[0].buffer in self.temporaries
         if transposes and not self.is_last_round:
-            return None
+            return Reason.TRANSPOSED_FIRST
+        refusal = Reason.OTHER_INDICES
         for a, b in _reshapings(first, second):
-            if (aligned := _align(a, b)) and _are_in_step(*aligned) and (merged := self._combine(*aligned)):
-                return merged if not transposes or _is_better_than_a_copy(merged) else None
-        return None
+            if (aligned := _align(a, b)) and _are_in_step(*aligned):
+                if merged := self._combine(*aligned):
+                    return merged if not transposes or _is_better_than_a_copy(merged) else Reason.TRANSPOSED_FIRST
+                refusal = Reason.OTHER_AXES if a.inner and b.inner else refusal
+        return refusal
 
     def _least_accesses(self, first: VectorStage, second: VectorStage) -> int:
         """A quick count of those that a merged stage would have, which spares a full one the test of every pair."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tilefwk.errors import HazardError
 from tilefwk.ir import schedule as s
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Print
 from tilefwk.ir.traversal import find
 from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, host_parts, split_linear, symbols_in, terms_of
@@ -75,6 +77,46 @@ def is_independent(loop: s.LoopStep, facts: Facts) -> bool:
     return all(_which_are_partitioned(loop, facts).values())
 
 
+def with_dependence(loop: s.LoopStep, facts: Facts, partitioned: Mapping[str, bool] | None = None) -> s.LoopStep:
+    """With a remark on what keeps the trips of a loop in order. The first pass to ask has the last word."""
+    if loop.remarks or bounds(loop.trips)[1] <= 1:
+        return loop
+    reason, *values = _dependence(loop, facts, partitioned)
+    return replace(loop, remarks=(Remark(reason, loop.location, tuple(values)),))
+
+
+def _dependence(
+    loop: s.LoopStep, facts: Facts, partitioned: Mapping[str, bool] | None
+) -> tuple[Reason, *tuple[object, ...]]:
+    steps = list(s.walk(loop.body))
+    for step in steps:
+        if isinstance(step, s.Linked | Print):
+            return Reason.CALLS if isinstance(step, s.Linked) else Reason.PRINTS, step.location
+    if loop.condition != 1:
+        return (Reason.ENDS_EARLY,)
+    if loop.carried:
+        return Reason.CARRIES_NUMBER, " and ".join(each.name for each in loop.carried)
+    if loop.parallel is False:
+        return (Reason.MARKED_SEQUENTIAL,)
+    if loop.parallel or loop.independent:
+        partitioned = {}
+    elif partitioned is None:
+        partitioned = _which_are_partitioned(loop, facts)
+    if not (shared := {name for name, is_partitioned in partitioned.items() if not is_partitioned}):
+        return (Reason.NEEDS_DOUBLES if needs_host(loop) else Reason.NOT_IN_GRID,)
+
+    writes = {access: step.location for step in steps for access in s.writes_of(step) if access.buffer in shared}
+    reads = {access: step.location for step in steps for access in s.reads_of(step) if access.buffer in shared}
+    varying = s.variables_set_in((loop,))
+    for written, where in writes.items():
+        readers = {access: line for access, line in reads.items() if access.buffer == written.buffer}
+        if readers and varying.isdisjoint(symbols_in(written.offset)):
+            return Reason.CARRIES_TENSOR, where
+        if others := [line for access, line in readers.items() if access.offset != written.offset]:
+            return Reason.MAY_READ_EARLIER, where, others[0]
+    return Reason.MAY_OVERLAP, next(iter(writes.values()))
+
+
 def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
     """With each loop knowing the buffers that need no ordering between its trips."""
 
@@ -84,8 +126,10 @@ def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
             return replace(step, then=then, otherwise=otherwise)
         if not isinstance(step, s.LoopStep):
             return step
-        names = () if step.carried else (name for name, yes in _which_are_partitioned(step, facts).items() if yes)
-        return replace(step, body=with_partitions(step.body, step.facts_inside(facts)), partitioned=tuple(names))
+        found = {} if step.carried else _which_are_partitioned(step, facts)
+        names = tuple(name for name, is_partitioned in found.items() if is_partitioned)
+        step = step if step.independent else with_dependence(step, facts, found)
+        return replace(step, body=with_partitions(step.body, step.facts_inside(facts)), partitioned=names)
 
     return tuple(map(marked, steps))
 

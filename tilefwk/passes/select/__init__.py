@@ -12,7 +12,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.ir.schedule import Step, Task, VectorStage, map_steps
+from tilefwk.dtypes import int64
+from tilefwk.ir.remarks import Reason, Remark
+from tilefwk.ir.schedule import Compute, ReduceTerm, Step, Task, VectorStage, map_steps, stages_in
 from tilefwk.target import Target
 
 
@@ -24,4 +26,7 @@ def select_instructions(task: Task, target: Target) -> Task:
 
         return select_stage(step, target.arch)
 
-    return replace(task, body=map_steps(task.body, change))
+    terms = (term for stage in stages_in(task.body) if isinstance(stage, VectorStage) for term in stage.terms)
+    wide = (term for term in terms if term.dtype is int64 and isinstance(term, Compute | ReduceTerm))
+    remarks = (*task.remarks, *(Remark(Reason.TWO_WORDS, term.location) for term in wide))
+    return replace(task, body=map_steps(task.body, change), remarks=remarks)

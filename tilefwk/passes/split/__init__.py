@@ -17,7 +17,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.passes.plan.cube import with_batch_as_rows
 from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
-from tilefwk.passes.schedule.independence import grid_of, needs_host
+from tilefwk.passes.schedule.independence import grid_of, needs_host, with_dependence
 from tilefwk.passes.split.candidates import Candidate, built
 from tilefwk.passes.split.decisions import APART, Planner, Work
 from tilefwk.passes.split.rewrite import Additions, squeezed
@@ -29,7 +29,8 @@ def split_stages(schedule: s.Schedule) -> s.Schedule:
     steps = splitter.host(schedule.steps, Facts(), schedule.temporaries)
     if splitter.additions.definitions:
         steps = tuple(splitter.with_assignments(steps, set()))
-    return without_unused_temporaries(replace(schedule, steps=steps, temporaries=splitter.additions.temporaries))
+    temporaries, remarks = splitter.additions.temporaries, (*schedule.remarks, *splitter.planner.remarks)
+    return without_unused_temporaries(replace(schedule, steps=steps, temporaries=temporaries, remarks=remarks))
 
 
 def candidates_of(schedule: s.Schedule) -> dict[str, list[str]]:
@@ -60,7 +61,9 @@ class _Splitter:
         if isinstance(step, s.LoopStep):
             grid, body = grid_of(step, facts)
             if not grid:
-                loop = replace(step, parallel=None, body=tuple(map(with_batch_as_rows, step.body)))
+                loop = replace(
+                    with_dependence(step, facts), parallel=None, body=tuple(map(with_batch_as_rows, step.body))
+                )
                 return loop if _is_work(loop) else self._on_the_host(loop, facts)
             from tilefwk.passes.split.loops import spread
 
@@ -77,6 +80,7 @@ class _Splitter:
             Candidate(self._apart(work, facts)) if name == APART else built(candidates[name], additions)
             for name in decision.variants
         )
+        self.planner.remarks += decision.remarks_on(step for each in (general, *others) for step in each.steps)
         if not others:
             return general.steps
         where = work.steps[0].location

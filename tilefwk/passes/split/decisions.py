@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.ir import schedule as s
+from tilefwk.ir.graph import Tiling
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.access import listed
 from tilefwk.ir.tile import Assign
 from tilefwk.passes.split.candidates import (
@@ -60,6 +62,7 @@ class Planner:
         self.trial = Additions(schedule)  # For the candidates that are built only to be costed.
         self.probes = Probes(self.trial.definitions)
         self.decisions: dict[object, Decision] = {}
+        self.remarks: list[Remark] = []
         self._uses = _uses_in(schedule.steps)
 
     def candidates(self, work: Work, additions: Additions) -> Candidates:
@@ -137,6 +140,7 @@ class _Savings:
             return 0
         decision = self.planner.decide(Work(self.run.steps[start:end], self.run.scope))
         if decision.variants == [APART]:
+            self.planner.remarks += decision.why_apart(*self.run.steps[start:end]) if end - start == 2 else ()
             return -math.inf
         if decision.forced:
             return len(decision.costs) * (end - start)
@@ -169,6 +173,24 @@ class Decision:
         return variants_to_keep(
             self.costs_of, general, 0 if self.work.is_one_stage else _CHAIN_MARGIN, may_vary=not has_loops
         )
+
+    def remarks_on(self, steps: Iterable[s.Step]) -> list[Remark]:
+        """What was chosen, for the stages that carry it out."""
+        if len(self.names) == 1 or self.variants == [APART]:
+            return []
+        reason, values = Reason.CHOSEN, (self.variants[0], len(self.names))
+        if len(self.variants) > 1:
+            reason, values = Reason.PICKED, ('", "'.join(self.variants), len(self.names))
+        return [Remark(reason, stage.location, values, stage.writes[0].buffer) for stage in s.stages_in(tuple(steps))]
+
+    def why_apart(self, first: s.Step, second: s.Step) -> list[Remark]:
+        """For what passes between two steps that are not to be chained."""
+        is_tiled = any(stage.tiling != Tiling() for stage in s.stages_in((first, second)))
+        if not (is_tiled or self.candidates):
+            return []
+        reason = Reason.TILING_UNCHAINED if is_tiled else Reason.COSTLIER_CHAINED
+        passed = s.buffers_written_in((first,)).intersection(_uses_in((second,)))
+        return [Remark(reason, second.location, (), buffer) for buffer in sorted(passed)]
 
     @cached_property
     def costs(self) -> Costs:

@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 from tilefwk.errors import CapacityError
 from tilefwk.frozen import frozen
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import (
     Assign,
     Body,
@@ -130,13 +131,14 @@ def pipeline(kernel: Kernel, target: Target) -> Kernel:
     if not 1 <= copies <= most:
         raise CapacityError(f"buffers={copies} needs more flags than a core has; use 1 to {most}", kernel.location)
     pipeliner = _Pipeliner(kernel, target, copies)
-    return replace(map_parts(kernel, pipeliner.part), slots=tuple(pipeliner.slots.values()), ring_copies=None)
+    piped = map_parts(kernel, pipeliner.part)
+    return replace(piped, slots=tuple(pipeliner.slots.values()), ring_copies=None, remarks=tuple(pipeliner.remarks))
 
 
 class _Pipeliner:
     def __init__(self, kernel: Kernel, target: Target, copies: int) -> None:
         self.kernel, self.target, self.copies = kernel, target, copies
-        self.names = Names(kernel.names)
+        self.names, self.remarks = Names(kernel.names), list(kernel.remarks)
         self.slots = {slot.name: slot for slot in kernel.slots}
         self.uses: Counter[str] = Counter()
         self.transactions: dict[_RingKey, list[_Transaction]] = {}
@@ -251,6 +253,9 @@ class _Pipeliner:
             fitting = (free[space] // size for space, size in sizes[key].items())
             more = max(0, min(wanted - copies[key], self.target.arch.flag_ids - flags_taken, *fitting))
             copies[key] += more
+            if copies[key] == 1 < wanted:
+                full = ((size, space.name) for space, size in sizes[key].items() if size > free[space])
+                self.remarks += (Remark(Reason.NO_ROOM_FOR_COPY, self.kernel.location, values) for values in full)
             free |= {space: free[space] - more * size for space, size in sizes[key].items()}
         return copies
 

@@ -69,7 +69,9 @@ class Route:
     moved: Memo[int, int]  # Bytes, by where the window starts within a piece.
     distinct: int  # The most that HBM sends: short bursts that lie close together share pieces.
     byte_cycles: float  # Of the core's pipe, on a hit.
-    busy: float = 0  # The cycles that they have taken so far.
+    busy: float = 0  # The cycles that they have taken so far,
+    moved_bytes: float = 0  # what they have moved,
+    fetched_bytes: float = 0  # and how much of that came from HBM.
 
 
 class MemorySystem:
@@ -132,6 +134,7 @@ class MemorySystem:
         """
         start = route.base + offset
         moved, rates = route.moved[start % _LARGEST_PIECE], self._rates
+        route.moved_bytes += moved * weight
         if route.residence is None:
             return self._bypass(route, start, moved, now, least, own, weight)
         group, missing, written_back = self.cache.touch(route.windows, start, route.residence, weight)
@@ -144,6 +147,7 @@ class MemorySystem:
         if (served := port.book(now, l2 * len(self._ports))) > free:
             free = served
         if fetched or written_back:
+            route.fetched_bytes += fetched * weight
             hbm = fetched * self._hbm_read + written_back * self._hbm_write
             free = max(free, self._use_hbm(now, hbm, fetched + written_back, weight))
 
@@ -162,6 +166,7 @@ class MemorySystem:
         rates, place = self._rates, (route.windows, start)
         if route.reads:
             own, hbm, latency = own + moved / rates.miss_rate, moved * self._hbm_read, rates.hbm_latency
+            route.fetched_bytes += moved * weight
             if self._in_flight.get(place, 0) > now:
                 hbm *= rates.same_address_slowdown
         else:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.sim.timing.records import LaunchProfile
+from tilefwk.sim.timing.records import LaunchProfile, cores_of_kind
+from tilefwk.symbolic import Symbol
 from tilefwk.target import Pipe, Target
 
 
@@ -20,6 +21,8 @@ class Profile:
     target: Target
     time_us: float
     timeline: tuple[LaunchProfile, ...]
+    host_reads: tuple[Location | None, ...]  # The line of each read that made the host wait for the device.
+    sizes: dict[Symbol, int]
 
     @property
     def launches(self) -> int:
@@ -46,10 +49,13 @@ class Profile:
     @property
     def lines(self) -> dict[tuple[Location | None, str], float]:
         """Busy microseconds by source line and pipe, longest first."""
-        total: Counter[tuple[Location | None, str]] = Counter()
+        total: dict[tuple[Location | None, str], float] = defaultdict(float)
         for launch in self.timeline:
-            total.update(launch.lines)
-        return dict(total.most_common())
+            for each in launch.activities:
+                total[launch.own_line(each.location), each.pipe.name] += each.busy_us / cores_of_kind(
+                    self.target, each.core
+                )
+        return dict(sorted(total.items(), key=lambda item: -item[1]))
 
     @property
     def bottleneck(self) -> str:
@@ -77,7 +83,7 @@ class Profile:
 
     def save_html(self, path: str | PathLike[str]) -> None:
         """Write a report as one HTML file that needs nothing else."""
-        from tilefwk.sim.timing.report import report_html
+        from tilefwk.sim.explain.report import report_html
 
         _write(path, report_html(self))
 

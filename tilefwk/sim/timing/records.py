@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import field
 from typing import NamedTuple
 
+from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Slot
+from tilefwk.target import Core, Pipe, Target
 
 
 class Event(NamedTuple):
@@ -22,6 +26,54 @@ class Event(NamedTuple):
     end_us: float
 
 
+class Extent(NamedTuple):
+    """The size of an operand, in elements."""
+
+    dtype: DataType
+    rows: int
+    cols: int
+    pitch: int = 0  # From row to row, in GM.
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.cols * self.dtype.itemsize
+
+
+class Moved(NamedTuple):
+    """What the transfers of one instruction moved."""
+
+    buffer: str  # By the kernel's name for it.
+    writes: bool
+    nbytes: float  # That were asked for,
+    in_pieces: float  # that crossed L2, in whole aligned pieces,
+    fetched: float  # and that came from HBM.
+    held_us: float  # Their time without latency, and without queueing for other cores.
+
+
+class Activity(NamedTuple):
+    """What one instruction of a kernel did in a launch. Counts and times are summed over the cores."""
+
+    name: str
+    pipe: Pipe
+    core: Core
+    location: Location | None
+    times: float  # How often it ran.
+    busy_us: float
+    least_us: float  # For the same work at the pipe's peak.
+    operations: float
+    usual: Extent  # Where most of its work was done.
+    copies: int  # Of the operand on chip that has the fewest.
+    traffic: Moved | None
+
+
+class Passed(NamedTuple):
+    """A buffer of the program's, as a launch is given it."""
+
+    name: str
+    nbytes: int
+    is_temporary: bool
+
+
 @frozen
 class LaunchProfile:
     kernel: str
@@ -30,11 +82,38 @@ class LaunchProfile:
     start_us: float
     time_us: float  # With `overhead_us`, before the first block starts.
     overhead_us: float
-    gm_bytes: int
+    uneven_us: float  # How long a core that has finished waits for the last, on average.
     hbm_bytes: int
-    operations: dict[str, int]  # By pipe.
     # How long each pipe is busy, averaged over all the chip's cores of the kind that uses it most; also "HBM" and "L2".
     busy_us: dict[str, float]
-    lines: dict[tuple[Location | None, str], float]  # The same, by source line and pipe.
+    scalar_us: dict[Core, float]  # Arithmetic and issuing, summed over the cores of each kind that a block has.
     slots: tuple[Slot, ...]
+    buffers: dict[str, Passed] = field(repr=False)  # By the kernel's names for them.
+    activities: tuple[Activity, ...] = field(repr=False)
+    remarks: tuple[Remark, ...] = field(repr=False)
     events: tuple[Event, ...] = field(repr=False)  # Of every block in a small program, else of the first.
+
+    @property
+    def gm_bytes(self) -> int:
+        return round(sum(each.traffic.nbytes for each in self.activities if each.traffic))
+
+    @property
+    def operations(self) -> dict[str, int]:
+        """By pipe."""
+        total: dict[str, float] = defaultdict(float)
+        for each in self.activities:
+            total[each.pipe.name] += each.operations
+        return {pipe: round(count) for pipe, count in total.items() if count}
+
+    def own_line(self, location: Location | None) -> Location | None:
+        """Launches that differ only in names share a kernel, whose lines are those of the first."""
+        for remark in self.remarks if location else ():
+            if remark.reason is Reason.SAME_KERNEL and (first := remark.values[0]) == location:
+                assert location and isinstance(first, Location)
+                if first.path == location.path:
+                    return remark.location
+        return location
+
+
+def cores_of_kind(target: Target, core: Core) -> int:
+    return target.cube_cores if core is Core.CUBE else target.vector_cores

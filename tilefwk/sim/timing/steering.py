@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from tilefwk.dtypes import Array
-from tilefwk.errors import TraceError
+from tilefwk.errors import Location, TraceError
 from tilefwk.ir.tile import Instruction, Launch, Print, Read, Tile, TileProgram, Window, walk
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.execute import Execution, Machine
@@ -109,7 +109,7 @@ class SteeringData(Execution):
                 memory[name] = np.zeros(extents.sizes[name], np.uint8)
         super().__init__(machine, memory, extents)
         self._tape = None
-        self.host_reads = 0
+        self.host_reads: list[Location | None] = []
         self.instructions = 0  # Of the last launch that was run.
 
     def computes(self, launch: Launched) -> bool:
@@ -143,7 +143,7 @@ class SteeringData(Execution):
     def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
         value = self.element(statement, buffer, offset)
         if on_host:
-            self.host_reads += 1
+            self.host_reads.append(statement.location)
         else:
             self._seen[self._block.index, self._block.steps[-1].processor].append(value)
         return value

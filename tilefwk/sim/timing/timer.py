@@ -17,15 +17,16 @@ from tilefwk.ir.tile import Read, TileProgram, walk
 from tilefwk.sim.execute import MACHINES, Machine
 from tilefwk.sim.steps import Memo, Processor, Step, element_access
 from tilefwk.sim.timing.clock import CoreRuns, LaunchClock, Runs, Seat
-from tilefwk.sim.timing.costs import operations
 from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
-from tilefwk.sim.timing.records import Event, LaunchProfile
+from tilefwk.sim.timing.records import Activity, Event, LaunchProfile, Passed, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
 from tilefwk.sim.timing.sampling import Audit, LoopTraits, Sample, Stretches, Survey
 from tilefwk.sim.timing.steering import Steering, SteeringData
+from tilefwk.sim.timing.tally import tally
 from tilefwk.sim.translate import blame
 from tilefwk.sim.walk import Launched, outside
+from tilefwk.symbolic import Symbol
 from tilefwk.target import Core, Pipe, Target
 
 _EVENTS = 20_000  # A profile keeps every block's events until it has this many, then the first block's up to 10 times.
@@ -99,15 +100,19 @@ class _Timer:
                 batch = []
             kernel = self._kernel(launch, is_computed=computes)
             runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
-            pending = _Pending(launch, runs, _likeness(launch, kernel), self._data.host_reads)
+            pending = _Pending(launch, runs, _likeness(launch, kernel), len(self._data.host_reads))
             if computes:
                 pending.instructions = self._data.instructions
                 self._append(self._time(pending, thinning=1))
             else:
                 batch.append(pending)
         self._time_batch(batch, self._effort)
-        time_us = self._busy_us + self._data.host_reads * self._target.rates.host_read_us
-        return Profile(self._walker.signature.name, self._target, time_us, tuple(self._timeline))
+        signature, reads = self._walker.signature, tuple(self._data.host_reads)
+        time_us = self._busy_us + len(reads) * self._target.rates.host_read_us
+        sizes = {
+            each: value for each, value in zip(signature.scalars, self._values, strict=True) if isinstance(each, Symbol)
+        }
+        return Profile(signature.name, self._target, time_us, tuple(self._timeline), reads, sizes)
 
     def _time_batch(self, batch: list[_Pending], allowed: float) -> None:
         """Effort is saved first by repeating the times of like launches, and then by sampling all launches alike.
@@ -136,7 +141,16 @@ class _Timer:
 
     def _place(self, pending: _Pending) -> dict[str, Any]:
         launch, start_us = pending.launch, self._busy_us + pending.host_reads * self._target.rates.host_read_us
-        return {"location": launch.statement.location or launch.shape.kernel.location, "start_us": start_us}
+        statement, kernel, extents = launch.statement, launch.shape.kernel, self._extents
+        return {
+            "location": statement.location or kernel.location,
+            "start_us": start_us,
+            "buffers": {
+                own: Passed(name, extents.sizes[name], name in extents.temporaries)
+                for own, name in launch.buffers.items()
+            },
+            "remarks": statement.remarks + kernel.remarks,
+        }
 
     def _append(self, timed: LaunchProfile) -> None:
         self._timeline.append(timed)
@@ -153,22 +167,16 @@ class _Timer:
         before, begin = (memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles), self._clock
         clock = LaunchClock(launch, pending.runs, memory, thinning, cube_share)
         seats = clock.time(begin + overhead_us * mhz, width, traced)
-        self._clock = end = max(seat.end for seat in seats)
+        self._clock = max(ends := [seat.end for seat in seats])
         self._effort -= clock.effort
         memory.cache.settle()
         runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
         if any(seat.skipped_work for seat in seats):
-            end, runs = _extrapolate(clock, seats)
+            ends, runs = _extrapolate(clock, seats)
             scale = _work(runs) / _work(clock.counts)
 
-        steps: dict[Step, float] = defaultdict(float)
-        for run, count in runs.items():
-            for *_, step in run.entries:
-                steps[step] += count
-        work: Counter[str] = Counter()
-        for step, count in steps.items():
-            work[step.pipe.name] += round(count * operations(step)) if step.tiles else 0
-        busy, lines = _busy(target, runs, {step: route.busy * scale for step, route in clock.routes.items()})
+        activities, scalar_us = tally(launch.shape, runs, clock.routes, scale)
+        busy, end = _busy(target, activities, scalar_us), max(ends)
         busy["HBM"] = (memory.hbm_cycles - before[1]) * scale / mhz
         busy["L2"] = (memory.l2_cycles - before[2]) * scale / mhz
         place = self._place(pending)
@@ -179,11 +187,11 @@ class _Timer:
             blocks=launch.blocks,
             time_us=max((end - begin) / mhz, overhead_us + max(busy["HBM"], busy["L2"])),  # Samples may undershoot.
             overhead_us=overhead_us,
-            gm_bytes=round(sum(step.window.placement.nbytes * n for step, n in steps.items() if step.window)),
+            uneven_us=(end - sum(ends) / len(ends)) / mhz,
             hbm_bytes=round((memory.hbm_bytes - before[0]) * scale),
-            operations=dict(+work),
             busy_us=busy,
-            lines=lines,
+            scalar_us=scalar_us,
+            activities=activities,
             slots=launch.shape.kernel.slots,
             events=events,
             **place,
@@ -261,8 +269,8 @@ def _paces(seats: list[Seat]) -> Iterator[float]:
         yield sum(peer.left_out for peer in peers) / sum(peer.skipped_work for peer in peers)
 
 
-def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[float, dict[StraightRun, float]]:
-    """When a sampled launch would have ended, and how often each run occurs in it."""
+def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[list[float], dict[StraightRun, float]]:
+    """When each seat of a sampled launch would have ended, and how often each run occurs in it."""
     runs: dict[StraightRun, float] = defaultdict(float)
     chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
     ends = []
@@ -274,26 +282,16 @@ def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[float, dict[Str
                 runs[run] += audit.weight
                 work += run.work * audit.weight
         ends.append(seat.end + pace * (work - seat.timed_work))
-    return max(ends), runs
+    return ends, runs
 
 
-def _busy(
-    target: Target, runs: Mapping[StraightRun, float], transferring: Mapping[Step, float]
-) -> tuple[dict[str, float], dict[tuple[Location | None, str], float]]:
-    scales = {Core.CUBE: target.cube_cores * target.clock_mhz, Core.VECTOR: target.vector_cores * target.clock_mhz}
-    pipes: dict[tuple[str, Core], float] = defaultdict(float)
-    lines: dict[tuple[Location | None, str], float] = defaultdict(float)
-    cycles = defaultdict(float, transferring)
-    for run, count in runs.items():
-        pipes[Pipe.S.name, run.core] += count * (run.rest + sum(entry[2] for entry in run.entries)) / scales[run.core]
-        for _, _, _, cost, _, step in run.entries:
-            if step.tiles and not step.window:
-                cycles[step] += count * cost
-    for step, total in cycles.items():
-        if time := total / scales[step.processor.core]:
-            pipes[step.pipe.name, step.processor.core] += time
-            lines[step.location, step.pipe.name] += time
-    return {pipe: max(pipes.get((pipe, core), 0) for core in Core) for pipe, _ in pipes}, dict(lines)
+def _busy(target: Target, activities: tuple[Activity, ...], scalar_us: Mapping[Core, float]) -> dict[str, float]:
+    pipes = defaultdict(float, {(Pipe.S, core): time for core, time in scalar_us.items()})
+    for each in activities:
+        pipes[each.pipe, each.core] += each.busy_us
+    return {
+        pipe.name: max(pipes.get((pipe, core), 0) / cores_of_kind(target, core) for core in Core) for pipe, _ in pipes
+    }
 
 
 def _events(clock: LaunchClock, origin_us: float) -> Iterator[Event]:

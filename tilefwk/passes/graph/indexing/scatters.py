@@ -20,6 +20,7 @@ from typing import TypeAlias
 from tilefwk.dtypes import float32, int32, int64
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Operand, Value, as_value, ops
+from tilefwk.ir.remarks import Reason
 from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings
 from tilefwk.symbolic import (
     Expr,
@@ -54,8 +55,7 @@ _Step: TypeAlias = Callable[[Expr, Value], Value]  # From an index and the table
 
 def scatter(around: Surroundings, op: ops.Scatter, base: Value, values: Value, indices: Sequence[Value]) -> Value:
     builder, key, dtype = around.builder, IndexKey(around, base.shape, indices), base.dtype
-    is_sum = op.accumulate and op.kind is ops.Reduction.SUM and not op.skip_negative
-    if is_sum and ((dtype.is_integer and dtype.itemsize <= 4) or (dtype is float32 and not around.deterministic)):
+    if _is_sum(op) and ((dtype.is_integer and dtype.itemsize <= 4) or (dtype is float32 and not around.deterministic)):
         wide = ops.Cast(dtype if dtype.itemsize == 4 else int32)  # Narrow atomics are not said to wrap around.
         total = builder.apply(ops.AtomicAdd(), builder.apply(wide, base), builder.apply(wide, values), *key.plainly())
         return builder.apply(ops.Cast(dtype), total)
@@ -66,6 +66,10 @@ def scatter(around: Surroundings, op: ops.Scatter, base: Value, values: Value, i
     # One long row moves in better tiles than a matrix does, and can be shared in any number of parts.
     table, rows = (builder.reshape(each, *each.shape[: -len(row)], product(row)) for each in (base, values))
     return builder.reshape(_InOrder(IndexKey(around, table.shape, indices), op, rows).into(table), *base.shape)
+
+
+def _is_sum(op: ops.Scatter) -> bool:
+    return op.accumulate and op.kind is ops.Reduction.SUM and not op.skip_negative
 
 
 def _ends_in_a_run(around: Surroundings, value: Value, row: Dims) -> bool:
@@ -103,7 +107,9 @@ class _InOrder:
                 return builder.carry(self.picks, table, visit, parallel=False)
             return self._owned(line, let("owner", item % owners), owners, table, visit)
 
-        return builder.carry(batch * parts * owners, base, work, parallel=True)
+        result = builder.carry(batch * parts * owners, base, work, parallel=True)
+        builder.remark(Reason.DETERMINISTIC if _is_sum(self.op) and base.dtype is float32 else Reason.IN_ORDER)
+        return result
 
     def _owned(self, line: Expr, owner: Expr, owners: Expr, table: Value, visit: _Step) -> Value:
         builder, let = self.builder, self.builder.let

@@ -20,6 +20,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefwk.ir import schedule as s
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import renamed, substitute_all
 from tilefwk.passes.schedule.grid import with_own_loop
@@ -47,7 +48,10 @@ def _pipelined(step: s.Step, skewer: Skewer) -> s.Steps:
     """What replaces a loop, or nothing if it may not be skewed."""
     if not isinstance(step, s.LoopStep) or bounds(step.trips)[1] <= 1:
         return ()
-    return skewed_nest(step, skewer) or _skewed_loop(step, skewer)
+    skewed = skewed_nest(step, skewer) or _skewed_loop(step, skewer)
+    if skewed or any(in_turns(step.body)):
+        skewer.remarks.append(Remark(Reason.SKEWED if skewed else Reason.NOT_SKEWED, step.location))
+    return skewed
 
 
 def _skewed_loop(loop: s.LoopStep, skewer: Skewer) -> s.Steps:

@@ -67,11 +67,11 @@ class Skewer:
     def __init__(self, task: s.Task, target: Target) -> None:
         self.task, self.target, self.names = task, target, Names(task.names)
         self.copies: dict[str, int] = {}
-        self.places = list(task.places)
+        self.places, self.remarks = list(task.places), list(task.remarks)
 
     def task_with(self, body: s.Steps) -> s.Task:
         private = tuple(replace(entry, copies=self.copies.get(entry.name, 1)) for entry in self.task.private)
-        return replace(self.task, body=body, private=private, places=tuple(self.places))
+        return replace(self.task, body=body, private=private, places=tuple(self.places), remarks=tuple(self.remarks))
 
     def with_own_places(self, steps: s.Steps, kept: Collection[str]) -> s.Steps:
         """For a second copy of some ticks. The two share only the places that are `kept` from tick to tick."""
