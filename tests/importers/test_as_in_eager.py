@@ -73,6 +73,32 @@ def test_a_layout_that_would_change_what_a_write_reaches_is_refused():
         program(torch.zeros(3, 2).T)
 
 
+@pytest.mark.parametrize("by", [exported, compiled])
+def test_a_view_by_strides_reads_and_writes_memory(by):
+    def function(x):
+        y = x.T * 2
+        x.as_strided([2, 2], [7, 2], 1).add_(100)
+        return x[1].as_strided([2, 3], [3, 1]) + 0, y.as_strided([3, 2], [1, 5]), y[1:].as_strided([4], [3], 0)
+
+    ours, theirs = (torch.arange(24.0).reshape(4, 6) for _ in range(2))
+    run = by(function, ours.clone())
+    assert_same((run(ours), ours), (function(theirs), theirs))
+    with pytest.raises(tw.UnsupportedError, match="starts 6 elements into its memory"):
+        run(torch.ones(5, 6)[1:])
+
+
+def test_a_view_by_strides_binds_the_layout_of_what_it_is_computed_from():
+    program = exported(lambda x: (x + 1).as_strided([2], [1]), torch.zeros(2, 3))
+    with pytest.raises(tw.UnsupportedError, match="views memory by strides"):
+        program(torch.zeros(3, 2).T)
+
+
+def test_written_arguments_that_share_memory_are_refused():
+    x = torch.zeros(6)
+    with pytest.raises(Exception, match="arguments share memory, and one is written"):
+        compiled(lambda a, b: a.add_(1) + b)(x[:3], x[1:4])
+
+
 @tw.jit
 def mirror_into(source: tw.Tensor[tw.float32, "N"], target: tw.Tensor[tw.float32, "N"]):
     for i in tw.loop(len(source)):
@@ -185,7 +211,7 @@ def test_the_modes_of_torch_compile_are_accepted():
 @pytest.mark.parametrize("by", [exported, compiled])
 def test_a_refusal_names_what_the_model_calls(by):
     def function(x):
-        return torch.mvlgamma(x, 2), x[0].as_strided([1], [1]) + 1
+        return torch.linalg.inv(x), x.double().sum()
 
-    with pytest.raises(Exception, match=r"  mvlgamma, which needs aten.lgamma(?s:.*)  aten.as_strided"):
+    with pytest.raises(Exception, match=r"inv, which needs aten.linalg_inv_ex(?s:.*)Ascend has no float64"):
         by(function, torch.ones(2, 2))(torch.ones(2, 2))

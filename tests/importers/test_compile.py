@@ -85,8 +85,8 @@ def test_gradients_of_convolution_and_pooling(layers):
 
 
 def test_nothing_falls_back():
-    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"UnsupportedError(?s:.*)aten\.lgamma"):
-        torch.compile(lambda x: x.lgamma(), backend="tilefwk")(torch.ones(3))
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"UnsupportedError(?s:.*)aten\.special_airy_ai"):
+        torch.compile(torch.special.airy_ai, backend="tilefwk")(torch.ones(3))
 
 
 @tw.jit

@@ -173,6 +173,79 @@ CASES = {
         X,
         Y,
     ),
+    "integer products": (
+        lambda n, a: (n @ n.mT, n[0, :, :5].addmm(n[1], n[2].T, beta=3), a[:, 0].addbmm(a, a.mT[..., :3, :], alpha=2)),
+        N * 1000003 + 1,
+        N[:, :3, :3].int(),
+    ),
+    "special functions": (
+        lambda x, n: (x.lgamma(), x.digamma(), x.polygamma(2), (x / 4).erfinv(), x.abs().igammac(n.abs()), x.i0()),
+        X[0],
+        N[0].float(),
+    ),
+    "polynomials": (
+        lambda x, n: (
+            torch.special.legendre_polynomial_p(x, n),
+            torch.special.hermite_polynomial_he(x, 5),
+            torch.special.shifted_chebyshev_polynomial_u(x.abs(), n.float()),
+        ),
+        X[0].tanh(),
+        N[0],
+    ),
+    "parts of floats": (
+        lambda s, x: (
+            *s.frexp(),
+            *x.frexp(),
+            x.ldexp(torch.tensor(200)),
+            s.angle(),
+            s.fmax(s.flip(0)),
+            s.view(torch.int16),
+        ),
+        SPECIAL,
+        torch.tensor([1e-40, -(2.0**-100), 3e38]),
+    ),
+    "spacings": (
+        lambda x: (torch.logspace(-2, 2, 5), torch.logspace(0, 3, 4, dtype=torch.int32), torch.linspace(x, 3, 6)),
+        X[0, 0, 0],
+    ),
+    "writes in order": (
+        lambda x, y, i: (
+            x.masked_scatter(y > 0, y),
+            x.masked_scatter(y[..., :1] > 0, y),
+            x.put(i, y[0, 0].repeat(7), True),
+        ),
+        X,
+        Y,
+        INDEX,
+    ),
+    "runs": (
+        lambda n: (
+            *n.mode(-1),
+            (n > 7).nonzero_static(size=9),
+            torch.tensor([2, 0, 3]).repeat_interleave(n.new_tensor([1, 0, 3]), output_size=4),
+        ),
+        N,
+    ),
+    "bags": (
+        lambda x, i, starts: [
+            F.embedding_bag(i, x, starts, mode="sum", per_sample_weights=i * 0.5),
+            F.embedding_bag(i, x, starts, mode="max", padding_idx=1),
+            F.embedding_bag(i.view(2, 14), x.clone(), max_norm=2.0),
+        ],
+        X[0],
+        INDEX[0].flatten(),
+        torch.tensor([0, 3, 3, 20, 28]),
+    ),
+    "distances": (lambda x, y: (torch.cdist(x, y[0], 1), F.pdist(x[0]), F.bilinear(x[0, :, :5], y[0], x)), X, Y),
+    "sampling": (
+        lambda x, grid: (
+            F.grid_sample(x[None], grid, align_corners=False),
+            F.grid_sample(x[None], grid, "nearest", "reflection", True),
+            F.interpolate(x, (4, 13), mode="bicubic", antialias=True),
+        ),
+        IMAGE,
+        X.reshape(1, 2, 4, 5, 3),
+    ),
     "loss": (lambda x, i: F.cross_entropy(x[0], i[0, 0, :5]), X, INDEX),
     "layer norm": (trained(nn.LayerNorm((5, 8))), X),
     "rms norm": (trained(nn.RMSNorm(8)), X),
@@ -227,6 +300,14 @@ def test_arithmetic_on_sizes():
 
     program = tw.from_torch(export(function, torch.randn(6, 8), dynamic=[(0,)]))
     assert_same(program(x := torch.randn(9, 8)), function(x))
+
+
+def test_frames_by_strides_take_any_length():
+    def function(x):
+        return x.as_strided((x.shape[0], (x.shape[1] - 4) // 2 + 1, 4), (x.stride(0), 2, 1)) + 0
+
+    program = tw.from_torch(export(function, torch.randn(3, 12), dynamic=[(0, 1)]))
+    assert_same(program(x := torch.randn(2, 17)), function(x))
 
 
 def test_a_number_may_be_outside_the_range_of_float16():

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tilefwk.importers.aten import rule_for
+from tilefwk.errors import Error, UnsupportedError
+from tilefwk.importers.aten import name_of, rule_for
 from tilefwk.importers.corrections import AsInEager
 from tilefwk.importers.private import decomposition_table
 from tilefwk.importers.translate import targets_without_rules
@@ -20,7 +21,7 @@ Table = dict[Any, Callable[..., Any]]
 _COMPOSED = (
     "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu "
     "reflection_pad1d reflection_pad2d reflection_pad3d "
-    "upsample_bicubic2d"
+    "upsample_bicubic2d _batch_norm_with_update_functional addmv dist narrow_copy tril_indices triu_indices"
 )
 
 
@@ -39,4 +40,14 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
         return exported
     with warnings.catch_warnings(), AsInEager():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
-        return exported.run_decompositions(decompositions(torch.export.default_decompositions().materialize()))
+        try:
+            return exported.run_decompositions(decompositions(torch.export.default_decompositions().materialize()))
+        except Error:
+            raise
+        except Exception as error:
+            names = ", ".join(sorted(set(map(name_of, targets_without_rules(exported.graph_module)))))
+            reason = str(error).strip().partition("\n")[0]
+            raise UnsupportedError(
+                f"torch could not decompose the model's {names} ({type(error).__name__}: {reason}); "
+                "rewrite these with other ops, or write a kernel and register it with tw.torch_op"
+            ) from error

@@ -23,7 +23,7 @@ from tilefwk.importers.private import SYMPY_INTERP, expr_of, guards_of, pytree
 from tilefwk.importers.sizes import Sizes, example_strides
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
-from tilefwk.importers.writes import bound_to_their_layout
+from tilefwk.importers.writes import bound_to_their_layout, bound_to_their_offset, require_no_offset
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import RESERVED_NAMES
@@ -67,6 +67,7 @@ class _Convention:
     guards: Sequence[str]  # What tracing assumed of the sizes, as Python.
     outputs: pytree.TreeSpec
     layouts: Mapping[int, tuple[int, ...] | None]  # The `_layout` that some of `leaves` must keep, by their place.
+    unshifted: Sequence[int]  # The places of those that must start where their memory does.
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments as the example had them: each by position or by keyword."""
@@ -95,11 +96,13 @@ class _Convention:
         return values
 
     def check_layouts(self, values: Sequence[Any]) -> None:
+        for place in self.unshifted:
+            require_no_offset(self.leaves[place].name, values[place])
         for place, traced in self.layouts.items():
             if (strides := _layout(values[place])) != traced:
                 raise tw.UnsupportedError(
                     f"{self.leaves[place].name} has {_described(strides)}, but the example had {_described(traced)}. "
-                    "The model reshapes it and then writes, so its layout decides whether the two share memory; "
+                    "The model views memory by strides, or reshapes it and then writes, so the layout matters; "
                     "export with an example that is laid out like it"
                 )
 
@@ -173,8 +176,10 @@ class _Importer:
             self.by_target[spec.target or node.name] = node
             if spec.kind is InputKind.USER_INPUT:
                 self.leaves[node] = self._leaf(node, spec.arg)
-            elif spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
-                raise tw.UnsupportedError(f"the model has side effects or script objects ({node.name}); remove them")
+            elif spec.kind is InputKind.CUSTOM_OBJ:
+                raise tw.UnsupportedError(f"the model has a script object ({node.name}); remove it")
+            elif spec.kind is InputKind.TOKEN:  # It orders ops that have side effects, which are refused by name.
+                continue
             elif spec.target in written:
                 state[node] = self.sizes.buffer(node.name, tensors[spec.target]), tensors[spec.target]
             else:
@@ -196,7 +201,8 @@ class _Importer:
             [tensor for _, tensor in state.values()],
             guards_of(original),
             original.call_spec.out_spec,
-            _layouts(original),
+            {place: _layout(x) for place, x in _examples(original, bound_to_their_layout(original.graph)).items()},
+            list(_examples(original, bound_to_their_offset(original.graph))),
         )
 
     def _leaf(self, node: Node, argument: Any) -> Buffer | Symbol | _Fixed:
@@ -231,11 +237,11 @@ class _Importer:
         return results
 
 
-def _layouts(exported: ExportedProgram) -> dict[int, tuple[int, ...] | None]:
-    bound = bound_to_their_layout(exported.graph)
+def _examples(exported: ExportedProgram, names: set[str]) -> dict[int, Any]:
+    """Those of the module's arguments that have these names, by their place."""
     inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
     leaves = [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
-    return {place: _layout(node.meta["val"]) for place, node in enumerate(leaves) if node.name in bound}
+    return {place: node.meta["val"] for place, node in enumerate(leaves) if node.name in names}
 
 
 def _layout(x: Any) -> tuple[int, ...] | None:

@@ -120,6 +120,11 @@ def specialize_floats() -> None:
         raise TensorifyScalarRestartAnalysis
 
 
+def is_merged_argument(node: Any) -> bool:
+    """Whether it is the tensor that torch passes in place of several arguments that share its memory."""
+    return type(node.meta.get("desc")).__name__ in ("SyntheticBaseAOTInput", "ViewBaseAOTInput")
+
+
 def aliases_of_inputs() -> tuple[dict[int, int], int]:
     """The place of an argument, for that of each result of the forward graph that is it, or a view of it.
 

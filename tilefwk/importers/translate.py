@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 import tilefwk as tw
@@ -23,8 +25,8 @@ from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import schema_of
-from tilefwk.importers.weights import TRANSPOSES
-from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows
+from tilefwk.importers.weights import TRANSPOSES, constants
+from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows, memory_of
 
 # Where and how torch would keep a result changes none of its elements. The dtype is read from the traced result.
 _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
@@ -38,7 +40,8 @@ def translate(
     module: GraphModule, inputs: Mapping[Node, Any], constants: Mapping[Node, Any], draws: Draws
 ) -> list[Any]:
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
-    keep_gaps_between_windows(module.graph)
+    for graph in _graphs(module):
+        keep_gaps_between_windows(graph)
     translator = _FxTranslator(constants, draws)
     outputs = translator.run(module, {**inputs, **constants})
     if translator.refused:
@@ -56,10 +59,16 @@ def inlined(node: Node) -> tuple[GraphModule, Sequence[Any]] | None:
     return None
 
 
+def _graphs(module: GraphModule) -> list[Graph]:
+    """Its own, and those of its blocks, branches and loops."""
+    return [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+
+
 def targets_without_rules(module: GraphModule) -> Iterator[Any]:
-    for node in module.graph.nodes:
-        if node.op == "call_function" and rule_for(node.target) is None:
-            yield from targets_without_rules(block[0]) if (block := inlined(node)) else [node.target]
+    for graph in _graphs(module):
+        for node in graph.nodes:
+            if node.op == "call_function" and rule_for(node.target) is None and not inlined(node):
+                yield node.target
 
 
 class _FxTranslator:
@@ -72,7 +81,9 @@ class _FxTranslator:
     def run(self, module: GraphModule, inputs: Mapping[Node, Any]) -> list[Any]:
         self.values.update(inputs)
         for node in module.graph.nodes:
-            if node.op != "call_function":
+            if node.op == "get_attr" and node not in inputs:
+                self.values[node] = self._attribute(node, operator.attrgetter(node.target)(module))
+            elif node.op != "call_function" or (node.target is operator.getitem and not node.users):
                 self.values.setdefault(node, None)
             elif block := inlined(node):
                 body, arguments = block
@@ -83,13 +94,28 @@ class _FxTranslator:
         outputs = self._read(module.graph.output_node().args[0])
         return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
+    def _attribute(self, node: Node, value: Any) -> Any:
+        """A branch or the body of a loop is a function to its rule."""
+        if isinstance(value, torch.Tensor):
+            return constants({node: (node.target, value)}, None)[node]
+        return functools.partial(self._run_block, value) if isinstance(value, GraphModule) else None
+
+    def _run_block(self, body: GraphModule, *arguments: Any) -> list[Any]:
+        trace, drawn = current(), self.draws.count
+        outputs = self.run(body, dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True)))
+        if any(output is _MISSING for output in outputs):
+            raise tw.UnsupportedError("it holds some of the above")
+        if trace and trace.in_loop and self.draws.count != drawn:
+            raise tw.UnsupportedError("every trip would draw the same random numbers; draw them before the loop")
+        return outputs
+
     def _read(self, arguments: Any) -> Any:
         return map_arg(arguments, self.values.__getitem__)
 
     def _call(self, node: Node) -> Any:
         trace, rule, location = current(), rule_for(node.target), _location(node)
         assert trace is not None
-        if name_of(node.target) == KERNEL_CALL and str(node.args[0].overloadpacket) in RULES:
+        if name_of(node.target) == KERNEL_CALL and name_of(node.args[0]) in RULES:
             rule = Rule(functools.partial(call_writing_kernel, node))
         if rule is None:
             self.refused[_as_written(node, with_part=True)].append(node)
@@ -125,7 +151,9 @@ class _FxTranslator:
         operands = _promoted(node, rule.operands, arguments)
         if rule.has_axis:
             operands = [x.reshape(1) if isinstance(x, tw.Tensor) and not x.ndim else x for x in operands]
-        result = rule.function(*operands, **keywords)
+        if rule.operands is Operands.IN_MEMORY:
+            operands = [memory_of(node.args[0], self.values), *operands[1:]]
+        result = _called(rule, operands, keywords)
         if rule.has_axis:
             result = _without_added_axis(result, traced)
         if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.
@@ -145,6 +173,18 @@ class _FxTranslator:
             + "\nrewrite these with other ops, or write a kernel and register it with tw.torch_op",
             _location(next(iter(self.refused.values()))[0]),
         )
+
+
+def _called(rule: Rule, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """A rule serves all of an op's overloads, and torch may have one that it did not foresee."""
+    try:
+        return rule.function(*operands, **keywords)
+    except TypeError:
+        try:
+            inspect.signature(rule.function).bind(*operands, **keywords)
+        except TypeError as error:
+            raise tw.UnsupportedError(f"this overload has no rule ({error})") from None
+        raise
 
 
 def _promoted(node: Node, operands: Operands, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -190,7 +230,8 @@ def _conformed(result: Any, traced: Any) -> Any:
 
 def _as_written(node: Node, with_part: bool = False) -> str:
     """The op as the model calls it. Decomposing may have made `node` a part of that."""
-    op = node.args[0] if name_of(node.target) == KERNEL_CALL else node.target
+    wrapped = {KERNEL_CALL: 0, "with_effects": 1}.get(name_of(node.target))
+    op = node.target if wrapped is None else node.args[wrapped]
     if str(op).startswith("prims."):
         op = node.meta.get("original_aten", op)
     own = str(op) if schema_of(op) else name_of(op)

@@ -1,12 +1,12 @@
-"""The writes that torch cannot quite turn into pure ops.
+"""Where a graph of pure ops still depends on memory: views by strides, and some writes.
 
-They are those by a kernel of ours, through `unfold`, and through an op that copies some layouts and not others.
+The writes are those by a kernel of ours, through `unfold`, and through an op that copies some layouts and not others.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilefwk as tw
 from tilefwk.importers.aten import RULES, name_of
-from tilefwk.importers.aten.layout import unfold_scatter
+from tilefwk.importers.aten.layout import StridedBase, unfold_scatter
 from tilefwk.importers.aten.rule import along
-from tilefwk.importers.private import schema_of
+from tilefwk.importers.private import is_merged_argument, schema_of
 from tilefwk.importers.sizes import memory_order
 
 KERNEL_CALL = "auto_functionalized_v2"  # What torch wraps a custom op in, if the op writes an argument.
@@ -43,16 +43,24 @@ def keep_gaps_between_windows(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _viewed(node: Node) -> Node:
-    """The first tensor that `node` may be a view of."""
+def _may_alias(node: Node) -> bool:
     schema, tags = schema_of(node.target), getattr(node.target, "tags", ())
     is_view = schema is not None and any(result.alias_info for result in schema.returns)
-    may_alias = is_view or node.target is operator.getitem or torch.Tag.maybe_aliasing_or_mutating in tags
-    return _viewed(node.args[0]) if may_alias and node.args and isinstance(node.args[0], Node) else node
+    return is_view or node.target is operator.getitem or torch.Tag.maybe_aliasing_or_mutating in tags
+
+
+def _viewed(node: Node) -> Node:
+    """The first tensor that `node` may be a view of."""
+    while _may_alias(node) and node.args and isinstance(node.args[0], Node):
+        node = node.args[0]
+    return node
 
 
 def bound_to_their_layout(graph: Graph) -> set[str]:
-    """The inputs that are written after such an op, so that their layout decides who sees the write."""
+    """The inputs that are written after such an op, so that their layout decides who sees the write.
+
+    Results inherit layouts, so a view by strides binds every input that it is computed from.
+    """
     reshaped, bound = set(), set()
     for node in graph.nodes:
         if name_of(node.target) in _COPY_SOME_LAYOUTS:
@@ -62,7 +70,46 @@ def bound_to_their_layout(graph: Graph) -> set[str]:
                 given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name)
                 if formal.is_write and isinstance(given, Node) and _viewed(given) in reshaped:
                     bound.add(_viewed(given).name)
-    return bound
+    sources = {node.args[0] for node in _views_by_strides(graph)}
+    for node in reversed(graph.nodes):
+        sources.update(node.all_input_nodes if node in sources else ())
+    return bound | {node.name for node in sources if isinstance(node.meta.get("val"), torch.Tensor)}
+
+
+def _views_by_strides(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if name_of(node.target).startswith("aten.as_strided")]
+
+
+def bound_to_their_offset(graph: Graph) -> set[str]:
+    """The tensors of which a view by strides counts from the start of their memory, and not from their own."""
+
+    def offset(node: Node) -> Any:
+        place = [formal.name for formal in schema_of(node.target).arguments].index("storage_offset")
+        return node.args[place] if place < len(node.args) else node.kwargs.get("storage_offset")
+
+    return {_viewed(node.args[0]).name for node in _views_by_strides(graph) if offset(node) is not None}
+
+
+def require_no_offset(name: str, argument: Any) -> None:
+    if isinstance(argument, torch.Tensor) and (offset := argument.storage_offset()):
+        raise tw.UnsupportedError(
+            f"{name} starts {offset} elements into its memory, from where as_strided counts; pass a clone"
+        )
+
+
+def memory_of(operand: Node, values: Mapping[Node, Any]) -> StridedBase:
+    whole = source = operand
+    while _may_alias(source) and source.args and isinstance(source := source.args[0], Node):
+        whole = source if _storage_of(source) == _storage_of(operand) else whole
+    if is_merged_argument(whole):  # torch does not compile again when they overlap in another way.
+        raise tw.UnsupportedError("arguments share memory, and one is written; pass a clone")
+    traced, view = whole.meta["val"], operand.meta["val"]
+    if traced.dtype != view.dtype:
+        raise tw.UnsupportedError(f"its operand is a view of {traced.dtype} as {view.dtype}; pass a clone")
+    _require_whole(traced)
+    offset = view.storage_offset()
+    is_operand = str((view.shape, view.stride())) == str((traced.shape, traced.stride()))  # As text, to add no guard.
+    return StridedBase(values[whole], memory_order(traced), offset if isinstance(offset, int) else None, is_operand)
 
 
 def _storage_of(node: Node) -> StorageWeakRef | None:
@@ -89,9 +136,11 @@ def call_writing_kernel(node: Node, op: Any, _all_bases: Sequence[tw.Tensor], **
         view = {key.removeprefix(f"_{name}_"): value for key, value in given.items()}
         base, traced = bases[place], sources[place].meta["val"]
         if f"_{name}_storage_offset" in given:
-            flat, places = _in_memory(base, traced, view["size"], view["stride"], view["storage_offset"])
+            _require_whole(traced)
+            memory = StridedBase(base, memory_order(traced), 0, True)
+            flat, places = memory.flat().copy(), memory.places(view["size"], view["stride"], view["storage_offset"])
             arguments.append(flat[places])
-            gathered.append((place, flat, places, arguments[-1]))
+            gathered.append((place, memory, flat, places, arguments[-1]))
         elif f"_{name}_slice_dim" in given:
             _require_whole(traced)
             arguments.append(base[along(base, view["slice_dim"], slice(view["slice_start"], view["slice_end"]))])
@@ -102,11 +151,9 @@ def call_writing_kernel(node: Node, op: Any, _all_bases: Sequence[tw.Tensor], **
     rule = RULES[name_of(op)]
     assert rule is not None
     results = rule.function(*arguments)
-    for place, flat, places, argument in gathered:
+    for place, memory, flat, places, argument in gathered:
         flat[places] = argument
-        order = memory_order(sources[place].meta["val"])
-        laid_out = flat.reshape([bases[place].shape[axis] for axis in order])
-        bases[place] = tw.moveaxis(laid_out, range(len(order)), order)
+        bases[place] = memory.shaped(flat)
     return [*(results if isinstance(results, tuple) else [results]), *bases]
 
 
@@ -117,15 +164,4 @@ def _overlap() -> tw.UnsupportedError:
 def _require_whole(traced: torch.Tensor) -> None:
     """torch tells where a view lies in memory, which says where it lies in a tensor only if that fills the memory."""
     if traced.storage_offset() != 0 or not traced.permute(memory_order(traced)).is_contiguous():
-        raise tw.UnsupportedError("it writes a view of an argument that is itself a view; pass a whole tensor")
-
-
-def _in_memory(
-    base: tw.Tensor, traced: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any
-) -> tuple[tw.Tensor, tw.Tensor]:
-    """A copy of `base` in the order of torch's memory, and the places in it of a strided view."""
-    _require_whole(traced)
-    places = tw.full((), offset, tw.int32)
-    for size, stride in zip(shape, strides, strict=True):
-        places = places[..., None] + tw.arange(size) * stride
-    return tw.permute_dims(base, memory_order(traced)).reshape(base.numel()).copy(), places
+        raise tw.UnsupportedError("it takes a view of an argument that is itself a view; pass a whole tensor")

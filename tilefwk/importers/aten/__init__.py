@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilefwk.importers.aten import (
+    algorithms,
     convolution,
     elementwise,
     indexing,
     layers,
     layout,
-    ordering,
     products,
     random,
     reductions,
@@ -22,12 +22,12 @@ __all__ = ["RULES", "Operands", "Rule", "name_of", "rule_for"]
 
 # A key names one overload, or all the overloads of an op that have no key of their own. None refuses an overload.
 RULES: dict[str, Rule | None] = {
+    **algorithms.RULES,
     **convolution.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **layers.RULES,
     **layout.RULES,
-    **ordering.RULES,
     **products.RULES,
     **random.RULES,
     **reductions.RULES,

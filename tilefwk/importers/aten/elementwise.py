@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,6 +76,23 @@ def _round(x: tw.Tensor, decimals: int = 0) -> tw.Tensor:
     return tw.round(wide(x) * power) / power if decimals > 0 else tw.round(wide(x) / power) * power
 
 
+def _ldexp(x: tw.Tensor, exponent: tw.Tensor, *, dtype: tw.DataType) -> Any:
+    """A float to a whole exponent is in range if the result is, so the power is taken in three parts."""
+    if exponent.dtype.is_float or not x.dtype.is_float:
+        return wide(x) * to(tw.exp2(exponent), dtype)
+    whole = tw.clip(wide(exponent), -300, 300)
+    third = tw.trunc(whole / 3)
+    return wide(x) * tw.exp2(third) * tw.exp2(third) * tw.exp2(whole - 2 * third)
+
+
+def _frexp(x: tw.Tensor) -> tuple[Any, Any]:
+    is_small, is_ordinary = abs(x) < 1, tw.isfinite(x) & (x != 0)
+    bits = tw.bitcast(tw.where(is_small, wide(x) * 2.0**32, wide(x)), tw.int32)  # So none is subnormal.
+    shift = ((bits >> 23) & 255) - 126
+    mantissa = tw.bitcast(bits - (shift << 23), tw.float32)
+    return tw.where(is_ordinary, mantissa, x), tw.where(is_ordinary, tw.where(is_small, shift - 32, shift), 0)
+
+
 def _where(condition: tw.Tensor, x: Any, y: Any, *, dtype: tw.DataType) -> Any:
     return tw.where(condition, as_tensor_of(x, dtype), as_tensor_of(y, dtype))
 
@@ -85,16 +103,33 @@ def _arange(*limits: Any, dtype: tw.DataType) -> tw.Tensor:
     return tw.arange(*limits, dtype=dtype)  # type: ignore[misc]
 
 
-def _linspace(start: Any, end: Any, steps: Any, *, dtype: tw.DataType) -> tw.Tensor:
+def _points(start: Any, end: Any, steps: Any, dtype: tw.DataType) -> list[float]:
     """torch counts integers in float64, from both ends. In float32, some would be truncated to the one below."""
-    if dtype.is_float:
-        return tw.linspace(start, end, steps, dtype)
     if not all(isinstance(number, int | float) for number in (start, end, steps)):
-        raise tw.UnsupportedError(f"a linspace of {dtype} needs constant arguments; use torch.arange")
+        raise tw.UnsupportedError(f"evenly spaced values of {dtype} need constant arguments; use torch.arange")
     start, end = int(start), int(end)
     step, middle = (end - start) / max(steps - 1, 1), max(steps // 2, 1)
-    values = [start + step * k if k < middle else end - step * (steps - 1 - k) for k in range(steps)]
-    return tw.asarray(converted(values, dtype), dtype)
+    return [start + step * k if k < middle else end - step * (steps - 1 - k) for k in range(steps)]
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: tw.DataType) -> Any:
+    if not dtype.is_float:
+        return tw.asarray(converted(_points(start, end, steps, dtype), dtype), dtype)
+    if not isinstance(start, tw.Tensor) and not isinstance(end, tw.Tensor):
+        return tw.linspace(start, end, steps, dtype)
+    start, end, k = as_tensor_of(start, tw.float32), as_tensor_of(end, tw.float32), tw.arange(steps)
+    step = (end - start) / tw.maximum(steps - 1, 1)
+    return tw.where(k < tw.maximum(steps // 2, 1), start + step * k, end - step * (steps - 1 - k))
+
+
+def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: tw.DataType) -> Any:
+    if dtype.is_float:
+        return tw.pow(float(base), _linspace(start, end, steps, dtype=tw.float32))
+    exponents = _points(start, end, steps, dtype)
+    try:
+        return tw.asarray(converted([math.pow(base, x) for x in exponents], dtype), dtype)
+    except (ValueError, OverflowError):
+        raise tw.DTypeError(f"some of these powers of {base} are not numbers that {dtype} holds") from None
 
 
 def _filled(value: Any) -> dict[str, Any]:
@@ -134,6 +169,7 @@ RULES = {
             "clamp_min": tw.maximum,
             "clamp_max": tw.minimum,
             "hardtanh": lambda x, low=-1, high=1: tw.clip(x, low, high),
+            "angle": lambda x: tw.where(x != x, x, tw.where(x < 0, math.pi, 0.0)),
             "relu": lambda x: tw.maximum(x, 0),
             "bitwise_and __and__": tw.bitwise_and,
             "bitwise_or __or__": tw.bitwise_or,
@@ -146,6 +182,7 @@ RULES = {
     **rules(Operands.PROMOTED, {"fma": lambda x, y, z: wide(x) * y + z}, "prims."),
     **rules(Operands.SCALED, {"mul": tw.multiply, "div true_divide": _divide, "floor_divide": tw.floor_divide}),
     **rules(Operands.CAST, {"round": _round}),
+    **rules(Operands.AS_GIVEN, {"frexp": _frexp}),
     **rules(
         Operands.COMPARED,
         {
@@ -169,7 +206,9 @@ RULES = {
             "masked_fill": lambda x, mask, value, *, dtype: _where(mask, value, x, dtype=dtype),
             "pow.Tensor_Scalar": _power_by_number,
             "arange": _arange,
-            "linspace.default": _linspace,
+            "linspace": _linspace,
+            "logspace": _logspace,
+            "ldexp": _ldexp,
             "full": filled,
             "full_like fill": lambda x, value, *, dtype: filled(x.shape, value, dtype),
             "new_full": lambda _, size, value, *, dtype: filled(size, value, dtype),

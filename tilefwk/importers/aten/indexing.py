@@ -12,7 +12,7 @@ from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.rule import Operands, along, is_constant, replaced, rules
 from tilefwk.ir.graph.ops import Scatter
 from tilefwk.nn.common import to
-from tilefwk.symbolic import equal
+from tilefwk.symbolic import equal, less_equal
 
 _MASKS = (tw.bool_, tw.uint8)  # As an index, torch reads uint8 as bool.
 _REDUCTIONS = {"add": "add", "sum": "add", "mean": "add", "multiply": "multiply", "prod": "multiply"}
@@ -22,6 +22,10 @@ _REDUCTIONS |= {"amax": "max", "amin": "min"}
 def _unwrapped(index: tw.Tensor, size: Any) -> Any:
     """Outside `x[...]`, torch refuses a negative index. Ours would count from the end, so it is put out of range."""
     return tw.where(index < 0, index - size, index)
+
+
+def embedding(table: tw.Tensor, ids: tw.Tensor, *_: Any) -> tw.Tensor:
+    return tw.take(table, _unwrapped(ids, table.shape[0]), 0)
 
 
 def _index_select(x: tw.Tensor, dim: int, index: tw.Tensor) -> tw.Tensor:
@@ -130,11 +134,35 @@ def _put_where(x: tw.Tensor, axis: int, mask: tw.Tensor, values: tw.Tensor, accu
     return written.reshape(x.shape)
 
 
+def _masked_scatter(x: tw.Tensor, mask: tw.Tensor, source: tw.Tensor) -> Any:
+    """The nth place that is chosen takes the nth value. Where the mask picks whole rows, they move as rows."""
+    x, _ = tw.broadcast_arrays(x, mask)
+    mask = tw.expand_dims(to(mask, tw.bool_), range(x.ndim - mask.ndim))
+    rank = max((axis + 1 for axis, size in enumerate(mask.shape) if not is_constant(size, 1)), default=0)
+    rows, width = x.shape[:rank].numel(), x.shape[rank:].numel()
+    chosen = tw.broadcast_to(mask.reshape(mask.shape[:rank]), x.shape[:rank]).reshape(rows)
+    total, count = as_expr(tw.count_nonzero(chosen).item() * width), as_expr(source.numel())
+    require(less_equal(total, count), "the mask picks {} places, but there are {} values", total, count)
+    if is_constant(count, 0) or is_constant(width, 0):
+        return x
+    whole = tw.maximum(source.numel() // width, 1)  # The places that are not chosen need a row to read.
+    values = tw.pad(source.reshape(source.numel()), (0, tw.maximum(width - source.numel(), 0)))[: whole * width]
+    taken = tw.take(values.reshape(whole, width), tw.maximum(tw.cumulative_sum(chosen) - 1, 0), 0)
+    return tw.where(mask, taken.reshape(x.shape), x)
+
+
+def _put(x: tw.Tensor, index: tw.Tensor, source: tw.Tensor, accumulate: bool = False) -> tw.Tensor:
+    flat, places, values = (each.reshape(each.numel()) for each in (x, index, source))
+    return _combined(flat, places, values, 0, "add" if accumulate else None).reshape(x.shape)
+
+
 RULES = {
     **rules(
         Operands.AS_GIVEN,
         {
-            "embedding": lambda table, ids, *_: tw.take(table, _unwrapped(ids, table.shape[0]), 0),
+            "embedding": embedding,
+            "masked_scatter": _masked_scatter,
+            "put": _put,
             "index _unsafe_index": _index,
             "index_put _unsafe_index_put": _index_put,
         },

@@ -10,6 +10,7 @@ from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, dims
 from tilefwk.frozen import frozen
+from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.random import Draws, gain_of
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.attending.backward import gradients_in_blocks
@@ -43,7 +44,9 @@ def _linear(x: tw.Tensor, weight: tw.Tensor | Joined, bias: TensorLike = None) -
     return multiply(x, weight.mT if weight.ndim == 2 else weight, bias)
 
 
-def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: Any = 1) -> tw.Tensor:
+def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not b.dtype.is_float:
+        return multiply(a, b) * converted(alpha, b.dtype) + bias * converted(beta, b.dtype)
     product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return product if beta == 0 else product + (wide(bias) if beta == 1 else wide(bias) * beta)
 

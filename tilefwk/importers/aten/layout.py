@@ -8,9 +8,10 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import dims, require
+from tilefwk.frozen import frozen
 from tilefwk.importers.aten.indexing import add_at
 from tilefwk.importers.aten.promotion import converted
-from tilefwk.importers.aten.rule import Operands, Rule, along, first, is_constant, replaced, rules
+from tilefwk.importers.aten.rule import Operands, along, first, is_constant, replaced, rules
 from tilefwk.symbolic import not_equal
 
 _TO_THE_END = 2**63 - 1
@@ -118,26 +119,83 @@ def _unfold_backward(windows: tw.Tensor, shape: Sequence[Any], dim: int, size: A
     return tw.moveaxis(add_at(tw.zeros((shape[dim], *addends.shape[1:]), windows.dtype), index, addends), 0, dim)
 
 
-def _refuse_strides(*_: Any, **__: Any) -> None:
-    raise tw.UnsupportedError(
-        "a view by strides alone; use slices or unfold, or, if arguments share memory and one is written, pass a clone"
-    )
+@frozen
+class StridedBase:
+    """What a view by strides sees: all of the tensor that its operand is a view of, as torch would store it."""
+
+    whole: tw.Tensor
+    order: Sequence[int]  # Its axes, outermost first.
+    offset: int | None  # Where the operand starts, if that is a constant.
+    is_operand: bool
+
+    def flat(self) -> tw.Tensor:
+        return tw.permute_dims(self.whole, self.order).reshape(self.whole.numel())
+
+    def shaped(self, flat: tw.Tensor) -> tw.Tensor:
+        """The inverse of `flat`."""
+        laid_out = flat.reshape([self.whole.shape[axis] for axis in self.order])
+        return tw.moveaxis(laid_out, range(len(self.order)), self.order)
+
+    def start(self, offset: Any = None) -> Any:
+        if offset is None and self.offset is None:
+            raise tw.UnsupportedError("where its operand starts depends on sizes; pass storage_offset, or a clone")
+        return self.offset if offset is None else offset
+
+    def places(self, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> tw.Tensor:
+        places = tw.full((), self.start(offset), tw.int32)
+        for size, stride in zip(shape, strides, strict=True):
+            places = places[..., None] + tw.arange(size) * stride
+        return places
+
+    def require_operand(self) -> None:
+        if not self.is_operand:
+            raise tw.UnsupportedError("its operand is a view; apply it to the whole tensor, or to a clone")
+
+
+def _as_strided(memory: StridedBase, shape: Sequence[Any], strides: Sequence[Any], offset: Any = None) -> tw.Tensor:
+    """An axis that steps over whole runs of adjacent elements needs no index for each, so those move as rows."""
+    flat, start = memory.flat(), memory.start(offset)
+    rank, width = len(shape), 1
+    while rank and isinstance(shape[rank - 1], int) and shape[rank - 1] and is_constant(strides[rank - 1], width):
+        rank, width = rank - 1, width * shape[rank - 1]
+    if not all(isinstance(step, int) and step % width == 0 for step in strides[:rank]):
+        rank, width = len(shape), 1
+    count = tw.maximum(flat.numel() - start, 0) // width
+    places = memory.places(shape[:rank], [step // width for step in strides[:rank]], 0)
+    return tw.take(flat[start : start + count * width].reshape(count, width), places, 0).reshape(shape)
+
+
+def _as_strided_scatter(
+    memory: StridedBase, source: tw.Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any = None
+) -> tw.Tensor:
+    memory.require_operand()
+    return memory.shaped(replaced(memory.flat(), memory.places(shape, strides, offset), source))
+
+
+def _stride(memory: StridedBase, dim: int) -> Any:
+    memory.require_operand()
+    inner = memory.order[memory.order.index(dim % len(memory.order)) + 1 :]
+    return tw.Shape([memory.whole.shape[axis] for axis in inner]).numel()
+
+
+def _view_as_dtype(x: tw.Tensor, *_: Any, dtype: tw.DataType) -> tw.Tensor:
+    return tw.bitcast(x, tw.uint8 if dtype is tw.bool_ else dtype)
 
 
 def _broadcast_in_dim(x: tw.Tensor, shape: Sequence[Any], axes: Sequence[int]) -> tw.Tensor:
     return tw.broadcast_to(tw.expand_dims(x, [axis for axis in range(len(shape)) if axis not in axes]), shape)
 
 
-RULES: dict[str, Rule | None] = {
+RULES = {
     **rules(
         Operands.AS_GIVEN,
         {
             "alias clone contiguous detach detach_ lift_fresh lift_fresh_copy": first,
-            "view reshape _unsafe_view": tw.reshape,
+            "view view_copy reshape _unsafe_view": tw.reshape,
             "view_as reshape_as": lambda x, other: x.reshape(other.shape),
             "flatten": _flatten,
             "unflatten": _unflatten,
-            "permute": tw.permute_dims,
+            "permute permute_copy": tw.permute_dims,
             "t transpose": _transpose,
             "expand": _expand,
             "expand_as": lambda x, other: tw.broadcast_to(x, other.shape),
@@ -145,7 +203,6 @@ RULES: dict[str, Rule | None] = {
             "squeeze": _squeeze,
             "diagonal": _diagonal,
             "diagonal_scatter": _diagonal_scatter,
-            "as_strided as_strided_scatter": _refuse_strides,
             "unfold": _unfold,
             "unfold_backward": _unfold_backward,
             "slice": lambda x, *where: x[_stretch(x, *where)],
@@ -153,7 +210,7 @@ RULES: dict[str, Rule | None] = {
             "slice_scatter": lambda x, source, *where: replaced(x, _stretch(x, *where), source),
             "select_scatter": lambda x, source, dim, index: replaced(x, along(x, dim, index), source),
             "split_with_sizes": _split_with_sizes,
-            "unbind": tw.unstack,
+            "unbind unbind_copy": tw.unstack,
             "repeat": tw.tile,
             "constant_pad_nd": _pad,
         },
@@ -170,5 +227,14 @@ RULES: dict[str, Rule | None] = {
     **rules(Operands.AS_GIVEN, {"unfold_scatter": unfold_scatter}, ""),
     **rules(Operands.WITH_COUNT, {"split.Tensor": _split}),
     **rules(Operands.AS_GIVEN, {"broadcast_in_dim": _broadcast_in_dim}, "prims."),
-    "aten.view.dtype": None,
+    **rules(Operands.WITH_DTYPE, {"view.dtype view_copy.dtype": _view_as_dtype}),
+    **rules(
+        Operands.IN_MEMORY,
+        {
+            "as_strided as_strided_copy": _as_strided,
+            "as_strided_scatter": _as_strided_scatter,
+            "sym_stride.int": _stride,
+            "sym_storage_offset": StridedBase.start,
+        },
+    ),
 }

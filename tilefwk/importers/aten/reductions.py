@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tilefwk as tw
@@ -49,10 +50,10 @@ def _var_mean(x: tw.Tensor, dim: Dim = None, *, correction: Any = None, keepdim:
     return _var(x, dim, correction=correction, keepdim=keepdim), _over(tw.mean)(x, dim, keepdim)
 
 
-def _norm(x: tw.Tensor, order: float = 2, dim: Dim = None, keepdim: bool = False) -> Any:
+def norm(x: tw.Tensor, order: float = 2, dim: Dim = None, keepdim: bool = False) -> Any:
     size = abs(wide(x))
     if math.isinf(order):
-        return _over(tw.max if order > 0 else tw.min)(size, dim, keepdim)
+        return _over(partial(tw.max, initial=0) if order > 0 else tw.min)(size, dim, keepdim)
     if order == 0:
         return _over(tw.count_nonzero)(size, dim, keepdim)
     return _over(tw.sum)(size**order, dim, keepdim) ** (1 / order)
@@ -81,7 +82,7 @@ RULES = {
             "var.correction": _var,
             "var_mean.correction": _var_mean,
             "std.correction": lambda *arguments, **named: tw.sqrt(_var(*arguments, **named)),
-            "linalg_vector_norm": _norm,
+            "linalg_vector_norm": norm,
         },
         has_axis=True,
     ),

@@ -19,6 +19,7 @@ class Operands(enum.Enum):
     PROMOTED = enum.auto()  # Every tensor and number does.
     SCALED = enum.auto()  # The same, but for a single factor or divisor: see `promotion.scaling`.
     COMPARED = enum.auto()  # They arrive in the dtype that the two operands meet in.
+    IN_MEMORY = enum.auto()  # The first operand arrives as a `layout.StridedBase`.
     WITH_DTYPE = enum.auto()  # The result's dtype arrives as the keyword `dtype`.
     WITH_COUNT = enum.auto()  # The number of results arrives as the keyword `count`.
     WITH_DRAWS = enum.auto()  # The program's random numbers arrive as `draws`, and the first result's `dtype`.

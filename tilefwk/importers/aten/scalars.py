@@ -1,4 +1,4 @@
-"""Arithmetic on sizes, and the assertions that tracing leaves in a graph."""
+"""Arithmetic on sizes, control flow, and the assertions that tracing leaves in a graph."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import operator
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import as_expr, require
 from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.nn import control
 
 _OPERATORS = "add and_ eq floordiv ge getitem gt le lshift lt mod mul ne neg or_ pos pow rshift sub truediv abs"
 
@@ -33,6 +35,8 @@ RULES = {
             "sym_ite": tw.where,
             "sym_not": lambda x: x == 0,
             "sym_sum": sum,
+            "cond": lambda *arguments: convert(control.cond)(*arguments),
+            "while_loop": lambda *arguments: convert(control.while_loop)(*arguments),
         },
         "",
     ),

@@ -20,6 +20,7 @@ from tilefwk.importers.dynamo.segments import WRITE
 from tilefwk.importers.sizes import Sizes, example_strides, memory_order
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
+from tilefwk.importers.writes import bound_to_their_offset, require_no_offset
 from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.names import Names
@@ -34,6 +35,8 @@ class CompiledSegment:
         self._module, self._on_call = module, on_call
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._results: list[Node] = list(module.graph.output_node().args[0])
+        unshifted = bound_to_their_offset(module.graph)
+        self._unshifted = [node for node in self._inputs if node.name in unshifted]
         self._written = _as_results(module)
         self._orders = {node: _outermost_first(node.meta["val"]) for node in (*self._inputs, *self._results)}
         self._bind = functools.partial(private.shape_env().bind_symbols, [node.meta["val"] for node in self._inputs])
@@ -74,6 +77,8 @@ class CompiledSegment:
 
     def run(self, *arguments: Any) -> list[Any]:
         given = dict(zip(self._inputs, arguments, strict=True))
+        for node in self._unshifted:  # torch guards the strides of an argument, but not its offset.
+            require_no_offset(node.name, given[node])
         values = [
             given[node].detach().permute(self._orders[node]) if isinstance(param, Buffer) else given[node]
             for node, param in self._params.items()

@@ -47,6 +47,16 @@ def _running(extreme: Callable[..., tw.Tensor], x: tw.Tensor, dim: int) -> Any:
     return values, tw.cumulative_max(tw.where((x == values) | (x != x), _places(x, dim), 0), dim)
 
 
+def _mode(x: tw.Tensor, dim: int = -1, keepdim: bool = False) -> Any:
+    """The least of the most frequent values, at its last position. Sorted, it ends the first of the longest runs."""
+    values, order = _sort(x, dim)
+    places = _places(x, dim)
+    starts = tw.cumulative_max(tw.where(values != tw.roll(values, 1, dim), places, 0), dim)
+    end = tw.argmax(places - starts, dim, keepdims=True)
+    found = [tw.take_along_axis(each, end, dim) for each in (values, order)]
+    return found if keepdim else [tw.squeeze(each, dim) for each in found]
+
+
 def _searchsorted(rows: tw.Tensor, values: Any, *, right: bool = False, side: str | None = None, **_: Any) -> Any:
     """Counts what precedes each value, so a `sorter` changes nothing, and NaN goes last."""
     column, candidates = as_tensor_of(values, rows.dtype)[..., None], rows[..., None, :] if rows.ndim > 1 else rows
@@ -65,6 +75,7 @@ RULES = {
             "median.default": partial(_median_of_all, skips_nan=False),
             "nanmedian.dim": partial(_median, skips_nan=True),
             "nanmedian.default": partial(_median_of_all, skips_nan=True),
+            "mode": _mode,
             "cummax": partial(_running, tw.cumulative_max),
             "cummin": partial(_running, tw.cumulative_min),
             "logcumsumexp": logcumsumexp,
