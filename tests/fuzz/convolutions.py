@@ -29,6 +29,11 @@ class Convolutions(Writer):
         self.dtype, self.rank = self.pick("float16", "float16", "bfloat16", "float32"), self.pick(1, 2, 2, 2, 3)
         self.arguments, self.names = [], set()
 
+    @property
+    def module(self):
+        functions = "".join(f"{name} = function_of(xp, {name!r})\n" for name in sorted(self.names))
+        return f"from tests.fuzz.convolutions import function_of\n{functions}"
+
     def tensor(self, *shape):
         """Most of its elements are 0 and the rest 1 or -1, so that sums stay exact in bfloat16."""
         self.arguments.append(Variable(name := f"x{len(self.arguments)}", shape, self.dtype))
@@ -71,7 +76,30 @@ def generate(seed):
             "xp.maximum(y, 0)", "xp.max(y, axis=1)", "y[..., ::2] - 1", "xp.sum(xp.astype(y, xp.float32), axis=-1)"
         )
         body.append(f"y = {ending}")
-    module = "from tests.fuzz.convolutions import function_of\n"
-    module += "".join(f"{name} = function_of(xp, {name!r})\n" for name in sorted(writer.names))
     sizes = [{"A": writer.pick(10, 17, 33), "N": writer.pick(1, 2, 5), "n": 0} for _ in range(1 + ("A" in space))]
-    return Program(seed, writer.arguments, module=module, body=body, results=["y"], sizes=sizes)
+    return Program(seed, writer.arguments, module=writer.module, body=body, results=["y"], sizes=sizes)
+
+
+def in_bands(seed):
+    """Sizes are static, and the stages after it mix pixels along some axes and not others."""
+    writer = Convolutions(seed)
+    groups, inputs, outputs = writer.pick(1, 1, 1, 2), writer.pick(2, 3, 16, 20), writer.pick(5, 16, 24, 64, 70)
+    space = writer.each(*{1: (300, 700), 2: (12, 19, 32), 3: (6, 9)}[writer.rank])
+    image = writer.tensor(writer.pick(1, 2, 3, 9), groups * inputs, *space)
+    body, pool = [f"y = {writer.convolved(image, groups, inputs, outputs)}"], f"max_pool{writer.rank}d"
+    writer.names.add(pool)
+    for _ in range(writer.pick(0, 1, 1, 2, 3)):
+        axis = writer.pick(0, 1, 1, 2, -1)
+        ending = writer.pick(
+            "xp.where(y > 0, y, -2 * y)",
+            f"y - xp.max(y, axis={axis}, keepdims=True)",
+            f"xp.min(y, axis={axis}, keepdims=True)",
+            f"{pool}(y, {writer.each(1, 2, 2, 3)})",
+            f"{pool}(y, 2, {writer.each(1, 2, 3)}, {writer.pick(0, 0, 1)})",
+            "y[:, :, 1:] * 1",
+            "y[..., ::2] - 1",
+            "xp.reshape(xp.maximum(xp.reshape(y, (y.shape[0], -1)), -1), y.shape)",
+        )
+        body.append(f"{writer.pick('y', 'y', 'z = y')} = {ending}")
+    results = ["y", *["z"] * any(line.startswith("z") for line in body)]
+    return Program(seed, writer.arguments, module=writer.module, body=body, results=results, sizes=[{"n": 0}])

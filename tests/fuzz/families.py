@@ -29,8 +29,9 @@ FAMILIES = {
     "stencils": stencils.generate,
     "indexing": indexing.generate,
     "convolutions": convolutions.generate,
+    "bands": convolutions.in_bands,
 }
-_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1, 1, 1, 1, 1), strict=True))
+_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1, 1, 1, 1, 1, 1), strict=True))
 _CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
 
 

@@ -32,7 +32,8 @@ class PhaseTiles:
     lanes: int  # How many of a group's input channels are in L1 at a time,
     slab: int  # for at most this many pixels.
     piece: int  # How much of K the filters in L1 hold, or 0 if they all stay there.
-    depth: int  # And how much of it L0A and L0B hold.
+    depth: int  # And how much of it L0A and L0B hold,
+    in_l0b: bool = False  # unless all the filters stay in L0B.
 
     def taps(self, phase: Slides) -> int:
         """Those that share a slab."""
@@ -43,11 +44,11 @@ class PhaseTiles:
         return (stops - 1) * phase[axis].stride + phase[axis].reach if self.slid[axis] else stops
 
     def counts(self, stage: ConvolutionStage, phase: Slides) -> Dims:
-        extents = (*(slide.stops for slide in phase), stage.groups, stage.outputs)
+        extents = (*(slide.count for slide in phase), stage.groups, stage.outputs)
         return stage.batch, *map(tile_count, extents, (1, self.rows, self.cols, self.bundle, self.outputs))
 
     def __str__(self) -> str:
-        filters = f"{self.piece} deep" if self.piece else "kept"
+        filters = f"{self.piece} deep" if self.piece else "kept in L0B" if self.in_l0b else "kept"
         return (
             f"tiles of [{self.rows}, {self.cols}] x {self.bundle} x {self.outputs}, slabs of {self.slab} x {self.lanes}"
             f", filters {filters}, steps of {self.depth}"
@@ -57,6 +58,7 @@ class PhaseTiles:
 @frozen
 class ConvolutionPlan(Plan[ConvolutionStage]):
     tiles: tuple[PhaseTiles, ...]  # For each phase.
+    filters_stay: bool = False  # Whether the kernel loads those of all the phases once, before anything else.
 
     @property
     def tile_total(self) -> Expr:
@@ -64,7 +66,7 @@ class ConvolutionPlan(Plan[ConvolutionStage]):
         return sum(product(tiles.counts(self.stage, phase)) for phase, tiles in pairs)
 
     def summary(self) -> str:
-        return "; ".join(dict.fromkeys(map(str, self.tiles)))
+        return "; ".join(dict.fromkeys(map(str, self.tiles))) + ", loaded once" * self.filters_stay
 
     def problems(self) -> Iterator[str]:
         yield from self.stage.problems()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -166,19 +167,32 @@ def _check_sizes(op: Convolve, images: tw.Tensor, filters: tw.Tensor) -> None:
 
 
 def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw.Tensor]) -> tw.Tensor:
+    if op.transposed and set(op.strides) == {1}:
+        op, filters = _as_ordinary(op, filters)
     channels, (_, inputs, *window) = images.shape[1], dims(filters)
-    if op.groups > 1 and inputs == 1 and not op.transposed:  # The cube would have nothing to sum over.
+    is_padded = min(*op.before, *op.after) >= 0  # And not cropped.
+    if op.groups > 1 and inputs == 1 and not op.transposed and is_padded:  # The cube would have nothing to sum over.
         margins = list(zip(op.before, op.after, strict=True))
         row = bias[0] if bias else None
         return to(sliding.depthwise(images, filters, row, op.strides, margins, op.dilations), op.dtype)
     if {*window, *op.strides, op.groups} == {1} and {*op.before, *op.after} == {0}:
-        matrix = filters.reshape(filters.shape[:2])
-        return _pointwise(images, matrix.mT if op.transposed else matrix, bias, op.dtype)
+        return _pointwise(images, filters.reshape(filters.shape[:2]), bias, op.dtype)
     # img2col slows down with a stride along the rows. Any other axis has longer runs to copy.
     axis = -1 if op.strides[-1] > 1 else -len(window)
-    if op.groups == 1 and not op.transposed and _is_worth_folding(channels, window[axis], op.strides[axis]):
+    may_fold = op.groups == 1 and not op.transposed and is_padded
+    if may_fold and _is_worth_folding(channels, window[axis], op.strides[axis]):
         op, images, filters = _folded(op, images, filters, axis)
     return apply(op, images, filters, *bias)
+
+
+def _as_ordinary(op: Convolve, filters: tw.Tensor) -> tuple[Convolve, tw.Tensor]:
+    """With no stride, a transpose slides the mirrored filters over the image, as far as any tap meets it."""
+    channels, outputs, *window = filters.shape
+    grouped = filters.reshape(op.groups, channels // op.groups, outputs, math.prod(window))
+    mirrored = tw.moveaxis(tw.flip(grouped, axis=-1), 2, 1).reshape(op.groups * outputs, channels // op.groups, *window)
+    halos = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
+    before, after = (tuple(map(operator.sub, halos, cut)) for cut in (op.before, op.after))
+    return replace(op, before=before, after=after, transposed=False), mirrored
 
 
 def _pointwise(images: tw.Tensor, matrix: tw.Tensor, bias: list[tw.Tensor], dtype: DataType) -> tw.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -48,6 +48,8 @@ class Builder:
         self.location: Location | None = None
         self.facts = Facts()  # What holds where statements are being added.
         self._statements: list[Statement] = []
+        self._preamble: list[Statement] = []
+        self._prepared: dict[object, Tile] = {}
         self.on_chip: dict[str, tuple[str, int]] = {}  # The slot of each temporary in UB, and the bytes of a copy.
         for entry in sorted(private, key=lambda entry: entry.ub_bytes * entry.copies):
             if entry.ub_bytes:
@@ -149,8 +151,16 @@ class Builder:
         elif then or otherwise:
             self.add(If(condition, tuple(then), tuple(otherwise), self.location))
 
+    def once(self, key: object, fill: Callable[[], Tile]) -> Tile:
+        """A tile that is filled before all the other statements of this kind of core, and keeps its contents."""
+        if key not in self._prepared:
+            with self.block() as statements:
+                self._prepared[key] = fill()
+            self._preamble += statements
+        return self._prepared[key]
+
     def take(self) -> Body:
-        body, self._statements = tuple(self._statements), []
+        body, self._preamble, self._statements = (*self._preamble, *self._statements), [], []
         return body
 
     def span(self, stem: str, start: Expr, extent: Expr, step: Expr) -> Span:

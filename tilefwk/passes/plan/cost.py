@@ -12,11 +12,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from tilefwk.dtypes import DataType, TileOpFormat, bool_, float32
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.schedule.plans import CubePlan, Orientation
 from tilefwk.ir.schedule.runs import PATTERN_STEPS, DenseRun
+from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, not_equal, select, times
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cores import LINE_CYCLES
@@ -66,10 +69,14 @@ class StageCosts:
     in_l1: frozenset[str] = frozenset()  # The operands that are there already.
     in_block: bool = False  # Then the stage has one plan for all sizes, so rows that may be long are streamed.
 
-    def of(self, stage: s.NestStage, cores: Amount) -> Demand:
+    def of(self, stage: s.Stage, cores: Amount) -> Demand:
+        if isinstance(stage, s.ConvolutionStage):
+            return self._convolution(stage, cores)
         if isinstance(stage, s.CubeStage):
             return self._matmul(stage, cores)
         assert isinstance(stage, s.VectorStage)
+        if stage.is_stencil and not scalars_of(stage):
+            return self._stencil(stage, cores)
         return self._vector(_oriented(stage, self.target), cores)
 
     def _size(self, expr: Expr) -> Amount:
@@ -141,6 +148,15 @@ class StageCosts:
         latency += maximum(0, first - cycles) + minimum(first, computing) // chunks + draining
         return Demand(items, cycles + waiting, latency, fetched, moved + rows * cols * stage.out.dtype.itemsize)
 
+    def _convolution(self, stage: s.ConvolutionStage, cores: Amount) -> Demand:
+        """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
+        from tilefwk.passes.plan.windows.convolution import effort_of
+
+        rates, (cycles, moved) = self.target.rates, map(int, effort_of(stage, self.target, self.in_block))
+        fetched = sum(self.cold.get(access.buffer, 0) for access in stage.reads) // cores
+        first_tile = int(2 * rates.extract_cycles + 4 * rates.l0c_drain_cycles)
+        return Demand(cores, maximum(cycles, times(fetched, 1 / rates.miss_rate)), first_tile, fetched, moved)
+
     def _missing(self, transfer: _Transfer, fetched: Amount) -> Amount:
         """The cycles of a transfer into L1, if it fetches that many bytes instead."""
         rates, more = self.target.rates, minimum(transfer.moved, fetched) - transfer.fetched
@@ -188,6 +204,15 @@ class StageCosts:
         return self._transfer(access, side * k // chunk, chunk, pitch, rate, cold)
 
     # The vector unit
+
+    def _stencil(self, stage: s.VectorStage, cores: Amount) -> Demand:
+        """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
+        from tilefwk.passes.plan.windows.stencil import stencil_effort
+
+        count = int(np.max(cores))
+        cycles, moved = map(int, stencil_effort(stage, self.target, count))
+        fetched = sum(self.cold.get(name, 0) for name in {access.buffer for access in stage.reads}) // count
+        return Demand(count, maximum(cycles, times(fetched, 1 / self.target.rates.miss_rate)), 0, fetched, moved)
 
     def _tile(self, axes: Orientation) -> tuple[Amount, Amount, Amount]:
         """Its rows and columns, and the most elements that are reduced in one pass."""

@@ -39,6 +39,9 @@ def place(task: s.Task, target: Target) -> s.Task:
     if not products:
         return task
     task = replace(task, body=s.map_steps(task.body, with_batch_as_rows))
+    if isinstance(only := products[0], s.ConvolutionStage) and len(products) == 1 and _has_fixed_filters(only, task):
+        fixed = replace(only, has_fixed_filters=True)
+        task = replace(task, body=s.map_steps(task.body, lambda step: fixed if step == only else step))
     if all(stage.tiling == Tiling() for stage in s.stages_in(task.body)):  # The author's tiles may need all the room.
         size = target.memory(Space.L1).size
         for room in (size // 2, size // 4, 0):  # For products. How much they are padded is known only afterwards.
@@ -46,6 +49,11 @@ def place(task: s.Task, target: Target) -> s.Task:
             if s.bytes_placed(placed.places, Space.L1) <= size * _MOST_OF_L1:
                 return placed
     return _with_tiles(task, target)
+
+
+def _has_fixed_filters(stage: s.ConvolutionStage, task: s.Task) -> bool:
+    sizes = stage.inputs, stage.outputs, stage.filter_strip, 1 if stage.shares_filters else stage.groups
+    return not scalars_of((stage.filters, sizes)) and stage.filters.buffer not in s.buffers_written_in(task.body)
 
 
 def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:

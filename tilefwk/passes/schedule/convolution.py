@@ -55,8 +55,6 @@ def lower_convolution(
         outer = (0, by_image) if side_by_side else (by_image, by_group)
         return replace(view.access, strides=(*outer, *[0] * lacking, *strides[-len(lengths) :], 1))
 
-    pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
-
     grouped = layouts.reshaped(filters, dtype, (op.groups, first // op.groups, second, *sizes))
     if op.transposed:
         grouped = layouts.permuted(grouped, dtype, (0, 2, 1, *space))
@@ -77,6 +75,8 @@ def lower_convolution(
     slides = (*[s.Slide(1)] * lacking, *(s.Slide(*each) for each in settings))
     if op.transposed and any(len(slide.phases()) < slide.stride for slide in slides):
         write(result, layouts.bias_alone(bias, shape))
+    # The image comes last, so that its copy can share a launch with the convolution.
+    pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
     operands = by_pixel(pixels), weights, row, by_pixel(out), filter_strip, strip
     add(s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location))

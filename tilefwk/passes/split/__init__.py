@@ -14,6 +14,7 @@ from itertools import groupby
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
 from tilefwk.ir.tile import Assign
+from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cube import with_batch_as_rows
 from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
@@ -116,11 +117,17 @@ class _Splitter:
 def _is_work(step: s.Step) -> bool:
     """A stage, or a sequential loop of stages that a block could run as well as the host."""
     if not isinstance(step, s.LoopStep):
-        return isinstance(step, s.NestStage)
+        return isinstance(step, s.NestStage) or _may_go_in_bands(step)
     if step.independent or step.parallel is not None or step.carried:
         return False
     is_flat = all(isinstance(each, s.NestStage | s.Fetch | Assign | Require) for each in step.body)
     return is_flat and any(isinstance(each, s.NestStage) for each in step.body) and not needs_host(step)
+
+
+def _may_go_in_bands(step: s.Step) -> bool:
+    if not isinstance(step, s.ConvolutionStage) or scalars_of(step):
+        return False
+    return all(count != 0 for _, count in step.volumes)
 
 
 def _as_one_stage(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts) -> s.Step | None:

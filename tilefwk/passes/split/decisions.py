@@ -52,6 +52,10 @@ class Work(NamedTuple):
 def _described(step: s.Step) -> str:
     if isinstance(step, s.LoopStep):
         return f"loop of ({', '.join(map(_described, s.stages_in(step.body)))})"
+    if isinstance(step, s.ConvolutionStage):
+        return (
+            f"{step.kind} {step.out.dtype} [{listed((step.batch * step.groups, step.outputs, *step.result_lengths))}]"
+        )
     assert isinstance(step, s.NestStage)
     return f"{step.kind} {step.writes[0].dtype} [{listed(step.extents)}]"
 
@@ -72,6 +76,12 @@ class Planner:
                 from tilefwk.passes.split.matmuls import matmul_candidates
 
                 return matmul_candidates(matmul, additions)
+            case (s.ConvolutionStage(),):
+                return {"whole": lambda _: Candidate(work.steps)}
+            case steps if any(isinstance(step, s.ConvolutionStage) for step in steps):
+                from tilefwk.passes.split.bands import band_candidates
+
+                return band_candidates(steps, self._local(work), additions)
             case (s.VectorStage() as stage,):
                 from tilefwk.passes.split.vectors import vector_candidates
 

@@ -18,7 +18,7 @@ from tilefwk.target import VECTORS_PER_CUBE, Core, Space, Target
 class LaunchWork(NamedTuple):
     """Stages, each with how often it runs: across the chip, or in a block for each of `trips` iterations."""
 
-    stages: list[tuple[s.NestStage, Expr]]
+    stages: list[tuple[s.Stage, Expr]]
     trips: Expr | None = None
     overlaps: bool = False  # Whether its cube and vector work can be pipelined.
     forwarded: frozenset[str] = frozenset()  # Products that go from L0C to L1.
@@ -35,13 +35,15 @@ def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
     """A loop is taken to be like its first trip."""
     found: list[LaunchWork | Either] = []
     for step in steps:
-        if isinstance(step, s.NestStage):
+        if isinstance(step, s.Stage):
             found.append(LaunchWork([(step, 1)]))
         elif isinstance(step, s.BranchStep):
             found.append(Either(step.condition, launches_of(step.then, target), launches_of(step.otherwise, target)))
         elif isinstance(step, s.LoopStep):
             stages = list(_first_trip(step.body, {step.index: step.start}, 1))
-            touched = [{a.buffer for each, _ in stages if each.core is core for a in each.footprints} for core in Core]
+            touched = [
+                {a.buffer for each, _ in stages if each.core is core for a in s.accesses_of(each)} for core in Core
+            ]
             passed = s.buffers_written_in(step.body).intersection(*touched)
             found.append(LaunchWork(stages, step.trips, passed <= set(step.private), *_staying_in_l1(step, target)))
     return found
@@ -69,14 +71,14 @@ def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], di
     return frozenset(forwarded), shared
 
 
-def _first_trip(steps: s.Steps, values: dict[Symbol, Expr], repeats: Expr) -> Iterator[tuple[s.NestStage, Expr]]:
+def _first_trip(steps: s.Steps, values: dict[Symbol, Expr], repeats: Expr) -> Iterator[tuple[s.Stage, Expr]]:
     for step in steps:
         if isinstance(step, Assign):
             values[step.variable] = substitute(step.value, values)
         elif isinstance(step, s.LoopStep):
             inside = values | {step.index: substitute(step.start, values)}
             yield from _first_trip(step.body, inside, repeats * substitute(step.trips, values))
-        elif isinstance(step, s.NestStage):
+        elif isinstance(step, s.Stage):
             yield substitute_all(step, values), repeats
 
 
@@ -86,6 +88,8 @@ def bytes_touched(steps: s.Steps) -> dict[str, Expr]:
     for step in steps:
         if isinstance(step, s.NestStage):
             found = [(access.buffer, _bytes_of(access, step)) for access in step.footprints]
+        elif isinstance(step, s.ConvolutionStage):
+            found = [(access.buffer, count * access.dtype.itemsize) for access, count in step.volumes]
         elif isinstance(step, s.LoopStep):
             accesses = (access for inner in s.walk(step.body) for access in s.accesses_of(inner))
             moving = {access.buffer for access in accesses if step.index in symbols_in(access.offset)}
@@ -119,7 +123,7 @@ class Estimate:
                 total += self.let("cycles", select(each.condition, *arms))
             else:
                 total += self._launch(each, seen)
-                seen |= {access.buffer for stage, _ in each.stages for access in stage.footprints}
+                seen |= {access.buffer for stage, _ in each.stages for access in s.accesses_of(stage)}
         return total
 
     def _launch(self, launch: LaunchWork, seen: frozenset[str]) -> Amount:
@@ -154,7 +158,7 @@ class Estimate:
         in_hbm = times(fetched, per_byte / rates.hbm_read_gbps) + times(evicted, per_byte / rates.hbm_write_gbps)
         return maximum(in_hbm, times(demand.moved * demand.items * cores // blocks, per_byte / rates.l2_read_gbps))
 
-    def _across_the_chip(self, stage: s.NestStage, cores: int, cold: Mapping[str, Amount]) -> Demand:
+    def _across_the_chip(self, stage: s.Stage, cores: int, cold: Mapping[str, Amount]) -> Demand:
         rates, started = (
             self.target.rates,
             self.let("cores", stage.cores) if isinstance(stage, s.VectorStage) else cores,

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import field, replace
 from itertools import product
 
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
+from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.stages.base import Stage, wrong_ranks
-from tilefwk.symbolic import Expr, maximum
+from tilefwk.symbolic import Expr, maximum, minimum
 from tilefwk.target import Core
 
 
@@ -21,7 +22,7 @@ class Slide:
     """How a window of `size` taps moves along one axis of an image, which has zeros `before` and `after` it.
 
     Its taps are every `tap_step`th of the filter's from `first_tap`, and its results lie every `out_step` elements
-    from `first_out`.
+    from `first_out`. With a `band`, it makes at most that many of its stops, from `first_stop`.
     """
 
     length: Expr
@@ -34,6 +35,8 @@ class Slide:
     tap_step: int = 1
     first_out: int = 0
     out_step: int = 1
+    first_stop: Expr = 0
+    band: int = 0
 
     @property
     def reach(self) -> int:
@@ -42,6 +45,16 @@ class Slide:
     @property
     def stops(self) -> Expr:
         return maximum(0, (self.before + self.length + self.after - self.reach) // self.stride + 1)
+
+    @property
+    def most(self) -> Expr:
+        """The stops that it makes, in any band."""
+        return minimum(self.band, self.stops) if self.band else self.stops
+
+    @property
+    def count(self) -> Expr:
+        """The stops that it makes."""
+        return maximum(0, minimum(self.band, self.stops - self.first_stop)) if self.band else self.stops
 
     def phases(self) -> list[Slide]:
         """Its transpose, as ordinary slides. Each makes the results that have one remainder by the stride.
@@ -57,7 +70,7 @@ class Slide:
                 before = shifts[taps[-1]] // self.stride
                 more_stops = -((self.before + self.after + remainder - self.reach) // self.stride) - 1
                 after = more_stops + (len(taps) - 1) * dilation - before
-                places = taps[-1], tap_step, remainder, self.stride
+                places = taps[-1], tap_step, remainder, self.stride, self.first_stop, self.band
                 found.append(Slide(self.length, len(taps), 1, dilation, before, after, *places))
         return found
 
@@ -87,6 +100,7 @@ class ConvolutionStage(Stage):
     strip: Expr = 0  # The image's, if it is in strips too.
     tiling: Tiling = Tiling()
     location: Location | None = field(default=None, compare=False)
+    has_fixed_filters: bool = False  # Whether they are the same each time that its kernel runs it.
 
     kind = "convolution"
     core = Core.CUBE
@@ -95,10 +109,43 @@ class ConvolutionStage(Stage):
     def phases(self) -> list[Slides]:
         return list(product(*(slide.phases() for slide in self.slides))) if self.transposed else [self.slides]
 
+    @property
+    def shares_filters(self) -> bool:
+        """If so, any groups are images that lie side by side."""
+        return self.filters.strides[0] == 0 and self.batch == 1
+
+    @property
+    def result_lengths(self) -> Dims:
+        if not self.transposed:
+            return tuple(slide.stops for slide in self.slides)
+        return tuple((each.length - 1) * each.stride + each.reach - each.before - each.after for each in self.slides)
+
+    def images(self, start: Expr, count: Expr) -> ConvolutionStage:
+        """The same work, for some of the batch."""
+        axis = int(self.shares_filters)
+        moved = replace(self, image=self.image.from_index(axis, start), out=self.out.from_index(axis, start))
+        return replace(moved, groups=count) if self.shares_filters else replace(moved, batch=count)
+
+    def band(self, axis: int, first: Expr, most: int) -> ConvolutionStage:
+        """The same work, for some of the stops along one axis."""
+        slides = (
+            replace(each, first_stop=first, band=most) if at == axis else each for at, each in enumerate(self.slides)
+        )
+        return replace(self, slides=tuple(slides))
+
     def is_in_order(self, slid: tuple[bool, ...]) -> bool:
         """Whether the filters' rows lie in the order of K, if img2col slides along those axes."""
         sliding = zip(self.slides[1:], slid[1:], strict=True)
         return not self.transposed and all(slides or slide.size == 1 for slide, slides in sliding)
+
+    @property
+    def volumes(self) -> list[tuple[Access, Expr]]:
+        """The image and the result, each with how many elements it has in all the bands."""
+        copies, area = self.batch * self.groups, math.prod(slide.length for slide in self.slides)
+        return [
+            (self.image, copies * self.inputs * area),
+            (self.out, copies * self.outputs * math.prod(self.result_lengths)),
+        ]
 
     @property
     def reads(self) -> list[Access]:
@@ -114,6 +161,9 @@ class ConvolutionStage(Stage):
             f"{name} [{listed(getattr(slide, name) for slide in self.slides)}]"
             for name in ("size", "stride", "dilation", "before", "after")
         )
+        if any(slide.band for slide in self.slides):
+            bands = (f"{each.band} from {each.first_stop}" if each.band else "all" for each in self.slides)
+            settings += f", stops [{listed(bands)}]"
         image = f"{self.image}" + (f" in strips of {self.strip}" if self.strip != 0 else "")
         terms = f"{image} * {self.filters}" + (f" + {self.bias}" if self.bias else "")
         yield f"convolution [{extents}]{' transposed' * self.transposed}, {settings}: {self.out} = {terms}"

@@ -27,7 +27,6 @@ from tilefwk.symbolic import (
     Expr,
     align_up,
     all_of,
-    any_of,
     bounds,
     ceil_div,
     equal,
@@ -50,7 +49,7 @@ def emit_convolution(builder: Builder, plan: ConvolutionPlan, workers: Workers) 
         counts = [builder.let("tiles", count) for count in tiles.counts(plan.stage, phase)]
         first = builder.let("place", (workers.index + dealt) % workers.count) if dealt != 0 else workers.index
         with builder.when(less(first, product(counts))):
-            _PhaseNest(builder, plan.stage, phase, tiles).emit(counts, replace(workers, index=first))
+            _PhaseNest(builder, plan.stage, phase, tiles).emit(counts, replace(workers, index=first), plan.filters_stay)
         dealt = builder.let("dealt", dealt + workers.count - product(counts) % workers.count)  # type: ignore[assignment]
 
 
@@ -79,14 +78,22 @@ class _PhaseNest:
         self.depth = math.prod(self.looped) * self.channels * self.taps  # All of K.
         self.shares_filters = stage.filters.strides[0] == 0
 
-    def emit(self, counts: list[Expr], workers: Workers) -> None:
+    def emit(self, counts: list[Expr], workers: Workers, filters_stay: bool) -> None:
         builder, stage, tiles = self.builder, self.stage, self.tiles
-        kept = None if tiles.piece else self._all_filters()
+        kept: Tile | None
+        if filters_stay:
+            kept = builder.once(tuple(slide.first_tap for slide in self.phase), self._all_filters)
+        else:
+            kept = None if tiles.piece else self._all_filters()
+        if kept and tiles.in_l0b:
+            staged, layout = kept, builder.arch.right_layout
+            kept = builder.tile("right", Space.L0B, self.dtype, staged.capacity, staged.valid, layout, copies=1)
+            builder.emit("extract", kept, staged, 0, 0)
         is_one_bias = self.shares_filters and counts[-1] == 1
         bias = self._bias(Span(0, 1), Span(0, stage.outputs)) if is_one_bias else None
         with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
             image, *numbers = (builder.let("index", index) for index in unflatten(flat, counts))
-            extents = (*(slide.stops for slide in self.phase), stage.groups, stage.outputs)
+            extents = (*(slide.count for slide in self.phase), stage.groups, stage.outputs)
             steps = 1, tiles.rows, tiles.cols, tiles.bundle, tiles.outputs
             *places, groups, outputs = (
                 builder.span(stem, number * step, extent, step)
@@ -128,17 +135,25 @@ class _PhaseNest:
                         top, left = (group * self.depth + done + piece.start, outputs.start) if kept else (0, 0)
                         with builder.loop("step", 0, piece.length, tiles.depth, tiles.depth) as start:
                             step = builder.span("step", start, piece.length, tiles.depth)
-                            a, b = self._operands(own, step.length)
+                            a = self._left(own, step.length)
                             builder.emit("img2col", a, slab, member * depth + piece.start + step.start, *sweeps)
-                            builder.emit("extract", b, filters, top + step.start, left)
+                            b = self._right(own, filters, Span(top + step.start, step.length), left)
                             self._multiply(own, a, b, row, equal(done + piece.start + step.start, 0))
 
-    def _operands(self, total: Tile, depth: Expr) -> tuple[Tile, Tile]:
-        builder, (m, n), k = self.builder, total.capacity, self.tiles.depth
-        return (
-            builder.tile("left", Space.L0A, self.dtype, (m, k), (total.valid[0], depth), builder.arch.left_layout),
-            builder.tile("right", Space.L0B, self.dtype, (k, n), (depth, total.valid[1]), builder.arch.right_layout),
-        )
+    def _left(self, total: Tile, depth: Expr) -> Tile:
+        capacity, valid = (total.capacity[0], self.tiles.depth), (total.valid[0], depth)
+        return self.builder.tile("left", Space.L0A, self.dtype, capacity, valid, self.builder.arch.left_layout)
+
+    def _right(self, total: Tile, filters: Tile, along: Span, column: Expr) -> Tile:
+        """Some rows of the filters. In L0B those follow each other, a fractal's worth at a time."""
+        capacity, valid = (self.tiles.depth, total.capacity[1]), (along.length, total.valid[1])
+        if filters.space is Space.L0B:
+            return replace(
+                filters, capacity=capacity, valid=valid, offset=along.start * capacity[1] * self.dtype.itemsize
+            )
+        right = self.builder.tile("right", Space.L0B, self.dtype, capacity, valid, self.builder.arch.right_layout)
+        self.builder.emit("extract", right, filters, along.start, column)
+        return right
 
     def _multiply(self, total: Tile, left: Tile, right: Tile, bias: Tile | None, is_first: Expr) -> None:
         builder = self.builder
@@ -154,7 +169,8 @@ class _PhaseNest:
         """Along an axis that img2col does not slide along, the load takes the stride."""
         let, slide = self.builder.let, self.phase[axis]
         step = 1 if self.tiles.slid[axis] else slide.stride
-        start = let("first", place.start * slide.stride + tap * slide.dilation - slide.before, -math.inf)
+        stop = slide.first_stop + place.start
+        start = let("first", stop * slide.stride + tap * slide.dilation - slide.before, -math.inf)
         wanted = let("span", self.tiles.span(self.phase, axis, place.length), 1)
         if slide.before <= 0 and slide.after <= 0:
             return _Stretch(start, step, wanted)
@@ -175,20 +191,29 @@ class _PhaseNest:
         capacity, valid = (tiles.slab, tiles.bundle * tiles.lanes), (pixels, groups.length * lanes.length)
         slab = builder.tile("slab", Space.L1, self.dtype, capacity, valid, Layout.NZ)
         corner = _dot((image, groups.start, *(each.start for each in stretches), 0), access.strides)
+        with builder.block() as loading:
+            (self._load_pixels if self.stage.strip == 0 else self._load_strips)(
+                slab, corner, down, across, groups, lanes
+            )
+        with builder.block() as zeroing:
+            builder.emit("fill", slab, 0)
+        # As two arms of one branch, the loads need no barriers to wait for the fill.
+        builder.choose(all_of(less(0, self.stage.inputs), *(each.is_inside for each in stretches)), loading, zeroing)
+        return slab
+
+    def _load_pixels(
+        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span
+    ) -> None:
+        builder, tiles, access, (pixels, channels) = self.builder, self.tiles, self.stage.image, slab.valid
         by_row, by_pixel = down.step * access.strides[3], across.step * access.strides[4]
-        is_inside = all_of(less(0, self.stage.inputs), *(each.is_inside for each in stretches))
-        if self.stage.strip != 0:
-            self._load_strips(slab, corner, down, across, groups, lanes, is_inside)
-            return slab
         corner, present = corner + lanes.start, minimum(lanes.length, self.stage.inputs - lanes.start)
         # A load pads the channels to a whole block with zeros, which in float32 may be half of what a step needs.
-        is_short = less_equal(self.stage.inputs + block_elements(self.dtype), self.channels)
-        with builder.when(any_of(equal(is_inside, 0), is_short)):
+        with builder.when(less_equal(self.stage.inputs + block_elements(self.dtype), self.channels)):
             builder.emit("fill", slab, 0)
 
         are_adjacent = self.is_ragged == 0 and access.strides[1] == self.channels == tiles.lanes
-        members, width = (1, valid[1]) if are_adjacent else (groups.length, present)
-        with builder.when(is_inside), builder.loop("member", 0, members) as member:
+        members, width = (1, channels) if are_adjacent else (groups.length, present)
+        with builder.loop("member", 0, members) as member:
             offset = member * lanes.length * pixels * self.dtype.itemsize
             own = slab if are_adjacent else _columns(slab, tiles.lanes, lanes.length, offset)
 
@@ -197,21 +222,14 @@ class _PhaseNest:
                 self._load(own, row * across.length, access, start, (count, width), by_pixel)
 
             self._by_rows(load, down.length, across.length, equal(by_row, across.length * by_pixel))
-        return slab
 
     def _load_strips(
-        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span, is_inside: Expr
+        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span
     ) -> None:
         """A strip is the same in GM as in L1, so neighbouring pixels are one run."""
         builder, access, width = self.builder, self.stage.image, block_elements(self.dtype)
         by_row, by_pixel, count = down.step * access.strides[3], across.step * width, lanes.length // width
-        with builder.when(equal(is_inside, 0)):
-            builder.emit("fill", slab, 0)
-        with (
-            builder.when(is_inside),
-            builder.loop("member", 0, groups.length) as member,
-            builder.loop("strip", 0, count) as strip,
-        ):
+        with builder.loop("member", 0, groups.length) as member, builder.loop("strip", 0, count) as strip:
             first = corner + member * access.strides[1] + (lanes.start // width + strip) * self.stage.strip
             offset = (member * count + strip) * slab.valid[0] * BLOCK_BYTES
 
@@ -294,7 +312,8 @@ class _PhaseNest:
 
     def _store(self, total: Tile, image: Expr, places: list[Span], groups: Span, outputs: Span) -> None:
         builder, access, (_, down, across) = self.builder, self.stage.out, places
-        starts = (each.first_out + at.start * each.out_step for each, at in zip(self.phase, places, strict=True))
+        pairs = zip(self.phase, places, strict=True)
+        starts = (each.first_out + (each.first_stop + at.start) * each.out_step for each, at in pairs)
         corner = _dot((image, groups.start, *starts, outputs.start), access.strides)
         by_row, by_pixel = (self.phase[axis].out_step * access.strides[2 + axis] for axis in (1, 2))
 

@@ -5,40 +5,99 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import product
+from typing import NamedTuple
 
 from tilefwk.ir.schedule import ConvolutionStage, Slide, Slides
 from tilefwk.ir.schedule.convolution import ConvolutionPlan, PhaseTiles, in_fractals
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import SUM_BYTES
+from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space, Target
 from tilefwk.target.architecture import Img2colLimits
 
 _SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
-_PARTS_OF_ROWS = 80, 64, 48, 32
+_PARTS_OF_ROWS = 128, 80, 64, 48, 32
 _TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
 _MOST_DEPTH = 256  # Of a step.
 _MOST_SLAB = 4080  # Pixels. A strip of them is one transfer, of fewer than 65,536 elements.
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 _RUN_CYCLES = 40  # The least for a transfer, with the scalar work of its loop.
+_FILTERS_SHARE = 5 / 8  # Of L1, the most that they may take to be kept there.
 _OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
 
 
 def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> ConvolutionPlan:
     counts = {name: _typical(getattr(stage, name)) for name in ("batch", "groups", "inputs", "outputs")}
     typical, chosen = replace(stage, **counts), {}  # type: ignore[arg-type]
+    every_filter = sum(_filter_elements(stage, phase) for phase in stage.phases)
+    stay = stage.has_fixed_filters and every_filter <= _room(stage, budget) * _FILTERS_SHARE
+
+    # A ring of steps in L0B would leave no room for them, so it is all the phases or none, and no other cube stage.
+    largest = max(_filter_rows(stage, phase) for phase in stage.phases) + _MOST_DEPTH
+    width, is_alone = bounds(in_fractals(maximum(1, stage.outputs))), stage.has_fixed_filters or not budget.in_block
+    fits = largest * width[1] * stage.image.dtype.itemsize <= budget.target.memory(Space.L0B).size
+    in_l0b = is_alone and fits and width[0] == width[1]
 
     def tiles_for(phase: Slides) -> PhaseTiles:
-        slides = tuple(replace(slide, length=max(slide.reach, _typical(slide.length))) for slide in phase)
+        slides = tuple(replace(each, length=max(each.reach, _typical(each.length)), first_stop=0) for each in phase)
         if (sizes := tuple(slide.size for slide in phase)) not in chosen:
-            options = (_with_steps(each, slides) for each in _fitting(stage, phase, budget))
-            chosen[sizes] = min(options, key=lambda each: _cycles(typical, slides, each, budget))
+            filters = every_filter if stay else _filter_elements(stage, phase)
+            fitting = (
+                each for each in _fitting(stage, phase, filters, budget) if not in_l0b or each.outputs == width[1]
+            )
+            options = (_with_steps(replace(each, in_l0b=in_l0b), slides) for each in fitting)
+            chosen[sizes] = min(options, key=lambda each: _effort(typical, slides, each, budget).cycles)
         tiles = _with_steps(chosen[sizes], phase)
         needed = bounds(tiles.span(phase, 1, tiles.rows) * tiles.span(phase, 2, tiles.cols))[1]
         return replace(tiles, slab=align_up(int(min(tiles.slab, needed)), FRACTAL_ROWS))
 
-    return ConvolutionPlan(stage, tuple(map(tiles_for, stage.phases)))
+    return ConvolutionPlan(stage, tuple(map(tiles_for, stage.phases)), stay)
+
+
+class Effort(NamedTuple):
+    """About what the busiest core spends."""
+
+    cycles: float
+    moved: float  # Bytes, through L2.
+
+
+@lru_cache(256)
+def effort_of(stage: ConvolutionStage, target: Target, in_block: bool) -> Effort:
+    """For a stage whose sizes are numbers."""
+    budget = Budget(target, in_block, in_block, 0, DEFAULT_COPIES, 0, target.memory(Space.L1).size)
+    plan = plan_convolution(replace(stage, has_fixed_filters=in_block), Facts(), budget)
+    efforts = []
+    for phase, tiles in zip(stage.phases, plan.tiles, strict=True):
+        efforts.append(_effort(stage, phase, tiles, budget))
+        if not tiles.piece and not plan.filters_stay:  # The cube waits for them.
+            elements, width = _filter_elements(stage, phase), _typical(stage.outputs)
+            efforts.append(
+                Effort(_loading(stage, elements / width, width, target), elements * stage.image.dtype.itemsize)
+            )
+    return Effort(*map(sum, zip(*efforts, strict=True)))
+
+
+def _room(stage: ConvolutionStage, budget: Budget) -> int:
+    """Elements of L1."""
+    return (budget.l1_bytes // 2 if budget.matmuls else budget.l1_bytes) // stage.image.dtype.itemsize
+
+
+def _filter_rows(stage: ConvolutionStage, phase: Slides) -> float:
+    sets = bounds(stage.groups)[1] if stage.filters.strides[0] != 0 else 1
+    return sets * bounds(in_fractals(maximum(1, stage.inputs)))[1] * math.prod(slide.size for slide in phase)
+
+
+def _filter_elements(stage: ConvolutionStage, phase: Slides) -> float:
+    """What all of a phase's take in L1."""
+    return (_filter_rows(stage, phase) + _MOST_DEPTH) * bounds(in_fractals(maximum(1, stage.outputs)))[1]
+
+
+def _loading(stage: ConvolutionStage, rows: float, elements: int, target: Target) -> float:
+    size = max(_SECTOR_BYTES, elements * stage.image.dtype.itemsize)
+    return rows * (target.rates.row_cycles + size / target.rates.l1_fill_rate)
 
 
 def _typical(size: Expr) -> int:
@@ -56,15 +115,13 @@ def _most_padding(stage: ConvolutionStage) -> int:
     return max(max(phase.before, phase.after) for slide in stage.slides for phase in slide.phases())
 
 
-def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator[PhaseTiles]:
+def _fitting(stage: ConvolutionStage, phase: Slides, filters: float, budget: Budget) -> Iterator[PhaseTiles]:
     """The tiles for which there is room at any size. A single tap of a few pixels always fits."""
     target, itemsize = budget.target, stage.image.dtype.itemsize
-    room = (budget.l1_bytes // 2 if budget.matmuls else budget.l1_bytes) // itemsize
+    room = _room(stage, budget)
     area = target.memory(Space.L0C).size // SUM_BYTES // (2 if budget.matmuls else 1)
     channels, width = (bounds(in_fractals(maximum(1, each)))[1] for each in (stage.inputs, stage.outputs))
-    sets = bounds(stage.groups)[1] if stage.filters.strides[0] != 0 else 1
-    filters = (sets * channels * math.prod(slide.size for slide in phase) + _MOST_DEPTH) * width
-    is_kept = filters <= room * 5 // 8
+    is_kept = filters <= room * _FILTERS_SHARE
     slab_room = min(room // 4, (room - int(filters)) // 2) if is_kept else room * 3 // 16
 
     widths = [int(width)] if width <= _SIDES[0] else []
@@ -76,7 +133,7 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
             (side // widths[0], widths[0]) for side in _SIDES if 1 < side // widths[0] <= bounds(stage.groups)[1]
         ]
     sliding = [(True, False) if _can_slide(slide, stage, target.arch.img2col) else (False,) for slide in phase[1:]]
-    stops = bounds(phase[2].stops)[1] + 1  # Another phase with these tiles may have one more.
+    stops = bounds(phase[2].most)[1] + 1  # Another phase with these tiles may have one more.
     for slid, pixels, (bundle, outputs) in product(product((False,), *sliding), _SIDES, shapes):
         fitting = target.memory(Space.L0A).size // 2 // (max(pixels, outputs) * itemsize)
         depth = min(_MOST_DEPTH, fitting // FRACTAL_ROWS * FRACTAL_ROWS)
@@ -88,8 +145,8 @@ def _fitting(stage: ConvolutionStage, phase: Slides, budget: Budget) -> Iterator
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
             if bounds(least)[1] <= slab and pixels * bundle * outputs <= area and is_addressed:
                 yield tiles
-                if pixels >= _SIDES[1] and _is_wasteful(stops - 1, pixels):
-                    yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < stops)
+                if pixels >= _SIDES[1] and (budget.is_mixed or _is_wasteful(stops - 1, pixels)):
+                    yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < min(stops, pixels))
 
 
 def _is_wasteful(stops: float, pixels: int) -> bool:
@@ -103,11 +160,11 @@ def _is_wasteful(stops: float, pixels: int) -> bool:
 def _with_steps(tiles: PhaseTiles, phase: Slides) -> PhaseTiles:
     """As many rows of the result as fit, or parts of rows."""
     _, down, across = phase
-    cols = minimum(tiles.widest, in_fractals(_evenly(across.stops, tiles.widest)), maximum(1, across.stops))
+    cols = minimum(tiles.widest, in_fractals(_evenly(across.most, tiles.widest)), maximum(1, across.most))
     lines = tiles.slab // tiles.span(phase, 2, cols)
     fitting = (lines - down.reach) // down.stride + 1 if tiles.slid[1] else lines
     most = maximum(1, minimum(tiles.pixels // cols, fitting))
-    return replace(tiles, rows=minimum(most, _evenly(down.stops, most)), cols=cols)
+    return replace(tiles, rows=minimum(most, _evenly(down.most, most)), cols=cols)
 
 
 def _evenly(total: Expr, most: Expr) -> Expr:
@@ -115,8 +172,8 @@ def _evenly(total: Expr, most: Expr) -> Expr:
     return ceil_div(maximum(1, total), ceil_div(maximum(1, total), most))
 
 
-def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: Budget) -> float:
-    """About how long the busiest core takes. All sizes are numbers here."""
+def _effort(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: Budget) -> Effort:
+    """All sizes are numbers here."""
     rates, itemsize = budget.target.rates, stage.image.dtype.itemsize
     rows, cols, channels = (_typical(each) for each in (tiles.rows, tiles.cols, in_fractals(stage.inputs)))
     pixels, taps = align_up(rows * cols, FRACTAL_ROWS), math.prod(slide.size for slide in phase)
@@ -124,24 +181,27 @@ def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: B
     steps = tiles.bundle * slabs * math.ceil(tiles.lanes * tiles.taps(phase) / tiles.depth)
     depth = tiles.bundle * taps * channels
 
-    def loading(count: float, elements: int) -> float:
-        return count * (rates.row_cycles + max(_SECTOR_BYTES, elements * itemsize) / rates.l1_fill_rate)
-
+    loading = partial(_loading, stage, target=budget.target)
     slab = _typical(tiles.span(phase, 1, rows) * tiles.span(phase, 2, cols))
     if stage.strip != 0 and (tiles.slid[2] or phase[2].stride == 1):
         lines = 1 if cols >= _typical(phase[2].stops) else _typical(tiles.span(phase, 1, rows))
         runs = slabs * tiles.bundle * tiles.lanes * itemsize // BLOCK_BYTES * lines
-        loads = runs * max(_RUN_CYCLES, (slab * BLOCK_BYTES / lines + L2_LINE_BYTES) / rates.l1_fill_rate)
+        moved = runs * (slab * BLOCK_BYTES / lines + L2_LINE_BYTES)
+        loads = max(runs * _RUN_CYCLES, moved / rates.l1_fill_rate)
     else:
         lanes = BLOCK_BYTES // itemsize if stage.strip != 0 else tiles.lanes
-        loads = loading(slabs * slab * tiles.bundle * tiles.lanes // lanes, lanes)
+        runs = slabs * slab * tiles.bundle * tiles.lanes // lanes
+        loads, moved = loading(runs, lanes), runs * max(_SECTOR_BYTES, lanes * itemsize)
+    moved += rows * cols * max(_SECTOR_BYTES, tiles.bundle * tiles.outputs * stage.out.dtype.itemsize)
     if tiles.piece:
+        moved += depth * max(_SECTOR_BYTES, tiles.outputs * itemsize)
         is_aligned = tiles.outputs.bit_count() == 1 or tiles.outputs >= _typical(stage.outputs)
         loads += loading(depth, tiles.outputs + (not is_aligned) * L2_LINE_BYTES // itemsize)
         loads += (not stage.is_in_order(tiles.slid)) * depth * itemsize / BLOCK_BYTES * _RUN_CYCLES
     slowdown = (phase[2].stride if tiles.slid[2] else 1) + (cols % FRACTAL_ROWS != 0) * min(4, FRACTAL_ROWS / cols)
-    extracts = depth * itemsize * (pixels * min(8, slowdown) / rates.l0a_rate + tiles.outputs / rates.l0b_rate)
-    extracts += 2 * steps * rates.extract_cycles
+    extracts = depth * itemsize * pixels * min(8, slowdown) / rates.l0a_rate + steps * rates.extract_cycles
+    if not tiles.in_l0b:
+        extracts += depth * itemsize * tiles.outputs / rates.l0b_rate + steps * rates.extract_cycles
     fractals = pixels * tiles.outputs / FRACTAL_ROWS**2 * depth * itemsize / BLOCK_BYTES
     products = fractals * itemsize / 2 + steps * rates.matmul_cycles
     row = max(rates.l0c_row_cycles, tiles.bundle * tiles.outputs * SUM_BYTES / rates.l0c_drain_rate)
@@ -150,7 +210,9 @@ def _cycles(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: B
     ) * rates.l0c_drain_cycles + rows * cols * row
     if 2 * tiles.pixels * tiles.bundle * tiles.outputs * SUM_BYTES > budget.target.memory(Space.L0C).size:
         products, extracts, drain = products + drain, extracts + drain, 0  # The next tile has to wait for L0C.
-    busy = loads, extracts, products, drain
+    # The vector cores of a mixed block take about as much again of its way to L2.
+    port = rates.l2_read_gbps * 1000 / budget.target.clock_mhz / budget.target.cube_cores / (1 + budget.is_mixed)
+    busy = max(loads, moved / port), extracts, products, drain
     cores = 1 if budget.in_block else budget.target.cube_cores
     waves = math.ceil(_typical(math.prod(tiles.counts(stage, phase))) / cores)
-    return waves * (max(busy) + _OVERLAP * sum(busy))
+    return Effort(waves * (max(busy) + _OVERLAP * sum(busy)), waves * moved)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import permutations
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Traffic,
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.vector import MAX_ROWS, collapse
+from tilefwk.passes.select.stages import select_stage
+from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Facts, align_up, bounds
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE, Space, Target
 
 _TYPICAL_ELEMENTS = 1 << 22  # Sizes that are not known yet are taken to share these evenly.
 _LONGEST_RUN = 2032  # A transpose has at most 255 repeats.
@@ -30,19 +33,30 @@ _ROW_BY_ROW = ("compare", "select")
 
 
 def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPlan:
-    stage = collapse(stage, stage.tiling.vec is not None)
-    sizes = _typical(stage.extents)
     cores = (VECTORS_PER_CUBE if budget.is_mixed else 1) if budget.in_block else int(bounds(stage.cores)[1])
+    way, rows, cols, _, _ = _best_tiles(stage, cores, budget)
+    stage, row, col = way.axes.stage, way.axes.row, way.axes.col
+    steps = tuple({row: rows, col: cols}.get(axis, 1) for axis in range(len(stage.extents)))
+    return StencilPlan(stage, VectorPlan(stage, row, col, rows, cols, steps, False, picks=False), way.reloads)
+
+
+@lru_cache(256)
+def stencil_effort(stage: VectorStage, target: Target, cores: int) -> tuple[float, float]:
+    """The cycles of the busiest core, and the bytes that it moves."""
+    budget = Budget(target, False, False, 0, DEFAULT_COPIES, target.memory(Space.UB).size, 0)
+    way, rows, cols, cycles, _ = _best_tiles(select_stage(stage, target.arch), cores, budget)
+    return cycles, way.turns(rows, cols, cores) * way.spent(rows, cols, cores).moved
+
+
+def _best_tiles(stage: VectorStage, cores: int, budget: Budget) -> _TileChoice:
+    stage = collapse(stage, stage.tiling.vec is not None)
     options = [
         _TileChoice(way, rows, cols, *way.cost(rows, cols, cores))
-        for way in _ways(stage, sizes, budget)
+        for way in _ways(stage, _typical(stage.extents), budget)
         for rows, cols in way.shapes(cores)
     ]
     # If nothing seems to fit, allocation has the last word on the smallest.
-    way, rows, cols, _, _ = min(options, key=lambda each: (max(each.ub_bytes, budget.ub_bytes), each.cycles))
-    row, col = way.axes.row, way.axes.col
-    steps = tuple({row: rows, col: cols}.get(axis, 1) for axis in range(len(sizes)))
-    return StencilPlan(stage, VectorPlan(stage, row, col, rows, cols, steps, False, picks=False), way.reloads)
+    return min(options, key=lambda each: (max(each.ub_bytes, budget.ub_bytes), each.cycles))
 
 
 class _TileChoice(NamedTuple):
@@ -77,7 +91,7 @@ class _Spent:
     """On one tile: the cycles of each pipe, and bytes of UB."""
 
     def __init__(self) -> None:
-        self.loading = self.computing = self.storing = self.issuing = 0.0
+        self.loading = self.computing = self.storing = self.issuing = self.moved = 0.0
         self.passing = self.kept = 0  # In rings, and to the end of the tile.
         self.outgoing = self.largest_sheet = self.scratch = 0  # The largest of those that take turns.
 
@@ -136,7 +150,20 @@ class _Way:
 
     def cost(self, rows: int, cols: int, cores: int) -> tuple[float, int]:
         """The cycles of the busiest core, and the bytes of UB."""
-        spent, rates = _Spent(), self.budget.target.rates
+        spent, rates = self.spent(rows, cols, cores), self.budget.target.rates
+        pipes = spent.loading, spent.computing + self.small * _STARTUP, spent.storing, spent.issuing + rates.l2_latency
+        # The other pipes never quite keep out of the way of the busiest.
+        cycles = self.turns(rows, cols, cores) * (0.9 * max(pipes) + 0.1 * sum(pipes)) + sum(pipes) - max(pipes)
+        working = max(spent.scratch, spent.largest_sheet + self.live * rows * cols)
+        return cycles, self.budget.copies * (spent.passing + spent.outgoing) + spent.kept + working
+
+    def turns(self, rows: int, cols: int, cores: int) -> int:
+        """How many tiles the busiest core takes."""
+        tiles = math.prod(self.sizes) // (self.height * self.width) * -(-self.height // rows) * -(-self.width // cols)
+        return -(-tiles // cores)
+
+    def spent(self, rows: int, cols: int, cores: int) -> _Spent:
+        spent = _Spent()
         valid = {self.axes.row: min(rows, self.height), self.axes.col: min(cols, self.width), None: 1}
         for patch in self.traffic.patches:
             self._patch(spent, patch, valid)
@@ -153,28 +180,23 @@ class _Way:
                 spent.computing + count * one.computing,
                 spent.issuing + count * one.issuing,
             )
-        pipes = spent.loading, spent.computing + self.small * _STARTUP, spent.storing, spent.issuing + rates.l2_latency
-        tiles = math.prod(self.sizes) // (self.height * self.width) * -(-self.height // rows) * -(-self.width // cols)
-        # The other pipes never quite keep out of the way of the busiest.
-        cycles = -(-tiles // cores) * (0.9 * max(pipes) + 0.1 * sum(pipes)) + sum(pipes) - max(pipes)
-        return cycles, self.budget.copies * (spent.passing + spent.outgoing) + spent.kept + max(
-            spent.scratch, spent.largest_sheet + self.live * rows * cols
-        )
+        return spent
 
-    def _moving(self, access: Access, lines: int, length: int, rate: float) -> float:
+    def _moving(self, spent: _Spent, access: Access, lines: int, length: int, rate: float) -> float:
         rates, size = self.budget.target.rates, length * access.dtype.itemsize
         moved = size if size % L2_LINE_BYTES == 0 else max(size + L2_LINE_BYTES // 4, L2_LINE_BYTES // 4)
+        spent.moved += lines * moved
         return max(rates.transfer_cycles, lines * (rates.row_cycles + moved / rate))
 
     def _storing(self, spent: _Spent, access: Access, lines: int, length: int) -> None:
         rates = self.budget.target.rates
         merging = rates.ragged_store_cycles - rates.row_cycles if length * access.dtype.itemsize % BLOCK_BYTES else 0
-        spent.storing += self._moving(access, lines, length, rates.ub_drain_rate) + lines * merging
+        spent.storing += self._moving(spent, access, lines, length, rates.ub_drain_rate) + lines * merging
 
     def _patch(self, spent: _Spent, patch: HaloPatch, valid: dict[int | None, int]) -> None:
         course, itemsize = patch.course, patch.access.dtype.itemsize
         lines, length = (int(bounds(n)[1]) for n in patch.extents(valid[course.line], valid[course.run]))
-        spent.loading += self._moving(patch.access, lines, length, self.budget.target.rates.ub_fill_rate)
+        spent.loading += self._moving(spent, patch.access, lines, length, self.budget.target.rates.ub_fill_rate)
         if course.line is None and course.run is None:
             spent.computing += 2 * _STARTUP + _SPREAD_ROW * length
             spent.kept += 4 * length * align_up(valid[self.axes.row], FRACTAL_ROWS)
@@ -234,7 +256,7 @@ class _Way:
         if access in self.axes.stage.writes:
             self._storing(spent, access, lines, length)
         else:
-            spent.loading += self._moving(access, lines, length, self.budget.target.rates.ub_fill_rate)
+            spent.loading += self._moving(spent, access, lines, length, self.budget.target.rates.ub_fill_rate)
 
 
 def _most_alive(stage: VectorStage, full: dict[int, Primitive]) -> int:
