@@ -211,7 +211,7 @@ def test_the_modes_of_torch_compile_are_accepted():
 @pytest.mark.parametrize("by", [exported, compiled])
 def test_a_refusal_names_what_the_model_calls(by):
     def function(x):
-        return torch.linalg.inv(x), x.double().sum()
+        return torch.linalg.inv(x), torch.special.airy_ai(x)
 
-    with pytest.raises(Exception, match=r"inv, which needs aten.linalg_inv_ex(?s:.*)Ascend has no float64"):
+    with pytest.raises(Exception, match=r"inv, which needs aten.linalg_inv_ex(?s:.*)  aten.special_airy_ai"):
         by(function, torch.ones(2, 2))(torch.ones(2, 2))

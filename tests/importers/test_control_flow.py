@@ -57,7 +57,7 @@ def test_a_loop_that_would_repeat_its_random_numbers_is_refused():
     def function(x):
         return torch.while_loop(lambda y: y.sum() < 9, lambda y: (y + torch.rand_like(y),), (x,))
 
-    with pytest.raises(tw.UnsupportedError, match="every trip would draw the same"):
+    with pytest.raises(tw.UnsupportedError, match="every trip of the loop would draw the same"):
         tw.from_torch(export(function, torch.ones(3)))
 
 

@@ -101,12 +101,9 @@ class _FxTranslator:
         return functools.partial(self._run_block, value) if isinstance(value, GraphModule) else None
 
     def _run_block(self, body: GraphModule, *arguments: Any) -> list[Any]:
-        trace, drawn = current(), self.draws.count
         outputs = self.run(body, dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True)))
         if any(output is _MISSING for output in outputs):
             raise tw.UnsupportedError("it holds some of the above")
-        if trace and trace.in_loop and self.draws.count != drawn:
-            raise tw.UnsupportedError("every trip would draw the same random numbers; draw them before the loop")
         return outputs
 
     def _read(self, arguments: Any) -> Any:
