@@ -37,14 +37,14 @@ def test_nothing_beats_the_chip(target):
     n = 3072
     product = sim.profile(replace(calibration.pto_gemm(n), target=target), {})
     assert product.time_us > 2 * n**3 / (target.cube_cores * 8192 * target.clock_mhz)
-    stream = sim.profile(replace(schedules.loads(UB, (3072, 4096), (64, 1024)), target=target), {})
+    stream = sim.profile(replace(schedules.loads("UB", (3072, 4096), (64, 1024)), target=target), {})
     assert stream.time_us > 3072 * 4096 * 2 / (target.rates.hbm_read_gbps * 1000)
     assert "HBM" in stream.bottleneck or target.cube_cores < 24
     assert all(0 <= share <= 1 for profile in (product, stream) for share in profile.utilization.values())
 
 
 def test_a_large_profile_allocates_no_operands():
-    tiles = schedules.loads(UB, (12288, 12288), (64, 1024))
+    tiles = schedules.loads("UB", (12288, 12288), (64, 1024))
     tracemalloc.start()
     profile = sim.profile(tiles, {})
     peak = tracemalloc.get_traced_memory()[1]
@@ -62,7 +62,7 @@ def test_blocks_beyond_the_cores_wait_their_turn():
 
 def test_a_second_launch_finds_its_data_in_l2_if_that_fits():
     def second(rows):
-        tiles = schedules.loads(UB, (rows, 12288), (64, 1024))
+        tiles = schedules.loads("UB", (rows, 12288), (64, 1024))
         return sim.profile(replace(tiles, host=tiles.host * 2), {}).timeline[1]
 
     assert second(6144).hbm_bytes == 0
