@@ -65,6 +65,17 @@ def test_a_sampled_profile_is_close_to_the_full_one(function, arguments, effort)
     assert sampled.launches == full.launches
 
 
+def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
+    lengths = np.random.default_rng(0).integers(1, 700, 150, np.int32)
+    table = np.arange(150 * 6, dtype=np.int32).reshape(150, 6)
+    arguments = half(150, 16, 64), *[half(150 * 6, 128, 4, 64)] * 2, table, lengths
+    program = tw.jit(nn.paged_attention).compile(*arguments)
+    bound = program.binder.bind(program.flatten(arguments, {}), needs_data=False)
+    sampled, full = (sim.profile(program.tiles, bound.scalars, bound.arrays, effort=each) for each in (1, math.inf))
+    assert sampled.time_us != full.time_us
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
 def test_an_inner_loop_whose_length_is_data_is_sampled():
     x, lengths, memory = tensor("x", float32, 200, 8192), tensor("lengths", int32, 200), Memory()
     count, width, row = Symbol("count"), Symbol("width", 1, 8192), Symbol("row")

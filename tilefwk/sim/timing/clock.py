@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from statistics import fmean
 from typing import TypeAlias
 
 from tilefwk.errors import Error, HazardError
@@ -76,10 +77,10 @@ class LaunchClock:
                 _, order, core = heapq.heappushpop(queue, (time, order, core))
             if time == _ENDED:
                 block, seat = core.block, core.block.seat
-                block.unfinished -= 1
-                seat.end, block.true_end = max(seat.end, core.front()), max(block.true_end, core.elapsed())
-                if not block.unfinished:
-                    seat.left_out = block.true_end - seat.end
+                block.ended.append(core)
+                seat.end = max(seat.end, core.front())
+                if len(block.ended) == len(self.launch.shape.processors):
+                    seat.left_out = block.true_end() - seat.end
                     if (index := next(waiting, None)) is not None:
                         running.append(_BlockClock(self, index, seat))
         for block in running:
@@ -102,13 +103,17 @@ def _outside(step: Step, route: Route, offset: int) -> Error:
 
 class _BlockClock:
     def __init__(self, clock: LaunchClock, index: int, seat: Seat) -> None:
-        self.index, self.seat, self.true_end = index, seat, seat.end
+        self.index, self.seat = index, seat
         seat.blocks.append(index)
         self.signals: dict[Channel, deque[tuple[float, float]]] = defaultdict(deque)  # When, and the sender's lag.
         self.stuck: dict[_CoreClock, Step] = {}
-        self.unfinished = len(clock.launch.shape.processors)
+        self.ended: list[_CoreClock] = []
         for processor in clock.launch.shape.processors:
             clock.schedule(_CoreClock(clock, self, processor, seat.end, seat.left_out), seat.end)
+
+    def true_end(self) -> float:
+        """Each core has its own estimate of the trips that all of them skipped. The greatest would be the noisiest."""
+        return max(core.elapsed() - core.left_out for core in self.ended) + fmean(core.left_out for core in self.ended)
 
 
 class _CoreClock(Sampler):
@@ -119,7 +124,7 @@ class _CoreClock(Sampler):
         self.block, self._clock, self._processor = block, clock, processor
         self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
         self._landed = self._free.copy()  # and when its transfers have arrived.
-        self._left_out = left_out  # In loops that the block's other cores have shortened too.
+        self.left_out = left_out  # In loops that the block's other cores have shortened too.
         self._lag = 0.0  # In loops of its own, which delays any core that waits for it.
         self._lines: dict[tuple[str, int], None] = {}  # The scalar unit's data cache, oldest first.
         self.ticks = self._ticks(start)
@@ -128,11 +133,11 @@ class _CoreClock(Sampler):
         return max(*self._free, *self._landed)
 
     def elapsed(self) -> float:
-        return self.front() + self._lag + self._left_out
+        return self.front() + self._lag + self.left_out
 
     def credit(self, cycles: float, traits: LoopTraits) -> None:
         if traits.shared:
-            self._left_out += cycles
+            self.left_out += cycles
         else:
             self._lag += cycles
 
@@ -203,7 +208,7 @@ class _CoreClock(Sampler):
         yield self.front()
 
     def _record(self, spans: list[Span], step: Step, start: float, end: float) -> None:
-        spans.append((step, start + self._lag + self._left_out, end + self._lag + self._left_out))
+        spans.append((step, start + self._lag + self.left_out, end + self._lag + self.left_out))
 
     def _is_cached(self, step: Step, buffer: str, offset: int) -> bool:
         assert isinstance(step.statement, Read)

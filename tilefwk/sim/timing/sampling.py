@@ -30,7 +30,7 @@ class Spread(enum.IntEnum):
     """How a loop's work lies among its trips, as the fewest of them that give a fair sample."""
 
     EVEN = 0
-    RAGGED = 32  # As over sequences of different lengths.
+    RAGGED = 6  # As over sequences of different lengths.
     SEARCH = 256  # One trip may hold it all, as where each tile looks for its group.
 
 
@@ -114,7 +114,7 @@ class Sampler:
 
 
 class Audit(Sampler):
-    """Takes every trip whose length depends on data."""
+    """Takes every trip whose length depends on data. It warms nothing, so three trips do for a short inner loop."""
 
     def elapsed(self) -> float:
         return 0
@@ -123,7 +123,19 @@ class Audit(Sampler):
         pass
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
-        return ((_NO_TRIPS, trips),) if traits.uneven else super().trips(traits, trips)
+        if traits.uneven or len(trips) <= _STRATUM:
+            return ((_NO_TRIPS, trips),)
+        if self._thinning > 1 and len(trips) <= _LONG and traits.nested and traits.period == 1 and not traits.shared:
+            return self._ends_and_middle(trips)
+        return super().trips(traits, trips)
+
+    def _ends_and_middle(self, trips: range) -> Iterator[tuple[range, range]]:
+        weight, middle = self.weight, len(trips) // 2
+        yield _NO_TRIPS, trips[:1]
+        self.weight = weight * (len(trips) - 2)
+        yield trips[1:middle], trips[middle : middle + 1]
+        self.weight = weight
+        yield trips[middle + 1 : -1], trips[-1:]
 
 
 class Survey:

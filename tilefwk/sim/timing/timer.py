@@ -217,8 +217,15 @@ class _Timer:
         self, launch: Launched, kernel: TimedKernel, seen: Mapping[tuple[int, Processor], list[int]] | None
     ) -> CoreRuns:
         """A launch that has been computed may have overwritten what it read, so it is given the values that it saw."""
+        known: dict[tuple[int, int], int] = {}
 
         def read(statement: Read, offset: int) -> int:
+            """The data stays as it is until the launch has been timed, and every core reads much the same."""
+            if (value := known.get((id(statement), offset))) is None:
+                value = known[id(statement), offset] = fetch(statement, offset)
+            return value
+
+        def fetch(statement: Read, offset: int) -> int:
             buffer, itemsize = launch.buffers[statement.buffer], statement.dtype.itemsize
             if not 0 <= offset < (size := self._extents.sizes[buffer]) // itemsize:
                 raise outside("scalar read", element_access(statement), buffer, offset, size, statement.location)
@@ -275,13 +282,14 @@ def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[list[float], di
     chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
     ends = []
     for seat, pace in zip(seats, _paces(seats), strict=True):
-        work = 0.0
+        own: dict[StraightRun, float] = defaultdict(float)
         for block, processor in product(seat.blocks, clock.launch.shape.processors):
             audit = Audit(clock.thinning / _AUDIT_DENSITY, chosen)
             for run, _ in clock.runs(block, processor, audit.trips):
-                runs[run] += audit.weight
-                work += run.work * audit.weight
-        ends.append(seat.end + pace * (work - seat.timed_work))
+                own[run] += audit.weight
+        for run, count in own.items():
+            runs[run] += count
+        ends.append(seat.end + pace * (_work(own) - seat.timed_work))
     return ends, runs
 
 
