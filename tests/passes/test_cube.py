@@ -90,6 +90,15 @@ def test_an_nz_weight_is_loaded_as_it_lies(dtype, transposed):
     assert any(load.operands[0].layout is load.operands[1].layout for load in loads)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_nz_weight_whose_strips_are_too_far_apart_for_one_load(transposed):
+    def product(x, w):
+        return tw.matmul(x, w[-80:].T if transposed else w[-80:], out_dtype=F32)
+
+    x, w = whole(5, 40 if transposed else 80, dtype=np.float16), whole(66_000, 40, dtype=np.float16)
+    assert_array_equal(tw.jit(product)(x, tw.to_nz(w)), x @ (w[-80:].T if transposed else w[-80:]))
+
+
 def test_a_cube_tile_that_cannot_fit():
     @tw.jit
     def product(a):

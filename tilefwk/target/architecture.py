@@ -37,6 +37,7 @@ class Architecture:
     right_layout: Layout
     max_dma_rows: int
     max_matrix_stride: int  # In elements, of a GM matrix that is turned into fractals on its way to L1.
+    max_strip_gap: int  # In blocks, between the strips of fractals that one load takes from an NZ matrix.
     img2col: Img2colLimits
 
     # Flags

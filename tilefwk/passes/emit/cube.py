@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -273,7 +273,7 @@ def _load(builder: Builder, tile: Tile, matrix: Matrix, rows: Span, cols: Span, 
 
     if matrix.format is TileOpFormat.NZ:
         width = block_elements(access.dtype)
-        builder.emit("load", tile, window(along // width * stride + line * width, tile.layout))
+        _load_fractals(builder, tile, window(along // width * stride + line * width, tile.layout))
         return
     source = window(line * stride + along, Layout.DN if matrix.transposed else Layout.ND)
     with builder.block() as at_once:
@@ -281,3 +281,26 @@ def _load(builder: Builder, tile: Tile, matrix: Matrix, rows: Span, cols: Span, 
     with builder.block() as by_rows:
         builder.emit("load_rows", tile, source)
     builder.choose(less_equal(stride, builder.arch.max_matrix_stride), at_once, by_rows)
+
+
+def _load_fractals(builder: Builder, tile: Tile, source: Window) -> None:
+    """The strips of a tall matrix, such as a vocabulary's, lie too far apart for one load, so each gets its own."""
+    width, axis = block_elements(tile.dtype), int(tile.layout is Layout.NZ)
+    if (is_near := builder.facts.simplify(less_equal(source.stride // width, builder.arch.max_strip_gap))) == 1:
+        builder.emit("load", tile, source)
+        return
+
+    def narrowed(extents: tuple[Any, Any], size: Expr) -> tuple[Any, Any]:
+        return (extents[0], size) if axis else (size, extents[1])
+
+    with builder.block() as at_once:
+        builder.emit("load", tile, source)
+    with builder.block() as by_strips, builder.loop("strip", 0, ceil_div(tile.valid[axis], width)) as strip:
+        valid = narrowed(tile.valid, builder.span("lane", strip * width, tile.valid[axis], width).length)
+        offset = tile.offset + strip * (tile.nbytes * width // tile.capacity[axis])
+        builder.emit(
+            "load",
+            replace(tile, capacity=narrowed(tile.capacity, width), valid=valid, offset=offset),
+            replace(source, offset=source.offset + strip * source.stride, extents=valid),
+        )
+    builder.choose(is_near, at_once, by_strips)

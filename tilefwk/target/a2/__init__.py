@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tilefwk.dtypes import float16, float32
-from tilefwk.target.a2.limits import IMG2COL, MAX_DMA_ROWS, MAX_MATRIX_STRIDE
+from tilefwk.target.a2.limits import IMG2COL, MAX_DMA_ROWS, MAX_MATRIX_STRIDE, MAX_STRIP_GAP
 from tilefwk.target.architecture import Architecture
 from tilefwk.target.hardware import KIB, Core, Layout, Memory, Pipe, Space
 
@@ -41,6 +41,7 @@ A2 = Architecture(
     right_layout=Layout.ZN,
     max_dma_rows=MAX_DMA_ROWS,
     max_matrix_stride=MAX_MATRIX_STRIDE,
+    max_strip_gap=MAX_STRIP_GAP,
     img2col=IMG2COL,
     flag_pairs={
         Core.VECTOR: _pairs("S-V", "S-MTE2", "S-MTE3", "V-MTE2", "V-MTE3", "MTE2-MTE3"),

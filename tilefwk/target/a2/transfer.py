@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefwk.dtypes import COMPUTED, DataType, bfloat16, bool_, float16, float32, int8, int32, uint8
 from tilefwk.symbolic import align_up
-from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_DRAINED_COLUMNS, MAX_MATRIX_STRIDE
+from tilefwk.target.a2.limits import MAX_DMA_ROWS, MAX_DRAINED_COLUMNS, MAX_MATRIX_STRIDE, MAX_STRIP_GAP
 from tilefwk.target.hardware import FRACTAL_ROWS, Layout, Pipe, Space, block_elements
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.record import Cost, Grain, Parameter, Reach, Record, Role, Rule, Traversal
@@ -18,7 +18,6 @@ CUBE_INPUTS = (float16, bfloat16, float32, int8)
 _MOVABLE = tuple(dtype for dtype in COMPUTED if dtype is not bool_)
 _MAX_STRIDE = (1 << 31) - 1  # PTO-ISA holds strides in an int.
 _MAX_GAP_BYTES = (1 << 32) - 1
-_MAX_BLOCK_GAP = 65535
 _MAX_LOADED_COLUMNS = 65535  # Into L1.
 
 
@@ -44,8 +43,8 @@ def _strips(operands: Operands) -> str | None:
     width = block_elements(window.dtype)
     length, count = window.extents if window.layout is Layout.NZ else window.extents[::-1]
     gap = window.stride // width - align_up(length, FRACTAL_ROWS)
-    if count > width and (window.stride % width or not 0 <= gap <= _MAX_BLOCK_GAP):
-        return f"strips of fractals {window.stride} elements apart must leave a gap of 0 to {_MAX_BLOCK_GAP} blocks"
+    if count > width and (window.stride % width or not 0 <= gap <= MAX_STRIP_GAP):
+        return f"strips of fractals {window.stride} elements apart must leave a gap of 0 to {MAX_STRIP_GAP} blocks"
     return None
 
 
