@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -100,6 +101,36 @@ def test_a_branch_that_export_took_is_guarded():
         program(torch.ones(8))
 
 
+@pytest.mark.parametrize("backend", ["eager", "sim"])
+def test_a_kernel_calls_it_like_the_module(backend):
+    def halves(x, pair):
+        is_short = (x.shape[0] % 3 == 1) | (x.shape[0] < 3)
+        return {"y": model(x) if is_short else x, "sum": pair[0].add_(pair[1])}
+
+    model, ones = mlp(), torch.ones(8)
+    n, module = {0: Dim.DYNAMIC}, Function(halves)
+    module.model = model
+    example = torch.ones(4, 24), (ones, ones + 1)
+    program = tw.from_torch(torch.export.export(module, example, dynamic_shapes=((n, (None, None)),)))
+
+    @tw.jit(backend=backend)
+    def outer(x: tw.Tensor[tw.float32, "M", 24], total: tw.Tensor[tw.float32, 8]):
+        results = program(x[1:] * 2, (total, tw.ones(8)))
+        return results["y"] + results["sum"]
+
+    x, total = torch.randn(8, 24), torch.ones(8)
+    assert_same((outer(x, total), total), (model(x[1:] * 2).detach() + 2, ones + 1))
+    with pytest.raises(tw.ShapeError, match=r"export assumed .*% 3.*\[\[8, 24\], \[8\], \[8\]\]"):
+        outer(torch.ones(9, 24), total)
+
+
+@pytest.mark.parametrize(("module", "reason"), [(Running(), "buffers of its own"), (torch.rand_like, "random numbers")])
+def test_a_kernel_cannot_call_a_model_with_hidden_state(module, reason):
+    program = tw.from_torch(export(module, torch.ones(4)), backend="eager")
+    with pytest.raises(tw.UnsupportedError, match=f"inside a kernel.*{reason}"):
+        tw.jit(lambda x: program(x + 1))(torch.ones(4))
+
+
 def test_a_frozen_axis_is_reported():
     module = Function(lambda x: x + torch.ones(4))
     exported = torch.export.export(module, (torch.ones(3, 4),), dynamic_shapes=(({0: Dim.AUTO, 1: Dim.AUTO},),))
@@ -149,6 +180,48 @@ def test_weights_are_named_stored_once_cast_and_packed(dtype):
         "mix_weight": (dtype, "NZ"),
         "mix_bias": (tw.float32, "ND"),
     }
+
+
+class Siblings(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = nn.Linear(width, width + 5), nn.Linear(width, 2 * width)
+
+    def forward(self, x):
+        return self.first(x), self.second(x)
+
+
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float16])
+def test_joining_casting_and_packing_make_one_copy(dtype):
+    model, x = Siblings(1500), torch.randn(1, 1500)
+    exported = export(model, x)
+    tracemalloc.start()
+    program = tw.from_torch(exported, weight_dtype=dtype, backend="eager")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.2 * dtype.itemsize * sum(weight.numel() for weight in model.parameters())
+    with torch.no_grad():
+        assert_same(program(x), model(x), 5e-3)
+
+
+def test_a_model_on_the_meta_device_is_timed_like_the_real_one(tmp_path):
+    tokens = torch.tensor([[3, 49, 0]])
+    with torch.device("meta"):
+        shell = Tied()
+    real, program = tw.from_torch(export(Tied(), tokens)), tw.from_torch(export(shell, tokens.to("meta")))
+    assert stored(program) == stored(real)
+    assert program.profile(tokens).time_us == real.profile(tokens).time_us
+    for use in (program, program.with_options(backend="eager"), lambda x: program.export(tmp_path / "out", x)):
+        with pytest.raises(tw.BackendError, match=r"weight .* has a shape but no data"):
+            use(tokens)
+
+
+def test_weights_of_one_shape_on_the_meta_device_are_not_taken_for_tied():
+    with torch.device("meta"):
+        model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.ones(2, 8)
+    program = tw.from_torch(export(model, x))
+    assert len(stored(program)) == 4
+    assert program.profile(x).hbm_bytes >= 2 * 8 * 8 * 4
 
 
 def test_a_weight_too_large_for_float16_is_refused():

@@ -36,7 +36,7 @@ def run_library(
 ) -> None:
     """Run a build whose device memory is the host's."""
     signature = program.signature
-    buffers = {constant.buffer.name: constant.data for constant in signature.constants} | dict(arrays)
+    buffers = {constant.buffer.name: constant.elements for constant in signature.constants} | dict(arrays)
     for result in signature.results:
         arrays[result.name].reshape(-1).view(np.uint8).fill(_POISON)
     workspace = np.full(library.workspace_size(scalars), _POISON, np.uint8)

@@ -96,7 +96,7 @@ class Built:
         """The address of each constant on the current device."""
         with self._lock, Resources(self.acl) as held:
             if device not in self._weights:
-                self._weights[device] = {each.buffer.name: held.upload(each.data) for each in self._constants}
+                self._weights[device] = {each.buffer.name: held.upload(each.elements) for each in self._constants}
                 weakref.finalize(self, held.hand_over().release)
             return self._weights[device]
 

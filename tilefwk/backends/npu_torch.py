@@ -43,7 +43,9 @@ def run(
     with torch.no_grad(), torch.npu.device(first.device):
         built.acl.check_chip(program.target)
         if first.device not in (weights := _weights.get(program)):
-            weights[first.device] = {constant.buffer.name: upload(constant.data) for constant in signature.constants}
+            weights[first.device] = {
+                constant.buffer.name: upload(constant.elements) for constant in signature.constants
+            }
         dense = {name: tensor.resolve_neg().contiguous() for name, tensor in tensors.items()}
         results = {
             buffer.name: first.new_empty(shape, dtype=getattr(torch, buffer.type.dtype.value))

@@ -72,5 +72,5 @@ def _describe(tiles: TileProgram) -> str:
     if not symbols:
         lines.append("export froze every axis; pass it dynamic_shapes to compile for more than one shape")
     launches = sum(isinstance(statement, Launch) for statement in tiles.host)
-    size = sum(constant.data.nbytes for constant in signature.constants) / 2**20
+    size = sum(constant.elements.nbytes for constant in signature.constants) / 2**20
     return "\n".join([*lines, f"{launches} launches of {len(tiles.kernels)} kernels, {size:,.1f} MiB of weights"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,12 +14,14 @@ from torch.fx import Node
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.ops.core import as_tensor
+from tilefwk.frontend.trace.recorder import Trace, current_run
 from tilefwk.frontend.values.tensor import host_array
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.decompose import decomposed
-from tilefwk.importers.private import SYMPY_INTERP, expr_of, guards_of, pytree
-from tilefwk.importers.sizes import Sizes, example_strides
+from tilefwk.importers.private import expr_of, guards_of, pytree
+from tilefwk.importers.sizes import Sizes, SizesOnly, check_guard, example_strides
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.importers.writes import bound_to_their_layout, bound_to_their_offset, require_no_offset
@@ -28,6 +29,7 @@ from tilefwk.ir.common import Buffer, Signature
 from tilefwk.ir.graph import Graph
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.names import Names
+from tilefwk.runtime.direct import check_declared
 from tilefwk.runtime.program import Options
 from tilefwk.symbolic import Symbol
 
@@ -89,7 +91,7 @@ class _Convention:
                 raise tw.TraceError(f"export fixed {leaf.name} at {leaf.value!r}, but it is {value!r}; export again")
             if isinstance(leaf, Buffer) and getattr(value, "ndim", None) == len(leaf.type.shape):
                 for axis, (size, actual) in enumerate(zip(leaf.type.shape, value.shape, strict=True)):
-                    if isinstance(size, int) and size != actual:
+                    if isinstance(size, int) and isinstance(actual, int) and size != actual:
                         raise tw.ShapeError(
                             f"axis {axis} of {leaf.name} is {actual}, but export froze it at {size}; {_THAW}"
                         )
@@ -108,23 +110,14 @@ class _Convention:
 
     def check_guards(self, values: Sequence[Any]) -> None:
         flat = [
-            torch.empty(tuple(value.shape), device="meta") if isinstance(leaf, Buffer) else value
+            SizesOnly(tuple(value.shape)) if isinstance(leaf, Buffer) else value
             for leaf, value in zip(self.leaves, values, strict=True)
         ]
         args, kwargs = pytree.tree_unflatten(flat, self.inputs)
-        sources = {
-            "flat_args": flat,
-            "args": args,
-            "kwargs": kwargs,
-            **dict(zip(self.names, args, strict=False)),
-            **kwargs,
-        }
+        named = dict(zip(self.names, args, strict=False)) | kwargs
+        shapes = [x.shape for x in flat if isinstance(x, SizesOnly)]
         for guard in self.guards:
-            if not eval(guard, {**SYMPY_INTERP, "math": math, "inf": math.inf, "L": sources}):
-                shapes = [list(x.shape) for x in flat if isinstance(x, torch.Tensor)]
-                raise tw.ShapeError(
-                    f"export assumed {guard}, which is false for the shapes {shapes}; export again with such inputs"
-                )
+            check_guard(guard, {"flat_args": flat, "args": args, "kwargs": kwargs, **named}, shapes)
 
 
 class ModuleProgram(tw.Program):
@@ -148,14 +141,37 @@ class ModuleProgram(tw.Program):
         leaves = convention.flatten(args, kwargs)
         passed = [value for leaf, value in zip(convention.leaves, leaves, strict=True) if not isinstance(leaf, _Fixed)]
         values = [*passed, *convention.state]
-        values += [fresh_seed()] if len(values) < len(self.signature.params) else []
-        self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
+        if current_run() is None:
+            values += [fresh_seed()] if len(values) < len(self.signature.params) else []
+            self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
+        else:
+            self._check_inside_a_kernel(passed)
         convention.check_guards(leaves)
         convention.check_layouts(leaves)
         return values
 
+    def _check_inside_a_kernel(self, passed: Sequence[Any]) -> None:
+        convention, params = self._convention, self.signature.params
+        obstacles = {
+            "writes buffers of its own; pass them to it as arguments": convention.state,
+            "draws random numbers; pass them to it as an argument": params[len(passed) + len(convention.state) :],
+            "depends on how an argument lies in memory; call it from the host": convention.layouts
+            or convention.unshifted,
+        }
+        for reason in filter(obstacles.get, obstacles):
+            raise tw.UnsupportedError(f"this model cannot be called inside a kernel, because it {reason}")
+        for param, value in zip(params, passed, strict=True):
+            if isinstance(param, Buffer):
+                check_declared(param.name, param.type.dtype, param.type.shape, as_tensor(value))
+
     def run(self, values: Sequence[Any]) -> Any:
-        return pytree.tree_unflatten(super().run(values), self._convention.outputs)
+        return self._as_the_module_returns(super().run(values))
+
+    def _record(self, trace: Trace, values: Sequence[Any]) -> Any:
+        return self._as_the_module_returns(super()._record(trace, values))
+
+    def _as_the_module_returns(self, results: Sequence[Any]) -> Any:
+        return pytree.tree_unflatten(results, self._convention.outputs)
 
 
 class _Importer:
@@ -185,7 +201,7 @@ class _Importer:
             else:
                 self.weights[node] = spec.target, tensors[spec.target]
 
-        memories = {tensor.untyped_storage().data_ptr() for _, tensor in state.values() if tensor.numel()}
+        memories = {tensor.untyped_storage().data_ptr() for _, tensor in state.values()} - {0}
         for name, weight in self.weights.values():
             if weight.untyped_storage().data_ptr() in memories:
                 raise tw.UnsupportedError(f"{name} shares memory with a buffer that the model writes; make it a clone")

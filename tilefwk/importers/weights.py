@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,20 +16,24 @@ from torch.fx import Node
 import tilefwk as tw
 from tilefwk.dtypes import Array, as_dtype
 from tilefwk.frontend.trace.recorder import current
-from tilefwk.frontend.values.storage import LogicalTensor
+from tilefwk.frontend.values.storage import LogicalTensor, static
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import Joined
+from tilefwk.importers.sizes import storage_key
 from tilefwk.ir import nz
 from tilefwk.ir.common import TensorType
 
 Weights = Mapping[Node, tuple[str, torch.Tensor]]  # With their names.
 
 TRANSPOSES = ("aten.t", "aten.transpose", "aten.permute")
+_MOST_PACKED_ROWS = 1 << 16  # A taller NZ matrix takes a load for each strip, and is slower than ND.
+_ELEMENTS_AT_ONCE = 1 << 18
 
 
 class _Use(enum.Enum):
     MATRIX = enum.auto()  # The right operand of a matmul.
     FILTER = enum.auto()
+    EXPERTS = enum.auto()
     TABLE = enum.auto()
     OTHER = enum.auto()
 
@@ -37,6 +42,7 @@ _USES = {
     **{(f"aten.{name}", 1): _Use.MATRIX for name in ("linear", "mm", "matmul")},
     **{(f"aten.{name}", 1): _Use.FILTER for name in ("convolution", "conv1d", "conv2d", "conv3d")},
     ("aten.addmm", 2): _Use.MATRIX,
+    **dict.fromkeys([("aten._grouped_mm", 1), ("transformers.grouped_mm_fallback", 1)], _Use.EXPERTS),
     ("aten.embedding", 0): _Use.TABLE,
 }
 
@@ -56,14 +62,14 @@ def constants(weights: Weights, dtype: tw.DataType | None) -> dict[Node, tw.Tens
     tied: defaultdict[Any, list[Node]] = defaultdict(list)
     for node, (_, weight) in weights.items():
         if node.users:
-            tied[weight.data_ptr(), weight.dtype, weight.shape, weight.stride()].append(node)
+            tied[storage_key(weight), weight.storage_offset(), weight.dtype, weight.shape, weight.stride()].append(node)
     made: dict[Node, tw.Tensor | Joined] = {}
     for layers in _siblings([nodes[0] for nodes in tied.values() if len(nodes) == 1], weights):
         made |= _joined(layers, weights, dtype)
     for nodes in tied.values():
         if nodes[0] not in made:
             uses = {use for node in nodes for use in _uses(node)}
-            made |= dict.fromkeys(nodes, _stored(*weights[nodes[0]], uses, dtype))
+            made |= dict.fromkeys(nodes, _stored([weights[nodes[0]]], uses, dtype))
     return made
 
 
@@ -93,8 +99,7 @@ def _after_pointwise_ops(node: Node) -> Node:
 
 def _joined(layers: Sequence[Node], weights: Weights, dtype: tw.DataType | None) -> dict[Node, Joined]:
     def stacked(nodes: Sequence[Node], use: _Use) -> tw.Tensor:
-        names, parts = zip(*(weights[node] for node in nodes), strict=True)
-        return _stored("_and_".join(names), torch.cat([part.detach() for part in parts]), {use}, dtype)
+        return _stored([weights[node] for node in nodes], {use}, dtype)
 
     nodes = [layer.args[1] for layer in layers]
     matrix = stacked(nodes, _Use.MATRIX)
@@ -103,30 +108,47 @@ def _joined(layers: Sequence[Node], weights: Weights, dtype: tw.DataType | None)
     return {node: Joined(matrix, biases, slice(*edge)) for node, edge in zip(nodes, edges, strict=True)}
 
 
-def _stored(name: str, weight: torch.Tensor, uses: set[_Use], dtype: tw.DataType | None) -> tw.Tensor:
+def _stored(parts: Sequence[tuple[str, torch.Tensor]], uses: set[_Use], dtype: tw.DataType | None) -> tw.Tensor:
+    """One constant of the parts, one below the other."""
+    trace, name, first = current(), "_and_".join(name for name, _ in parts), parts[0][1]
+    assert trace is not None
     try:
-        array = tw.from_dlpack(weight.detach()).numpy()
+        own = as_dtype(first.dtype)
     except tw.DTypeError as error:
         raise tw.DTypeError(f"the weight {name}: {error.message}") from None
-    if dtype and weight.is_floating_point() and _Use.OTHER not in uses:
-        array = _narrowed(name, array, dtype)
-    if uses == {_Use.FILTER}:
-        return tw.moveaxis(_constant(name, np.moveaxis(array, 1, -1)), -1, 1)
-    is_packed = uses == {_Use.MATRIX} and array.ndim == 2 and array.size > 0
-    return _constant(name, array, tw.TileOpFormat.NZ if is_packed else tw.TileOpFormat.ND)
+    is_filter, is_matrix = uses == {_Use.FILTER}, uses == {_Use.MATRIX} and first.ndim == 2
+    parts = [(name, part.detach().movedim(1, -1) if is_filter else part.detach()) for name, part in parts]
+    shape = (sum(len(part) for _, part in parts), *parts[0][1].shape[1:]) if first.ndim else ()
+    type_ = TensorType(
+        dtype if dtype and own.is_float and _Use.OTHER not in uses else own,
+        shape,
+        tw.TileOpFormat.NZ if is_matrix and all(shape) and shape[0] <= _MOST_PACKED_ROWS else tw.TileOpFormat.ND,
+    )
+    data = None if any(part.is_meta for _, part in parts) else _filled(type_, parts)
+    tensor = tw.Tensor.from_storage(LogicalTensor.of_value(trace, trace.constant(type_, data, name)))
+    return tw.moveaxis(tensor, -1, 1) if is_filter else tensor
+
+
+def _filled(type_: TensorType, parts: Sequence[tuple[str, torch.Tensor]]) -> Array:
+    """Rows are joined, cast and packed a few at a time, so that the result is the only copy that is ever whole."""
+    shape, is_packed = static(type_.shape), type_.format is tw.TileOpFormat.NZ
+    data = nz.zeros(shape, type_.dtype) if is_packed else np.empty(shape, type_.dtype.numpy)
+    top, step = 0, max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(shape[1:])))
+    for name, part in parts:
+        array = np.atleast_1d(tw.from_dlpack(part).numpy())
+        for start in range(0, len(array), step):
+            rows = _narrowed(name, array[start : start + step], type_.dtype)
+            if is_packed:
+                nz.put_rows(data, top, rows)
+            else:
+                np.atleast_1d(data)[top : top + len(rows)] = rows
+            top += len(rows)
+    return data
 
 
 def _narrowed(name: str, array: Array, dtype: tw.DataType) -> Array:
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype.numpy, copy=False)
-    if (lost := np.isinf(narrow) & ~np.isinf(array)).any():
+    if narrow is not array and (lost := np.isinf(narrow) & ~np.isinf(array)).any():
         raise tw.DTypeError(f"the weight {name} holds {array[lost][0]}, which does not fit {dtype}; use bfloat16")
     return narrow
-
-
-def _constant(name: str, array: Array, format: tw.TileOpFormat = tw.TileOpFormat.ND) -> tw.Tensor:
-    trace, dtype = current(), as_dtype(array.dtype)
-    assert trace is not None
-    data = nz.pack(array, dtype) if format is tw.TileOpFormat.NZ else np.array(array, order="C")
-    value = trace.constant(TensorType(dtype, array.shape, format), data, name)
-    return tw.Tensor.from_storage(LogicalTensor.of_value(trace, value))

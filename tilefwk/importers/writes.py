@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilefwk as tw
 from tilefwk.importers.aten import RULES, name_of
 from tilefwk.importers.aten.layout import StridedBase, unfold_scatter
 from tilefwk.importers.aten.rule import along
 from tilefwk.importers.private import is_merged_argument, schema_of
-from tilefwk.importers.sizes import memory_order
+from tilefwk.importers.sizes import memory_order, storage_key
 
 KERNEL_CALL = "auto_functionalized_v2"  # What torch wraps a custom op in, if the op writes an argument.
 _COPY_SOME_LAYOUTS = ("aten.reshape", "aten.reshape_as", "aten.flatten", "aten.ravel", "aten.contiguous")
@@ -112,10 +111,10 @@ def memory_of(operand: Node, values: Mapping[Node, Any]) -> StridedBase:
     return StridedBase(values[whole], memory_order(traced), offset if isinstance(offset, int) else None, is_operand)
 
 
-def _storage_of(node: Node) -> StorageWeakRef | None:
+def _storage_of(node: Node) -> object:
     """Equal for the nodes that traced as views of one tensor."""
     traced = node.meta.get("val")
-    return StorageWeakRef(traced.untyped_storage()) if isinstance(traced, torch.Tensor) else None
+    return storage_key(traced) if isinstance(traced, torch.Tensor) else None
 
 
 def call_writing_kernel(node: Node, op: Any, _all_bases: Sequence[tw.Tensor], **given: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, uint8
-from tilefwk.errors import BoundsError, CapacityError, Error, Location, ShapeError
+from tilefwk.errors import BackendError, BoundsError, CapacityError, Error, Location, ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr, Symbol, ceil_div, product
 from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
@@ -89,10 +89,22 @@ def exactly(value: object) -> object:
 
 @frozen
 class Constant:
-    """A tensor whose elements are part of the program. `data` is contiguous, packed and in the stored shape."""
+    """A tensor whose elements are part of the program. `data` is contiguous, packed and in the stored shape.
+
+    A weight on torch's meta device has none. A program with such a constant can be compiled and timed, but not run.
+    """
 
     buffer: Buffer
-    data: Array
+    data: Array | None
+
+    @property
+    def elements(self) -> Array:
+        if self.data is None:
+            raise BackendError(
+                f"the weight {self.buffer.name} has a shape but no data, so the program can be profiled, but not run "
+                "or exported; import the model from the CPU and not from the meta device"
+            )
+        return self.data
 
     def __hash__(self) -> int:
         return hash(self.buffer)
@@ -100,8 +112,9 @@ class Constant:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Constant) or self.buffer != other.buffer:
             return False
-        mine, theirs = (constant.data.reshape(-1).view(np.uint8) for constant in (self, other))
-        return self.data is other.data or np.array_equal(mine, theirs)
+        if self.data is other.data or self.data is None or other.data is None:
+            return self.data is other.data
+        return np.array_equal(self.data.reshape(-1).view(np.uint8), other.data.reshape(-1).view(np.uint8))
 
 
 @frozen

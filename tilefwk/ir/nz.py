@@ -5,18 +5,29 @@ from __future__ import annotations
 import numpy as np
 
 from tilefwk.dtypes import Array, DataType
-from tilefwk.symbolic import align_up
 from tilefwk.target import FRACTAL_ROWS, block_elements
 
 
 def pack(array: Array, dtype: DataType) -> Array:
-    *batch, rows, cols = array.shape
+    packed = zeros(array.shape, dtype)
+    put_rows(packed, 0, array)
+    return packed
+
+
+def zeros(shape: tuple[int, ...], dtype: DataType) -> Array:
+    *batch, rows, cols = shape
     width = block_elements(dtype)
-    height, breadth = align_up(rows, FRACTAL_ROWS), align_up(cols, width)
-    padded = np.zeros((*batch, height, breadth), array.dtype)
-    padded[..., :rows, :cols] = array
-    fractals = padded.reshape(*batch, height // FRACTAL_ROWS, FRACTAL_ROWS, breadth // width, width)
-    return np.ascontiguousarray(np.moveaxis(fractals, -2, -4))
+    return np.zeros((*batch, -(-cols // width), -(-rows // FRACTAL_ROWS), FRACTAL_ROWS, width), dtype.numpy)
+
+
+def put_rows(packed: Array, top: int, rows: Array) -> None:
+    """Write `rows` from the row `top` down, with no copy on the way."""
+    *batch, strips, fractals, height, width = packed.shape
+    count, (whole, rest) = rows.shape[-2], divmod(rows.shape[-1], width)
+    by_row = packed.reshape(*batch, strips, fractals * height, width).swapaxes(-3, -2)[..., top : top + count, :, :]
+    by_row[..., :whole, :] = rows[..., : whole * width].reshape(*batch, count, whole, width)
+    if rest:
+        by_row[..., whole, :rest] = rows[..., whole * width :]
 
 
 def unpack(packed: Array, shape: tuple[int, ...]) -> Array:

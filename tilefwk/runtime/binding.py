@@ -190,7 +190,7 @@ def _unwrap(param: Buffer, value: Any) -> tuple[Array | None, tuple[int, ...]]:
         if storage.cell is not None or storage.unwritten is not None:
             storage.elements()
         array, dtype, format, shape = storage.array, storage.dtype, storage.format, static(storage.type.shape)
-    elif is_on_npu(value):
+    elif is_on_npu(value) or (is_torch(value) and value.is_meta):
         array, dtype, format, shape = None, as_dtype(value.dtype), TileOpFormat.ND, tuple(value.shape)
     else:
         array = argument_array(param.name, value)

@@ -75,7 +75,7 @@ def record_call(trace: Trace, callee: Callee, binder: Binder, values: Sequence[A
     for constant in signature.constants:
         name, type_ = constant.buffer.name, constant.buffer.type
         tensors[name] = LogicalTensor(
-            type_, name, array=unpack(constant.data, type_.dtype, storage.static(type_.shape))
+            type_, name, array=unpack(constant.elements, type_.dtype, storage.static(type_.shape))
         )
 
     def value_of(name: str) -> Value:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.trace.recorder import current, current_run, running
+from tilefwk.frontend.trace.recorder import Trace, current, current_run, running
 from tilefwk.frontend.values.tensor import is_on_npu
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
@@ -185,8 +185,11 @@ class Program:
             with running(None):
                 return self.run(values)
         if trace := current():
-            return record_call(trace, self._callee, self.binder, values)
+            return self._record(trace, values)
         return call_eagerly(outer, self.signature, self.run, values)
+
+    def _record(self, trace: Trace, values: Sequence[Any]) -> Any:
+        return record_call(trace, self._callee, self.binder, values)
 
     @functools.cached_property
     def _callee(self) -> Callee:

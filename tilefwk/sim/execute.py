@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -65,9 +65,12 @@ class Machine:
         self.actions = {check: Memo(partial(self._bind, 0, check)) for check in (False, True)}
         self.indices: list[Array] = []  # What has steered each move of the current block.
         self._given = [buffer.name for buffer in (*signature.arguments, *signature.results)]
-        self.constants = {constant.buffer.name: _bytes(constant.data) for constant in signature.constants}
         self._tapes: dict[tuple[bool, tuple[int, ...]], _Tape] = {}
         self._first_steps = 0
+
+    @cached_property
+    def _constants(self) -> dict[str, Array]:
+        return {constant.buffer.name: _bytes(constant.elements) for constant in self.walker.signature.constants}
 
     def is_bloated(self) -> bool:
         """New sizes and scalars make new steps without end, so a machine is dropped at many times its first."""
@@ -83,7 +86,7 @@ class Machine:
         return action, None, 0
 
     def memory(self, arrays: Mapping[str, Array], extents: BufferRanges, *, poisoned: bool) -> dict[str, Array]:
-        memory = {name: _bytes(arrays[name]) for name in self._given} | self.constants
+        memory = {name: _bytes(arrays[name]) for name in self._given} | self._constants
         if extents.temporaries:
             workspace = np.empty(extents.workspace, np.uint8)
             if poisoned:

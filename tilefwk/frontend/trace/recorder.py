@@ -287,9 +287,9 @@ class Trace(Run):
             self.scope.views[op, source] = self.emit(op, source)
         return self.scope.views[op, source]
 
-    def constant(self, type_: TensorType, data: Array, hint: str = "") -> Value:
+    def constant(self, type_: TensorType, data: Array | None, hint: str = "") -> Value:
         buffer = Buffer(self.name(hint or "constant"), type_)
-        self.constants.append(Constant(buffer, pack(data)))
+        self.constants.append(Constant(buffer, None if data is None else pack(data)))
         return Value(buffer.name, type_)
 
     # Memory

@@ -47,7 +47,7 @@ def interpret(
     for buffer in signature.arguments:
         interpreter.tensors[buffer.name] = interpreter.unpacked(arrays[buffer.name], buffer.type)
     for constant in signature.constants:
-        interpreter.tensors[constant.buffer.name] = interpreter.unpacked(constant.data, constant.buffer.type)
+        interpreter.tensors[constant.buffer.name] = interpreter.unpacked(constant.elements, constant.buffer.type)
     # A result may be a view of an argument that is about to be overwritten.
     results = [np.array(result) for result in interpreter.run(graph.body)]
     arguments = {buffer.name: buffer for buffer in signature.arguments}

@@ -94,7 +94,7 @@ class _Verifier:
             self._type(buffer)
         for constant in signature.constants:
             type, data = constant.buffer.type, constant.data
-            if data.dtype != type.packed.dtype.numpy or data.shape != type.packed.stored_shape:
+            if data is not None and (data.dtype, data.shape) != (type.packed.dtype.numpy, type.packed.stored_shape):
                 held = f"{data.dtype}{list(data.shape)}"
                 _broken("constants", f"constant {constant.buffer.name} is {_describe(type)}, but holds {held}")
 

@@ -200,7 +200,7 @@ class _Printer:
                 options = self.options(item, "name", "type") if isinstance(item, Buffer) else ""
                 self.emit(f"{word} {self.declare(item)}{options}")
         for constant in signature.constants:
-            elements = f" = {_elements(constant.data)}" if self.data else ""
+            elements = f" = {_elements(constant.data)}" if self.data and constant.data is not None else ""
             self.emit(
                 f"constant {self.declare(constant.buffer)}{elements}{self.options(constant.buffer, 'name', 'type')}"
             )

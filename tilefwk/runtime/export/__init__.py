@@ -34,7 +34,7 @@ _SELFTEST = "selftest.safetensors"
 def export(program: TileProgram, folder: str | os.PathLike[str], example: Example | None = None) -> None:
     """Write the folder. The self-test repeats `example`, or a call on made-up inputs."""
     members = {field.value.name: field.member for field in interface_of(program).fields}
-    constants = {constant.buffer.name: constant.data for constant in program.signature.constants}
+    constants = {constant.buffer.name: constant.elements for constant in program.signature.constants}
     weights, weight_places = safetensors.encode({members[name]: data for name, data in constants.items()})
 
     call = invent(program) if example is None else answer(program, example)

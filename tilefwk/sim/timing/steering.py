@@ -37,6 +37,7 @@ class Steering:
             lambda key: Variables(self._shapes[key[0]], kernels[key[0]].parts[key[1]])
         )
         self.given = {buffer.name for buffer in signature.arguments}
+        self.constants = {each.buffer.name: each.data for each in signature.constants}
         temporaries = {temporary.name for temporary in program.temporaries}
         self.computed = {*signature.written, *(result.name for result in signature.results), *temporaries}
         launches = [statement for statement in walk(program.host) if isinstance(statement, Launch)]
@@ -64,8 +65,8 @@ class Steering:
         is_scattered = buffer in self.computed and id(read) in variables.guards
         return read.variable.name in (variables.sizing if is_scattered else variables.used)
 
-    def arguments_behind(self, buffer: str) -> set[str]:
-        return reachable(self._inputs, [buffer]) & self.given
+    def behind(self, buffer: str) -> set[str]:
+        return reachable(self._inputs, [buffer])
 
     def _reads(self, launch: Launch) -> Iterator[tuple[Read, str, Variables]]:
         kernel = self._shapes[launch.kernel].kernel
@@ -97,9 +98,9 @@ class SteeringData(Execution):
         self, steering: Steering, machine: Machine, extents: BufferRanges, arrays: Mapping[str, Array]
     ) -> None:
         self._steering, self._extents = steering, extents
-        self._lacking = steering.given - arrays.keys()
+        memory = {name: x.reshape(-1).view(np.uint8) for name, x in steering.constants.items() if x is not None}
+        self._lacking = (steering.given - arrays.keys()) | (steering.constants.keys() - memory.keys())
         self._can_compute = steering.buffers.isdisjoint(self._lacking)
-        memory = dict(machine.constants)
         for name in steering.buffers - self._lacking - (set() if self._can_compute else steering.computed):
             if name in steering.given:
                 copy = name in steering.computed or None
@@ -150,7 +151,13 @@ class SteeringData(Execution):
 
     def element(self, statement: Read, buffer: str, offset: int) -> int:
         if buffer not in self._memory:
-            behind = self._steering.arguments_behind(buffer) & self._lacking or self._steering.buffers & self._lacking
+            behind = self._steering.behind(buffer) & self._lacking or self._steering.buffers & self._lacking
+            if weights := behind - self._steering.given:
+                raise TraceError(
+                    f"what this does depends on the values of weights, such as {min(weights)}, that have only a shape; "
+                    "import the model from the CPU, with fewer layers if it is too large",
+                    statement.location,
+                )
             names = " and ".join(f"'{name}'" for name in sorted(behind))
             raise TraceError(
                 f"what this does depends on the values in {names}, so profile it with real data there; "
