@@ -27,8 +27,8 @@ def tensor(dtype, *shape, bypass=False, **options):
 
 def compiled(function, *tensors, target, runs=1, blocks=None):
     """The tile program, which launches its kernel `runs` times. `target` is a chip's name or a Target."""
-    graph = tiles.kernel(function, backend="eager").compile(*tensors).graph
-    program = lower(graph, get_target(target) if isinstance(target, str) else target)
+    target = get_target(target) if isinstance(target, str) else target
+    program = lower(tiles.kernel(function, target=target.name, backend="eager").compile(*tensors).graph, target)
     host = (replace(step, blocks=blocks) if blocks and isinstance(step, Launch) else step for step in program.host)
     *setup, launch = host
     return replace(program, host=(*setup, *[launch] * runs))
@@ -43,12 +43,12 @@ def back_to_back(program, pipe):
     return replace(program, kernels=tuple(map_parts(kernel, stripped) for kernel in program.kernels))
 
 
-def loads(space, shape, tile, *, passes=1, parts=1, everyone=None):
+def loads(space, shape, tile, *, passes=1, parts=1, everyone=None, target="910B1"):
     """Only loads, all into one tile. Each core takes a band of rows, or with `everyone` all the bands.
 
     The columns are cut into `parts`, each read `passes` times. `everyone` is "in step" or "staggered", and bypasses L2.
     """
-    cores = 48 if space == UB else 24
+    cores = get_target(target).vector_cores if space == UB else get_target(target).cube_cores
     height, width = shape[0] // cores, shape[1] // parts
 
     def load_bands(x):
@@ -61,7 +61,7 @@ def loads(space, shape, tile, *, passes=1, parts=1, everyone=None):
                             for col in tw.loop(part * width, (part + 1) * width, tile[1]):
                                 tiles.load(x[row : row + tile[0], col : col + tile[1]], space)
 
-    return back_to_back(compiled(load_bands, tensor(float16, *shape, bypass=bool(everyone)), target="910B1"), Pipe.MTE2)
+    return back_to_back(compiled(load_bands, tensor(float16, *shape, bypass=bool(everyone)), target=target), Pipe.MTE2)
 
 
 def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192)):

@@ -29,7 +29,7 @@ def names(statements):
 
 def test_native_dtypes(statements):
     assert "convert" not in names(statements(tw.add, [64], [64]))
-    assert "convert" in names(statements(tw.add, [64], [64], native_floats=(tw.float32,)))
+    assert "convert" in names(statements(tw.add, [64], [64], narrow_dtypes=()))
 
 
 def test_barrier_rules(statements):

@@ -34,11 +34,11 @@ def test_counts_of_a_softmax():
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_nothing_beats_the_chip(target):
-    n = 3072
-    product = sim.profile(replace(calibration.pto_gemm(n), target=target), {})
+    n, rows = 3072, 64 * target.vector_cores
+    product = sim.profile(schedules.gemm((n, n, n), (128, 256, 64), (256, 256), schedules.swizzled(3), target.name), {})
     assert product.time_us > 2 * n**3 / (target.cube_cores * 8192 * target.clock_mhz)
-    stream = sim.profile(replace(schedules.loads("UB", (3072, 4096), (64, 1024)), target=target), {})
-    assert stream.time_us > 3072 * 4096 * 2 / (target.rates.hbm_read_gbps * 1000)
+    stream = sim.profile(schedules.loads("UB", (rows, 4096), (64, 1024), target=target.name), {})
+    assert stream.time_us > rows * 4096 * 2 / (target.rates.hbm_read_gbps * 1000)
     assert "HBM" in stream.bottleneck or target.cube_cores < 24
     assert all(0 <= share <= 1 for profile in (product, stream) for share in profile.utilization.values())
 

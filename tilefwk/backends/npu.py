@@ -21,6 +21,7 @@ from tilefwk.ir.tile import TileProgram
 # By the start of the driver's name for a chip. An A3 with 20 cube cores takes the 910B part with as many.
 _TARGETS_BY_CHIP = {name: name for name in ("910B1", "910B2", "910B3", "910B4")}
 _TARGETS_BY_CHIP |= {"910_939": "A3", "910_938": "A3", "910_937": "910B3", "910_936": "910B4"}
+_TARGETS_BY_CHIP |= {"950PR_957": "950PR_9579", "950DT_957": "950DT_9572", "950PR": "950PR", "950DT": "950DT"}
 
 
 def run(program: TileProgram, arrays: Mapping[str, Array], scalars: Mapping[str, int | float]) -> None:

@@ -95,8 +95,6 @@ class _Hole:
 class Kernel:
     """What `jit` makes of a function."""
 
-    _trace = staticmethod(trace_kernel)
-
     def __init__(self, function: Callable[..., Any], options: Options, parameters: Parameters | None = None) -> None:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TraceError("a kernel must be a plain function, not a generator or a coroutine")
@@ -167,6 +165,9 @@ class Kernel:
         from tilefwk.runtime.autotune import autotune
 
         return autotune(self.compile(*args, **kwargs), args, kwargs, executor)
+
+    def _trace(self, *how: Any) -> tuple[Graph, list[Array]]:
+        return trace_kernel(*how)
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         known = self._known.get(key)

@@ -28,11 +28,13 @@ class Img2colLimits:
 class Architecture:
     name: str
     build_instructions: Callable[[], InstructionTable] = field(repr=False)  # Called on first use, to keep import quick.
-    native_floats: tuple[DataType, ...]  # What the vector unit can compute in. Chains of ops use float32 anyway.
+    narrow_dtypes: tuple[DataType, ...]  # Those under 32 bits that are computed as they are, where an instruction can.
 
     # Memory
     memories: tuple[Memory, ...]
-    bank_period: int  # Bytes after which UB's bank groups repeat.
+    bank_period: (
+        int | None
+    )  # Bytes after which UB's bank groups repeat, if two sources can be kept out of each other's.
     left_layout: Layout  # Of a matmul's operands, in L0A and L0B.
     right_layout: Layout
     max_dma_rows: int

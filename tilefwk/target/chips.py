@@ -5,10 +5,11 @@ from __future__ import annotations
 from tilefwk.errors import UnsupportedError
 from tilefwk.frozen import frozen
 from tilefwk.target.a2 import A2
+from tilefwk.target.a5 import A5
 from tilefwk.target.architecture import Architecture
 from tilefwk.target.hardware import MIB, VECTORS_PER_CUBE, Memory, Space
 
-ARCHITECTURES = {arch.name: arch for arch in (A2,)}
+ARCHITECTURES = {arch.name: arch for arch in (A2, A5)}
 
 
 @frozen
@@ -64,6 +65,7 @@ class Rates:
     mask_cycles: float = 16  # For a vector instruction whose rows end inside a repeat.
     ragged_store_cycles: float = 10  # For a burst that ends inside a block, which has to be read, merged and written.
     groups_per_port: int = 2  # The cube cores, with their vector cores, that share an equal part of L2's bandwidth.
+    float32_cube_cycles: int = 2  # For a pair of fractals. Any other dtype takes one.
 
     def start_us(self, cubes: int, vectors: int) -> float:
         """The time before the first blocks of a launch start, on this many cores of each kind."""
@@ -109,6 +111,20 @@ def _chip(name: str, cube_cores: int, clock_mhz: int, l2_mib: int, hbm_share: fl
     return Target(name, cube_cores, clock_mhz, l2_mib * MIB, rates=rates)
 
 
+def _950(name: str, cube_cores: int, hbm_rate: float) -> Target:
+    """`hbm_rate` is the vendor's bytes a cycle for each cube core. What no figure gives is as on a 910B1."""
+    gbps = cube_cores * 1.65
+    rates = Rates(
+        hbm_read_gbps=hbm_rate * gbps,
+        hbm_write_gbps=hbm_rate * gbps * Rates.hbm_write_gbps / Rates.hbm_read_gbps,
+        l2_read_gbps=100 * gbps,
+        l2_write_gbps=80 * gbps,
+        l0b_rate=256,
+        float32_cube_cycles=8,
+    )
+    return Target(name, cube_cores, 1650, 128 * MIB, rates=rates, architecture=A5.name)
+
+
 TARGETS = {
     target.name: target
     for target in (
@@ -118,6 +134,10 @@ TARGETS = {
         _chip("910B4", cube_cores=20, clock_mhz=1500, l2_mib=96, hbm_share=0.5),
         _chip("910B4-1", cube_cores=20, clock_mhz=1650, l2_mib=192),
         _chip("A3", cube_cores=24, clock_mhz=1850, l2_mib=192),  # The 910_9391 and 910_9392.
+        _950("950PR", cube_cores=32, hbm_rate=31),  # The 950PR_9589.
+        _950("950PR_9579", cube_cores=28, hbm_rate=31),
+        _950("950DT", cube_cores=32, hbm_rate=61),  # The 950DT_9581 and 9582.
+        _950("950DT_9572", cube_cores=28, hbm_rate=80),
     )
 }
 

@@ -9,18 +9,19 @@ import keyword
 from collections.abc import Callable
 from typing import Any
 
+from tilefwk.target import ARCHITECTURES
 from tilefwk.tiles.control import grid, lag, vector_core
 from tilefwk.tiles.handles import empty
 from tilefwk.tiles.instructions import instruction_function
 from tilefwk.tiles.kernels import kernel
-from tilefwk.tiles.recording import TARGET
 
 __all__ = ["empty", "grid", "kernel", "lag", "vector_core"]
 
 
 def _instruction_names() -> dict[str, str]:
     """By their spelling in Python, in which `and` is `and_`."""
-    return {each.name + "_" * keyword.iskeyword(each.name): each.name for each in TARGET.arch.instructions}
+    names = (record.name for arch in ARCHITECTURES.values() for record in arch.instructions)
+    return {name + "_" * keyword.iskeyword(name): name for name in names}
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

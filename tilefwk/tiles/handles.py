@@ -23,7 +23,7 @@ from tilefwk.ir.tile import Layout, Tile
 from tilefwk.ir.tile.verifier import capacity_units
 from tilefwk.symbolic import Expr, align_up, bounds, equal, known_factor, less_equal, minimum, static_upper, symbols_in
 from tilefwk.target import Space
-from tilefwk.tiles.recording import TARGET, Recording, recording_for
+from tilefwk.tiles.recording import Recording, chip, recording_for
 
 Pair = tuple[Expr, Expr]
 
@@ -90,7 +90,7 @@ class TileHandle:
     def _rows(self, corner: Pair, valid: Pair) -> TileHandle:
         """Rows keep their pitch, so a part that starts further right ends past the tile, and the slot grows."""
         tile, recording = self.tile, recording_for("empty")
-        (height, pitch), size, alignment = tile.capacity, self.dtype.itemsize, TARGET.memory(tile.space).alignment
+        (height, pitch), size, alignment = tile.capacity, self.dtype.itemsize, chip().memory(tile.space).alignment
         message = f"a part of a tile starts at a multiple of {alignment} bytes, but column {{}} is not at one"
         require(equal(corner[1] * size % alignment, 0), message, corner[1])
         rows = min(height, _most(valid[0]))
@@ -165,7 +165,7 @@ def make_tile(
     axes = zip(room, extents, capacity_units(tile), strict=True)
     rows, cols = (align_up(given or _most(extent), unit) for given, extent, unit in axes)
     tile = replace(tile, capacity=(rows, cols))
-    if tile.nbytes > (available := TARGET.memory(space).size):
+    if tile.nbytes > (available := chip().memory(space).size):
         message = f"a {dtype} tile of {rows} x {cols} needs {tile.nbytes} bytes of {space}, which has {available}"
         raise CapacityError(f"{message}; use a smaller tile")
     recording.declare(tile.slot, space, tile.nbytes, checked_copies(copies), addresses)
@@ -182,7 +182,7 @@ def _usual_layout(space: Space, extents: Pair) -> Layout:
     """A column in UB lies as reductions write it. Otherwise it is the layout of the first record to write the space."""
     if space is Space.UB and extents[1] == 1 and extents[0] != 1:
         return Layout.DN
-    return next(first.layouts[0] for each in TARGET.arch.instructions if space in (first := each.parameters[0]).spaces)
+    return next(first.layouts[0] for each in chip().arch.instructions if space in (first := each.parameters[0]).spaces)
 
 
 def empty(
@@ -219,9 +219,9 @@ def empty(
     places, memory = tuple(addresses or ()), space_named(space)
     if places and copies not in (None, len(places)):
         raise ShapeError(f"{len(places)} addresses are given for {copies} copies; give one for each")
-    if any(not isinstance(place, int) or place < 0 or place % TARGET.memory(memory).alignment for place in places):
+    if any(not isinstance(place, int) or place < 0 or place % chip().memory(memory).alignment for place in places):
         raise UnsupportedError(
-            f"addresses in {memory} are multiples of {TARGET.memory(memory).alignment}, not {places}"
+            f"addresses in {memory} are multiples of {chip().memory(memory).alignment}, not {places}"
         )
     valid, most = (1, *extents)[-2:], (1, *sizes)[-2:]
     chosen = Layout[layout] if layout else _usual_layout(memory, (valid[0], valid[1]))

@@ -23,11 +23,11 @@ from tilefwk.ir.tile import Instruction, Layout, Operand, Tile, Window
 from tilefwk.numerics import Rounding
 from tilefwk.runtime.nested_call import float_operand
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, equal, less, less_equal, minimum
-from tilefwk.target import Space, square_fractal
+from tilefwk.target import ARCHITECTURES, Architecture, Space, square_fractal
 from tilefwk.target.isa.record import Parameter, Record, Role
 from tilefwk.target.isa.rules import COLS, ROWS, Agreement, extents_of
 from tilefwk.tiles.handles import TRANSPOSED, Pair, TileHandle, last_start, make_tile, space_named
-from tilefwk.tiles.recording import TARGET, Issue, Recording, recording_for
+from tilefwk.tiles.recording import Issue, Recording, chip, recording_for
 
 _SUMMED_AXIS = {Space.L0A: COLS, Space.L0B: ROWS}
 
@@ -75,7 +75,9 @@ def instruction_function(name: str) -> Callable[..., Any]:
         return operands[0]
 
     issue.__name__ = issue.__qualname__ = name
-    issue.__doc__ = f"Takes {_usages(name)}. A space's name at the end stands for a new destination there."
+    issue.__doc__ = (
+        f"Takes {_usages(name, *ARCHITECTURES.values())}. A space's name at the end stands for a new destination there."
+    )
     return issue
 
 
@@ -83,8 +85,9 @@ def _given(record: Record) -> tuple[Parameter, ...]:
     return tuple(parameter for parameter in record.parameters if parameter.role is not Role.SCRATCH)
 
 
-def _usages(name: str) -> str:
-    forms = (f"({', '.join(map(str, _given(record)))})" for record in TARGET.arch.instructions.named(name))
+def _usages(name: str, *archs: Architecture) -> str:
+    records = (record for arch in archs for record in arch.instructions.named(name))
+    forms = (f"({', '.join(map(str, _given(record)))})" for record in records)
     return " or ".join(dict.fromkeys(forms))
 
 
@@ -144,7 +147,7 @@ def _forms(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tu
     """
     as_rows = [each.T if isinstance(each, _Matrix) and _is_column(each) else each for each in arguments]
     for given in (list(arguments), as_rows):
-        for record in TARGET.arch.instructions.named(name):
+        for record in chip().arch.instructions.named(name):
             parameters, form = _given(record)[first:], given
             if record.indices and len(given) + 2 == len(parameters) and isinstance(last := given[-1], TileHandle):
                 form = [*given, *(last.corner or (0, 0))]
@@ -155,9 +158,11 @@ def _forms(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tu
 
 
 def _mismatch(name: str, arguments: Sequence[object]) -> UnsupportedError:
+    if not (usages := _usages(name, chip().arch)):
+        return UnsupportedError(f"{chip().arch.name} chips have no instruction {name}; give the kernel another target")
     is_part = any(isinstance(each, TileHandle) and each.corner for each in arguments)
     hint = "; only extract takes a part of a tile that is in fractals" * is_part
-    return UnsupportedError(f"{name} takes {_usages(name)}, but got ({', '.join(map(str, arguments))}){hint}")
+    return UnsupportedError(f"{name} takes {usages}, but got ({', '.join(map(str, arguments))}){hint}")
 
 
 def _dtypes(arguments: Sequence[_Argument]) -> tuple[DataType, ...]:

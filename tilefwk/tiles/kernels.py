@@ -23,13 +23,18 @@ from tilefwk.runtime.nested_call import callee_of
 from tilefwk.runtime.parameters import DECLARED, Kind
 from tilefwk.runtime.program import DEFAULT_TARGET, Options
 from tilefwk.symbolic import Expr, Symbol, bounds
+from tilefwk.target import get_target
 from tilefwk.tiles.lowering import lower_explicit
-from tilefwk.tiles.recording import Recording, recorded
+from tilefwk.tiles.recording import Recording, made_for, recorded
 
 
 class ExplicitKernel(Kernel):
+    def _trace(self, *how: Any) -> tuple[Graph, list[Array]]:
+        with made_for(get_target(self.options.target).arch):
+            return self._lowered(*how)
+
     @staticmethod
-    def _trace(
+    def _lowered(
         call: Callable[[list[Any]], Any],
         inputs: Signature,
         sizes: Mapping[str, Expr],

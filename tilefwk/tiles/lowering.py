@@ -34,7 +34,7 @@ from tilefwk.symbolic import Expr, Formula, Symbol, bounds, minimum, product, re
 from tilefwk.target import Core, Space
 from tilefwk.tiles.blocks import divergent_variables, diverges, is_grid, with_one_grid
 from tilefwk.tiles.memory import arranged
-from tilefwk.tiles.recording import TARGET, Declaration, Recording
+from tilefwk.tiles.recording import Declaration, Recording, chip
 from tilefwk.tiles.steps import Issued, LagPoint, StepMaker, touched_in
 
 
@@ -54,7 +54,7 @@ def lower_explicit(graph: Graph, recording: Recording, location: Location | None
         raise UnsupportedError(
             "an explicit kernel returns whole tensors that it has made with tw.empty, each once", location
         )
-    most = TARGET.cube_cores if Core.CUBE in cores else TARGET.vector_cores
+    most = chip().cube_cores if Core.CUBE in cores else chip().vector_cores
     blocks = minimum(most, trips) if trace.is_known_at_call(trips) else most
     buffers = tuple(name for name in touched_in(steps) if name not in tiles or not tiles[name].space)
     sizes: dict[str, Expr] = {name: tile.size * most for name, tile in tiles.items() if not tile.space}
@@ -75,7 +75,7 @@ def lower_explicit(graph: Graph, recording: Recording, location: Location | None
     signature = replace(signature, written=tuple(each.name for each in signature.arguments if each.name in written))
     temporaries = tuple(Temporary(name, 0, size) for name, size in sizes.items())
     unplaced = replace(kernel, slots=tuple(replace(slot, addresses=()) for slot in slots))
-    verify_tiles(program := TileProgram(TARGET, signature, 0, temporaries, (unplaced,), (*host, launch)))
+    verify_tiles(program := TileProgram(chip(), signature, 0, temporaries, (unplaced,), (*host, launch)))
     _check_addresses(tiles.values())
     return replace(program, kernels=(_fitted(kernel, tiles),))
 
@@ -178,7 +178,7 @@ def _fitted(kernel: Kernel, tiles: dict[str, Declaration]) -> Kernel:
     """In a space that has no room for two of each tile, the largest go down to one copy first."""
     while True:
         try:
-            allocate_slots(pipeline(kernel, TARGET), TARGET)
+            allocate_slots(pipeline(kernel, chip()), chip())
         except Overflow as overflow:
             ranked = sorted(
                 (slot for slot in kernel.slots if slot.space is overflow.space), key=lambda slot: -slot.size

@@ -23,7 +23,7 @@ from tilefwk.symbolic import Expr, Facts, Symbol, align_up
 from tilefwk.target import L2_LINE_BYTES, VECTORS_PER_CUBE, Core
 from tilefwk.tiles.blocks import divergent_variables, diverges, is_grid
 from tilefwk.tiles.lagging import lagged, lags_in
-from tilefwk.tiles.recording import TARGET, Declaration
+from tilefwk.tiles.recording import Declaration, chip
 from tilefwk.tiles.steps import Issued, LagPoint, touched_in
 
 
@@ -34,12 +34,12 @@ def arranged(
 
     Each queue takes two cross-core flags. Where those run out, the last queues do without.
     """
-    most_queues = TARGET.arch.cross_flag_ids // 2
+    most_queues = chip().arch.cross_flag_ids // 2
     while True:
         arranger = _Arranger(steps, tiles, cores, names, most_queues)
         done = arranger.run()
         ids = dict.fromkeys(sync.id for sync in find(done, SetCrossFlag))
-        if len(ids) <= TARGET.arch.cross_flag_ids:
+        if len(ids) <= chip().arch.cross_flag_ids:
             numbers = {old: new for new, old in enumerate(ids)}
             renumbered = rewrite(done, (SetCrossFlag, WaitCrossFlag), lambda sync: replace(sync, id=numbers[sync.id]))  # noqa: B023
             return renumbered, arranger.tiles
@@ -82,7 +82,7 @@ class _Arranger:
 
     def _with_copies(self, name: str, block: s.Steps, users: list[int]) -> s.Steps:
         """`block` is the innermost to hold the tile's whole life."""
-        tile, lags, arch = self.tiles[name], lags_in(block), TARGET.arch
+        tile, lags, arch = self.tiles[name], lags_in(block), chip().arch
         needed = lags[users[-1]] - lags[users[0]] + 1
         if tile.space and needed == 1:
             return block
@@ -107,7 +107,7 @@ class _Arranger:
             self.phases.append(phase := Symbol(self.names.fresh(f"{name}_phase"), 0, copies - 1))
             block = (Assign(phase, (phase + 1) % copies, tile.location), *block)
         if tile.space:
-            pitch = align_up(tile.size, TARGET.memory(tile.space).alignment)
+            pitch = align_up(tile.size, chip().memory(tile.space).alignment)
             self.starts[name], tile.copies = phase * pitch, None
             self.rotated.append(name)
         else:
@@ -189,7 +189,7 @@ class _Arranger:
 
         def wrapped(block: s.Steps) -> tuple[Any, ...]:
             return tuple(
-                Divergent(order_accesses((step,), [Core.VECTOR], TARGET.arch, self.written, ()), step.location)
+                Divergent(order_accesses((step,), [Core.VECTOR], chip().arch, self.written, ()), step.location)
                 if isinstance(step, s.LoopStep | s.BranchStep) and diverges(step, self.divergent)
                 else s.map_bodies(step, wrapped)
                 for step in block
@@ -199,7 +199,7 @@ class _Arranger:
             return s.BranchStep(1, step.steps, (), step.location) if isinstance(step, Divergent) else step
 
         ordered = order_accesses(
-            wrapped(rewrite(steps, s.Access, widened)), self.cores, TARGET.arch, self.written, self.split
+            wrapped(rewrite(steps, s.Access, widened)), self.cores, chip().arch, self.written, self.split
         )
         return s.map_steps(ordered, unwrapped)
 

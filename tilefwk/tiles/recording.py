@@ -23,10 +23,24 @@ from tilefwk.ir.graph import Value
 from tilefwk.ir.graph.ops import Op
 from tilefwk.ir.tile import Instruction
 from tilefwk.symbolic import Expr, Symbol
-from tilefwk.target import TARGETS, Space
+from tilefwk.target import TARGETS, Architecture, Space, Target
 
-# What is traced suits every chip of this one's generation. Linking gives it fewer blocks where there are fewer cores.
-TARGET = max(TARGETS.values(), key=attrgetter("cube_cores"))
+_chip: ContextVar[Target] = ContextVar("chip", default=TARGETS["910B1"])
+
+
+def chip() -> Target:
+    """The one that the kernel in hand is being made for."""
+    return _chip.get()
+
+
+@contextmanager
+def made_for(arch: Architecture) -> Iterator[None]:
+    """What is made suits every chip of a generation. Linking gives it fewer blocks where there are fewer cores."""
+    token = _chip.set(max((each for each in TARGETS.values() if each.arch is arch), key=attrgetter("cube_cores")))
+    try:
+        yield
+    finally:
+        _chip.reset(token)
 
 
 @frozen

@@ -23,7 +23,7 @@ from tilefwk.passes.schedule.sources import Packed, View
 from tilefwk.symbolic import Expr, Symbol, any_of, less_equal, not_equal
 from tilefwk.target import Core, Space, block_elements, square_fractal
 from tilefwk.target.isa.record import Role
-from tilefwk.tiles.recording import TARGET, Delay, Issue, Recording
+from tilefwk.tiles.recording import Delay, Issue, Recording, chip
 
 _NOT_HERE = (
     "an explicit kernel has only instructions, views and integers; do other work on tensors in a jit kernel, "
@@ -56,7 +56,7 @@ class Issued(s.Stage):
     def touched(self) -> dict[str, bool]:
         """Its slots and buffers, and whether it writes each."""
         instructions = (each for each in walk(self.statements) if isinstance(each, Instruction))
-        effects = [effect for each in instructions for effect in effects_of(each, TARGET.arch)]
+        effects = [effect for each in instructions for effect in effects_of(each, chip().arch)]
         written = [*(each.slot for each in effects if each.writes), *(each.buffer for each in self.stored)]
         read = [*(each.slot for each in effects), *(each.buffer for each in self.loaded)]
         return dict.fromkeys(read, False) | dict.fromkeys(written, True)
@@ -201,7 +201,7 @@ class StepMaker:
         instruction, rest = issue.instruction, iter(views)
         accesses: dict[bool, list[s.Access]] = {False: [], True: []}
         operands: list[Operand] = []
-        record = record_for(instruction, TARGET.arch)
+        record = record_for(instruction, chip().arch)
         for parameter, operand in zip(record.parameters, instruction.operands, strict=True):
             if isinstance(operand, Window):
                 operand, access = _located(operand, next(rest))
@@ -229,7 +229,7 @@ class StepMaker:
             return (instruction,)
         loading: Body = (instruction,)
         if instruction.name == "load" and source.layout is not tile.layout:
-            is_near = less_equal(source.stride, TARGET.arch.max_matrix_stride)
+            is_near = less_equal(source.stride, chip().arch.max_matrix_stride)
             loading = _when(is_near, loading, (replace(instruction, name="load_rows"),), where)
         valid, side = tile.valid if tile.layout is Layout.NZ else tile.valid[::-1], square_fractal(tile.dtype)
         is_ragged = any_of(*(not_equal(valid[axis] % side, 0) for axis in sorted(self.recording.summed[tile.slot])))

@@ -55,8 +55,9 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
         ends[slot.space] = max(ends[slot.space], max(slot.addresses) + slot.size)
     for (space, _), slots in groups.items():
         alignment = target.memory(space).alignment
-        offsets = _pack(slots, lifetimes, alignment, shifted, arch.bank_period)
-        period = arch.bank_period if not shifted.keys().isdisjoint(offsets) else alignment
+        bank_period = arch.bank_period or alignment
+        offsets = _pack(slots, lifetimes, alignment, shifted, bank_period)
+        period = bank_period if not shifted.keys().isdisjoint(offsets) else alignment
         base, size = (
             align_up(ends[space], period),
             align_up(max(offsets[slot.name] + slot.size for slot in slots), period),
@@ -79,6 +80,8 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
     Two sources at the same place in that period are in the same banks, which halves an instruction's rate.
     """
     shifted: dict[str, bool] = {}
+    if arch.bank_period is None:
+        return shifted
     for statement in walk(kernel.vector or ()):
         if isinstance(statement, Instruction) and (record := record_for(statement, arch)).pipe is Pipe.V:
             sources = [

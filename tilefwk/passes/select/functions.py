@@ -24,7 +24,16 @@ _PLUS_ZERO = {f"{name}_plus_zero": rounding for name, rounding in _ROUNDINGS.ite
 _MODES = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "eq"}
 _EXTREMES = {"maximum": "max", "minimum": "min"}
 _EXACT = frozenset([*_EXTREMES, *_ROUNDINGS, *_PLUS_ZERO, "abs"])  # The result fits the dtype of the operands.
-_IN_16_BITS = frozenset([*_EXTREMES, "abs", "add", "subtract", "multiply"])  # These round correctly at any width.
+# These round, or wrap around, correctly at any width. Each has the name of its instruction.
+_AT_ANY_WIDTH = {
+    **_EXTREMES,
+    "abs": "abs",
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "and": "and",
+    "or": "or",
+}
 _OPERATORS: dict[str, Callable[..., Lane]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -41,7 +50,7 @@ def apply(function: str, values: list[Selected]) -> Selected:
     dtype = values[0].dtype
     held = [value.held for value in values]
     if FUNCTIONS[function].is_predicate:
-        test = _compare(_MODES[function], dtype, *(_as_stored(values) or held))
+        test = _compare(_MODES[function], dtype, *(_as_stored(values, "compare") or held))
         return Selected(bool_, ~test if function == "not_equal" else test)
     if dtype.is_float:
         return _of_floats(function, dtype, values)
@@ -53,13 +62,24 @@ def apply(function: str, values: list[Selected]) -> Selected:
         return Selected(dtype, first & last if name == "and" else first | last, a and b and a.op(name, b))
     if isinstance(first, Wide) and isinstance(last, Wide):
         return Selected(dtype, _of_wides(function, first, last))
+    if stored := _as_stored(values, _AT_ANY_WIDTH.get(function, "")):
+        return from_stored(stored[0].op(_AT_ANY_WIDTH[function], *stored[1:]), dtype)
     return Selected(dtype, _of_integers(function, dtype, values[0].lane, values[-1].lane))
 
 
-def _as_stored(values: list[Selected]) -> list[Lane] | None:
-    """16-bit floats that the vector unit takes as they are, at twice the rate, if none would have to be narrowed."""
-    lanes = [value.stored for value in values if value.stored and value.dtype in value.stored.selection.native_floats]
-    return lanes if len(lanes) == len(values) and lanes[0].dtype.itemsize == 2 else None
+def _is_native(value: Selected, instruction: str) -> bool:
+    """Whether it is of a narrow dtype that the instruction takes as it is, and so at two or four times the rate."""
+    if not isinstance(value.held, Lane) or value.dtype not in value.held.selection.narrow_dtypes:
+        return False
+    return any(
+        row[-1] is value.dtype for each in value.held.selection.instructions.named(instruction) for row in each.dtypes
+    )
+
+
+def _as_stored(values: list[Selected], instruction: str) -> list[Lane] | None:
+    """Narrow values as the instruction takes them, if none would have to be narrowed first."""
+    lanes = [value.stored for value in values if value.stored and _is_native(value, instruction)]
+    return lanes if len(lanes) == len(values) else None
 
 
 def _compare(mode: str, dtype: DataType, a: Representation, b: Representation) -> Test:
@@ -74,7 +94,7 @@ def _compare(mode: str, dtype: DataType, a: Representation, b: Representation) -
 def _of_floats(function: str, dtype: DataType, values: list[Selected]) -> Selected:
     """Every result is rounded to its dtype. Precision kept for the next op would hide an overflow or a tie."""
     lanes = [value.lane for value in values]
-    if function in _IN_16_BITS and dtype in lanes[0].selection.native_floats:
+    if function in _AT_ANY_WIDTH and (dtype is float32 or _is_native(values[0], _AT_ANY_WIDTH[function])):
         return from_stored(_of_lanes(function, *(lane for value in values for lane in to_stored(value))), dtype)
     result = _of_lanes(function, *lanes)
     is_exact = function in _EXACT or (function == "multiply" and lanes[1].known == -1)
@@ -129,7 +149,7 @@ def where(condition: Selected, then: Selected, otherwise: Selected) -> Selected:
         return Selected(then.dtype, wide.choose(test, a, b))
     if isinstance(a, Test) and isinstance(b, Test):
         return Selected(bool_, (test & a) | (~test & b))
-    if stored := _as_stored([then, otherwise]):
+    if stored := _as_stored([then, otherwise], "select"):
         return from_stored(test.choose(*stored), then.dtype)
     return Selected(then.dtype, test.choose(then.lane, otherwise.lane))
 
@@ -143,7 +163,7 @@ def reduce(kind: Reduction, value: Selected) -> Selected:
 
     if isinstance(held, Test):  # The extreme of nothing is infinite, hence the clamp.
         return Selected(dtype, Test.of_flag(reduced(held.as_flag(float16)).op("max", 0).op("min", 1)))
-    if is_extreme and (stored := _as_stored([value])):
+    if is_extreme and (stored := _as_stored([value], f"row_{kind.name.lower()}")):
         return from_stored(reduced(*stored), dtype)
     if isinstance(held, Wide):
         return Selected(dtype, _reduce_wides(kind, held, reduced))

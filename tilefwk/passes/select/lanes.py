@@ -24,7 +24,7 @@ class Selection:
     def __init__(self, arch: Architecture, extents: Dims, inner: frozenset[int]) -> None:
         self.extents, self.inner = extents, inner
         self.instructions = arch.instructions
-        self.native_floats = arch.native_floats
+        self.narrow_dtypes = arch.narrow_dtypes
         self.terms = Terms()
         self.location: Location | None = None
 

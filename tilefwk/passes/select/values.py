@@ -72,7 +72,9 @@ def from_stored(stored: Lane, dtype: DataType) -> Selected:
     else:
         lane = stored.to(float16) if dtype.itemsize == 1 else stored.to(float32) if dtype is int16 else stored
     half = lane if dtype.itemsize == 1 else None
-    if dtype.itemsize < 4:
+    if dtype.is_integer and stored.selection.instructions.takes("convert", (int32, dtype), Rounding.RINT.value):
+        lane = stored.to(int32)
+    elif dtype.itemsize < 4:
         lane = lane.to(int32, Rounding.TRUNC) if dtype.is_integer else lane.to(float32)
     return Selected(dtype, Test.of_flag(lane) if dtype is bool_ else lane, stored, half)
 
@@ -85,7 +87,7 @@ def to_stored(value: Selected) -> list[Lane]:
         return [held.low, held.high]
     if isinstance(held, Test):
         return [held.as_flag(float16).to(uint8)]
-    if dtype.itemsize == 1:
+    if dtype.itemsize == 1 and not held.selection.instructions.takes("convert", (dtype, int32), Rounding.RINT.value):
         return [(value.half or held.to(float32).to(float16)).to(dtype)]
     return [held if dtype.itemsize == 4 else held.to(dtype)]
 
@@ -97,7 +99,7 @@ def literal(selection: Selection, number: Scalar, dtype: DataType) -> Selected:
         number = fill((), number, dtype).astype(np.float32 if dtype.is_float else np.int64).item()
     assert not isinstance(number, FloatArg)
     if isinstance(number, float):
-        stored = selection.number(number, dtype) if dtype in selection.native_floats else None
+        stored = selection.number(number, dtype) if dtype is float32 or dtype in selection.narrow_dtypes else None
         return Selected(dtype, selection.number(number, float32), stored)
     if dtype is bool_:
         return Selected(dtype, Test.of_flag(selection.number(truth(number), float32)))
@@ -107,7 +109,9 @@ def literal(selection: Selection, number: Scalar, dtype: DataType) -> Selected:
     low = selection.number(number if fits else (number - SIGN_BIT) % (1 << 32) + SIGN_BIT, int32)
     if dtype is int64:
         return Selected(dtype, Wide.signed(low) if fits else Wide(low, selection.number(number // (1 << 32), int32)))
-    return Selected(dtype, low if isinstance(number, int) else wrapped(low, dtype))
+    if not isinstance(number, int):
+        return Selected(dtype, wrapped(low, dtype))
+    return Selected(dtype, low, selection.number(number, dtype) if dtype in selection.narrow_dtypes else None)
 
 
 def wrapped(lane: Lane, dtype: DataType) -> Lane:

@@ -22,7 +22,7 @@ def cycles(step: Step, rates: Rates) -> float:
     if step.pipe is Pipe.V:
         return vector_cycles(step, rates)
     if step.pipe is Pipe.M:
-        return rates.matmul_cycles + cube_cycles(step)
+        return rates.matmul_cycles + _cube_cycles(step, rates)
     if step.pipe is Pipe.MTE1:
         rate = {Space.L0A: rates.l0a_rate, Space.L0B: rates.l0b_rate}.get(step.tiles[0].space or Space.BIAS)
         slowdown = step.record.cost.slowdown(*step.arguments[2:]) if step.record and step.record.cost.slowdown else 1
@@ -93,11 +93,11 @@ def _filled_bytes(step: Step) -> int:
     return tile.nbytes - int(rows * cols) * tile.dtype.itemsize
 
 
-def cube_cycles(step: Step) -> int:
-    """The cube multiplies one pair of fractals a cycle, or every two in float32."""
+def _cube_cycles(step: Step, rates: Rates) -> int:
+    """The cube multiplies one pair of fractals a cycle, but for float32."""
     a, b = step.tiles[1].placement, step.tiles[2].placement
     pairs = -(-a.rows // FRACTAL_ROWS) * -(-b.rows // FRACTAL_ROWS) * (a.cols // a.width)
-    return pairs * (2 if a.dtype is float32 else 1)
+    return pairs * (rates.float32_cube_cycles if a.dtype is float32 else 1)
 
 
 def operations(step: Step) -> int:

@@ -16,6 +16,7 @@ from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Rates
 from tilefwk.target.isa.record import Role, Traversal
 
 _MAX_REPEATS = 255  # Also the most blocks from one repeat to the next.
+_REGISTER_IN_A_ROW = 1.87  # The least cycles, where a loop over rows works out each address.
 
 # UB has 16 groups of banks, a block wide each. Every 64 KiB of addresses uses another bank of each group.
 _GROUPS_BYTES = 16 * BLOCK_BYTES
@@ -47,6 +48,12 @@ def expand(step: Step) -> Expansion:
     by_rows = Expansion(rows, rows * strips, rows, 0, bool(rest))
 
     match traversal:
+        case Traversal.REGISTERS if (
+            all(each.pitch == each.cols * each.dtype.itemsize for each in operands) or rows == 1
+        ):
+            return Expansion(1, -(-widest.nbytes // REPEAT_BYTES), 0, 0, False)
+        case Traversal.REGISTERS | Traversal.REGISTER_ROWS:
+            return by_rows._replace(instructions=1, is_masked=False)
         case Traversal.FLAT | Traversal.PAIRED if pitches == {length} or rows == 1:
             if traversal is Traversal.PAIRED and length < REPEAT_BYTES and bands == 1:
                 return by_rows._replace(instructions=1)
@@ -67,6 +74,9 @@ def expand(step: Step) -> Expansion:
 def vector_cycles(step: Step, rates: Rates) -> float:
     assert step.record
     cost, issued = step.record.cost, expand(step)
+    if cost.traversal in (Traversal.REGISTERS, Traversal.REGISTER_ROWS):  # The fits include UB's conflicts.
+        per_register = max(cost.per_repeat, _REGISTER_IN_A_ROW if issued.rows else 0)
+        return cost.startup + per_register * issued.repeats + cost.per_row * issued.rows
     return (
         cost.startup
         + (cost.per_repeat + bank_stall(step)) * issued.repeats

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tilefwk.dtypes import float16, float32
+from tilefwk.dtypes import float16
 from tilefwk.target.a2.limits import IMG2COL, MAX_DMA_ROWS, MAX_MATRIX_STRIDE, MAX_STRIP_GAP
 from tilefwk.target.architecture import Architecture
 from tilefwk.target.hardware import KIB, Core, Layout, Memory, Pipe, Space
@@ -27,7 +27,7 @@ def _pairs(*names: str) -> frozenset[frozenset[Pipe]]:
 A2 = Architecture(
     "A2",
     _instructions,
-    native_floats=(float16, float32),
+    narrow_dtypes=(float16,),
     memories=(
         Memory(Space.UB, 184 * KIB, 32),  # Of 192 KiB: PTO-ISA uses the top 8 KiB as hidden scratch.
         Memory(Space.L1, 512 * KIB, 32),

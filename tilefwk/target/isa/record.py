@@ -88,6 +88,8 @@ class Traversal(enum.Enum):
     ROWS_TWICE = "rows twice"  # One for each row's whole repeats, and another for the rest of it.
     REDUCING = "reducing"  # One for each strip, with a barrier between them.
     SCALAR = "scalar"  # Row by row, and the scalar unit waits for the result.
+    REGISTERS = "registers"  # One hardware loop. It goes over rows as well, unless they are whole and have no gaps.
+    REGISTER_ROWS = "register rows"  # The same, always over rows.
 
 
 @frozen
