@@ -147,7 +147,7 @@ class _OutputTile:
     def _store(self, window: Window, total: Tile) -> None:
         stage = self.plan.stage
         if stage.scale is None:
-            self.builder.emit("store_relu" if stage.relu else "store", window, total)
+            self.builder.emit("store_add" if stage.out.adds else "store_relu" if stage.relu else "store", window, total)
         else:
             bits = int(np.float32(stage.scale).view(np.int32))
             self.builder.emit("store_scaled", window, total, bits, mode="relu" if stage.relu else "plain")

@@ -152,6 +152,14 @@ RECORDS = (
         moves_only=False,
     ),
     _ACCUMULATOR_STORE,
+    # The sums are rounded to the destination's dtype first. That the addition rounds to nearest even is assumed.
+    replace(
+        _ACCUMULATOR_STORE,
+        name="store_add",
+        parameters=(Parameter(Role.UPDATE), _ACCUMULATOR_STORE.parameters[1]),
+        meaning=meanings.add_to,
+        cpp="tw::store_add({0}, {1})",
+    ),
     replace(_ACCUMULATOR_STORE, name="store_relu", meaning=meanings.rectify, cpp="tw::store_relu({0}, {1})"),
     replace(
         _ACCUMULATOR_STORE,

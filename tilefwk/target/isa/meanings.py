@@ -38,7 +38,7 @@ def copy(dst: Array, src: Array) -> None:
 
 
 def add_to(dst: Array, src: Array) -> None:
-    dst += src
+    dst += src.astype(dst.dtype, copy=False)
 
 
 def copy_to_corner(dst: Array, src: Array) -> None:

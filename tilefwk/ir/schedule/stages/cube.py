@@ -128,7 +128,7 @@ class CubeStage(NestStage):
         product = product if self.scale is None else f"({product}) * {self.scale}"
         summed = f" summed {sorted(self.summed)}" if self.summed else ""
         resumed = "" if self.resumes == 0 else f" + itself if {self.resumes}"
-        yield f"cube [{listed(self.extents)}]{summed}: {self.out} = {product}{resumed}"
+        yield f"cube [{listed(self.extents)}]{summed}: {self.out} {'+' * self.out.adds}= {product}{resumed}"
 
     def problems(self) -> Iterator[str]:
         yield from wrong_ranks((self.a.access, self.b.access, self.out), len(self.batch) + 2)

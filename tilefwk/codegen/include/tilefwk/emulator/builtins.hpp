@@ -53,6 +53,8 @@ inline uint64_t sbitset0(uint64_t value, int bit) { return value & ~(1ull << bit
 inline void set_atomic_none() { tw_emu::registers().atomic = false, tw_emu::registers().atomic_type = ATOMIC_NONE; }
 inline void set_atomic_add() { tw_emu::registers().atomic = true; }
 inline void set_atomic_f32() { tw_emu::registers().atomic_type = ATOMIC_F32; }
+inline void set_atomic_f16() { tw_emu::registers().atomic_type = ATOMIC_F16; }
+inline void set_atomic_bf16() { tw_emu::registers().atomic_type = ATOMIC_BF16; }
 inline void set_atomic_s32() { tw_emu::registers().atomic_type = ATOMIC_S32; }
 
 // vector_compute/asc_set_mask_count, asc_set_mask_norm, asc_set_vector_mask, asc_set_va_reg

@@ -126,6 +126,11 @@ void put_scaled(Type to, uint8_t *result, float sum, uint64_t word) {
     else put_integer(to, result, saturated(to, to_integer(value, Rounding::RINT)));
 }
 
+atomic_type_t atomic_type_for(Type type) {
+    if (type == Type::FLOAT32 || type == Type::INT32) return type == Type::INT32 ? ATOMIC_S32 : ATOMIC_F32;
+    return type == Type::FLOAT16 ? ATOMIC_F16 : ATOMIC_BF16;
+}
+
 QuantMode_t mode_for(Type to, Type from) {
     if (to == from) return NoQuant;
     if (from == Type::INT32) return to == Type::FLOAT16 ? DEQF16 : REQ8;
@@ -136,7 +141,8 @@ QuantMode_t mode_for(Type to, Type from) {
 // From strips of 16 columns in L0C to rows in GM. A narrowing store rounds to nearest even.
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options) {
     Operation op("copy_matrix_cc_to_gm", PIPE_FIX);
-    check_plain_store(op);
+    const bool adds = op.registers().atomic && op.registers().atomic_type == atomic_type_for(to);
+    if (!adds) check_plain_store(op);
     const int64_t cols = shape >> 4 & 0xfff, rows = shape >> 16 & 0xffff, stride = shape >> 32;
     const Registers &now = op.registers();
     const int64_t strip_rows = options & 0xffff, size = size_of(to);
@@ -148,17 +154,21 @@ void store_accumulator(Type to, Type from, const void *dst, const void *src, uin
     op.field("stride in GM", stride, 1, UINT32_MAX);
     const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::L0C, src);
     for (int64_t r = 0; r < rows; ++r) {
-        uint8_t *const row = op.write(Space::GM, target + r * stride * size, cols * size);
+        const int64_t at = target + r * stride * size;
+        uint8_t *const row = adds ? op.add(at, cols * size) : op.write(Space::GM, at, cols * size);
         for (int64_t c = 0; c < cols; c += 16) {
             const int64_t count = std::min<int64_t>(16, cols - c);
             const uint8_t *const sums = op.read(Space::L0C, source + (c * strip_rows + r * 16) * 4, count * 4);
             for (int64_t i = 0; i < count; ++i) {
-                uint8_t *const result = row + (c + i) * size;
+                uint8_t addend[4], *const place = row + (c + i) * size, *const result = adds ? addend : place;
                 const int32_t whole = get<int32_t>(sums + i * 4);
                 const float sum = rectified(from == Type::INT32 ? float(whole) : get<float>(sums + i * 4), relu);
                 if (to == from) put(result, relu && sum == 0 ? 0 : whole);
                 else if (mode == F322F16 || mode == F322BF16) put_float(to, result, sum, Rounding::RINT, now.control);
                 else put_scaled(to, result, sum, now.scale);
+                if (!adds) continue;
+                if (to == Type::INT32) add_to<uint32_t>(place, addend, size);
+                else put_float(to, place, get_float(to, place) + get_float(to, addend), Rounding::RINT, now.control);
             }
         }
     }

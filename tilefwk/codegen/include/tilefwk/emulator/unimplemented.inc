@@ -3,7 +3,6 @@ TW_UNIMPLEMENTED(copy_cbuf_to_fbuf) TW_UNIMPLEMENTED(copy_cbuf_to_gm) TW_UNIMPLE
 TW_UNIMPLEMENTED(copy_ubuf_to_gm) TW_UNIMPLEMENTED(dsb)
 TW_UNIMPLEMENTED(get_acc_val) TW_UNIMPLEMENTED(get_coreid) TW_UNIMPLEMENTED(get_imm) TW_UNIMPLEMENTED(get_max_min_cnt)
 TW_UNIMPLEMENTED(get_rsvd_cnt) TW_UNIMPLEMENTED(get_vms4_sr) TW_UNIMPLEMENTED(ld_dev)
-TW_UNIMPLEMENTED(set_atomic_bf16) TW_UNIMPLEMENTED(set_atomic_f16)
 TW_UNIMPLEMENTED(set_atomic_s16) TW_UNIMPLEMENTED(set_atomic_s8)
 TW_UNIMPLEMENTED(set_deqscale) TW_UNIMPLEMENTED(set_fpc) TW_UNIMPLEMENTED(set_mov_pad_val)
 TW_UNIMPLEMENTED(set_st_atomic_cfg) TW_UNIMPLEMENTED(st_atomic) TW_UNIMPLEMENTED(trap)
