@@ -23,10 +23,11 @@ from tilefwk.passes.graph.simplify.matmuls import (
     cast_on_the_way_out,
     finish_on_the_way_out,
     multiply_before_widening,
+    multiply_in_thirds,
 )
 from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
 from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
-from tilefwk.passes.graph.simplify.updates import drop_overwritten_fill, write_pieces_directly
+from tilefwk.passes.graph.simplify.updates import drop_overwritten_fill, with_pieces_kept_apart, write_pieces_directly
 
 _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Slice: (drop_identity, map_a_fill),
@@ -38,14 +39,14 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Map: (fold_numbers,),
     ops.Where: (fold_numbers,),
     ops.Bitcast: (drop_identity,),
-    ops.Matmul: (multiply_before_widening,),
+    ops.Matmul: (multiply_before_widening, multiply_in_thirds),
     ops.Cast: (drop_exact_cast, fold_numbers, narrow_directly, saturate_in_the_cast, round_in_the_cast),
 }
 
 
 def simplify(graph: Graph) -> Graph:
     """Of a graph that has no calls."""
-    graph = _forwarded(graph)
+    graph = with_pieces_kept_apart(_forwarded(graph))
     if (reordered := in_their_readers_order(graph)) is not graph:
         graph = _forwarded(reordered)
     body = graph.body

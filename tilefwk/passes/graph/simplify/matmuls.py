@@ -7,9 +7,10 @@ c = cast(b) to float16
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32, int8, int32
+from tilefwk.dtypes import DataType, accumulator_of, bfloat16, float16, float32, int8, int32
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Apply, Value, ops
 from tilefwk.numerics import Rounding
@@ -19,6 +20,11 @@ from tilefwk.symbolic import bounds
 
 _MOST_STEPS = 8  # Of all that the cube can do to a product.
 _MOST_INT8_TERMS = (1 << 31) // 128**2 - 1  # Their sum still fits in int32.
+_FEW_ROWS = 32  # Three times as many still leave the cube waiting for the weight.
+_ROWS_TO_A_SIDE = 8  # With more rows, their three products would move as many bytes as a widened weight does.
+_LARGE_WEIGHT = 1 << 21  # Elements. A smaller one is widened in less time than the two more stages take.
+_LARGEST = (2 - 2**-23) * 2.0**127
+_NEGLIGIBLE = 2.0**-40
 
 
 def _before_widening(simplifier: Simplifier, value: Value) -> list[Apply]:
@@ -27,6 +33,16 @@ def _before_widening(simplifier: Simplifier, value: Value) -> list[Apply]:
     if node is not None and isinstance(node.op, ops.IndexMap):
         return [*earlier, node] if (earlier := _before_widening(simplifier, node.inputs[0])) else []
     return [node] if node is not None and isinstance(node.op, ops.Cast) and node.inputs[0].dtype.itemsize < 4 else []
+
+
+def _unwidened(simplifier: Simplifier, node: Apply, route: list[Apply], narrow: DataType) -> Value:
+    """The operand that a route leads to, in `narrow`."""
+    cast, *maps = route
+    (value,) = cast.inputs
+    for step in [*[replace(cast, op=ops.Cast(narrow))] * (value.dtype is not narrow), *maps]:
+        output = simplifier.new_value(node, "operand", TensorType(narrow, step.output.shape))
+        value = simplifier.add(replace(step, inputs=(value,), output=output))
+    return value
 
 
 def multiply_before_widening(simplifier: Simplifier, node: Apply) -> Apply | None:
@@ -42,18 +58,47 @@ def multiply_before_widening(simplifier: Simplifier, node: Apply) -> Apply | Non
     narrow = int8 if is_whole else bfloat16 if bfloat16 in dtypes else float16
     if any(dtype is not narrow and dtype.itemsize > 1 for dtype in dtypes):
         return None
-    operands = []
-    for side, (cast, *maps) in zip("ab", routes, strict=True):
-        (value,) = cast.inputs
-        for place, step in enumerate([*[replace(cast, op=ops.Cast(narrow))] * (value.dtype is not narrow), *maps]):
-            output = simplifier.new_value(node, f"{side}{place}", TensorType(narrow, step.output.shape))
-            value = simplifier.add(replace(step, inputs=(value,), output=output))
-        operands.append(value)
+    operands = [_unwidened(simplifier, node, route, narrow) for route in routes]
     if not is_whole:
         return replace(node, inputs=(*operands, *node.inputs[2:]))
     sums = simplifier.new_value(node, "sums", TensorType(int32, node.output.shape))
     sums = simplifier.add(replace(node, op=ops.Matmul(int32), inputs=tuple(operands), output=sums))
     return replace(node, op=ops.Cast(node.output.dtype), inputs=(sums,))
+
+
+def multiply_in_thirds(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """A few float32 rows are the sum of three times as many bfloat16 ones. Cutting them up spares widening a weight.
+
+    Each piece has its element's sign, and is finite and not zero if that is, so that infinities come out as they would.
+    """
+    a, b, *bias = node.inputs
+    *batch, m, k = a.shape
+    if node.op != ops.Matmul(float32) or a.dtype is not float32 or bias:
+        return None
+    is_few = bounds(m)[1] <= min(_FEW_ROWS, min(bounds(k)[0], bounds(b.shape[-1])[0]) // _ROWS_TO_A_SIDE)
+    if not is_few or bounds(math.prod(b.shape))[0] < _LARGE_WEIGHT or not (route := _before_widening(simplifier, b)):
+        return None
+    if route[0].inputs[0].dtype is float16:  # bfloat16 holds every other narrow dtype.
+        return None
+
+    def apply(op: ops.Op, *inputs: Value) -> Value:
+        output = simplifier.new_value(node, "third", op.infer(*(each.type for each in inputs)))
+        return simplifier.add(replace(node, op=op, inputs=inputs, output=output))
+
+    def combine(function: str, x: Value, y: Value | float) -> Value:
+        return apply(ops.Map(function), x, y if isinstance(y, Value) else apply(ops.Full(float32, x.shape, y)))
+
+    cut, ones = ops.Cast(bfloat16, Rounding.TRUNC), (1,) * len(a.shape)
+    rest = combine("minimum", combine("maximum", a, -_LARGEST), _LARGEST)
+    trace, rows = combine("multiply", rest, _NEGLIGIBLE), apply(ops.Empty(bfloat16, (*batch, 3 * m, k)))
+    corners = [(*[0] * len(batch), third * m, 0) for third in range(3)]
+    rows = apply(ops.Update(corners[0], ones), rows, apply(cut, a))
+    for corner in corners[1:]:
+        rest = combine("add", combine("subtract", rest, apply(ops.Cast(float32), apply(cut, rest))), trace)
+        rows = apply(ops.Update(corner, ones), rows, apply(cut, rest))
+    sums = apply(node.op, rows, _unwidened(simplifier, node, route, bfloat16))
+    high, middle, low = (apply(ops.Slice(corner, node.output.shape, ones), sums) for corner in corners)
+    return replace(node, op=ops.Map("add"), inputs=(combine("add", low, middle), high))
 
 
 def _sole_matmul(simplifier: Simplifier, value: Value) -> Apply | None:
@@ -129,6 +174,8 @@ def bias_in_the_cube(simplifier: Simplifier, node: Apply) -> Apply | None:
         if matmul is None or spread is None or len(matmul.inputs) > 2 or matmul.op != ops.Matmul(product.dtype):
             continue
         bias, wide = spread.inputs[0], accumulator_of(matmul.inputs[0].dtype)
+        if (reshape := simplifier.made_by(bias, ops.Reshape)) and reshape.inputs[0].shape == bias.shape[-1:]:
+            (bias,) = reshape.inputs
         if len(bias.shape) > 1 and set(bias.shape[:-1]) == {1} and bias.dtype is not bfloat16:
             row = simplifier.new_value(node, "row", TensorType(bias.dtype, bias.shape[-1:]))
             bias = simplifier.add(replace(node, op=ops.Reshape(row.shape), inputs=(bias,), output=row))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tilefwk.ir.common import with_axis
-from tilefwk.ir.graph import Apply, Value, ops
+from tilefwk.ir.graph import Apply, Graph, Value, ops, walk
+from tilefwk.ir.graph.dead_code import without_dead_code
+from tilefwk.ir.graph.uses import every_use
 from tilefwk.passes.graph.simplify.rewriter import Simplifier
-from tilefwk.symbolic import Expr
+from tilefwk.symbolic import Expr, Facts
 
 
 def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
@@ -33,6 +37,40 @@ def write_pieces_directly(simplifier: Simplifier, node: Apply) -> Apply | None:
         return ops.Update(tuple(starts), tuple(a * b for a, b in zip(inner.steps, outer.steps, strict=True)))
 
     return _replayed(simplifier, [replace(each, op=moved(each.op)) for each in updates], base, node)
+
+
+def with_pieces_kept_apart(graph: Graph) -> Graph:
+    """What is put together only to be cut into the same pieces again is never put together."""
+    nodes = [node for node in walk(graph.body) if isinstance(node, Apply)]
+    updates = {node.output: node for node in nodes if isinstance(node.op, ops.Update)}
+    pieces: defaultdict[Value, dict[Apply, Value]] = defaultdict(dict)
+    for node in nodes:
+        if isinstance(node.op, ops.Slice) and (piece := _piece_at(node.op, node.inputs[0], updates)):
+            pieces[node.inputs[0]][node] = piece
+    uses = Counter(every_use(graph.body) if pieces else ())
+    known = {
+        cut.output: piece for whole, cuts in pieces.items() if len(cuts) == uses[whole] for cut, piece in cuts.items()
+    }
+    if not known:
+        return graph
+
+    def forwarded(simplifier: Simplifier, node: Apply) -> Value | None:
+        piece = known.get(node.output)
+        return None if piece is None else simplifier.replacements.get(piece, piece)
+
+    return replace(graph, body=without_dead_code(Simplifier(graph, {ops.Slice: (forwarded,)}).region(graph.body)))
+
+
+def _piece_at(cut: ops.Slice, whole: Value, updates: Mapping[Value, Apply]) -> Value | None:
+    """What was written to just those elements, if the updates since have all been elsewhere."""
+    while (node := updates.get(whole)) and isinstance(node.op, ops.Update) and {*cut.steps, *node.op.steps} == {1}:
+        whole, piece = node.inputs
+        if (node.op.starts, piece.shape) == (cut.starts, cut.extents):
+            return piece
+        axes = zip(cut.starts, cut.extents, node.op.starts, piece.shape, strict=True)
+        if not any(Facts().at_most(a + m, b) or Facts().at_most(b + n, a) for a, m, b, n in axes):
+            break
+    return None
 
 
 def _history(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
