@@ -9,6 +9,7 @@ This undoes a split: the loop goes back into an axis that it walks along in tile
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -147,17 +148,63 @@ def _sum_of_products(loop: s.LoopStep, facts: Facts) -> tuple[s.CubeStage, s.Vec
 
 def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> bool:
     """Whether all that the loop does with the product is to add it to a total, which it does not use otherwise."""
-    match addition:
-        case s.VectorStage(terms=(s.Load(a), s.Load(b), s.Compute(ops.Map("add"), args)), stores=(store,)):
-            total, addend = store.access, product.out
-        case _:
-            return False
+    if not isinstance(addition, s.VectorStage) or not (other := _other_addend(product, addition)):
+        return False
+    (total,), addend = addition.writes, product.out
     uses = Counter(access.buffer for step in s.walk(loop.body) for access in s.accesses_of(step))
-    is_sum = (store.term, set(args)) == (2, {0, 1}) and total in (a, b) and addend.buffer in (a.buffer, b.buffer)
     is_exact = product.bias is None and product.gives_sums
     is_apart = uses[total.buffer] == uses[addend.buffer] == 2 and addend.buffer in loop.private
     is_fixed = s.variables_set_in((loop,)).isdisjoint(scalars_of(addition))
-    return is_sum and is_exact and is_apart and is_fixed and not loop.parallel
+    return other == total and is_exact and is_apart and is_fixed and not loop.parallel
+
+
+def _other_addend(product: s.CubeStage, addition: s.VectorStage) -> s.Access | None:
+    """What the product is added to, if that is all that the stage does."""
+    match addition:
+        case s.VectorStage(terms=(s.Load(a), s.Load(b), s.Compute(ops.Map("add"), args)), stores=(store,)):
+            if (store.term, set(args)) == (2, {0, 1}) and product.out.buffer in (a.buffer, b.buffer):
+                return b if a.buffer == product.out.buffer else a
+    return None
+
+
+def with_residuals_in_place(schedule: s.Schedule) -> s.Schedule:
+    """Make in the sum's own place a temporary that a product is added to, so that the cube can add to it there.
+
+    h = f(x);  t = g(h) @ w;  y = h + t      =>      y = f(x);  t = g(y) @ w;  y = y + t
+    """
+    steps, sizes = schedule.steps, dict(schedule.temporaries)
+    sizes |= {result.name: result.type.nbytes for result in schedule.signature.results if result.policy is None}
+    for at in range(1, len(steps)):
+        product, addition = steps[at - 1 : at + 1]
+        if not (isinstance(product, s.CubeStage) and isinstance(addition, s.VectorStage)):
+            continue
+        residual, total = _other_addend(product, addition), addition.writes[0]
+        if residual is None or residual.buffer not in schedule.temporaries or not total.is_plain:
+            continue
+        is_alike = replace(residual, buffer=total.buffer) == total and sizes[residual.buffer] == sizes.get(total.buffer)
+        if is_alike and total.buffer not in _used_in(steps[:at]) and residual.buffer not in _used_in(steps[at + 1 :]):
+            steps = s.rename_buffers(steps, {residual.buffer: total.buffer})
+    return replace(schedule, steps=steps)
+
+
+def _used_in(steps: s.Steps) -> set[str]:
+    return {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+
+
+def adding_as_it_stores(product: s.CubeStage, addition: s.VectorStage) -> s.CubeStage | None:
+    """One stage for both, if the addition is in place. Each element gets one atomic add, so no order can differ."""
+    total = addition.writes[0]
+    if _other_addend(product, addition) != total or product.relu or product.scale is not None:
+        return None
+    is_apart = all(access.buffer != total.buffer for access in (*product.reads, product.out))
+    if not is_apart or total.dtype is not product.out.dtype or not all(each.is_plain for each in addition.footprints):
+        return None
+    matrix = tuple(extent for extent, _ in product.out.moving_axes(product.result_extents))
+    if addition.is_stencil or math.prod(matrix) != math.prod(addition.extents):
+        return None
+    if (shaped := addition.reshaped(matrix)) is None or not (direct := _into(product, shaped)):
+        return None
+    return replace(direct, out=replace(direct.out, adds=True))
 
 
 def clears(step: s.Step, addition: s.VectorStage) -> bool:

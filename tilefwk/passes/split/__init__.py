@@ -16,7 +16,7 @@ from tilefwk.ir.common import Require
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cube import with_batch_as_rows
-from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips
+from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips, with_residuals_in_place
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
 from tilefwk.passes.schedule.independence import grid_of, needs_host, with_dependence
 from tilefwk.passes.split.candidates import Candidate, built
@@ -26,7 +26,7 @@ from tilefwk.symbolic import Facts, Symbol, all_of, less, select
 
 
 def split_stages(schedule: s.Schedule) -> s.Schedule:
-    splitter = _Splitter(schedule)
+    splitter = _Splitter(schedule := with_residuals_in_place(schedule))
     steps = splitter.host(schedule.steps, Facts(), schedule.temporaries)
     if splitter.additions.definitions:
         steps = tuple(splitter.with_assignments(steps, set()))
@@ -35,7 +35,7 @@ def split_stages(schedule: s.Schedule) -> s.Schedule:
 
 
 def candidates_of(schedule: s.Schedule) -> dict[str, list[str]]:
-    splitter, found = _Splitter(schedule), dict[str, dict[str, None]]()
+    splitter, found = _Splitter(schedule := with_residuals_in_place(schedule)), dict[str, dict[str, None]]()
     splitter.host(schedule.steps, Facts(), schedule.temporaries)
     for decision in splitter.planner.decisions.values():
         found.setdefault(decision.work.subject, {}).update(dict.fromkeys(decision.names))
@@ -120,8 +120,13 @@ def _is_work(step: s.Step) -> bool:
         return isinstance(step, s.NestStage) or _may_go_in_bands(step)
     if step.independent or step.parallel is not None or step.carried:
         return False
-    is_flat = all(isinstance(each, s.NestStage | s.Fetch | Assign | Require) for each in step.body)
-    return is_flat and any(isinstance(each, s.NestStage) for each in step.body) and not needs_host(step)
+    body = [inner for each in step.body for inner in _unconditionally(each)]
+    is_flat = all(isinstance(each, s.NestStage | s.Fetch | Assign | Require) for each in body)
+    return is_flat and any(isinstance(each, s.NestStage) for each in body) and not needs_host(step)
+
+
+def _unconditionally(step: s.Step) -> s.Steps:
+    return step.then if isinstance(step, s.BranchStep) and not step.otherwise else (step,)
 
 
 def _may_go_in_bands(step: s.Step) -> bool:

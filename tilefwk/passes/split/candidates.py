@@ -18,7 +18,7 @@ from tilefwk.symbolic import Expr, Formula, Symbol, bounds, evaluate, symbols_in
 _LEVELS = 3
 _PROBES = _LEVELS**3
 _HUGE = 1 << 62
-_TIE = 0.01
+TIE = 0.01
 _MOST_VARIANTS = 3
 _LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels.
 
@@ -103,7 +103,7 @@ def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: f
         return float(np.log(cheapest(costs, names)).sum()) / _PROBES
 
     scores = {name: score(name) - lead * (name == general[0]) for name in general}
-    kept = [next(name for name in general if scores[name] <= min(scores.values()) + _TIE)]
+    kept = [next(name for name in general if scores[name] <= min(scores.values()) + TIE)]
     while may_vary and len(kept) < _MOST_VARIANTS:
         to_beat = cheapest(costs, kept) * (1 - _LEAST_GAIN)
         if not (gaining := [name for name, each in costs.items() if (each < to_beat).any()]):

@@ -24,9 +24,10 @@ from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
 from tilefwk.passes.plan.vector import needs_patches
+from tilefwk.passes.schedule.absorb import adding_as_it_stores
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
-from tilefwk.passes.split.matmuls import Shape, k_splits, one_tile, worth_keeping
+from tilefwk.passes.split.matmuls import Shape, k_splits, matmul_candidates, one_tile, worth_keeping
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
 from tilefwk.passes.split.weights import piecewise_candidates
 from tilefwk.symbolic import (
@@ -42,6 +43,7 @@ from tilefwk.symbolic import (
     static_upper,
     symbols_in,
 )
+from tilefwk.target import L2_LINE_BYTES
 
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
 _MOST_ACCESSES = 24  # A stage with more fills UB by itself, and finding a cut compares every two.
@@ -57,6 +59,7 @@ def chain_candidates(work: s.Steps, local: Container[str], additions: Additions)
         case (s.CubeStage() as matmul, s.VectorStage() as epilogue) if matmul.out.buffer in local:
             splits = k_splits(matmul, additions.target).items()
             found |= {name: partial(_finished_as_added_up, split, matmul, epilogue) for name, split in splits}
+            found |= _added_as_stored(matmul, epilogue, additions)
         case (s.VectorStage() as producer, s.CubeStage() as matmul) if matmul.b.access.buffer in local:
             found |= piecewise_candidates(_aligned(producer, [matmul]), matmul)
         case (s.VectorStage() as producer, s.CubeStage() as matmul, s.VectorStage() as epilogue):
@@ -69,6 +72,14 @@ def chain_candidates(work: s.Steps, local: Container[str], additions: Additions)
                 splits = piecewise_candidates(_aligned(producer, [matmul]), matmul).items()
                 found |= {name: partial(_finished_as_added_up, split, matmul, epilogue) for name, split in splits}
     return found
+
+
+def _added_as_stored(matmul: s.CubeStage, epilogue: s.VectorStage, additions: Additions) -> Candidates:
+    """Only to what the program has made itself. An argument may have left L2, and no rate is known for that."""
+    stage = adding_as_it_stores(matmul, epilogue)
+    if stage is None or stage.out.buffer in additions.signature.written:
+        return {}
+    return {f"{name}, added as it is stored": build for name, build in matmul_candidates(stage, additions).items()}
 
 
 def _finished_as_added_up(
@@ -138,10 +149,13 @@ def _runs_well_in_a_block(stage: s.NestStage) -> bool:
 
 
 def _is_connected(stages: list[s.NestStage]) -> bool:
-    written = {access.buffer for stage in stages for access in stage.writes}
-    used = [written.intersection(access.buffer for access in stage.footprints) for stage in stages]
+    """Whether each hands something to another. Vector stages may also share what they read, as parts of one tensor."""
+    is_vector_work = all(isinstance(stage, s.VectorStage) for stage in stages)
+    shared = {access.buffer for stage in stages for access in (stage.footprints if is_vector_work else stage.writes)}
+    used = [shared.intersection(access.buffer for access in stage.footprints) for stage in stages]
     users = Counter(name for names in used for name in names)
-    return len(stages) == 1 or all(any(users[name] > 1 for name in names) for names in used)
+    hands_over = any(users[access.buffer] > 1 for stage in stages for access in stage.writes)
+    return len(stages) == 1 or (hands_over and all(any(users[name] > 1 for name in names) for names in used))
 
 
 def _aligned(stage: s.VectorStage, chain: list[s.NestStage]) -> s.VectorStage:
@@ -178,9 +192,7 @@ class _Chain:
 
     def by_rows(self, additions: Additions) -> Candidate:
         """Along the longest axis that can be cut, in a part for each core, but none of more than about a tile."""
-        axis = max(
-            self.cuts, key=lambda axis: (min(bounds(self.lead.extents[axis])[1], additions.target.vector_cores), -axis)
-        )
+        axis = max(self.cuts, key=lambda axis: (min(self._pieces_along(axis), additions.target.vector_cores), -axis))
         extent, cut = self.lead.extents[axis], self.cuts[axis]
         row = max(
             bounds(product(n for other, n in enumerate(stage.extents) if other != own))[1]
@@ -197,6 +209,11 @@ class _Chain:
         body, count = StepBuilder(additions, self.lead.location), additions.let("parts", tile_count(extent, size))
         index = body.index("part", count)
         return self._looped(body, index, count, body.split(self.stages, cut, size, index), [cut])
+
+    def _pieces_along(self, axis: int) -> float:
+        """A cut through rows that are contiguous must leave them long enough for a transfer."""
+        rows = [access.dtype.itemsize for access in self.lead.footprints if access.strides[axis] == 1]
+        return bounds(self.lead.extents[axis])[1] * min(rows, default=L2_LINE_BYTES) / L2_LINE_BYTES
 
     def by_tiles(self, shape: Shape, additions: Additions) -> Candidate:
         """In the tiles of its first matmul, which are as long as they have to be along an axis that cannot be cut."""

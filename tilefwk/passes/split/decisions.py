@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
@@ -17,6 +18,7 @@ from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.access import listed
 from tilefwk.ir.tile import Assign
 from tilefwk.passes.split.candidates import (
+    TIE,
     Candidate,
     Candidates,
     Costs,
@@ -32,6 +34,8 @@ APART = "a launch for each stage"
 _SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
 _LONGEST_CHAIN = 32
 _CHAIN_MARGIN = 0.03  # The cost of stages that wait for each other in a block is less certain.
+_HOST_LAUNCH_US = 6  # As published. Launches are queued, so this is not the device's time,
+_HOST_SHARE = 0.02  # and no more of that than this is given up to save it.
 
 
 class Work(NamedTuple):
@@ -180,9 +184,8 @@ class Decision:
         if self.forced:
             return [self.forced] if self.forced in general else [general[0], self.forced]
         has_loops = any(isinstance(step, s.LoopStep) for step in self.work.steps)
-        return variants_to_keep(
-            self.costs_of, general, 0 if self.work.is_one_stage else _CHAIN_MARGIN, may_vary=not has_loops
-        )
+        lead = 0 if self.work.is_one_stage else float(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN).mean())
+        return variants_to_keep(self.costs_of, general, lead, may_vary=not has_loops)
 
     def remarks_on(self, steps: Iterable[s.Step]) -> list[Remark]:
         """What was chosen, for the stages that carry it out."""
@@ -224,10 +227,25 @@ class Decision:
             )
             for plan in dict.fromkeys(self._plans.values())
         }
-        apart = {} if self.work.is_one_stage else {APART: self._apart}
+        apart = {} if self.work.is_one_stage else {APART: self._apart + self._launching}
         return apart | {name: by_plan[plan] for name, plan in self._plans.items()}
 
+    @cached_property
+    def _has_brief_vector_work(self) -> NDArray[np.bool_]:
+        """Whether it is matmuls, and vector stages that take less than a mixed launch does to start."""
+        (steps, scope), target = self.work, self.planner.schedule.target
+        vectors = [step for step in steps if isinstance(step, s.VectorStage)]
+        is_mixed = 0 < len(vectors) == sum(not isinstance(step, s.CubeStage) for step in steps) < len(steps)
+        own = _added(self.planner.decide(Work((step,), scope)).costs for step in vectors if is_mixed)
+        return is_mixed & (own < target.rates.start_us(target.cube_cores, target.vector_cores) * target.clock_mhz)
+
     @property
+    def _launching(self) -> Costs:
+        """Brief stages have little to wait for in a block. Where the device's time is a tie, the host's decides."""
+        most = np.minimum(_HOST_LAUNCH_US * self.planner.schedule.target.clock_mhz, _HOST_SHARE * self._apart)
+        return at_every_probe(np.where(self._has_brief_vector_work, most, 0))
+
+    @cached_property
     def _apart(self) -> Costs:
         planner, (steps, scope) = self.planner, self.work
         if len(steps) > 1:

@@ -78,6 +78,8 @@ def _first_trip(steps: s.Steps, values: dict[Symbol, Expr], repeats: Expr) -> It
         elif isinstance(step, s.LoopStep):
             inside = values | {step.index: substitute(step.start, values)}
             yield from _first_trip(step.body, inside, repeats * substitute(step.trips, values))
+        elif isinstance(step, s.BranchStep):
+            yield from _first_trip(step.then, values, repeats)
         elif isinstance(step, s.Stage):
             yield substitute_all(step, values), repeats
 
@@ -97,6 +99,8 @@ def bytes_touched(steps: s.Steps) -> dict[str, Expr]:
                 (name, substitute(size, {step.index: step.start}) * (step.trips if name in moving else 1))
                 for name, size in bytes_touched(step.body).items()
             ]
+        elif isinstance(step, s.BranchStep):
+            found = list(bytes_touched(step.then).items())
         else:
             continue
         sizes |= {name: maximum(size, sizes.get(name, size)) for name, size in found}

@@ -43,7 +43,7 @@ def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
     # The matrices of a sum may be windows that overlap, which a vector stage cannot copy.
     if not stage.summed and any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
         found |= {f"{_named(shape)}, repacked": partial(_repacked, stage, shape) for shape in shapes[:2]}
-    return found | k_splits(stage, target)
+    return found if stage.out.adds else found | k_splits(stage, target)
 
 
 def _named(shape: Shape) -> str:

@@ -31,6 +31,7 @@ from tilefwk.symbolic import (
     known_factor,
     maximum,
     minimum,
+    product,
     static_upper,
     symbols_in,
     terms_of,
@@ -147,6 +148,15 @@ def cuts_of(steps: s.Steps, lead: int = 0) -> list[Cut]:
     return cuts
 
 
+def _spans_an_axis(access: s.Access, extents: Dims, axis: int) -> bool:
+    """Whether it fills its box, and `axis` goes along the whole of one of the tensor's. It may then lie anywhere."""
+    box = access.box
+    if box is None or product(box.spans) != product(extent for extent, _ in access.moving_axes(extents)):
+        return False
+    axes = zip(box.shape, box.spans, dense_strides(box.shape), strict=True)
+    return (extents[axis], extents[axis], access.strides[axis]) in axes
+
+
 class _PartUse(NamedTuple):
     access: s.Access
     writes: bool
@@ -196,7 +206,7 @@ class _Cutter:
         start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
         reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))
         is_within_a_step = facts.at_most(0, start) and facts.at_most(start + reach + 1, step)
-        if is_within_a_step and self.varying.isdisjoint(symbols_in(step)):
+        if (is_within_a_step or _spans_an_axis(access, extents, axis)) and self.varying.isdisjoint(symbols_in(step)):
             return step, access.dtype
         if self.varying.isdisjoint(scalars_of((access, extents))):
             return step, access.dtype, access.offset, access.walk(extents)

@@ -89,6 +89,10 @@ class _InOrder:
     def into(self, base: Value) -> Value:
         builder, key, let = self.builder, self.key, self.builder.let
         batch, row_bytes = key.count(key.batch), product(key.sizes[axis] for axis in self.whole) * base.dtype.itemsize
+        # One move has no order to keep, so the planner can cut it up as it does the stages around it.
+        if batch * self.picks == 1 and not self.around.loops:
+            whole = 0, 1 if self.parted is None else key.sizes[self.parted]
+            return builder.carry(1, base, lambda _, table: self._visit(0, 0, whole, table))
         move = (_COMBINING_CYCLES if self.op.accumulate else _MOVE_CYCLES) + row_bytes // _BYTES_A_CYCLE
         spare = let("cores", maximum(1, self.around.cores_for(batch * self.picks * move) // maximum(1, batch)))
         length = 1 if self.parted is None else key.sizes[self.parted]
