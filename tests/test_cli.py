@@ -133,6 +133,12 @@ def test_profile(cli):
     assert "scale" in Path("r.html").read_text()
 
 
+def test_explain(cli):
+    text = cli("explain kernels.py:scale --dim M=100000 --html r.html")
+    assert "kernels.py:6  return x * by" in text and "map over [800000]" in text and "Remedy:" in text
+    assert "map over [800000]" in Path("r.html").read_text(encoding="utf-8")
+
+
 def test_doctor(cli):
     assert all(backend in cli("doctor") for backend in ("sim", "pto-cpu", "npu"))
 

@@ -53,12 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if options.traceback:
             raise
-        print(f"tilefwk: {_explain(error)}", file=sys.stderr)
+        print(f"tilefwk: {_message(error)}", file=sys.stderr)
         return 1
     return 0
 
 
-def _explain(error: Exception) -> str:
+def _message(error: Exception) -> str:
     kind = type(error).__name__
     if isinstance(error, UsageError):
         return error.message
@@ -100,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     profile = add("profile", _profile)
     profile.add_argument("--trace", type=Path, metavar="FILE", help="save a Perfetto trace")
     profile.add_argument("--html", type=Path, metavar="FILE", help="save a report")
+    add("explain", _explain).add_argument("--html", type=Path, metavar="FILE", help="save the same as a report")
     model = add("import", _import, has_source=False)
     model.add_argument("model", type=Path, help="a file from torch.export.save; it can run code, so only one you trust")
     model.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="write an export folder")
@@ -162,13 +163,9 @@ def _emit(options: argparse.Namespace) -> None:
 
 def _profile(options: argparse.Namespace) -> None:
     """Model a kernel's time on the device."""
-    program, values = _open(options)
-    # Given one array, control flow may need it, and the model can only follow data if every tensor has some.
-    has_data, rng = _has_data(values), np.random.default_rng(0)
-    values = _complete(program, values, options, lambda spec: _random(rng, spec) if has_data else spec)
-    profile = program.profile(*values)
+    profile = _modelled(options)
     busy = ", ".join(f"{pipe} {share:.0%}" for pipe, share in profile.utilization.items() if share)
-    print(f"{program.signature.name} on {program.options.target}: {profile.time_us:.1f} us, modelled")
+    print(f"{profile.name} on {profile.target.name}: {profile.time_us:.1f} us, modelled")
     print(
         f"launches: {profile.launches}\nGM bytes: {profile.gm_bytes}\nbusy: {busy or 'nothing'}\n{profile.bottleneck}"
     )
@@ -176,6 +173,22 @@ def _profile(options: argparse.Namespace) -> None:
         profile.save_trace(options.trace)
     if options.html:
         profile.save_html(options.html)
+
+
+def _explain(options: argparse.Namespace) -> None:
+    """Say what makes each launch slow, and what to do about it."""
+    from tilefwk.sim.explain.text import explain
+
+    print(explain(profile := _modelled(options)))
+    if options.html:
+        profile.save_html(options.html)
+
+
+def _modelled(options: argparse.Namespace) -> Any:
+    program, values = _open(options)
+    # Given one array, control flow may need it, and the model can only follow data if every tensor has some.
+    has_data, rng = _has_data(values), np.random.default_rng(0)
+    return program.profile(*_complete(program, values, options, lambda spec: _random(rng, spec) if has_data else spec))
 
 
 def _import(options: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ import pytest
 from tests.sim.programs import exp_of_square
 from tilefwk import sim
 from tilefwk.errors import Location
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Slot
 
 MARKUP = '</title></svg><img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -58,6 +59,27 @@ def test_a_call_with_no_launch_has_a_report(tmp_path):
     assert "Nothing is launched." in (tmp_path / "report.html").read_text()
 
 
+def test_a_notebook_shows_the_same_report(profile, tmp_path):
+    profile.save_html(tmp_path / "report.html")
+    shown = profile._repr_html_()
+    assert shown in (tmp_path / "report.html").read_text(encoding="utf-8") and "<html" not in shown
+    assert re.search("<style>(.*)</style>", shown, re.S)[1].split()[:2] == [".tilefwk-report", "{"]
+
+
+@pytest.mark.parametrize("lines", [7, 1500])
+def test_thousands_of_launches_make_a_small_report_with_the_costliest_first(profile, tmp_path, lines):
+    (launch,), start, timeline = profile.timeline, 0, []
+    for number in range(3000):
+        line = number % lines + 1
+        time = launch.time_us * (50 if line == 5 else 1)
+        timeline.append(replace(launch, location=Location("model.py", line), start_us=start, time_us=time))
+        start += time
+    replace(profile, timeline=tuple(timeline), time_us=start).save_html(page := tmp_path / "report.html")
+    headings = re.findall(r"<b>\d+\. model.py:(\d+)</b>", page.read_text(encoding="utf-8"))
+    assert page.stat().st_size < 5_000_000 and headings[0] == "5"
+    assert len(headings) == len(set(headings)) >= min(lines, 300)
+
+
 def test_the_report_in_a_browser(profile, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
@@ -69,6 +91,8 @@ def test_the_report_in_a_browser(profile, tmp_path):
         launch,
         kernel=MARKUP,
         location=location,
+        buffers={own: each._replace(name=MARKUP) for own, each in launch.buffers.items()},
+        remarks=(Remark(Reason.STAGE, location, (MARKUP, MARKUP)),),
         slots=(Slot(MARKUP, launch.slots[0].space, 1 << 19, (0,)),),
         activities=tuple(each._replace(location=location) for each in launch.activities),
         events=tuple(event._replace(location=location) for event in launch.events),
@@ -90,4 +114,4 @@ def test_the_report_in_a_browser(profile, tmp_path):
     assert (found["foreign"], found["fetched"]) == (0, 0)
     assert found["overflow"] <= 0
     assert {"cube M", "cube FIX", "vector 0 V", "vector 1 MTE3"} <= set(found["lanes"])
-    assert found["charts"] == ["timeline", "utilization", "roofline", "kernels", "lines"]
+    assert found["charts"] == ["launches", "timeline", "utilization", "roofline", "lines"]

@@ -27,6 +27,7 @@ class Topic(enum.Enum):
     REREAD = "why is a buffer read more than once?"
     ROWS = "why do transfers move so little at a time?"
     TILES = "why are the tiles no larger?"
+    WIDTH = "why are the rows of a tile so short?"
     OVERLAP = "why do the pipes take turns?"
     ARITHMETIC = "why does an op take so many instructions?"
 
@@ -44,20 +45,23 @@ class Reason(enum.Enum):
     STAGE = Topic.PLAN, "{0}: {1}"
     VECTOR_STAGE = Topic.PLAN, "{0} over {1}, in tiles of up to {2} x {3}"
     CUBE_STAGE = Topic.PLAN, "matmul over {0}, in tiles of up to {1} x {2}, with K in chunks of {3} in L1 and {4} in L0"
-    GRID = Topic.PLAN, "the blocks share out a loop of {0} trips"
+    GRID = Topic.PLAN, "the blocks share out {0} items of work"
     CHOSEN = Topic.PLAN, 'the planner took "{0}", of {1} candidates'
     PICKED = Topic.PLAN, 'at each call the host takes the cheapest of "{0}"'
     KEPT = Topic.PLAN, "{0} stays in {1}"
     SKEWED = Topic.PLAN, "the cube and the vector cores work on different trips at once"
+    INDEXING = Topic.PLAN, "a gather or a scatter runs as a loop over its indices"
     EXPLICIT = Topic.PLAN, "explicit tiles"
 
-    SAME_KERNEL = Topic.LINE, "it shares the kernel that was made for {0}"
+    # These two apply to the kernel's instructions, and to the remarks before them.
+    SAME_KERNEL = Topic.LINE, "it shares another launch's kernel"  # The values pair that one's lines with its own.
+    CALLED = Topic.LINE, "it belongs to a program that is called here"
 
     ON_HOST = Topic.HOST, "the loop stays on the host", "do more in each trip, so that there are fewer"
 
     CARRIES_NUMBER = (
         Topic.DEPENDENCE,
-        "each trip needs {0} from the one before",
+        "each trip needs `{0}` from the one before",
         "work the number out from the loop's index, or read it from a tensor of running totals",
     )
     ENDS_EARLY = (
@@ -94,6 +98,11 @@ class Reason(enum.Enum):
         "nest the loops directly, with bounds that do not depend on each other",
     )
 
+    FEW_TRIPS = (
+        Topic.CORES,
+        "the loop that they share out has {0} trips",
+        "take smaller steps in this loop, so that every core has several trips of one size",
+    )
     NO_GRID = Topic.CORES, "the kernel has no grid, so one block runs it", "make its outer loop a tiles.grid"
 
     STILL_NEEDED = (
@@ -119,7 +128,7 @@ class Reason(enum.Enum):
     )
     OTHER_INDICES = (
         Topic.THROUGH_GM,
-        "its reader needs other elements than the tile that has just been made",
+        "its writer and its reader do not touch the same elements in the same tile",
         "shift, slice or transpose the inputs and not the result, so that the work is elementwise",
     )
     TRANSPOSED_FIRST = (
@@ -136,11 +145,7 @@ class Reason(enum.Enum):
     )
     COSTLIER_CHAINED = Topic.THROUGH_GM, "one launch for both was costed, and is slower"
     TILING_UNCHAINED = Topic.THROUGH_GM, "work under tw.tiling shares no launch", _NO_TILING
-    BETWEEN_CORES = (
-        Topic.THROUGH_GM,
-        "the cube reaches UB only by way of GM",
-        "pass it in 16 bits if that is precise enough, which halves the bytes",
-    )
+    BETWEEN_CORES = Topic.THROUGH_GM, "it passes to or from the cube, which has no path to UB"
     CUT_DIFFERENTLY = (
         Topic.THROUGH_GM,
         "its users cut it into different tiles, or it has no fixed size, so it cannot stay in UB",
@@ -148,18 +153,18 @@ class Reason(enum.Enum):
     )
     NO_ROOM = (
         Topic.THROUGH_GM,
-        "it needs {0} bytes of {1}, and {2} are free",
+        "it needs {0:,} bytes of {1}, and {2:,} are free",
         "take smaller pieces in each trip, or a narrower dtype",
     )
 
     STREAMED = (
         Topic.REREAD,
         "the {0} elements that are reduced do not fit in a tile, so each of {1} passes loads them again",
-        "take all the reductions from the input itself, so that they share a pass, or use shorter rows",
+        "take every reduction from the input itself, so that they share a pass, or use shorter rows",
     )
     NOT_KEPT = (
         Topic.REREAD,
-        "every trip loads it, since it needs {0} bytes of {1}, and {2} are free",
+        "every trip loads it, since it needs {0:,} bytes of {1}, and {2:,} are free",
         "take more rows in each trip, or a part of it that fits",
     )
 
@@ -186,10 +191,16 @@ class Reason(enum.Enum):
 
     AUTHORS_TILES = Topic.TILES, "tw.tiling({0}={1}) sets the tiles", _NO_TILING
 
+    SHORT_AXIS = (
+        Topic.WIDTH,
+        "tiles lie along an axis of {0}, since some operand is gathered, or has gaps, along each longer one",
+        "give every operand a long axis last, and index it with slices where you can",
+    )
+
     ONE_BUFFER = Topic.OVERLAP, "tw.tiling(buffers=1) leaves one copy of each tile", "drop buffers=1"
     ONE_COPY = Topic.OVERLAP, "this tile is asked to have one copy", "drop copies=1, or give it two addresses"
     ROW_FILLS_UB = Topic.OVERLAP, "UB holds only one copy of a row of up to {0} elements", "use shorter rows"
-    NO_ROOM_FOR_COPY = Topic.OVERLAP, "{1} has no room for a second copy of {0} bytes of tiles", "use smaller tiles"
+    NO_ROOM_FOR_COPY = Topic.OVERLAP, "{1} has no room for a second copy of {0:,} bytes of tiles", "use smaller tiles"
     NOT_SKEWED = (
         Topic.OVERLAP,
         "each trip needs a result of the one before on the other kind of core, so the two kinds take turns",

@@ -288,6 +288,16 @@ class Program:
         return sim.profile(self.tiles, bound.scalars, {name: pack(x) for name, x in bound.arrays.items()})
 
     @entry_point
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Why a call takes its modelled time: each launch's lines, plan and floor, and what is slow, with a remedy.
+
+        It takes what `profile` takes.
+        """
+        from tilefwk.sim.explain.text import explain
+
+        return explain(self.profile(*args, **kwargs))
+
+    @entry_point
     def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write a folder that builds without Python. Its self-test is the call given, or one on made-up inputs."""
         from tilefwk.runtime.export import Example, export

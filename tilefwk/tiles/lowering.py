@@ -84,7 +84,8 @@ def _remarks(steps: s.Steps, recording: Recording, location: Location | None) ->
     """Here it is the author who has decided."""
     yield Remark(Reason.EXPLICIT, location)
     if grids := [step for step in s.walk(steps) if isinstance(step, s.LoopStep) and is_grid(step)]:
-        yield Remark(Reason.GRID, grids[0].location, (product(loop.trips for loop in grids),))
+        trips = product(loop.trips for loop in grids)
+        yield from (Remark(reason, grids[0].location, (trips,)) for reason in (Reason.GRID, Reason.FEW_TRIPS))
     else:
         yield Remark(Reason.NO_GRID, next((step.location for step in steps if isinstance(step, s.LoopStep)), location))
     for tile in recording.tiles.values():

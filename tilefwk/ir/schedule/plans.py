@@ -184,6 +184,9 @@ class VectorPlan(Plan[VectorStage]):
         yield Remark(Reason.VECTOR_STAGE, where, (stage.kind, stage.extents, self.rows, self.cols))
         if stage.tiling.vec:
             yield Remark(Reason.AUTHORS_TILES, where, ("vec", stage.tiling.vec))
+        longest = max((bounds(extent)[1] for extent in stage.extents), default=0)
+        if bounds(width := axes.extent(self.col))[1] < BLOCK_BYTES < longest:
+            yield Remark(Reason.SHORT_AXIS, where, (width,))
         if self.streams and axes.rereads:
             passes = max(stage.rounds) + any(access.constant_axes != stage.inner for access in stage.writes)
             values = product(stage.extents[axis] for axis in stage.inner), passes

@@ -70,7 +70,9 @@ class _Host:
         assert isinstance(program, TileProgram)
         names = [each.name for each in program.signature.buffers] + [each.name for each in program.temporaries]
         addresses = [(each.buffer, each.offset * each.dtype.itemsize) for each in step.buffers]
-        return self.linker.call(program, dict(zip(names, addresses, strict=True)), step.scalars)
+        body = self.linker.call(program, dict(zip(names, addresses, strict=True)), step.scalars)
+        is_itself = any(kernel.location == step.location for kernel in program.kernels)  # An explicit kernel, alone.
+        return body if is_itself else _with_remarks(body, (Remark(Reason.CALLED, step.location),))
 
     def _statement(self, step: s.Step) -> Statement:
         if isinstance(step, s.TaskCall):
@@ -113,7 +115,7 @@ def _remarks_of(task: s.Task) -> Iterator[Remark]:
 
 
 def _with_remarks(body: Body, remarks: tuple[Remark, ...]) -> Body:
-    """With those of a loop on each launch in its body."""
+    """With those of a loop, or of a call, on each launch within it."""
     return tuple(
         replace(step, remarks=(*step.remarks, *remarks))
         if isinstance(step, Launch)

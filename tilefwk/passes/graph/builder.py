@@ -121,9 +121,8 @@ class GraphBuilder:
         region, outputs = self.region(lambda: body(index, *carries)), self._variables(initial)
         goes_on = 1 if until_zero is None else carries[until_zero]
         assert not isinstance(goes_on, Value)
-        self.nodes.append(
-            Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, parallel, 1, self.location, goes_on)
-        )
+        options = parallel, 1, self.location, goes_on, (Remark(Reason.INDEXING, self.location),)
+        self.nodes.append(Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, *options))
         return outputs
 
     def carry(
@@ -136,7 +135,7 @@ class GraphBuilder:
         """On the loop that has just been built."""
         loop = self.nodes[-1]
         assert isinstance(loop, Loop)
-        self.nodes[-1] = replace(loop, remarks=(Remark(reason, self.location),))
+        self.nodes[-1] = replace(loop, remarks=(*loop.remarks, Remark(reason, self.location)))
 
     def branch(self, condition: Expr, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         if isinstance(condition, int):

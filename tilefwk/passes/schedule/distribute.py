@@ -97,18 +97,16 @@ class _Distributor:
             self.tasks[key] = _without_reserved_names(task, every_scalar)
         parts: dict[Symbol | FloatArg, Formula] = {symbol: part for part, symbol in passed.items()}
         task = self.tasks[key]
-        remarks = (
-            *self._remarks(grid, body, dict(zip(buffers, task.buffers, strict=True))),
-            *_own_lines(task, grid, body),
-        )
+        names = dict(zip(buffers, task.buffers, strict=True))
+        remarks = (*_own_lines(task, grid, body), *self._remarks(grid, body, names))
         return s.TaskCall(task.name, buffers, tuple(parts.get(each, each) for each in scalars), location, remarks)
 
     def _remarks(self, grid: tuple[s.LoopStep, ...], body: s.Steps, names: Mapping[str, str]) -> Iterator[Remark]:
         """Those on a call's loops and buffers. `names` has the task's name for each buffer."""
-        if grid:
-            yield Remark(Reason.GRID, grid[0].location, (product(loop.trips for loop in grid),))
-        for step in s.walk((*grid, *body)):
-            yield from step.remarks if isinstance(step, s.LoopStep) else ()
+        if (trips := product(loop.trips for loop in grid)) != 1:
+            yield Remark(Reason.GRID, grid[0].location, (trips,))
+        yield from (each for loop in grid for each in loop.remarks if each.reason.topic is not Topic.DEPENDENCE)
+        yield from (each for step in s.walk(body) if isinstance(step, s.LoopStep) for each in step.remarks)
         made = {(stage.location, access.buffer) for stage in s.stages_in(body) for access in stage.writes}
         for buffer, name in names.items():
             for remark in self.remarks.get(buffer, ()):
@@ -126,7 +124,8 @@ def _own_lines(task: s.Task, grid: tuple[s.LoopStep, ...], body: s.Steps) -> Ite
     if task.body is not body:
         pairs = zip(_lines_of((*task.grid, *task.body)), _lines_of((*grid, *body)), strict=False)
         own = {first.path: (first, line) for first, line in pairs if first and line and first.path != line.path}
-        yield from (Remark(Reason.SAME_KERNEL, line, (first,)) for first, line in own.values())
+        if own:
+            yield Remark(Reason.SAME_KERNEL, None, tuple(own.values()))
 
 
 def _lines_of(steps: s.Steps) -> Iterator[Location | None]:

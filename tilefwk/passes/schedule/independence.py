@@ -11,7 +11,18 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Print
 from tilefwk.ir.traversal import find
-from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, host_parts, split_linear, symbols_in, terms_of
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    bounds,
+    host_parts,
+    product,
+    split_linear,
+    symbols_in,
+    terms_of,
+)
 
 
 def grid_of(loop: s.LoopStep, facts: Facts) -> tuple[tuple[s.LoopStep, ...], s.Steps]:
@@ -77,6 +88,12 @@ def is_independent(loop: s.LoopStep, facts: Facts) -> bool:
     return all(_which_are_partitioned(loop, facts).values())
 
 
+def with_trips_remarked(grid: tuple[s.LoopStep, ...]) -> tuple[s.LoopStep, ...]:
+    """For the author's loops, whose trips may be too few for the cores. The compiler's own have remarks already."""
+    outer, trips = grid[0], product(loop.trips for loop in grid)
+    return replace(outer, remarks=outer.remarks or (Remark(Reason.FEW_TRIPS, outer.location, (trips,)),)), *grid[1:]
+
+
 def with_dependence(loop: s.LoopStep, facts: Facts, partitioned: Mapping[str, bool] | None = None) -> s.LoopStep:
     """With a remark on what keeps the trips of a loop in order. The first pass to ask has the last word."""
     if loop.remarks or bounds(loop.trips)[1] <= 1:
@@ -95,7 +112,7 @@ def _dependence(
     if loop.condition != 1:
         return (Reason.ENDS_EARLY,)
     if loop.carried:
-        return Reason.CARRIES_NUMBER, " and ".join(each.name for each in loop.carried)
+        return Reason.CARRIES_NUMBER, "` and `".join(each.name for each in loop.carried)
     if loop.parallel is False:
         return (Reason.MARKED_SEQUENTIAL,)
     if loop.parallel or loop.independent:

@@ -18,7 +18,7 @@ from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cube import with_batch_as_rows
 from tilefwk.passes.schedule.absorb import absorbed, is_safe_without_trips, with_residuals_in_place
 from tilefwk.passes.schedule.fuse import without_unused_temporaries
-from tilefwk.passes.schedule.independence import grid_of, needs_host, with_dependence
+from tilefwk.passes.schedule.independence import grid_of, needs_host, with_dependence, with_trips_remarked
 from tilefwk.passes.split.candidates import Candidate, built
 from tilefwk.passes.split.decisions import APART, Planner, Work
 from tilefwk.passes.split.rewrite import Additions, squeezed
@@ -68,6 +68,7 @@ class _Splitter:
                 return loop if _is_work(loop) else self._on_the_host(loop, facts)
             from tilefwk.passes.split.loops import spread
 
+            grid = with_trips_remarked(grid)
             step = _as_one_stage(grid, body, facts) or spread(grid, body, facts, self.additions)
         return with_batch_as_rows(step)
 

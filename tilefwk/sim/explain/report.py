@@ -1,240 +1,183 @@
-"""A profile as one HTML page, with no script and nothing to fetch. Every name of the author's is escaped."""
+"""An explanation as HTML, with no script and nothing to fetch. Every name of the author's is escaped."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from pathlib import PurePath
-from typing import TYPE_CHECKING
 
-from tilefwk.errors import Location
-from tilefwk.sim.timing.records import Event, LaunchProfile
-from tilefwk.target import FRACTAL_ROWS, KIB, REPEAT_BYTES, Pipe, Target
+from tilefwk.sim.explain import charts
+from tilefwk.sim.explain.budget import Finding
+from tilefwk.sim.explain.explanation import Explanation, LaunchGroup
+from tilefwk.sim.explain.lines import LineTime
+from tilefwk.sim.explain.words import amount, counted, duration, place, short, source
+from tilefwk.sim.timing.profile import Profile
 
-if TYPE_CHECKING:
-    from tilefwk.sim.timing.profile import Profile
+_LISTED, _CHARTED = 12, 6  # How many groups are in sight at first, and how many have charts of their own.
+_LINES, _CLOSE_UP = 30, 120  # How many source lines and instructions are shown.
+_FEW_LAUNCHES = 16  # With more, their instructions are too thin to see in one chart.
+_ROOM_FOR_GROUPS = 3_000_000  # Bytes. All the rest of a page takes less than one more million.
 
-_WIDTH, _MARGIN, _ROW = 1000, 110, 20  # Of a full-width chart: its width, its labels' width and one row's height.
-_KERNELS, _LINES, _CLOSE_UP = 6, 25, 120  # How many kernels, source lines and instructions are shown.
-_PIPES = [pipe.name for pipe in (Pipe.MTE2, Pipe.MTE1, Pipe.M, Pipe.FIX, Pipe.V, Pipe.MTE3, Pipe.S)]
-
+# Nested under one class, so that it leaves a notebook's own styles alone.
 _STYLE = """
-:root { color-scheme: light dark; --rule: #8884; --faint: #8882 }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 24px auto; padding: 0 16px }
-h1 { font-size: 24px; margin: 0; overflow-wrap: anywhere } h2 { font-size: 17px; margin: 22px 0 6px }
-p { margin: 4px 0 } #bottleneck { font-size: 17px; font-weight: 600; margin: 10px 0 } .note, dt { opacity: .7 }
-dl { display: flex; flex-wrap: wrap; gap: 6px 36px; margin: 0 } dd { margin: 0; font-size: 20px }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(320px, 1fr)); gap: 0 32px }
-svg { width: 100%; display: block } text { font-size: 12px; fill: currentColor }
-line { stroke: var(--rule) } rect, circle { fill: var(--hue, #7c8798) } .track { fill: var(--faint) }
-polyline { fill: none; stroke: var(--hue); stroke-width: 2 } .edged { stroke: Canvas; stroke-width: .6 }
-table { border-collapse: collapse; width: 100% } td, th { padding: 2px 8px; border-bottom: 1px solid var(--rule) }
-th { text-align: left } .number { text-align: right; white-space: nowrap } code { overflow-wrap: anywhere }
-.bar { height: 10px; background: var(--hue) } summary { cursor: pointer; font-weight: 600; margin: 10px 0 4px }
-.MTE2 { --hue: #3b82d6 } .MTE1 { --hue: #35b0c4 } .M { --hue: #e5732a } .FIX { --hue: #d4a72c }
-.V { --hue: #3aa368 } .MTE3 { --hue: #9468d2 }
+.tilefwk-report {
+--rule: #8884; --faint: #8882; font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 0 auto;
+& h1 { font-size: 24px; margin: 0; overflow-wrap: anywhere } & h2 { font-size: 17px; margin: 22px 0 6px }
+& h3 { font-size: 13px; margin: 10px 0 2px; opacity: .7 } & p, & ul { margin: 4px 0; overflow-wrap: anywhere }
+& ul { padding-left: 20px } & code { overflow-wrap: anywhere; font-size: 13px; background: none }
+& .bottleneck { font-size: 17px; font-weight: 600; margin: 10px 0 } & .note, & dt { opacity: .7 }
+& dl { display: flex; flex-wrap: wrap; gap: 6px 36px; margin: 0 } & dd { font-size: 20px }
+& dt, & dd { margin: 0; padding: 0; float: none; width: auto }
+& .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(320px, 100%), 1fr)); gap: 0 32px }
+& svg { width: 100%; display: block } & text { font-size: 12px; fill: currentColor }
+& line { stroke: var(--rule) } & rect, & circle { fill: var(--hue, #7c8798) } & .track { fill: var(--faint) }
+& polyline { fill: none; stroke: var(--hue); stroke-width: 2 } & .edged { stroke: Canvas; stroke-width: .6 }
+& .row { display: grid; grid-template-columns: 3em minmax(0, 1fr) 6.5em 12%; gap: 0 10px; align-items: baseline;
+  padding: 3px 0; border-top: 1px solid var(--rule); overflow-wrap: anywhere }
+& .number { text-align: right; white-space: nowrap } & .bar { height: 10px; background: var(--hue, #7c8798) }
+& summary { cursor: pointer } & summary.row:hover { background: var(--faint) }
+& summary.row b::before { content: "\\25B8  " } & [open] > summary.row b::before { content: "\\25BE  " }
+& summary.row .note { display: block; font-size: 13px }
+& .inside { margin: 0 0 14px 12px; padding-left: 14px; border-left: 3px solid var(--faint) }
+& .finding p { margin: 2px 0 4px calc(3em + 10px) }
+& .MTE2 { --hue: #3b82d6 } & .MTE1 { --hue: #35b0c4 } & .M { --hue: #e5732a } & .FIX { --hue: #d4a72c }
+& .V { --hue: #3aa368 } & .MTE3 { --hue: #9468d2 } & .HBM, & .L2 { --hue: #3b82d6 } & .cost { --hue: #d1495b }
+}
 """
 
 
-def report_html(profile: Profile) -> str:
-    title = escape(f"{profile.name} on {profile.target.name}")
+def report_page(profile: Profile) -> str:
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{_title(profile)}</title>'
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><meta name="color-scheme" '
+        f'content="light dark"><body style="margin: 24px 16px">\n{report_fragment(profile)}</html>\n'
+    )
+
+
+def report_fragment(profile: Profile) -> str:
+    """For a page of someone else's. The second class keeps MathJax from reading the source as formulas."""
+    found = Explanation(profile)
     figures = {
-        "Modelled time": _time(profile.time_us),
-        "Launches": str(profile.launches),
-        "GM traffic": _size(profile.gm_bytes),
-        "HBM traffic": _size(profile.hbm_bytes),
+        "Modelled time": duration(profile.time_us),
+        "Floor": duration(found.floor_us),
+        "Launches": f"{profile.launches:,}",
+        "GM traffic": amount(profile.gm_bytes),
+        "HBM traffic": amount(profile.hbm_bytes),
     }
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
-        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style><h1>{title}</h1>',
+        f'<div class="tilefwk-report tex2jax_ignore"><style>{_STYLE}</style><h1>{_title(profile)}</h1>',
         '<p class="note">Every time on this page is modelled. Nothing was run on a device.</p>',
-        f'<p id="bottleneck">{escape(profile.bottleneck)}</p>',
+        f'<p class="bottleneck">{escape(profile.bottleneck)}</p>',
         f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>",
+        *_sections(found),
     ]
-    if profile.timeline:
+    return "\n".join([*parts, "</div>"])
+
+
+def _title(profile: Profile) -> str:
+    return escape(f"{profile.name} on {profile.target.name}")
+
+
+def _sections(found: Explanation) -> Iterator[str]:
+    profile, groups = found.profile, found.groups
+    if len(groups) > 1 and (overall := found.overall):
+        rows = (_cost(each, profile.time_us, "most at") for each in overall)
+        yield _section("overall", "Over the whole call", rows)
+    if found.host_reads:
+        rows = (_finding(each, profile.time_us) for each in found.host_reads[:_LISTED])
+        yield _section("host", "Between launches", rows)
+    if not groups:
+        return
+    yield _section("launches", "Launches, the costliest first", _groups(groups, profile))
+    if profile.launches <= _FEW_LAUNCHES:
         events = [event for launch in profile.timeline for event in launch.events if event.block == 0]
-        parts += [
-            _section(
-                "timeline", "Timeline of the first block", _timeline(events, 0, profile.time_us, profile.timeline)
-            ),
-            '<div class="pair">',
-            _section("utilization", "Utilisation of the whole chip", _utilization(profile)),
-            _section("roofline", "Roofline", _roofline(profile)),
-            "</div>",
-            _section("kernels", "Kernels and their on-chip memory", _kernels(profile)),
-            _section("lines", "Time by source line", _lines(profile)),
-        ]
-    return "\n".join([*parts, "</html>\n"])
+        chart = charts.timeline(events, 0, profile.time_us, profile.timeline)
+        yield _section("timeline", "Timeline of the first block", [chart])
+    else:
+        yield _section("timeline", "Timeline", [charts.timeline_of_groups(groups, profile.time_us)])
+    yield '<div class="pair">'
+    yield _section("utilization", "Utilisation of the whole chip", [charts.utilization(profile)])
+    yield _section("roofline", "Roofline", [charts.roofline(profile, groups)])
+    yield "</div>"
+    yield _section("lines", "Time by source line", _lines(found.lines(_LINES), profile.time_us))
 
 
-def _section(id: str, heading: str, body: str) -> str:
-    return f'<section id="{id}"><h2>{heading}</h2>{body}</section>'
+def _section(id: str, heading: str, parts: Iterable[str]) -> str:
+    return f'<section id="{id}"><h2>{heading}</h2>{"".join(parts)}</section>'
 
 
-def _time(us: float) -> str:
-    return f"{us / 1000:.4g} ms" if us >= 10_000 else f"{us:.4g} µs"
+def _prose(text: str) -> str:
+    return re.sub("`([^`]*)`", r"<code>\1</code>", escape(text))
 
 
-def _size(count: float) -> str:
-    power = min(int(math.log(max(count, 1), KIB)), 4)
-    return f"{count / KIB**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+def _row(html: str, time_us: float, total_us: float, hue: str, tag: str = "div") -> str:
+    share = min(time_us / total_us, 1)
+    return (
+        f'<{tag} class="row"><span class="number">{share:.0%}</span><span>{html}</span><span class="number">'
+        f'{duration(time_us)}</span><span class="bar {hue}" style="width:{share:.1%}"></span></{tag}>'
+    )
 
 
-def _place(location: Location | None) -> str:
-    return f"{PurePath(location.file).name}:{location.line}" if location else "no source line"
+def _cost(finding: Finding, total_us: float, at: str = "at") -> str:
+    where = f"{escape(place(finding.location))} <code>{escape(source(finding.location))}</code>"
+    return _row(f"<b>{finding.title}</b> {at} {where}", finding.time_us, total_us, "cost")
 
 
-def _svg(width: float, height: float, shapes: Iterable[str]) -> str:
-    return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(shapes)}</svg>'
+def _finding(finding: Finding, total_us: float) -> str:
+    words = f"<p>{_prose(finding.cause)}</p><p><b>Remedy:</b> {_prose(finding.remedy)}</p>"
+    return f'<div class="finding">{_cost(finding, total_us)}{words}</div>'
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _lines(lines: Iterable[LineTime], total_us: float) -> Iterator[str]:
+    for line, depth, time_us, pipe in lines:
+        text = f"{escape(short(line))} <code>{escape(line.text)}</code>"
+        yield _row(f'<span style="display:block;margin-left:{depth}em">{text}</span>', time_us, total_us, pipe)
 
 
-def _line(x1: float, y1: float, x2: float, y2: float) -> str:
-    return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
-
-
-def _box(left: float, right: float, row: int, style: str, tip: str = "", opacity: float = 1) -> str:
-    shape = f'x="{left:.2f}" y="{row * _ROW + 2}" width="{right - left:.2f}" height="{_ROW - 4}"'
-    return f'<rect class="{style}" {shape} opacity="{opacity:.2f}"><title>{escape(tip)}</title></rect>'
-
-
-def _track(row: int, label: str, right: float, left: float = _MARGIN) -> str:
-    return _text(left - 8, row * _ROW + 14, label, "end") + _box(left, right, row, "track")
-
-
-def _timeline(events: Sequence[Event], start: float, end: float, launches: Sequence[LaunchProfile] = ()) -> str:
-    def x(time: float) -> float:
-        return _MARGIN + (min(time, end) - start) / (end - start) * (_WIDTH - _MARGIN)
-
-    lanes: dict[tuple[str, str], list[Event]] = defaultdict(list)
-    for event in events:
-        lanes[event.core, event.pipe].append(event)
-    shapes = [_track(0, "launches", _WIDTH)] if launches else []
-    for launch in launches:
-        tip = f"{launch.kernel}: {_time(launch.time_us)} on {launch.blocks} blocks"
-        shapes.append(_box(x(launch.start_us), x(launch.start_us + launch.time_us), 0, "edged", tip))
-    row = 0
-    for row, (core, pipe) in enumerate(
-        sorted(lanes, key=lambda lane: (lane[0], _PIPES.index(lane[1]))), bool(launches)
-    ):
-        shapes.append(_track(row, f"{core} {pipe}", _WIDTH))
-        slivers: dict[int, float] = defaultdict(float)  # Events too thin to draw shade the column they start in.
-        for event in lanes[core, pipe]:
-            left, right = x(event.start_us), x(event.end_us)
-            if right - left >= 2:
-                tip = f"{event.name}: {_time(event.end_us - event.start_us)}, {_place(event.location)}"
-                shapes.append(_box(left, right, row, f"{pipe} edged", tip))
-            else:
-                column = int(left) // 4 * 4
-                slivers[column] += min(right, column + 4) - left
-                slivers[column + 4] += max(0, right - column - 4)
-        shapes += [_box(at, at + 4, row, pipe, opacity=min(1, 0.15 + busy / 4)) for at, busy in slivers.items() if busy]
-    bottom = (row + 1) * _ROW
-    power = 10 ** math.floor(math.log10((end - start) / 4))
-    step = next(step for step in (power, 2 * power, 5 * power, 10 * power) if (end - start) / step <= 9)
-    for tick in range(math.ceil(start / step), math.ceil(end / step - 0.3)):
-        at = x(tick * step)
-        shapes += [_line(at, 0, at, bottom + 4), _text(at, bottom + 16, f"{tick * step:.8g} µs", "middle")]
-    return _svg(_WIDTH, bottom + _ROW, shapes)
-
-
-def _utilization(profile: Profile) -> str:
-    shares = {name: share for name in (*_PIPES, "L2", "HBM") if (share := profile.share(name))}
-    shapes = []
-    for row, (name, share) in enumerate(shares.items()):
-        shapes += [_track(row, name, 440, left=50), _box(50, 50 + 390 * share, row, name)]
-        shapes.append(_text(480, row * _ROW + 14, f"{share:.0%}", "end"))
-    return _svg(484, _ROW * max(len(shares), 1), shapes)
-
-
-def _peaks(target: Target) -> dict[str, float]:
-    """Operations a second: float16 on the cube, float32 on the vector cores."""
-    hertz = target.clock_mhz * 1e6
-    return {"M": target.cube_cores * 2 * FRACTAL_ROWS**3 * hertz, "V": target.vector_cores * REPEAT_BYTES / 4 * hertz}
-
-
-def _roofline(profile: Profile) -> str:
-    def at(intensity: float, speed: float) -> tuple[float, float]:
-        across, up = (math.log10(intensity) + 2) / 6, (math.log10(speed) - 9) / 6
-        return 50 + 415 * min(max(across, 0), 1), 160 - 150 * min(max(up, 0), 1)
-
-    shapes = [_text(257, 192, "operations per byte of HBM traffic", "middle")]
-    for power in range(-2, 5):
-        x, y = at(10**power, 10 ** (power + 11))
-        shapes += [_line(x, 10, x, 160), _text(x, 175, f"{10**power:g}", "middle"), _line(50, y, 465, y)]
-        if power % 3 == 1:
-            shapes.append(_text(45, y + 4, f"1 {'GTP'[(power + 2) // 3]}op/s", "end"))
-    bandwidth = profile.target.rates.hbm_read_gbps * 1e9
-    for pipe, peak in _peaks(profile.target).items():
-        corners = at(0.01, 0.01 * bandwidth), at(peak / bandwidth, peak), at(1e4, peak)
-        shapes.append(f'<polyline class="{pipe}" points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in corners)}"/>')
-        for launch in profile.timeline:
-            if count := launch.operations.get(pipe):
-                speed = count / launch.time_us * 1e6
-                x, y = at(count / max(launch.hbm_bytes, 1), speed)
-                tip = escape(f"{launch.kernel}: {speed / 1e12:.3g} Top/s on {pipe}")
-                shapes.append(
-                    f'<circle class="{pipe} edged" cx="{x:.1f}" cy="{y:.1f}" r="5"><title>{tip}</title></circle>'
-                )
-    note = '<p class="note">A dot is a launch. Orange: the cube, float16 peak. Green: vectors, float32 peak.</p>'
-    return _svg(484, 196, shapes) + note
-
-
-def _kernels(profile: Profile) -> str:
-    groups: dict[str, list[LaunchProfile]] = defaultdict(list)
-    for launch in profile.timeline:
-        groups[launch.kernel].append(launch)
-    ranked = sorted(groups.values(), key=lambda launches: -sum(launch.time_us for launch in launches))
-    parts: list[str] = []
-    for launches in ranked[:_KERNELS]:
-        launch, total = max(launches, key=lambda launch: launch.time_us), sum(launch.time_us for launch in launches)
-        heading = f"{launch.kernel} ({_place(launch.location)}): {_time(total)} on {launch.blocks} blocks"
-        heading += f", launched {len(launches)} times" if len(launches) > 1 else ""
-        parts.append(f"<details{'' if parts else ' open'}><summary>{escape(heading)}</summary>")
-        parts.append(_memory_map(launch, profile.target))
-        events = sorted((event for event in launch.events if event.block == 0), key=lambda event: event.start_us)
-        middle = max(0, len(events) - _CLOSE_UP) // 2
-        if shown := events[middle : middle + _CLOSE_UP]:
-            parts.append(f'<p class="note">{len(shown)} instructions from the middle of its first block:</p>')
-            parts.append(_timeline(shown, shown[0].start_us, max(event.end_us for event in shown)))
-        parts.append("</details>")
-    if len(ranked) > _KERNELS:
-        parts.append(f'<p class="note">The {_KERNELS} longest of {len(ranked)} kernels.</p>')
-    return "".join(parts)
-
-
-def _memory_map(launch: LaunchProfile, target: Target) -> str:
-    shapes, right = [], _WIDTH - 150
-    memories = [memory for memory in target.memories if any(slot.space is memory.space for slot in launch.slots)]
-    for row, memory in enumerate(memories):
-        spans = [(address, slot) for slot in launch.slots if slot.space is memory.space for address in slot.addresses]
-        scale, used, top, labelled = (right - _MARGIN) / memory.size, 0, 0, 0.0
-        shapes.append(_track(row, str(memory.space), right))
-        labels = []
-        for address, slot in sorted(spans, key=lambda span: (span[0], -span[1].size)):
-            end = address + slot.size
-            used, top = used + max(0, end - max(address, top)), max(top, end)
-            left, width = _MARGIN + address * scale, slot.size * scale
-            tip = f"{slot.name}: {_size(slot.size)} at {address:#x}"
-            shapes.append(_box(left, left + width, row, "MTE1 edged", tip, opacity=0.5))
-            if width > 7 * len(slot.name) + 8 and left >= labelled:
-                labels.append(_text(left + 4, row * _ROW + 14, slot.name))
-                labelled = left + 7 * len(slot.name) + 8
-        shapes += [*labels, _text(_WIDTH, row * _ROW + 14, f"{_size(used)} of {_size(memory.size)}", "end")]
-    return _svg(_WIDTH, _ROW * max(len(memories), 1), shapes)
-
-
-def _lines(profile: Profile) -> str:
-    rows = ['<tr><th>Line</th><th>Source</th><th>Pipe</th><th class="number">Busy</th><th style="width:18%"></th></tr>']
-    for (location, pipe), time in list(profile.lines.items())[:_LINES]:
-        rows.append(
-            f"<tr><td>{escape(_place(location))}</td><td><code>{escape(location.text if location else '')}</code></td>"
-            f'<td>{pipe}</td><td class="number">{_time(time)}</td>'
-            f'<td><div class="bar {pipe}" style="width:{min(time / profile.time_us, 1):.1%}"></div></td></tr>'
+def _groups(groups: Sequence[LaunchGroup], profile: Profile) -> Iterator[str]:
+    def rest(first: int) -> str:
+        launches = sum(len(group.launches) for group in groups[first:])
+        share = sum(group.time_us for group in groups[first:]) / profile.time_us
+        return (
+            f"{counted(len(groups) - first, 'more group')}, of {counted(launches, 'launch')}: {share:.0%} of the time"
         )
-    return f'<table>{"".join(rows)}</table><p class="note">Pipes run side by side, so these overlap.</p>'
+
+    room = _ROOM_FOR_GROUPS
+    for rank, group in enumerate(groups):
+        if rank == _LISTED:
+            yield f"<details><summary>{rest(rank)}</summary>"
+        html = _group(group, rank, profile)
+        if (room := room - len(html.encode(errors="replace"))) < 0 and rank >= _LISTED:
+            yield f'<p class="note">{rest(rank)}. <code>explain</code> has them all.</p>'
+            break
+        yield html
+    yield "</details>" * (len(groups) > _LISTED)
+
+
+def _group(group: LaunchGroup, rank: int, profile: Profile) -> str:
+    launch, total, findings = group.usual.launch, group.time_us, group.findings
+    line = place(launch.location) if launch.location else launch.kernel
+    gist = "; ".join([group.size, *(f"{each.title} {each.time_us / total:.0%}" for each in findings[:3])])
+    heading = f"<b>{rank + 1}. {escape(line)}</b> <code>{escape(source(launch.location))}</code>"
+    busy = ", ".join(f"{unit} {share:.0%}" for unit, share in group.busy.items())
+    parts = [
+        f"<details{' open' * (rank == 0)}>",
+        _row(f'{heading}<span class="note">{gist}</span>', total, profile.time_us, group.usual.bound.name, "summary"),
+        f'<div class="inside"><p><code>{escape(launch.kernel)}</code>: {group.against_floor}. Busy: {busy}.</p>',
+        "<h3>Costs</h3>",
+        *(_finding(each, total) for each in findings),
+        f"<h3>Plan</h3><ul>{''.join(f'<li>{escape(step)}</li>' for step in group.plan)}</ul><h3>Lines</h3>",
+        *_lines(group.lines, total),
+        *(_close_up(group, profile) if rank < _CHARTED else ()),
+    ]
+    return "".join([*parts, "</div></details>"])
+
+
+def _close_up(group: LaunchGroup, profile: Profile) -> Iterator[str]:
+    yield f"<h3>On-chip memory</h3>{charts.memory_map(group.usual.launch, profile.target)}"
+    traced = next((launch for launch in (group.usual.launch, *group.launches) if launch.events), group.usual.launch)
+    events = sorted((event for event in traced.events if event.block == 0), key=lambda event: event.start_us)
+    middle = max(0, len(events) - _CLOSE_UP) // 2
+    if shown := events[middle : middle + _CLOSE_UP]:
+        yield f"<h3>{counted(len(shown), 'instruction')} from the middle of its first block</h3>"
+        yield charts.timeline(shown, shown[0].start_us, max(event.end_us for event in shown))

@@ -64,7 +64,7 @@ class Profile:
             return "Nothing is launched."
         shares = {resource: self.share(resource) for resource in _RESOURCES}
         # A transfer pipe also counts as busy while it queues for memory, so it is blamed only if nothing else is full.
-        full = [resource for resource in ("M", "V", "HBM", "L2") if shares[resource] >= _FULL]
+        full = [resource for resource in ("M", "V", "HBM", "L2") if shares[resource] >= FULL]
         worst = max(full or shares, key=shares.__getitem__)
         overhead = 1 - sum(launch.time_us - launch.overhead_us for launch in self.timeline) / self.time_us
         if overhead > max(shares[worst], 1 / 3):
@@ -83,9 +83,15 @@ class Profile:
 
     def save_html(self, path: str | PathLike[str]) -> None:
         """Write a report as one HTML file that needs nothing else."""
-        from tilefwk.sim.explain.report import report_html
+        from tilefwk.sim.explain.report import report_page
 
-        _write(path, report_html(self))
+        _write(path, report_page(self))
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report."""
+        from tilefwk.sim.explain.report import report_fragment
+
+        return report_fragment(self)
 
     def __repr__(self) -> str:
         return (
@@ -98,7 +104,7 @@ def _write(path: str | PathLike[str], text: str) -> None:
     Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-_FULL = 0.75
+FULL = 0.75  # A unit that is busy for this share of the time is taken to set the pace.
 _RESOURCES = {
     "M": "the cube (M)",
     "V": "vector arithmetic (V)",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
@@ -105,14 +105,23 @@ class LaunchProfile:
             total[each.pipe.name] += each.operations
         return {pipe: round(count) for pipe, count in total.items() if count}
 
-    def own_line(self, location: Location | None) -> Location | None:
-        """Launches that differ only in names share a kernel, whose lines are those of the first."""
-        for remark in self.remarks if location else ():
-            if remark.reason is Reason.SAME_KERNEL and (first := remark.values[0]) == location:
-                assert location and isinstance(first, Location)
-                if first.path == location.path:
-                    return remark.location
-        return location
+    def own_line(self, location: Location | None, first_remark: int = 0) -> Location | None:
+        """Its line for one of its kernel's. Launches that differ only in names share the first one's kernel."""
+        remarks = self.remarks[first_remark:]
+        for remark in remarks:
+            if location and remark.reason is Reason.SAME_KERNEL:
+                pairs = cast("tuple[tuple[Location, Location], ...]", remark.values)
+                path = location.path
+                location = next((own for first, own in pairs if first.path == path), location)
+        return called_at(location, remarks)
+
+
+def called_at(location: Location | None, remarks: tuple[Remark, ...]) -> Location | None:
+    """A line of a launch, under the lines that called its program."""
+    for remark in remarks:
+        if remark.reason is Reason.CALLED and (call := remark.location):
+            location = location.called_from(*call.path) if location else call
+    return location
 
 
 def cores_of_kind(target: Target, core: Core) -> int:

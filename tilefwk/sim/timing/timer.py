@@ -19,7 +19,7 @@ from tilefwk.sim.steps import Memo, Processor, Step, element_access
 from tilefwk.sim.timing.clock import CoreRuns, LaunchClock, Runs, Seat
 from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
-from tilefwk.sim.timing.records import Activity, Event, LaunchProfile, Passed, cores_of_kind
+from tilefwk.sim.timing.records import Activity, Event, LaunchProfile, Passed, called_at, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
 from tilefwk.sim.timing.sampling import Audit, LoopTraits, Sample, Stretches, Survey
 from tilefwk.sim.timing.steering import Steering, SteeringData
@@ -143,13 +143,13 @@ class _Timer:
         launch, start_us = pending.launch, self._busy_us + pending.host_reads * self._target.rates.host_read_us
         statement, kernel, extents = launch.statement, launch.shape.kernel, self._extents
         return {
-            "location": statement.location or kernel.location,
+            "location": called_at(statement.location or kernel.location, statement.remarks),
             "start_us": start_us,
             "buffers": {
                 own: Passed(name, extents.sizes[name], name in extents.temporaries)
                 for own, name in launch.buffers.items()
             },
-            "remarks": statement.remarks + kernel.remarks,
+            "remarks": kernel.remarks + statement.remarks,
         }
 
     def _append(self, timed: LaunchProfile) -> None:
