@@ -147,6 +147,18 @@ def test_an_index_out_of_range_raises(use):
         assert "test_indexing.py" in str(caught.value)
 
 
+@pytest.mark.parametrize("width", [0, "W"])
+def test_an_index_is_checked_though_its_row_is_empty(width):
+    program, x = (
+        verified(tw.jit(lambda x, i: x[i] + 1), tw.Tensor(I32, [4, width]), tw.Tensor(I32, [3])),
+        np.zeros((4, 0), np.int32),
+    )
+    assert program(x, np.int32([0, -4, 3])).shape[1] == 0
+    for wrong in (4, -5):
+        with pytest.raises(tw.BoundsError, match=f"index {wrong} is out of range for an axis of size 4"):
+            program(x, np.int32([0, wrong, 3]))
+
+
 def test_indices_that_the_program_computes_need_no_data_to_be_gathered_by():
     specs = tw.Tensor(F32, [300, 64]), tw.Tensor(F32, [300, 64])
     kernel = tw.jit(lambda x, y: (tw.take_along_axis(y, tw.argsort(x)), y[tw.argmax(x, axis=1)]))

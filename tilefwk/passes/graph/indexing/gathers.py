@@ -12,10 +12,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilefwk.dtypes import float16, int32
-from tilefwk.ir.common import Dims, Failure, Require
+from tilefwk.dtypes import float16
+from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Value, ops
-from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings
+from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings, share_of
 from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
 from tilefwk.target import KIB
 
@@ -27,15 +27,13 @@ _FEW_PICKS, _FEW_IN_A_LOOP = 2048, 128
 _BYTES_FOR_A_PICK = 2 * KIB  # Of a table, that load in the time that one element's own transfer takes.
 _CYCLES_FOR_A_ROW = 80  # And about one for each pick.
 _BYTES_A_CYCLE = 48
-_PICKS_A_REPEAT = 64
-_FAR = int32.limits[1]
-_FAR_OUT = ops.INDEX_OUT_OF_RANGE.replace("index {}", "an index of 2**31 - 1 or more in size")
 
 
 def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Value:
     builder, key = around.builder, IndexKey(around, source.shape, indices)
     if narrow := _before_widening(around, source):
         return builder.apply(ops.Cast(source.dtype), gather(around, narrow, indices))
+    key.check_if_rows_are_empty()
     shape = (*key.shape, *source.shape[len(indices) :])
     width, itemsize = product(source.shape[number] for number in key.data), max(2, source.dtype.itemsize)
     is_worth_loading = all_of(
@@ -109,7 +107,7 @@ class _Picker:
         rows = let("rows", maximum(1, minimum(fitting, ceil_div(height, cores * turns))))
         bands = let("bands", ceil_div(height, rows))
         pieces = let("pieces", maximum(1, cores // maximum(1, bands)))
-        cols = picks if pieces == 1 else let("cols", _share(picks, pieces))
+        cols = picks if pieces == 1 else let("cols", share_of(picks, pieces))
         indices = [self._for_each_row(lines) for lines in self.lines]
         flat = [builder.reshape(lines, product(lines.shape)) for lines in self.lines]
         workers = let("workers", maximum(1, minimum(cores, bands * pieces)))
@@ -123,7 +121,7 @@ class _Picker:
                 return builder.apply(ops.Update((top, left), (1, 1)), result, self._tile(indices, (top, left), extents))
 
             result = builder.carry(ceil_div(bands * pieces - core, workers), result, tile, parallel=False)
-            self._check(flat, core, workers)
+            self.key.check(flat, core, workers)
             return result
 
         return builder.carry(workers, builder.reshape(room, height, picks), share, parallel=True)
@@ -147,25 +145,3 @@ class _Picker:
         if extents[0] != 1:
             offsets = builder.map("add", offsets, builder.map("multiply", builder.counting(extents, 0), width))
         return builder.apply(ops.Lookup(), builder.along(self.table, 0, corner[0] * width, span), offsets)
-
-    def _check(self, indices: Sequence[Value], core: Expr, cores: Expr) -> None:
-        builder, total = self.builder, indices[0].shape[0]
-        size = _share(total, cores)
-        count = builder.let("count", maximum(0, minimum(size, total - core * size)))
-        for number, index in zip(self.key.data, indices, strict=True):
-            share, width = builder.along(index, 0, core * size, count), self.key.sizes[number]
-            if is_wide := index.dtype.limits[1] > _FAR:  # Saturated, since only int32 is reduced at vector speed.
-                share = builder.map("minimum", share, _FAR)
-                share = builder.map("maximum", share, max(-_FAR, index.dtype.limits[0]))
-            share = builder.apply(ops.Cast(int32), share)
-            extremes = [builder.apply(ops.Reduce(kind, (0,)), share) for kind in (ops.Reduction.MIN, ops.Reduction.MAX)]
-            low, high = (builder.read(extreme, (0,)) for extreme in extremes)
-            # A guard for each end, since a guard runs as soon as what it tests has been read.
-            for is_near in (less(-_FAR, low), less(high, _FAR)) if is_wide else ():
-                builder.nodes.append(Require(is_near, Failure.BOUNDS, _FAR_OUT, (width,), builder.location))
-            self.around.require(less_equal(-width, low), low, width)
-            self.around.require(less(high, width), high, width)
-
-
-def _share(picks: Expr, parts: Expr) -> Expr:
-    return ceil_div(picks, parts * _PICKS_A_REPEAT) * _PICKS_A_REPEAT

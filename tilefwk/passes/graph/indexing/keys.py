@@ -15,13 +15,16 @@ from collections.abc import Collection, Sequence
 from tilefwk.dtypes import int32
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Failure, Require, dense_strides
-from tilefwk.ir.graph import Apply, Loop, Value, ops
-from tilefwk.passes.graph.builder import GraphBuilder
-from tilefwk.symbolic import Expr, intrinsic, maximum, minimum, product
+from tilefwk.ir.graph import Apply, Branch, Loop, Value, ops
+from tilefwk.passes.graph.builder import Carried, GraphBuilder
+from tilefwk.symbolic import Expr, any_of, ceil_div, equal, intrinsic, less, less_equal, maximum, minimum, product
 from tilefwk.target import Target
 
 _ELEMENTWISE = (ops.Map, ops.Where, ops.Cast)
 _LOOK_BACK = 6  # Ops, for a broadcast behind an index.
+_PICKS_A_REPEAT = 64
+_FAR = int32.limits[1]
+_FAR_OUT = ops.INDEX_OUT_OF_RANGE.replace("index {}", "an index of 2**31 - 1 or more in size")
 
 
 @frozen
@@ -135,3 +138,39 @@ class IndexKey:
             total = place if total is None else builder.map("add", builder.map("multiply", total, size), place)
         assert total is not None
         return total
+
+    def check_if_rows_are_empty(self) -> None:
+        """An index is checked as its row moves, and an empty row never does."""
+        builder = self.around.builder
+        if (is_empty := any_of(*(equal(size, 0) for size in self.sizes[len(self.indices) :]))) == 0:
+            return
+
+        def check() -> Carried:
+            lines = map(self.lines, self.data)
+            self.check([builder.reshape(each, product(each.shape)) for each in lines], 0, 1)
+            return ()
+
+        builder.nodes.append(Branch(is_empty, builder.region(check), builder.region(tuple), (), builder.location))
+
+    def check(self, indices: Sequence[Value], core: Expr, cores: Expr) -> None:
+        """Guard one core's share of the flat data indices, by their extremes."""
+        builder, total = self.around.builder, indices[0].shape[0]
+        size = share_of(total, cores)
+        count = builder.let("count", maximum(0, minimum(size, total - core * size)))
+        for number, index in zip(self.data, indices, strict=True):
+            share, width = builder.along(index, 0, core * size, count), self.sizes[number]
+            if is_wide := index.dtype.limits[1] > _FAR:  # Saturated, since only int32 is reduced at vector speed.
+                share = builder.map("minimum", share, _FAR)
+                share = builder.map("maximum", share, max(-_FAR, index.dtype.limits[0]))
+            share = builder.apply(ops.Cast(int32), share)
+            extremes = [builder.apply(ops.Reduce(kind, (0,)), share) for kind in (ops.Reduction.MIN, ops.Reduction.MAX)]
+            low, high = (builder.read(extreme, (0,)) for extreme in extremes)
+            # A guard for each end, since a guard runs as soon as what it tests has been read.
+            for is_near in (less(-_FAR, low), less(high, _FAR)) if is_wide else ():
+                builder.nodes.append(Require(is_near, Failure.BOUNDS, _FAR_OUT, (width,), builder.location))
+            self.around.require(less_equal(-width, low), low, width)
+            self.around.require(less(high, width), high, width)
+
+
+def share_of(picks: Expr, parts: Expr) -> Expr:
+    return ceil_div(picks, parts * _PICKS_A_REPEAT) * _PICKS_A_REPEAT

@@ -56,6 +56,7 @@ _Step: TypeAlias = Callable[[Expr, Value], Value]  # From an index and the table
 def scatter(around: Surroundings, op: ops.Scatter, base: Value, values: Value, indices: Sequence[Value]) -> Value:
     builder, key, dtype = around.builder, IndexKey(around, base.shape, indices), base.dtype
     if _is_sum(op) and ((dtype.is_integer and dtype.itemsize <= 4) or (dtype is float32 and not around.deterministic)):
+        key.check_if_rows_are_empty()
         wide = ops.Cast(dtype if dtype.itemsize == 4 else int32)  # Narrow atomics are not said to wrap around.
         total = builder.apply(ops.AtomicAdd(), builder.apply(wide, base), builder.apply(wide, values), *key.plainly())
         return builder.apply(ops.Cast(dtype), total)
