@@ -99,3 +99,19 @@ def test_many_rows_cost_no_more_for_being_just_too_long_to_count_as_short():
     short, longer = (program.profile(tw.Tensor(F32, [800, n])).time_us for n in (1000, 1100))
     assert longer <= 1.3 * short
     assert_array_equal(program(x := whole(120, 1100)), x.cumsum(1))
+
+
+def test_many_rows_fill_wide_tiles_and_are_scanned_in_place():
+    program = verified(tw.jit(lambda x: tw.cumulative_sum(x, axis=1)), tw.Tensor(F32, ["M", "N"]))
+    for shape in [(900, 1), (900, 23), (800, 64)]:
+        assert_array_equal(program(x := whole(*shape)), x.cumsum(1))
+    x = whole(3100, 131)
+    assert_array_equal(verified(tw.jit(lambda x: tw.cumulative_max(x, axis=1)), x)(x), np.maximum.accumulate(x, 1))
+
+
+def test_a_product_of_float16_comes_back_into_range():
+    x = np.ones((3, 200), np.float16)
+    x[0, 5:45], x[0, 45:85], x[1, 5:25], x[1, 25:65], x[2, 7], x[2, 9] = 2**12, 2**-12, 2**-24, -(2**12), np.inf, 0
+    with np.errstate(all="ignore"):
+        expected = x.astype(np.float64).cumprod(1).astype(np.float16)
+    assert_array_equal(verified(tw.jit(lambda x: tw.cumulative_prod(x, axis=1)), x)(x), expected)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from tilefwk.dtypes import int32
 from tilefwk.ir.schedule import Lanes, ScanStage, SortStage
 from tilefwk.ir.schedule.ordering_plans import SORTED_RUN, ScanPlan, SortPlan, pieces_of
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cores import cores_worth
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum, product
-from tilefwk.target import VECTORS_PER_CUBE, block_elements
+from tilefwk.target import L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE, Target, block_elements
 
 _SORT_BYTES = 24  # For an item, beside its columns: two copies of its pair, and its key on the way there.
 _SORT_CYCLES = 3  # For an item, roughly.
@@ -17,6 +19,9 @@ _MOST_ROWS = 128
 _SCAN_BYTES = 16  # For a word, in the tiles between a load and a store.
 _SIDE = 16  # Of the squares that are transposed.
 _WIDEST_STRIP = 128
+_AROUND_A_SCAN = 10  # Passes over a tile that convert and transpose it.
+_STARTUP = 30  # Of a vector instruction.
+_LONG_SCAN = 1 << 16
 
 
 def _cores(cycles: Expr, budget: Budget) -> Expr:
@@ -61,9 +66,21 @@ def plan_scan(stage: ScanStage, facts: Facts, budget: Budget) -> ScanPlan:
         return ScanPlan(stage, _even_depth(longest, items // width, 1), width, cores)
     if stage.lanes is Lanes.PARTS:
         return ScanPlan(stage, _even_depth(longest / _SIDE, items // _SIDE, _SIDE), _SIDE, cores)
-    depth = _even_depth(longest, items // _SIDE, max(unit, _SIDE))
-    width = int(min(items // depth, _MOST_ROWS, bounds(ceil_div(outer, cores))[1] + _SIDE - 1))
-    return ScanPlan(stage, depth, max(1, width // _SIDE) * _SIDE, cores)
+    widths = range(_SIDE, min(_MOST_ROWS, max(_SIDE, items // max(unit, _SIDE))) + 1, _SIDE)
+    plans = [ScanPlan(stage, _even_depth(longest, items // width, max(unit, _SIDE)), width, cores) for width in widths]
+    rows = bounds(ceil_div(outer, cores))[1]  # For each core.
+    if math.isinf(rows):  # They may be few, so only lanes that cost no depth are added.
+        return [plan for plan in plans if plan.depth == plans[0].depth][-1]
+    return min(plans, key=lambda plan: _scan_cycles(plan, int(rows), min(longest, _LONG_SCAN), budget.target))
+
+
+def _scan_cycles(plan: ScanPlan, rows: int, length: float, target: Target) -> float:
+    """For one core. More lanes make tiles shallower, so they take fewer doublings, but their transfers are shorter."""
+    stage, tiles = plan.stage, math.ceil(rows / plan.width) * math.ceil(length / plan.depth)
+    steps = 2 * (plan.depth - 1).bit_length() * stage.words + _AROUND_A_SCAN * stage.words**2
+    computing = steps * (plan.depth * plan.width * int32.itemsize / REPEAT_BYTES + _STARTUP)
+    run = max(L2_LINE_BYTES // 4, plan.depth * max(access.dtype.itemsize for access in (*stage.reads, *stage.writes)))
+    return tiles * max(computing, plan.width * (target.rates.row_cycles + 2 * run / target.rates.miss_rate))
 
 
 def _even_depth(longest: float, most: int, unit: int) -> int:

@@ -24,8 +24,8 @@ from tilefwk.ir.tile import Tile, Window
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.passes.emit.ordering.totals import SAFE_DOUBLINGS, Totals, arithmetic_for
 from tilefwk.passes.emit.ordering.words import Words, tile_like
-from tilefwk.symbolic import Expr, less, maximum, minimum, product
-from tilefwk.target import Space
+from tilefwk.symbolic import Expr, bounds, ceil_div, less, maximum, minimum, product
+from tilefwk.target import REPEAT_BYTES, Space
 
 
 def emit_scan(builder: Builder, plan: ScanPlan, workers: Workers) -> None:
@@ -189,6 +189,8 @@ class _Scanner:
 
     def _down(self, totals: Totals) -> Totals:
         (most, _), (depth, _) = capacity, valid = self._shape(totals)
+        if self.stage.words == 1 and capacity[1] * int32.itemsize >= REPEAT_BYTES:
+            return self._down_in_place(totals)
         for doublings in range((most - 1).bit_length()):
             gap = 1 << doublings
             if doublings and doublings % SAFE_DOUBLINGS == 0:
@@ -199,4 +201,25 @@ class _Scanner:
                 earlier, later = (_rows(totals, first, rest, most - gap) for first in (0, gap))
                 self.arithmetic.combine(earlier, later, _rows(sums, gap, rest, most - gap))
             totals = sums
+        return totals
+
+    def _down_in_place(self, totals: Totals) -> Totals:
+        """Brent and Kung's tree adds each row twice in all. It takes rows apart, so each has to fill a repeat."""
+        ((most, width), (depth, _)), builder = self._shape(totals), self.builder
+        gaps = [1 << doublings for doublings in range((most - 1).bit_length())]
+
+        def every(step: int, first: int, count: Expr, capacity: int) -> Totals:
+            rows = _reshaped(_rows(totals, first, 1, 1), (capacity, step * width), (count, width))
+            for word in rows:
+                builder.lengthen(word.tile.slot, int(bounds(word.tile.offset)[1]) + word.tile.nbytes)
+            return rows
+
+        # On the way up, the last row of each run of 2 * gap gets the run's total. On the way down, the rows between.
+        for gap, first in [*((gap, 2 * gap - 1) for gap in gaps), *((gap, 3 * gap - 1) for gap in reversed(gaps))]:
+            if first < most:
+                with builder.when(less(first, depth)):
+                    count, capacity = (ceil_div(rows - first, 2 * gap) for rows in (maximum(first + 1, depth), most))
+                    step, capacity = 2 * gap if capacity != 1 else 1, int(bounds(capacity)[1])
+                    earlier, later = (every(step, row, count, capacity) for row in (first - gap, first))
+                    self.arithmetic.combine(earlier, later, later)
         return totals

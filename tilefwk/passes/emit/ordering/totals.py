@@ -121,8 +121,8 @@ def _power_of_two(exponent: Words) -> Words:
 
 def _scaled(value: Words) -> tuple[Words, Words]:
     """A float over its own power of two, as far as that has an inverse, and the exponent."""
-    exponent = (((value << 1) + SIGN >> 24) + 1).at_least(1 - _BIAS).at_most(_BIAS - 1)
-    return value.float_times(_power_of_two(exponent * -1)), exponent
+    biased = (value.apply("abs", dtype=float32) >> _FRACTION_BITS).at_least(1).at_most(2 * _BIAS - 1)
+    return value.float_times(biased * -(1 << _FRACTION_BITS) + (2 * _BIAS << _FRACTION_BITS)), biased + -_BIAS
 
 
 class _ScaledProduct(OneWord):
@@ -135,12 +135,17 @@ class _ScaledProduct(OneWord):
         return [*super().identity(), 0]
 
     def from_stored(self, tile: Tile, dtype: DataType) -> Totals:
-        # One factor cannot bring the least and the greatest floats all the way.
         value, first = _scaled(*super().from_stored(tile, dtype))
+        if dtype is float16:
+            return value, first
+        # One factor cannot bring the least and the greatest floats all the way.
         value, second = _scaled(value)
         return value, first + second
 
     def to_stored(self, totals: Totals, dtype: DataType) -> Tile:
+        if dtype is float16:  # What one factor cannot reach is far outside its range.
+            factor = _power_of_two(totals[1].at_least(1 - _BIAS).at_most(_BIAS))
+            return super().to_stored((totals[0].float_times(factor),), dtype)
         exponent = totals[1].at_least(2 - 2 * _BIAS).at_most(2 * _BIAS)
         half = exponent >> 1
         value = totals[0].float_times(_power_of_two(half)).float_times(_power_of_two(exponent - half))

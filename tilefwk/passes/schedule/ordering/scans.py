@@ -11,6 +11,7 @@ from tilefwk.ir.graph.ops import Reduction
 from tilefwk.passes.schedule.ordering.steps import StepWriter
 from tilefwk.symbolic import bounds, ceil_div, less, less_equal, maximum, minimum, select
 
+_TINY_ROW = 64
 _SHORT_ROW = 1024  # Longer ones fill a tile by themselves.
 _LENGTH_PER_ROW = 10  # Cutting rows into parts is more work, and pays only while whole ones would leave lanes idle.
 _LANES = 16  # The fewest that a tile has. Fewer rows would leave some empty.
@@ -37,7 +38,17 @@ def write_scan(out: StepWriter, reduction: Reduction, extents: Dims, source: s.A
     by_rows, by_parts = (replace(stage, lanes=lanes) for lanes in (s.Lanes.ROWS, s.Lanes.PARTS))
     longest = maximum(_SHORT_ROW, _LENGTH_PER_ROW * outer) if bounds(outer)[1] >= _LANES else _LANES**2
     is_short = less_equal(length, longest)
-    out.branch(is_short, lambda: out.add(by_rows), lambda: _shared_out(out, by_parts))
+
+    def tiny_rows() -> None:
+        """With the bound in sight, the planner gives a tile more of them."""
+        bounded = out.let("length", minimum(length, _TINY_ROW))
+        out.add(replace(by_rows, extents=(outer, bounded, inner), segment=bounded))
+
+    def whole_rows() -> None:
+        may_be_many = bounds(outer)[1] > _LANES * out.target.vector_cores and bounds(length)[1] > _TINY_ROW
+        out.branch(less_equal(length, _TINY_ROW) if may_be_many else 0, tiny_rows, lambda: out.add(by_rows))
+
+    out.branch(is_short, whole_rows, lambda: _shared_out(out, by_parts))
 
 
 def _shared_out(out: StepWriter, stage: s.ScanStage) -> None:

@@ -22,7 +22,7 @@ from tilefwk.passes.schedule.ordering.steps import StepWriter
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, minimum
 
 _LONGEST = {1: 4096, 2: 2048}  # What fits on chip with its positions, by the number of keys.
-_SHORT_ROW = 512  # Where the length is not known, rows up to this get a kernel that takes several at a time.
+_SHORT_ROWS = 128, 512  # Where the length is not known, rows up to these get kernels that take several at a time.
 _VERY_FEW = 64  # Where the count is not known, those up to this get kernels that merge only so many of each run.
 _LEAST_SEGMENT = 1024
 _LINE = 128  # Segments start on lines of L2.
@@ -78,7 +78,11 @@ class _Sorter:
             return lambda: self._add(self.columns, self.rows, length, length, count, count, longest)
 
         def on_chip() -> None:
-            out.branch(less_equal(length, _SHORT_ROW), whole(_SHORT_ROW), whole(self.longest))
+            tiny, short = _SHORT_ROWS
+            is_tiny = less_equal(length, tiny) if bounds(self.rows)[1] > out.target.vector_cores else 0
+            out.branch(
+                is_tiny, whole(tiny), lambda: out.branch(less_equal(length, short), whole(short), whole(self.longest))
+            )
 
         def in_segments() -> None:
             is_few = 0 if count == length else less_equal(2 * count, self.longest)
