@@ -29,6 +29,7 @@ from tilefwk.passes.plan.vector import (
     STREAMING_ROWS,
     STRIP_WIDTH,
     bytes_per_element,
+    narrowest_strip,
     orient,
     streamed_rows,
     strip_width,
@@ -221,7 +222,7 @@ class StageCosts:
         inner, (width, height) = axes.stage.inner, (self._size(axes.extent(axis)) for axis in (axes.col, axes.row))
         room = self.target.memory(Space.UB).size // bytes_per_element(axes, DEFAULT_COPIES)
         if axes.row in inner:
-            widest = select(less(room, height * STRIP_WIDTH), room // STREAMING_ROWS, room // height)
+            widest = select(less(room, height * narrowest_strip(axes)), room // STREAMING_ROWS, room // height)
             widest = minimum(widest, self._size(strip_width(axes)))
         elif axes.transposes:
             widest = maximum(math.isqrt(room), room // height)

@@ -24,6 +24,7 @@ STREAMING_ROWS = 8
 _BURSTS_IN_A_TRANSFER = 16  # As many take as long as one that the scalar unit has to work out.
 _SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
+_LINES_OF_A_STRIP = 4
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
@@ -170,6 +171,14 @@ def streamed_rows(axes: Orientation, elements: int) -> int:
     return int(max(1, min(bounds(axes.extent(axes.row))[1], STREAMING_ROWS))) if may_be_short else 1
 
 
+def narrowest_strip(axes: Orientation) -> int:
+    """For a tile to hold whole columns. A row that starts within a line of L2 moves one more, so it should be long."""
+    pitches = ((axes.steps(access.strides)[0], access.dtype.itemsize) for access in axes.stage.loads)
+    odd = [size for pitch, size in pitches if isinstance(pitch, int) and pitch * size % L2_LINE_BYTES]
+    is_wide = bounds(axes.extent(axes.col))[0] > STRIP_WIDTH
+    return _LINES_OF_A_STRIP * L2_LINE_BYTES // min(odd) if odd and is_wide and not axes.rereads else STRIP_WIDTH
+
+
 def _sector(stage: VectorStage) -> int:
     return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in (*stage.loads, *stage.writes)))
 
@@ -207,7 +216,7 @@ def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float,
         tallest = max(1, min(most_rows, _sector(axes.stage)) if _only_columns_align(axes) else most_rows)
         widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / tallest))
     elif axes.row in inner:
-        widest = elements / (STREAMING_ROWS if most_rows * STRIP_WIDTH > elements else max(1, most_rows))
+        widest = elements / (STREAMING_ROWS if most_rows * narrowest_strip(axes) > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
         widest = elements
     elif axes.col in inner:
