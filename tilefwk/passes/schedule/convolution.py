@@ -24,6 +24,7 @@ from tilefwk.symbolic import Expr, bounds, ceil_div, maximum
 from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
 
 _NARROW = 128  # Bytes of a pixel. A transfer costs about as much for a shorter row as for this.
+_SHORT_DRAIN = 64  # Channels. A drain takes as long for a row of twice as many.
 _LOOK_AHEAD = 256  # Nodes, for the next product.
 
 Allocate = Callable[[TensorType], View]
@@ -48,7 +49,8 @@ def lower_convolution(
     is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
     width = in_fractals(outputs) if is_narrow else outputs
     stays = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
-    side_by_side = op.groups == 1 and batch != 1 and (is_narrow or op.transposed)
+    drains_slowly = is_narrow or (not stays and bounds(outputs)[1] <= _SHORT_DRAIN and outputs == in_fractals(outputs))
+    side_by_side = op.groups == 1 and batch != 1 and (drains_slowly or op.transposed)
 
     def by_pixel(view: View) -> s.Access:
         by_image, by_group, *_ = strides = view.access.strides

@@ -134,7 +134,10 @@ def _fitting(stage: ConvolutionStage, phase: Slides, filters: float, budget: Bud
         ]
     sliding = [(True, False) if _can_slide(slide, stage, target.arch.img2col) else (False,) for slide in phase[1:]]
     stops = bounds(phase[2].most)[1] + 1  # Another phase with these tiles may have one more.
-    for slid, pixels, (bundle, outputs) in product(product((False,), *sliding), _SIDES, shapes):
+    for slid, side, (bundle, outputs) in product(product((False,), *sliding), _SIDES, shapes):
+        pixels = min(side, area // (bundle * outputs) // FRACTAL_ROWS * FRACTAL_ROWS)
+        if pixels <= side // 2:  # The next side has that.
+            continue
         fitting = target.memory(Space.L0A).size // 2 // (max(pixels, outputs) * itemsize)
         depth = min(_MOST_DEPTH, fitting // FRACTAL_ROWS * FRACTAL_ROWS)
         piece = 0 if is_kept else max(1, room // 8 // outputs // depth) * depth
@@ -143,7 +146,7 @@ def _fitting(stage: ConvolutionStage, phase: Slides, filters: float, budget: Bud
             tiles = PhaseTiles(slid, pixels, pixels, 1, 1, bundle, outputs, int(lanes), slab, piece, depth)
             least = tiles.span(phase, 1, 1) * tiles.span(phase, 2, int(max(1, min(pixels, stops))))
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
-            if bounds(least)[1] <= slab and pixels * bundle * outputs <= area and is_addressed:
+            if bounds(least)[1] <= slab and is_addressed:
                 yield tiles
                 if pixels >= _SIDES[1] and (budget.is_mixed or _is_wasteful(stops - 1, pixels)):
                     yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < min(stops, pixels))
