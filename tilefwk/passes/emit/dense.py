@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilefwk.ir.tile import Layout, Operand, Tile, Window
+from tilefwk.ir.tile import If, Instruction, Layout, Operand, Statement, Tile, Window
+from tilefwk.symbolic import all_of, equal
 from tilefwk.target import Space
 
 _ROW_BY_ROW = frozenset(["load", "store", "convert", "unpack_int4"])
@@ -19,6 +20,24 @@ def as_one_row(name: str, operands: Sequence[Operand]) -> tuple[Operand, ...]:
     if name not in _ROW_BY_ROW or not all(map(_is_short_and_dense, operands)):
         return tuple(operands)
     return tuple(map(_joined, operands))
+
+
+def whole_rows(tile: Tile) -> Tile:
+    """With no gaps, a header covers it with one instruction."""
+    return replace(tile, valid=(tile.valid[0], tile.capacity[1]))
+
+
+def at_once_if_dense(convert: Instruction) -> Statement:
+    """Only the last tile of a row is narrow, so the others have no gaps, though that is known only at run time."""
+    tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
+    whole = tuple(map(whole_rows, tiles))
+    flat, is_dense = (
+        as_one_row(convert.name, whole),
+        all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles)),
+    )
+    if isinstance(is_dense, int) or flat == whole:
+        return convert
+    return If(is_dense, (replace(convert, operands=flat),), (convert,), convert.location)
 
 
 def _is_short_and_dense(operand: Operand) -> bool:

@@ -11,9 +11,10 @@ from tilefwk.dtypes import DataType, bool_, float16
 from tilefwk.ir.common import Scalar
 from tilefwk.ir.schedule import Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan
-from tilefwk.ir.tile import Layout, Tile
+from tilefwk.ir.tile import Instruction, Layout, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder
+from tilefwk.passes.emit.dense import as_one_row, at_once_if_dense
 from tilefwk.passes.emit.folding import COMBINING, reduce_tile
 from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
 from tilefwk.passes.emit.half_planes import HalfPlane
@@ -307,7 +308,11 @@ class TileValues(TileFrame):
         in_place = self.builder.arch.instructions.find(name, (shape, *sources)).in_place
         stem = name.rpartition("_")[2]
         result = self._destination(stem, dtype, varies, dict(enumerate(sources, 1)), in_place, home, is_stored)
-        self.builder.emit(name, result.tile, *sources, mode=mode)
+        if name == "convert" and self.axes.transposes:  # Its tiles have many short rows.
+            convert = Instruction(name, as_one_row(name, (result.tile, *sources)), mode, self.builder.location)
+            self.builder.add(at_once_if_dense(convert))
+        else:
+            self.builder.emit(name, result.tile, *sources, mode=mode)
         return result
 
     def _destination(

@@ -21,7 +21,7 @@ from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Instruction, Layout, Statement, Tile, walk
 from tilefwk.passes.emit.builder import Builder, Span, Workers
-from tilefwk.passes.emit.dense import as_one_row
+from tilefwk.passes.emit.dense import at_once_if_dense, whole_rows
 from tilefwk.passes.emit.frame import Held, Position, Varies
 from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.passes.emit.values import TileValues
@@ -32,7 +32,6 @@ from tilefwk.symbolic import (
     any_of,
     bounds,
     ceil_div,
-    equal,
     less,
     less_equal,
     maximum,
@@ -67,19 +66,6 @@ def _rows(tile: Tile, start: Expr, count: Expr, step: int = 1) -> Tile:
     )
 
 
-def _whole_rows(tile: Tile) -> Tile:
-    """With no gaps, a header covers it with one instruction."""
-    return replace(tile, valid=(tile.valid[0], tile.capacity[1]))
-
-
-def _convert_at_once(builder: Builder, convert: Instruction) -> None:
-    """Only the last tile of a row is narrow, so the others have no gaps, though that is known only at run time."""
-    tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
-    flat = as_one_row(convert.name, [*map(_whole_rows, tiles)])
-    is_dense = all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles)) if tiles[0].capacity[0] > 1 else 0
-    builder.choose(is_dense, [replace(convert, operands=flat)], [convert])
-
-
 class _Deferred:
     """Statements that wait until the slot that they fill is first used, so that few tiles are alive at once."""
 
@@ -102,7 +88,7 @@ class _Deferred:
                     if isinstance(operand, Tile):
                         self.release(operand.slot)
             if isinstance(statement, Instruction) and statement.name == "convert":
-                _convert_at_once(self.builder, statement)
+                self.builder.add(at_once_if_dense(statement))
             else:
                 self.builder.add(statement)
 
@@ -295,7 +281,7 @@ class _StencilTile(TileValues):
         with self.builder.when(less(start, stop)):
             rows = _rows(tile, start, self.builder.let("margin", stop - start, 1, tile.capacity[0]))
             if fill := patch.access.fill:
-                self.builder.emit("fill", _whole_rows(rows), fill.value)
+                self.builder.emit("fill", whole_rows(rows), fill.value)
             else:
                 assert edge is not None
                 self.builder.emit("col_expand", rows, edge)
