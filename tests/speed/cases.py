@@ -177,3 +177,15 @@ for lengths in [(6000,), (700, 30, 1200, 1, 900, 450)]:
         np.int32(lengths),
     )
 add("grouped_matmul", nn.grouped_matmul, half(1200, 768), half(5, 768, 1024), np.int32([500, 0, 33, 407, 260]))
+
+# Convolutions
+
+add("conv2d", lambda x, w: nn.conv2d(x, w, padding=1), half(3, 48, 150, 170), half(96, 48, 3, 3))
+add("conv_transpose1d", nn.conv_transpose1d, half(10, 80, 3000), half(80, 96, 5))
+add(
+    "max_pool2d(silu(conv2d))",
+    lambda x, w: nn.max_pool2d(nn.silu(nn.conv2d(x, w)), 2),
+    half(6, 12, 140, 100),
+    half(48, 12, 3, 3),
+)
+add("layer_norm(gelu(x))", lambda x, w: nn.layer_norm(nn.gelu(x), w, w), half(6, 500_000), half(500_000))

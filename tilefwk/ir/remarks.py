@@ -136,6 +136,7 @@ class Reason(enum.Enum):
         "its reader is faster on a transposed copy than on transposed tiles",
         "store the tensor in the order in which it is read",
     )
+    COSTLY_TO_REPEAT = Topic.THROUGH_GM, "its rows are too long for UB, so each pass over them would compute it again"
     TOO_MANY_TERMS = Topic.THROUGH_GM, "one stage would have too many ops or tensors for UB", "use a tw.loop"
     OTHER_STAGE = Topic.THROUGH_GM, "a {0} takes its operands from GM, and leaves its result there"
     STEP_BETWEEN = (

@@ -29,6 +29,8 @@ _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
 _MAX_TERMS = 2048
 _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
 _WIDE_ROW = 64
+_LONGEST_ON_CHIP = 1 << 14  # Elements of a row that is reduced in one pass.
+_COSTLY_OPS = 5  # To do them twice more takes longer than a store and a load.
 _FEW_TERMS = 48  # More would leave room only for small tiles.
 
 
@@ -192,6 +194,8 @@ class _Merger:
         transposes = first.is_large_transpose and first.writes[0].buffer in self.temporaries
         if transposes and not self.is_last_round:
             return Reason.TRANSPOSED_FIRST
+        if self._would_repeat(first, second):
+            return Reason.COSTLY_TO_REPEAT
         refusal = Reason.OTHER_INDICES
         for a, b in _reshapings(first, second):
             if (aligned := _align(a, b)) and _are_in_step(*aligned):
@@ -199,6 +203,16 @@ class _Merger:
                     return merged if not transposes or _is_better_than_a_copy(merged) else Reason.TRANSPOSED_FIRST
                 refusal = Reason.OTHER_AXES if a.inner and b.inner else refusal
         return refusal
+
+    def _would_repeat(self, first: VectorStage, second: VectorStage) -> bool:
+        """A norm of long rows goes over them two or three times, and computes anew whatever it was fused with."""
+        if first.inner or bounds(product(second.extents[axis] for axis in second.inner))[0] <= _LONGEST_ON_CHIP:
+            return False
+        kinds = {term.kind for term in second.terms if isinstance(term, s.ReduceTerm)}
+        rereads = max(second.rounds) > 1 or any(not access.constant_axes for access in second.writes)
+        is_shared = any(self.readers[access.buffer] > 1 for access in first.writes)
+        is_costly = sum(isinstance(term, s.Compute) for term in first.terms) >= _COSTLY_OPS
+        return kinds == {ops.Reduction.SUM} and is_costly and (rereads or is_shared)
 
     def _least_accesses(self, first: VectorStage, second: VectorStage) -> int:
         """A quick count of those that a merged stage would have, which spares a full one the test of every pair."""

@@ -33,10 +33,14 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
             mine = {_MEMORY} if is_contested else {(*route, node.output) for route in mine}
         elif is_contested or not isinstance(node.op, _INLINED):
             shared.add(node.output)
-            mine = {(node.output,)}
+            mine = {_MEMORY} if _widens(node) else {(node.output,)}  # Its input is the smaller one to store.
         for position, value in enumerate(node.inputs):
             routes[value] |= {_MEMORY} if _is_addressed(node.op, position) else mine
     return shared
+
+
+def _widens(node: Apply) -> bool:
+    return isinstance(node.op, ops.Cast) and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize == 2
 
 
 def _is_addressed(op: ops.Op, position: int) -> bool:
