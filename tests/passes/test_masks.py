@@ -136,3 +136,18 @@ def test_indices_in_int64_are_decided_by_tile_too():
     program = verified(tw.jit(lambda x: lower(tw, x)), x := normal(9, 40))
     assert "compare" not in names_in(program)
     assert_array_equal(program(x), lower(np, x))
+
+
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float16, tw.bfloat16, tw.int32, tw.int16, tw.int8])
+def test_rows_are_zeroed_by_data_with_no_select_between_tiles(dtype):
+    def kernel(x, keys):
+        keeps = keys[:, None] > 0
+        return tw.where(keeps, x, 0), tw.where(keeps, 0, x * x)
+
+    x, keys = whole(37, 200, dtype=dtype.numpy), normal(37)
+    if dtype.is_float:
+        x[:, :3] = np.nan, -np.inf, -0.0
+    program, keeps, zero = verified(tw.jit(kernel), x, keys), keys[:, None] > 0, dtype.numpy.type(0)
+    for ours, expected in zip(program(x, keys), (np.where(keeps, x, zero), np.where(keeps, zero, x * x)), strict=True):
+        assert np.asarray(ours).tobytes() == expected.tobytes()
+    assert "select" not in {each.name for each in instructions(program)}

@@ -116,6 +116,8 @@ def _stored(parts: Sequence[tuple[str, torch.Tensor]], uses: set[_Use], dtype: t
         own = as_dtype(first.dtype)
     except tw.DTypeError as error:
         raise tw.DTypeError(f"the weight {name}: {error.message}") from None
+    if "lifted_tensor" in name and not first.ndim and not first.is_meta:  # A number in the code, as in `x[mask] = 0`.
+        return tw.full((), first.item(), own)
     is_filter, is_matrix = uses == {_Use.FILTER}, uses == {_Use.MATRIX} and first.ndim == 2
     parts = [(name, part.detach().movedim(1, -1) if is_filter else part.detach()) for name, part in parts]
     shape = (sum(len(part) for _, part in parts), *parts[0][1].shape[1:]) if first.ndim else ()

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from itertools import pairwise
 
-from tilefwk.dtypes import DataType, bool_, float16, float32, int32, uint32
+from tilefwk.dtypes import DataType, bool_, float16, float32, int16, int32, uint32
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph.ops import FUNCTIONS, Reduction
 from tilefwk.ir.schedule import ReduceTerm
@@ -152,6 +152,23 @@ def where(condition: Selected, then: Selected, otherwise: Selected) -> Selected:
     if stored := _as_stored([then, otherwise], "select"):
         return from_stored(test.choose(*stored), then.dtype)
     return Selected(then.dtype, test.choose(then.lane, otherwise.lane))
+
+
+def zeroing_rows(condition: Selected, then: Selected, otherwise: Selected) -> Selected | None:
+    """A `where` between a tensor and zero, by a condition that holds for whole rows: its bits times 1 or 0.
+
+    That is one instruction for a tile. A select needs a bit for each element, and goes row by row.
+    """
+    test, sides = condition.held, (then.held, otherwise.held)
+    assert isinstance(test, Test)
+    zeros = [isinstance(side, Lane) and repr(side.known) in ("0", "0.0") for side in sides]
+    if zeros.count(True) != 1 or test.mask.known is not None:
+        return None
+    kept, flag = (otherwise, ~test) if zeros[0] else (then, test)
+    if kept.stored and kept.stored.dtype.itemsize == 2:
+        bits = kept.stored.bits_as(int16) * flag.as_flag().to(int16)
+        return from_stored(bits.bits_as(kept.stored.dtype), kept.dtype)
+    return Selected(kept.dtype, (kept.lane.bits_as(int32) * flag.as_flag(int32)).bits_as(kept.lane.dtype))
 
 
 def reduce(kind: Reduction, value: Selected) -> Selected:

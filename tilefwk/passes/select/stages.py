@@ -31,17 +31,29 @@ def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
     if special := _as_words(stage):
         return special
     selection, selected = Selection(arch, stage.extents, stage.inner), list[Selected]()
-    indices = Indices(selection)
+    indices, varying = Indices(selection), stage.varying
     for term in stage.terms:
         selection.location = getattr(term, "location", None) or stage.location
-        known = indices.follow(term)
-        selected.append(known or _select_term(selection, stage, term, [selected[arg] for arg in args_of(term)]))
+        known, args = indices.follow(term), [selected[arg] for arg in args_of(term)]
+        if not known and _picks_rows_by_data(stage, term, varying):
+            known = functions.zeroing_rows(*args)
+        selected.append(known or _select_term(selection, stage, term, args))
     stores = []
     for store in stage.stores:
         selection.location = store.location
         parts = zip(values.accesses_for(store.access), values.to_stored(selected[store.term]), strict=True)
         stores += [Store(access, lane.term, store.location) for access, lane in parts]
     return with_multiply_adds(replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned(), arch)
+
+
+def _picks_rows_by_data(stage: VectorStage, term: Term, varying: list[frozenset[int]]) -> bool:
+    """The scalar unit can test a condition on indices for a whole tile, which is cheaper still."""
+    if not (isinstance(term, Compute) and isinstance(term.op, ops.Where)):
+        return False
+    condition, *sides = (varying[arg] for arg in term.args)
+    last = len(stage.extents) - 1
+    is_by_row = bool(condition) and last not in condition and any(last in side for side in sides)
+    return is_by_row and any(isinstance(stage.terms[each], Load) for each in stage.needed_by(term.args[:1]))
 
 
 def _select_term(selection: Selection, stage: VectorStage, term: Term, args: list[Selected]) -> Selected:
