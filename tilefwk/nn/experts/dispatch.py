@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tilefwk as tw
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
-_MOST_BLOCKS = 96  # Every block reads the counts of all.
+_MOST_BLOCKS = 128  # Every block reads the counts of all, so that work grows with the square of this.
 _SHORTEST_BLOCK = 4
 
 

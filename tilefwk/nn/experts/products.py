@@ -15,10 +15,9 @@ _Index: TypeAlias = int | tw.SymbolicScalar
 
 _ZEROED_ROWS = 512
 _ROW_BLOCK = 128
-_LEAST_BLOCKS = 192  # With few rows, blocks are narrow enough to make about this many.
+_LEAST_BLOCKS = 256  # With few rows, blocks are narrow enough to make about this many, for any chip to share out.
 _COLUMN_UNIT = 32
 _UP_COLUMNS, _DOWN_COLUMNS = 256, 1024  # The second is wide because each block quantises its rows again.
-_ROW_ALIGNMENT = 512  # Bytes.
 
 
 def grouped_matmul(x: TensorLike, weights: TensorLike, group_sizes: TensorLike, bias: TensorLike = None) -> tw.Tensor:
@@ -119,7 +118,8 @@ def _quantized_by_expert(x: tw.Tensor, experts: tw.Tensor, count: int) -> tuple[
             [values, tw.zeros((values.shape[0], gap), tw.int8), tw.bitcast(scales[:, None], tw.int8)], axis=1
         )
 
-    rows = tw.empty((experts.numel(), -(-length // _ROW_ALIGNMENT) * _ROW_ALIGNMENT), tw.int8)
+    # At twice the pitch, each row is as well aligned as it would be without its scale.
+    rows = tw.empty((experts.numel(), max(length, 2 * (width + gap))), tw.int8)
     grouping = sort_by_expert(rows[:, :length], packed, experts, count)
     return rows[:, :width], tw.bitcast(rows[:, length - word : length], tw.float32)[:, 0], grouping
 
@@ -129,7 +129,7 @@ def _fill_by_blocks(
 ) -> None:
     """`block` gives the part of `out` at some columns and some of one expert's rows."""
     columns, count = out.shape[1], grouping.busy.shape[0]
-    units = count * columns // (_LEAST_BLOCKS * _COLUMN_UNIT)
+    units = max(count, out.shape[0] // _ROW_BLOCK) * columns // (_LEAST_BLOCKS * _COLUMN_UNIT)
     width = max(1, min(units, widest // _COLUMN_UNIT)) * _COLUMN_UNIT
     across = -(-columns // width)
     for place in tw.loop(count, parallel=True):
