@@ -57,8 +57,9 @@ def test_a_loop_that_would_repeat_its_random_numbers_is_refused():
     def function(x):
         return torch.while_loop(lambda y: y.sum() < 9, lambda y: (y + torch.rand_like(y),), (x,))
 
-    with pytest.raises(tw.UnsupportedError, match="every trip of the loop would draw the same"):
+    with pytest.raises(tw.UnsupportedError, match="every trip of the loop would draw the same") as caught:
         tw.from_torch(export(function, torch.ones(3)))
+    assert "tests" in caught.value.location.file
 
 
 def test_branches_of_different_shapes_are_refused():

@@ -14,6 +14,7 @@ from torch.export import Dim
 import tilefwk as tw
 from tests.importers.support import Function, assert_same, check, export
 from tilefwk.cli import main
+from tilefwk.importers import private
 
 
 def mlp():
@@ -139,6 +140,34 @@ def test_a_frozen_axis_is_reported():
     assert caught[0].filename == __file__
     with pytest.raises(tw.ShapeError, match=r"axis 1 of args_0 is 5, but export froze it at 4.*dynamic_shapes"):
         program(torch.ones(3, 5))
+
+
+def test_a_tensor_that_is_a_plain_attribute_may_be_written():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total, self.scale = torch.zeros(3), torch.full([3], 2.0)
+
+        def forward(self, x):
+            self.total[1:].add_(x[1:])
+            return self.total * self.scale
+
+    model, x = Total(), torch.ones(3)
+    exported = export(model, x)
+    before = repr(exported.graph_signature)
+    program = tw.from_torch(exported)
+    assert [program(x).tolist() for _ in range(2)] == [[0, 2, 2], [0, 4, 4]]
+    assert model.total.tolist() == [0, 2, 2]
+    assert repr(exported.graph_signature) == before
+
+
+def test_an_exception_from_decomposing_becomes_a_refusal(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no such case\nand a long story")
+
+    monkeypatch.setitem(private.decomposition_table, torch.ops.aten.dist.default, fail)
+    with pytest.raises(tw.UnsupportedError, match=r"decompose the model's aten.dist \(RuntimeError: no such case\);"):
+        tw.from_torch(export(torch.dist, torch.ones(3), torch.ones(3)))
 
 
 def test_one_error_lists_all_that_is_unsupported():

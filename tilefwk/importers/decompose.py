@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from tilefwk.errors import Error, UnsupportedError
 from tilefwk.importers.aten import name_of, rule_for
 from tilefwk.importers.corrections import AsInEager
-from tilefwk.importers.private import decomposition_table
+from tilefwk.importers.private import decomposition_table, with_signature
 from tilefwk.importers.translate import targets_without_rules
+from tilefwk.importers.writes import written_by
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -31,6 +34,18 @@ def decompositions(base: Table) -> Table:
     return {op: how for op, how in (base | extra).items() if rule_for(op) is None}
 
 
+def _with_written_attributes_as_buffers(exported: ExportedProgram) -> ExportedProgram:
+    """Export lets a model write a tensor that is a plain attribute, but decomposing does not."""
+    written = {each.name for node in exported.graph.nodes for each in written_by(node)}
+    specs = [
+        replace(spec, kind=InputKind.BUFFER, persistent=False)
+        if spec.kind is InputKind.CONSTANT_TENSOR and spec.arg.name in written
+        else spec
+        for spec in exported.graph_signature.input_specs
+    ]
+    return with_signature(exported, replace(exported.graph_signature, input_specs=specs))
+
+
 def decomposed(exported: ExportedProgram) -> ExportedProgram:
     """The program without writes in place, and with as few ops that have no rule as torch can leave.
 
@@ -41,7 +56,8 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(), AsInEager():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         try:
-            return exported.run_decompositions(decompositions(torch.export.default_decompositions().materialize()))
+            table = decompositions(torch.export.default_decompositions().materialize())
+            return _with_written_attributes_as_buffers(exported).run_decompositions(table)
         except Error:
             raise
         except Exception as error:

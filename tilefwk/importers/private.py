@@ -5,6 +5,7 @@ The names of ATen ops are not here, though some start with an underscore: they a
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,13 @@ def schema_of(target: Any) -> Any:
 def guards_of(exported: Any) -> list[str]:
     """What export assumed of the sizes, as Python."""
     return list(exported._guards_code)
+
+
+def with_signature(exported: Any, signature: Any) -> Any:
+    """A copy that shares the graph and the weights."""
+    twin = copy.copy(exported)
+    twin._graph_signature = signature
+    return twin
 
 
 def expr_of(size: torch.SymInt) -> Any:

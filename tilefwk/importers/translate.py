@@ -32,6 +32,7 @@ from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps
 _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+_GENERATED = "<eval_with_key>"  # The Python that torch writes for a graph.
 _SHOWN_PATHS = 4
 _MISSING = object()  # The value of a node that could not be translated, or that needs one.
 
@@ -168,7 +169,7 @@ class _FxTranslator:
             "the model uses what tilefwk cannot compile:\n"
             + "\n".join(lines)
             + "\nrewrite these with other ops, or write a kernel and register it with tw.torch_op",
-            _location(next(iter(self.refused.values()))[0]),
+            next(filter(None, (_location(nodes[0]) for nodes in self.refused.values())), None),
         )
 
 
@@ -250,5 +251,6 @@ def _module_path(node: Node) -> str:
 def _location(node: Node) -> Location | None:
     """The innermost line of the model's own source, or else of torch's."""
     frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [frame for frame in frames if not frame.file.startswith(_GENERATED)]
     own = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
     return (own or frames)[-1].called_from(*own[:-1]) if frames else None

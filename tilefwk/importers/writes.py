@@ -6,7 +6,7 @@ The writes are those by a kernel of ours, through `unfold`, and through an op th
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,15 @@ def _viewed(node: Node) -> Node:
     return node
 
 
+def written_by(node: Node) -> Iterator[Node]:
+    """The tensors that it writes in place, themselves or through a view."""
+    if (schema := schema_of(node.target)) and schema.is_mutable:
+        for place, formal in enumerate(schema.arguments):
+            given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name)
+            if formal.is_write and isinstance(given, Node):
+                yield _viewed(given)
+
+
 def bound_to_their_layout(graph: Graph) -> set[str]:
     """The inputs that are written after such an op, so that their layout decides who sees the write.
 
@@ -64,11 +73,8 @@ def bound_to_their_layout(graph: Graph) -> set[str]:
     for node in graph.nodes:
         if name_of(node.target) in _COPY_SOME_LAYOUTS:
             reshaped.add(_viewed(node))
-        elif (schema := schema_of(node.target)) and schema.is_mutable:
-            for place, formal in enumerate(schema.arguments):
-                given = node.args[place] if place < len(node.args) else node.kwargs.get(formal.name)
-                if formal.is_write and isinstance(given, Node) and _viewed(given) in reshaped:
-                    bound.add(_viewed(given).name)
+        else:
+            bound |= {each.name for each in written_by(node) if each in reshaped}
     sources = {node.args[0] for node in _views_by_strides(graph)}
     for node in reversed(graph.nodes):
         sources.update(node.all_input_nodes if node in sources else ())
