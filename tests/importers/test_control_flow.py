@@ -66,5 +66,5 @@ def test_branches_of_different_shapes_are_refused():
     def function(x):
         return torch.cond(x.sum() > 0, lambda: x[:2] + 1, lambda: x * 2)
 
-    with pytest.raises(tw.ShapeError, match=r"the shape of a result.* depends on data"):
+    with pytest.raises(tw.UnsupportedError, match="the shape of a result depends on data"):
         tw.from_torch(export(function, torch.ones(3)))

@@ -174,11 +174,11 @@ def test_one_error_lists_all_that_is_unsupported():
     model = nn.Sequential()
     model.add_module("spectrum", Function(lambda x: torch.fft.rfft(x).abs()))
     model.add_module("head", nn.Sequential(nn.ReLU(), Function(torch.special.airy_ai)))
-    model.add_module("tail", Function(torch.nonzero))
+    model.add_module("tail", Function(torch.unique_consecutive))
     with pytest.raises(tw.UnsupportedError) as caught:
         tw.from_torch(export(model, torch.ones(8)))
     assert " ".join(caught.value.message.split()).count(" in ") == 3
-    for op, path in (("_fft_r2c", "spectrum"), ("special_airy_ai", "head.1"), ("nonzero", "tail")):
+    for op, path in (("_fft_r2c", "spectrum"), ("special_airy_ai", "head.1"), ("unique_consecutive", "tail")):
         assert f"aten.{op}.default\n      in {path}\n" in caught.value.message
 
 

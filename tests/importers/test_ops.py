@@ -222,6 +222,9 @@ CASES = {
         lambda n: (
             *n.mode(-1),
             (n > 7).nonzero_static(size=9),
+            torch.tril_indices(4, 3, -1),
+            torch.triu_indices(2, 5, 1),
+            torch.segment_reduce(n[0].float(), "mean", lengths=torch.tensor([2, 0, 3])),
             torch.tensor([2, 0, 3]).repeat_interleave(n.new_tensor([1, 0, 3]), output_size=4),
         ),
         N,
@@ -300,6 +303,18 @@ def test_arithmetic_on_sizes():
 
     program = tw.from_torch(export(function, torch.randn(6, 8), dynamic=[(0,)]))
     assert_same(program(x := torch.randn(9, 8)), function(x))
+
+
+def test_what_a_mask_picks_may_be_computed_with():
+    def function(x, w):
+        out, (rows,) = x.clone(), torch.where(x[:, 0] > 0)
+        out[x > 1] *= 2
+        return out.index_add(0, rows, x[rows] @ w), x.masked_select(x[0] > 0).exp().sum(), (x > 1).nonzero().sum(0)
+
+    w = torch.randn(8, 8)
+    program = tw.from_torch(export(function, X[0], w, dynamic=[(0,), ()]))
+    for x in (torch.randn(37, 8), -torch.rand(4, 8)):
+        assert_same(program(x, w), function(x, w))
 
 
 def test_frames_by_strides_take_any_length():

@@ -24,7 +24,7 @@ Table = dict[Any, Callable[..., Any]]
 _COMPOSED = (
     "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu "
     "reflection_pad1d reflection_pad2d reflection_pad3d "
-    "upsample_bicubic2d _batch_norm_with_update_functional addmv dist narrow_copy tril_indices triu_indices"
+    "upsample_bicubic2d _batch_norm_with_update_functional addmv dist narrow_copy"
 )
 
 

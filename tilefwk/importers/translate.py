@@ -24,9 +24,10 @@ from tilefwk.importers.aten.doubles import in_doubles, meets_doubles, refuse_dou
 from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.attention import AttentionFinder
-from tilefwk.importers.private import schema_of
+from tilefwk.importers.private import example_of, schema_of
 from tilefwk.importers.weights import TRANSPOSES, constants
 from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows, memory_of
+from tilefwk.nn.common import is_static
 
 # Where and how torch would keep a result changes none of its elements. The dtype is read from the traced result.
 _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "requires_grad")
@@ -45,6 +46,7 @@ def translate(
         keep_gaps_between_windows(graph)
     translator = _FxTranslator(constants, draws)
     outputs = translator.run(module, {**inputs, **constants})
+    translator.check_results(module.graph.output_node().all_input_nodes)
     if translator.refused:
         raise translator.refusal()
     refuse_doubles(outputs)
@@ -158,6 +160,17 @@ class _FxTranslator:
             result = _conformed(result, traced)
         self.attention.note(node, arguments, result)
         return result
+
+    def check_results(self, nodes: Iterable[Node]) -> None:
+        """Results are allocated before a program runs."""
+        for node in nodes:
+            if isinstance(value := self.values[node], tw.Tensor) and isinstance(node.meta.get("val"), torch.Tensor):
+                sizes = [
+                    own for own, ours in zip(node.meta["val"].shape, value.shape, strict=True) if not is_static(ours)
+                ]
+                if any(isinstance(size, torch.SymInt) and example_of(size) is None for size in sizes):
+                    remedy = "reduce or scatter it in the model, or use torch.where or torch.nonzero_static"
+                    self.refused[f"{_as_written(node)}: the shape of a result depends on data; {remedy}"].append(node)
 
     def refusal(self) -> tw.UnsupportedError:
         lines = []

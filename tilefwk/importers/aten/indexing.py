@@ -1,8 +1,9 @@
-"""Gathers and scatters."""
+"""Gathers and scatters, and finding the places that a mask picks."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tilefwk as tw
@@ -93,10 +94,53 @@ def _key(indices: Sequence[tw.Tensor | None]) -> Any:
     return key[0] if len(key) == 1 else key
 
 
+def _true_places(mask: tw.Tensor, size: Any) -> tw.Tensor:
+    """The first `size` row-major positions at which it holds, and then -1. The others go to a place past the last."""
+    chosen = to(mask, tw.bool_).reshape(mask.numel())
+    ranks = tw.where(chosen, tw.minimum(tw.cumulative_sum(chosen) - 1, size), size)
+    return tw.scatter(tw.full(size + 1, -1, tw.int32), ranks, tw.arange(mask.numel()))[:size]
+
+
+def _all_true_places(mask: tw.Tensor) -> tw.Tensor:
+    """Their number is data, so a program may compute with them, but not return them."""
+    return _true_places(mask, mask.numel())[: tw.count_nonzero(mask).item()]
+
+
+def _unravelled(places: tw.Tensor, shape: tw.Shape) -> list[tw.Tensor]:
+    return [places // step % size for step, size in zip(shape.strides(), shape, strict=True)]
+
+
+def _as_rows(places: tw.Tensor, shape: tw.Shape) -> tw.Tensor:
+    return tw.stack(_unravelled(places, shape), 1) if shape else tw.zeros((places.shape[0], 0), tw.int32)
+
+
+def _nonzero_static(x: tw.Tensor, size: Any, fill_value: int = -1) -> Any:
+    places = _true_places(x, size)
+    return tw.where(places[:, None] < 0, fill_value, to(_as_rows(places, x.shape), tw.int64))
+
+
+def _triangle_indices(part: Callable[..., tw.Tensor], rows: Any, columns: Any, offset: int = 0) -> tw.Tensor:
+    if not (isinstance(rows, int) and isinstance(columns, int)):
+        raise tw.UnsupportedError("its sizes must be constants; use a mask from torch.tril or torch.triu")
+    below = sum(min(max(row + offset + (part is tw.tril), 0), columns) for row in range(rows))
+    mask = part(tw.ones((rows, columns), tw.bool_), offset)
+    return _as_rows(_true_places(mask, below if part is tw.tril else rows * columns - below), mask.shape).T
+
+
+def _masked_select(x: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:
+    x, mask = tw.broadcast_arrays(x, mask)
+    return tw.take(x, _all_true_places(mask))
+
+
 def _index(x: tw.Tensor, indices: Sequence[tw.Tensor | None]) -> tw.Tensor:
-    if any(index is not None and index.dtype in _MASKS for index in indices):
-        raise tw.UnsupportedError("reading through a mask gives a shape that depends on the data; use torch.where")
-    return x[_key(indices)]
+    """A mask stands for an index along each of its axes."""
+    key: list[tw.Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype in _MASKS:
+            key += _unravelled(_all_true_places(index), index.shape)
+        else:
+            key.append(index)
+    return x[_key(key)]
 
 
 def _index_put(x: tw.Tensor, indices: Sequence[Any], values: tw.Tensor, accumulate: bool = False) -> tw.Tensor:
@@ -127,7 +171,9 @@ def _put_where(x: tw.Tensor, axis: int, mask: tw.Tensor, values: tw.Tensor, accu
         )
         if is_constant(count, 0):
             return x
-        values = tw.take(values, tw.clip(tw.cumulative_sum(chosen) - 1, 0, count - 1), axis)
+        if not isinstance(count, int):  # It may be 0, and the places that are not chosen need a value to read.
+            values = tw.pad(values, [(0, int(each == axis)) for each in range(rank)])
+        values = tw.take(values, tw.maximum(tw.cumulative_sum(chosen) - 1, 0), axis)
     flat = x.reshape((*x.shape[:axis], mask.numel(), *after))
     chosen = chosen.reshape((mask.numel(), *[1] * len(after)))
     written: tw.Tensor = tw.where(chosen, flat + values if accumulate else values, flat)
@@ -163,6 +209,11 @@ RULES = {
             "embedding": embedding,
             "masked_scatter": _masked_scatter,
             "put": _put,
+            "masked_select": _masked_select,
+            "nonzero": lambda x: _as_rows(_all_true_places(x), x.shape),
+            "nonzero_static": _nonzero_static,
+            "tril_indices": partial(_triangle_indices, tw.tril),
+            "triu_indices": partial(_triangle_indices, tw.triu),
             "index _unsafe_index": _index,
             "index_put _unsafe_index_put": _index_put,
         },

@@ -9,11 +9,18 @@ import tilefwk as tw
 from tilefwk.frontend.ops.core import as_expr, require
 from tilefwk.importers.aten.indexing import embedding
 from tilefwk.importers.aten.reductions import norm
-from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.importers.aten.rule import Operands, along, rules
 from tilefwk.nn.common import to, wide
 from tilefwk.symbolic import equal
 
 _MEAN, _MAX = 1, 2  # torch's numbers for the modes of a bag.
+_SEGMENT_REDUCTIONS = {
+    "sum": ("add", 0),
+    "mean": ("add", 0),
+    "prod": ("multiply", 1),
+    "max": ("max", -math.inf),
+    "min": ("min", math.inf),
+}
 
 
 def _runs(starts: tw.Tensor, length: Any) -> tw.Tensor:
@@ -68,15 +75,28 @@ def _repeat_interleave(repeats: tw.Tensor, output_size: Any = None) -> tw.Tensor
     return _runs(tw.cumulative_sum(counts) - counts, output_size)
 
 
-def _nonzero_static(x: tw.Tensor, size: Any, fill_value: int = -1) -> Any:
-    """What is 0, or comes too late, goes to a row past the last."""
-    if not x.ndim:
-        return tw.zeros((size, 0), tw.int32)
-    chosen = (x != 0).reshape(x.numel())
-    ranks = tw.where(chosen, tw.minimum(tw.cumulative_sum(chosen) - 1, size), size)
-    places = tw.scatter(tw.full(size + 1, -1, tw.int32), ranks, tw.arange(x.numel()))[:size]
-    indices = tw.stack([places // step % n for step, n in zip(x.shape.strides(), x.shape, strict=True)], 1)
-    return tw.where(places[:, None] < 0, fill_value, to(indices, tw.int64))
+def _segment_reduce(
+    x: tw.Tensor,
+    reduce: str,
+    lengths: Any = None,
+    offsets: Any = None,
+    axis: int = 0,
+    initial: Any = None,
+    **_: Any,
+) -> Any:
+    """Each line along the axis has its own segments. What lies outside them goes to one past the last."""
+    edges = tw.cumulative_sum(to(lengths, tw.int32), -1, include_initial=True) if offsets is None else offsets
+    count, after = edges.shape[-1] - 1, [1] * (x.ndim - edges.ndim)
+    segments = tw.count_nonzero(edges[..., None, :] <= tw.arange(x.shape[axis])[:, None], -1) - 1
+    shape = (*edges.shape, *x.shape[edges.ndim :])
+    how, identity = _SEGMENT_REDUCTIONS[reduce]
+    start = tw.full(shape, float(identity if initial is None else initial))
+    totals = tw.scatter(start, segments.reshape((*segments.shape, *after)), wide(x), axis, how)
+    totals = totals[along(x, axis, slice(count))]
+    if reduce != "mean":
+        return totals
+    sizes = tw.diff(edges).reshape((*edges.shape[:-1], count, *after))
+    return totals / (sizes if initial is None else tw.maximum(sizes, 1))
 
 
 RULES = rules(
@@ -85,6 +105,6 @@ RULES = rules(
         "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
         "embedding_renorm": _embedding_renorm,
         "repeat_interleave.Tensor": _repeat_interleave,
-        "nonzero_static": _nonzero_static,
+        "segment_reduce": _segment_reduce,
     },
 )
