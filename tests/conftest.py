@@ -1,6 +1,18 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.vendor.support import require_toolchain
+from tilefwk.runtime.program import DEFAULT_TARGET, Options
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", help="compile for this chip wherever a test names none")
+
+
+def pytest_configure(config):
+    if target := config.getoption("--target"):
+        Options.for_this_machine = lambda self: replace(self, target=target) if self.target is DEFAULT_TARGET else self
 
 
 @pytest.hookimpl(tryfirst=True)

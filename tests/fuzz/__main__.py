@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--family", choices=FAMILIES, help="only this kind of program")
+    parser.add_argument("--target", help="this chip, in place of each program's own, and skip the eager run")
     parser.add_argument("--cpu-every", type=int, default=0, help="also run every nth program on pto-cpu")
     parser.add_argument("--verify-every", type=int, default=1, help="verify every nth program after each pass")
     parser.add_argument("--random-plans", action="store_true", help="overrule the planner, and skip the eager run")
@@ -31,9 +32,10 @@ def main():
     for seed in range(options.first, options.first + options.count):
         on_cpu = options.cpu_every and seed % options.cpu_every == 0
         backends = ("eager", "sim", "pto-cpu") if on_cpu else ("eager", "sim")
-        backends = backends[options.random_plans :]
+        backends = backends[options.random_plans or bool(options.target) :]
         family, began = options.family or family_of(seed), time.process_time()
         program = FAMILIES[family](seed)
+        program.target = options.target or program.target
         try:
             verdict = (
                 "agreed"

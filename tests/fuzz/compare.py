@@ -46,6 +46,20 @@ class NumPy:
         return int(tensor[tuple(offsets)])
 
 
+class NumPyOnThe950(NumPy):
+    """Its division and its square root, which are in float32, take a subnormal for zero and never give one."""
+
+    def divide(self, a, b):
+        return _flushed(np.divide(_flushed(a), _flushed(b)))
+
+    def sqrt(self, x):
+        return np.sqrt(_flushed(x))
+
+
+def _flushed(x):
+    return np.where(np.abs(np.float64(x)) < 2.0**-126, x * np.zeros_like(x), x)
+
+
 def arguments(program, sizes, exact):
     """The same values and the same sharing of memory, in float64 or in each argument's own dtype."""
     rng = np.random.default_rng(program.seed)
@@ -90,7 +104,8 @@ def with_random_plans(kernel, seed):
 def check(program, backends=("eager", "sim"), verify=True, random_plans=False):
     """Raises on any difference. Gives how many of the program's calls NumPy accepts."""
     in_float64 = program.elements == "whole"
-    reference, function = define(program, NumPy(in_float64)), define(program, tw)
+    numpy = NumPyOnThe950 if program.target.startswith("950") else NumPy
+    reference, function = define(program, numpy(in_float64)), define(program, tw)
     kernels = [tw.jit(function, target=program.target, backend=backend) for backend in backends]
     random_plans = random_plans and "configure" not in function.__globals__  # A Program would keep the old settings.
     if random_plans:

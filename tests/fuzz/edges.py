@@ -44,7 +44,14 @@ class Edges(Writer):
         forms = ["({a} + {b})", "({a} - {b})", "({a} * {b})", "(-{a})", "abs({a})", "xp.sign({a})"]
         forms += ["xp.maximum({a}, {b})", "xp.minimum({a}, {b})", "xp.where({test}, {a}, {b})", "{cast}", "{cast}"]
         if dtype in FLOATS:
-            forms += ["({a} / {b})", "({a} * 0.5)", "({a} + 3)", "xp.sqrt({a})", "xp.floor({a})", "xp.round({a})"]
+            forms += [
+                "xp.divide({a}, {b})",
+                "({a} * 0.5)",
+                "({a} + 3)",
+                "xp.sqrt({a})",
+                "xp.floor({a})",
+                "xp.round({a})",
+            ]
         else:
             forms += ["({a} & {b})", "({a} ^ {b})", "(~{a})", "({a} >> 3)", "({a} << 2)", "({a} * 3)"]
             forms += [] if dtype == "int64" else ["({a} // {b})", "({a} % {b})"]  # Those take seconds to compile.

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.fuzz.compare import check
@@ -17,6 +19,11 @@ def test_numpy_eager_and_sim_agree(first, family):
 @pytest.mark.parametrize("family", ["chains", "reductions", "op graphs"])
 def test_any_plan_gives_the_same(first, family):
     assert sum(check(FAMILIES[family](seed), ["sim"], random_plans=True) for seed in range(first, first + 10)) >= 10
+
+
+@pytest.mark.parametrize("family", BY_COST)
+def test_the_950_agrees(family):
+    assert sum(check(replace(FAMILIES[family](seed), target="950PR"), ["sim"]) for seed in range(200, 205)) >= 5
 
 
 @needs_toolchain
