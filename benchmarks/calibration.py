@@ -3,9 +3,10 @@
     python -m benchmarks.calibration               the tables of both halves
     python -m benchmarks.calibration --only-fit    that of the rows marked "fit", for use while the model changes
     python -m benchmarks.calibration --fit         rates that better suit those rows
+    python -m benchmarks.calibration --arch A5     any of these for the 950
 
-published.csv has each figure, its source and its half. The halves alternate down the file, and each row's was fixed
-before it was modelled.
+published.csv has each figure, its source and its half, and published_950.csv those of the 950. The halves alternate
+down each file, and each row's was fixed before it was modelled.
 """
 
 import argparse
@@ -20,9 +21,8 @@ import numpy as np
 from benchmarks import library
 from benchmarks.schedules import L1, UB, add, adds, attention, gemm, hand_offs, loads, panels, swizzled
 from tilefwk import sim
-from tilefwk.dtypes import bfloat16, float32
+from tilefwk.dtypes import DataType, bfloat16, float32
 from tilefwk.ir.tile import Layout
-from tilefwk.target import Rates
 
 HALVES = "fit", "held out"
 
@@ -100,22 +100,36 @@ for trips in (32, 64, 256, 1024):
     SCHEDULES[f"handoff-{trips}"] = partial(hand_offs, trips)
 SCHEDULES["handoff-back"] = partial(hand_offs, 1024, to_cube=True)
 
+BY_TURNS = [tuple(43520 * (3 * turn + operand) for operand in range(3)) for turn in range(2)]
+SCHEDULES |= {
+    "a5-02": partial(gemm, CUBED, (256, 256, 64), (256, 256), panels(2048, 1024, rows_first=False), "950PR"),
+    "a5-03": partial(add, 1, 4096, SINGLE, target="950PR"),
+    "a5-04": partial(add, 64, 21760, BY_TURNS, target="950PR"),
+    "a5-05": partial(add, 64, 21760, BY_TURNS, bypass=True, target="950PR"),
+    "a5-06": partial(loads, UB, BIG, (64, 1024), target="950PR"),
+    "a5-07": partial(loads, L1, BIG, (64, 256), target="950PR"),
+}
+
 SHORTENED = {"dma-01": 64}  # 2.4 million identical loads; a 64th of them are modelled, and their time multiplied.
 
-FITTED = (
-    "hbm_read_gbps",
-    "hbm_write_gbps",
-    "same_address_slowdown",
-    "miss_rate",
-    "row_cycles",
-    "transfer_cycles",
-    "hbm_latency",
-    "cross_flag_latency",
-    "launch_us",
-    "dispatch_us",
-    "cube_dispatch_us",
-    "mixed_launch_us",
-)
+FILES = {"A2": "published.csv", "A5": "published_950.csv"}
+FITTED = {
+    "A2": (
+        "hbm_read_gbps",
+        "hbm_write_gbps",
+        "same_address_slowdown",
+        "miss_rate",
+        "row_cycles",
+        "transfer_cycles",
+        "hbm_latency",
+        "cross_flag_latency",
+        "launch_us",
+        "dispatch_us",
+        "cube_dispatch_us",
+        "mixed_launch_us",
+    ),
+    "A5": ("hbm_read_gbps", "hbm_write_gbps", "hbm_latency", "dispatch_us"),
+}
 
 
 @dataclass(frozen=True)
@@ -135,8 +149,10 @@ class Row:
     def program(self):
         if self.is_rebuilt:
             return SCHEDULES[self.id]()
-        name, sizes = self.id.split("-")
+        name, sizes, *named = self.id.split("-")
         size = tuple(map(int, sizes.split("x")))
+        if named:
+            return library.elementwise(name, *size, *[DataType[named[0]]] * 2, self.chip)
         if name == "gemm":
             return library.matmul(size, self.chip, b_layout=Layout.ND)
         if name == "linear":
@@ -160,15 +176,15 @@ class Row:
         return running + (0 if self.id.startswith("instr") else launch.overhead_us)  # Those are timed on the core.
 
 
-def published(half=None):
-    with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
+def published(half=None, arch="A2"):
+    with Path(__file__).with_name(FILES[arch]).open(encoding="utf-8") as file:
         rows = [Row(row["id"], row["half"], row["what"], float(row["us"]), row["chip"]) for row in csv.DictReader(file)]
     return [row for row in rows if half in (None, row.half)]
 
 
-def table(half):
+def table(half, arch="A2"):
     """One half's errors, as Markdown."""
-    times = {row: row.modelled_us() for row in published(half)}
+    times = {row: row.modelled_us() for row in published(half, arch)}
     errors = {row: time / row.published_us - 1 for row, time in times.items()}
 
     def summary(rows):
@@ -190,31 +206,33 @@ def table(half):
     )
 
 
-def fit(step=0.15, caution=2, effort=30_000):
+def fit(arch="A2", step=0.15, caution=2, effort=30_000):
     """The best rates if log times were linear in log rates, by least absolute error, since some rows are far out.
 
     `caution` holds back what the rows barely decide.
     """
-    rows = published("fit")
+    rows, fitted = published("fit", arch), FITTED[arch]
+    rates = rows[0].program.target.rates
 
     def errors(factors=None, **options):
         return np.log([row.modelled_us(factors, **options) / row.published_us for row in rows])
 
     base, rough = errors(), errors(effort=effort)
-    slopes = np.stack([errors({name: np.exp(step)}, effort=effort) - rough for name in FITTED], axis=1) / step
-    moves = np.zeros(len(FITTED))
+    slopes = np.stack([errors({name: np.exp(step)}, effort=effort) - rough for name in fitted], axis=1) / step
+    moves = np.zeros(len(fitted))
     for _ in range(50):  # Iteratively reweighted least squares.
         weighted = slopes.T / np.maximum(np.abs(base + slopes @ moves), 0.03)
-        moves = np.linalg.solve(weighted @ slopes + caution * np.eye(len(FITTED)), -weighted @ base)
-    return {name: getattr(Rates, name) * np.exp(move) for name, move in zip(FITTED, moves, strict=True)}
+        moves = np.linalg.solve(weighted @ slopes + caution * np.eye(len(fitted)), -weighted @ base)
+    return {name: getattr(rates, name) * np.exp(move) for name, move in zip(fitted, moves, strict=True)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fit", action="store_true")
     parser.add_argument("--only-fit", action="store_true")
+    parser.add_argument("--arch", choices=FILES, default="A2")
     arguments = parser.parse_args()
     if arguments.fit:
-        print("\n".join(f"{name} = {value:.4g}" for name, value in fit().items()))
+        print("\n".join(f"{name} = {value:.4g}" for name, value in fit(arguments.arch).items()))
     else:
-        print("\n".join(map(table, HALVES[:1] if arguments.only_fit else HALVES)))
+        print(*(table(half, arguments.arch) for half in HALVES[: 1 if arguments.only_fit else 2]), sep="\n")

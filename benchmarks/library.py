@@ -16,23 +16,35 @@ LEAST_SHARE = 1024  # Elements for one core.
 TILE = 4096
 
 
+def sigmoid(x):
+    tiles.exp(x, tiles.muls(x, x, -1.0))
+    return tiles.div(x, tiles.fill(tiles.empty(x.shape, float32), 1.0), tiles.adds(x, x, 1.0))
+
+
+UNARY = {None: lambda x: x, "sigmoid": sigmoid}
+BINARY = {"add": "add", "mul": "mul", "maximum": "max"}
+
+
 def elementwise(name, count, source, result, target):
-    """An add or a mul in float32, or with no `name` a cast. Each core takes an equal share, double-buffered."""
+    """A function in float32, or with no `name` a cast. Each core takes an equal share, double-buffered."""
     share = align_up(max(LEAST_SHARE, ceil_div(count, get_target(target).vector_cores)), 128)
+
+    def cast(tile, dtype):
+        return tile if tile.dtype is dtype else tiles.convert(tile, UB, dtype=dtype)
 
     def combine(x, y=None):
         z = tw.empty((count,), result)
         for first in tiles.grid(0, count, share):
             for at in tw.loop(first, min(first + share, count), TILE):
                 part = slice(at, min(at + TILE, first + share))
-                a, *others = (tiles.load(each[part], UB) for each in ((x, y) if name else (x,)))
+                a, *others = (tiles.load(each[part], UB) for each in ((x,) if name in UNARY else (x, y)))
                 if name:
-                    a, b = (tiles.convert(each, UB, dtype=float32) for each in (a, *others))
-                    getattr(tiles, name)(a, a, b)
-                tiles.store(z[part], tiles.convert(a, UB, dtype=result))
+                    a, *others = (cast(each, float32) for each in (a, *others))
+                    a = UNARY[name](a) if name in UNARY else getattr(tiles, BINARY[name])(a, a, *others)
+                tiles.store(z[part], cast(a, result))
         return z
 
-    return compiled(combine, *(tensor(source, count) for _ in ("xy" if name else "x")), target=target)
+    return compiled(combine, *(tensor(source, count) for _ in ("x" if name in UNARY else "xy")), target=target)
 
 
 def matmul(size, target, **options):

@@ -64,7 +64,7 @@ def loads(space, shape, tile, *, passes=1, parts=1, everyone=None, target="910B1
     return back_to_back(compiled(load_bands, tensor(float16, *shape, bypass=bool(everyone)), target=target), Pipe.MTE2)
 
 
-def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192)):
+def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192), target="910B1"):
     """z = x + y in float16, `length` elements at a time. `addresses` has those of x, y and z, for each buffer."""
     rows, cols = shape
 
@@ -78,8 +78,9 @@ def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192)):
                 tiles.store(out, tiles.add(c, tiles.load(a, left), tiles.load(b, right)))
         return z
 
-    target = get_target("910B1")
-    whole_ub = (replace(target.memories[0], size=192 << 10), *target.memories[1:])  # Ascend C reserves none of it.
+    target = get_target(target)
+    ub, *others = target.memories
+    whole_ub = replace(ub, size=ub.size + (8 << 10)), *others  # Ascend C reserves none of it.
     inputs = (tensor(float16, *shape, bypass=bypass) for _ in "xy")
     return compiled(add_shares, *inputs, target=replace(target, memories=whole_ub))
 

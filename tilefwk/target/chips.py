@@ -120,6 +120,7 @@ def _950(name: str, cube_cores: int, hbm_rate: float) -> Target:
         l2_read_gbps=100 * gbps,
         l2_write_gbps=80 * gbps,
         l0b_rate=256,
+        dispatch_us=0.015,
         float32_cube_cycles=8,
     )
     return Target(name, cube_cores, 1650, 128 * MIB, rates=rates, architecture=A5.name)
