@@ -79,34 +79,34 @@ class Chip:
         largest = max(memory.size for memory in target.memories)
         self._stages: Memo[int, Array] = Memo(lambda _: np.empty(largest, np.uint8))
 
-    def memory(self, step: Step, tile: OperandUse) -> Array:
-        return self.memories[step.processor.subblock, tile.space]
+    def memory(self, tile: OperandUse) -> Array:
+        return self.memories[tile.owner, tile.space]
 
-    def matrix(self, step: Step, tile: OperandUse) -> Array:
+    def matrix(self, tile: OperandUse) -> Array:
         """A view of a tile that is not in fractals."""
-        return _plain(tile.placement)(self.memory(step, tile), tile.placement.start)
+        return _plain(tile.placement)(self.memory(tile), tile.placement.start)
 
     def action(self, step: Step) -> Action:
         """The step's meaning, bound to its operands."""
         uses = []
         for access in step.arguments:
-            if isinstance(access, OperandUse) and (mirror := self._mirror(step, access)):
+            if isinstance(access, OperandUse) and (mirror := self._mirror(access)):
                 uses.append((mirror, mirror.tile(access.placement), _keeps_bytes(access)))
         return partial(_mirrored, uses, self._bind(step)) if uses else self._bind(step)
 
-    def _mirror(self, step: Step, tile: OperandUse) -> _Mirror | None:
-        return self._mirrors[step.processor.subblock, tile.space] if tile.space in self._mirrored else None
+    def _mirror(self, tile: OperandUse) -> _Mirror | None:
+        return self._mirrors[tile.owner, tile.space] if tile.space in self._mirrored else None
 
-    def _tile_blocks(self, step: Step, tile: OperandUse) -> Array:
-        if mirror := self._mirror(step, tile):
+    def _tile_blocks(self, tile: OperandUse) -> Array:
+        if mirror := self._mirror(tile):
             return mirror.tile(tile.placement).plain
-        return _blocks(tile.placement)(self.memory(step, tile), tile.placement.start)
+        return _blocks(tile.placement)(self.memory(tile), tile.placement.start)
 
     def _bind(self, step: Step) -> Action:
         assert step.meaning
         arguments = list(step.arguments)
         if step.meaning is meanings.copy and _same_blocks(arguments[0].placement, arguments[1].placement):
-            return self._block_copy(step, *arguments)
+            return self._block_copy(*arguments)
         before: list[tuple[Array, Array]] = []
         after: list[tuple[Array, Array]] = []
         window = None
@@ -116,13 +116,13 @@ class Chip:
             placement = access.placement
             if access.space is None:
                 window = position, self._window_reader(placement, position)
-            elif mirror := self._mirror(step, access):
+            elif mirror := self._mirror(access):
                 arguments[position] = _unpacked(placement, mirror.bytes, placement.start)
             elif placement.layout is Layout.ND:
-                arguments[position] = self.matrix(step, access)
+                arguments[position] = self.matrix(access)
             else:
                 arguments[position], staged = self._stage(placement, position)
-                blocks = self._tile_blocks(step, access)
+                blocks = self._tile_blocks(access)
                 if _keeps_bytes(access):
                     before.append((staged, blocks))
                 if access.role is not Role.READ:
@@ -153,13 +153,13 @@ class Chip:
 
         return unpack
 
-    def _block_copy(self, step: Step, destination: OperandUse, source: OperandUse) -> Action:
+    def _block_copy(self, destination: OperandUse, source: OperandUse) -> Action:
         """Changing layout only reorders whole blocks, which needs no plain matrix in between."""
-        into = self._tile_blocks(step, destination)
+        into = self._tile_blocks(destination)
         if source.space is None:
             blocks = _blocks(source.placement)
             return lambda memory, offset: into.__setitem__(..., blocks(memory, offset))
-        return partial(into.__setitem__, ..., self._tile_blocks(step, source).reshape(into.shape))
+        return partial(into.__setitem__, ..., self._tile_blocks(source).reshape(into.shape))
 
 
 def _keeps_bytes(tile: OperandUse) -> bool:

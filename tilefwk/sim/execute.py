@@ -82,7 +82,7 @@ class Machine:
             step = replace(step, meaning=partial(_padded_with_zeros, step))
         action = self._chips[thread].action(step)
         if step.indices:
-            action = partial(_steered, step, action, self._chips[thread].matrix(step, step.indices), self.indices)
+            action = partial(_steered, step, action, self._chips[thread].matrix(step.indices), self.indices)
         return action, None, 0
 
     def memory(self, arrays: Mapping[str, Array], extents: BufferRanges, *, poisoned: bool) -> dict[str, Array]:

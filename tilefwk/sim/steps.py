@@ -35,7 +35,7 @@ from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
 from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import FRACTAL_ROWS, VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa import meanings
-from tilefwk.target.isa.record import Reach, Record, Role
+from tilefwk.target.isa.record import Parameter, Reach, Record, Role
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -86,6 +86,7 @@ class OperandUse(NamedTuple):
     space: Space | None
     placement: Placement
     footprint: Footprint
+    owner: int = 0  # Which of the block's cores of its kind has the memory.
 
 
 @dataclass(eq=False, slots=True)
@@ -219,7 +220,10 @@ class KernelShape:
                 valid, offset = (value(operand.valid[0]), value(operand.valid[1])), value(operand.offset)
                 reach = Reach.CAPACITY if parameter.role is Role.SCRATCH else parameter.reach
                 placement = self._place(step, operand, valid, offset, value(self.slots[operand.slot].phase), reach)
-                argument = OperandUse(parameter.role, operand.slot, operand.space, placement, placement.footprint)
+                owner = _owner(step.processor, instruction, record, parameter)
+                argument = OperandUse(
+                    parameter.role, operand.slot, operand.space, placement, placement.footprint, owner
+                )
                 tiles[position] = argument
                 if reach is Reach.DEPTH and operand.space is Space.L0A:
                     step.depth = valid[1]
@@ -252,7 +256,9 @@ class KernelShape:
         if record.meaning is meanings.extract:
             tiles[1] = _extracted(step, *step.arguments)
             step.meaning, step.arguments = meanings.copy, [tiles[0], tiles[1]]
-        for position in (position for position in tiles if record.parameters[position].in_parts and record.indices):
+        for position in (
+            position for position in tiles if record.parameters[position].in_parts and record.indices and step.window
+        ):
             tiles[position] = step.arguments[position] = _under_window(step, tiles[position], step.arguments.pop())
         step.tiles = list(tiles.values())
         step.tiles += [spill for at, tile in tiles.items() if record.parameters[at].spills for spill in _spill(tile)]
@@ -279,6 +285,12 @@ class KernelShape:
         if placement.start % memory.alignment:
             raise fail(f"is used at address {placement.start}, which is not a multiple of {memory.alignment}")
         return placement
+
+
+def _owner(processor: Processor, instruction: Instruction, record: Record, parameter: Parameter) -> int:
+    if not parameter.is_remote:
+        return processor.subblock
+    return list(record.modes).index(instruction.mode) if record.modes else 0
 
 
 def element_access(read: Read) -> OperandUse:
@@ -314,7 +326,7 @@ def _spill(tile: OperandUse) -> list[OperandUse]:
         edge = matrix.part(0, matrix.cols, matrix.rows, rest).start + matrix.cols % matrix.width * size
         beside = matrix._replace(start=edge, layout=Layout.ND, cols=rest, pitch=matrix.width * size)
         parts = [beside, matrix.part(matrix.rows, 0, -matrix.rows % FRACTAL_ROWS, matrix.cols + rest)]
-    return [OperandUse(Role.SCRATCH, tile.name, tile.space, part, part.footprint) for part in parts if part.nbytes]
+    return [tile._replace(role=Role.SCRATCH, placement=part, footprint=part.footprint) for part in parts if part.nbytes]
 
 
 def _check_aliasing(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:

@@ -169,6 +169,7 @@ class Private:
     size: Expr  # Bytes in one copy.
     copies: int = 1
     ub_bytes: int = 0  # What one copy takes in each vector core's UB, if it stays there and never reaches GM.
+    ub_pitch: int = 0  # The elements from one of its rows to the next there, if it is the cube that writes them.
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     @property
@@ -187,10 +188,12 @@ class Place:
     layout: Layout
     lasts: bool = False  # Whether it keeps its contents across the trips of every loop.
     takes_room: bool = True  # Or else it has the bytes of one that is no longer in use.
+    copies: int = 1
+    is_inserted: bool = False  # Whether it is the vector cores that write it.
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.capacity) * self.dtype.itemsize
+        return math.prod(self.capacity) * self.dtype.itemsize * self.copies
 
 
 def bytes_placed(places: Iterable[Place], space: Space) -> int:

@@ -33,7 +33,7 @@ def verify_schedule(schedule: s.Schedule) -> None:
 
 def _verify_task(task: s.Task) -> None:
     private = [entry.name for entry in task.private]
-    buffers = [*task.buffers, *(place.name for place in task.places)]
+    buffers = [*task.buffers, *(place.name for place in task.places if not place.is_inserted)]
     frame = _Frame(task.body, buffers, buffers, private, set(task.scalars), task, location=task.location)
     frame.distinct([*buffers, *(scalar.name for scalar in task.scalars)])
     frame.known_buffers(private)

@@ -250,8 +250,10 @@ class _PartChecker:
         record, operands, name = record_for(instruction, self.target.arch), instruction.operands, instruction.name
         if len(operands) != len(record.parameters) or not all(map(Parameter.accepts, record.parameters, operands)):
             self.fail(UnsupportedError, f"{name} takes {record.usage}")
-        for operand in operands:
+        for operand, parameter in zip(operands, record.parameters, strict=True):
             self.operand(operand)
+            if isinstance(operand, Tile):
+                self.reach(operand, parameter)
         self.types(instruction, record)
         for rule in record.rules:
             if problem := rule(operands):
@@ -291,12 +293,17 @@ class _PartChecker:
         elif isinstance(operand, Formula):
             self.known(operand)
 
+    def reach(self, tile: Tile, parameter: Parameter) -> None:
+        core = next(each for each in Core if (each is tile.space.core) != parameter.is_remote)
+        if core is not self.core:
+            self.fail(UnsupportedError, f"only a {core.value} core can reach {tile.slot}, in {tile.space}")
+        if parameter.is_remote and not self.mixed:
+            self.fail(UnsupportedError, f"{tile.slot} is another core's, so the kernel needs a cube and a vector part")
+
     def tile(self, tile: Tile) -> None:
         slot = self.slots.get(tile.slot)
         if slot is None or slot.space is not tile.space:
             self.fail(UnsupportedError, f"the kernel has no slot {tile.slot!r} in {tile.space}")
-        if tile.space.core is not self.core:
-            self.fail(UnsupportedError, f"only a {tile.space.core.value} core can reach {slot.name}, in {tile.space}")
         self.known(slot.phase, tile.offset, *tile.valid)
         low, high = bounds(slot.phase)
         if slot.addresses and (high < 0 or low >= len(slot.addresses)):

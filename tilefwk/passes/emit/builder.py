@@ -57,14 +57,16 @@ class Builder:
                 self.on_chip[entry.name] = slot, entry.ub_bytes
         self.places = {place.name: place for place in places}
         self.slots += (
-            Slot(place.name, place.space, place.nbytes, depth=0 if place.lasts else None) for place in places
+            Slot(each.name, each.space, each.nbytes, pinned=each.is_inserted, depth=0 if each.lasts else None)
+            for each in places
         )
 
     def placed(self, access: Access, valid: tuple[Expr, Expr]) -> Tile | None:
         """The matrix that `access` names, if it has a place in one of the cube's memories."""
         if (place := self.places.get(access.buffer)) is None:
             return None
-        return Tile(place.name, place.space, place.dtype, place.capacity, valid, place.layout)
+        offset = access.copy * (place.nbytes // place.copies) if place.copies > 1 else 0
+        return Tile(place.name, place.space, place.dtype, place.capacity, valid, place.layout, offset)
 
     def add(self, *statements: Statement) -> None:
         self._statements += statements

@@ -11,7 +11,7 @@ import numpy as np
 from tilefwk.dtypes import DataType, TileOpFormat, accumulator_of
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Matrix
-from tilefwk.ir.schedule.plans import CubePlan, MovePlan, tile_count
+from tilefwk.ir.schedule.plans import CubePlan, MovePlan, half_of, tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
 from tilefwk.ir.tile import Layout, Tile, Window
 from tilefwk.passes.emit.builder import Builder, Span, Workers
@@ -134,7 +134,9 @@ class _OutputTile:
         with builder.loop("addend", 0, product(counts)) as addend:
             batch = [index + more for index, more in zip(self.batch, unflatten(addend, counts), strict=True)]
             replace(self, batch=batch)._accumulate(total, bias, addend)
-        if not placed:
+        if stage.out.buffer in builder.on_chip:
+            self._drain_out(total)
+        elif not placed:
             row_stride = stage.out.strides[-2]
             corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
             self._store(builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
@@ -143,6 +145,20 @@ class _OutputTile:
             corner = self.cols.start * height + self.rows.start * block_elements(placed.dtype)
             part = replace(placed, capacity=(height, plan.tiles.n), offset=corner * placed.dtype.itemsize)
             builder.emit("drain_relu" if stage.relu else "drain", part, total)
+
+    def _drain_out(self, total: Tile) -> None:
+        """Each vector core gets those of the rows that are in its half."""
+        builder, out, half = self.builder, self.plan.stage.out, half_of(self.plan.stage.m)
+        (slot, size), pitch = builder.on_chip[out.buffer], builder.private[out.buffer].ub_pitch
+        capacity, start = (min(half, total.capacity[0]), pitch), self.rows.start
+        for top, mode in ((0, "to_first"), (half, "to_second")):
+            first = builder.let("first_row", maximum(start, top))
+            count = minimum(start + self.rows.length, top + half) - first
+            with builder.when(less(0, count)):
+                valid = builder.let("rows", count, 1, capacity[0]), self.cols.length
+                offset = out.copy * size + ((first - top) * pitch + self.cols.start) * out.dtype.itemsize
+                part = Tile(slot, Space.UB, out.dtype, capacity, valid, offset=offset)
+                builder.emit("drain_out", part, total, first - start, mode=mode)
 
     def _store(self, window: Window, total: Tile) -> None:
         stage = self.plan.stage

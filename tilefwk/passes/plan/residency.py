@@ -1,4 +1,7 @@
-"""Keep a block's temporaries in UB, where every stage that uses one cuts it up the same way."""
+"""Keep a block's temporaries in UB, where every stage that uses one cuts it up the same way.
+
+On a chip that has the path, the one that writes it may be a matmul: each vector core then gets its rows from L0C.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tilefwk.dtypes import DataType
+from tilefwk.dtypes import DataType, accumulator_of
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
@@ -14,7 +17,7 @@ from tilefwk.ir.common import Dims
 from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.plans import Plan, VectorPlan, half_of
 from tilefwk.symbolic import align_up, static_upper
-from tilefwk.target import BLOCK_BYTES, Core, block_elements
+from tilefwk.target import BLOCK_BYTES, Architecture, Core, block_elements
 
 
 @frozen
@@ -28,34 +31,62 @@ class Resident:
     pitch: int
 
 
-def with_residents(task: s.Task, plans: Iterable[Plan[s.Stage]], room: int) -> tuple[s.Private, ...]:
+def with_residents(
+    task: s.Task, plans: Iterable[Plan[s.Stage]], room: int, arch: Architecture
+) -> tuple[s.Private, ...]:
     """The task's temporaries, given a plan for each stage in order. The smallest stay on chip, while `room` lasts."""
     uses: defaultdict[str, list[tuple[Resident, int] | None]] = defaultdict(list)
+    drained: defaultdict[str, set[Dims]] = defaultdict(set)
     remaining, on_cube, users = iter(plans), set[str](), dict[str, Location | None]()
     for step in s.walk(task.body):
         plan = next(remaining) if isinstance(step, s.Stage) else None
         for access in s.accesses_of(step):
-            uses[access.buffer].append(_holding(plan, access, task.is_mixed) if isinstance(plan, VectorPlan) else None)
             users.setdefault(access.buffer, step.location)
             if plan and plan.core is Core.CUBE:
                 on_cube.add(access.buffer)
+            if isinstance(step, s.CubeStage) and access is step.out and _can_drain_out(step, arch):
+                drained[access.buffer].add((step.m, step.n))
+            else:
+                holding = _holding(plan, access, task.is_mixed) if isinstance(plan, VectorPlan) else None
+                uses[access.buffer].append(holding)
+    vector_stages = tuple(stage for stage in s.stages_in(task.body) if stage.core is Core.VECTOR)
+    pitches = {name: _drained_pitch(shapes, uses[name]) for name, shapes in drained.items()}
+    pitches |= dict.fromkeys(s.buffers_written_in(vector_stages) & pitches.keys(), 0)
 
     def in_gm(entry: s.Private, reason: Reason, *values: object) -> s.Private:
         return replace(entry, ub_bytes=0, remarks=(Remark(reason, users.get(entry.name), values, entry.name),))
 
-    sizes = {entry: size for entry in task.private if (size := _agreed_size(uses[entry.name]))}
-    placed = {}
+    sizes = {
+        entry: size
+        for entry in task.private
+        if pitches.get(entry.name) != 0
+        if (size := _agreed_size(uses[entry.name]))
+    }
+    placed = {entry: entry for entry in task.private if any(each.name == entry.name for each in task.places)}
     for entry in sorted(sizes, key=lambda entry: sizes[entry] * entry.copies):
         needed = sizes[entry] * entry.copies
         fits = needed <= room
-        placed[entry] = (
-            replace(entry, ub_bytes=sizes[entry]) if fits else in_gm(entry, Reason.NO_ROOM, needed, "UB", room)
-        )
+        on_chip = replace(entry, ub_bytes=sizes[entry], ub_pitch=pitches.get(entry.name, 0))
+        placed[entry] = on_chip if fits else in_gm(entry, Reason.NO_ROOM, needed, "UB", room)
         room -= needed * fits
     return tuple(
         placed.get(entry) or in_gm(entry, Reason.BETWEEN_CORES if entry.name in on_cube else Reason.CUT_DIFFERENTLY)
         for entry in task.private
     )
+
+
+def _can_drain_out(matmul: s.CubeStage, arch: Architecture) -> bool:
+    out, dtypes = matmul.out, (matmul.out.dtype, accumulator_of(matmul.a.access.dtype))
+    is_dense = out.is_plain and (out.offset, out.strides[-2:]) == (0, (matmul.n, 1))
+    is_one_matrix = all(size == 1 for size in matmul.result_extents[:-2])
+    is_as_summed = not matmul.relu and matmul.scale is None
+    return is_dense and is_one_matrix and is_as_summed and arch.instructions.takes("drain_out", dtypes, "to_first")
+
+
+def _drained_pitch(shapes: set[Dims], reads: list[tuple[Resident, int] | None]) -> int:
+    """That of a product which each vector core reads its half of the rows of, or else 0."""
+    held = reads[0][0] if reads and reads[0] else None
+    return held.pitch if held and held.is_halved and shapes == {held.extents} else 0
 
 
 def _agreed_size(uses: Iterable[tuple[Resident, int] | None]) -> int | None:

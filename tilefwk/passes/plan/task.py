@@ -56,6 +56,10 @@ def _plan_stage(stage: s.Step, facts: Facts, budget: Budget) -> Plan[Any]:
 def plan_task(task: s.Task, target: Target, *, long_rows: bool = False) -> s.Task:
     if task.grid:
         task = replace(task, body=_with_empty_rows_apart(task.body, task.facts))
+    if task.is_mixed and "insert" in target.arch.instructions:
+        from tilefwk.passes.plan.places.inserting import with_operands_inserted
+
+        task = with_operands_inserted(task, target)
     try:
         return fit(task, target, copies_asked(task), long_rows=long_rows)
     except Overflow as overflow:
@@ -103,7 +107,7 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
             plans = [_plan_stage(stage, facts, budget) for stage, facts in stages]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break
-            private = with_residents(task, plans, room)
+            private = with_residents(task, plans, room, target.arch)
             if (plans, private) == tried:
                 ub_bytes = ub_bytes * 7 // 8
                 continue

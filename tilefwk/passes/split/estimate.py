@@ -51,7 +51,7 @@ def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
 
 def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], dict[str, float]]:
     """Roughly what `place` will keep there."""
-    from tilefwk.passes.plan.forwarding import home_in_l1
+    from tilefwk.passes.plan.places.forwarding import home_in_l1
 
     stages, varying = list(s.stages_in(loop.body)), s.variables_set_in((loop,))
     products = [stage for stage in stages if isinstance(stage, s.CubeStage)]

@@ -1,4 +1,4 @@
-"""Order the stages of one block where they meet in GM.
+"""Order the stages of one block where they meet in GM, or in a memory that another core writes.
 
 Within a stage, tiles are disjoint and each store follows its loads, so only whole stages need ordering: by a barrier or
 a rendezvous on one core, and by cross-core flags between the three cores of a mixed block.
@@ -9,7 +9,7 @@ a rendezvous on one core, and by cross-core flags between the three cores of a m
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import field, replace
 from typing import NamedTuple
 
@@ -27,17 +27,24 @@ _LOADS = Pipe.MTE2
 _STORES = {Core.CUBE: Pipe.FIX, Core.VECTOR: Pipe.MTE3}
 _OTHER = {Core.CUBE: Core.VECTOR, Core.VECTOR: Core.CUBE}
 
-# Sets from different pipes can arrive out of order, so each pipe and direction has its own id.
+_DIRECT_READS = {Core.CUBE: Pipe.MTE1, Core.VECTOR: Pipe.V}  # Of what another core has put in its memory.
+
+# Sets from different pipes can arrive out of order, so each pipe and direction has its own id. The counters of a half
+# exchange stay up across other steps, so it has ids of its own.
+_TO_OTHER_KIND = [(core, pipe, Peers.OTHER_KIND) for core in Core for pipe in (_LOADS, _STORES[core])]
+_AMONG_VECTORS = [(Core.VECTOR, pipe, Peers.VECTORS) for pipe in (_LOADS, _STORES[Core.VECTOR])]
+_DIRECT = [(core, pipe, Peers.OTHER_KIND) for core, pipe in _DIRECT_READS.items()]
 _CROSS_IDS = {
-    route: number
-    for number, route in enumerate(
-        (core, pipe, peers)
-        for core, peers in (
-            (Core.CUBE, Peers.OTHER_KIND),
-            (Core.VECTOR, Peers.OTHER_KIND),
-            (Core.VECTOR, Peers.VECTORS),
+    key: number
+    for number, key in enumerate(
+        (*route, is_half)
+        for routes, is_half in (
+            (_TO_OTHER_KIND + _AMONG_VECTORS, False),
+            (_TO_OTHER_KIND, True),
+            (_DIRECT, False),
+            (_DIRECT, True),
         )
-        for pipe in (_LOADS, _STORES[core])
+        for route in routes
     )
 }
 
@@ -115,7 +122,10 @@ def insert_handoffs(task: s.Task, target: Target) -> s.Task:
         return _without(pending, apart)
 
     on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
-    orderer = _Orderer(task.cores, target.arch, s.buffers_written_in(task.body) - on_chip)
+    direct = {place.name: Core.CUBE for place in task.places if place.is_inserted}
+    direct |= {entry.name: Core.VECTOR for entry in task.private if entry.ub_pitch}
+    shared = s.buffers_written_in(task.body) - (on_chip - direct.keys())
+    orderer = _Orderer(task.cores, target.arch, shared, direct=direct)
     return replace(task, body=rewrite_by_flow(task.body, orderer.visit, across_iterations))
 
 
@@ -141,11 +151,16 @@ class _Orderer:
         written: Collection[str],
         split: Collection[str] = (),
         by_parts: bool = False,
+        direct: Mapping[str, Core] = {},
     ) -> None:
-        self.written, self.split, self.by_parts = written, split, by_parts
+        """`direct` are the buffers that lie in the memory of one kind of core, and that the other kind writes."""
+        self.written, self.split, self.by_parts, self.direct = written, split, by_parts, direct
         self.most_pending = arch.max_pending_cross_flags
         self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in cores]
-        self.agents = [Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, _LOADS, _STORES[core])]
+        self.pipes = {
+            core: [_LOADS, _STORES[core]] + [_DIRECT_READS[core]] * (core in direct.values()) for core in Core
+        }
+        self.agents = [Agent(core, pipe) for core in self.cores for pipe in (Pipe.S, *self.pipes[core])]
         self.site: Site = 0
         self.syncs: list[tuple[Core, Sync]] = []  # What goes before the step at `site`.
         self.pending: _Pending = frozenset()
@@ -157,11 +172,7 @@ class _Orderer:
             self._forget(step.rotating, [Core.VECTOR])
         elif isinstance(step, s.Signal | s.Await):
             self._half_exchange(step)
-        touches = [
-            touch if self.by_parts else touch._replace(box=None)
-            for touch in touches_of(step, self.cores)
-            if touch.buffer in self.written
-        ]
+        touches = [self._as_ordered(touch) for touch in touches_of(step, self.cores) if touch.buffer in self.written]
         for touch in touches:
             while rivals := self._rivals(touch):
                 self._order(rivals, touch.agent, touch.buffer in self.split)
@@ -173,6 +184,11 @@ class _Orderer:
             )
         syncs = tuple(s.CoreSync(core, sync, step.location) for core, sync in self.syncs)
         return syncs if isinstance(step, s.Exchange | s.Signal | s.Await) else (*syncs, step), self.pending
+
+    def _as_ordered(self, touch: _Touch) -> _Touch:
+        if self.direct.get(touch.buffer) is (core := touch.agent.core):
+            touch = touch._replace(agent=Agent(core, _DIRECT_READS[core]))
+        return touch if self.by_parts else touch._replace(box=None)
 
     def _is_one_core(self, a: Agent, b: Agent) -> bool:
         return a.core is b.core and (a.core is Core.CUBE or len(self.cores) == 1)
@@ -228,17 +244,18 @@ class _Orderer:
         self.syncs.sort(key=lambda entry: isinstance(entry[1], WaitCrossFlag))
 
     def _half_exchange(self, step: s.Signal | s.Await) -> None:
-        """Its counters stay up across other steps, so it has ids of its own."""
         if isinstance(step, s.Await):
             self._forget(step.rotating, self.cores)
         elif step.opens:
             self._exchange()
+        ids = {
+            (core, pipe): _CROSS_IDS[core, pipe, Peers.OTHER_KIND, True] for core in Core for pipe in self.pipes[core]
+        }
         self.syncs = [
-            (core, SetCrossFlag(pipe, peers, len(_CROSS_IDS) + number))
+            (core, SetCrossFlag(pipe, Peers.OTHER_KIND, number))
             if isinstance(step, s.Signal)
-            else (_OTHER[core], WaitCrossFlag(len(_CROSS_IDS) + number))
-            for (core, pipe, peers), number in _CROSS_IDS.items()
-            if peers is Peers.OTHER_KIND
+            else (_OTHER[core], WaitCrossFlag(number))
+            for (core, pipe), number in ids.items()
         ]
 
     def _forget(self, rotating: Collection[str], cores: Collection[Core]) -> None:
@@ -263,8 +280,9 @@ class _Orderer:
 
     def _signal(self, source: Core, target: Core, peers: Peers) -> None:
         busy = {event.agent for agent, event in self.pending if agent.core is target}
-        for pipe in [pipe for pipe in (_LOADS, _STORES[source]) if (source, pipe) in busy] or [_STORES[source]]:
-            number = _CROSS_IDS[source, pipe, peers]
+        pipes = [pipe for pipe in self.pipes[source] if (source, pipe, peers, False) in _CROSS_IDS]
+        for pipe in [pipe for pipe in pipes if (source, pipe) in busy] or [_STORES[source]]:
+            number = _CROSS_IDS[source, pipe, peers, False]
             self.syncs += [(source, SetCrossFlag(pipe, peers, number)), (target, WaitCrossFlag(number))]
         unknown = {
             event for agent, event in self.pending if agent == (source, Pipe.S) and event.agent.core is not source

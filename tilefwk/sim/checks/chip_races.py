@@ -95,7 +95,7 @@ class BlockOrder:
         return self._steps[time - 1]
 
     def _plan(self, step: Step) -> tuple[list[_History], list[_History]]:
-        regions = [(tile.role is Role.READ, self._regions.of(step.processor, tile)) for tile in step.tiles]
+        regions = [(tile.role is Role.READ, self._regions.of(tile)) for tile in step.tiles]
         return [region for read, region in regions if read], [region for read, region in regions if not read]
 
     def _check(self) -> None:

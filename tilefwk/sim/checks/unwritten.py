@@ -148,10 +148,10 @@ class ChipShadows:
         self._plans.clear()
 
     def _plan(self, step: Step) -> _Patches:
-        patches = [self._regions.of(step.processor, tile) for tile in step.tiles]
+        patches = [self._regions.of(tile) for tile in step.tiles]
         for patch, tile in zip(patches, step.tiles, strict=True):
             if not patch.views:
-                patch.views = tile.placement.bytes_in(self._chip.memory(step, tile).view(np.bool_))
+                patch.views = tile.placement.bytes_in(self._chip.memory(tile).view(np.bool_))
                 self._patches.append(patch)
         return _Patches(step, patches)
 

@@ -29,7 +29,8 @@ def cycles(step: Step, rates: Rates) -> float:
         return rates.extract_cycles + slowdown * result.nbytes / (rate or rates.bias_rate)
     if step.pipe is Pipe.FIX:
         sums = next(tile.placement for tile in step.tiles if tile.space is Space.L0C)
-        rows = sums.rows if step.window else align_up(sums.rows, FRACTAL_ROWS)  # L1 gets whole fractals.
+        rows = sums.rows if step.window else result.rows
+        rows = align_up(rows, FRACTAL_ROWS) if step.tiles[0].space is Space.L1 else rows  # L1 gets whole fractals.
         row = sums.cols * sums.dtype.itemsize / rates.l0c_drain_rate
         return rates.l0c_drain_cycles + rows * max(row, rates.l0c_row_cycles)
     if step.window:

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _instructions() -> InstructionTable:
-    from tilefwk.target.a5 import cube, vector
+    from tilefwk.target.a5 import channels, cube, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    return InstructionTable((*cube.RECORDS, *vector.RECORDS))
+    return InstructionTable((*cube.RECORDS, *vector.RECORDS, *channels.RECORDS))
 
 
 A5 = replace(
@@ -40,6 +40,7 @@ A5 = replace(
         Core.VECTOR: A2.flag_pairs[Core.VECTOR],
         Core.CUBE: frozenset(pair for pair in A2.flag_pairs[Core.CUBE] if Pipe.MTE3 not in pair),
     },
+    cross_flag_ids=16,  # Those within a block have ids of their own.
     in_order_pipes=A2.in_order_pipes | {Pipe.V},
     device_names="Ascend950",
     compiler_flags={

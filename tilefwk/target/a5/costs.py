@@ -20,6 +20,7 @@ _OTHERS = {
     "select": Cost(2.5, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
     "transpose": Cost(4, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),  # A gather for each line.
     "gather": Cost(4, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
+    "to_fractals": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTERS),
     "unpack_int4": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
 }
 _REDUCING_A_ROW = Cost(2, _STARTUP, 10, Traversal.REGISTER_ROWS)  # Each row ends by reducing across a register.

@@ -55,6 +55,9 @@ class Parameter:
     grain: Grain = Grain.ELEMENT
     # Parts written in a row do not overlap. If the last operand is a scalar, the part starts at that row of the tile.
     in_parts: bool = False
+    is_remote: bool = (
+        False  # It is in another core's memory: the cube's, or that of the vector core which the mode names.
+    )
 
     @property
     def spills(self) -> bool:

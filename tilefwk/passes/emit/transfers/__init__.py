@@ -14,7 +14,7 @@ from tilefwk.passes.emit.frame import Held, TileFrame, Varies
 from tilefwk.passes.emit.transfers.lines import each_transfer
 from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div
-from tilefwk.target import BLOCK_BYTES, Space, block_elements, square_fractal
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Layout, Space, block_elements, square_fractal
 
 
 class Transfers:
@@ -111,17 +111,30 @@ class Transfers:
         for run, tile in sorted(ready, key=lambda pair: pair[0].first.buffer not in self.on_chip):
             access = run.first
             self.builder.location = given[access].location or self.frame.stage.location
-            if access.buffer not in self.on_chip:
+            if home := self.builder.placed(access, tile.valid):
+                self.builder.emit("insert", self._part_of(home, tile), tile)
+            elif access.buffer not in self.on_chip:
                 with each_transfer(self.frame, run, tile) as (part, window):
                     self.builder.emit("store_add" if access.adds else "store", window, part)
             elif tile != (home := self.frame.resident(access).tile):
                 self.builder.emit("move", home, tile)
+
+    def _part_of(self, matrix: Tile, tile: Tile) -> Tile:
+        """Where this tile lies in a matrix of fractals."""
+        (height, width), lanes = matrix.capacity, block_elements(tile.dtype)
+        corner = self.frame.position.offset((lanes, height)) * tile.dtype.itemsize
+        return replace(matrix, capacity=(height, min(width, tile.capacity[1])), offset=matrix.offset + corner)
 
     def _outgoing(self, run: DenseRun, values: Sequence[Held]) -> Tile:
         access, tiles = run.first, [replace(held.tile, dtype=run.first.dtype) for held in values]
         if run.step != 1:
             return self._interleaved(run, tiles)
         (tile,) = tiles
+        if access.buffer in self.builder.places:
+            capacity = align_up(tile.capacity[0], FRACTAL_ROWS), tile.capacity[1]
+            fractals = self.builder.tile("fractals", Space.UB, tile.dtype, capacity, tile.valid, Layout.NZ)
+            self.builder.emit("to_fractals", fractals, tile)
+            return fractals
         if access.buffer in self.on_chip:
             if all(tile.slot != slot for name, (slot, _) in self.on_chip.items() if name != access.buffer):
                 return tile
@@ -153,6 +166,7 @@ class Transfers:
             self._is_gapped(run)
             or run.step != 1
             or run.first.buffer in self.on_chip
+            or run.first.buffer in self.builder.places
             or self.frame.varies_with(run.strides) != self.frame.full
             for run in self.axes.runs
         )

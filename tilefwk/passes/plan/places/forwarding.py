@@ -57,13 +57,16 @@ def home_in_l1(product: s.CubeStage, target: Target) -> s.Place | None:
 
 
 def operands_from(product: s.CubeStage, reader: s.CubeStage) -> int:
-    """How many of the reader's operands are all of the product, or of its transpose, and could stay in L1.
+    return whole_operands(reader, product.out, (product.m, product.n))
 
-    K must be whole fractals. A drain leaves junk in the rest of the last one, and L1 can only be zeroed by blocks.
+
+def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr]) -> int:
+    """How many of the reader's operands are all of a matrix, or of its transpose, and could stay in L1.
+
+    K must be whole fractals. A write leaves junk in the rest of the last one, and L1 can only be zeroed by blocks.
     """
-    if bounds(reader.k)[0] < 1 or reader.k % square_fractal(product.out.dtype) != 0:
+    if bounds(reader.k)[0] < 1 or reader.k % square_fractal(out.dtype) != 0:
         return 0
-    out, written = product.out, (product.m, product.n)
 
     def is_whole(matrix: s.Matrix, *extents: Expr) -> bool:
         access, order = matrix.access, -1 if matrix.transposed else 1

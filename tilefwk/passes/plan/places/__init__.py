@@ -22,14 +22,14 @@ from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
-from tilefwk.passes.plan.forwarding import with_products_in_l1
-from tilefwk.passes.plan.sums import SumTiles
+from tilefwk.passes.plan.places.forwarding import with_products_in_l1
+from tilefwk.passes.plan.places.sums import SumTiles
 from tilefwk.passes.schedule.absorb import clears, is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.symbolic import Facts, align_up, bounds, less, not_equal, static_upper
 from tilefwk.target import Layout, Space, Target, square_fractal
 
-_MOST_OF_L1 = 0.7  # The rest holds two steps of any tiles that pass through.
+MOST_OF_L1 = 0.7  # The rest holds two steps of any tiles that pass through.
 _MOST_PLACES = 3  # Each may need a flag of its own.
 _LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps of its operands.
 
@@ -46,7 +46,7 @@ def place(task: s.Task, target: Target) -> s.Task:
         size = target.memory(Space.L1).size
         for room in (size // 2, size // 4, 0):  # For products. How much they are padded is known only afterwards.
             placed = _with_places(with_products_in_l1(task, target, room), target, len(products))
-            if s.bytes_placed(placed.places, Space.L1) <= size * _MOST_OF_L1:
+            if s.bytes_placed(placed.places, Space.L1) <= size * MOST_OF_L1:
                 return placed
     return _with_tiles(task, target)
 
