@@ -29,6 +29,10 @@ class DataType(enum.Enum):
     bfloat16 = "bfloat16"
     float32 = "float32"
     int4 = "int4"
+    float8_e4m3fn = "float8_e4m3fn"
+    float8_e5m2 = "float8_e5m2"
+    float8_e8m0fnu = "float8_e8m0fnu"
+    float4_e2m1fn = "float4_e2m1fn"
 
     __hash__ = object.__hash__  # Enum's own hash runs Python code, and dtypes key many hot tables.
 
@@ -98,8 +102,13 @@ float16 = DataType.float16
 bfloat16 = DataType.bfloat16
 float32 = DataType.float32
 int4 = DataType.int4
+float8_e4m3fn = DataType.float8_e4m3fn
+float8_e5m2 = DataType.float8_e5m2
+float8_e8m0fnu = DataType.float8_e8m0fnu
+float4_e2m1fn = DataType.float4_e2m1fn
 
-_WIDENED = {int4: int8}  # Each storage dtype, and one that holds all its values.
+# Each storage dtype, and one that holds all its values.
+_WIDENED = {int4: int8} | dict.fromkeys((float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float4_e2m1fn), float32)
 COMPUTED = tuple(dtype for dtype in DataType if not dtype.is_storage)
 
 
@@ -125,6 +134,8 @@ def as_dtype(spec: object) -> DataType:
         return _BY_NAME[name]
     if name == "float64":
         raise DTypeError("Ascend has no float64; convert with x.astype(np.float32), or x.float() in torch")
+    if name == "float4_e2m1fn_x2":
+        raise DTypeError(f"a {name} is two elements; write tw.float4_e2m1fn, or in a model view the tensor as uint8")
     raise DTypeError(f"{name} is not a dtype that tilefwk has; use one of {', '.join(_BY_NAME)}")
 
 

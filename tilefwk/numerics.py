@@ -47,7 +47,7 @@ def _every_float16() -> Array:
 
 def widen(x: Array) -> Array:
     """16-bit floats as float32, and storage dtypes widened. NumPy is slow on them, and sums them in their own width."""
-    if x.dtype.kind == "V" and x.dtype.itemsize == 1:
+    if x.dtype.itemsize == 1 and _is_float(x):
         x = x.astype(as_dtype(x.dtype).widened.numpy)
     if x.dtype == np.float16 and x.size >= _WORTH_A_TABLE:
         rows = x.T if x.flags.f_contiguous else x
@@ -59,7 +59,7 @@ def widen(x: Array) -> Array:
 def cast(x: Array, dtype: DataType, rounding: Rounding | None = None) -> Array:
     """`x` as `dtype`.
 
-    To a float, the default is RINT; an integer goes to a 16-bit float through float32. From a float to an integer, the
+    To a float, the default is RINT; an integer goes to a narrow float through float32. From a float to an integer, the
     default is TRUNC, values out of range saturate and NaN gives 0. Integers wrap around. Whatever is not 0 is True.
     """
     with np.errstate(all="ignore"):
@@ -67,7 +67,7 @@ def cast(x: Array, dtype: DataType, rounding: Rounding | None = None) -> Array:
         if dtype is bool_:
             return np.asarray(x != 0)
         if dtype.is_float:
-            if dtype.itemsize == 2 and not _is_float(x):
+            if dtype.itemsize <= 2 and not _is_float(x):
                 x = _to_float(x, DataType.float32, rounding or Rounding.RINT)
             return _to_float(x, dtype, rounding or Rounding.RINT)
         if not _is_float(x):

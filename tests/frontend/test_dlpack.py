@@ -168,7 +168,7 @@ def test_alignment_and_contiguity_requirements():
         (lambda: np.zeros(2), DTypeError, "astype"),
         (lambda: np.zeros(2, ">f4"), DTypeError, "byte order"),
         (lambda: torch.zeros(2, dtype=torch.complex64), DTypeError, "complex64"),
-        (lambda: torch.zeros(2, dtype=torch.float8_e5m2), DTypeError, "1 x 8 bits"),
+        (lambda: torch.zeros(2, dtype=torch.float8_e5m2fnuz), DTypeError, "1 x 8 bits"),
         (lambda: [1.0], DTypeError, "list"),
         (lambda: torch.zeros(2, requires_grad=True), UnsupportedError, "detach"),
         (lambda: torch.tensor([1j]).conj().imag, UnsupportedError, "resolve_neg"),

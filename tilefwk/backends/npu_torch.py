@@ -32,7 +32,7 @@ def run(
     torch, signature = sys.modules["torch"], program.signature
     _check(program, tensors)
     for buffer in signature.results:
-        if buffer.type.dtype.is_storage:
+        if buffer.type.dtype.per_byte > 1:
             raise DTypeError(f"torch has no {buffer.type.dtype} for a result; return tw.bitcast(x, tw.uint8)")
     built, first = npu.builds.get(program), next(iter(tensors.values()))
 

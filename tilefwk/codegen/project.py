@@ -52,7 +52,7 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
         if value.name in weights:
             rows["weights"] += f"        {{&args->{member}, {weights[value.name]}}},\n"
         elif isinstance(value, Buffer):
-            kind = value.type.dtype.name.upper() if value.type.dtype.is_float else "EXACT"
+            kind = value.type.dtype.name.upper() if value.type.dtype.is_float and value.type.dtype.bits > 8 else "EXACT"
             after = f"true, {test.after[value.name]}" if value.name in test.after else "false, {}"
             row = f"{string(member)}, (void **)&args.{member}, Type::{kind}, {test.before[value.name]}, {after}"
             rows["tensors"] += f"        {{{row}}},\n"

@@ -15,6 +15,7 @@ from tilefwk.nn.experts.products import fused_experts, grouped_matmul
 from tilefwk.nn.experts.routing import moe_route
 from tilefwk.nn.layers import add_rms_norm_quantize, embedding, layer_norm, linear, quantize, rms_norm, scaled_matmul
 from tilefwk.nn.losses import cross_entropy
+from tilefwk.nn.microscaling import block_scaled_matmul, quantize_mx
 from tilefwk.nn.quantized import quantized_linear
 from tilefwk.nn.recurrent import causal_conv1d_update, gated_delta_rule, gated_delta_rule_step
 from tilefwk.nn.rotary import rope
@@ -49,6 +50,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "block_scaled_matmul",
     "causal_conv1d_update",
     "conv1d",
     "conv2d",
@@ -78,6 +80,7 @@ __all__ = [
     "moe_route",
     "paged_attention",
     "quantize",
+    "quantize_mx",
     "quantized_linear",
     "rms_norm",
     "rope",

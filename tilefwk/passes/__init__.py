@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tilefwk.errors import UnsupportedError
-from tilefwk.ir.graph import Graph
+from tilefwk.ir.graph import Graph, Value
 from tilefwk.ir.schedule import Schedule, Task
 from tilefwk.ir.tile import Kernel, TileProgram
+from tilefwk.ir.traversal import find
 from tilefwk.passes.emit.host import tile
 from tilefwk.passes.graph.callees import retargeted, tile_callees
 from tilefwk.passes.graph.expand import expand
 from tilefwk.passes.graph.inline import inline_calls
 from tilefwk.passes.graph.simplify import simplify
-from tilefwk.passes.graph.storage import without_storage_dtypes
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
@@ -54,6 +54,15 @@ def _inline(graph: Graph, target: Target) -> Graph:
     return tile_callees(inline_calls(graph), target, lambda callee: _after(callee, target, "tile"))
 
 
+def _widen(graph: Graph, _: Target) -> Graph:
+    types = [each.type for each in graph.signature.buffers] + [each.type for each in find(graph.body, Value)]
+    if not any(each.dtype.is_storage for each in types):
+        return graph
+    from tilefwk.passes.graph.storage import without_storage_dtypes
+
+    return without_storage_dtypes(graph)
+
+
 def _place(task: Task, target: Target) -> Task:
     if not task.grid:
         return task
@@ -76,7 +85,7 @@ def _after(graph: Graph, target: Target, name: str) -> Any:
 
 _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "inline": _inline,
-    "widen": lambda graph, _: without_storage_dtypes(graph),
+    "widen": _widen,
     "simplify": lambda graph, _: simplify(graph),
     "expand": expand,
     "bufferize": bufferize,

@@ -155,9 +155,9 @@ def _as_tensor(array: Array) -> Tensor:
 
 
 def _as_torch(array: Array) -> Any:
-    """torch cannot hold a storage dtype, so such a result stays a Tensor."""
+    """torch has no dtype of less than a byte, so such a result stays a Tensor."""
     tensor = _as_tensor(array)
-    return tensor if tensor.dtype.is_storage else sys.modules["torch"].from_dlpack(tensor)
+    return tensor if tensor.dtype.per_byte > 1 else sys.modules["torch"].from_dlpack(tensor)
 
 
 def dense(array: Array) -> Array:

@@ -33,6 +33,8 @@ def astype(
         raise DTypeError(f"{rounding!r} is not a rounding; use one of {', '.join(modes)}")
     if rounding == "odd" and (source.dtype, target) != (float32, float16):
         raise DTypeError(f"rounding to odd is only for float32 to float16, not {source.dtype} to {target}")
+    if rounding not in (None, "rint") and target.is_float and target.is_storage:
+        raise DTypeError(f"{target} is only rounded to nearest, not by {rounding!r}")
     if not copy and source.dtype is target:
         return source
     is_exact = source.dtype is target or bool_ in (source.dtype, target)

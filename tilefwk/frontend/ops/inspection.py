@@ -83,7 +83,7 @@ def finfo(type: Any, /) -> FloatLimits:
         raise DTypeError(f"finfo takes a float dtype, not {dtype}; for integers, use tw.iinfo")
     found = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     eps, largest, smallest = map(float, (found.eps, found.max, found.smallest_normal))
-    return FloatLimits(found.bits, eps, largest, -largest, smallest, dtype)
+    return FloatLimits(found.bits, eps, largest, float(found.min), smallest, dtype)
 
 
 def iinfo(type: Any, /) -> IntegerLimits:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, accumulator_of, as_dtype, bool_, int8, int32
+from tilefwk.dtypes import DataType, accumulator_of, as_dtype, bfloat16, bool_, int8, int32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops import reductions
@@ -16,6 +16,7 @@ from tilefwk.frontend.ops.choosing import diagonal_offsets, where
 from tilefwk.frontend.ops.core import (
     Operand,
     apply,
+    as_tensor,
     as_widened,
     broadcast_shapes,
     copy,
@@ -73,12 +74,15 @@ class _Factor:
 def matmul(a: Operand, b: Operand, /, out_dtype: object = None) -> Tensor:
     """The matrix product, with NumPy's rules for batches and vectors.
 
-    Floats accumulate in float32 and are rounded once, to `out_dtype` or else their own dtype. int8 gives int32.
+    Floats accumulate in float32 and are rounded once, to `out_dtype` or else their own dtype. int8 gives int32,
+    and two floats of 8 or 4 bits give float32.
     The cube takes no other integers, so those keep their dtype and run on the vector unit.
     """
-    left, right = as_widened(a), as_widened(b)
-    dtype = promote(left.dtype, right.dtype)
-    natural = int32 if dtype is int8 else dtype
+    left, right = as_tensor(a), as_tensor(b)
+    met = promote(left.dtype, right.dtype)
+    are_minifloats = all(each.dtype.is_float and each.dtype.is_storage for each in (left, right))
+    dtype = bfloat16 if are_minifloats else met.widened  # That holds them all, at the cube's full speed.
+    natural = int32 if dtype is int8 else met.widened
     target = natural if out_dtype is None else as_dtype(out_dtype)
     if target is not natural and not _fits_cube(dtype):
         raise DTypeError(f"a matmul of {dtype} gives {dtype}, not {target}; convert the operands with astype")

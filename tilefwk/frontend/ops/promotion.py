@@ -11,7 +11,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, as_dtype, bool_, category, float32
+from tilefwk.dtypes import DataType, as_dtype, bool_, category, float8_e8m0fnu, float16, float32
 from tilefwk.frontend.ops.core import (
     DEFAULT_DTYPES,
     Operand,
@@ -31,6 +31,8 @@ from tilefwk.frontend.values.tensor import Tensor
 def promote(a: DataType, b: DataType) -> DataType:
     if a is b or category(a) != category(b):
         return max(a, b, key=category)
+    if a.is_float and a.is_storage != b.is_storage and {a, b} != {float8_e8m0fnu, float16}:
+        return b if a.is_storage else a  # It holds all the other's values.
     if a.is_storage or b.is_storage:
         return promote(a.widened, b.widened)
     return float32 if a.is_float else as_dtype(np.promote_types(a.numpy, b.numpy))

@@ -1,7 +1,8 @@
 """DLPack exchange of host arrays, with no copy.
 
-NumPy makes and consumes the capsules, so their lifetimes are its business. It has no bfloat16, which therefore crosses
-it as uint16, with the type code in the capsule changed on the way.
+NumPy makes and consumes the capsules, so their lifetimes are its business. It lacks ml_dtypes' floats, which therefore
+cross it as unsigned integers, with the type in the capsule changed on the way. Those of 4 bits cross two to a byte, as
+torch has them, so they alone are copied.
 """
 
 from __future__ import annotations
@@ -11,15 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.dtypes import Array, as_dtype, bfloat16
+from tilefwk.dtypes import Array, as_dtype, bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, int4
 from tilefwk.errors import DTypeError, ShapeError, UnsupportedError
+from tilefwk.ir.packing import pack, unpack
 
 CPU_DEVICE = (1, 0)  # What `__dlpack_device__` gives for host memory.
 
 _MAJOR_VERSION = 1
 _HOST_DEVICES = {1, 3, 11}  # The CPU, and host memory pinned by CUDA or ROCm.
-_UINT, _BFLOAT = 1, 4
-_TYPE_NAMES = {0: "int", _UINT: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex", 6: "bool"}
+_UINT = 1
+_TYPE_NAMES = {0: "int", _UINT: "uint", 2: "float", 5: "complex", 6: "bool"}
+_CODES = {bfloat16: 4, float8_e4m3fn: 10, float8_e5m2: 12, float8_e8m0fnu: 14, float4_e2m1fn: 17}
+_FOREIGN = {(code, dtype.bits, dtype.per_byte): dtype for dtype, code in _CODES.items()}  # By code, bits and lanes.
 _LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
 
 
@@ -91,7 +95,7 @@ def export_capsule(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """`array.__dlpack__(...)`, with bfloat16. As the protocol has it, a refusal is a BufferError.
+    """`array.__dlpack__(...)`, with ml_dtypes' floats. As the protocol has it, a refusal is a BufferError.
 
     With `copy=None` there are two cases for a copy: negative strides, on which some consumers abort the process, and
     read-only data for a legacy consumer, which could not be told.
@@ -100,8 +104,12 @@ def export_capsule(
         raise BufferError(f"host memory has no streams, so stream must be None, not {stream!r}")
     if dl_device is not None and tuple(dl_device) != CPU_DEVICE:
         raise BufferError(f"the data is on the host, DLPack device {CPU_DEVICE}, and cannot go to {tuple(dl_device)}")
-    if array.dtype.kind == "V" and array.itemsize == 1:
-        raise BufferError(f"{array.dtype} cannot be shared by DLPack; convert it with astype, or use tw.bitcast")
+    dtype = as_dtype(array.dtype)
+    if dtype is int4 or (1, *array.shape)[-1] % dtype.per_byte:
+        shown = f"{dtype} {list(array.shape)}"
+        raise BufferError(f"{shown} cannot be shared by DLPack; convert it with astype, or use tw.bitcast")
+    if dtype.per_byte > 1:
+        array, copy = pack(array), _must_copy(copy, "has to be packed, two elements to a byte")
     if min(array.strides, default=0) < 0:
         axes = list(zip(array.shape, array.strides, strict=True))
         if not array.size or all(size == 1 or stride >= 0 for size, stride in axes):
@@ -110,10 +118,9 @@ def export_capsule(
             copy = _must_copy(copy, "has negative strides")
     if not array.flags.writeable and (max_version is None or max_version[0] < _MAJOR_VERSION):
         copy = _must_copy(copy, "is read-only, which only a versioned capsule can say")
-    bits = _bits(array)
-    capsule = bits.__dlpack__(max_version=max_version, copy=copy)
-    if bits is not array:
-        _head(capsule).code = _BFLOAT
+    capsule = _bits(array).__dlpack__(max_version=max_version, copy=copy)
+    if dtype in _CODES:
+        _retype(_head(capsule), _CODES[dtype], dtype.bits, dtype.per_byte)
     return capsule
 
 
@@ -124,7 +131,11 @@ def _must_copy(copy: bool | None, reason: str) -> bool:
 
 
 def _bits(array: Array) -> Array:
-    return array.view(np.uint16) if array.dtype.type.__name__ == "bfloat16" else array
+    return array.view(f"u{array.itemsize}") if as_dtype(array.dtype) in _CODES else array
+
+
+def _retype(head: Any, code: int, bits: int, lanes: int) -> None:
+    head.code, head.bits, head.lanes = code, bits, lanes
 
 
 def _view(array: Array) -> Array:
@@ -172,14 +183,20 @@ def _consume(capsule: Any) -> Array:
     head, is_legacy = _head(capsule), _capsule_name(capsule) == _LEGACY
     if head.device_type not in _HOST_DEVICES:
         raise UnsupportedError(f"the tensor is on DLPack device type {head.device_type}; move it to the host: x.cpu()")
-    dtype, code = as_dtype(_type_name(head)), head.code
-    if dtype is bfloat16:
-        head.code = _UINT
+    given = head.code, head.bits, head.lanes
+    dtype = _FOREIGN.get(given) or as_dtype(_type_name(head))
+    if given in _FOREIGN:
+        _retype(head, _UINT, 8 * dtype.itemsize, 1)
     try:
         array = np.from_dlpack(_Offer(capsule))
     finally:
-        head.code = code  # The producer may hand the same record out again.
-    return (np.asarray(_Writable(array)) if is_legacy else array).view(dtype.numpy)
+        _retype(head, *given)  # The producer may hand the same record out again.
+    if dtype.per_byte == 1:
+        return (np.asarray(_Writable(array)) if is_legacy else array).view(dtype.numpy)
+    array = np.atleast_1d(array)
+    elements = unpack(array, dtype, (*array.shape[:-1], array.shape[-1] * dtype.per_byte))
+    elements.flags.writeable = False  # A write would not reach the producer.
+    return elements
 
 
 class _Offer:

@@ -13,6 +13,7 @@ from tilefwk.importers.aten import (
     random,
     reductions,
     scalars,
+    scaled,
     windows,
 )
 from tilefwk.importers.aten.rule import Operands, Rule
@@ -32,6 +33,7 @@ RULES: dict[str, Rule | None] = {
     **random.RULES,
     **reductions.RULES,
     **scalars.RULES,
+    **scaled.RULES,
     **windows.RULES,
 }
 

@@ -17,6 +17,8 @@ def converted(x: Any, dtype: tw.DataType) -> Any:
     """Tensors and numbers as `dtype` holds them. What is too large for an integer wraps around."""
     if isinstance(x, list | tuple):
         return [converted(each, dtype) for each in x]
+    if isinstance(x, tw.Tensor) and x.dtype is not dtype and dtype in (tw.float8_e4m3fn, tw.float8_e8m0fnu):
+        return to(_within_range(wide(x), dtype), dtype)
     if isinstance(x, tw.Tensor):
         is_narrowed = x.dtype.is_float and dtype.is_integer and dtype.itemsize < tw.int32.itemsize
         return to(to(x, tw.int32) if is_narrowed else x, dtype)  # A direct cast would saturate.
@@ -30,6 +32,14 @@ def converted(x: Any, dtype: tw.DataType) -> Any:
         return whole
     lowest = int(np.iinfo(dtype.numpy).min)
     return (whole - lowest) % (1 << 8 * dtype.itemsize) + lowest
+
+
+def _within_range(x: tw.Tensor, dtype: tw.DataType) -> Any:
+    """Where ml_dtypes gives NaN, torch saturates an e4m3, and takes the size of an e8m0. Its subnormals round up."""
+    limits = tw.finfo(dtype)
+    if dtype is tw.float8_e4m3fn:
+        return tw.clip(x, limits.min, limits.max)
+    return tw.where(abs(x) <= limits.min, limits.min, tw.maximum(abs(x), 2 * limits.min))
 
 
 def filled(shape: Sequence[Any], value: Any, dtype: tw.DataType) -> tw.Tensor:

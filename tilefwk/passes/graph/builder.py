@@ -67,7 +67,7 @@ class GraphBuilder:
         line = self.reshape(self.apply(ops.Iota(shape[axis])), *with_axis((1,) * len(shape), axis, shape[axis]))
         return self.spread(line, shape)
 
-    def map(self, function: str, a: Value, b: Value | Expr) -> Value:
+    def map(self, function: str, a: Value, b: Value | Scalar) -> Value:
         """`b` is broadcast to `a`."""
         b = self.spread(b, a.shape) if isinstance(b, Value) else self.full(a.dtype, a.shape, b)
         return self.apply(ops.Map(function), a, b)

@@ -14,27 +14,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilefwk.dtypes import DataType, float32, int16, int32, uint8
+from tilefwk.dtypes import DataType, float32, int4, int8, int16, int32, uint8
 from tilefwk.errors import Location, UnsupportedError
 from tilefwk.ir import graph as g
 from tilefwk.ir.common import Buffer, Dims, TensorType, with_axis
 from tilefwk.ir.graph import Value, ops
 from tilefwk.ir.graph.uses import operands_of, with_operands
-from tilefwk.ir.traversal import find, rewrite
+from tilefwk.ir.traversal import rewrite
 from tilefwk.passes.graph.builder import GraphBuilder
+from tilefwk.passes.graph.minifloats import Codec
 from tilefwk.symbolic import Expr, divides
+
+_MOVES = ops.Slice, ops.Update, ops.Reshape, ops.Broadcast, ops.Permute, ops.Flip, ops.Gather, ops.Where
 
 
 def without_storage_dtypes(graph: g.Graph) -> g.Graph:
     """The signature then has the bytes of such tensors too, until the tile program takes the author's back."""
-    values = [*(Value(each.name, each.type) for each in graph.signature.buffers), *find(graph.body, Value)]
-    if not any(value.dtype.is_storage for value in values):
-        return graph
-    signature = rewrite(graph.signature, Buffer, lambda buffer: replace(buffer, type=buffer.type.packed))
+    signature = rewrite(graph.signature, Buffer, lambda buffer: replace(buffer, type=_as_bytes(buffer.type)))
     given = (*graph.signature.arguments, *(constant.buffer for constant in graph.signature.constants))
     lowering = _Lowering(GraphBuilder.beside(graph))
     body = lowering.region(graph.body, [Value(buffer.name, buffer.type) for buffer in given])
     return replace(graph, signature=signature, body=body)
+
+
+def _as_bytes(type: TensorType) -> TensorType:
+    return replace(type.packed, dtype=uint8) if type.dtype.is_storage else type
 
 
 class _Forms(NamedTuple):
@@ -48,7 +52,7 @@ def _is_stored(item: object) -> bool:
 
 class _Lowering:
     def __init__(self, builder: GraphBuilder) -> None:
-        self.builder = builder
+        self.builder, self.codec = builder, Codec(builder)
         self.forms: dict[Value, _Forms] = {}
         self.splitting_writes: list[Location | None] = []  # Those that may change a part of a byte.
 
@@ -68,7 +72,9 @@ class _Lowering:
         return tuple(self.forms[g.as_value(each)].held if _is_stored(each) else each for each in operands)
 
     def _declared(self, variables: Sequence[g.Variable]) -> tuple[g.Variable, ...]:
-        return tuple(replace(each, type=each.type.packed) if isinstance(each, Value) else each for each in variables)
+        return tuple(
+            replace(each, type=_as_bytes(each.type)) if isinstance(each, Value) else each for each in variables
+        )
 
     def _arrive(self, variables: Sequence[g.Variable]) -> None:
         for old, new in zip(variables, self._declared(variables), strict=True):
@@ -92,7 +98,7 @@ class _Lowering:
         elif isinstance(node, g.Apply) and _is_stored(node.output):
             self.forms[node.output] = self._apply(node)
             return
-        elif isinstance(node, g.Apply) and isinstance(node.op, ops.Repack) and _is_stored(node.inputs[0]):
+        elif isinstance(node, g.Apply) and isinstance(node.op, ops.Repack | ops.Bitcast) and _is_stored(node.inputs[0]):
             bits = self._as(self.forms[node.inputs[0]].held, node.op.dtype)
             node = replace(node, op=ops.Reshape(node.output.shape), inputs=(bits,))
         else:
@@ -110,20 +116,20 @@ class _Lowering:
         if isinstance(op, ops.Cast):
             if node.inputs[0].dtype is type.dtype:
                 return self.forms[node.inputs[0]]
-            elements = self._narrowed(wide[0], op)
-            return _Forms(self._packed(elements, type), elements)
+            return self._narrowed(wide[0], op)
         if isinstance(op, ops.Full):
             number = apply(replace(op, dtype=int32 if isinstance(op.value, Expr) else float32))
-            elements = self._narrowed(number, ops.Cast(type.dtype))
-            return _Forms(self._packed(elements, type), elements)
-        if isinstance(op, ops.Repack):
-            held = self._as(node.inputs[0], uint8)
+            return self._narrowed(number, ops.Cast(type.dtype))
+        if isinstance(op, ops.Repack | ops.Bitcast):
+            held = self._as(g.as_value(*self._held(node.inputs)), uint8)
         elif on_bytes := _on_bytes(node):
             held = apply(on_bytes, *map(g.as_value, self._held(node.inputs)))
         else:
-            self.splitting_writes += [node.location] * isinstance(op, ops.Update | ops.Scatter)
+            self.splitting_writes += [node.location] * (
+                isinstance(op, ops.Update | ops.Scatter) and type.dtype.bits < 8
+            )
             elements = apply(rewrite(op, DataType, lambda dtype: dtype.widened), *wide)
-            return _Forms(self._packed(elements, type), elements)
+            return _Forms(self._held_as(elements, type), elements)
         # A view of what is unpacked can be read straight from the bytes, wherever in them it starts.
         return _Forms(held, apply(op, *wide) if isinstance(op, ops.IndexMap) else self._unpacked(held, type))
 
@@ -134,21 +140,39 @@ class _Lowering:
         return self.builder.apply((ops.Bitcast if value.dtype.bits == dtype.bits else ops.Repack)(dtype), value)
 
     def _unpacked(self, held: Value, type: TensorType) -> Value:
-        rows = self.builder.apply(ops.Unpack(type.dtype), held)
-        return self.builder.reshape(self.builder.along(rows, -1, 0, (1, *type.shape)[-1]), *type.shape)
+        builder = self.builder
+        if type.dtype.per_byte == 1:
+            codes = self._as(held, int8)
+        else:
+            rows = builder.apply(ops.Unpack(int4), held)
+            codes = builder.reshape(builder.along(rows, -1, 0, (1, *type.shape)[-1]), *type.shape)
+        return self.codec.decoded(codes, type.dtype) if type.dtype.is_float else codes
 
-    # What follows is all that knows the format of int4.
-
-    def _narrowed(self, value: Value, cast: ops.Cast) -> Value:
-        """What a cast to a storage dtype gives, widened. Floats saturate, and integers wrap around."""
-        builder, (low, high) = self.builder, cast.dtype.limits
+    def _narrowed(self, value: Value, cast: ops.Cast) -> _Forms:
+        """In an integer dtype, floats saturate and integers wrap around."""
+        builder, type = self.builder, TensorType(cast.dtype, value.shape)
         wide = builder.apply(replace(cast, dtype=cast.dtype.widened), value)
+        if cast.dtype.is_float:
+            codes = self.codec.encoded(wide, cast.dtype)
+            return _Forms(self._packed(codes, type), self.codec.decoded(self._signed(codes, cast.dtype), cast.dtype))
         if value.dtype.is_float:
-            return builder.map("minimum", builder.map("maximum", wide, low), high)
-        spare = wide.dtype.bits - cast.dtype.bits
-        return builder.map("shift_right", builder.map("shift_left", wide, spare), spare)
+            wide = builder.map("minimum", builder.map("maximum", wide, cast.dtype.limits[0]), cast.dtype.limits[1])
+        else:
+            wide = self._signed(wide, cast.dtype)
+        return _Forms(self._packed(wide, type), wide)
 
-    def _packed(self, wide: Value, type: TensorType) -> Value:
+    def _signed(self, codes: Value, dtype: DataType) -> Value:
+        """With the top bit of the dtype's own copied into all those above it."""
+        spare = codes.dtype.bits - dtype.bits
+        return self.builder.map("shift_right", self.builder.map("shift_left", codes, spare), spare)
+
+    def _held_as(self, wide: Value, type: TensorType) -> Value:
+        return self._packed(self.codec.encoded(wide, type.dtype) if type.dtype.is_float else wide, type)
+
+    def _packed(self, codes: Value, type: TensorType) -> Value:
+        if type.dtype.per_byte == 1:
+            return self.builder.apply(ops.Cast(uint8), codes)
+        wide = self.builder.apply(ops.Cast(int8), codes)
         builder, shape = self.builder, type.packed.shape
         rows, whole = builder.reshape(wide, *(type.shape or (1,))), with_axis(shape, -1, 2 * shape[-1])
         if rows.shape != whole:
@@ -164,6 +188,8 @@ def _on_bytes(node: g.Apply) -> ops.Op | None:
     count, packed = result.dtype.per_byte, result.packed.shape
     if isinstance(op, ops.Empty):  # A later write may have to read the rest of a byte.
         return ops.Full(uint8, packed, 0)
+    if count == 1 and isinstance(op, _MOVES):
+        return op
     if not node.inputs or not result.shape or not (shape := node.inputs[0].shape):
         return None
     last, keeps_rows = len(shape) - 1, shape[-1] == result.shape[-1]

@@ -23,6 +23,9 @@ _CODES = {
     DataType.float16: "F16",
     DataType.bfloat16: "BF16",
     DataType.float32: "F32",
+    DataType.float8_e4m3fn: "F8_E4M3",
+    DataType.float8_e5m2: "F8_E5M2",
+    DataType.float8_e8m0fnu: "F8_E8M0",
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH_BYTES = 8

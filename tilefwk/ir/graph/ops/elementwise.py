@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, bool_, uint8
+from tilefwk.dtypes import Array, DataType, bool_, int4, uint8
 from tilefwk.errors import ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir import packing
@@ -117,8 +117,8 @@ class Bitcast(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        check_dtype("bitcast", self.dtype, *NUMBERS)
-        check_dtype("bitcast", source.dtype, *(each for each in ANY if each.itemsize == self.dtype.itemsize))
+        check_dtype("bitcast", self.dtype, *(each for each in DataType if each is not bool_))
+        check_dtype("bitcast", source.dtype, *(each for each in DataType if each.bits == self.dtype.bits))
         return TensorType(self.dtype, source.shape)
 
     def reference(self, *inputs: Array) -> Array:
@@ -141,7 +141,7 @@ class Repack(Op):
 
     def reference(self, *inputs: Array) -> Array:
         held = np.ascontiguousarray(packing.pack(inputs[0]))
-        return _unpacked(held.view(np.uint8), self.dtype) if self.dtype.is_storage else held.view(self.dtype.numpy)
+        return _unpacked(held.view(np.uint8), self.dtype) if self.dtype.per_byte > 1 else held.view(self.dtype.numpy)
 
 
 @frozen
@@ -152,7 +152,7 @@ class Unpack(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        check_dtype("unpack", self.dtype, *(each for each in DataType if each.is_storage))
+        check_dtype("unpack", self.dtype, int4)
         check_dtype("unpack", source.dtype, uint8)
         return TensorType(self.dtype.widened, Repack(self.dtype).infer(source).shape)
 
