@@ -65,6 +65,19 @@ def test_a_sampled_profile_is_close_to_the_full_one(function, arguments, effort)
     assert sampled.launches == full.launches
 
 
+def test_launches_that_data_sizes_are_alike_only_if_that_data_is():
+    def prefixes(x, short, long):
+        for counts in (short, short, short, long):
+            for row in tw.loop(x.shape[0], parallel=True):
+                x[row, : tw.get_tensor_data(counts, [row])] += 1
+
+    x, short = single(8, 40_000), np.full(8, 100, np.int32)
+    program = tw.jit(prefixes).compile(x, short, short)
+    timeline = sim.profile(program.tiles, {}, {"short": short, "long": 400 * short}, effort=1).timeline
+    assert [bool(launch.events) for launch in timeline] == [True, True, False, True]
+    assert timeline[3].gm_bytes > 300 * timeline[2].gm_bytes
+
+
 def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
     lengths = np.random.default_rng(0).integers(1, 700, 150, np.int32)
     table = np.arange(150 * 6, dtype=np.int32).reshape(150, 6)

@@ -72,7 +72,10 @@ def reach_of(mask: tw.Tensor) -> tw.Tensor:
         by_row = tw.pad(tw.max(tw.where(mask, x, 0), axis=1, initial=0), [(0, blocks * QUERY_BLOCK - length)])
         return tw.max(by_row.reshape(blocks, QUERY_BLOCK), axis=1)
 
-    return tw.stack([(keys - greatest(keys - order)) // QUERY_BLOCK * QUERY_BLOCK, greatest(order + 1)])
+    # A stack would be writes to a fresh tensor, which the layers of a model could not share as they share this.
+    starts = (keys - greatest(keys - order)) // QUERY_BLOCK * QUERY_BLOCK
+    reach: tw.Tensor = tw.where(tw.arange(2)[:, None] == 0, starts, greatest(order + 1))
+    return reach
 
 
 def score_by(scoring: Scoring, positions: tw.Tensor | None, edits: Sequence[Edit] = ()) -> Score:

@@ -349,6 +349,8 @@ class TimedKernel:
     def __init__(self, shape: KernelShape, variables: dict[Core, Variables], true_reads: frozenset[int]) -> None:
         self.shape, self.variables, self.true_reads = shape, variables, true_reads
         self.traits = _loop_traits(shape, variables)
+        statements = (statement for body in shape.kernel.parts.values() for statement in walk(body))
+        self.truly_read = sorted({s.buffer for s in statements if isinstance(s, Read) and id(s) in true_reads})
         self.is_sized_by_data = any(
             isinstance(statement, Read) and statement.variable.name in variables[core].sizing
             for core, body in shape.kernel.parts.items()

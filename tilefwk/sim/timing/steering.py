@@ -149,6 +149,10 @@ class SteeringData(Execution):
             self._seen[self._block.index, self._block.steps[-1].processor].append(value)
         return value
 
+    def fingerprint(self, buffer: str) -> int | None:
+        """Equal for buffers that hold the same bytes now."""
+        return hash(self._memory[buffer].tobytes()) if buffer in self._memory else None
+
     def element(self, statement: Read, buffer: str, offset: int) -> int:
         if buffer not in self._memory:
             behind = self._steering.behind(buffer) & self._lacking or self._steering.buffers & self._lacking

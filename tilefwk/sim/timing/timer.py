@@ -100,7 +100,7 @@ class _Timer:
                 batch = []
             kernel = self._kernel(launch, is_computed=computes)
             runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
-            pending = _Pending(launch, runs, _likeness(launch, kernel), len(self._data.host_reads))
+            pending = _Pending(launch, runs, self._likeness(launch, kernel), len(self._data.host_reads))
             if computes:
                 pending.instructions = self._data.instructions
                 self._append(self._time(pending, thinning=1))
@@ -113,6 +113,15 @@ class _Timer:
             each: value for each, value in zip(signature.scalars, self._values, strict=True) if isinstance(each, Symbol)
         }
         return Profile(signature.name, self._target, time_us, tuple(self._timeline), reads, sizes)
+
+    def _likeness(self, launch: Launched, kernel: TimedKernel) -> object:
+        """The same for launches that do the same work, wherever in memory."""
+        if kernel.is_sized_by_data:
+            read = [launch.buffers[name] for name in kernel.truly_read]
+            return kernel, launch.blocks, tuple(launch.scalars), *map(self._data.fingerprint, read)
+        sizing = set().union(*(variables.sizing for variables in kernel.variables.values()))
+        scalars = zip(launch.shape.kernel.scalars, launch.scalars, strict=True)
+        return kernel, launch.blocks, tuple(value for scalar, value in scalars if scalar.name in sizing)
 
     def _time_batch(self, batch: list[_Pending], allowed: float) -> None:
         """Effort is saved first by repeating the times of like launches, and then by sampling all launches alike.
@@ -237,14 +246,6 @@ class _Timer:
             return kernel.cores[processor](*services, block, launch.blocks, processor.subblock, *launch.scalars)
 
         return runs
-
-
-def _likeness(launch: Launched, kernel: TimedKernel) -> object:
-    """The same for launches that do the same work, wherever in memory."""
-    sizing = set().union(*(variables.sizing for variables in kernel.variables.values()))
-    scalars = zip(launch.shape.kernel.scalars, launch.scalars, strict=True)
-    values = tuple(value for scalar, value in scalars if scalar.name in sizing)
-    return object() if kernel.is_sized_by_data else (kernel, launch.blocks, values)
 
 
 def _survey(launch: Launched, runs: CoreRuns) -> tuple[Counter[Core], int]:
