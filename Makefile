@@ -15,7 +15,9 @@ quick: lint
 
 models: .venv/.dev
 	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python examples/generate.py
+	$(BIN)/python examples/generate_compiled.py
 
 timing: .venv/.demo
 	$(BIN)/python -m benchmarks.tuning

@@ -1,5 +1,7 @@
 """Whole models: real ones where that is quick, and small ones with random weights. `make models` runs the real four."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -7,8 +9,10 @@ from transformers import AutoModelForCausalLM
 
 import tilefwk as tw
 from benchmarks import models
+from examples import generate_compiled
 from examples.generate import compile_step, generate
 from tests.vendor.support import check_device_headers, needs_toolchain, skip_unless
+from tilefwk.ir.tile import Read, walk
 
 VOCABULARY = 96
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
@@ -16,11 +20,24 @@ SMALL = {
     "gpt2": {"n_embd": 32, "n_head": 4},
     "llama": {**SIZES, "num_key_value_heads": 2, "tie_word_embeddings": True},
 }
+EXPERTS = {**SIZES, "num_key_value_heads": 4, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+MIXTURES = {
+    "qwen3_moe": {**EXPERTS, "num_experts": 8, "head_dim": 8},
+    "deepseek_v3": {
+        **EXPERTS,
+        **LATENT,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+    },
+}
 
 
 def small(kind, attention="eager", layers=2):
     torch.manual_seed(0)
-    sizes = SMALL[kind]
+    sizes = (SMALL | MIXTURES)[kind]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(
         kind, num_hidden_layers=layers, use_cache=False, initializer_range=0.2, **tokens, **sizes
@@ -62,6 +79,33 @@ def test_small_language_models(kind, attention):
         check(program, model, models.text_inputs(*shape, VOCABULARY))
 
 
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_mixtures_of_experts_as_they_load(kind):
+    model = small(kind, attention=None, layers=1)
+    program = imported(model)
+    for shape in ((1, 1), (3, 37)):
+        check(program, model, models.text_inputs(*shape, VOCABULARY))
+    assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
+
+
+@pytest.mark.parametrize("route", ["as it loads", "on the library's kernel"])
+def test_qwen3_nexts_linear_attention(route):
+    from examples import qwen3_next  # It compiles its kernel as it loads.
+
+    torch.manual_seed(0)
+    config = copy.deepcopy(qwen3_next.config)
+    config.update({"num_hidden_layers": 1, "layer_types": ["linear_attention"], "mlp_only_layers": [0]})
+    config.intermediate_size = 48
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    if route == "as it loads":
+        ours, shapes = torch.compile(model, backend="tilefwk", fullgraph=True), [(1, 70)]
+    else:
+        ours, shapes = qwen3_next.compile_model(model), [(1, 1), (2, 70)]
+    for shape in shapes:
+        tokens = torch.randint(VOCABULARY, shape)
+        torch.testing.assert_close(ours(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
 def test_a_layer_adds_few_launches_and_no_kernel():
     short, long = (imported(small("llama", layers=layers)) for layers in (2, 3))
     assert len(models.launches(long)) - len(models.launches(short)) <= 12
@@ -82,6 +126,15 @@ def test_generation_with_a_cache(kind):
     expected = model.generate(prompt, do_sample=False, max_new_tokens=8)[0, 4:].tolist()
     assert len(set(expected)) > 2
     assert list(generate(compile_step(model), model.config, prompt, 8)) == expected
+
+
+def test_generate_with_a_static_cache_compiles_one_program_for_all_steps():
+    model, prompt = small("llama", attention=None, layers=1), {"input_ids": torch.tensor([[5, 17, 3, 80]])}
+    tokens, calls = generate_compiled.generate(model, prompt, 8)
+    assert tokens == generate_compiled.greedily(model, prompt, 8)
+    assert len(set(tokens[0])) > 2
+    assert len(calls) == 8
+    assert len({program for program, _ in calls[1:]}) == 1
 
 
 @needs_toolchain

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401 (it registers its op)
 
 import tilefwk as tw
 from tests.importers.support import assert_same, check, export
@@ -30,6 +31,30 @@ def test_grouped_mm_refuses_groups_that_are_not_in_the_operand(a, b):
     for ends in (ENDS + 1, ENDS.flip(0)):
         with pytest.raises(tw.BoundsError, match="group"):
             program(a, b, ends)
+
+
+def test_the_gradients_of_transformers_grouped_matmul():
+    def loss(x, weights):
+        return torch.ops.transformers.grouped_mm_fallback(x, weights, ENDS).square().sum()
+
+    operands = [small_integers(*shape).float().requires_grad_() for shape in ((40, 16), (4, 16, 24))]
+    compiled = torch.compile(loss, backend="tilefwk", fullgraph=True)
+    assert_same(*(torch.autograd.grad(each(*operands), operands) for each in (compiled, loss)))
+
+
+def test_routing_by_weights_that_have_no_data_cannot_be_timed():
+    class Routed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sizes = torch.nn.Buffer(torch.empty(4, dtype=torch.int32))
+
+        def forward(self, x, weights):
+            return F.grouped_mm(x, weights, offs=self.sizes.cumsum(0, dtype=torch.int32))
+
+    with torch.device("meta"):
+        model, operands = Routed(), (torch.empty(40, 16).bfloat16(), torch.empty(4, 16, 24).bfloat16())
+    with pytest.raises(tw.TraceError, match="weights, such as sizes, that have only a shape"):
+        tw.from_torch(export(model, *operands)).profile(*operands)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -48,7 +48,7 @@ def _histc(x: tw.Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> tw.Tens
     low, high = rounded(low), rounded(high)
     scaled = rounded(rounded(rounded(values - low) * bins) / rounded(high - low))
     places = tw.where((low <= values) & (values <= high), tw.minimum(tw.floor(scaled), bins - 1), -1)
-    return tw.count_nonzero(places == wide(tw.arange(bins))[:, None], axis=1)
+    return tw.count_nonzero(places[:, None] == wide(tw.arange(bins)), axis=0)
 
 
 def _solve_triangular(
