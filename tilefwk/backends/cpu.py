@@ -13,9 +13,10 @@ import numpy as np
 from tilefwk.backends import toolchain
 from tilefwk.backends.build_cache import cached, key_of
 from tilefwk.backends.library import Library, PerProgram
-from tilefwk.codegen import INCLUDE, emit_source, flags
+from tilefwk.codegen import INCLUDE, emit_source, flags, header_of
 from tilefwk.dtypes import Array
 from tilefwk.ir.tile import TileProgram
+from tilefwk.target import Architecture
 
 LINKING = (flags.EMULATOR_LEVEL, "-shared", "-s")  # For each new set of these, zig spends minutes on its libc++.
 _POISON = 0xFF  # A NaN in every float type.
@@ -44,16 +45,16 @@ def run_library(
     library.run({**addresses, **scalars}, workspace.ctypes.data, workspace.size)
 
 
-def build(source: str) -> Path:
+def build(source: str, arch: Architecture) -> Path:
     """A shared library of `source`, from the cache if it is there."""
     compiler, setup = compiler_command()
     headers = toolchain.headers()
     for_kernels = [*compiler, flags.KERNEL_LEVEL, *_TRACED, "-isystem", headers]
-    setup = key_of(setup, for_kernels, toolchain.tree_digest(headers / "pto"))
+    setup = key_of(setup, for_kernels, arch.name, toolchain.tree_digest(headers / "pto"))
 
     def precompile(output: Path) -> None:
         command = [*for_kernels, "-Xclang", "-fno-pch-timestamp", "-fpch-instantiate-templates", "-x", "c++-header"]
-        toolchain.run_tool([*command, INCLUDE / "tilefwk/port.hpp", "-o", output], "the PTO-ISA headers do not compile")
+        toolchain.run_tool([*command, INCLUDE / header_of(arch), "-o", output], "the PTO-ISA headers do not compile")
 
     def link(output: Path) -> None:
         folder, units = output.parent, emulator()
@@ -100,4 +101,4 @@ def _processor() -> str:
     return platform.machine() + next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
-_libraries = PerProgram(lambda program: Library(program, build(emit_source(program))))
+_libraries = PerProgram(lambda program: Library(program, build(emit_source(program), program.target.arch)))

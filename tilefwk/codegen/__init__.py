@@ -9,17 +9,23 @@ from tilefwk.codegen.interface import Interface, declare_arguments, interface_of
 from tilefwk.codegen.kernel import EntryPoints, declare_start, kind_of, write_kernel
 from tilefwk.codegen.text import Identifiers, Writer, comment
 from tilefwk.ir.tile import TileProgram
+from tilefwk.target import Architecture
 
-__all__ = ["INCLUDE", "Interface", "emit_source", "interface_of"]
+__all__ = ["INCLUDE", "Interface", "emit_source", "header_of", "interface_of"]
 
 INCLUDE = Path(__file__).with_name("include")  # The headers that every emitted source needs.
+
+
+def header_of(arch: Architecture) -> str:
+    """The one that a source includes. It refuses to compile for any other architecture."""
+    return f"tilefwk/{arch.name.lower()}.hpp"
 
 
 def emit_source(program: TileProgram) -> str:
     """The kernels and the host launcher of a verified program, as one file."""
     out, interface = Writer(), interface_of(program)
     out.line(f"// {comment(program.signature.name)}, compiled by tilefwk for Ascend {program.target.name}.")
-    out.line("#include <tilefwk/port.hpp>")
+    out.line(f"#include <{header_of(program.target.arch)}>")
     names, prefix = Identifiers(), f"{interface.prefix}_"  # Kernels are global symbols, and programs share a process.
     arch, entries = program.target.arch, dict[str, EntryPoints]()
     for kernel in program.kernels:

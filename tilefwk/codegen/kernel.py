@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from tilefwk.ir.tile import (
     Instruction,
     Kernel,
     Layout,
+    Peers,
     PipeBarrier,
     Read,
     SetCrossFlag,
@@ -42,12 +44,15 @@ from tilefwk.target import Architecture, Core, Space
 _TILE_TYPES = {
     (Space.UB, Layout.ND): "Vec",
     (Space.UB, Layout.DN): "Column",
+    (Space.UB, Layout.NZ): "VecNZ",
     (Space.L1, Layout.ND): "MatND",
     (Space.L1, Layout.NZ): "MatNZ",
     (Space.L1, Layout.ZN): "MatZN",
     (Space.L0C, Layout.NZ): "Acc",
     (Space.BIAS, Layout.ND): "Bias",
 }
+# These have flags of their own between the cores of a block, and no address for any flags. A wait there names a pipe.
+_WITH_INTRA_FLAGS = frozenset(["A5"])
 
 
 def kind_of(kernel: Kernel) -> str:
@@ -97,6 +102,15 @@ class _KernelWriter(ControlWriter):
         self._objects: dict[Tile | Window, tuple[str, set[str]]] = {}
         self._announced: Location | None = None  # The line that the emulator is sure to have been told of last.
 
+    def _is_intra(self, flag: int) -> bool:
+        """Those cannot join two vector cores. A wait has only an id, so the sets of that id decide."""
+        return self._arch.name in _WITH_INTRA_FLAGS and flag not in self._flags_between_vectors
+
+    @cached_property
+    def _flags_between_vectors(self) -> set[int]:
+        statements = (statement for body in self._kernel.parts.values() for statement in walk(body))
+        return {each.id for each in statements if isinstance(each, SetCrossFlag) and each.peers is Peers.VECTORS}
+
     def _parameters(self, in_gm: str = "") -> dict[str, str]:
         """What comes before each parameter's name."""
         kernel, pointer = self._kernel, f"{in_gm}uint8_t *"
@@ -135,7 +149,7 @@ class _KernelWriter(ControlWriter):
         with self.out.block(f"if ([[maybe_unused]] const int64_t {head})"):
             self.out.line("using namespace tw::device;")
             self.out.line("const uint64_t control = tw::enter();")
-            if kind == "MIXED":
+            if kind == "MIXED" and self._arch.name not in _WITH_INTRA_FLAGS:
                 self.out.line("set_ffts_base_addr(ffts);")
             if any(isinstance(statement, Require) for statement in walk(body)):
                 self.out.line("bool failed = false;")
@@ -177,10 +191,14 @@ class _KernelWriter(ControlWriter):
                 )
             case PipeBarrier(pipe):
                 text = f"pipe_barrier(PIPE_{pipe})"
+            case SetCrossFlag(pipe, _, flag) if self._is_intra(flag):
+                text = f"tw::set_intra_flag<PIPE_{pipe}>({flag})"
+            case WaitCrossFlag(flag) if self._is_intra(flag):
+                text = f"tw::wait_intra_flag({flag})"
             case SetCrossFlag(pipe, peers, flag):
                 text = f"tw::set_cross_flag<PIPE_{pipe}>(/*mode=*/{peers.value}, /*id=*/{flag})"
             case WaitCrossFlag(flag):
-                text = f"wait_flag_dev({flag})"
+                text = f"wait_flag_dev({'PIPE_S, ' * (self._arch.name in _WITH_INTRA_FLAGS)}{flag})"
             case Read(variable, buffer, dtype, offset, refresh):
                 arguments = f"{self._buffers[buffer]}, {self.expr(offset)}{', /*refresh=*/true' * refresh}"
                 text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"

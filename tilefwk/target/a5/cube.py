@@ -1,4 +1,7 @@
-"""The transfers and the cube's instructions. They are A2's, but that a left operand lies in L0A as NZ."""
+"""The transfers and the cube's instructions. They are A2's, but that a left operand lies in L0A as NZ.
+
+The headers make the same calls of other builtins, whose fields are at least as wide. So A2's limits are safe here.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@
 #include "device.hpp"
 #include "launch.hpp"
 
-#ifndef TW_HOST_MEMORY
+#if !defined(TW_HOST_MEMORY) && defined(TW_A2)
 // The runtime library exports this. Its header moves between CANN releases.
 extern "C" int32_t rtGetL2CacheOffset(uint32_t device, uint64_t *offset);
 #endif
@@ -62,9 +62,10 @@ public:
                                              std::to_string(needed));
     }
 
-    // Turn a buffer's address into the alias of it that bypasses L2.
+    // Turn a buffer's address into the alias of it that bypasses L2. The 950 has no such alias: there each transfer
+    // names its policy, and PTO-ISA's always use the cache.
     int bypass_cache([[maybe_unused]] uint8_t *&memory, [[maybe_unused]] int64_t bytes) {
-#ifndef TW_HOST_MEMORY
+#if !defined(TW_HOST_MEMORY) && defined(TW_A2)
         constexpr int32_t not_supported = 207000; // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
         int32_t device = 0;
         uint64_t offset = 0;
@@ -80,10 +81,10 @@ public:
         return TW_OK;
     }
 
-    // Cross-core flags live at an address that the runtime owns.
+    // Cross-core flags live at an address that the runtime owns. The 950 needs none.
     int prepare_cross_flags() {
         void *address = this; // The emulator only checks that it is given one.
-#ifndef TW_HOST_MEMORY
+#if !defined(TW_HOST_MEMORY) && defined(TW_A2)
         TW_TRY(check("aclrtGetHardwareSyncAddr", aclrtGetHardwareSyncAddr(&address)));
 #endif
         sync_address = (uint64_t)address;

@@ -1,7 +1,11 @@
-// What a program compiled by tilefwk includes. bisheng builds its source once for each kind of kernel, with a pass for
+// What every program compiled by tilefwk needs. bisheng builds its source once for each kind of kernel, with a pass for
 // each kind of core and one for the host. The emulator (-DTW_EMULATE) builds all of it in one pass.
 #ifndef TILEFWK_PORT_HPP
 #define TILEFWK_PORT_HPP
+
+#if !defined(TW_A2) && !defined(TW_A5)
+#error "Include the header of the program's architecture, tilefwk/a2.hpp or tilefwk/a5.hpp."
+#endif
 
 #include <cstdint>
 #include <type_traits>
@@ -26,10 +30,10 @@
 #define TW_GUARD_FAILED()
 #endif
 
-#ifdef __DAV_C220_CUBE__
+#if defined(__DAV_C220_CUBE__) || (defined(TW_A5) && defined(__DAV_CUBE__))
 #define TW_CUBE 1
 #endif
-#ifdef __DAV_C220_VEC__
+#if defined(__DAV_C220_VEC__) || (defined(TW_A5) && defined(__DAV_VEC__))
 #define TW_VECTOR 1
 #endif
 

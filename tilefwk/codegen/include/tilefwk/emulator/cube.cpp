@@ -29,7 +29,7 @@ struct Swept {
     bool holds(int64_t place) const { return place >= 0 && place < length; }
 };
 
-// c += a b, over whole fractals. L0A has a's fractals by rows, and L0B has those of b's transpose by columns.
+// c += a b, over whole fractals. L0B has those of b's transpose.
 template <class Sum, class Decode>
 void accumulate(uint8_t *c, const uint8_t *a, FractalGrid left, const uint8_t *b, FractalGrid right, int64_t m,
                 int64_t k, int64_t n, Decode decode) {
@@ -80,6 +80,38 @@ void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void 
     }
 }
 
+// A transpose moves squares, of two fractals if the elements have 8 or 32 bits.
+void extract_strips(Strips part, int element_size, const void *dst, const void *src) {
+    Operation op(part.builtin, PIPE_MTE1);
+    op.field("first fractal", part.row, 0, 65535), op.field("first strip", part.strip, 0, 65535);
+    op.field("fractals", part.rows, 0, 255), op.field("strips", part.strips, 0, 255);
+    op.field("source stride", part.src_stride, 0, 65535), op.field("destination stride", part.dst_stride, 0, 65535);
+    const int64_t target = op.offset(part.space, dst), source = op.offset(Space::L1, src), width = BLOCK / element_size;
+    const auto read_strip = [&](int64_t i) {
+        const int64_t first = (part.strip + i) * part.src_stride + part.row;
+        return op.read(Space::L1, source + first * FRACTAL, part.rows * FRACTAL);
+    };
+    const auto write_strip = [&](int64_t i, int64_t rows) {
+        return op.write(part.space, target + i * part.dst_stride * FRACTAL, rows * BLOCK);
+    };
+    const int64_t rows = part.rows * FRACTAL_ROWS, cols = part.strips * width;
+    if (!part.transposes) {
+        for (int64_t i = 0; i < part.strips; ++i) std::memcpy(write_strip(i, rows), read_strip(i), rows * BLOCK);
+        return;
+    }
+    if (rows % width || cols % FRACTAL_ROWS) op.fail("is asked to transpose part of a square");
+    std::vector<uint8_t *> results(rows / width);
+    for (size_t i = 0; i < results.size(); ++i) results[i] = write_strip(i, cols);
+    for (int64_t i = 0; i < part.strips; ++i) {
+        const uint8_t *element = read_strip(i);
+        for (int64_t r = 0; r < rows; ++r) {
+            for (int64_t c = i * width; c < (i + 1) * width; ++c, element += element_size) {
+                std::memcpy(results[r / width] + c * BLOCK + r % width * element_size, element, element_size);
+            }
+        }
+    }
+}
+
 // The patches have a row for each stop of the filter, and a block for each strip and tap (the vendor's LoadData_3D).
 // With a 1 x 1 filter on a map of one row, that is a matrix that lies in strips. On the way to L0B img2col always
 // transposes. A transpose moves squares of 16 x 16.
@@ -94,7 +126,10 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
         op.field("side of the filter", axis.filter.size, 1, 511), op.field("dilation", axis.filter.dilation, 1, 255);
     }
     if (feature_map >> 32 && op.registers().padding) op.fail("pads with a value that the kernel has not cleared");
-    if (op.registers().boundary) op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
+    const bool in_strips = op.is_on(Generation::A5); // As L0A is there.
+    if (!in_strips && op.registers().boundary) {
+        op.fail("may wrap around in L1, since the kernel has not cleared its boundary");
+    }
     if ((op.registers().patch_repeats >> 16 & 0xFF) != 1) op.fail("has a repeat count that the kernel has not set to 1");
     const int64_t pixels = rows.stops() * cols.stops(), taps = patch.down.size * patch.across.size;
     const int64_t width = BLOCK / element_size;
@@ -106,7 +141,11 @@ void extract_patch(Patch patch, int element_size, const void *dst, const void *s
     const bool to_right = patch.space == Space::L0B, transposes = to_right || patch.transposes;
     const int64_t down = ceil_div(transposes ? patch.k : patch.m, FRACTAL_ROWS);
     const int64_t across = ceil_div(!transposes ? patch.k : to_right ? patch.m : ceil_div(patch.m, 16) * 16, width);
-    const FractalGrid grid = {element_size, to_right ? 1 : across, to_right ? down : 1};
+    if (in_strips && (transposes || op.registers().patch_repeats >> 32 != uint64_t(down))) {
+        unimplemented("img2col that transposes, or whose strips are not next to each other");
+    }
+    const FractalGrid by_strips = {element_size, 1, down}, by_rows = {element_size, across, 1};
+    const FractalGrid grid = to_right || in_strips ? by_strips : by_rows;
     uint8_t *const out = op.write(patch.space, op.offset(patch.space, dst), down * across * FRACTAL);
     std::memset(out, POISON, down * across * FRACTAL);
     for (int64_t first = 0; first < patch.k; first += width) {
@@ -137,15 +176,16 @@ void multiply(Product product, const void *c, const void *a, const void *b) {
     // From ten fractals on, the first is written before the next product reads it.
     Operation op("mad", PIPE_M, down * across >= 10);
     op.field("m", product.m, 1, 4095), op.field("k", product.k, 1, 4095), op.field("n", product.n, 1, 4095);
-    if (product.m == 1) unimplemented("mad of one row, which has a layout of its own");
     if (!is_float(type) && type != Type::INT8) unimplemented("mad of this type");
 
     const int64_t deep = ceil_div(product.k * size, BLOCK), m = down * 16, k = deep * BLOCK / size, n = across * 16;
-    const FractalGrid left = {size, product.aligns_k && size == 4 ? ceil_div(deep, 2) * 2 : deep, 1};
+    // L0A has its fractals by rows on A2/A3, and by strips on the 950.
+    const int64_t pitch = product.aligns_k && size == 4 ? ceil_div(deep, 2) * 2 : deep;
+    const FractalGrid left = op.is_on(Generation::A5) ? FractalGrid{size, 1, down} : FractalGrid{size, pitch, 1};
     const FractalGrid right = {size, 1, across};
     const int64_t left_start = op.offset(Space::L0A, a);
     const uint8_t *const rows = op.read(Space::L0A, left_start, deep * FRACTAL);
-    for (int64_t i = 1; i < down; ++i) op.read(Space::L0A, left_start + i * left.row_step * FRACTAL, deep * FRACTAL);
+    for (int64_t i = 1; i < down; ++i) op.read(Space::L0A, left_start + i * pitch * FRACTAL, deep * FRACTAL);
     const uint8_t *const columns = op.read(Space::L0B, op.offset(Space::L0B, b), deep * across * FRACTAL);
     uint8_t *const sums = op.write(Space::L0C, op.offset(Space::L0C, c), m * n * 4);
 

@@ -1,4 +1,4 @@
-// The words and types that bisheng adds to C++, so that a stock compiler can read the A2/A3 path of PTO-ISA.
+// The words and types that bisheng adds to C++, so that a stock compiler can read PTO-ISA's device headers.
 #ifndef TILEFWK_EMULATOR_DIALECT_HPP
 #define TILEFWK_EMULATOR_DIALECT_HPP
 
@@ -11,8 +11,13 @@
 
 #include "enums.hpp"
 
+#ifdef TW_A5
+#define __CCE_AICORE__ 310
+#define __NPU_ARCH__ 3510
+#else
 #define __CCE_AICORE__ 220
 #define __NPU_ARCH__ 2201
+#endif
 #define PTO_COMM_NOT_SUPPORTED
 #define __aicore__
 #define __global__

@@ -1,7 +1,8 @@
-// Runs the A2/A3 path of PTO-ISA on a CPU, by standing in for the builtins of bisheng that it calls.
+// Runs PTO-ISA's device headers on a CPU, by standing in for the builtins of bisheng that they call.
 //
-//   builtins.hpp   each builtin, with the vendor's page that gives its meaning
+//   builtins*.hpp  each builtin, with the vendor's page that gives its meaning
 //   units.hpp      the units behind them: vector.cpp, transfer.cpp and cube.cpp, which round with numbers.hpp
+//   registers.hpp  the vector unit of the 950, in registers.cpp
 //   machine.hpp    cores and their memory: launch.cpp runs them, and order.cpp checks each access
 #ifndef TILEFWK_EMULATOR_EMULATOR_HPP
 #define TILEFWK_EMULATOR_EMULATOR_HPP
@@ -9,8 +10,10 @@
 // One pass holds the code of both kinds of core, and all memory has one kind of pointer.
 #define __DAV_CUBE__
 #define __DAV_VEC__
+#ifdef TW_A2
 #define __DAV_C220_CUBE__
 #define __DAV_C220_VEC__
+#endif
 #define __gm__
 #define __ubuf__
 #define __cbuf__
@@ -19,6 +22,7 @@
 #define __cc__
 #define __fbuf__
 #define __biasbuf__
+#define __ssbuf__
 
 #include "dialect.hpp"
 
@@ -31,7 +35,11 @@ struct bfloat16_t {
     constexpr operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
 };
 
-#include "builtins.hpp"
+#ifdef TW_A5
+#include "builtins_a5.hpp"
+#else
+#include "builtins_a2.hpp"
+#endif
 
 // The vendor's run-time assertions, which a device build leaves out.
 #include <pto/common/debug.h>
@@ -80,7 +88,8 @@ template <uintptr_t Address, class T> void assign(T &tile) {
 }
 
 template <class Call> Fault launch(Kind kind, uint32_t groups, const std::vector<Buffer> &buffers, const Call &call) {
-    return launch(kind, groups, buffers, [](const void *erased) { (*static_cast<const Call *>(erased))(); }, &call);
+    const auto kernel = [](const void *erased) { (*static_cast<const Call *>(erased))(); };
+    return launch(__CCE_AICORE__ == 310 ? Generation::A5 : Generation::A2, kind, groups, buffers, kernel, &call);
 }
 } // namespace tw::emulator
 

@@ -25,7 +25,7 @@ std::string located(const std::string &message, const char *place) {
 void poison(const Core &core) {
     for (int space = 0; space < int(Space::GM); ++space) {
         if ((core.index > 0) == (Space(space) == Space::UB)) {
-            std::memset(core.memory + space * SPACE_SPAN, POISON, MEMORIES[space].size);
+            std::memset(core.memory + space * SPACE_SPAN, POISON, memory_of(core, Space(space)).size);
         }
     }
 }
@@ -39,7 +39,7 @@ void pass_turn(Launch &launch) {
         if (!first) first = &core;
     }
     if (!ready && waiting) {
-        const std::string flag = "cross-core flag " + std::to_string(*waiting->awaited);
+        const std::string flag = cross_flag_name(*waiting->awaited);
         launch.note({TW_ERROR_HAZARD, located("the cores hang: none of them sets " + flag, waiting->place)});
     }
     const std::lock_guard lock(launch.mutex);
@@ -56,7 +56,6 @@ void await_turn(Core &core) {
 void run_core(Core &core, void (*kernel)(const void *), const void *arguments) {
     try {
         await_turn(*(current = &core));
-        poison(core);
         kernel(arguments);
     } catch (const Fault &fault) {
         core.launch->note(fault);
@@ -71,15 +70,16 @@ void run_core(Core &core, void (*kernel)(const void *), const void *arguments) {
 } // namespace
 
 // Groups run one after another, but nothing orders them, so any two that touch the same byte race.
-Fault launch(Kind kind, uint32_t groups, const std::vector<Buffer> &buffers, void (*kernel)(const void *),
-             const void *arguments) try {
-    Launch launch = {kind, groups, buffers};
+Fault launch(Generation generation, Kind kind, uint32_t groups, const std::vector<Buffer> &buffers,
+             void (*kernel)(const void *), const void *arguments) try {
+    Launch launch = {generation, kind, groups, buffers};
     std::vector<Span> spans(kind == Kind::MIXED ? CORES : 1);
     for (Span &span : spans) span.reset(static_cast<uint8_t *>(operator new(CORE_SPAN, std::align_val_t(CORE_SPAN))));
     for (; launch.group < groups; ++launch.group) {
         launch.cores.clear();
         int index = kind == Kind::VECTOR;
         for (const Span &span : spans) launch.cores.push_back({&launch, index++, span.get()});
+        for (const Core &core : launch.cores) poison(core);
         launch.turn = &launch.cores[0];
         std::vector<std::thread> others;
         for (size_t i = 1; i < spans.size(); ++i) {
@@ -115,7 +115,7 @@ int64_t subblock_index() { return on_cube() ? 0 : current->index - 1; }
 int64_t subblock_count() { return current->launch->kind == Kind::MIXED && !on_cube() ? VECTORS_PER_CUBE : 1; }
 
 uintptr_t locate(Space space, uintptr_t address, int64_t bytes) {
-    const Memory &memory = MEMORIES[int(space)];
+    const Memory &memory = memory_of(*current, space);
     if (bytes > memory.size || address > uintptr_t(memory.size - bytes)) {
         const std::string tile = std::to_string(bytes) + " bytes at " + std::to_string(int64_t(address));
         stop(TW_ERROR_BOUNDS, "a tile of " + tile + " is outside " + memory.name, current->place);

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "units.hpp"
 
@@ -28,9 +29,11 @@ struct Memory {
     const char *name;
     int64_t size, alignment;
 };
-constexpr Memory MEMORIES[] = {{"UB", 192 << 10, 32}, {"L1", 512 << 10, 32}, {"L0A", 64 << 10, 512},
-                               {"L0B", 64 << 10, 512}, {"L0C", 128 << 10, 64}, {"the bias table", 1 << 10, 64},
-                               {"GM", 0, 1}};
+constexpr Memory MEMORIES[][7] = { // By generation and space.
+    {{"UB", 192 << 10, 32}, {"L1", 512 << 10, 32}, {"L0A", 64 << 10, 512}, {"L0B", 64 << 10, 512},
+     {"L0C", 128 << 10, 64}, {"the bias table", 1 << 10, 64}, {"GM", 0, 1}},
+    {{"UB", 256 << 10, 32}, {"L1", 512 << 10, 32}, {"L0A", 64 << 10, 512}, {"L0B", 64 << 10, 512},
+     {"L0C", 256 << 10, 64}, {"the bias table", 4 << 10, 64}, {"GM", 0, 1}}};
 
 // ---- Order. A lane is one pipe of one core, and counts its operations. A clock has, for each lane of a group, how
 // many of them are known to be finished.
@@ -80,8 +83,9 @@ struct Core {
     uint32_t issued[PIPES] = {};
     Clock known[PIPES] = {};
     std::unordered_map<int, Raised> flags;
-    std::unordered_map<int, std::deque<Raised>> cross_flags; // By id and sender.
+    std::unordered_map<int, std::deque<Raised>> cross_flags; // By id and sender. Intra-block flags come last.
     std::optional<int> awaited;
+    std::vector<std::pair<uint32_t, uint32_t>> joined; // See registers.cpp.
     bool finished = false;
 
     bool can_take(int cross_flag) const;
@@ -89,6 +93,7 @@ struct Core {
 };
 
 struct Launch {
+    const Generation generation;
     const Kind kind;
     const uint32_t groups;
     const std::vector<Buffer> &buffers;
@@ -108,8 +113,13 @@ struct Launch {
     }
 };
 
+inline const Memory &memory_of(const Core &core, Space space) {
+    return MEMORIES[int(core.launch->generation)][int(space)];
+}
+
 Core &this_core();
 bool in_kernel();
+std::string cross_flag_name(int id);
 void yield(Core &core); // Lets the others run, until the flag that the core awaits is up.
 [[noreturn]] void stop(int code, const std::string &message, const char *place);
 
@@ -119,8 +129,12 @@ public:
     Operation(const char *builtin, pipe_t pipe, bool in_order = false);
 
     const Registers &registers() const { return core_.registers; }
+    bool is_on(Generation generation) const { return core_.launch->generation == generation; }
     [[noreturn]] void fail(const std::string &problem, int code = TW_ERROR_HAZARD) const;
     void field(const char *name, int64_t value, int64_t least, int64_t most) const;
+
+    // From here on, a buffer that this kind of core lacks is that of another core of the group.
+    void reach(int core);
 
     // Where an operand starts in its buffer. By default it needs the buffer's own alignment.
     int64_t offset(Space space, const void *address, int64_t alignment = 0) const;
@@ -134,12 +148,14 @@ public:
     uint8_t *glance(Space space, int64_t offset, int64_t bytes, bool writes = false);
 
 private:
+    const Core &owner_of(Space space) const;
     const Buffer &buffer_of(const void *address, int64_t bytes, bool writes) const;
     void record(std::vector<Access> &history, Space space, int64_t offset, const Access &access);
     bool follows(const Access &earlier) const;
     [[noreturn]] void race(Space space, int64_t offset, const Access &earlier, bool writes) const;
 
     Core &core_;
+    const Core *partner_ = nullptr;
     const char *const builtin_;
     const int pipe_;
     const bool in_order_;

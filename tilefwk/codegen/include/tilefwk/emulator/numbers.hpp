@@ -1,4 +1,4 @@
-// Elements, and rounding between their types. Special values follow the vendor's table of them, which is
+// Elements, arithmetic on them, and rounding. Special values follow the vendor's table of them, which is
 // docs/zh/api/附录/Memory矢量计算接口边界值汇总.md in asc-devkit.
 #ifndef TILEFWK_EMULATOR_NUMBERS_HPP
 #define TILEFWK_EMULATOR_NUMBERS_HPP
@@ -12,6 +12,7 @@
 
 namespace tw::emulator {
 constexpr bool is_float(Type type) { return type <= Type::FLOAT32; }
+constexpr bool is_signed(Type type) { return type != Type::UINT8 && type != Type::UINT16 && type != Type::UINT32; }
 
 constexpr int size_of(Type type) {
     constexpr int sizes[] = {2, 2, 4, 1, 1, 2, 2, 4, 4, 8};
@@ -60,9 +61,8 @@ inline void put_integer(Type type, uint8_t *bytes, int64_t value) {
 
 inline int64_t saturated(Type type, int64_t value) {
     if (type == Type::INT64) return value;
-    const bool is_signed = type == Type::INT8 || type == Type::INT16 || type == Type::INT32;
-    const int64_t most = (int64_t(1) << (8 * size_of(type) - is_signed)) - 1;
-    return std::clamp<int64_t>(value, is_signed ? -most - 1 : 0, most);
+    const int64_t most = (int64_t(1) << (8 * size_of(type) - is_signed(type))) - 1;
+    return std::clamp<int64_t>(value, is_signed(type) ? -most - 1 : 0, most);
 }
 
 inline float whole(float value, Rounding rounding) {
@@ -125,6 +125,78 @@ inline void put_integer_as_float(Type type, uint8_t *bytes, int64_t value, Round
     const Format format(type);
     const uint64_t digits = value < 0 ? -uint64_t(value) : value;
     put_integer(type, bytes, format.sign(value < 0) | format.magnitude(value < 0, digits, 0, rounding));
+}
+
+// Maxima and minima propagate NaN, and take +0 to be above -0.
+inline float apply(Function function, float a, float b) {
+    switch (function) {
+    case Function::ADD: return a + b;
+    case Function::SUB: return a - b;
+    case Function::MUL: return a * b;
+    case Function::DIV: return a / b;
+    case Function::MAX: return a != a || a > b || (a == b && std::signbit(b)) ? a : b;
+    case Function::MIN: return a != a || a < b || (a == b && std::signbit(a)) ? a : b;
+    case Function::ABS: return std::fabs(a);
+    case Function::EXP: return std::exp(a);
+    case Function::LN: return std::log(a);
+    case Function::SQRT: return std::sqrt(a);
+    default: unimplemented("a bitwise instruction on floats");
+    }
+}
+
+// Integers wrap around.
+inline int64_t apply(Function function, int64_t a, int64_t b) {
+    switch (function) {
+    case Function::ADD: return a + b;
+    case Function::SUB: return a - b;
+    case Function::MUL: return uint64_t(a) * b;
+    case Function::MAX: return std::max(a, b);
+    case Function::MIN: return std::min(a, b);
+    case Function::AND: return a & b;
+    case Function::OR: return a | b;
+    case Function::NOT: return ~a;
+    case Function::SHL: return uint64_t(a) << b;
+    case Function::SHR: return a >> b;
+    default: unimplemented("this instruction on integers");
+    }
+}
+
+// float32 has over twice the digits of float16, so rounding through it gives what rounding once would.
+inline void apply(Function function, Type type, uint8_t *result, const uint8_t *a, const uint8_t *b, uint64_t control) {
+    if (!is_float(type)) return put_integer(type, result, apply(function, get_integer(type, a), get_integer(type, b)));
+    put_float(type, result, apply(function, get_float(type, a), get_float(type, b)), Rounding::RINT, control);
+}
+
+// No relation holds with a NaN, not even inequality.
+template <class T> bool holds(Relation relation, T a, T b) {
+    switch (relation) {
+    case Relation::EQ: return a == b;
+    case Relation::NE: return a < b || a > b;
+    case Relation::LT: return a < b;
+    case Relation::LE: return a <= b;
+    case Relation::GT: return a > b;
+    default: return a >= b;
+    }
+}
+
+inline bool holds(Relation relation, Type type, const uint8_t *a, const uint8_t *b) {
+    return is_float(type) ? holds(relation, get_float(type, a), get_float(type, b))
+                          : holds(relation, get_integer(type, a), get_integer(type, b));
+}
+
+// Unless bit 59 of CTRL is set, a conversion to an integer saturates. Rounding to a whole float32 never gives -0.
+inline void convert_one(Type to, uint8_t *result, Type from, const uint8_t *source, Rounding rounding,
+                        uint64_t control) {
+    if (!is_float(to)) {
+        const int64_t value =
+            is_float(from) ? to_integer(get_float(from, source), rounding) : get_integer(from, source);
+        put_integer(to, result, control >> 59 & 1 ? value : saturated(to, value));
+    } else if (!is_float(from)) {
+        put_integer_as_float(to, result, get_integer(from, source), rounding);
+    } else {
+        const float value = get_float(from, source);
+        put_float(to, result, to == from ? whole(value, rounding) + 0.0f : value, rounding, control);
+    }
 }
 } // namespace tw::emulator
 

@@ -47,12 +47,41 @@ bool has_set(const Core &core, int id, int sender) {
 }
 
 void check_cross_flag(const Core &core, int64_t id) {
-    if (core.launch->kind != Kind::MIXED || !core.registers.sync_address) {
+    const bool has_address = core.registers.sync_address || core.launch->generation == Generation::A5;
+    if (core.launch->kind != Kind::MIXED || !has_address) {
         stop(TW_ERROR_HAZARD, "cross-core flags need a mixed launch, and the address of its flags", core.place);
     }
     if (id < 0 || id >= CROSS_FLAG_IDS) {
         stop(TW_ERROR_HAZARD, "there is no cross-core flag " + std::to_string(id), core.place);
     }
+}
+
+void count_up(Core &receiver, int id, const Core &sender, pipe_t pipe) {
+    auto &sets = receiver.cross_flags[id * CORES + sender.index];
+    sets.push_back({drained(sender, number_of(pipe)), sender.place});
+    if (sets.size() > MOST_PENDING) {
+        stop(TW_ERROR_HAZARD, cross_flag_name(id) + " can be set 16 times before a wait; its counter holds 15",
+             sender.place);
+    }
+}
+
+// The whole core stops here until the flag is up, but only `pipe` learns of what came before it.
+void count_down(Core &core, int id, pipe_t pipe) {
+    core.awaited = id;
+    if (!core.can_take(id)) yield(core);
+    core.awaited.reset();
+    const bool from_cube = has_set(core, id, 0);
+    for (int sender = !from_cube; sender < (from_cube ? 1 : CORES); ++sender) {
+        if (!has_set(core, id, sender)) continue;
+        auto &sets = core.cross_flags[id * CORES + sender];
+        join(core.known[number_of(pipe)], sets.front().clock);
+        sets.pop_front();
+    }
+}
+
+// A cube core has 16 of these for each of its vector cores.
+void check_intra_flag(const Core &core, int64_t id) {
+    check_cross_flag(core, core.index == 0 && id >= CROSS_FLAG_IDS ? id - CROSS_FLAG_IDS : id);
 }
 } // namespace
 
@@ -88,39 +117,39 @@ void set_cross_flag(pipe_t pipe, int mode, int id) {
     if (mode != 2 && (mode != 1 || core.index == 0)) unimplemented("a cross-core flag that leaves its group");
     for (Core &receiver : core.launch->cores) {
         if (mode == 1 ? receiver.index == 0 : (receiver.index == 0) == (core.index == 0)) continue;
-        auto &sets = receiver.cross_flags[id * CORES + core.index];
-        sets.push_back({drained(core, number_of(pipe)), core.place});
-        if (sets.size() > MOST_PENDING) {
-            stop(TW_ERROR_HAZARD, "cross-core flag " + std::to_string(id) + " can be set 16 times before a wait; its "
-                 "counter holds 15", core.place);
-        }
+        count_up(receiver, id, core, pipe);
     }
 }
 
-// A wait takes one set of the cube core, or one of each vector core.
-bool Core::can_take(int id) const { return has_set(*this, id, 0) || (has_set(*this, id, 1) && has_set(*this, id, 2)); }
+void wait_cross_flag(pipe_t pipe, int64_t id) { check_cross_flag(this_core(), id), count_down(this_core(), id, pipe); }
 
-void wait_cross_flag(int64_t id) {
+void set_intra_flag(pipe_t pipe, int64_t id) {
     Core &core = this_core();
-    check_cross_flag(core, id);
-    core.awaited = id;
-    if (!core.can_take(id)) yield(core);
-    core.awaited.reset();
-    const bool from_cube = has_set(core, id, 0);
-    for (int sender = !from_cube; sender < (from_cube ? 1 : CORES); ++sender) {
-        auto &sets = core.cross_flags[id * CORES + sender];
-        join(core.known[PIPE_S], sets.front().clock);
-        sets.pop_front();
-    }
+    check_intra_flag(core, id);
+    if (core.index > 0) count_up(core.launch->cores[0], core.index * CROSS_FLAG_IDS + id, core, pipe);
+    else count_up(core.launch->cores[1 + id / CROSS_FLAG_IDS], CROSS_FLAG_IDS + id % CROSS_FLAG_IDS, core, pipe);
+}
+
+void wait_intra_flag(pipe_t pipe, int64_t id) {
+    check_intra_flag(this_core(), id), count_down(this_core(), CROSS_FLAG_IDS + id, pipe);
+}
+
+// A wait takes one set of the cube core, or one of each vector core. An intra-block flag has only one sender.
+bool Core::can_take(int id) const {
+    const int vectors = has_set(*this, id, 1) + has_set(*this, id, 2);
+    return has_set(*this, id, 0) || vectors == (id < CROSS_FLAG_IDS ? VECTORS_PER_CUBE : 1);
+}
+
+std::string cross_flag_name(int id) {
+    if (id < CROSS_FLAG_IDS) return "cross-core flag " + std::to_string(id);
+    return "intra-block flag " + std::to_string(id - CROSS_FLAG_IDS);
 }
 
 void Core::check_flags_are_down() const {
     const std::string left = " is still set when the kernel ends, and would reach the next one; wait for it";
     for (const auto &[flag, raised] : flags) stop(TW_ERROR_HAZARD, flag_name(flag) + left, raised.place);
     for (const auto &[key, sets] : cross_flags) {
-        if (!sets.empty()) {
-            stop(TW_ERROR_HAZARD, "cross-core flag " + std::to_string(key / CORES) + left, sets[0].place);
-        }
+        if (!sets.empty()) stop(TW_ERROR_HAZARD, cross_flag_name(key / CORES) + left, sets[0].place);
     }
 }
 
@@ -157,7 +186,7 @@ void guard_failed() { this_core().launch->guard_failed = true; }
 
 Operation::Operation(const char *builtin, pipe_t pipe, bool in_order)
     : core_(this_core()), builtin_(builtin), pipe_(number_of(pipe)),
-      in_order_(in_order || pipe == PIPE_S || pipe == PIPE_MTE1) {
+      in_order_(in_order || pipe == PIPE_S || pipe == PIPE_MTE1 || (pipe == PIPE_V && is_on(Generation::A5))) {
     ++core_.issued[pipe_];
     join(core_.known[pipe_], core_.known[PIPE_S]);
 }
@@ -172,10 +201,20 @@ void Operation::field(const char *name, int64_t value, int64_t least, int64_t mo
          " to " + std::to_string(most));
 }
 
+void Operation::reach(int core) {
+    if (core_.launch->kind != Kind::MIXED) fail("writes another core's memory, which needs a mixed launch");
+    partner_ = &core_.launch->cores[core];
+}
+
+const Core &Operation::owner_of(Space space) const {
+    if ((core_.index > 0) == (space == Space::UB)) return core_;
+    if (!partner_) fail(std::string("runs on a core that has no ") + memory_of(core_, space).name);
+    return *partner_;
+}
+
 int64_t Operation::offset(Space space, const void *address, int64_t alignment) const {
     if (space == Space::GM) return int64_t(address);
-    const Memory &memory = MEMORIES[int(space)];
-    if ((core_.index > 0) != (space == Space::UB)) fail(std::string("runs on a core that has no ") + memory.name);
+    const Memory &memory = memory_of(owner_of(space), space);
     const int64_t offset = uintptr_t(address) % CORE_SPAN - int(space) * SPACE_SPAN;
     if (const int64_t unit = alignment ? alignment : memory.alignment; offset % unit) {
         fail("has an operand at byte " + std::to_string(offset) + " of " + memory.name +
@@ -198,13 +237,13 @@ const Buffer &Operation::buffer_of(const void *address, int64_t bytes, bool writ
 uint8_t *Operation::glance(Space space, int64_t offset, int64_t bytes, bool writes) {
     if (observer) observer(core_.place, space, offset, bytes, writes);
     if (space == Space::GM) return reinterpret_cast<uint8_t *>(offset);
-    const Memory &memory = MEMORIES[int(space)];
+    const Memory &memory = memory_of(core_, space);
     if (offset < 0 || offset + bytes > memory.size) {
         fail(std::string(writes ? "writes" : "reads") + " bytes " + std::to_string(offset) + " to " +
              std::to_string(offset + bytes) + " of " + memory.name + ", which has " + std::to_string(memory.size),
              TW_ERROR_BOUNDS);
     }
-    return core_.memory + int(space) * SPACE_SPAN + offset;
+    return owner_of(space).memory + int(space) * SPACE_SPAN + offset;
 }
 
 uint8_t *Operation::touch(Space space, int64_t offset, int64_t bytes, bool writes, bool adds) {
@@ -267,7 +306,7 @@ void Operation::race(Space space, int64_t offset, const Access &earlier, bool wr
                                 : "order them with a flag from " + theirs + " to " + ours;
     }
     if (earlier.place) who += std::string(" at ") + earlier.place;
-    const char *const memory = space == Space::GM ? "a buffer in GM" : MEMORIES[int(space)].name;
+    const char *const memory = space == Space::GM ? "a buffer in GM" : memory_of(core_, space).name;
     fail(std::string(writes ? "writes" : "reads") + " byte " + std::to_string(offset) + " of " + memory + ", which " +
          who + " may still be " + (earlier.writes ? "writing" : "reading") + "; " + remedy);
 }

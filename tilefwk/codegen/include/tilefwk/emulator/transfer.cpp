@@ -8,6 +8,7 @@ constexpr int64_t MOST_BURSTS = 4095, MOST_BLOCKS = 65535, MOST_BYTES = (1 << 21
 
 void copy_blocks(pipe_t pipe, Bursts bursts, Space to, const void *dst, Space from, const void *src) {
     Operation op(bursts.builtin, pipe);
+    if (from == Space::UB && to == Space::L1) op.reach(0);
     op.field("bursts", bursts.count, 1, MOST_BURSTS), op.field("burst length", bursts.length, 1, MOST_BLOCKS);
     op.field("source gap", bursts.src_gap, 0, MOST_BLOCKS), op.field("destination gap", bursts.dst_gap, 0, MOST_BLOCKS);
     const int64_t target = op.offset(to, dst), source = op.offset(from, src), bytes = bursts.length * BLOCK;
@@ -31,6 +32,38 @@ void check_plain_store(const Operation &op) {
 template <class T> void add_to(uint8_t *totals, const uint8_t *addends, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += sizeof(T)) put(totals + at, T(get<T>(totals + at) + get<T>(addends + at)));
 }
+
+// On the 950, two loops go around the bursts. On chip, those start on blocks unless they have no gaps at all.
+void check_lines(const Operation &op, Lines lines, uint64_t loops, int64_t gm_stride, int64_t stride) {
+    if (loops != (1 << 21 | 1)) op.fail("may repeat, since the kernel has not set its loops to run once");
+    op.field("bursts", lines.count, 1, MOST_BURSTS), op.field("burst length", lines.length, 1, MOST_BYTES);
+    op.field("stride in GM", gm_stride, 0, (int64_t(1) << 40) - 1), op.field("stride on chip", stride, 0, MOST_BYTES);
+    if (stride != lines.length && stride % BLOCK) op.fail("is given a stride on chip that splits a block");
+}
+
+// The rest of each line's last block is junk. Lines with no gaps have only one last block.
+void copy_in(Operation &op, Lines lines, Space to, const void *dst, const void *src) {
+    const int64_t target = op.offset(to, dst), source = op.offset(Space::GM, src);
+    for (int64_t i = 0; i < lines.count; ++i) {
+        const int64_t at = target + i * lines.dst_stride, junk = -(at + lines.length) & (BLOCK - 1);
+        uint8_t *const row = op.write(to, at, lines.length + junk);
+        std::memcpy(row, op.read(Space::GM, source + i * lines.src_stride, lines.length), lines.length);
+        std::memset(row + lines.length, POISON, junk);
+    }
+}
+
+void copy_out(Operation &op, Lines lines, const void *dst, const void *src) {
+    const atomic_type_t sums = op.registers().atomic ? op.registers().atomic_type : ATOMIC_NONE;
+    if (sums == ATOMIC_NONE) check_plain_store(op);
+    const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::UB, src);
+    for (int64_t i = 0; i < lines.count; ++i) {
+        const uint8_t *const row = op.read(Space::UB, source + i * lines.src_stride, lines.length);
+        const int64_t at = target + i * lines.dst_stride;
+        if (sums == ATOMIC_F32) add_to<float>(op.add(at, lines.length), row, lines.length);
+        else if (sums == ATOMIC_S32) add_to<uint32_t>(op.add(at, lines.length), row, lines.length);
+        else std::memcpy(op.write(Space::GM, at, lines.length), row, lines.length);
+    }
+}
 } // namespace
 
 void copy_in_ub(Bursts bursts, const void *dst, const void *src) {
@@ -41,39 +74,41 @@ void load_l1(Bursts bursts, const void *dst, const void *src) {
     copy_blocks(PIPE_MTE2, bursts, Space::L1, dst, Space::GM, src);
 }
 
-// The rest of each burst's last block is junk.
+void copy_to_cube(Bursts bursts, const void *dst, const void *src) {
+    copy_blocks(PIPE_MTE3, bursts, Space::L1, dst, Space::UB, src);
+}
+
 void load_ub(Bursts bursts, const void *dst, const void *src) {
     Operation op(bursts.builtin, PIPE_MTE2);
-    const int64_t padded = check_unaligned(op, bursts, bursts.src_gap, bursts.dst_gap);
-    const int64_t target = op.offset(Space::UB, dst), source = op.offset(Space::GM, src);
-    for (int64_t i = 0; i < bursts.count; ++i) {
-        uint8_t *const row = op.write(Space::UB, target + i * (padded + bursts.dst_gap * BLOCK), padded);
-        std::memcpy(row, op.read(Space::GM, source + i * (bursts.length + bursts.src_gap), bursts.length),
-                    bursts.length);
-        std::memset(row + bursts.length, POISON, padded - bursts.length);
-    }
+    const int64_t stride = check_unaligned(op, bursts, bursts.src_gap, bursts.dst_gap) + bursts.dst_gap * BLOCK;
+    const Lines lines = {bursts.builtin, bursts.count, bursts.length, bursts.length + bursts.src_gap, stride};
+    copy_in(op, lines, Space::UB, dst, src);
 }
 
 void store_ub(Bursts bursts, const void *dst, const void *src) {
-    const atomic_type_t sums = registers().atomic ? registers().atomic_type : ATOMIC_NONE;
     Operation op(bursts.builtin, PIPE_MTE3);
-    if (sums == ATOMIC_NONE) check_plain_store(op);
-    const int64_t padded = check_unaligned(op, bursts, bursts.dst_gap, bursts.src_gap);
-    const int64_t target = op.offset(Space::GM, dst), source = op.offset(Space::UB, src);
-    for (int64_t i = 0; i < bursts.count; ++i) {
-        const uint8_t *const row = op.read(Space::UB, source + i * (padded + bursts.src_gap * BLOCK), bursts.length);
-        const int64_t at = target + i * (bursts.length + bursts.dst_gap);
-        if (sums == ATOMIC_F32) add_to<float>(op.add(at, bursts.length), row, bursts.length);
-        else if (sums == ATOMIC_S32) add_to<uint32_t>(op.add(at, bursts.length), row, bursts.length);
-        else std::memcpy(op.write(Space::GM, at, bursts.length), row, bursts.length);
-    }
+    const int64_t stride = check_unaligned(op, bursts, bursts.dst_gap, bursts.src_gap) + bursts.src_gap * BLOCK;
+    copy_out(op, {bursts.builtin, bursts.count, bursts.length, stride, bursts.length + bursts.dst_gap}, dst, src);
+}
+
+void load_lines(Lines lines, Space to, const void *dst, const void *src) {
+    Operation op(lines.builtin, PIPE_MTE2);
+    const uint64_t loops = to == Space::UB ? op.registers().loops_to_ub : op.registers().loops_to_l1;
+    check_lines(op, lines, loops, lines.src_stride, lines.dst_stride);
+    copy_in(op, lines, to, dst, src);
+}
+
+void store_lines(Lines lines, const void *dst, const void *src) {
+    Operation op(lines.builtin, PIPE_MTE3);
+    check_lines(op, lines, op.registers().loops_to_gm, lines.dst_stride, lines.src_stride);
+    copy_out(op, lines, dst, src);
 }
 
 // Each block of a row goes to its own strip. The rest of the last one is zeros.
 void load_fractals(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix) {
     Operation op(builtin, PIPE_MTE2);
     op.field("rows", matrix.rows, 1, 16384), op.field("columns", matrix.cols, 1, 65535);
-    op.field("stride in GM", matrix.stride, 1, 65535);
+    op.field("stride in GM", matrix.stride, 1, op.is_on(Generation::A5) ? UINT32_MAX : 65535);
     op.field("stride of strips", matrix.strip_stride, 1, 16384);
     op.field("stride of rows", matrix.row_stride, 1, 16384);
     const int64_t target = op.offset(Space::L1, dst), source = op.offset(Space::GM, src);
@@ -101,12 +136,11 @@ void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern) {
     }
 }
 
-// The length counts 64 bytes of the source.
 void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens) {
     Operation op(bursts.builtin, PIPE_MTE1);
     if (bursts.count != 1) unimplemented("copy_cbuf_to_bt of several bursts");
     op.field("burst length", bursts.length, 1, MOST_BLOCKS);
-    const int64_t bytes = bursts.length * 64, target = op.offset(Space::BIAS, reinterpret_cast<void *>(dst));
+    const int64_t bytes = bursts.length * BLOCK, target = op.offset(Space::BIAS, reinterpret_cast<void *>(dst));
     const uint8_t *const source = op.read(Space::L1, op.offset(Space::L1, src), bytes);
     uint8_t *const table = op.write(Space::BIAS, target, bytes << widens);
     if (!widens) std::memcpy(table, source, bytes);
@@ -188,6 +222,28 @@ void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, 
         for (int64_t i = 0; i < rows * 16; ++i) {
             const float sum = rectified(get<float>(sums + i * 4), relu);
             put_float(to, out + i * 2, sum, Rounding::RINT, op.registers().control);
+        }
+    }
+}
+
+// From strips of 16 columns in L0C to rows in the UB of one vector core. The destination's stride counts elements.
+void drain_to_vector(Type to, int subblock, const void *dst, const void *src, int64_t rows, int64_t cols,
+                     int64_t dst_stride, int64_t src_stride) {
+    Operation op("copy_matrix_cc_to_ub", PIPE_FIX);
+    op.reach(1 + subblock);
+    if ((op.registers().matrices & 0xffff) != 1) unimplemented("copy_matrix_cc_to_ub of several matrices");
+    op.field("rows", rows, 1, 8192), op.field("columns", cols, 1, 4095);
+    op.field("destination stride", dst_stride, 1, UINT32_MAX), op.field("source stride", src_stride, 0, 65535);
+    const int64_t target = op.offset(Space::UB, dst), source = op.offset(Space::L0C, src), size = size_of(to);
+    for (int64_t r = 0; r < rows; ++r) {
+        uint8_t *result = op.write(Space::UB, target + r * dst_stride * size, cols * size);
+        for (int64_t c = 0; c < cols; c += 16) {
+            const int64_t count = std::min<int64_t>(16, cols - c);
+            const uint8_t *sum = op.read(Space::L0C, source + (c * src_stride + r * 16) * 4, count * 4);
+            for (int64_t i = 0; i < count; ++i, sum += 4, result += size) {
+                if (size == 4) std::memcpy(result, sum, 4);
+                else put_float(to, result, get<float>(sum), Rounding::RINT, op.registers().control);
+            }
         }
     }
 }

@@ -9,6 +9,7 @@
 #include "enums.hpp"
 
 namespace tw::emulator {
+enum class Generation { A2, A5 };
 enum class Space { UB, L1, L0A, L0B, L0C, BIAS, GM };
 enum class Type { FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64 };
 enum class Rounding { RINT, ROUND, FLOOR, CEIL, TRUNC, ODD };
@@ -18,8 +19,8 @@ enum class Relation { EQ, NE, LT, LE, GT, GE };
 // ---- launch.cpp
 
 // Runs `kernel(arguments)` on each core of each group, until one faults.
-Fault launch(Kind kind, uint32_t groups, const std::vector<Buffer> &buffers, void (*kernel)(const void *),
-             const void *arguments);
+Fault launch(Generation generation, Kind kind, uint32_t groups, const std::vector<Buffer> &buffers,
+             void (*kernel)(const void *), const void *arguments);
 
 void at(const char *place); // The author's line, for what follows.
 bool on_cube();
@@ -48,6 +49,9 @@ struct Registers {
     uint64_t matrices = 0;
     uint64_t scale = ~0ull;
     uint64_t sync_address = 0;
+    uint64_t loops_to_ub = 0, loops_to_gm = 0, loops_to_l1 = 0;
+    uint64_t fractal_strides = 0;
+    int64_t squeezed = 0, appended = 1 << 20; // In bytes.
 };
 Registers &registers();
 
@@ -57,7 +61,9 @@ void set_flag(pipe_t source, pipe_t target, int64_t id);
 void wait_flag(pipe_t source, pipe_t target, int64_t id);
 void barrier(pipe_t pipe);
 void set_cross_flag(pipe_t pipe, int mode, int id);
-void wait_cross_flag(int64_t id);
+void wait_cross_flag(pipe_t pipe, int64_t id);
+void set_intra_flag(pipe_t pipe, int64_t id);
+void wait_intra_flag(pipe_t pipe, int64_t id);
 void read_scalar(const void *address, int64_t bytes);
 void guard_failed();
 
@@ -112,6 +118,12 @@ struct Bursts {
     int64_t count, length, src_gap, dst_gap;
 };
 
+// The same, in bytes, and with the stride from the start of each to that of the next.
+struct Lines {
+    const char *builtin;
+    int64_t count, length, src_stride, dst_stride;
+};
+
 // A matrix in GM, whose stride counts elements, and the strides of its blocks in L1.
 struct Rows {
     int64_t rows, cols, stride, strip_stride, row_stride;
@@ -120,6 +132,9 @@ struct Rows {
 void copy_in_ub(Bursts bursts, const void *dst, const void *src);
 void load_ub(Bursts bursts, const void *dst, const void *src); // The length and the source's gap count bytes.
 void store_ub(Bursts bursts, const void *dst, const void *src); // The length and the destination's gap count bytes.
+void load_lines(Lines lines, Space to, const void *dst, const void *src);
+void store_lines(Lines lines, const void *dst, const void *src);
+void copy_to_cube(Bursts bursts, const void *dst, const void *src);
 void load_l1(Bursts bursts, const void *dst, const void *src);
 void load_fractals(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix);
 void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern);
@@ -127,6 +142,8 @@ void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens);
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options);
 void drain_accumulator(Type to, const void *dst, const void *src, int64_t rows, int64_t cols, int64_t dst_stride,
                        int64_t src_stride, bool relu);
+void drain_to_vector(Type to, int subblock, const void *dst, const void *src, int64_t rows, int64_t cols,
+                     int64_t dst_stride, int64_t src_stride);
 
 // ---- cube.cpp
 
@@ -135,6 +152,14 @@ struct Fractals {
     const char *builtin;
     Space space;
     int64_t first, count, stride, gap;
+};
+
+// `rows` fractals from the `row`th, of each of `strips` strips from the `strip`th. Strides count a strip's fractals.
+struct Strips {
+    const char *builtin;
+    Space space;
+    int64_t row, strip, rows, strips, src_stride, dst_stride;
+    bool transposes;
 };
 
 struct Filter {
@@ -158,6 +183,7 @@ struct Product {
 
 void extract(Fractals fractals, const void *dst, const void *src);
 void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void *dst, const void *src);
+void extract_strips(Strips strips, int element_size, const void *dst, const void *src);
 void extract_patch(Patch patch, int element_size, const void *dst, const void *src);
 void multiply(Product product, const void *c, const void *a, const void *b);
 } // namespace tw::emulator

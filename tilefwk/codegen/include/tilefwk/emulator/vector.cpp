@@ -1,4 +1,4 @@
-// The vector unit. An instruction repeats over 256 bytes at a time, under a mask of the lanes that take part.
+// The vector unit of A2/A3. An instruction repeats over 256 bytes at a time, under a mask of the lanes that take part.
 #include "machine.hpp"
 #include "numbers.hpp"
 
@@ -90,72 +90,6 @@ Lanes spread(const void *scalar, int size) {
     Lanes values = {};
     for (int at = 0; scalar && at < REPEAT; at += size) std::memcpy(&values[at], scalar, size);
     return values;
-}
-
-// Maxima and minima propagate NaN, and take +0 to be above -0.
-float apply(Function function, float a, float b) {
-    switch (function) {
-    case Function::ADD: return a + b;
-    case Function::SUB: return a - b;
-    case Function::MUL: return a * b;
-    case Function::DIV: return a / b;
-    case Function::MAX: return a != a || a > b || (a == b && std::signbit(b)) ? a : b;
-    case Function::MIN: return a != a || a < b || (a == b && std::signbit(a)) ? a : b;
-    case Function::ABS: return std::fabs(a);
-    case Function::EXP: return std::exp(a);
-    case Function::LN: return std::log(a);
-    case Function::SQRT: return std::sqrt(a);
-    default: unimplemented("a bitwise instruction on floats");
-    }
-}
-
-// Integers wrap around.
-int64_t apply(Function function, int64_t a, int64_t b) {
-    switch (function) {
-    case Function::ADD: return a + b;
-    case Function::SUB: return a - b;
-    case Function::MUL: return uint64_t(a) * b;
-    case Function::MAX: return std::max(a, b);
-    case Function::MIN: return std::min(a, b);
-    case Function::AND: return a & b;
-    case Function::OR: return a | b;
-    case Function::NOT: return ~a;
-    case Function::SHL: return uint64_t(a) << b;
-    case Function::SHR: return a >> b;
-    default: unimplemented("this instruction on integers");
-    }
-}
-
-// float32 has over twice the digits of float16, so rounding through it gives what rounding once would.
-void apply(Function function, Type type, uint8_t *result, const uint8_t *a, const uint8_t *b, uint64_t control) {
-    if (!is_float(type)) return put_integer(type, result, apply(function, get_integer(type, a), get_integer(type, b)));
-    put_float(type, result, apply(function, get_float(type, a), get_float(type, b)), Rounding::RINT, control);
-}
-
-// No relation holds with a NaN, not even inequality.
-template <class T> bool holds(Relation relation, T a, T b) {
-    switch (relation) {
-    case Relation::EQ: return a == b;
-    case Relation::NE: return a < b || a > b;
-    case Relation::LT: return a < b;
-    case Relation::LE: return a <= b;
-    case Relation::GT: return a > b;
-    default: return a >= b;
-    }
-}
-
-// Unless bit 59 of CTRL is set, a conversion to an integer saturates. Rounding to a whole float32 never gives -0.
-void convert_one(Type to, uint8_t *result, Type from, const uint8_t *source, Rounding rounding, uint64_t control) {
-    if (!is_float(to)) {
-        const int64_t value =
-            is_float(from) ? to_integer(get_float(from, source), rounding) : get_integer(from, source);
-        put_integer(to, result, control >> 59 & 1 ? value : saturated(to, value));
-    } else if (!is_float(from)) {
-        put_integer_as_float(to, result, get_integer(from, source), rounding);
-    } else {
-        const float value = get_float(from, source);
-        put_float(to, result, to == from ? whole(value, rounding) + 0.0f : value, rounding, control);
-    }
 }
 } // namespace
 
@@ -264,12 +198,7 @@ void compare(Repeats repeats, Relation relation, const void *dst, Strided a, Sou
         if (!b.scalar) load(y, b.lanes);
         uint8_t *const bits = op.write(Space::UB, start + repeat.number * bytes, bytes);
         std::memset(bits, 0, bytes);
-        repeat.each_lane([&](int i) {
-            const uint8_t *left = &x[i * size], *right = &y[i * size];
-            const bool bit = is_float(type) ? holds(relation, get_float(type, left), get_float(type, right))
-                                            : holds(relation, get_integer(type, left), get_integer(type, right));
-            bits[i / 8] |= bit << i % 8;
-        });
+        repeat.each_lane([&](int i) { bits[i / 8] |= holds(relation, type, &x[i * size], &y[i * size]) << i % 8; });
     }
 }
 
