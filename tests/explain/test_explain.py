@@ -83,6 +83,16 @@ def test_the_plan_is_that_of_the_variant_which_runs():
     assert "reduce over [96, 300]" in short and "reduce over [96, 12000]" in long
 
 
+def test_it_names_the_candidate_that_the_host_took():
+    @tw.jit
+    def total(x: tw.Tensor[tw.float32, "M", 1 << 19]):
+        return tw.sum(x, axis=1)
+
+    many, few = (total.compile().explain(tw.Tensor(tw.float32, shape)) for shape in ([48, 1 << 19], [2, 1 << 19]))
+    assert 'took "whole"' in many and "split" not in many
+    assert 'took "reduction split"' in few and '"whole"' not in few and "?" not in few
+
+
 def test_a_loop_on_the_host_is_one_group_with_its_dependence():
     @tw.jit
     def kernel(x):

@@ -29,10 +29,12 @@ class Topic(enum.Enum):
     TILES = "why are the tiles no larger?"
     WIDTH = "why are the rows of a tile so short?"
     OVERLAP = "why do the pipes take turns?"
+    SCALARS = "why has the scalar unit so much to do?"
     ARITHMETIC = "why does an op take so many instructions?"
 
 
 _PROMISE = "if the trips touch different elements, say so with tw.loop(..., parallel=True)"
+_AUTOTUNE = "time the planner's other candidates with the kernel's autotune"
 _NO_TILING = "drop tw.tiling, so that the planner chooses"
 
 
@@ -47,7 +49,7 @@ class Reason(enum.Enum):
     CUBE_STAGE = Topic.PLAN, "matmul over {0}, in tiles of up to {1} x {2}, with K in chunks of {3} in L1 and {4} in L0"
     GRID = Topic.PLAN, "the blocks share out {0} items of work"
     CHOSEN = Topic.PLAN, 'the planner took "{0}", of {1} candidates'
-    PICKED = Topic.PLAN, 'at each call the host takes the cheapest of "{0}"'
+    PICKED = Topic.PLAN, 'for these sizes the host took "{0}", of {1} candidates'
     KEPT = Topic.PLAN, "{0} stays in {1}"
     SKEWED = Topic.PLAN, "the cube and the vector cores work on different trips at once"
     INDEXING = Topic.PLAN, "a gather or a scatter runs as a loop over its indices"
@@ -144,6 +146,7 @@ class Reason(enum.Enum):
         "a loop, a branch or other work that the reader depends on stands between the two",
         "compute it where it is used",
     )
+    PLANNED_COPY = Topic.THROUGH_GM, 'it is a part of the plan "{0}", which was costed as the fastest', _AUTOTUNE
     COSTLIER_CHAINED = Topic.THROUGH_GM, "one launch for both was costed, and is slower"
     TILING_UNCHAINED = Topic.THROUGH_GM, "work under tw.tiling shares no launch", _NO_TILING
     BETWEEN_CORES = Topic.THROUGH_GM, "it passes to or from the cube, which has no path to UB"
@@ -201,11 +204,21 @@ class Reason(enum.Enum):
     ONE_BUFFER = Topic.OVERLAP, "tw.tiling(buffers=1) leaves one copy of each tile", "drop buffers=1"
     ONE_COPY = Topic.OVERLAP, "this tile is asked to have one copy", "drop copies=1, or give it two addresses"
     ROW_FILLS_UB = Topic.OVERLAP, "UB holds only one copy of a row of up to {0} elements", "use shorter rows"
-    NO_ROOM_FOR_COPY = Topic.OVERLAP, "{1} has no room for a second copy of {0:,} bytes of tiles", "use smaller tiles"
+    NO_ROOM_FOR_COPY = (
+        Topic.OVERLAP,
+        "{1} has no room for a second copy of {0:,} bytes of tiles",
+        f"use smaller tiles if they are yours, or {_AUTOTUNE}",
+    )
     NOT_SKEWED = (
         Topic.OVERLAP,
         "each trip needs a result of the one before on the other kind of core, so the two kinds take turns",
         "take more rows in each trip, or keep what the loop carries on one kind of core",
+    )
+
+    DEALT = (
+        Topic.SCALARS,
+        "trips of unequal size are dealt out, for which every block goes through all {0} of them",
+        "make the trips fewer and longer, or give them a fixed size and mask what is over with tw.where",
     )
 
     TWO_WORDS = Topic.ARITHMETIC, "the vector unit has no int64, so it works on two words", "use int32"

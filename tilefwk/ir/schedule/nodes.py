@@ -73,6 +73,9 @@ class BranchStep:
     otherwise: Steps
     location: Location | None = field(default=None, compare=False)
     implies: Expr = 1  # What else the stages of `then` can count on.
+    remarks: tuple[Remark, ...] = field(
+        default=(), compare=False
+    )  # On the host: one for `then`, any more for the rest.
 
     def facts_inside(self, facts: Facts) -> tuple[Facts, Facts]:
         return facts.assume(self.condition, self.implies), facts.assume(negate(self.condition))

@@ -81,7 +81,10 @@ class _Host:
             body = _with_remarks(self.convert(step.body), (Remark(Reason.ON_HOST, step.location), *step.remarks))
             return For(step.index, step.start, step.stop, step.step, body, 1, step.location, step.condition)
         if isinstance(step, s.BranchStep):
-            return If(step.condition, self.convert(step.then), self.convert(step.otherwise), step.location)
+            then = _with_remarks(self.convert(step.then), step.remarks[:1])
+            return If(
+                step.condition, then, _with_remarks(self.convert(step.otherwise), step.remarks[1:]), step.location
+            )
         if isinstance(step, s.Fetch):
             return Read(step.variable, step.access.buffer, step.access.dtype, step.access.offset, False, step.location)
         assert isinstance(step, Assign | Require | Print)
@@ -115,7 +118,9 @@ def _remarks_of(task: s.Task) -> Iterator[Remark]:
 
 
 def _with_remarks(body: Body, remarks: tuple[Remark, ...]) -> Body:
-    """With those of a loop, or of a call, on each launch within it."""
+    """With those of a loop, a branch or a call on each launch within it."""
+    if not remarks:
+        return body
     return tuple(
         replace(step, remarks=(*step.remarks, *remarks))
         if isinstance(step, Launch)

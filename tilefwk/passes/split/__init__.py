@@ -13,6 +13,7 @@ from itertools import groupby
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.cube import with_batch_as_rows
@@ -82,20 +83,23 @@ class _Splitter:
             Candidate(self._apart(work, facts)) if name == APART else built(candidates[name], additions)
             for name in decision.variants
         )
-        self.planner.remarks += decision.remarks_on(step for each in (general, *others) for step in each.steps)
+        self.planner.remarks += decision.remarks_on(work, (general, *others))
         if not others:
             return general.steps
         where = work.steps[0].location
+        last, *picks = (Remark(Reason.PICKED, where, (name, len(decision.names))) for name in decision.variants)
         if decision.forced:
-            return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where),)
+            return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where, remarks=(*picks, last)),)
         from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
 
         estimate = Estimate(additions.target, additions.let, bytes_touched(work.steps), self.schedule.temporaries)
         steps, least = general.steps, estimate.cycles(launches_of(general.costed, additions.target))
-        for plan in others:
+        for plan, pick in zip(others, picks, strict=True):
             cycles = estimate.cycles(launches_of(plan.costed, additions.target))
             is_better = additions.let("is_better", all_of(plan.applies, less(cycles, least)))
-            steps, least = (s.BranchStep(is_better, plan.steps, steps, where),), select(is_better, cycles, least)
+            remarks = (pick, last) if steps is general.steps else (pick,)
+            steps = (s.BranchStep(is_better, plan.steps, steps, where, remarks=remarks),)
+            least = select(is_better, cycles, least)
         return steps
 
     def _apart(self, work: Work, facts: Facts) -> s.Steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -187,14 +187,15 @@ class Decision:
         lead = 0 if self.work.is_one_stage else float(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN).mean())
         return variants_to_keep(self.costs_of, general, lead, may_vary=not has_loops)
 
-    def remarks_on(self, steps: Iterable[s.Step]) -> list[Remark]:
-        """What was chosen, for the stages that carry it out."""
-        if len(self.names) == 1 or self.variants == [APART]:
-            return []
-        reason, values = Reason.CHOSEN, (self.variants[0], len(self.names))
-        if len(self.variants) > 1:
-            reason, values = Reason.PICKED, ('", "'.join(self.variants), len(self.names))
-        return [Remark(reason, stage.location, values, stage.writes[0].buffer) for stage in s.stages_in(tuple(steps))]
+    def remarks_on(self, work: Work, plans: Iterable[Candidate]) -> Iterator[Remark]:
+        """On the temporaries that each variant's plan adds, and on its stages if the host has nothing to pick."""
+        own = s.buffers_written_in(work.steps)
+        for name, plan in zip(self.variants, plans, strict=True):
+            for stage in s.stages_in(plan.steps) if name != APART and len(self.names) > 1 else ():
+                if len(self.variants) == 1:
+                    yield Remark(Reason.CHOSEN, stage.location, (name, len(self.names)), stage.writes[0].buffer)
+                added = (access.buffer for access in stage.writes if access.buffer not in own)
+                yield from (Remark(Reason.PLANNED_COPY, stage.location, (name,), buffer) for buffer in added)
 
     def why_apart(self, first: s.Step, second: s.Step) -> list[Remark]:
         """For what passes between two steps that are not to be chained."""

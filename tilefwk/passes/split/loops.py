@@ -18,6 +18,7 @@ from itertools import takewhile
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Assign
@@ -118,6 +119,7 @@ def _dealt(
     own = replace(inner, index=item, start=(block - dealt + blocks) % blocks, stop=inner.trips, step=blocks)
     own = replace(own, body=(start, *promise_of((*grid, inner)), *inner.body), parallel=None, independent=True)
     counted = (*prologue, own, Assign(dealt, (dealt + inner.trips) % blocks, where))
-    reading = _nest(tuple(replace(loop, parallel=None, carried=(dealt,)) for loop in grid), counted)
+    remarks = (Remark(Reason.DEALT, grid[0].location, (product(loop.trips for loop in grid),)),)
+    reading = _nest(tuple(replace(loop, parallel=None, carried=(dealt,), remarks=remarks) for loop in grid), counted)
     body = Assign(dealt, 0, where), reading
     return s.LoopStep(block, 0, blocks, 1, body, (), grid[0].private, location=grid[0].location, independent=True)

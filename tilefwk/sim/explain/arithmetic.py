@@ -11,7 +11,7 @@ from tilefwk.sim.explain.budget import Finding, TimeBudget, unit_of
 from tilefwk.sim.explain.traffic import name_of
 from tilefwk.sim.explain.words import counted, sentence, shape
 from tilefwk.sim.timing.records import Activity
-from tilefwk.target import FRACTAL_ROWS, REPEAT_BYTES, Pipe
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, REPEAT_BYTES, Pipe
 
 _SMALL_TILE = 32 * REPEAT_BYTES  # Below this, an instruction's start-up is about as long as its repeats.
 _NAMED = 3
@@ -64,7 +64,8 @@ def _overheads(budget: TimeBudget, activities: list[Activity]) -> Finding:
             "it pays to start, for each row or strip, and where operands meet in UB's banks",
         )
         remedy = "use fewer such ops; reductions along rows, selects and casts pay most"
-    found = _remedied(budget, f"{cause}, since {why}.", remedy, Topic.TILES, Topic.WIDTH, Topic.ARITHMETIC)
+    topics = Topic.TILES, *[Topic.WIDTH] * (usual.cols < BLOCK_BYTES), Topic.ARITHMETIC
+    found = _remedied(budget, f"{cause}, since {why}.", remedy, *topics)
     return Finding(title, time, worst.location, *found)
 
 
@@ -76,7 +77,7 @@ def _products(budget: TimeBudget, activities: list[Activity]) -> Finding:
         cause += ", at a quarter of its rate for 16 bits"
         remedy = "Cast the operands to float16 or bfloat16 if that is precise enough. The sums stay in float32."
     else:
-        remedy = f"This is the work itself. It takes {'int8, or ' * (dtype.itemsize > 1)}fewer products, to do less."
+        remedy = f"This is the work itself. To do less takes {'int8, or ' * (dtype.itemsize > 1)}fewer products."
     time = budget.charged(sum(each.least_us for each in activities))
     return Finding("cube arithmetic", time, worst.location, f"{cause}.", remedy)
 
@@ -125,5 +126,7 @@ def _scalar(budget: TimeBudget, reads: list[Activity]) -> Iterator[Finding]:
     if issued:
         usual = _on_costliest_line(issued, lambda each: each.times)
         where, cause = usual.location, f"{cause}, such as `{usual.name}` of {shape(usual.usual)}"
-    found = _remedied(budget, f"{cause}.", "work on more at a time", Topic.TILES, Topic.WIDTH, Topic.ROWS)
+    found = _remedied(
+        budget, f"{cause}.", "work on more at a time", Topic.TILES, Topic.SCALARS, Topic.WIDTH, Topic.ROWS
+    )
     yield Finding("scalar unit", budget.charged(budget.launch.scalar_us[core]), where, *found)

@@ -10,7 +10,7 @@ from tilefwk.ir.remarks import Reason, Remark, Topic
 from tilefwk.sim.explain.budget import Finding, TimeBudget, unit_of
 from tilefwk.sim.explain.traffic import name_of, why_in_gm
 from tilefwk.sim.explain.words import counted, duration, innermost, sentence, shape
-from tilefwk.symbolic import Expr, substitute
+from tilefwk.symbolic import Expr
 from tilefwk.target import Core, Pipe
 
 _FEW_TILES = 4  # For each core. Nothing overlaps with its first load and its last store.
@@ -112,6 +112,9 @@ def _waiting(budget: TimeBudget) -> Finding:
         found = replace(found, title="filling and draining")
         where, remedy = found.location, "give each launch more work, such as a larger batch"
         why = f"a core has only {counted(max(1, tiles), 'piece')} of work, and nothing hides its start and its end"
+    elif any(each.reason is Reason.SKEWED for each in budget.remarks(Topic.PLAN)):
+        where, remedy = other.location, "do more in each trip, so that the cores hand over less often"
+        why = "the two kinds of core work on different trips already, but their turns are unequal, and flags take time"
     elif reasons := budget.remarks(Topic.TILES) or budget.remarks(Topic.DEPENDENCE):
         where, remedy = reasons[0].location, reasons[0].reason.remedy
         why = f"each step waits out the latency of the one before: {budget.says(reasons[0])}"
@@ -130,7 +133,7 @@ def _pieces_of_work(budget: TimeBudget) -> float:
     if budget.remarks(Topic.DEPENDENCE) or all(each.reason in (Reason.EXPLICIT, Reason.GRID) for each in plan):
         return math.inf
     for count in (each.values[0] for each in plan if each.reason is Reason.GRID):
-        if isinstance(count, Expr) and isinstance(count := substitute(count, budget.sizes), int):
+        if isinstance(count, Expr) and isinstance(count := budget.sizes.known(count), int):
             return math.ceil(count / budget.width)
     return max(
         (each.times / budget.cores(each.core) for each, moved in budget.transfers if moved.writes), default=math.inf

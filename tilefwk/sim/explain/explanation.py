@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tilefwk.ir.remarks import Topic
+from tilefwk.ir.remarks import Reason, Topic
 from tilefwk.sim.explain.arithmetic import arithmetic_findings
 from tilefwk.sim.explain.budget import NOTABLE, Finding, Provenance, TimeBudget, Unit
 from tilefwk.sim.explain.cores import lost_time
@@ -174,7 +174,11 @@ def _plan_of(budget: TimeBudget) -> list[str]:
     remarks = budget.remarks(Topic.PLAN)
     steps = (
         budget.says(each)
-        + ("" if each.buffer or authors_path(each.location) == own else f" ({innermost(each.location)})")
+        + (
+            ""
+            if each.reason in (Reason.CHOSEN, Reason.PICKED) or authors_path(each.location) == own
+            else f" ({innermost(each.location)})"
+        )
         for each in remarks
     )
     return list(dict.fromkeys(steps))

@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
+from tilefwk.errors import Location
 from tilefwk.sim.explain import charts
 from tilefwk.sim.explain.budget import Finding
 from tilefwk.sim.explain.explanation import Explanation, LaunchGroup
 from tilefwk.sim.explain.lines import LineTime
-from tilefwk.sim.explain.words import amount, counted, duration, place, short, source
+from tilefwk.sim.explain.words import amount, authors_path, counted, duration, place, short, source
 from tilefwk.sim.timing.profile import Profile
 
 _LISTED, _CHARTED = 12, 6  # How many groups are in sight at first, and how many have charts of their own.
 _LINES, _CLOSE_UP = 30, 120  # How many source lines and instructions are shown.
-_FEW_LAUNCHES = 16  # With more, their instructions are too thin to see in one chart.
+_FEW_LAUNCHES = 16  # With more, the page opens on the list of groups, and instructions are too thin to chart.
 _ROOM_FOR_GROUPS = 3_000_000  # Bytes. All the rest of a page takes less than one more million.
 
 # Nested under one class, so that it leaves a notebook's own styles alone.
@@ -81,7 +82,9 @@ def _title(profile: Profile) -> str:
 def _sections(found: Explanation) -> Iterator[str]:
     profile, groups = found.profile, found.groups
     if len(groups) > 1 and (overall := found.overall):
-        rows = (_cost(each, profile.time_us, "most at") for each in overall)
+        rows = (
+            _row(f"<b>{each.title}</b>, most {_at(each)}", each.time_us, profile.time_us, "cost") for each in overall
+        )
         yield _section("overall", "Over the whole call", rows)
     if found.host_reads:
         rows = (_finding(each, profile.time_us) for each in found.host_reads[:_LISTED])
@@ -118,14 +121,17 @@ def _row(html: str, time_us: float, total_us: float, hue: str, tag: str = "div")
     )
 
 
-def _cost(finding: Finding, total_us: float, at: str = "at") -> str:
-    where = f"{escape(place(finding.location))} <code>{escape(source(finding.location))}</code>"
-    return _row(f"<b>{finding.title}</b> {at} {where}", finding.time_us, total_us, "cost")
+def _at(finding: Finding) -> str:
+    return f"at {escape(place(finding.location))} <code>{escape(source(finding.location))}</code>"
 
 
-def _finding(finding: Finding, total_us: float) -> str:
-    words = f"<p>{_prose(finding.cause)}</p><p><b>Remedy:</b> {_prose(finding.remedy)}</p>"
-    return f'<div class="finding">{_cost(finding, total_us)}{words}</div>'
+def _finding(finding: Finding, total_us: float, under: Location | None = None) -> str:
+    """`under` is the line that its heading shows already."""
+    is_shown = authors_path(finding.location) == authors_path(under)
+    row = _row(f"<b>{finding.title}</b> {'' if is_shown else _at(finding)}", finding.time_us, total_us, "cost")
+    return (
+        f'<div class="finding">{row}<p>{_prose(finding.cause)}</p><p><b>Remedy:</b> {_prose(finding.remedy)}</p></div>'
+    )
 
 
 def _lines(lines: Iterable[LineTime], total_us: float) -> Iterator[str]:
@@ -161,11 +167,11 @@ def _group(group: LaunchGroup, rank: int, profile: Profile) -> str:
     heading = f"<b>{rank + 1}. {escape(line)}</b> <code>{escape(source(launch.location))}</code>"
     busy = ", ".join(f"{unit} {share:.0%}" for unit, share in group.busy.items())
     parts = [
-        f"<details{' open' * (rank == 0)}>",
+        f"<details{' open' * (rank == 0 and profile.launches <= _FEW_LAUNCHES)}>",
         _row(f'{heading}<span class="note">{gist}</span>', total, profile.time_us, group.usual.bound.name, "summary"),
         f'<div class="inside"><p><code>{escape(launch.kernel)}</code>: {group.against_floor}. Busy: {busy}.</p>',
         "<h3>Costs</h3>",
-        *(_finding(each, total) for each in findings),
+        *(_finding(each, total, launch.location) for each in findings),
         f"<h3>Plan</h3><ul>{''.join(f'<li>{escape(step)}</li>' for step in group.plan)}</ul><h3>Lines</h3>",
         *_lines(group.lines, total),
         *(_close_up(group, profile) if rank < _CHARTED else ()),
@@ -178,6 +184,6 @@ def _close_up(group: LaunchGroup, profile: Profile) -> Iterator[str]:
     traced = next((launch for launch in (group.usual.launch, *group.launches) if launch.events), group.usual.launch)
     events = sorted((event for event in traced.events if event.block == 0), key=lambda event: event.start_us)
     middle = max(0, len(events) - _CLOSE_UP) // 2
-    if shown := events[middle : middle + _CLOSE_UP]:
+    if shown := [each._replace(location=traced.own_line(each.location)) for each in events[middle:][:_CLOSE_UP]]:
         yield f"<h3>{counted(len(shown), 'instruction')} from the middle of its first block</h3>"
         yield charts.timeline(shown, shown[0].start_us, max(event.end_us for event in shown))

@@ -122,6 +122,10 @@ def _why_moved(budget: TimeBudget, activity: Activity, moved: Moved, time: float
     volume = " and ".join(f"{verb} {amount(n)}" for verb, n in (("reads", read), ("writes", written)) if n)
     found = Finding("traffic", time, activity.location, f"It {volume} of {name}.", "", buffer)
 
+    if (loops := budget.remarks(Topic.HOST)) and not (written or passed.is_temporary) and read >= passed.nbytes:
+        cause = f"{found.cause[:-1]} again in each trip of the loop at {innermost(loops[0].location)}."
+        yield replace(found, title="read again", cause=cause, remedy="Do the work of all the trips in one op.")
+        return
     is_reread = not (moved.writes or (passed.is_temporary and written)) and read >= _OVERFETCH * passed.nbytes
     if is_reread and (again := _notable_part(budget, time * (1 - passed.nbytes / read), time)):
         yield _read_again(budget, replace(found, time_us=again), activity, read / passed.nbytes)
@@ -134,7 +138,7 @@ def _why_moved(budget: TimeBudget, activity: Activity, moved: Moved, time: float
         yield replace(found, title="through GM", cause=f"{found.cause} {cause}".rstrip(), remedy=remedy)
     else:
         narrower = "a narrower dtype, or " * (activity.usual.dtype.itemsize > 1)
-        yield replace(found, remedy=f"This is the work itself. It takes {narrower}fewer elements, to move less.")
+        yield replace(found, remedy=f"To move less takes {narrower}fewer elements.")
 
 
 def _why_copied(budget: TimeBudget, buffer: str) -> tuple[str, str] | None:
@@ -150,7 +154,10 @@ def _read_again(budget: TimeBudget, found: Finding, activity: Activity, times: f
         why, remedy = budget.says(reasons[0]), reasons[0].reason.remedy
     elif activity.core is Core.CUBE:
         why = "each tile of a product loads its own rows and columns of the operands"
-        remedy = "if the tiles or the loops are yours, make them larger; otherwise a narrower dtype moves less"
+        remedy = "a narrower dtype moves less, or the kernel's autotune may find other tiles"
+        if budget.remarks(Topic.CORES) or budget.remarks(Topic.SCALARS) or not budget.remarks(Topic.PLAN):
+            why += ", and no tile spans two trips of a loop"
+            remedy = "multiply more rows and columns at a time, with larger steps or one product outside the loop"
     else:
         why = "each tile, trip or core that uses it loads it again"
         remedy = "do more with it in each trip, or load it once outside the loop"

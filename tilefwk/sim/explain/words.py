@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from pathlib import PurePath
 
 from tilefwk.errors import Location
 from tilefwk.ir.remarks import Remark
-from tilefwk.sim.timing.records import Extent
-from tilefwk.symbolic import Formula, Symbol, bounds, substitute
+from tilefwk.sim.timing.records import CallSizes, Extent
+from tilefwk.symbolic import Formula, bounds
 from tilefwk.target import KIB
 
 _LIBRARY = str(PurePath(__file__).parents[2] / "nn")
@@ -64,7 +63,7 @@ def sentence(text: str) -> str:
     return f"{text}." if text.startswith("tw.") else f"{text[:1].upper()}{text[1:]}."
 
 
-def spelled(remark: Remark, sizes: Mapping[Symbol, int]) -> str:
+def spelled(remark: Remark, sizes: CallSizes) -> str:
     """At the sizes of one call."""
 
     def spell(value: object) -> object:
@@ -72,7 +71,7 @@ def spelled(remark: Remark, sizes: Mapping[Symbol, int]) -> str:
             return innermost(value)
         if isinstance(value, tuple):
             return f"[{', '.join(str(spell(each)) for each in value)}]"
-        if isinstance(value, Formula) and isinstance(value := substitute(value, sizes), Formula):
+        if isinstance(value, Formula) and isinstance(value := sizes.known(value), Formula):
             return f"<={most}" if (most := bounds(value)[1]) < _LARGE else "?"
         return value
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
-from tilefwk.sim.timing.records import LaunchProfile, cores_of_kind
-from tilefwk.symbolic import Symbol
+from tilefwk.sim.timing.records import CallSizes, LaunchProfile, cores_of_kind
 from tilefwk.target import Pipe, Target
 
 
@@ -22,7 +21,7 @@ class Profile:
     time_us: float
     timeline: tuple[LaunchProfile, ...]
     host_reads: tuple[Location | None, ...]  # The line of each read that made the host wait for the device.
-    sizes: dict[Symbol, int]
+    sizes: CallSizes
 
     @property
     def launches(self) -> int:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import field
+from functools import cached_property
 from typing import NamedTuple, cast
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.remarks import Reason, Remark
-from tilefwk.ir.tile import Slot
+from tilefwk.ir.tile import Assign, Slot
+from tilefwk.symbolic import Expr, Symbol, substitute, symbols_in
 from tilefwk.target import Core, Pipe, Target
 
 
@@ -72,6 +75,35 @@ class Passed(NamedTuple):
     name: str
     nbytes: int
     is_temporary: bool
+
+
+@frozen
+class CallSizes:
+    """The integers of one call, and what its host part works out from them."""
+
+    given: dict[Symbol, int]
+    assignments: tuple[Assign, ...]
+
+    @cached_property
+    def _values(self) -> dict[Symbol, Expr]:
+        """A variable that is set in several ways has no one value."""
+        ways = Counter(variable for variable, _ in {(each.variable, each.value) for each in self.assignments})
+        values: dict[Symbol, Expr] = dict(self.given)
+        for each in self.assignments:
+            if ways[each.variable] == 1 and isinstance(value := _with_values(each.value, values), int):
+                values[each.variable] = value
+        return values
+
+    def known(self, expr: Expr) -> Expr:
+        """An int, unless it depends on data or on the trip of a loop."""
+        return _with_values(expr, self.given if symbols_in(expr) <= self.given.keys() else self._values)
+
+
+def _with_values(expr: Expr, values: Mapping[Symbol, Expr]) -> Expr:
+    try:
+        return substitute(expr, {each: values[each] for each in symbols_in(expr) if each in values})
+    except (ArithmeticError, ValueError):  # In a branch that this call does not take.
+        return expr
 
 
 @frozen

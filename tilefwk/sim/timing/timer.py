@@ -13,13 +13,13 @@ import numpy as np
 
 from tilefwk.dtypes import Array
 from tilefwk.errors import HazardError, Location
-from tilefwk.ir.tile import Read, TileProgram, walk
+from tilefwk.ir.tile import Assign, Read, TileProgram, walk
 from tilefwk.sim.execute import MACHINES, Machine
 from tilefwk.sim.steps import Memo, Processor, Step, element_access
 from tilefwk.sim.timing.clock import CoreRuns, LaunchClock, Runs, Seat
 from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
-from tilefwk.sim.timing.records import Activity, Event, LaunchProfile, Passed, called_at, cores_of_kind
+from tilefwk.sim.timing.records import Activity, CallSizes, Event, LaunchProfile, Passed, called_at, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
 from tilefwk.sim.timing.sampling import Audit, LoopTraits, Sample, Stretches, Survey
 from tilefwk.sim.timing.steering import Steering, SteeringData
@@ -86,6 +86,7 @@ class _Timer:
         self._memory = MemorySystem(program.target, program.signature, self._extents)
         self._kernels: dict[tuple[str, frozenset[int]], TimedKernel] = {}
         self._by_statement: dict[int, TimedKernel] = {}
+        self._assignments = tuple(each for each in walk(program.host) if isinstance(each, Assign))
         self._timeline: list[LaunchProfile] = []
         self._busy_us = 0.0
         self._clock = 0.0  # The memory system's time, which leaves out what was skipped.
@@ -112,7 +113,9 @@ class _Timer:
         sizes = {
             each: value for each, value in zip(signature.scalars, self._values, strict=True) if isinstance(each, Symbol)
         }
-        return Profile(signature.name, self._target, time_us, tuple(self._timeline), reads, sizes)
+        return Profile(
+            signature.name, self._target, time_us, tuple(self._timeline), reads, CallSizes(sizes, self._assignments)
+        )
 
     def _likeness(self, launch: Launched, kernel: TimedKernel) -> object:
         """The same for launches that do the same work, wherever in memory."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from os.path import basename
 from typing import Any
 
 from tilefwk.errors import Location
@@ -30,6 +31,8 @@ def trace_json(title: str, timeline: Sequence[LaunchProfile]) -> str:
         # Perfetto counts whole nanoseconds, and drops a slice that overlaps its neighbour by one.
         start, end = round(start, 3), round(end, 3)
         source = {"line": str(location), "source": location.text} if location else {}
+        if location and (callers := location.path[:-1]):
+            source["called from"] = " > ".join(f"{basename(each.file)}:{each.line}" for each in callers)
         events.append(
             {"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": round(end - start, 3), "args": source}
         )
@@ -38,5 +41,5 @@ def trace_json(title: str, timeline: Sequence[LaunchProfile]) -> str:
         add("host", "launches", launch.kernel, launch.location, launch.start_us, launch.start_us + launch.time_us)
         for event in launch.events:
             core = f"block {event.block}, {event.core}"
-            add(core, event.pipe, event.name, event.location, event.start_us, event.end_us)
+            add(core, event.pipe, event.name, launch.own_line(event.location), event.start_us, event.end_us)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"title": title}})
