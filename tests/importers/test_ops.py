@@ -73,6 +73,7 @@ CASES = {
     "counts": (lambda x: ((x > 0).sum(1), (x > 0).cumsum(-1), (x > 2).any(), (x > -1).all(2)), X),
     "running extremes": (lambda x, n: (*x.cummax(1), *x.cummin(0), *n.cummax(-1), *(n > 0).cummin(1)), GAPS, N),
     "running products": (lambda x, n: (x.cumprod(1), n.cumprod(-1), n.int().cumprod(0, dtype=torch.float32)), X, N),
+    "products of integers": (lambda n: ((n * 99991 | 1).prod(), n[:0].int().prod(0, True)), N[0, :2, :4]),
     "logcumsumexp": (
         lambda x, s: (
             (x * 200).logcumsumexp(-1),

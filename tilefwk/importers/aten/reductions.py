@@ -9,7 +9,7 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.importers.aten.promotion import converted
-from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.importers.aten.rule import Operands, along, rules
 from tilefwk.nn.common import wide
 
 Dim = int | Sequence[int] | None
@@ -31,6 +31,15 @@ def _summands(x: tw.Tensor, dtype: tw.DataType) -> Any:
 
 def _sum(x: tw.Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: tw.DataType) -> tw.Tensor:
     return tw.sum(_summands(x, dtype), _axes(dim), keepdims=keepdim)
+
+
+def _prod(x: tw.Tensor, dim: int | None = None, keepdim: bool = False) -> tw.Tensor:
+    """torch multiplies all integers in int64, which no instruction reduces. A scan multiplies them elementwise."""
+    if x.dtype is not tw.int64:
+        return tw.prod(x, dim, keepdims=keepdim)
+    lines, axis = (x.reshape(x.numel()), 0) if dim is None else (x, dim)
+    running = tw.cumulative_prod(lines, axis, include_initial=True)
+    return running[along(lines, axis, slice(-1, None) if keepdim else -1)]
 
 
 def _of_truth(reduce: Callable[..., tw.Tensor]) -> Callable[..., tw.Tensor]:
@@ -65,9 +74,7 @@ RULES = {
         {"sum": _sum, "cumsum": lambda x, dim, *, dtype: tw.cumulative_sum(_summands(x, dtype), dim)},
         has_axis=True,
     ),
-    **rules(
-        Operands.CAST, {"mean": _over(tw.mean), "prod": _over(tw.prod), "cumprod": tw.cumulative_prod}, has_axis=True
-    ),
+    **rules(Operands.CAST, {"mean": _over(tw.mean), "prod": _prod, "cumprod": tw.cumulative_prod}, has_axis=True),
     **rules(
         Operands.AS_GIVEN,
         {

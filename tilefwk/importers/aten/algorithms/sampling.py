@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,37 +19,27 @@ def _coordinates(grid: tw.Tensor, size: Any, padding: int, align_corners: bool) 
     x = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
     if padding == _REFLECTION:
         low, span = (0, tw.maximum(size - 1, 1)) if align_corners else (-0.5, size)
-        x = abs(x - low) % (2 * span)
-        x = tw.minimum(x, 2 * span - x) + low
+        x = abs(x - low - 2 * span * tw.round((x - low) / (2 * span))) + low
     return tw.clip(x, 0, size - 1) if padding in (_BORDER, _REFLECTION) else x
 
 
-def _taps(x: tw.Tensor, mode: int) -> list[tuple[tw.Tensor, Any]]:
-    """The pixels that a coordinate reads along one axis, each with its weight."""
-    if mode == _NEAREST:
-        return [(tw.round(x), 1.0)]
-    low = tw.floor(x)
-    return [(low, low + 1 - x), (low + 1, x - low)]
-
-
 def _grid_sampler(image: tw.Tensor, grid: tw.Tensor, mode: int, padding: int, align_corners: bool) -> tw.Tensor:
-    """A point's coordinates come last axis first. All the channels of a pixel are gathered as one row."""
+    """A point's coordinates come last axis first. Each corner around it is gathered as one row of all the channels."""
     batch, channels, *sizes = image.shape
+    points = wide(grid).reshape(batch, grid.shape[1:-1].numel(), len(sizes))
+    corners = tw.arange(1 if mode == _NEAREST else 1 << len(sizes))[:, None, None]
+    rows: Any = tw.arange(batch)[:, None]
+    shares: Any = 1.0
+    is_inside: Any = True
+    for axis, size in enumerate(sizes):
+        x = _coordinates(points[..., -1 - axis], size, padding, align_corners)
+        place = (tw.round(x) if mode == _NEAREST else tw.floor(x)) + ((corners >> axis) & 1)
+        shares = shares * (tw.ones_like(place) if mode == _NEAREST else 1 - abs(x - place))
+        is_inside = is_inside & (place >= 0) & (place < size)
+        rows = rows * size + tw.clip(to(place, tw.int32), 0, size - 1)
     pixels = tw.moveaxis(image, 1, -1).reshape(tw.Shape((batch, *sizes)).numel(), channels)
-    axes = [
-        _taps(_coordinates(wide(grid[..., -1 - axis]), size, padding, align_corners), mode)
-        for axis, size in enumerate(sizes)
-    ]
-    total: Any = 0.0
-    for corner in itertools.product(*axes):
-        row: Any = tw.arange(batch).reshape((batch, *[1] * len(sizes)))
-        share: Any = tw.ones(grid.shape[:-1])
-        is_inside: Any = True
-        for (place, weight), size in zip(corner, sizes, strict=True):
-            is_inside = is_inside & (place >= 0) & (place < size)
-            row, share = row * size + tw.clip(to(place, tw.int32), 0, size - 1), share * weight
-        total = total + tw.where(is_inside[..., None], wide(tw.take(pixels, row, 0)) * share[..., None], 0)
-    return tw.moveaxis(total, -1, 1)
+    terms = tw.where(is_inside[..., None], wide(tw.take(pixels, rows, 0)) * shares[..., None], 0)
+    return tw.moveaxis(tw.sum(terms, 0).reshape((*grid.shape[:-1], channels)), -1, 1)
 
 
 def _triangle(distance: tw.Tensor) -> Any:
