@@ -221,7 +221,11 @@ class Reason(enum.Enum):
         "make the trips fewer and longer, or give them a fixed size and mask what is over with tw.where",
     )
 
-    TWO_WORDS = Topic.ARITHMETIC, "the vector unit has no int64, so it works on two words", "use int32"
+    TWO_WORDS = (
+        Topic.ARITHMETIC,
+        "the vector unit has no int64, so it works on two words",
+        "use int32 where the values fit",
+    )
 
 
 @frozen
