@@ -75,7 +75,7 @@ def lower_convolution(
 
     settings = zip(lengths, ops.numbers(tuple(sizes)), op.strides, op.dilations, op.before, op.after, strict=True)
     slides = (*[s.Slide(1)] * lacking, *(s.Slide(*each) for each in settings))
-    if op.transposed and any(len(slide.phases()) < slide.stride for slide in slides):
+    if op.transposed and any(slide.leaves_gaps for slide in slides):
         write(result, layouts.bias_alone(bias, shape))
     # The image comes last, so that its copy can share a launch with the convolution.
     pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)

@@ -56,13 +56,12 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
 
 
 class _BandChain:
-    """A convolution, the stages that make its image or fill the gaps in its result, and those that go on from that."""
+    """Perhaps the stage that makes an image, its convolution, and stages that go on from the result."""
 
     def __init__(
         self, before: list[s.VectorStage], stage: s.ConvolutionStage, after: list[s.VectorStage], local: Container[str]
     ) -> None:
         self.before, self.stage, self.after, self.local = before, stage, after, local
-        self.makes_image = any(each.writes[0].buffer == stage.image.buffer for each in before)
         self.slides = [s.Slide(stage.groups if stage.shares_filters else stage.batch), *stage.slides]
         self.steps = [1, *(slide.stride if stage.transposed else 1 for slide in stage.slides)]  # Results for a stop.
         lengths = numbers((self.slides[0].length, *stage.result_lengths))
@@ -79,12 +78,9 @@ class _BandChain:
         if len(vectors) < len(work) - 1 or scalars_of(work):
             return None
         before, after = vectors[:at], vectors[at:]
-        fills = [each for each in before if [access.buffer for access in each.writes] == [stage.out.buffer]]
-        images = [each for each in before if [access.buffer for access in each.writes] == [stage.image.buffer]]
-        passed = [stage.image.buffer] * len(images) + [stage.out.buffer] * bool(fills or after)
-        if len(fills) + len(images) < len(before) or not all(name in local for name in passed):
-            return None
-        if not _only_pass_forward([*images, stage, *after]) or not _only_pass_forward([*before, *after]):
+        passed = [stage.image.buffer] * len(before) + [stage.out.buffer] * bool(after)
+        makes_image = all([access.buffer for access in each.writes] == [stage.image.buffer] for each in before)
+        if not (makes_image and all(name in local for name in passed) and _only_pass_forward([*before, stage, *after])):
             return None
         chain = _BandChain(before, stage, after, local)
         for axis in (*_AXES, *_AXES):  # Following one may split the axes of a stage, which moves the others.
@@ -102,13 +98,12 @@ class _BandChain:
         buffers = {self.stage.out.buffer: (self.out[axis], Fraction(self.steps[axis]))}
         stages: list[tuple[int, Fraction]] = []
         for at, stage in enumerate(self.before):
-            name = stage.writes[0].buffer
-            dimension, rate = buffers.get(name, (self.image[axis], Fraction(1)))
-            self.before[at] = stage = dimension.separating(stage, name)
+            dimension = self.image[axis]
+            self.before[at] = stage = dimension.separating(stage, self.stage.image.buffer)
             found = dimension.walked_by(stage, stage.writes[0])
             if not found or stage.extents[found[0]] != dimension.size or self.stage.image.offset != 0:
                 return
-            stages.append((found[0], rate))
+            stages.append((found[0], Fraction(1)))
         for at, stage in enumerate(self.after):
             for name in buffers.keys() & {access.buffer for access in stage.reads}:
                 self.after[at] = stage = buffers[name][0].separating(stage, name)
@@ -167,7 +162,7 @@ class _BandChain:
             if name in self.local and all(name in self.buffer_axes[axis] for axis in axes):
                 trails = ((*self.buffer_axes[axis][name], sizes[axis]) for axis in axes)
                 found[name] = [(dimension, int(rate * size)) for dimension, rate, size in trails]
-        if self.makes_image:
+        if self.before:
             found[self.stage.image.buffer] = [(self.image[axis], self._under(axis, sizes[axis])[2]) for axis in axes]
         return {name: [(each, min(most, each.size)) for each, most in kept] for name, kept in found.items()}
 
@@ -193,7 +188,7 @@ class _BandChain:
             body.let("number", place, 0, count - 1)
             for place, count in zip(unflatten(index, counts), counts, strict=True)
         ]
-        under = {axis: self._image_part(body, axis, sizes[axis], places[axis]) for axis in axes if self.makes_image}
+        under = {axis: self._image_part(body, axis, sizes[axis], places[axis]) for axis in axes if self.before}
 
         homes: dict[str, Excerpt] = {}
         for name, kept in self._kept(sizes).items():
@@ -209,7 +204,7 @@ class _BandChain:
             return homes[access.buffer].holding(access) if access.buffer in homes else access
 
         vectors, stage = list(rewrite((*self.before, *self.after), s.Access, moved)), self.stage
-        strip = homes[stage.image.buffer].distance(stage.strip) if self.makes_image else stage.strip
+        strip = homes[stage.image.buffer].distance(stage.strip) if self.before else stage.strip
         stage = replace(rewrite(stage, s.Access, moved), strip=strip)
         for axis in axes:
             first, length = places[axis] * sizes[axis], sizes[axis]
@@ -220,8 +215,7 @@ class _BandChain:
             )
             for at, (own, rate) in enumerate(self.stage_axes[axis]):
                 extent, size = vectors[at].extents[own], int(rate * length)
-                is_image = self.makes_image and vectors[at].writes[0].buffer == stage.image.buffer
-                part = under[axis] if is_image else _part(body, extent, size, places[axis] * size)
+                part = under[axis] if at < len(self.before) else _part(body, extent, size, places[axis] * size)
                 vectors[at] = vectors[at].part(own, *part)
         steps: list[s.Step] = [collapse(each.squeezed(), False) for each in vectors]
         steps.insert(len(self.before), stage)

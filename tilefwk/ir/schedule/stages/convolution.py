@@ -56,6 +56,11 @@ class Slide:
         """The stops that it makes."""
         return maximum(0, minimum(self.band, self.stops - self.first_stop)) if self.band else self.stops
 
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether its transpose has results that no tap reaches."""
+        return len(self.phases()) < self.stride
+
     def phases(self) -> list[Slide]:
         """Its transpose, as ordinary slides. Each makes the results that have one remainder by the stride.
 
