@@ -49,7 +49,7 @@ RECORDS = (
         (Parameter(Role.WRITE, (Space.UB,), layouts=_NZ, grain=Grain.BLOCK), Parameter(Role.READ, (Space.UB,))),
         _AS_THEY_ARE,
         meanings.copy,
-        "TMOV({0}, {1})",
+        "tw::to_fractals({0}, {1})",
         moves_only=True,
         limits=(same_extents(0, 1),),
         cost=cost_of("to_fractals", (float16,)),

@@ -40,10 +40,8 @@ TW_INLINE void wait_intra_flag(int id) {
     if (on_cube()) wait_intra_block(PIPE_S, id + 16);
 }
 
-// Fractals in UB, on their way to L1. Their strips are spaced by the valid rows, rounded up to 16.
-template <class T, int R, int C>
-using VecNZ = pto::Tile<TileType::Vec, T, R, C, BLayout::ColMajor, DYNAMIC, DYNAMIC, SLayout::RowMajor, 512,
-                        PadValue::Null, CompactMode::Normal>;
+// Fractals in UB, on their way to L1.
+template <class T, int R, int C> using VecNZ = Tile<TileType::Vec, T, R, C, BLayout::ColMajor, SLayout::RowMajor>;
 
 // Some rows of an accumulator, to the UB of one vector core.
 template <AccToVecMode Mode, class Dst, class Src> TW_INLINE void drain_out(Dst &dst, Src &src, int64_t row) {
@@ -190,6 +188,29 @@ template <class Dst, class Src> TW_INLINE void axpy(Dst &dst, Src &src, typename
                 vadd(sum, sum, product, valid, MODE_ZEROING);
                 if constexpr (sizeof(T) == 4) vsts(sum, sums, row * Dst::Cols + i * lanes, NORM_B32, valid);
                 else vsts(sum, sums, row * Dst::Cols + i * lanes, NORM_B16, valid);
+            }
+        }
+    }
+}
+
+// Each block of a row goes to its own strip, and the rest of the last one is zeros, as in a load to L1. TMOV would
+// leave junk there, and space the strips by the valid rows.
+template <class Dst, class Src> TW_INLINE void to_fractals(Dst &dst, Src &src) {
+    using T = Bits<typename Dst::DType>;
+    constexpr int32_t lanes = 256 / sizeof(T), width = 32 / sizeof(T);
+    __ubuf__ T *strips = (__ubuf__ T *)dst.data();
+    __ubuf__ T *lines = (__ubuf__ T *)src.data();
+    uint32_t cols = src.GetValidCol(), padded = (cols + width - 1) / width * width;
+    const uint16_t rows = src.GetValidRow(), registers = (cols + lanes - 1) / lanes;
+    __VEC_SCOPE__ {
+        RegTensor<T> blocks;
+        for (uint16_t i = 0; i < registers; ++i) {
+            MaskReg valid = CreatePredicate<T>(cols), stored = CreatePredicate<T>(padded);
+            __ubuf__ T *next = strips + i * lanes * Dst::Rows;
+            for (uint16_t row = 0; row < rows; ++row) {
+                vlds(blocks, lines, row * Src::Cols + i * lanes, NORM);
+                vor(blocks, blocks, blocks, valid, MODE_ZEROING);
+                vsstb(blocks, next, uint32_t(Dst::Rows) << 16 | 1, stored, POST_UPDATE);
             }
         }
     }
