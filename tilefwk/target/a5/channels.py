@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from tilefwk.dtypes import Array, bfloat16, float16, float32, int32
+from tilefwk.target.a2.limits import MAX_DRAINED_COLUMNS
 from tilefwk.target.a2.transfer import CUBE_INPUTS
 from tilefwk.target.a5.costs import cost_of
 from tilefwk.target.hardware import Layout, Pipe, Space
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Grain, Parameter, Record, Role
-from tilefwk.target.isa.rules import COLS, Operands, same_extent, same_extents
+from tilefwk.target.isa.rules import COLS, Operands, capacity_at_most, same_extent, same_extents
 
 _NZ = (Layout.NZ,)
 _AS_THEY_ARE = tuple((dtype, dtype) for dtype in CUBE_INPUTS)
@@ -32,7 +33,7 @@ RECORDS = (
         Pipe.FIX,
         (
             Parameter(Role.WRITE, (Space.UB,), grain=Grain.BLOCK, in_parts=True, is_remote=True),
-            Parameter(Role.READ, (Space.L0C,), layouts=_NZ),
+            Parameter(Role.READ, (Space.L0C,), layouts=_NZ, grain=Grain.SQUARE),
             Parameter(Role.SCALAR),
         ),
         ((float32, float32), (float16, float32), (bfloat16, float32), (int32, int32)),
@@ -40,6 +41,7 @@ RECORDS = (
         "tw::drain_out<{mode}>({0}, {1}, {2})",
         modes={"to_first": "AccToVecMode::SingleModeVec0", "to_second": "AccToVecMode::SingleModeVec1"},
         indices=True,
+        rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
         limits=(_rows_within, same_extent(0, COLS, 1, COLS)),
     ),
     # The way to L1 changes no layout, so the vector pipe makes the fractals first.
