@@ -64,7 +64,7 @@ inline void mem_bar(tw_emu::Flag) {}
         return lanes;                                                                                                \
     }                                                                                                                \
     inline vector_bool pset_b##bits(tw_emu::Pattern pattern) {                                                       \
-        const int counts[] = {256, 0, 1024 / bits, 8, 16, 32};                                                       \
+        const int counts[] = {256, 0, 1024 / bits, 1, 8, 16, 32};                                                    \
         vector_bool lanes;                                                                                           \
         tw_emu::set_first_lanes(lanes, bits / 8, counts[int(pattern)]);                                              \
         return lanes;                                                                                                \
@@ -236,7 +236,8 @@ void vdup(R &dst, const tw_emu::Register &src, const vector_bool &mask, tw_tag<t
     tw_emu::spread_first_lane(lanes, src, sizeof(tw_emu::Element<R>));
     tw_emu::copy_lanes({tw_emu::TYPE<tw_emu::Element<R>>, mask, masking}, dst, lanes);
 }
-template <class R> void vci(R &dst, int64_t start, tw_tag<tw_emu::Flag::INC_ORDER> = {}) {
+template <class R> void vci(R &dst, int64_t start, tw_emu::Flag order = INC_ORDER) {
+    tw_emu::only_if(order == INC_ORDER, "vci that counts down");
     tw_emu::count_up(dst, tw_emu::lanes_of<R>(), start);
 }
 

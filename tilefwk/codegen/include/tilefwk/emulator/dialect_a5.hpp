@@ -52,8 +52,10 @@ TW_STORE(PK_B64) TW_STORE(PK4_B32) TW_STORE(INTLV_B32)
 namespace tw::emulator {
 enum class Part { FIRST, SECOND, THIRD, FOURTH };
 enum class Half { LOWER, HIGHER };
-enum class Flag { POST_UPDATE, RS_DISABLE, RS_ENABLE, INC_ORDER, POS_LOWEST, VST_VLD, VST_VST, BIN_0, BIN_1 };
-enum class Pattern { ALL, ALLF, H, VL8, VL16, VL32 };
+enum class Flag {
+    POST_UPDATE, RS_DISABLE, RS_ENABLE, INC_ORDER, DEC_ORDER, POS_LOWEST, VST_VLD, VLD_VST, VST_VST, BIN_0, BIN_1
+};
+enum class Pattern { ALL, ALLF, H, VL1, VL8, VL16, VL32 };
 } // namespace tw::emulator
 enum class Spr { AR = 74 };
 
@@ -67,10 +69,10 @@ TW_TAG(Bin_N0, tw::emulator::Flag::BIN_0) TW_TAG(Bin_N1, tw::emulator::Flag::BIN
 
 #define TW_FLAG(name) TW_TAG(name, tw::emulator::Flag::name)
 TW_FLAG(POST_UPDATE) TW_FLAG(RS_DISABLE) TW_FLAG(RS_ENABLE) TW_FLAG(INC_ORDER) TW_FLAG(POS_LOWEST) TW_FLAG(VST_VLD)
-TW_FLAG(VST_VST)
+TW_FLAG(VST_VST) TW_FLAG(VLD_VST) TW_FLAG(DEC_ORDER)
 
 #define TW_PATTERN(name) TW_TAG(PAT_##name, tw::emulator::Pattern::name)
-TW_PATTERN(ALL) TW_PATTERN(ALLF) TW_PATTERN(H) TW_PATTERN(VL8) TW_PATTERN(VL16) TW_PATTERN(VL32)
+TW_PATTERN(ALL) TW_PATTERN(ALLF) TW_PATTERN(H) TW_PATTERN(VL1) TW_PATTERN(VL8) TW_PATTERN(VL16) TW_PATTERN(VL32)
 
 #define TW_ROUNDING(letter, rounding)                                         \
     namespace __cce_simd {                                                    \
