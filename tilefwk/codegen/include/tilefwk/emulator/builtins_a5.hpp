@@ -96,7 +96,8 @@ inline void psts(const vector_bool &src, void *dst, int32_t offset, Dist dist) {
 
 // ---- Loads and stores. Offsets count elements. One that updates its pointer adds the offset afterwards.
 
-// reg/reg_load/asc_loadalign, asc_loadalign_unpack, asc_loadalign_unpack4, asc_loadalign_deintlv, and _postupdate
+// reg/reg_load/asc_loadalign, asc_loadalign_unpack, asc_loadalign_unpack4, asc_loadalign_brc_elem,
+// asc_loadalign_deintlv, and _postupdate
 template <class T> void vlds(tw_emu::Register &dst, T *src, int32_t offset, Dist dist) {
     tw_emu::load_register(dst, src + offset, sizeof(T), dist);
 }

@@ -129,6 +129,11 @@ template <class Lane> void each_active(Masked call, int size, Register &dst, Lan
     dst = result;
 }
 
+void broadcast_element(Register &dst, const void *src, int size) {
+    const Load load("vlds", src, size);
+    for (int at = 0; at < REGISTER; at += size) load.lane(dst, at, 0, size);
+}
+
 uint64_t index_at(const Register &indices, int at, int width) {
     return get_integer(width == 2 ? Type::UINT16 : Type::UINT32, indices.bytes + at);
 }
@@ -176,7 +181,10 @@ void load_register(Register &dst, const void *src, int size, Dist dist) {
     case Dist::DIST_UNPK_B16: size = 2, spacing = 2; break;
     case Dist::DIST_UNPK_B32: size = 4, spacing = 2; break;
     case Dist::DIST_UNPK4_B8: size = 1, spacing = 4; break;
-    default: unimplemented("vlds that broadcasts");
+    case Dist::DIST_BRC_B8: return broadcast_element(dst, src, 1);
+    case Dist::DIST_BRC_B16: return broadcast_element(dst, src, 2);
+    case Dist::DIST_BRC_B32: return broadcast_element(dst, src, 4);
+    default: unimplemented("vlds that broadcasts a block, or to each block");
     }
     const Load load("vlds", src);
     if (spacing > 1) dst = zeros();
