@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from transformers.modeling_outputs import BaseModelOutput
 
 import tilefwk as tw
 from tests.importers.support import Function, assert_same, check, export
@@ -123,6 +124,16 @@ def test_a_kernel_calls_it_like_the_module(backend):
     assert_same((outer(x, total), total), (model(x[1:] * 2).detach() + 2, ones + 1))
     with pytest.raises(tw.ShapeError, match=r"export assumed .*% 3.*\[\[8, 24\], \[8\], \[8\]\]"):
         outer(torch.ones(9, 24), total)
+
+
+def test_a_kernel_gets_a_result_of_transformers_class():
+    program = tw.from_torch(export(lambda x: BaseModelOutput(x + 1), torch.ones(2, 4), dynamic=[(0,)]), backend="eager")
+
+    @tw.jit
+    def outer(x: tw.Tensor[tw.float32, "M", 4]):
+        return program(x).last_hidden_state * 2
+
+    assert_same(outer(x := torch.randn(3, 4)), (x + 1) * 2)
 
 
 @pytest.mark.parametrize(("module", "reason"), [(Running(), "buffers of its own"), (torch.rand_like, "random numbers")])

@@ -165,13 +165,27 @@ class ModuleProgram(tw.Program):
                 check_declared(param.name, param.type.dtype, param.type.shape, as_tensor(value))
 
     def run(self, values: Sequence[Any]) -> Any:
-        return self._as_the_module_returns(super().run(values))
+        return pytree.tree_unflatten(super().run(values), self._convention.outputs)
 
     def _record(self, trace: Trace, values: Sequence[Any]) -> Any:
-        return self._as_the_module_returns(super()._record(trace, values))
+        """transformers' classes of results iterate over what is no torch tensor, so they are built around some."""
+        results = super()._record(trace, values)
+        placeholders = [torch.empty(0) for _ in results]
+        nest = pytree.tree_unflatten(placeholders, self._convention.outputs)
+        return _with_leaves(nest, dict(zip(placeholders, results, strict=True)))
 
-    def _as_the_module_returns(self, results: Sequence[Any]) -> Any:
-        return pytree.tree_unflatten(results, self._convention.outputs)
+
+def _with_leaves(nest: Any, leaves: Mapping[torch.Tensor, Any]) -> Any:
+    """A dict is changed in place, so its constructor does not run again."""
+
+    def swapped(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return leaves[part] if isinstance(part, torch.Tensor) else part
+        for key, value in list(part.items()):
+            part[key] = _with_leaves(value, leaves)
+        return part
+
+    return pytree.tree_map(swapped, nest, is_leaf=lambda part: isinstance(part, dict))
 
 
 class _Importer:
