@@ -106,3 +106,15 @@ def test_few_float32_rows_meet_a_bfloat16_weight_as_it_is_and_lose_nothing():
     assert_allclose(ours[0], expected[0], atol=3e-6 * 1e10 * 32)
     assert_allclose(ours[1:4], expected[1:4], atol=1e-4)
     assert_allclose(ours[4], expected[4], rtol=2**-23)
+
+
+def test_elements_that_every_row_shares_are_gathered_once():
+    @tw.jit
+    def same_sequence(ids, places):
+        batch = tw.arange(2)[:, None, None]
+        return ids[batch, places[None, None, :]] == ids[batch, places[None, ::-1, None]]
+
+    ids, places = whole(2, 300, dtype=np.int32), np.random.default_rng(0).permutation(300)
+    program = verified(same_sequence, ids, places)
+    assert_array_equal(program(ids, places), ids[:, places][:, None, :] == ids[:, places[::-1]][:, :, None])
+    assert program.profile(ids, places).time_us < 60

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilefwk.ir.graph import Apply, Node, Region, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of
+from tilefwk.symbolic import product
 
 _INLINED = (ops.Map, ops.Where, ops.Cast, ops.Bitcast, ops.Gather, ops.Lookup)
 _MAX_ROUTES = 2  # One stage may compute a value under this many index maps, as the two halves of a rotation do.
@@ -21,7 +22,7 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
     for result in region.results:
         if isinstance(result, Value):
             routes[result].add((result,))
-    shared = set()
+    shared, repeated = set(), set[Value]()
     for node in reversed(region.nodes):
         if not isinstance(node, Apply) or isinstance(node.op, ops.Matmul):
             for value in (*operands_of(node), *uses.inside(node)):
@@ -29,6 +30,10 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
             continue
         mine = routes.pop(node.output, set())
         is_contested = _MEMORY in mine or len(mine) > _MAX_ROUTES or len({route[0] for route in mine}) > 1
+        if _repeats_rows(node):
+            repeated.add(node.output)
+        # Each element is a transfer of its own, which every row would make again.
+        is_contested |= _gathers_elements(node) and any(not repeated.isdisjoint(route) for route in mine)
         if isinstance(node.op, ops.IndexMap) and not (isinstance(node.op, ops.Flip) and _MEMORY in mine):
             mine = {_MEMORY} if is_contested else {(*route, node.output) for route in mine}
         elif is_contested or not isinstance(node.op, _INLINED):
@@ -37,6 +42,16 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
         for position, value in enumerate(node.inputs):
             routes[value] |= {_MEMORY} if _is_addressed(node.op, position) else mine
     return shared
+
+
+def _repeats_rows(node: Apply) -> bool:
+    if not isinstance(node.op, ops.Broadcast) or node.inputs[0].shape[-1:] in ((), (1,)):
+        return False
+    return product(node.inputs[0].shape) != product(node.output.shape)
+
+
+def _gathers_elements(node: Apply) -> bool:
+    return isinstance(node.op, ops.Gather) and product(node.inputs[1].shape) == product(node.output.shape)
 
 
 def _widens(node: Apply) -> bool:
