@@ -204,7 +204,8 @@ class _KernelWriter(ControlWriter):
                 text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"
             case _:
                 raise UnsupportedError(f"{type(statement).__name__} belongs on the host", statement.location)
-        self.out.line(f"{text};")
+        for line in (text if text.endswith("}") else f"{text};").split("\n"):
+            self.out.line(line)
 
     def _call(self, instruction: Instruction) -> str:
         record = record_for(instruction, self._arch)
@@ -215,7 +216,7 @@ class _KernelWriter(ControlWriter):
                 dtype = operand.dtype  # A scalar takes the dtype of the operand before it.
                 texts.append(self._object(operand))
             else:
-                texts.append(self._scalar(operand, None if record.indices else dtype))
+                texts.append(self._scalar(operand, None if record.indices else record.scalar_dtype or dtype))
         return record.cpp.format(*texts, mode=record.modes[instruction.mode] if record.modes else "")
 
     def _scalar(self, value: Scalar, dtype: DataType | None) -> str:

@@ -14,6 +14,7 @@ from tilefwk.ir.graph import Graph, Value
 from tilefwk.ir.schedule import Schedule, Task
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.ir.traversal import find
+from tilefwk.passes.emit import in_registers
 from tilefwk.passes.emit.host import tile
 from tilefwk.passes.graph.callees import retargeted, tile_callees
 from tilefwk.passes.graph.expand import expand
@@ -102,6 +103,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "plan": lambda schedule, _: plan_tasks(schedule),
     "handoff": lambda schedule, _: _each_task(schedule, with_handoffs),
     "tile": lambda schedule, _: tile(schedule),
+    "registers": lambda program, _: _each_kernel(program, in_registers),
     "pipeline": lambda program, _: _each_kernel(program, pipeline),
     "allocate": lambda program, _: allocate_workspace(_each_kernel(program, allocate_slots)),
     "synchronise": lambda program, _: _each_kernel(program, synchronise),

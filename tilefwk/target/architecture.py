@@ -56,6 +56,8 @@ class Architecture:
     # What tells bisheng, and the vendor's headers, to build VECTOR, CUBE or MIXED kernels for this generation.
     compiler_flags: Mapping[str, tuple[str, ...]]
 
+    has_registers: bool = False  # Whether its vector unit runs vector functions: see `isa.functions`.
+
     @cached_property
     def instructions(self) -> InstructionTable:
         return self.build_instructions()

@@ -9,7 +9,7 @@ from tilefwk.dtypes import DataType
 from tilefwk.ir.tile.nodes import Instruction, Operand
 from tilefwk.target import Architecture, Pipe
 from tilefwk.target.isa.operands import Tile
-from tilefwk.target.isa.record import Record, Role
+from tilefwk.target.isa.record import FUSED, Record, Role
 
 
 class Effect(NamedTuple):
@@ -22,6 +22,8 @@ class Effect(NamedTuple):
 
 
 def record_for(instruction: Instruction, arch: Architecture) -> Record:
+    if instruction.name == FUSED:
+        return arch.instructions.function(instruction.mode, instruction.operands, instruction.location)
     return arch.instructions.find(instruction.name, instruction.operands, instruction.location)
 
 

@@ -108,7 +108,8 @@ class Builder:
         if scratch := scratch_for(name, operands, self.arch):
             dtype, capacity = scratch
             operands = (*operands, self.tile("scratch", Space.UB, dtype, capacity, capacity))
-        self.add(Instruction(name, as_one_row(name, operands), mode, self.location))
+        stays = name == "convert" and self.arch.has_registers  # It has one loop already, and may join its neighbours'.
+        self.add(Instruction(name, operands if stays else as_one_row(name, operands), mode, self.location))
 
     def let(self, stem: str, value: Expr, low: float = 0, high: float = math.inf, multiple_of: int = 1) -> Expr:
         """A variable holding `value`, which the caller knows to be in [low, high]."""

@@ -19,7 +19,7 @@ _SHORT_ROW = 512  # Elements. A longer row hides what it costs to start one.
 def as_one_row(name: str, operands: Sequence[Operand]) -> tuple[Operand, ...]:
     if name not in _ROW_BY_ROW or not all(map(_is_short_and_dense, operands)):
         return tuple(operands)
-    return tuple(map(_joined, operands))
+    return tuple(map(joined, operands))
 
 
 def whole_rows(tile: Tile) -> Tile:
@@ -31,24 +31,28 @@ def at_once_if_dense(convert: Instruction) -> Statement:
     """Only the last tile of a row is narrow, so the others have no gaps, though that is known only at run time."""
     tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
     whole = tuple(map(whole_rows, tiles))
-    flat, is_dense = (
+    flat, has_no_gaps = (
         as_one_row(convert.name, whole),
         all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles)),
     )
-    if isinstance(is_dense, int) or flat == whole:
+    if isinstance(has_no_gaps, int) or flat == whole:
         return convert
-    return If(is_dense, (replace(convert, operands=flat),), (convert,), convert.location)
+    return If(has_no_gaps, (replace(convert, operands=flat),), (convert,), convert.location)
 
 
 def _is_short_and_dense(operand: Operand) -> bool:
     if isinstance(operand, Window):
         return operand.layout is Layout.ND and operand.stride == operand.extents[1]
-    if not isinstance(operand, Tile) or (operand.space, operand.layout) != (Space.UB, Layout.ND):
-        return False
-    return operand.valid[0] != 1 and operand.valid[1] == operand.capacity[1] <= _SHORT_ROW
+    return (
+        isinstance(operand, Tile) and is_dense(operand) and operand.valid[0] != 1 and operand.capacity[1] <= _SHORT_ROW
+    )
 
 
-def _joined(operand: Operand) -> Operand:
+def is_dense(tile: Tile) -> bool:
+    return (tile.space, tile.layout) == (Space.UB, Layout.ND) and tile.valid[1] == tile.capacity[1]
+
+
+def joined(operand: Operand) -> Operand:
     if isinstance(operand, Window):
         length = operand.extents[0] * operand.extents[1]
         return replace(operand, extents=(1, length), stride=length)

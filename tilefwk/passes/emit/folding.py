@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from tilefwk.dtypes import float32
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.tile import Layout, Tile
 from tilefwk.passes.emit.builder import Builder
@@ -62,6 +63,10 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
         _fold_columns(
             builder, combine, source, _TURNED, less(_TURNED // source.dtype.itemsize, source.valid[1]), finish
         )
+    elif (
+        builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD
+    ):  # The reduction joins the loop that makes its source.
+        builder.emit(f"row_{name}", column, source)
     else:
         is_wide = less(_WIDE // source.dtype.itemsize, source.valid[1])
         # A fold takes room, which would cost a tile some of its rows even at the widths that it does not pay at.

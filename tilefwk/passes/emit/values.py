@@ -308,7 +308,7 @@ class TileValues(TileFrame):
         in_place = self.builder.arch.instructions.find(name, (shape, *sources)).in_place
         stem = name.rpartition("_")[2]
         result = self._destination(stem, dtype, varies, dict(enumerate(sources, 1)), in_place, home, is_stored)
-        if name == "convert" and self.axes.transposes:  # Its tiles have many short rows.
+        if name == "convert" and self.axes.transposes and not self.builder.arch.has_registers:  # Many short rows.
             convert = Instruction(name, as_one_row(name, (result.tile, *sources)), mode, self.builder.location)
             self.builder.add(at_once_if_dense(convert))
         else:

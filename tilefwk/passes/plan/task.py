@@ -11,6 +11,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import MovePlan, Plan, PrefetchPlan, VectorPlan
 from tilefwk.ir.traversal import rewrite
+from tilefwk.passes.emit import in_registers
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
@@ -126,7 +127,8 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
 
 def _lower_on_trial(task: s.Task, target: Target) -> None:
     """The passes from here to `allocate`. While this matches their list, the trial that succeeds is not run again."""
-    allocate_slots(pipeline(emit_kernel(with_handoffs(task, target), target), target), target)
+    kernel = in_registers(emit_kernel(with_handoffs(task, target), target), target)
+    allocate_slots(pipeline(kernel, target), target)
 
 
 def _planned(

@@ -9,6 +9,7 @@ from __future__ import annotations
 from itertools import combinations
 from typing import NamedTuple
 
+from tilefwk.dtypes import float32
 from tilefwk.ir.tile import Layout
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Step
@@ -39,6 +40,9 @@ def matrices(step: Step) -> list[Placement]:
 def expand(step: Step) -> Expansion:
     assert step.record
     traversal, operands = step.record.cost.traversal, matrices(step)
+    if traversal is Traversal.LANES:
+        rows, cols = max(matrix.shape for matrix in operands if not matrix.transposed)
+        return Expansion(1, rows * -(-cols * float32.itemsize // REPEAT_BYTES), rows, 0, False)
     widest = max(operands, key=lambda matrix: (not matrix.transposed, matrix.nbytes))
     rows, length = widest.rows, widest.cols * widest.dtype.itemsize
     whole, rest = divmod(length, REPEAT_BYTES)
@@ -74,7 +78,11 @@ def expand(step: Step) -> Expansion:
 def vector_cycles(step: Step, rates: Rates) -> float:
     assert step.record
     cost, issued = step.record.cost, expand(step)
-    if cost.traversal in (Traversal.REGISTERS, Traversal.REGISTER_ROWS):  # The fits include UB's conflicts.
+    if cost.traversal in (
+        Traversal.REGISTERS,
+        Traversal.REGISTER_ROWS,
+        Traversal.LANES,
+    ):  # The fits include UB's conflicts.
         per_register = max(cost.per_repeat, _REGISTER_IN_A_ROW if issued.rows else 0)
         return cost.startup + per_register * issued.repeats + cost.per_row * issued.rows
     return (

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _instructions() -> InstructionTable:
-    from tilefwk.target.a5 import channels, cube, vector
+    from tilefwk.target.a5 import channels, cube, functions, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    return InstructionTable((*cube.RECORDS, *vector.RECORDS, *channels.RECORDS))
+    return InstructionTable((*cube.RECORDS, *vector.RECORDS, *channels.RECORDS), functions.record_of)
 
 
 A5 = replace(
@@ -42,6 +42,7 @@ A5 = replace(
     },
     cross_flag_ids=16,  # Those within a block have ids of their own.
     in_order_pipes=A2.in_order_pipes | {Pipe.V},
+    has_registers=True,
     device_names="Ascend950",
     compiler_flags={
         kind: ("-DREGISTER_BASE", f"--cce-aicore-arch=dav-c310{suffix}")

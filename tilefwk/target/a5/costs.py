@@ -6,8 +6,11 @@ so UB's two ports set the pace unless the unit is slow.
 
 from __future__ import annotations
 
-from tilefwk.dtypes import DataType
+from collections.abc import Sequence
+
+from tilefwk.dtypes import DataType, float32
 from tilefwk.target.hardware import REPEAT_BYTES
+from tilefwk.target.isa.functions import REDUCING, ROUNDING, SPREADING, WITH_SCALAR
 from tilefwk.target.isa.record import Cost, Traversal
 
 _STARTUP, _PER_ROW = 55, 2.9
@@ -23,7 +26,14 @@ _OTHERS = {
     "to_fractals": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTERS),
     "unpack_int4": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
 }
-_REDUCING_A_ROW = Cost(2, _STARTUP, 10, Traversal.REGISTER_ROWS)  # Each row ends by reducing across a register.
+_REDUCING_A_ROW = Cost(7, _STARTUP, _PER_ROW + 4, Traversal.REGISTER_ROWS)  # Each addition waits for the last.
+
+# In a vector function. A step takes half its interval, since there are two issue ports. Most have an interval of 2.
+_ISSUE = (
+    dict.fromkeys((*_SLOW, *ROUNDING), 2.0) | dict.fromkeys(WITH_SCALAR, 0.5) | dict.fromkeys(("", *SPREADING), 0.0)
+)
+_ACCESS = 1.87 / 3  # To load or store a register, as in the vendor's fit of TADD over rows.
+_ROW_TOTAL = 9  # To start four partial totals, join them, and reduce across the register.
 
 
 def cost_of(name: str, dtypes: tuple[DataType, ...]) -> Cost:
@@ -37,3 +47,11 @@ def cost_of(name: str, dtypes: tuple[DataType, ...]) -> Cost:
         per_register = 2
     is_flat = name in ("convert", "move") or name in _FLAT or name.removesuffix("s") in _FLAT
     return Cost(per_register, _STARTUP, _PER_ROW, Traversal.REGISTERS if is_flat else Traversal.REGISTER_ROWS)
+
+
+def cost_of_function(steps: Sequence[str], moved: Sequence[DataType | None]) -> Cost:
+    """`moved` has the dtype of each load and store in its inner loop. The unit or UB's ports set the pace."""
+    reductions = sum(step in REDUCING for step in steps)
+    computing = sum(_ISSUE.get(step, 1) for step in steps) + sum(dtype is not float32 for dtype in moved)
+    per_row = _PER_ROW + reductions * _ROW_TOTAL + steps.count("column") * _ACCESS
+    return Cost(max(computing, _ACCESS * len(moved)), _STARTUP, per_row, Traversal.LANES)

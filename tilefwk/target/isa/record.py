@@ -11,6 +11,8 @@ from tilefwk.frozen import frozen
 from tilefwk.target.hardware import Layout, Pipe, Space
 from tilefwk.target.isa.operands import Tile, Window
 
+FUSED = "fused"  # The name of every vector function: see `functions`.
+
 
 class Role(enum.Enum):
     """What an instruction does with an operand."""
@@ -93,6 +95,7 @@ class Traversal(enum.Enum):
     SCALAR = "scalar"  # Row by row, and the scalar unit waits for the result.
     REGISTERS = "registers"  # One hardware loop. It goes over rows as well, unless they are whole and have no gaps.
     REGISTER_ROWS = "register rows"  # The same, always over rows.
+    LANES = "lanes"  # A vector function: over rows, 64 elements at a time whatever their dtype.
 
 
 @frozen
@@ -133,6 +136,7 @@ class Record:
     moves_only: bool = False  # It copies elements without looking at them.
     takes_valid: bool = False  # `meaning` also takes the destination's valid extents, last.
     indices: bool = False  # Its scalars are positions or bits, not elements.
+    scalar_dtype: DataType | None = None  # Of its scalars, if not that of the operand before each.
     scratch: Callable[[Sequence[Any]], tuple[DataType, tuple[int, int]]] | None = None  # The least that will do.
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()

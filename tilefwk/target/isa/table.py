@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import TypeAlias
 
 from tilefwk.dtypes import DataType
 from tilefwk.errors import Location, UnsupportedError
 from tilefwk.target.isa.operands import Tile, Window
 from tilefwk.target.isa.record import Parameter, Record
 
+FunctionRecord: TypeAlias = Callable[[str, tuple[DataType | None, ...]], Record]
+
 
 class InstructionTable:
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], function: FunctionRecord | None = None) -> None:
+        self._function = function and lru_cache(4096)(function)
         self._records = tuple(records)
         self._by_name: dict[str, list[Record]] = {}
         self._by_dtypes: dict[tuple[str, tuple[DataType, ...]], list[Record]] = {}
@@ -48,3 +53,12 @@ class InstructionTable:
                 return record
         usages = " or ".join(dict.fromkeys(record.usage for record in records))
         raise UnsupportedError(f"{name} takes {usages}", location)
+
+    def function(self, text: str, operands: Sequence[object], location: Location | None = None) -> Record:
+        """The record of a vector function."""
+        if self._function is None:
+            raise UnsupportedError("this chip's vector unit has no registers to fuse instructions in", location)
+        try:
+            return self._function(text, tuple(each.dtype if isinstance(each, Tile) else None for each in operands))
+        except UnsupportedError as error:
+            raise UnsupportedError(error.message, location) from None

@@ -1,0 +1,161 @@
+"""The record of a vector function, which is made from its steps."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilefwk.dtypes import Array, DataType, bfloat16, float16, float32
+from tilefwk.errors import UnsupportedError
+from tilefwk.numerics import widen
+from tilefwk.target.a5.costs import cost_of_function
+from tilefwk.target.a5.vector import RECORDS
+from tilefwk.target.hardware import Layout, Pipe, Space
+from tilefwk.target.isa import functions
+from tilefwk.target.isa.functions import LaneStep
+from tilefwk.target.isa.record import FUSED, Parameter, Record, Role, Rule
+from tilefwk.target.isa.rules import COLS, ROWS, same_extent, same_extents, single
+
+_MEANINGS = {record.name: record.meaning for record in RECORDS if any(row[0] is float32 for row in record.dtypes)}
+_BUILTINS = {"log": "vln", "fill": "vdup"}
+
+
+class _Use(enum.Enum):
+    WHOLE = "whole"
+    ROW = "row"
+    COLUMN = "column"
+    SCALAR = "scalar"
+
+
+def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
+    """`dtypes` are those of the operands, with None for a scalar."""
+    steps = functions.parse_function(text, len(dtypes))
+    uses, typed = _uses(steps, dtypes), {f"x{position}": dtype for position, dtype in enumerate(dtypes)}
+    read, written = {name for step in steps for name in step.arguments}, {step.result for step in steps}
+
+    def parameter(name: str) -> Parameter:
+        if uses[name] is _Use.SCALAR:
+            return Parameter(Role.SCALAR)
+        role = Role.READ if name not in written else Role.UPDATE if name in read else Role.WRITE
+        return Parameter(role, (Space.UB,), layouts=(Layout.DN if uses[name] is _Use.COLUMN else Layout.ND,))
+
+    whole = [name for name, use in uses.items() if use is _Use.WHOLE]
+    loads = [name for name, use in uses.items() if name in read and use in (_Use.WHOLE, _Use.ROW)]
+    moved = [typed[name] for name in (*loads, *(name for name in whole if name in written))]
+    return Record(
+        FUSED,
+        Pipe.V,
+        tuple(map(parameter, uses)),
+        (tuple(dtype for dtype in dtypes if dtype),),
+        partial(_run, steps, whole[0]),
+        "\n".join(_cpp(steps, uses, loads, whole[0])),
+        modes={text: ""},
+        scalar_dtype=float32,
+        limits=tuple(_limits(list(uses.values()))),
+        cost=cost_of_function([step.name for step in steps], moved),
+    )
+
+
+def _uses(steps: Sequence[LaneStep], dtypes: Sequence[DataType | None]) -> dict[str, _Use]:
+    """Of each operand, in order."""
+    found: dict[str, set[_Use]] = {f"x{position}": set() for position in range(len(dtypes))}
+    for result, name, (*others, last) in steps:
+        special = _Use.SCALAR if name in functions.WITH_SCALAR else name in functions.SPREADING and _Use(name)
+        written = _Use.COLUMN if name in functions.REDUCING else _Use.WHOLE
+        for value, use in (*((each, _Use.WHOLE) for each in others), (last, special or _Use.WHOLE), (result, written)):
+            found.get(value, set()).add(use)
+    allowed: dict[_Use, tuple[DataType | None, ...]] = {_Use.COLUMN: (float32,), _Use.SCALAR: (None,)}
+    for (name, uses), dtype in zip(found.items(), dtypes, strict=True):
+        if len(uses) != 1 or dtype not in allowed.get(next(iter(uses)), (float16, bfloat16, float32)):
+            raise UnsupportedError(f"{name} of a vector function must have one use, and a float dtype that suits it")
+    if {_Use.WHOLE} not in found.values():
+        raise UnsupportedError("a vector function must read or write a whole tile")
+    return {name: uses.pop() for name, uses in found.items()}
+
+
+def _limits(uses: Sequence[_Use]) -> Iterator[Rule]:
+    whole = [position for position, use in enumerate(uses) if use is _Use.WHOLE]
+    yield same_extents(*whole)
+    for position, use in enumerate(uses):
+        if use in (_Use.ROW, _Use.COLUMN):
+            along, across = (COLS, ROWS) if use is _Use.ROW else (ROWS, COLS)
+            yield from (single(position, across), same_extent(whole[0], along, position, along))
+
+
+def _run(steps: Sequence[LaneStep], whole: str, *arguments: Any) -> None:
+    operands = {f"x{position}": operand for position, operand in enumerate(arguments[:-1])}
+    values = {name: np.array(widen(each)) if isinstance(each, np.ndarray) else each for name, each in operands.items()}
+    stores: list[tuple[Array, Array]] = []
+    for result, name, names in steps:
+        sources = [values[each] for each in names]
+        if name in functions.SPREADING:
+            values[result] = np.broadcast_to(sources[0], operands[whole].shape)
+        elif name in functions.ROUNDING:
+            values[result] = widen(sources[0].astype(DataType(name).numpy))
+        elif name:
+            value = np.empty(operands[result if name in functions.REDUCING else whole].shape, np.float32)
+            _MEANINGS[name](value, *sources)
+            sources = [value]
+        if result in operands:
+            stores.append((operands[result], sources[0]))
+        else:
+            values.setdefault(result, sources[0])
+    for tile, value in stores:
+        tile[...] = value
+
+
+def _cpp(steps: Sequence[LaneStep], uses: Mapping[str, _Use], loads: Sequence[str], whole: str) -> Iterator[str]:
+    """A format string. No name of the author's starts with `tw_`, so those can be bound before any is hidden."""
+    sums = [step for step in steps if step.name in functions.REDUCING]
+    columns = [step for step in steps if step.name == "column"]
+    temporaries = [step.result for step in steps if step.result not in uses and step.name != "row"]
+    aliases = {step.result: step.arguments[0] for step in steps if step.name == "row"}
+
+    def named(value: str) -> str:
+        return f"tw_{value}" if uses.get(value) is _Use.SCALAR else aliases.get(value, value)
+
+    def place(name: str) -> str:
+        return f"tw_{name}, " + ("col" if uses[name] is _Use.ROW else f"row * tw_{name}_pitch + col")
+
+    def computed(step: LaneStep) -> str:
+        listed = ", ".join(map(named, step.arguments))
+        if step.name in functions.ROUNDING:
+            return (
+                f"tw::lanes::round<{'half' if step.name == 'float16' else 'bfloat16_t'}>({step.result}, {listed}, on);"
+            )
+        if step.name in functions.REDUCING:
+            return f"{step.result}.add({listed}, on);"
+        if not step.name:
+            return f"tw::lanes::store({listed}, {place(step.result)}, on);"
+        return f"{_BUILTINS.get(step.name, f'v{step.name}')}({step.result}, {listed}, on, MODE_ZEROING);"
+
+    yield "{{"
+    for position, (name, use) in enumerate(uses.items()):
+        bound = (
+            f"float tw_{name} = {{{position}}};" if use is _Use.SCALAR else f"auto tw_{name} = {{{position}}}.data();"
+        )
+        yield f"    const {bound}" + f" constexpr int tw_{name}_pitch = decltype({{{position}}})::Cols;" * (
+            use is _Use.WHOLE
+        )
+    yield f"    const uint16_t tw_rows = {{{whole[1:]}}}.GetValidRow();"
+    yield f"    const uint32_t tw_cols = {{{whole[1:]}}}.GetValidCol();"
+    yield "    const uint16_t tw_registers = (tw_cols + 63) / 64;"
+    yield "    __VEC_SCOPE__ {{"
+    yield f"        tw::lanes::Floats {', '.join([*loads, *temporaries])};"
+    yield "        for (uint16_t row = 0; row < tw_rows; ++row) {{"
+    yield "            uint32_t left = tw_cols;"
+    yield from (f"            vlds({step.result}, tw_{step.arguments[0]}, row, BRC_B32);" for step in columns)
+    yield from (f"            tw::lanes::Total<tw::lanes::{step.name[4:].upper()}> {step.result};" for step in sums)
+    yield from ["            TW_IN_FOURS"] * bool(sums)
+    yield "            for (uint16_t each = 0; each < tw_registers; ++each) {{"
+    yield "                const uint32_t col = each * 64;"
+    yield "                vector_bool on = plt_b32(left, POST_UPDATE);"
+    yield from (f"                tw::lanes::load({name}, {place(name)}, on);" for name in loads)
+    yield from (f"                {computed(step)}" for step in steps if step.name not in functions.SPREADING)
+    yield "            }}"
+    yield from (f"            {step.result}.store(tw_{step.result}, row);" for step in sums)
+    yield from ("        }}", "    }}", "}}")
