@@ -112,15 +112,19 @@ def _chip(name: str, cube_cores: int, clock_mhz: int, l2_mib: int, hbm_share: fl
 
 
 def _950(name: str, cube_cores: int, hbm_rate: float) -> Target:
-    """`hbm_rate` is the vendor's bytes a cycle for each cube core. What no figure gives is as on a 910B1."""
+    """`hbm_rate` is the vendor's bytes a cycle for each cube core. What no figure gives is as on a 910B1.
+
+    HBM's shares of that rate, its latency and the dispatch are fitted on the 950PR.
+    """
     gbps = cube_cores * 1.65
     rates = Rates(
-        hbm_read_gbps=hbm_rate * gbps,
-        hbm_write_gbps=hbm_rate * gbps * Rates.hbm_write_gbps / Rates.hbm_read_gbps,
+        hbm_read_gbps=0.916 * hbm_rate * gbps,
+        hbm_write_gbps=0.492 * hbm_rate * gbps,
+        hbm_latency=374,
         l2_read_gbps=100 * gbps,
         l2_write_gbps=80 * gbps,
         l0b_rate=256,
-        dispatch_us=0.015,
+        dispatch_us=0.0208,
         float32_cube_cycles=8,
     )
     return Target(name, cube_cores, 1650, 128 * MIB, rates=rates, architecture=A5.name)
