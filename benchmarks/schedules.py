@@ -5,6 +5,7 @@ the cube's unit flag, which overlaps a drain with the last matmul.
 """
 
 from dataclasses import fields, replace
+from functools import cached_property
 
 import tilefwk as tw
 from tilefwk import float16, float32, tiles
@@ -64,6 +65,18 @@ def loads(space, shape, tile, *, passes=1, parts=1, everyone=None, target="910B1
     return back_to_back(compiled(load_bands, tensor(float16, *shape, bypass=bool(everyone)), target=target), Pipe.MTE2)
 
 
+class AscendC(Target):
+    """Its transfers can go past L2 on every chip, which PTO-ISA's cannot."""
+
+    @cached_property
+    def arch(self):
+        return replace(super().arch, can_bypass_l2=True)
+
+
+def as_kind(kind, program):
+    return replace(program, target=kind(*(getattr(program.target, field.name) for field in fields(Target))))
+
+
 def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192), target="910B1"):
     """z = x + y in float16, `length` elements at a time. `addresses` has those of x, y and z, for each buffer."""
     rows, cols = shape
@@ -82,7 +95,7 @@ def add(cores, length, addresses, *, bypass=False, shape=(8192, 8192), target="9
     ub, *others = target.memories
     whole_ub = replace(ub, size=ub.size + (8 << 10)), *others  # Ascend C reserves none of it.
     inputs = (tensor(float16, *shape, bypass=bypass) for _ in "xy")
-    return compiled(add_shares, *inputs, target=replace(target, memories=whole_ub))
+    return as_kind(AscendC, compiled(add_shares, *inputs, target=replace(target, memories=whole_ub)))
 
 
 def adds(*addresses):
@@ -281,4 +294,4 @@ def attention(queries, keys, target, *, runs=1):
 
     inputs = (tensor(float16, length, 128) for length in (queries, keys, keys))
     program = back_to_back(compiled(attend, *inputs, target=target, runs=runs), Pipe.MTE2)
-    return replace(program, target=StaticTiles(*(getattr(program.target, field.name) for field in fields(Target))))
+    return as_kind(StaticTiles, program)

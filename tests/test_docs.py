@@ -59,7 +59,8 @@ def test_the_listings_after_each_pass_are_real(tmp_path):
     listings = re.findall(r"^\*\*`(\w+)`\*\*.*?^```text\n(.*?)^```$", page.read_text(encoding="utf-8"), re.S | re.M)
     assert [name for name, _ in listings] == ["trace", *PASSES]
     for name, listing in listings:
-        text = str(graph) if name == "trace" else text_after(graph, get_target("910B2"), name)
+        target = get_target("950PR" if listing.startswith('target "950PR"') else "910B2")
+        text = str(graph) if name == "trace" else text_after(graph, target, name)
         printed = map(str.strip, text.splitlines())
         for shown in listing.splitlines():
             pattern = ".*".join(map(re.escape, shown.strip().split("...")))

@@ -56,6 +56,7 @@ class Architecture:
     # What tells bisheng, and the vendor's headers, to build VECTOR, CUBE or MIXED kernels for this generation.
     compiler_flags: Mapping[str, tuple[str, ...]]
 
+    can_bypass_l2: bool = True  # Whether PTO-ISA's transfers can.
     has_registers: bool = False  # Whether its vector unit runs vector functions: see `isa.functions`.
 
     @cached_property

@@ -20,6 +20,8 @@ _ON_CHIP_ROW = 8192  # Elements. A longer row may be read again after it has bee
 
 
 def bypass_l2(schedule: s.Schedule) -> s.Schedule:
+    if not schedule.target.arch.can_bypass_l2:
+        return schedule
     signature = schedule.signature
     overflows = less(schedule.target.l2_bytes, sum(buffer.type.nbytes for buffer in signature.buffers))
     if overflows == 0:

@@ -84,7 +84,7 @@ class MemorySystem:
         self._rates = rates = target.rates
         self._extents = extents
         self._uncached = {buffer.name for buffer in signature.buffers if buffer.policy is CachePolicy.NONE_CACHEABLE}
-        self._uncached |= extents.bypassing
+        self._uncached = self._uncached | extents.bypassing if target.arch.can_bypass_l2 else set()
         self._windows = Memo[tuple[str | None, Footprint], Windows](lambda key: Windows(*key))
         # Temporaries that are the same bytes of the workspace are one buffer to L2.
         spans = Memo[tuple[str | int, int], Residence](lambda span: Residence(span[1] // SECTOR_BYTES + 1))

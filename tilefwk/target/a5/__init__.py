@@ -42,6 +42,7 @@ A5 = replace(
     },
     cross_flag_ids=16,  # Those within a block have ids of their own.
     in_order_pipes=A2.in_order_pipes | {Pipe.V},
+    can_bypass_l2=False,
     has_registers=True,
     device_names="Ascend950",
     compiler_flags={

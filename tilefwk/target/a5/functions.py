@@ -24,7 +24,7 @@ _MEANINGS = {record.name: record.meaning for record in RECORDS if any(row[0] is 
 _BUILTINS = {"log": "vln", "fill": "vdup"}
 
 
-class _Use(enum.Enum):
+class _OperandKind(enum.Enum):
     WHOLE = "whole"
     ROW = "row"
     COLUMN = "column"
@@ -38,13 +38,13 @@ def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
     read, written = {name for step in steps for name in step.arguments}, {step.result for step in steps}
 
     def parameter(name: str) -> Parameter:
-        if uses[name] is _Use.SCALAR:
+        if uses[name] is _OperandKind.SCALAR:
             return Parameter(Role.SCALAR)
         role = Role.READ if name not in written else Role.UPDATE if name in read else Role.WRITE
-        return Parameter(role, (Space.UB,), layouts=(Layout.DN if uses[name] is _Use.COLUMN else Layout.ND,))
+        return Parameter(role, (Space.UB,), layouts=(Layout.DN if uses[name] is _OperandKind.COLUMN else Layout.ND,))
 
-    whole = [name for name, use in uses.items() if use is _Use.WHOLE]
-    loads = [name for name, use in uses.items() if name in read and use in (_Use.WHOLE, _Use.ROW)]
+    whole = [name for name, use in uses.items() if use is _OperandKind.WHOLE]
+    loads = [name for name, use in uses.items() if name in read and use in (_OperandKind.WHOLE, _OperandKind.ROW)]
     moved = [typed[name] for name in (*loads, *(name for name in whole if name in written))]
     return Record(
         FUSED,
@@ -60,29 +60,38 @@ def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
     )
 
 
-def _uses(steps: Sequence[LaneStep], dtypes: Sequence[DataType | None]) -> dict[str, _Use]:
+def _uses(steps: Sequence[LaneStep], dtypes: Sequence[DataType | None]) -> dict[str, _OperandKind]:
     """Of each operand, in order."""
-    found: dict[str, set[_Use]] = {f"x{position}": set() for position in range(len(dtypes))}
+    found: dict[str, set[_OperandKind]] = {f"x{position}": set() for position in range(len(dtypes))}
     for result, name, (*others, last) in steps:
-        special = _Use.SCALAR if name in functions.WITH_SCALAR else name in functions.SPREADING and _Use(name)
-        written = _Use.COLUMN if name in functions.REDUCING else _Use.WHOLE
-        for value, use in (*((each, _Use.WHOLE) for each in others), (last, special or _Use.WHOLE), (result, written)):
+        special = (
+            _OperandKind.SCALAR if name in functions.WITH_SCALAR else name in functions.SPREADING and _OperandKind(name)
+        )
+        written = _OperandKind.COLUMN if name in functions.REDUCING else _OperandKind.WHOLE
+        for value, use in (
+            *((each, _OperandKind.WHOLE) for each in others),
+            (last, special or _OperandKind.WHOLE),
+            (result, written),
+        ):
             found.get(value, set()).add(use)
-    allowed: dict[_Use, tuple[DataType | None, ...]] = {_Use.COLUMN: (float32,), _Use.SCALAR: (None,)}
+    allowed: dict[_OperandKind, tuple[DataType | None, ...]] = {
+        _OperandKind.COLUMN: (float32,),
+        _OperandKind.SCALAR: (None,),
+    }
     for (name, uses), dtype in zip(found.items(), dtypes, strict=True):
         if len(uses) != 1 or dtype not in allowed.get(next(iter(uses)), (float16, bfloat16, float32)):
             raise UnsupportedError(f"{name} of a vector function must have one use, and a float dtype that suits it")
-    if {_Use.WHOLE} not in found.values():
+    if {_OperandKind.WHOLE} not in found.values():
         raise UnsupportedError("a vector function must read or write a whole tile")
     return {name: uses.pop() for name, uses in found.items()}
 
 
-def _limits(uses: Sequence[_Use]) -> Iterator[Rule]:
-    whole = [position for position, use in enumerate(uses) if use is _Use.WHOLE]
+def _limits(uses: Sequence[_OperandKind]) -> Iterator[Rule]:
+    whole = [position for position, use in enumerate(uses) if use is _OperandKind.WHOLE]
     yield same_extents(*whole)
     for position, use in enumerate(uses):
-        if use in (_Use.ROW, _Use.COLUMN):
-            along, across = (COLS, ROWS) if use is _Use.ROW else (ROWS, COLS)
+        if use in (_OperandKind.ROW, _OperandKind.COLUMN):
+            along, across = (COLS, ROWS) if use is _OperandKind.ROW else (ROWS, COLS)
             yield from (single(position, across), same_extent(whole[0], along, position, along))
 
 
@@ -108,7 +117,9 @@ def _run(steps: Sequence[LaneStep], whole: str, *arguments: Any) -> None:
         tile[...] = value
 
 
-def _cpp(steps: Sequence[LaneStep], uses: Mapping[str, _Use], loads: Sequence[str], whole: str) -> Iterator[str]:
+def _cpp(
+    steps: Sequence[LaneStep], uses: Mapping[str, _OperandKind], loads: Sequence[str], whole: str
+) -> Iterator[str]:
     """A format string. No name of the author's starts with `tw_`, so those can be bound before any is hidden."""
     sums = [step for step in steps if step.name in functions.REDUCING]
     columns = [step for step in steps if step.name == "column"]
@@ -116,10 +127,10 @@ def _cpp(steps: Sequence[LaneStep], uses: Mapping[str, _Use], loads: Sequence[st
     aliases = {step.result: step.arguments[0] for step in steps if step.name == "row"}
 
     def named(value: str) -> str:
-        return f"tw_{value}" if uses.get(value) is _Use.SCALAR else aliases.get(value, value)
+        return f"tw_{value}" if uses.get(value) is _OperandKind.SCALAR else aliases.get(value, value)
 
     def place(name: str) -> str:
-        return f"tw_{name}, " + ("col" if uses[name] is _Use.ROW else f"row * tw_{name}_pitch + col")
+        return f"tw_{name}, " + ("col" if uses[name] is _OperandKind.ROW else f"row * tw_{name}_pitch + col")
 
     def computed(step: LaneStep) -> str:
         listed = ", ".join(map(named, step.arguments))
@@ -136,10 +147,12 @@ def _cpp(steps: Sequence[LaneStep], uses: Mapping[str, _Use], loads: Sequence[st
     yield "{{"
     for position, (name, use) in enumerate(uses.items()):
         bound = (
-            f"float tw_{name} = {{{position}}};" if use is _Use.SCALAR else f"auto tw_{name} = {{{position}}}.data();"
+            f"float tw_{name} = {{{position}}};"
+            if use is _OperandKind.SCALAR
+            else f"auto tw_{name} = {{{position}}}.data();"
         )
         yield f"    const {bound}" + f" constexpr int tw_{name}_pitch = decltype({{{position}}})::Cols;" * (
-            use is _Use.WHOLE
+            use is _OperandKind.WHOLE
         )
     yield f"    const uint16_t tw_rows = {{{whole[1:]}}}.GetValidRow();"
     yield f"    const uint32_t tw_cols = {{{whole[1:]}}}.GetValidCol();"

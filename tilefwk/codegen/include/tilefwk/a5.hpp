@@ -241,6 +241,10 @@ template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
 #endif
 } // namespace tw
 
+#ifdef TW_VECTOR
+#include "lanes.hpp"
+#endif
+
 #undef TW_INLINE
 #endif
 #endif
