@@ -253,3 +253,13 @@ def test_each_method_runs_through_the_device_headers():
     for bad in ((x, rows + 9, columns), (x, rows, columns - 9)):
         with pytest.raises(tw.BoundsError, match="is out of range"):
             kernel(*bad)
+
+
+def test_elements_that_many_rows_share_are_gathered_once():
+    @tw.jit
+    def same_group(groups, order):
+        return groups[order][None, :] == groups[order][:, None]
+
+    groups, order = np.arange(500, dtype=np.int32) // 7, np.arange(500, dtype=np.int32)[::-1].copy()
+    np.testing.assert_array_equal(same_group(groups, order), groups[order][None, :] == groups[order][:, None])
+    assert same_group.compile(groups, order).profile(groups, order).time_us < 15
