@@ -28,6 +28,7 @@ from tilefwk.symbolic import Symbol, bounds, product, symbols_in
 _LOOK_BACK = 32  # How many steps a stage may move up to meet another.
 _MAX_TERMS = 2048
 _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
+_LARGE_STAGE = 1 << 16  # Elements: enough that the size of its tiles counts.
 _WIDE_ROW = 64
 _LONGEST_ON_CHIP = 1 << 14  # Elements of a row that is reduced in one pass.
 _COSTLY_OPS = 5  # To do them twice more takes longer than a store and a load.
@@ -139,7 +140,6 @@ class _Merger:
         stage = steps[position]
         if not isinstance(stage, VectorStage):
             return None
-        buffers = {access.buffer for access in (*stage.reads, *stage.writes)}
         for earlier in reversed(range(max(0, position - _LOOK_BACK), position)):
             other = steps[earlier]
             if not isinstance(other, VectorStage | CubeStage):
@@ -147,8 +147,7 @@ class _Merger:
                     continue
                 break
             merged: s.Stage | Reason | None = None
-            # Unrelated stages would save no traffic, and would crowd each other's tiles.
-            if not buffers.isdisjoint(access.buffer for access in (*other.reads, *other.writes)):
+            if _are_related(other, stage):
                 merged = self._join(other, stage) if isinstance(other, VectorStage) else self._redirect(other, stage)
             if isinstance(merged, Reason):
                 self.refusals.update(dict.fromkeys((access.buffer for access in other.writes), merged))
@@ -256,6 +255,14 @@ class _Merger:
         lead = first if first.tiling != Tiling() else second  # An error about the tiles must name their line.
         merged = VectorStage(first.extents, inner, tuple(terms.items), kept, lead.tiling, lead.location).pruned()
         return merged if len(merged.reads) + len(merged.writes) <= _MAX_ACCESSES else None
+
+
+def _are_related(earlier: s.Stage, stage: VectorStage) -> bool:
+    """Others would save no traffic, and would crowd each other's tiles. So would large ones that share only scalars."""
+    is_large = bounds(product(stage.extents))[0] >= _LARGE_STAGE
+    own = {access.buffer for access in (*stage.reads, *stage.writes)}
+    reads = (each for each in earlier.reads if not is_large or any(step != 0 for step in each.strides) or each.indices)
+    return any(access.buffer in own for access in (*reads, *earlier.writes))
 
 
 def _is_better_than_a_copy(stage: VectorStage) -> bool:
