@@ -14,7 +14,7 @@ from tilefwk.symbolic import evaluate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TESTED_BELOW = {"demo", "flash_attention", "gpt2_mlp"}
-TESTED_WITH_THE_IMPORTER = {"generate", "generate_compiled", "qwen3_next", "tensor_parallel"}
+TESTED_WITH_THE_IMPORTER = {"fine_tune", "generate", "generate_compiled", "qwen3_next", "tensor_parallel"}
 NEED_A_MODEL = {"gpt2_mlp", *TESTED_WITH_THE_IMPORTER}
 
 

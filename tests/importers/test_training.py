@@ -1,14 +1,19 @@
 """Backward passes, dropout and optimisers under torch.compile."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import tilefwk as tw
 from tests.importers.support import assert_same, compiled
+from tilefwk.nn.windows import gradients
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +54,7 @@ def largest_argument(calls):
 @torch.no_grad()
 def test_the_stock_encoder_layer_in_eval_mode():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
-    ours, calls = compiled(layer, dynamic=True)
+    ours, calls = compiled(layer, dynamic=True, backend="eager")
     for batch, length in ((3, 5), (4, 37)):
         x, padding = torch.randn(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None] + 1
         assert_same(ours(x, src_key_padding_mask=padding), layer(x, src_key_padding_mask=padding))
@@ -58,7 +63,7 @@ def test_the_stock_encoder_layer_in_eval_mode():
 
 def test_the_stock_encoder_layer_in_train_mode():
     layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, activation="gelu")
-    calls = check_gradients(layer, [leaf(5, 3, 16)], [leaf(70, 2, 16)])
+    calls = check_gradients(layer, [leaf(5, 3, 16)], [leaf(70, 2, 16)], backend="eager")
     assert largest_argument(calls) < 70 * 70  # No scores are kept.
 
 
@@ -80,14 +85,16 @@ def test_the_stock_encoder_layer_with_dropout_has_the_gradient_of_what_it_drew()
 def test_gradients_of_grouped_causal_attention_under_a_mask():
     def attention(q, k, v, mask):
         masked = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
-        return masked + functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        narrow = functional.scaled_dot_product_attention(q, k, v[..., :4], is_causal=True, enable_gqa=True)
+        return torch.cat([masked, narrow], -1)
 
     def example(queries, keys):
         mask = torch.rand(queries, keys) < 0.7
         mask[1] = False
         return leaf(1, 4, queries, 8), leaf(1, 2, keys, 8), leaf(1, 2, keys, 8), mask
 
-    check_gradients(attention, example(9, 11), example(150, 600), backend="eager")
+    calls = check_gradients(attention, example(9, 11), example(150, 600), backend="eager")
+    assert largest_argument(calls) <= 150 * 600  # The mask, and no scores.
 
 
 def test_gradients_of_attention_with_dropout():
@@ -120,6 +127,39 @@ def test_gradients_of_a_convolutional_network_and_its_running_moments():
     check_gradients(model, [leaf(2, 3, 20, 24)], [leaf(5, 3, 26, 30)], backend="eager")
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ([3, 3], [2, 2], [1, 1], [1, 1], True),
+        ([2, 3], [3, 1], [0, 1], [1, 2], False),
+        ([17, 16], [1, 1], [8, 8], [1, 1], False),
+    ],
+)
+def test_the_gradient_of_max_pooling(settings):
+    x = torch.randn(2, 3, 10, 13).round()
+    pooled, choices = functional.max_pool2d(x, *settings, return_indices=True)
+    grad = torch.randn_like(pooled)
+    kernel = tw.jit(lambda grad, x, choices: gradients.max_pool(2, grad, x, *settings, choices))
+    assert_same(kernel(grad, x, choices), torch.ops.aten.max_pool2d_with_indices_backward(grad, x, *settings, choices))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("channels", "groups"), [(4, 4), (4, 2), (12, 2)], ids=["depthwise", "few", "many"])
+def test_the_gradient_of_a_filter(channels, groups, transposed):
+    x, weight = torch.randn(2, channels, 7, 9), torch.randn(12, channels // groups, 3, 2)
+    grad = torch.randn_like(functional.conv2d(x, weight, None, (2, 1), 1, (1, 2), groups))
+    settings = None, [2, 1], [1, 1], [1, 2], transposed, [0, 0], groups, [False, True, False]
+    operands = (x, grad, weight) if transposed else (grad, x, weight)
+    ours = gradients.convolution(*map(tw.from_dlpack, operands), *settings)[1]
+    assert_same(torch.from_dlpack(ours), torch.ops.aten.convolution_backward(*operands, *settings)[1])
+
+
+def test_the_gradient_of_max_pooling_is_no_scatter():
+    arguments = torch.empty(4, 64, 56, 56), torch.empty(4, 64, 112, 112), torch.empty(4, 64, 56, 56, dtype=torch.int64)
+    kernel = tw.jit(lambda grad, x, choices: gradients.max_pool(2, grad, x, 3, 2, 1, 1, False, choices))
+    assert kernel.compile(*arguments).profile(*arguments).time_us < 120
+
+
 class Losses(nn.Module):
     def __init__(self):
         super().__init__()
@@ -131,6 +171,8 @@ class Losses(nn.Module):
             [
                 functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=1),
                 functional.cross_entropy(logits.mT, labels, torch.arange(11.0), label_smoothing=0.1),
+                functional.cross_entropy(logits[0], labels[0], reduction="none")[1],
+                functional.cross_entropy(logits[0, 0], labels[0, 0], reduction="sum"),
                 functional.binary_cross_entropy_with_logits(logits[..., 0], labels / 10),
                 functional.mse_loss(logits[..., 1], labels / 10),
             ]
@@ -138,7 +180,7 @@ class Losses(nn.Module):
 
 
 def test_gradients_of_a_tied_embedding_norms_and_losses():
-    check_gradients(Losses(), torch.randint(11, (2, 3, 5)).unbind(), torch.randint(11, (2, 4, 9)).unbind())
+    check_gradients(Losses(), *(torch.randint(11, (2, *shape)).unbind() for shape in ((3, 5), (4, 9))), backend="eager")
 
 
 def test_weights_are_neither_saved_nor_copied_for_the_backward_pass():
@@ -150,7 +192,7 @@ def test_weights_are_neither_saved_nor_copied_for_the_backward_pass():
 
 @pytest.mark.parametrize("foreach", [True, False])
 def test_one_program_takes_every_step_of_adamw_in_place(foreach):
-    start = [torch.randn(shape) for shape in ((5, 7), (7,), ())]
+    start = [torch.randn(shape) for shape in ((5, 7), (7,), (7,), (), (3, 2))]
     ours, theirs = (
         torch.optim.AdamW([x.clone() for x in start], 0.1 if foreach else torch.tensor(0.1), foreach=foreach)
         for _ in range(2)
@@ -169,7 +211,8 @@ def test_one_program_takes_every_step_of_adamw_in_place(foreach):
     (program,) = {program for program, _ in calls}
     assert len(calls) == 3
     assert not program.signature.results
-    assert program.profile(*calls[0][1]).launches <= 3
+    assert program.profile(*calls[0][1]).launches <= 4
+    assert str(program.graph).count("call pow") <= 2
 
 
 def test_clipping_the_norm_of_gradients():
@@ -180,3 +223,17 @@ def test_clipping_the_norm_of_gradients():
     clip, _ = compiled(nn.utils.clip_grad_norm_, backend="eager")
     assert_same(clip(ours, 0.5, foreach=True), nn.utils.clip_grad_norm_(theirs, 0.5))
     assert_same([x.grad for x in ours], [x.grad for x in theirs])
+
+
+def test_fine_tuning_gives_pytorchs_losses():
+    fine_tune = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fine_tune.py"))["fine_tune"]
+    sizes = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 16}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5)
+    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
+    tokens = torch.randint(30, (2, 6))
+    batch = {"input_ids": tokens, "attention_mask": (tokens > 5).long()}
+    torch._dynamo.reset()
+    model = transformers.BertForSequenceClassification(config).train()
+    losses, profiles = fine_tune(model, batch, torch.tensor([0, 1]), 3)
+    assert losses[2] < losses[0] * 0.99  # A hundred times what the example lets them differ by.
+    assert len(profiles) == 3

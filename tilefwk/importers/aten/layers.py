@@ -161,7 +161,7 @@ def _sdpa(
     **_: Any,
 ) -> tuple[tw.Tensor, tw.Tensor]:
     def dropout(shape: Sequence[Any]) -> Dropout:
-        return Dropout(draws.flags(shape, 1 - dropout_p), gain_of(dropout_p))
+        return Dropout(draws.kept(shape, dropout_p), gain_of(dropout_p))
 
     mask, outline = (attn_mask.mask, attn_mask.outline) if isinstance(attn_mask, OutlinedMask) else (attn_mask, None)
     edits = [] if mask is None else [(masked, mask)]
@@ -172,8 +172,9 @@ def _flash_attention(q: Any, k: Any, v: Any, dropout_p: float = 0.0, is_causal: 
     return _sdpa(q, k, v, dropout_p=dropout_p, is_causal=is_causal, **named)
 
 
-def _attention_with_dropout(q: Any, k: Any, v: Any, mask: Any, kept: Any, p: float, causal: bool, scale: Any) -> Any:
-    return attend(q, k, v, edits_of(mask, q, k), causal, scale, 1.0, dropout=lambda _: Dropout(kept, gain_of(p)))
+def _attention(q: Any, k: Any, v: Any, mask: Any, kept: Any, p: float, causal: bool, scale: Any) -> Any:
+    dropout = None if kept is None else lambda _: Dropout(kept, gain_of(p))
+    return attend(q, k, v, edits_of(mask, q, k), causal, scale, 1.0, dropout=dropout)
 
 
 def _attention_backward(
@@ -239,7 +240,7 @@ RULES = {
     ),
     **rules(
         Operands.AS_GIVEN,
-        {"attention": _attention_with_dropout, "attention_backward": _attention_backward},
+        {"attention": _attention, "attention_backward": _attention_backward},
         "tilefwk_import.",
     ),
     **rules(

@@ -11,6 +11,7 @@ import torch
 
 import tilefwk as tw
 from tilefwk.frontend.ops.core import from_expr
+from tilefwk.frontend.ops.creation.random import random_flags
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.importers.aten.rule import Operands, is_constant, rules
 from tilefwk.ir.graph import Graph
@@ -49,10 +50,9 @@ class Draws:
         """Half a step keeps it above 0, and finite."""
         return -tw.log(self.uniform(shape) + 2.0 ** -(_UNIFORM_BITS + 1))
 
-    def flags(self, shape: Sequence[Any], chance: Any) -> tw.Tensor:
-        """Each is True with that chance."""
-        result: tw.Tensor = self.uniform(shape) < chance
-        return result
+    def kept(self, shape: Sequence[Any], p: float) -> tw.Tensor:
+        """What dropout keeps."""
+        return random_flags(self._next_seed(), shape, 1 - p)
 
     def integers(self, shape: Sequence[Any]) -> tw.Tensor:
         """int64, with 63 random bits."""
@@ -97,9 +97,8 @@ def _randint(*arguments: Any, draws: Draws, **_: Any) -> Any:
     return draws.integers(shape) % (high - low) + low
 
 
-def _bernoulli(x: tw.Tensor, p: Any = None, *, draws: Draws, **_: Any) -> tw.Tensor:
-    chance = x if p is None else p
-    return draws.flags(x.shape, wide(chance) if isinstance(chance, tw.Tensor) else chance)
+def _bernoulli(x: tw.Tensor, p: Any = None, *, draws: Draws, **_: Any) -> Any:
+    return draws.uniform(x.shape) < (x if p is None else p)
 
 
 def _multinomial(weights: tw.Tensor, count: Any, replacement: bool = False, *, draws: Draws, **_: Any) -> Any:
@@ -119,7 +118,7 @@ def _dropped(x: tw.Tensor, p: Any, train: bool | None, shape: Sequence[Any], dra
     """And which elements are kept. It multiplies, as eager does, so an infinity that is dropped becomes NaN."""
     if train is False or is_constant(p, 0):
         return x, tw.ones(x.shape, tw.bool_)
-    kept = draws.flags(shape, 1 - p)
+    kept = draws.kept(shape, p)
     return wide(x) * tw.where(kept, gain_of(p), 0.0), kept
 
 

@@ -12,7 +12,7 @@ from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.windows import gradients, pooling
 from tilefwk.nn.windows.resizing import resize
 
-_BACKWARD = "max", "avg", "adaptive_avg"
+_BACKWARD = "max", "avg", "adaptive_max", "adaptive_avg"
 
 
 def _with_indices(max_pool: Callable[..., Any], *arguments: Any) -> Any:
@@ -25,7 +25,8 @@ def _pooling(rank: int) -> dict[str, Callable[..., Any]]:
     of = {kind: convert(getattr(pooling, name)) for kind, name in names.items()}
     back = {kind: functools.partial(convert(getattr(gradients, f"{kind}_pool")), rank) for kind in _BACKWARD}
     return {
-        f"{names['max']}_with_indices_backward {names['adaptive_max']}_backward": back["max"],
+        f"{names['max']}_with_indices_backward": back["max"],
+        f"{names['adaptive_max']}_backward": back["adaptive_max"],
         f"{names['avg']}_backward": back["avg"],
         f"_{names['adaptive_avg']}_backward": back["adaptive_avg"],
         names["max"]: of["max"],

@@ -15,10 +15,10 @@ from torch.fx import GraphModule
 import tilefwk as tw
 from tilefwk.importers import private
 from tilefwk.importers.decompose import decompositions
+from tilefwk.importers.dynamo.attention import WithFusedAttention
 from tilefwk.importers.dynamo.compiled import CompiledSegment, Observer
-from tilefwk.importers.dynamo.dropout import WithFusedDropout
-from tilefwk.importers.dynamo.foreach import FOREACH
 from tilefwk.importers.dynamo.segments import host_module, view_the_arguments
+from tilefwk.importers.dynamo.training import FOR_TRAINING
 from tilefwk.runtime.program import Options
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -43,8 +43,8 @@ def backend(
         view_the_arguments(graph.graph, *private.aliases_of_inputs())
         return backward(graph, inputs)
 
-    table = decompositions(dict(private.core_aten_decompositions()) | FOREACH)
-    with WithFusedDropout(differentiates=True):
+    table = decompositions(dict(private.core_aten_decompositions()) | FOR_TRAINING)
+    with WithFusedAttention(differentiates=True):
         return private.aot_autograd(module, example_inputs, forward, backward, table)
 
 

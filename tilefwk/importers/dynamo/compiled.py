@@ -16,6 +16,7 @@ from tilefwk.frontend.ops.core import from_expr
 from tilefwk.importers import private
 from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.aten.rule import is_constant
+from tilefwk.importers.dynamo.batching import batch_scalars
 from tilefwk.importers.dynamo.segments import WRITE
 from tilefwk.importers.sizes import Sizes, example_strides, memory_order
 from tilefwk.importers.translate import translate
@@ -38,6 +39,7 @@ class CompiledSegment:
         unshifted = bound_to_their_offset(module.graph)
         self._unshifted = [node for node in self._inputs if node.name in unshifted]
         self._written = _as_results(module)
+        batch_scalars(module.graph)
         self._orders = {node: _outermost_first(node.meta["val"]) for node in (*self._inputs, *self._results)}
         self._bind = functools.partial(private.shape_env().bind_symbols, [node.meta["val"] for node in self._inputs])
 

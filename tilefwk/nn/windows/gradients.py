@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -14,6 +14,8 @@ from tilefwk.nn.windows.convolution import convolve
 from tilefwk.nn.windows.sliding import Sliding, along, constants
 
 _ITEMS = 96  # Products for the cores to share: a few waves.
+_MOST_TAPS = 256  # Of a window that is unrolled.
+_FEW_CHANNELS = 4  # They would leave three quarters of the cube's 16 columns idle.
 _LEAST_DEPTH = 2048  # Of each, to be worth its drain.
 
 
@@ -40,17 +42,30 @@ def convolution(
         image, stops = (grad, x) if transposed else (x, grad)
         settings = strides, constants("dilation", dilation, rank), constants("padding", padding, rank, 0)
         windows = [*map(Sliding, range(-rank, 0), weight.shape[2:], *settings, stops.shape[2:])]
-        results[1] = _correlation(image, stops, windows, groups).reshape(weight.shape)
+        is_depthwise = is_static(weight.shape[1]) and weight.shape[1] == 1 and groups > 1
+        correlate = _depthwise_correlation if is_depthwise else _correlation
+        results[1] = correlate(image, stops, windows, groups).reshape(weight.shape)
     if wanted[2]:
         results[2] = tw.sum(wide(grad), (0, *range(2, grad.ndim)))
     return results
+
+
+def _depthwise_correlation(image: tw.Tensor, stops: tw.Tensor, windows: list[Sliding], groups: int) -> tw.Tensor:
+    """`_correlation` with one channel in a group, where the cube would multiply a row by a column."""
+    batch, outputs, *counts = stops.shape
+    factors = wide(stops).reshape(batch, groups, outputs // groups, *counts)
+    sums = tw.empty((*(w.size for w in windows), groups, outputs // groups))
+    for place, tap in sliding.taps(image, windows, 0):
+        sums[place] = tw.sum(factors * wide(tap)[:, :, None], (0, *range(3, factors.ndim)))
+    return tw.moveaxis(sums, (-2, -1), (0, 1))
 
 
 def _correlation(image: tw.Tensor, stops: tw.Tensor, windows: list[Sliding], groups: int) -> tw.Tensor:
     """For each pair of channels in a group and each tap, the sum of products over every stop of every image.
 
     The image is parted by the remainders of the strides, and the stops are padded to the size of a part. With a
-    channel's images end to end, each tap is then one matmul, of one part from some offset.
+    channel's images end to end, each tap is then one matmul, of one part from some offset. With few channels, the taps
+    are copied side by side, and share a matmul.
     """
     (batch, channels, *_), outputs = image.shape, stops.shape[1]
     sides = [w.count + (w.size - 1) * w.dilation // w.stride for w in windows]
@@ -65,16 +80,29 @@ def _correlation(image: tw.Tensor, stops: tw.Tensor, windows: list[Sliding], gro
     right = parts.reshape(len(remainders), groups, channels // groups, (batch + 1) * area)
 
     taps, depth = math.prod(w.size for w in windows), batch * area
-    pieces = max(1, _ITEMS // (taps * groups))
+    if is_static(channels) and channels // groups <= _FEW_CHANNELS and 1 < taps <= _MOST_TAPS:
+        places = (_place_of(tap, windows, sides) for tap in range(taps))
+        stacked = tw.stack([right[number, ..., offset : offset + depth] for number, offset in places], 2)
+        return _products(left, 1, lambda _: stacked.reshape(groups, channels // groups * taps, depth))
+
+    def shifted(tap: Any) -> tw.Tensor:
+        number, offset = _place_of(tap, windows, sides)
+        return right[number, ..., offset : offset + depth]
+
+    return _products(left, taps, shifted)
+
+
+def _products(left: tw.Tensor, count: int, right: Callable[[Any], tw.Tensor]) -> tw.Tensor:
+    """`left @ right(k).mT` for each k, along a new last axis. The sums are long, so they are taken in pieces."""
+    groups, rows, depth = left.shape
+    pieces = max(1, _ITEMS // (count * groups))
     pieces = max(1, min(pieces, depth // _LEAST_DEPTH)) if is_static(depth) else pieces
     length = tw.ceil_div(depth, 256 * pieces) * 256
-    sums = tw.empty((pieces, taps, *left.shape[:2], right.shape[2]))
+    sums = tw.empty((pieces, count, groups, rows, right(0).shape[1]))
     for piece in tw.loop(pieces):
-        for tap in tw.loop(taps):
-            number, offset = _place_of(tap, windows, sides)
-            a = left[..., piece * length : (piece + 1) * length]
-            b = right[number, ..., offset : offset + depth][..., piece * length : (piece + 1) * length]
-            sums[piece, tap] = tw.matmul(a, b.mT, out_dtype=tw.float32)
+        for number in tw.loop(count):
+            part = slice(piece * length, (piece + 1) * length)
+            sums[piece, number] = tw.matmul(left[..., part], right(number)[..., part].mT, out_dtype=tw.float32)
     return tw.moveaxis(tw.sum(sums, 0), 0, -1)
 
 
@@ -89,12 +117,37 @@ def _place_of(tap: Any, windows: list[Sliding], sides: list[Any]) -> tuple[Any, 
 
 
 def max_pool(rank: int, grad: tw.Tensor, x: tw.Tensor, *rest: Any) -> tw.Tensor:
-    """The last argument has the places of the maxima."""
+    """Each element sums the gradients of the windows that chose it. The last argument has their choices.
+
+    Elements with one remainder of the stride meet the same taps, so each such part of the image is a stencil.
+    """
+    windows = pooling.windows_of(x, rank, *rest[:-1])
+    if math.prod(w.size for w in windows) > _MOST_TAPS:
+        return adaptive_max_pool(rank, grad, x, rest[-1])
+    sides = [tw.ceil_div(x.shape[w.axis] + w.padding, w.stride) for w in windows]
+    backs = [(w.size - 1) * w.dilation // w.stride for w in windows]  # How many stops before its own reach an element.
+    margins = [(0, 0)] * (x.ndim - rank) + [(b, n - w.count) for b, n, w in zip(backs, sides, windows, strict=True)]
+    shares, choices = tw.pad(wide(grad), margins), tw.pad(to(rest[-1], tw.int32), margins)
+    spread = tw.empty((*x.shape[:-rank], *(n * w.stride for n, w in zip(sides, windows, strict=True))))
+    for firsts in product(*(range(w.stride) for w in windows)):
+        own: Any = 0
+        stops = []
+        for w, first, side, back in zip(windows, firsts, sides, backs, strict=True):
+            own = own * x.shape[w.axis] + sliding.on_axis(tw.arange(side) * w.stride + (first - w.padding), w.axis)
+            steps = (divmod(number * w.dilation, w.stride) for number in range(w.size))
+            stops.append([slice(back - ago, back - ago + side) for ago, remainder in steps if remainder == first])
+        total = sum(tw.where(choices[(..., *key)] == own, shares[(..., *key)], 0) for key in product(*stops))
+        spread[(..., *(slice(first, None, w.stride) for first, w in zip(firsts, windows, strict=True)))] = total
+    return spread[(..., *(slice(w.padding, w.padding + x.shape[w.axis]) for w in windows))]
+
+
+def adaptive_max_pool(rank: int, grad: tw.Tensor, x: tw.Tensor, choices: tw.Tensor) -> tw.Tensor:
+    """A scatter takes hundreds of cycles for each window, which only large ones are worth."""
 
     def flat(image: tw.Tensor) -> tw.Tensor:
         return image.reshape(image.shape[:-rank].numel(), image.shape[-rank:].numel())
 
-    return tw.scatter_add(tw.zeros(flat(x).shape), to(flat(rest[-1]), tw.int32), wide(flat(grad)), 1).reshape(x.shape)
+    return tw.scatter_add(tw.zeros(flat(x).shape), to(flat(choices), tw.int32), wide(flat(grad)), 1).reshape(x.shape)
 
 
 def avg_pool(

@@ -14,6 +14,7 @@ from tilefwk.dtypes import float32, int32, int64
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.ops.core import Operand, ShapeLike, as_dims, as_tensor, call, dims, expand, scalar_kind
 from tilefwk.frontend.ops.creation import positions
+from tilefwk.frontend.ops.joining import stack
 from tilefwk.frontend.ops.primitives import (
     EXPONENT_BIAS,
     FRACTION_WIDTH,
@@ -25,8 +26,9 @@ from tilefwk.frontend.ops.primitives import (
     sqrt,
 )
 from tilefwk.frontend.ops.views import reshape
+from tilefwk.frontend.values.scalar import Shape
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.symbolic import product
+from tilefwk.symbolic import ceil_div, product
 
 __all__ = ["random_normal", "random_uniform"]
 
@@ -45,6 +47,17 @@ def random_uniform(seed: Operand, shape: ShapeLike) -> Tensor:
 def random_normal(seed: Operand, shape: ShapeLike) -> Tensor:
     """float32 values of mean 0 and variance 1. `seed` is as for `random_uniform`."""
     return _generated("random_normal", 1, _box_muller, seed, shape)
+
+
+def random_flags(seed: Operand, shape: ShapeLike, chance: float) -> Tensor:
+    """Bools that are True with `chance`, to the nearest 2 ** -16. A block gives four, at a quarter of the cost."""
+    sizes, limit = as_dims(shape), round(chance * (1 << 16))
+
+    def from_words(*words: Tensor) -> Tensor:
+        return stack([half < limit for word in words for half in (word & 0xFFFF, _top_bits(word, 16))])
+
+    quarters = _generated("random_flags", 2, from_words, seed, Shape([ceil_div(product(sizes), 4)]))
+    return reshape(reshape(quarters, (quarters.numel(),))[: Shape(sizes).numel()], sizes)
 
 
 def _generated(name: str, stream: int, from_words: Callable[..., Tensor], seed: Operand, shape: ShapeLike) -> Tensor:

@@ -1,7 +1,7 @@
-"""Attention with dropout, as one op with a gradient.
+"""Attention with dropout, or with values of another width than the keys, as one op with a gradient.
 
-On the CPU, torch would spell it out, and keep three tensors of scores for the backward pass. This keeps a bool for each
-score, and runs on the fused kernels. The two ops only carry their arguments to their rules, and never run in torch.
+On the CPU, torch would spell those out, and keep up to three tensors of scores for the backward pass. This runs on the
+fused kernels, and keeps only what dropout drew. The two ops only carry their arguments to their rules.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.overrides import redispatch_function
 from tilefwk.importers.corrections import AsInEager
 from tilefwk.importers.private import is_subclass_instance
 
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor kept, float p, bool causal, float? scale"
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kept, float p, bool causal, float? scale"
 _FORWARD, _BACKWARD = "tilefwk_import::attention", "tilefwk_import::attention_backward"
 
 
@@ -52,7 +52,8 @@ def _attention(
 ) -> Any:
     """torch keeps operands that broadcast, a mask that wants a gradient, and DTensors, which need a sharding rule."""
     operands, shared = (query, key, value), 1 if enable_gqa else 2
-    if not dropout_p or any(x.ndim != 4 or is_subclass_instance(x) for x in operands):
+    is_fused_by_torch = not dropout_p and key.shape[-1] == value.shape[-1]
+    if is_fused_by_torch or any(x.ndim != 4 or is_subclass_instance(x) for x in operands):
         return NotImplemented
     if query.shape[:shared] != key.shape[:shared] or key.shape[:2] != value.shape[:2]:
         return NotImplemented
@@ -60,13 +61,12 @@ def _attention(
         return NotImplemented
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in operands)
-    kept = torch.ops.aten.bernoulli.p(
-        query.new_empty((*query.shape[:-1], key.shape[2]), dtype=torch.bool), 1 - dropout_p
-    )
+    scores = (*query.shape[:-1], key.shape[2])
+    kept = torch.native_dropout(query.new_empty(scores), dropout_p, True)[1] if dropout_p else None
     return torch.ops.tilefwk_import.attention(query, key, value, attn_mask, kept, dropout_p, is_causal, scale)[0]
 
 
-class WithFusedDropout(AsInEager):
+class WithFusedAttention(AsInEager):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

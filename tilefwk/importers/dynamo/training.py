@@ -1,6 +1,7 @@
-"""The ops on lists of tensors that optimisers use, as an op for each tensor.
+"""Decompositions for training: those that torch lacks, and one that suits us better than its own.
 
-They exist to save launches. Here, stages that are independent of each other share a launch anyway.
+Optimisers use ops on lists of tensors, to save launches. Here independent stages share a launch anyway, so each becomes
+an op for each tensor.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+_MEAN = 1  # As a `reduction`.
 _SAME_NAME = (
     "abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac lerp lgamma log "
     "log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc"
@@ -48,4 +50,28 @@ def _overloads(name: str) -> list[Any]:
     return [getattr(packet, each) for each in names if not (name.startswith("addc") and each == "Tensor")]
 
 
-FOREACH = {op: functools.partial(_for_each, how) for name, how in _OF_ONE.items() for op in _overloads(name)}
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """A comparison fuses with the softmax's gradient, but torch's scatter would write a zero for each logit."""
+    axis = min(1, x.ndim - 1)
+    by_class = (-1, *[1] * (x.ndim - axis - 1))
+    labels = target.reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    share = grad / total_weight if reduction == _MEAN else grad.reshape(labels.shape) if grad.ndim else grad
+    share = share if weight is None else share * weight.reshape(by_class)
+    labels = torch.where(labels == ignore_index, -1, labels.int())  # The forward pass has checked their range.
+    classes = torch.arange(x.shape[axis], dtype=torch.int32, device=x.device).reshape(by_class)
+    return torch.where(classes == labels, -share, 0)
+
+
+FOR_TRAINING: dict[Any, Callable[..., Any]] = {
+    **{op: functools.partial(_for_each, how) for name, how in _OF_ONE.items() for op in _overloads(name)},
+    torch.ops.aten.nll_loss_backward.default: _nll_loss_backward,
+    torch.ops.aten.nll_loss2d_backward.default: _nll_loss_backward,
+}
