@@ -170,3 +170,18 @@ def test_a_fold_leaves_out_no_element(spec, axis, shapes, dtype, backend):
         x[-1, -1] = 9
         for got, expected in zip(program(x), (x.sum(axis, np.float64), x.max(axis)), strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def test_many_updates_in_place_each_go_over_memory_once():
+    @tw.jit
+    def step(weights, momenta, rate):
+        for weight, momentum in zip(weights, momenta, strict=True):
+            momentum[...] = momentum * 0.5 + weight
+            weight[...] = weight - momentum * rate
+
+    weights, momenta = ([np.full(256 + 8 * k, start, np.float32) for k in range(40)] for start in (4, 2))
+    arguments = weights, momenta, np.array(0.25, np.float32)
+    step(*arguments)
+    assert (np.concatenate(weights) == 2.75).all()
+    assert (np.concatenate(momenta) == 5).all()
+    assert step.compile(*arguments).tiles.workspace_size == 0

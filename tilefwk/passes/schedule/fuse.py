@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
@@ -140,7 +140,7 @@ class _Merger:
         stage = steps[position]
         if not isinstance(stage, VectorStage):
             return None
-        for earlier in reversed(range(max(0, position - _LOOK_BACK), position)):
+        for earlier in self._within_reach(steps, position):
             other = steps[earlier]
             if not isinstance(other, VectorStage | CubeStage):
                 if _may_pass(stage, other):
@@ -159,6 +159,14 @@ class _Merger:
             if s.conflict(other, stage):
                 break
         return None
+
+    def _within_reach(self, steps: list[s.Step], position: int) -> Iterator[int]:
+        """The nearest steps. Arguments and results are written last, so those stages seek their sources further up."""
+        nearest, stage = max(0, position - _LOOK_BACK), steps[position]
+        yield from reversed(range(nearest, position))
+        if not any(access.buffer in self.temporaries for access in s.writes_of(stage)):
+            further = takewhile(lambda at: isinstance(steps[at], VectorStage), reversed(range(nearest)))
+            yield from (at for at in further if s.conflict(steps[at], stage))
 
     def _redirect(self, matmul: CubeStage, copy: VectorStage) -> CubeStage | None:
         """Have a matmul write where its result is only copied to."""
