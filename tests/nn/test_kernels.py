@@ -438,7 +438,11 @@ def check(case, dtype, results):
 
 
 def test_every_kernel_has_a_case():
-    assert {case.kernel for case in CASES} | {name for name, *_ in POOLS_AND_RESIZES} == set(nn.__all__)
+    elsewhere = {name for name, *_ in POOLS_AND_RESIZES} | {
+        "quantize_mx",
+        "block_scaled_matmul",
+    }  # See test_minifloats.
+    assert {case.kernel for case in CASES} | elsewhere == set(nn.__all__)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -11,15 +11,19 @@ import tilefwk as tw
 from tests.ops.table import ALL, ROWS, TESTED_ELSEWHERE, as_tuple
 from tests.vendor.support import needs_toolchain
 from tilefwk.frontend import ops
+from tilefwk.runtime.program import Options
 from tilefwk.testing import assert_close
 
 SPECIAL_FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-7, -1e-40, 88.0, -1e4, 3e38, np.inf, -np.inf, np.nan]
+# The 950's division and transcendentals have no subnormals. With `--target`, it gets the least normal number.
+FLUSHES = Options().for_this_machine().target.startswith("950")
+LEAST_NORMAL = 2.0**-126
 SHAPES = [(11, 45), (1, 1), (0, 5), (3, 0)]
 
 
 def _special_values(dtype):
     if dtype.is_float:
-        return np.array(SPECIAL_FLOATS)
+        return np.array([-LEAST_NORMAL if FLUSHES and each == -1e-40 else each for each in SPECIAL_FLOATS])
     low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
     values = [0, 1, 2, 3, 7, 31, 32, 100, high, high - 1, high // 2 + 1, *((low, low + 1, -1, -7) if low else ())]
     return np.array(values, dtype.numpy)
@@ -70,6 +74,7 @@ def check(row, results, arguments):
             if row.signed_zeros and not row.sums:
                 zeros = (wanted == 0) & (result == 0)
                 assert np.array_equal(np.signbit(result[zeros]), np.signbit(wanted[zeros])), "a zero's sign is wrong"
+            atol = max(atol, LEAST_NORMAL * FLUSHES)
         assert_close(result, wanted, rtol=rtol, atol=atol)
 
 
