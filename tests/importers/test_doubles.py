@@ -38,8 +38,9 @@ def test_an_integer_bias_cancels_sums_that_float32_cannot_hold():
         lambda a, x: (x.double() * x.double()).half(),
         lambda a, x: (product(a, a) + x.double() + (-x).double()).half(),
         lambda a, x: torch.cat([product(a, a), product(a, a)]).half(),
+        lambda a, x: product(a, a).view(torch.int64).half(),
     ],
-    ids=["to float32", "returned", "of floats", "no product", "two shifts", "another op"],
+    ids=["to float32", "returned", "of floats", "no product", "two shifts", "another op", "its bits"],
 )
 def test_float64_that_may_be_for_precision_is_refused(function):
     with pytest.raises(tw.UnsupportedError, match="float64"):

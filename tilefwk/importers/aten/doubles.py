@@ -3,7 +3,8 @@
     (a.double() @ b.double() * scale.double() + bias.double()).half()
 
 The cores have no doubles. But the cube's integer sums are exact, and scaling them in float32 loses nothing that 16 bits
-can show. Any other use of float64 is presumably for its precision, and is refused.
+can show, unless a float shift then cancels nearly all of the result.
+Any other use of float64 is presumably for its precision, and is refused.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def in_doubles(
             return x
         case (Float64Tensor(held), *_) if name in _CASTS and traced.dtype in (torch.float16, torch.bfloat16):
             return to(to(held, tw.float32), as_dtype(traced.dtype))
-        case (Float64Tensor(held) as x, *rest) if name in _VIEWS:
+        case (Float64Tensor(held) as x, *rest) if name in _VIEWS and traced.dtype is torch.float64:
             return replace(x, held=rule(held, *rest, **keywords))
         case (Float64Tensor(a), Float64Tensor(b)) if name in _PRODUCTS and a.dtype is b.dtype is tw.int8:
             if isinstance(depth := a.shape[-1], int) and depth <= _MOST_TERMS:
