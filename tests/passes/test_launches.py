@@ -45,6 +45,16 @@ def test_a_residual_that_is_needed_again_or_is_an_operand_is_not_added_to():
     assert_array_equal(other, 2 * x.sum(0) @ w)
 
 
+@pytest.mark.parametrize("view", [lambda y: y.T, lambda y: y[0]], ids=["transposed", "a row"])
+def test_a_product_is_not_its_own_residual(view):
+    def kernel(x, w):
+        y = x @ w
+        return view(y) + y
+
+    x, w = whole(300, 64), whole(64, 300)
+    assert_array_equal(verified(tw.jit(kernel), x, w)(x, w), kernel(x, w))
+
+
 def test_a_decoding_mlp_is_three_launches():
     @tw.jit
     def mlp(x, y, gate, up, down):
@@ -106,6 +116,12 @@ def test_few_float32_rows_meet_a_bfloat16_weight_as_it_is_and_lose_nothing():
     assert_allclose(ours[0], expected[0], atol=3e-6 * 1e10 * 32)
     assert_allclose(ours[1:4], expected[1:4], atol=1e-4)
     assert_allclose(ours[4], expected[4], rtol=2**-23)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.int16, 257), (np.float16, 257), (np.uint8, 255), (np.int8, -127)])
+def test_few_float32_rows_meet_every_bit_of_a_widened_weight(dtype, value):
+    x, w = whole(2, 1024), np.full((1024, 2048), value, dtype)
+    assert_array_equal(tw.jit(lambda x, w: x @ w.astype(tw.float32))(x, w), x @ np.float32(w))
 
 
 def test_elements_that_every_row_shares_are_gathered_once():

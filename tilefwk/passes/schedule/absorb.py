@@ -159,10 +159,10 @@ def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> 
 
 
 def _other_addend(product: s.CubeStage, addition: s.VectorStage) -> s.Access | None:
-    """What the product is added to, if that is all that the stage does."""
+    """What the product is added to, if that is all that the stage does and it is not another view of the product."""
     match addition:
         case s.VectorStage(terms=(s.Load(a), s.Load(b), s.Compute(ops.Map("add"), args)), stores=(store,)):
-            if (store.term, set(args)) == (2, {0, 1}) and product.out.buffer in (a.buffer, b.buffer):
+            if (store.term, set(args)) == (2, {0, 1}) and [a.buffer, b.buffer].count(product.out.buffer) == 1:
                 return b if a.buffer == product.out.buffer else a
     return None
 

@@ -35,6 +35,11 @@ def _before_widening(simplifier: Simplifier, value: Value) -> list[Apply]:
     return [node] if node is not None and isinstance(node.op, ops.Cast) and node.inputs[0].dtype.itemsize < 4 else []
 
 
+def _holds(narrow: DataType, dtype: DataType) -> bool:
+    """Either 16-bit float holds every integer of 8 bits, but neither the other one nor int16."""
+    return dtype is narrow or dtype.itemsize == 1
+
+
 def _unwidened(simplifier: Simplifier, node: Apply, route: list[Apply], narrow: DataType) -> Value:
     """The operand that a route leads to, in `narrow`."""
     cast, *maps = route
@@ -56,7 +61,7 @@ def multiply_before_widening(simplifier: Simplifier, node: Apply) -> Apply | Non
     is_whole = dtypes == {int8} and len(node.inputs) == 2 and bounds(node.inputs[0].shape[-1])[1] <= _MOST_INT8_TERMS
     is_whole = is_whole and node.op == ops.Matmul(node.output.dtype)
     narrow = int8 if is_whole else bfloat16 if bfloat16 in dtypes else float16
-    if any(dtype is not narrow and dtype.itemsize > 1 for dtype in dtypes):
+    if not all(_holds(narrow, dtype) for dtype in dtypes):
         return None
     operands = [_unwidened(simplifier, node, route, narrow) for route in routes]
     if not is_whole:
@@ -78,7 +83,7 @@ def multiply_in_thirds(simplifier: Simplifier, node: Apply) -> Apply | None:
     is_few = bounds(m)[1] <= min(_FEW_ROWS, min(bounds(k)[0], bounds(b.shape[-1])[0]) // _ROWS_TO_A_SIDE)
     if not is_few or bounds(math.prod(b.shape))[0] < _LARGE_WEIGHT or not (route := _before_widening(simplifier, b)):
         return None
-    if route[0].inputs[0].dtype is float16:  # bfloat16 holds every other narrow dtype.
+    if not _holds(bfloat16, route[0].inputs[0].dtype):
         return None
 
     def apply(op: ops.Op, *inputs: Value) -> Value:
