@@ -1,4 +1,5 @@
 // What the 950's vector functions are written with. Their values are float32, 64 to a register.
+// They are PTO_INTERNAL, which always inlines, as is all that PTO-ISA calls within a vector function.
 #ifndef TILEFWK_LANES_HPP
 #define TILEFWK_LANES_HPP
 
@@ -8,7 +9,7 @@ namespace tw::lanes {
 using Floats = pto::RegTensor<float>;
 
 // A 16-bit element lies in the low half of its lane.
-template <class T> TW_INLINE void load(Floats &to, __ubuf__ T *tile, uint32_t at, vector_bool &on) {
+template <class T> PTO_INTERNAL void load(Floats &to, __ubuf__ T *tile, uint32_t at, vector_bool &on) {
     if constexpr (sizeof(T) == 4) {
         vlds(to, tile, at, NORM);
     } else {
@@ -18,7 +19,7 @@ template <class T> TW_INLINE void load(Floats &to, __ubuf__ T *tile, uint32_t at
     }
 }
 
-template <class T> TW_INLINE void store(Floats &from, __ubuf__ T *tile, uint32_t at, vector_bool &on) {
+template <class T> PTO_INTERNAL void store(Floats &from, __ubuf__ T *tile, uint32_t at, vector_bool &on) {
     if constexpr (sizeof(T) == 4) {
         vsts(from, tile, at, NORM_B32, on);
     } else {
@@ -28,7 +29,7 @@ template <class T> TW_INLINE void store(Floats &from, __ubuf__ T *tile, uint32_t
     }
 }
 
-template <class T> TW_INLINE void round(Floats &to, Floats &from, vector_bool &on) {
+template <class T> PTO_INTERNAL void round(Floats &to, Floats &from, vector_bool &on) {
     pto::RegTensor<T> narrow;
     vcvt(narrow, from, on, ROUND_R, RS_DISABLE, PART_EVEN);
     vcvt(to, narrow, on, PART_EVEN);
@@ -40,18 +41,18 @@ enum Reduction { SUM, MAX, MIN };
 // unrolled by four, passing them along takes no instruction.
 template <Reduction Kind> class Total {
 public:
-    TW_INLINE Total() {
+    PTO_INTERNAL Total() {
         vbr(a_, Kind == SUM ? 0.0f : Kind == MAX ? -__builtin_inff() : __builtin_inff());
         b_ = c_ = d_ = a_;
     }
 
-    TW_INLINE void add(Floats &value, vector_bool &on) {
+    PTO_INTERNAL void add(Floats &value, vector_bool &on) {
         combine(a_, value, on);
         const Floats latest = a_;
         a_ = b_, b_ = c_, c_ = d_, d_ = latest;
     }
 
-    TW_INLINE void store(__ubuf__ float *column, uint32_t row) {
+    PTO_INTERNAL void store(__ubuf__ float *column, uint32_t row) {
         vector_bool all = pset_b32(PAT_ALL);
         combine(a_, b_, all), combine(c_, d_, all), combine(a_, c_, all);
         if constexpr (Kind == SUM) vcadd(b_, a_, all, MODE_ZEROING);
@@ -61,7 +62,7 @@ public:
     }
 
 private:
-    TW_INLINE static void combine(Floats &total, Floats &value, vector_bool &on) {
+    PTO_INTERNAL static void combine(Floats &total, Floats &value, vector_bool &on) {
         if constexpr (Kind == SUM) vadd(total, total, value, on, MODE_MERGING);
         else if constexpr (Kind == MAX) vmax(total, total, value, on, MODE_MERGING);
         else vmin(total, total, value, on, MODE_MERGING);
