@@ -51,8 +51,6 @@ _TILE_TYPES = {
     (Space.L0C, Layout.NZ): "Acc",
     (Space.BIAS, Layout.ND): "Bias",
 }
-# These have flags of their own between the cores of a block, and no address for any flags. A wait there names a pipe.
-_WITH_INTRA_FLAGS = frozenset(["A5"])
 
 
 def kind_of(kernel: Kernel) -> str:
@@ -104,7 +102,7 @@ class _KernelWriter(ControlWriter):
 
     def _is_intra(self, flag: int) -> bool:
         """Those cannot join two vector cores. A wait has only an id, so the sets of that id decide."""
-        return self._arch.name in _WITH_INTRA_FLAGS and flag not in self._flags_between_vectors
+        return self._arch.has_intra_flags and flag not in self._flags_between_vectors
 
     @cached_property
     def _flags_between_vectors(self) -> set[int]:
@@ -149,7 +147,7 @@ class _KernelWriter(ControlWriter):
         with self.out.block(f"if ([[maybe_unused]] const int64_t {head})"):
             self.out.line("using namespace tw::device;")
             self.out.line("const uint64_t control = tw::enter();")
-            if kind == "MIXED" and self._arch.name not in _WITH_INTRA_FLAGS:
+            if kind == "MIXED" and not self._arch.has_intra_flags:
                 self.out.line("set_ffts_base_addr(ffts);")
             if any(isinstance(statement, Require) for statement in walk(body)):
                 self.out.line("bool failed = false;")
@@ -198,7 +196,7 @@ class _KernelWriter(ControlWriter):
             case SetCrossFlag(pipe, peers, flag):
                 text = f"tw::set_cross_flag<PIPE_{pipe}>(/*mode=*/{peers.value}, /*id=*/{flag})"
             case WaitCrossFlag(flag):
-                text = f"wait_flag_dev({'PIPE_S, ' * (self._arch.name in _WITH_INTRA_FLAGS)}{flag})"
+                text = f"wait_flag_dev({'PIPE_S, ' * (self._arch.has_intra_flags)}{flag})"
             case Read(variable, buffer, dtype, offset, refresh):
                 arguments = f"{self._buffers[buffer]}, {self.expr(offset)}{', /*refresh=*/true' * refresh}"
                 text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"

@@ -32,9 +32,8 @@ class Architecture:
 
     # Memory
     memories: tuple[Memory, ...]
-    bank_period: (
-        int | None
-    )  # Bytes after which UB's bank groups repeat, if two sources can be kept out of each other's.
+    # Bytes after which UB's bank groups repeat, if two sources can be kept out of each other's.
+    bank_period: int | None
     left_layout: Layout  # Of a matmul's operands, in L0A and L0B.
     right_layout: Layout
     max_dma_rows: int
@@ -58,6 +57,8 @@ class Architecture:
 
     can_bypass_l2: bool = True  # Whether PTO-ISA's transfers can.
     has_registers: bool = False  # Whether its vector unit runs vector functions: see `isa.functions`.
+    # Whether the cores of a block have flags of their own. Then no flag has an address, and a wait names a pipe.
+    has_intra_flags: bool = False
 
     @cached_property
     def instructions(self) -> InstructionTable:

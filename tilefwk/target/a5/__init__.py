@@ -44,6 +44,7 @@ A5 = replace(
     in_order_pipes=A2.in_order_pipes | {Pipe.V},
     can_bypass_l2=False,
     has_registers=True,
+    has_intra_flags=True,
     device_names="Ascend950",
     compiler_flags={
         kind: ("-DREGISTER_BASE", f"--cce-aicore-arch=dav-c310{suffix}")
