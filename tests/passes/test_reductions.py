@@ -107,3 +107,14 @@ def test_one_sum_of_many_elements_is_shared_out(length):
     assert_allclose(verified(total)(x), x.sum(dtype=np.float64), atol=1e-3)
     # Past half of the cores, one more takes longer to start than it saves on four megabytes.
     assert length < 10**6 or max(launch.blocks for launch in total.compile().profile(x).timeline) >= 24
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(tw.float32, ("M",)), (tw.float16, ("M",)), (tw.float32, ("B", "M"))])
+def test_a_few_huge_rows_are_shared_out_though_no_size_is_known(dtype, rows):
+    kernel = tw.jit(lambda x: tw.sum(x, axis=-1))
+    program = kernel.compile(tw.Tensor(dtype, [*map(tw.symbol, rows), tw.symbol("N")]))
+    huge = tw.Tensor(dtype, [1, 2, 1 << 21][-len(rows) - 1 :])
+    assert program.profile(huge).time_us <= 1.2 * kernel.compile(huge).profile(huge).time_us
+    x = np.zeros([1, 2, 300_001][-len(rows) - 1 :], dtype.numpy)
+    x[..., ::1000] = 1
+    np.testing.assert_array_equal(program(x), x.sum(-1))

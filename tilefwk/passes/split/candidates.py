@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,14 @@ from tilefwk.passes.split.rewrite import Additions
 from tilefwk.symbolic import Expr, Formula, Symbol, bounds, evaluate, symbols_in
 
 _LEVELS = 3
-_PROBES = _LEVELS**3
+_USUAL_PROBES = _LEVELS**3
+_PROBES = _USUAL_PROBES + 3
+_LOPSIDED = 2, 1 << 23
 _HUGE = 1 << 62
 TIE = 0.01
 _MOST_VARIANTS = 3
 _LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels.
+_LEAST_LOPSIDED_GAIN = 0.6
 
 
 class Candidate(NamedTuple):
@@ -49,7 +52,11 @@ def built(build: Builder, additions: Additions) -> Candidate:
 
 
 class Probes:
-    """Sizes at which to compare candidates: small, middling and large, in every combination for three symbols."""
+    """Sizes at which to compare candidates: small, middling and large, in every combination for three symbols.
+
+    Three *lopsided* probes follow, where one symbol is huge and the others tiny. They count in no average, and only
+    keep a variant without which such a call would be several times slower.
+    """
 
     def __init__(self, definitions: Mapping[Symbol, Expr]) -> None:
         self.definitions, self.free = definitions, 0
@@ -74,9 +81,10 @@ class Probes:
 
         A symbol's step within its level comes from both other digits, so the least of one can meet the longest level.
         """
-        digits = np.unravel_index(range(_PROBES), (_LEVELS,) * 3)
+        digits = np.unravel_index(range(_USUAL_PROBES), (_LEVELS,) * 3)
         level, *others = np.roll(digits, -self.free, axis=0)
         sizes = 2 ** (1 + 6 * level + 2 * (sum(others) % _LEVELS)) + (digits[1] == digits[2])
+        sizes = np.append(sizes, [_LOPSIDED[place == self.free % 3] for place in range(3)])
         self.free += 1
         return [int(size) for size in np.clip(-(-sizes // symbol.multiple_of) * symbol.multiple_of, *bounds(symbol))]
 
@@ -93,6 +101,11 @@ def at_every_probe(amount: Amount) -> Costs:
     return np.full(_PROBES, amount, float)
 
 
+def average(values: NDArray[Any]) -> float:
+    """Over the probes that are not lopsided."""
+    return float(values[:_USUAL_PROBES].mean())
+
+
 def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: float, may_vary: bool) -> list[str]:
     """The best on average of the `general` ones, which apply at any size, and then those that gain most on it.
 
@@ -100,12 +113,13 @@ def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: f
     """
 
     def score(*names: str) -> float:
-        return float(np.log(cheapest(costs, names)).sum()) / _PROBES
+        return average(np.log(cheapest(costs, names)))
 
     scores = {name: score(name) - lead * (name == general[0]) for name in general}
     kept = [next(name for name in general if scores[name] <= min(scores.values()) + TIE)]
+    least_gain = np.where(np.arange(_PROBES) < _USUAL_PROBES, _LEAST_GAIN, _LEAST_LOPSIDED_GAIN)
     while may_vary and len(kept) < _MOST_VARIANTS:
-        to_beat = cheapest(costs, kept) * (1 - _LEAST_GAIN)
+        to_beat = cheapest(costs, kept) * (1 - least_gain)
         if not (gaining := [name for name, each in costs.items() if (each < to_beat).any()]):
             break
         kept.append(min(gaining, key=lambda name: score(*kept, name)))

@@ -24,6 +24,7 @@ from tilefwk.passes.split.candidates import (
     Costs,
     Probes,
     at_every_probe,
+    average,
     built,
     cheapest,
     variants_to_keep,
@@ -140,7 +141,7 @@ def _uses_in(steps: s.Steps) -> Counter[str]:
 
 
 class _Savings:
-    """What a chain saves, as a share of the whole run's time, summed over the probes."""
+    """What a chain saves, as a share of the whole run's time, on average over the probes."""
 
     def __init__(self, planner: Planner, run: Work) -> None:
         self.planner, self.run = planner, run
@@ -157,8 +158,8 @@ class _Savings:
             self.planner.remarks += decision.why_apart(*self.run.steps[start:end]) if end - start == 2 else ()
             return -math.inf
         if decision.forced:
-            return len(decision.costs) * (end - start)
-        return float(((decision.costs_of[APART] - decision.costs) / self._whole).sum())
+            return end - start
+        return average((decision.costs_of[APART] - decision.costs) / self._whole)
 
 
 def _added(costs: Iterable[Costs]) -> Costs:
@@ -184,7 +185,7 @@ class Decision:
         if self.forced:
             return [self.forced] if self.forced in general else [general[0], self.forced]
         has_loops = any(isinstance(step, s.LoopStep) for step in self.work.steps)
-        lead = 0 if self.work.is_one_stage else float(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN).mean())
+        lead = 0 if self.work.is_one_stage else average(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN))
         return variants_to_keep(self.costs_of, general, lead, may_vary=not has_loops)
 
     def remarks_on(self, work: Work, plans: Iterable[Candidate]) -> Iterator[Remark]:
