@@ -248,3 +248,19 @@ def test_rows_that_may_be_empty_take_one_pass_where_they_are_not():
     assert_array_equal(program(x, lengths), [x[b, :, :n].max(axis=1, initial=-9) for b, n in enumerate(lengths)])
     (task,) = schedule_after(program, "plan").tasks
     assert not all(plan.streams for plan in stages_in(task.body))
+
+
+@pytest.mark.parametrize("is_product", [False, True])
+def test_trips_marked_sequential_are_not_shared_out(is_product):
+    def rows(x: tw.Tensor[F32, 96, 16, 16], parallel):
+        out = tw.empty(x.shape, F32)
+        for i in tw.loop(96, parallel=parallel):
+            out[i] = x[i] @ x[i] + 1 if is_product else x[i] - tw.max(x[i])
+        return out
+
+    x = whole(96, 16, 16)
+    ordered, free = (tw.jit(rows).compile(x, parallel) for parallel in (False, None))
+    assert_array_equal(ordered(x, False), x @ x + 1 if is_product else x - x.max((1, 2), keepdims=True))
+    assert "marked parallel=False" in " ".join(ordered.explain(x, False).split())
+    assert {launch.blocks for launch in launches(ordered)} == {1}
+    assert all(launch.blocks > 1 for launch in launches(free))

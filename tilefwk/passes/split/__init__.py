@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
@@ -50,28 +51,32 @@ class _Splitter:
     def host(self, steps: s.Steps, facts: Facts, scope: Collection[str]) -> s.Steps:
         """Steps that each span the chip."""
         done: list[s.Step] = []
-        for is_work, run in groupby((self._step(step, facts, scope) for step in steps), key=_is_work):
-            for piece in self.planner.pieces(Work(tuple(run), scope)) if is_work else ():
-                done += self._chosen(piece, facts)
+        for is_work, group in groupby((self._step(step, facts, scope) for step in steps), key=itemgetter(1)):
+            run = tuple(step for step, _ in group)
+            if is_work:
+                pieces = self.planner.pieces(Work(run, scope))
+                run = tuple(step for piece in pieces for step in self._chosen(piece, facts))
             done += run
         return tuple(done)
 
-    def _step(self, step: s.Step, facts: Facts, scope: Collection[str]) -> s.Step:
+    def _step(self, step: s.Step, facts: Facts, scope: Collection[str]) -> tuple[s.Step, bool]:
+        """Also whether it is work that has yet to be planned."""
         if isinstance(step, s.BranchStep):
             then, otherwise = map(self.host, (step.then, step.otherwise), step.facts_inside(facts), (scope, scope))
-            return replace(step, then=then, otherwise=otherwise)
+            return replace(step, then=then, otherwise=otherwise), False
         if isinstance(step, s.LoopStep):
             grid, body = grid_of(step, facts)
             if not grid:
-                loop = replace(
-                    with_dependence(step, facts), parallel=None, body=tuple(map(with_batch_as_rows, step.body))
-                )
-                return loop if _is_work(loop) else self._on_the_host(loop, facts)
+                loop = replace(with_dependence(step, facts), body=tuple(map(with_batch_as_rows, step.body)))
+                if loop.parallel:  # The promise has no use without a grid.
+                    loop = replace(loop, parallel=None)
+                return (loop, True) if _is_work(loop) else (self._on_the_host(loop, facts), False)
             from tilefwk.passes.split.loops import spread
 
             grid = with_trips_remarked(grid)
             step = _as_one_stage(grid, body, facts) or spread(grid, body, facts, self.additions)
-        return with_batch_as_rows(step)
+        step = with_batch_as_rows(step)
+        return step, _is_work(step)
 
     def _on_the_host(self, loop: s.LoopStep, facts: Facts) -> s.LoopStep:
         return replace(loop, body=self.host(loop.body, loop.facts_inside(facts), loop.private), parallel=False)
@@ -123,7 +128,7 @@ def _is_work(step: s.Step) -> bool:
     """A stage, or a sequential loop of stages that a block could run as well as the host."""
     if not isinstance(step, s.LoopStep):
         return isinstance(step, s.NestStage) or _may_go_in_bands(step)
-    if step.independent or step.parallel is not None or step.carried:
+    if step.independent or step.parallel or step.carried:
         return False
     body = [inner for each in step.body for inner in _unconditionally(each)]
     is_flat = all(isinstance(each, s.NestStage | s.Fetch | Assign | Require) for each in body)
