@@ -123,7 +123,7 @@ def test_a_dense_part_is_written_in_place():
     assert len(launches(steps.compile())) == 1
 
 
-@pytest.mark.parametrize("target", ["910B2", "910B4"])
+@pytest.mark.parametrize("target", ["910B2", "910B4", "950PR"])
 def test_a_result_is_carried_round_a_loop(target):
     @tw.jit(target=target)
     def powers(x: Rows, count: int):
@@ -135,6 +135,12 @@ def test_a_result_is_carried_round_a_loop(target):
     x = whole(900, 24)
     np.testing.assert_array_equal(powers(x, 4), 8 * x + 14)
     np.testing.assert_array_equal(powers(x, 0), x)
+
+
+def test_a_program_keeps_the_generation_that_it_was_tiled_for():
+    callee = scale.compile()
+    with pytest.raises(tw.UnsupportedError, match=r"scale is tiled for \S+ chips, and its caller is for 950PR"):
+        tw.jit(lambda x: callee(x, 2.0), target="950PR")(whole(3, 24))
 
 
 def test_an_nz_weight_is_passed_whole():
@@ -173,6 +179,19 @@ def test_an_explicit_kernel_is_a_torch_op():
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(whole(19, 24))
     assert torch.equal(tw.torch_op("tiles_test::scale", scale)(x, 3.0), x * 3)
+
+
+def test_a_caller_is_a_torch_op():
+    torch = pytest.importorskip("torch")
+
+    @tw.jit
+    def caller(x: Rows, out: Rows):
+        add_to(out, x + 1)
+        return scale(out, 2.0)
+
+    x, out = torch.from_numpy(whole(19, 24)), torch.ones(19, 24)
+    assert torch.equal(tw.torch_op("tiles_test::caller", caller)(x, out), 2 * x + 4)
+    assert torch.equal(out, x + 2)
 
 
 def test_a_write_spares_what_was_read_before():

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, overload
 
 from tilefwk.dtypes import Array
@@ -28,6 +29,8 @@ from tilefwk.symbolic import Expr, substitute
 
 _KEPT_PROGRAMS = 64
 _RECOMPILES_BEFORE_WARNING = 8
+
+traced_target: ContextVar[str | None] = ContextVar("traced_target", default=None)  # For the explicit kernels it calls.
 
 
 class _Specialization:
@@ -167,7 +170,11 @@ class Kernel:
         return autotune(self.compile(*args, **kwargs), args, kwargs, executor)
 
     def _trace(self, *how: Any) -> tuple[Graph, list[Array]]:
-        return trace_kernel(*how)
+        token = traced_target.set(self.options.target)
+        try:
+            return trace_kernel(*how)
+        finally:
+            traced_target.reset(token)
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         known = self._known.get(key)

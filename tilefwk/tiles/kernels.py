@@ -18,7 +18,7 @@ from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Annotation, Tensor
 from tilefwk.ir.common import Require, Signature
 from tilefwk.ir.graph import Graph, Invoke, Region, Value
-from tilefwk.runtime.jit import Kernel
+from tilefwk.runtime.jit import Kernel, traced_target
 from tilefwk.runtime.nested_call import callee_of
 from tilefwk.runtime.parameters import DECLARED, Kind
 from tilefwk.runtime.program import DEFAULT_TARGET, Options
@@ -73,7 +73,7 @@ class ExplicitKernel(Kernel):
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Inside another kernel it is not traced in place: it is compiled by itself, and its program is called."""
+        """Inside another kernel it is not traced in place: it is compiled for that one's target, and then called."""
         if current_run() is None and self.options.backend != "eager":
             return super().__call__(*args, **kwargs)
         values, flat, sizes = self._parameters.values(args, kwargs), list[Any](), dict[Expr, Symbol]()
@@ -89,13 +89,19 @@ class ExplicitKernel(Kernel):
             return Tensor.from_storage(LogicalTensor(replace(held.type, shape=shape)))
 
         specs = self._parameters.substitute(values, declared)
+        callee = self._unlowered(traced_target.get() or self.options.target)
         with running(None):
-            program = self._parameters.call(self._unlowered.compile, specs)
+            program = self._parameters.call(callee.compile, specs)
         return program.call(flat)
 
+    def _unlowered(self, target: str) -> Kernel:
+        if target not in self._by_target:
+            self._by_target[target] = self.with_options(backend="eager", target=target)
+        return self._by_target[target]
+
     @functools.cached_property
-    def _unlowered(self) -> Kernel:
-        return self if self.options.backend == "eager" else self.with_options(backend="eager")
+    def _by_target(self) -> dict[str, Kernel]:
+        return {self.options.target: self} if self.options.backend == "eager" else {}
 
 
 @overload

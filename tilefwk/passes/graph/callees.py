@@ -40,8 +40,10 @@ def _check_target(program: TileProgram, target: Target, location: Location | Non
     made_for = program.target
     is_alike = made_for.memories == target.memories and made_for.cube_cores <= target.cube_cores
     if made_for.arch is not target.arch or not (is_alike or all(kernel.ring_copies for kernel in program.kernels)):
+        # An explicit kernel is made for a generation, under the name of a chip that its author may not have given.
+        chips = made_for.name if made_for.arch is target.arch else f"{made_for.arch.name} chips"
         raise UnsupportedError(
-            f"{program.signature.name} is tiled for {made_for.name}, and its caller is for {target.name}; "
+            f"{program.signature.name} is tiled for {chips}, and its caller is for {target.name}; "
             "compile both for one target",
             location,
         )
