@@ -151,6 +151,96 @@ def lag_would_change_the_result(x, h):
         tiles.store(x[i], total)
 
 
+@mistake(tw.TraceError, "cannot be tested")
+def branches_on_an_element(x, h):
+    a = tiles.load(x[:16], "UB")
+    if a[0, 0]:  # here
+        tiles.store(x[:16], a)
+
+
+@mistake(tw.TraceError, "use tiles.compare")
+def compares_with_a_number(x, h):
+    a = tiles.load(x[:16], "UB")
+    if a == 0:  # here
+        tiles.store(x[:16], a)
+
+
+@mistake(tw.TraceError, "store the tile")
+def reads_an_element(x, h):
+    a = tiles.load(x[:16], "UB")
+    a[0, 0].item()  # here
+
+
+@mistake(tw.TraceError, "use an instruction")
+def numpy_function(x, h):
+    np.exp(tiles.load(x[:16], "UB"))  # here
+
+
+@mistake(tw.UnsupportedError, "always has two axes")
+def new_axis(x, h):
+    tiles.load(x[:16], "UB")[None]  # here
+
+
+@mistake(tw.TraceError, "which tile it is .* make one tile before")
+def chooses_a_tile(x, h):
+    a = tiles.load(x[:16], "UB")
+    if x.shape[0] > 50:
+        a = tiles.exp(a, "UB")
+    tiles.store(x[:16], a)  # here
+
+
+@mistake(tw.TraceError, "carries no tile; make one tile before")
+def carries_a_tile(x, h):
+    a = tiles.load(x[:16], "UB")
+    for _ in tw.loop(x.shape[0]):
+        a = tiles.exp(a, "UB")  # here
+
+
+@mistake(tw.DTypeError, "give dtype=, one of .*float16")
+def converts_to_nothing(x, h):
+    tiles.convert(tiles.load(x[:16], "UB"), "UB")  # here
+
+
+@mistake(tw.DTypeError, "2147483648 does not fit in int32")
+def constant_too_large(x, h):
+    tiles.fill(tiles.empty((64,), tw.int32), 1 << 31)  # here
+
+
+@mistake(tw.UnsupportedError, "give the destination first")
+def no_destination(x, h):
+    tiles.load(x[:16])  # here
+
+
+@mistake(tw.UnsupportedError, "adds takes a number")
+def number_for_a_tile(x, h):
+    a = tiles.load(x[:16], "UB")
+    tiles.add(a, a, 1.0)  # here
+
+
+@mistake(tw.UnsupportedError, "goes forwards")
+def reversed_rows(x, h):
+    tiles.load(x[:16][::-1], "UB")  # here
+
+
+@mistake(tw.ShapeError, "addresses=\\[64\\]")
+def one_address(x, h):
+    tiles.empty((64,), tw.float32, addresses=64)  # here
+
+
+@mistake(tw.CapacityError, "at 1048576 end past")
+def address_past_the_end(x, h):
+    a = tiles.load(x[:16], "UB")
+    b = tiles.empty(a.shape, tw.float32, addresses=[1 << 20])  # here
+    tiles.store(x[:16], tiles.exp(b, a))
+
+
+@mistake(tw.TraceError, "tw.loop for tiles.grid")
+def breaks_a_grid(x, h):
+    for i in tiles.grid(x.shape[0]):  # here
+        if i > 3:
+            break
+
+
 @pytest.mark.parametrize(("function", "error", "message"), MISTAKES)
 def test_a_mistake(function, error, message):
     rows = tw.symbol("M", min=16)

@@ -16,6 +16,7 @@ from tilefwk.frontend.trace.recorder import Scope
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.scalar import Shape, as_expr, from_expr
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.frontend.values.variables import Placed
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Failure, TensorType
 from tilefwk.ir.graph.ops import Empty
@@ -31,7 +32,7 @@ TRANSPOSED = {Layout.ND: Layout.DN, Layout.DN: Layout.ND, Layout.NZ: Layout.ZN, 
 
 
 @frozen
-class TileHandle:
+class TileHandle(Placed):
     """A tile, or a part of one. A part of a tile in fractals has no address, so it is the whole and a `corner`."""
 
     tile: Tile
@@ -76,6 +77,8 @@ class TileHandle:
     def __getitem__(self, key: Any) -> TileHandle:
         """Slices are cut short at the edge, as a tensor's are. An integer keeps its axis, with one element."""
         keys = key if isinstance(key, tuple) else (key,)
+        if any(each is None or each is Ellipsis for each in keys):
+            raise UnsupportedError("a tile always has two axes, so it takes slices and integers, not None or ...")
         if len(keys) > 2:
             raise BoundsError(f"a tile has two axes, but was given {len(keys)} indices")
         rows, cols = (*keys, slice(None), slice(None))[:2]
@@ -102,11 +105,21 @@ class TileHandle:
         declared.size = max(declared.size, align_up(furthest + part.nbytes, alignment))
         return replace(self, tile=part, extents=valid, furthest=furthest)
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError("a tile has no operators or items; use an instruction, as in tiles.add(c, a, b)")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
-    __matmul__ = __neg__ = __setitem__ = __iter__ = _refuse
+    __floordiv__ = __rfloordiv__ = __mod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __neg__ = _refuse
+    __and__ = __or__ = __xor__ = __invert__ = __abs__ = __setitem__ = __iter__ = __array_ufunc__ = _refuse
+
+    def _refuse_to_read(self, *_: object) -> NoReturn:
+        raise TraceError(
+            "a tile's elements cannot be tested or read as numbers; use tiles.compare and tiles.select, "
+            "or store the tile and read the tensor with item()"
+        )
+
+    # Python's defaults would take every tile as true, and as unequal to any number.
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __int__ = __float__ = item = _refuse_to_read
 
 
 def _part(key: Any, size: Expr) -> Pair:
@@ -216,6 +229,8 @@ def empty(
         raise ShapeError(f"a tile on chip is a row or a matrix, not {list(extents)}")
     if layout is not None and layout not in Layout.__members__:
         raise UnsupportedError(f"there is no layout {layout!r}; the layouts are {', '.join(Layout.__members__)}")
+    if isinstance(addresses, int):
+        raise ShapeError(f"addresses has one for each copy; write addresses=[{addresses}]")
     places, memory = tuple(addresses or ()), space_named(space)
     if places and copies not in (None, len(places)):
         raise ShapeError(f"{len(places)} addresses are given for {copies} copies; give one for each")

@@ -111,6 +111,11 @@ def _tensor_operand(held: LogicalTensor) -> _TensorOperand:
     down, across = (0, 1, *held.strides)[-2:]
     if any(size != 1 for size in batch):
         raise ShapeError(f"an instruction takes a row or a matrix, not {list(held.type.shape)}; index the other axes")
+    if any(size != 1 and isinstance(step, int) and step <= 0 for size, step in ((rows, down), (cols, across))):
+        raise UnsupportedError(
+            f"a transfer goes forwards through memory, and this view has strides {list(held.strides)}; "
+            "load the elements as they lie, and reverse or repeat them on chip"
+        )
     stride: Expr
     if held.format is TileOpFormat.NZ:
         layout, stride = Layout.NZ if across == 1 else Layout.ZN, 0
@@ -160,8 +165,13 @@ def _forms(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tu
 def _mismatch(name: str, arguments: Sequence[object]) -> UnsupportedError:
     if not (usages := _usages(name, chip().arch)):
         return UnsupportedError(f"{chip().arch.name} chips have no instruction {name}; give the kernel another target")
-    is_part = any(isinstance(each, TileHandle) and each.corner for each in arguments)
-    hint = "; only extract takes a part of a tile that is in fractals" * is_part
+    hint = ""
+    if any(isinstance(each, TileHandle) and each.corner for each in arguments):
+        hint = "; only extract takes a part of a tile that is in fractals"
+    elif all(len(arguments) < len(_given(record)) for record in chip().arch.instructions.named(name)):
+        hint = '; give the destination first, or a space for a new one last, such as "UB"'
+    elif scalar_kind(arguments[-1]) and _usages(f"{name}s", chip().arch):
+        hint = f"; {name}s takes a number"
     return UnsupportedError(f"{name} takes {usages}, but got ({', '.join(map(str, arguments))}){hint}")
 
 
@@ -196,6 +206,8 @@ def _destination(
     ]
     if not options:
         raise _no_dtypes(name, [dtype or "any", *found], [record for record, _ in forms])
+    if dtype is None and len(choices := dict.fromkeys(str(each[2]) for each in options if each[0].modes)) > 1:
+        raise DTypeError(f"{name} cannot tell the dtype of its destination; give dtype=, one of {', '.join(choices)}")
     is_row = any(isinstance(each, _TensorOperand) and len(each.held.type.shape) == 1 for each in sources)
     record, form, dtype = min(
         options, key=lambda each: (each[2] not in found, is_row and Layout.ND not in each[0].parameters[0].layouts)
@@ -241,6 +253,8 @@ def _issue(recording: Recording, name: str, given: list[_Argument], mode: str | 
     matrices = [each for each in arguments if isinstance(each, _Matrix)]
     has_elements = all_of(*(simplify(less(0, extent)) for each in matrices for extent in each.extents))
     _require_agreements(record, operands)
+    if not record.indices:
+        _check_constants(name, operands, matrices[-1].dtype)
     if record.indices and isinstance(dst := arguments[0], TileHandle) and isinstance(src := arguments[1], TileHandle):
         corner = [each for each in arguments[2:] if isinstance(each, Expr)]
         if len(corner) == 2 and src.tile.space is Space.L1:
@@ -256,6 +270,12 @@ def _issue(recording: Recording, name: str, given: list[_Argument], mode: str | 
     if has_elements != 0:
         instruction = Instruction(name, tuple(operands), mode, recording.trace.location())
         recording.add(Issue(instruction, has_elements), *views)
+
+
+def _check_constants(name: str, operands: Sequence[Operand], dtype: DataType) -> None:
+    for value in operands if dtype.is_integer else ():
+        if isinstance(value, int) and not dtype.limits[0] <= value <= dtype.limits[1]:
+            raise DTypeError(f"{name}: {value} does not fit in {dtype}, which holds {list(dtype.limits)}")
 
 
 def _require_agreements(record: Record, operands: Sequence[Operand]) -> None:

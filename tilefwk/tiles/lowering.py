@@ -186,6 +186,10 @@ def _fitted(kernel: Kernel, tiles: dict[str, Declaration]) -> Kernel:
             )
             if all(slot.addresses for slot in ranked):  # Only the target that it is compiled for can tell.
                 return kernel
+            for slot in ranked:
+                if slot.addresses and max(slot.addresses) + slot.size > (room := chip().memory(slot.space).size):
+                    message = f"{slot.size} bytes at {max(slot.addresses)} end past the {room} of {slot.space}"
+                    raise CapacityError(f"{message}; use a lower address", tiles[slot.name].location) from None
             if (largest := next((slot for slot in ranked if not slot.copies), None)) is None:
                 lines = [
                     f"{slot.size} on line {getattr(tiles[slot.name].location, 'line', '?')}" for slot in ranked[:4]

@@ -27,7 +27,7 @@ from tilefwk.frontend.values.scalar import (
 )
 from tilefwk.frontend.values.storage import LogicalTensor, cell_of
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
+from tilefwk.frontend.values.variables import UNSPECIFIED, Placed, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Operand, Value, Variable
 from tilefwk.nested import children, map_leaves, same_structure
@@ -124,6 +124,8 @@ class Fork:
 
     def _mismatch(self, a: object, b: object) -> Unbound:
         line = self.location.line if self.location else "?"
+        if isinstance(a, Placed) or isinstance(b, Placed):
+            return Unbound(f"which tile it is depends on the run-time condition on line {line}; {Placed.REMEDY}")
         return Unbound(
             f"it is {describe(a)} if the run-time condition on line {line} holds and {describe(b)} if not; "
             "make it a number on both sides, or a tensor of one dtype and rank"

@@ -33,7 +33,7 @@ from tilefwk.frontend.values.scalar import (
 )
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
-from tilefwk.frontend.values.variables import UNSPECIFIED, Unbound, describe, is_tensor, rebuild_or_unbound
+from tilefwk.frontend.values.variables import UNSPECIFIED, Placed, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
 from tilefwk.nested import children, leaves, same_structure
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, substitute, symbols_in
@@ -70,7 +70,10 @@ class Carries:
         begins = as_expr(variables[going]) if going else None
         self.has_trips = all_of(less(0, loop.trips), 1 if begins is None else begins)
         if going and loop.parallel:
-            raise TraceError("the trips of a parallel loop have no order, so none can end it; drop parallel=True")
+            raise TraceError(
+                "the trips of a parallel loop have no order, so none can end it; "
+                "drop parallel=True, or write tw.loop for tiles.grid"
+            )
         self.trace, self.loop, self.location = trace, loop, trace.location()
         self.line = self.location.line if self.location else "?"
         self.carries: list[_Carry] = []
@@ -109,6 +112,8 @@ class Carries:
                     f"it is first set inside the run-time loop on line {self.line}, which may make no trips; "
                     "give it a value of the same type before the loop"
                 )
+            elif isinstance(value, Placed):
+                return Unbound(f"the run-time loop on line {self.line} rebinds it, and carries no tile; {value.REMEDY}")
             else:
                 return Unbound(
                     f"it is {describe(value)} before the run-time loop on line {self.line} that rebinds it, and only "

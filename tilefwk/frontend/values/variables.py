@@ -18,6 +18,12 @@ class Unbound:
     reason: str = ""
 
 
+class Placed:
+    """A tile of an explicit kernel. Its place is fixed, so no branch or loop can choose which one a variable holds."""
+
+    REMEDY = "make one tile before it with tiles.empty, and have each instruction write that one"
+
+
 class _Unspecified:
     """What a function returns, before it has reached a `return`. Nothing reads it, so any value may take its place."""
 
@@ -35,6 +41,8 @@ def describe(value: object) -> str:
         return f"a tensor of {source.dtype} {list(source.shape)}"
     if isinstance(value, Unbound):
         return "unset"
+    if isinstance(value, Placed):
+        return "a tile"
     if isinstance(value, tuple | list | dict):
         return f"a {type(value).__name__} of {len(value)}"
     kind = (scalar_kind(value) or type(value)).__name__

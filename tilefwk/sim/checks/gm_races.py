@@ -131,7 +131,7 @@ def _check_pair(buffer: str, earlier: _Visit, later: _Visit) -> None:
     first, second = earlier.step, later.step
     if earlier.iteration != later.iteration and earlier.iteration is not None and later.iteration is not None:
         theirs, ours = (f"iteration {', '.join(map(str, visit.iteration or ()))}" for visit in (earlier, later))
-        problem, advice = "the loop's iterations are not independent", "remove parallel=True, or keep them apart"
+        problem, advice = "the loop's iterations are not independent", "keep them apart, or use a plain tw.loop"
     elif earlier.block != later.block:
         theirs, ours = f"block {earlier.block}", f"block {later.block}"
         problem, advice = "race", "blocks cannot synchronise, so keep them apart or use two launches"
