@@ -241,6 +241,28 @@ def breaks_a_grid(x, h):
             break
 
 
+@mistake(tw.HazardError, r"both vector cores run this, .* tiles\.vector_core")
+def both_vector_cores_store(x, h):
+    tiles.load(h[:16], "L1")
+    tiles.store(x[0], tiles.load(x[1], "UB"))  # here
+
+
+@mistake(tw.UnsupportedError, "floats that are read from them")
+def branches_on_a_float(x, h):
+    if x[0, 0].item() > 0:  # here
+        tiles.store(x[0], tiles.load(x[1], "UB"))
+
+
+@tiles.kernel
+def copy_row(x):
+    tiles.store(x[0], tiles.load(x[1], "UB"))
+
+
+@mistake(tw.UnsupportedError, "calls no other program")
+def calls_another(x, h):
+    copy_row(x)  # here
+
+
 @pytest.mark.parametrize(("function", "error", "message"), MISTAKES)
 def test_a_mistake(function, error, message):
     rows = tw.symbol("M", min=16)

@@ -26,8 +26,8 @@ from tilefwk.target.isa.record import Role
 from tilefwk.tiles.recording import Delay, Issue, Recording, chip
 
 _NOT_HERE = (
-    "an explicit kernel has only instructions, views and integers; do other work on tensors in a jit kernel, "
-    "and call this one from there"
+    "an explicit kernel has only instructions, views and integers; do other work on tensors, and on floats that are "
+    "read from them, in a jit kernel, and call this one from there"
 )
 
 
@@ -136,6 +136,12 @@ class StepMaker:
                     for side in g.regions_of(node)
                 )
                 return (s.BranchStep(node.condition, then, otherwise, where),)
+            case g.Invoke():
+                raise UnsupportedError(
+                    "an explicit kernel is one launch, so it calls no other program; call both from a jit kernel, "
+                    "or share their instructions in a plain function",
+                    where,
+                )
         raise UnsupportedError(_NOT_HERE, where)
 
     def _place(self, value: Value, where: Location | None) -> View | Packed:

@@ -22,6 +22,8 @@ from tilefwk.target.isa.record import Role
 
 _PAIRS_AT_ONCE = 1 << 20
 
+_OWN_PARTS = "both vector cores run this, so give each its own part, by tiles.vector_core() or the IR's subblock"
+
 
 class _Visit(NamedTuple):
     step: Step
@@ -137,7 +139,8 @@ def _check_pair(buffer: str, earlier: _Visit, later: _Visit) -> None:
         problem, advice = "race", "blocks cannot synchronise, so keep them apart or use two launches"
     elif earlier.time > later.clock[first.lane]:
         theirs, ours = str(first.processor), str(second.processor)
-        problem, advice = "race", remedy(first, second)
+        is_by_twins = first.statement is second.statement and first.processor is not second.processor
+        problem, advice = "race", _OWN_PARTS if is_by_twins else remedy(first, second)
     elif isinstance(second.statement, Read) and not second.statement.refresh:
         theirs, ours = str(first.processor), str(second.processor)
         problem, advice = "stale data", "DMA does not update the scalar unit's cache, so the read needs `refresh`"

@@ -40,7 +40,7 @@ def _on_the_host(budget: TimeBudget, loop: Remark, launches: int) -> Finding:
 def _starting(budget: TimeBudget, launches: int) -> Finding:
     launch = budget.launch
     cores = " and ".join(counted(budget.cores(core), f"{core.value} core") for core in budget.kinds)
-    cause = f"Starting {cores} takes {duration(launch.overhead_us)}, however little they do."
+    cause = f"Starting {cores} takes {duration(launch.overhead_us)}, however little work there is."
     remedy = "Give each launch more work, such as a larger batch."
     if launches > 1:
         remedy += " If a Python loop repeats this line on independent data, make that a tw.loop, or one op."
