@@ -56,6 +56,25 @@ def test_an_operand_whose_depth_ends_inside_a_fractal_goes_through_gm():
     assert_array_equal(program(x, w), expected(x, w))
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [(64, 48, 272), (235, 320, 15)],
+    ids=["its last tile is ragged", "the other operand's copies would fill L1"],
+)
+def test_an_inserted_operand_has_room(rows, depth, width):
+    def batched(x, w):
+        out = tw.empty((x.shape[0], rows, width), tw.float32)
+        for i in tw.loop(x.shape[0]):
+            out[i] = tw.matmul(x[i], w[i] * 2, out_dtype=tw.float32)
+        return out
+
+    specs = tw.Tensor(tw.float16, ["B", rows, depth]), tw.Tensor(tw.float16, ["B", depth, width])
+    program = verified(tw.jit(batched, target="950PR"), *specs)
+    x, w = whole(3, rows, depth, dtype=np.float16), whole(3, depth, width, dtype=np.float16)
+    assert "insert" in names(program)
+    assert_array_equal(program(x, w), np.float32(x) @ np.float32(w) * 2)
+
+
 def edited(program, change):
     def body(statements):
         return tuple(map_bodies(change(each), body) for each in statements)

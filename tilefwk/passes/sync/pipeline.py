@@ -239,6 +239,10 @@ class _Pipeliner:
         """Every ring has one, and the room that is left goes to the innermost first."""
         sizes = {key: reduce(or_, map(self._bytes_taken, each)) for key, each in self.transactions.items()}
         free = {memory.space: memory.size for memory in self.target.memories}
+        ringed = {name for transactions in self.transactions.values() for each in transactions for name in each.slots}
+        for slot in self.kernel.slots:
+            if slot.pinned and slot.name not in ringed:  # Such as an operand that the vector cores put in L1.
+                free[slot.space] -= slot.size
         copies = {key: key.copies or 1 for key in sizes}
         for key, taken in sizes.items():
             free |= {space: free[space] - copies[key] * size for space, size in taken.items()}

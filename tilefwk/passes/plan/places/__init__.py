@@ -60,7 +60,8 @@ def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:
     placed = _Placer(with_own_loop(task, target), target, matmuls).placed()
     if placed.grid != task.grid and isinstance(placed.body[0], s.LoopStep):  # Nothing is kept across the grid.
         placed = _Placer(task, target, matmuls).placed()
-    return _in_whole_steps(_with_tiles(placed, target), target)
+    tiled = _with_tiles(placed, target)
+    return replace(tiled, places=tuple(in_whole_steps(each, tiled.body, target) for each in tiled.places))
 
 
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
@@ -78,21 +79,21 @@ def _with_tiles(task: s.Task, target: Target) -> s.Task:
     return replace(task, body=s.map_steps(task.body, tiled))
 
 
-def _in_whole_steps(task: s.Task, target: Target) -> s.Task:
-    """With places in L1 padded for their readers, since a ragged step still takes a whole tile's worth to L0."""
-    places = {each.name: each for each in task.places}
-    for stage in s.stages_in(task.body):
+def in_whole_steps(place: s.Place, body: s.Steps, target: Target) -> s.Place:
+    """The place, padded for the matmuls that read it, since a ragged step still takes a whole tile's worth to L0."""
+    for stage in s.stages_in(body):
         if isinstance(stage, s.CubeStage) and (tiles := stage.tiles):
             depth = step_depth(stage, tiles, target)
             for matrix, extents, steps in (
                 (stage.a, (stage.m, stage.k), (tiles.m, depth)),
                 (stage.b, (stage.k, stage.n), (depth, tiles.n)),
             ):
-                if old := places.get(matrix.access.buffer):
+                if matrix.access.buffer == place.name:
                     needed = (align_up(max(1, int(bounds(n)[1])), step) for n, step in zip(extents, steps, strict=True))
-                    rows, cols = map(max, old.capacity, [*needed][:: 1 if old.layout is matrix.staged_layout else -1])
-                    places[old.name] = replace(old, capacity=(rows, cols))
-    return replace(task, places=tuple(places.values()))
+                    order = 1 if place.layout is matrix.staged_layout else -1
+                    rows, cols = map(max, place.capacity, [*needed][::order])
+                    place = replace(place, capacity=(rows, cols))
+    return place
 
 
 class _Placer:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilefwk.ir import schedule as s
 from tilefwk.passes.plan.cube import kept_bytes
-from tilefwk.passes.plan.places import MOST_OF_L1
+from tilefwk.passes.plan.places import MOST_OF_L1, in_whole_steps
 from tilefwk.passes.plan.places.forwarding import whole_operands
 from tilefwk.passes.plan.vector import needs_patches, orient
 from tilefwk.symbolic import Expr, align_up, static_upper
@@ -32,7 +32,7 @@ def with_operands_inserted(task: s.Task, target: Target) -> s.Task:
     for entry in task.private:
         writers = [stage for stage in stages if any(access.buffer == entry.name for access in stage.writes)]
         place = _home(entry, writers, matmuls, uses[entry.name] - len(writers), target)
-        if place and place.nbytes <= room:
+        if place and (place := in_whole_steps(place, task.body, target)).nbytes <= room:
             places.append(place)
             room -= place.nbytes
     return replace(task, places=tuple(places))
