@@ -111,9 +111,9 @@ def _host_part(steps: s.Steps, recording: Recording) -> tuple[Body, s.Steps]:
                 trace.definitions[passed[part]] = part
                 trace.at_call.add(passed[part])
                 host.append(Assign(passed[part], trace.spelled_out(part), step.location))
-    return tuple(host), rewrite(tuple(rest), Formula, lambda expr: replace_parts(expr, passed)) if passed else tuple(
-        rest
-    )
+    if not passed:
+        return tuple(host), tuple(rest)
+    return tuple(host), rewrite(tuple(rest), Formula, lambda expr: replace_parts(expr, passed))
 
 
 def _cores(steps: s.Steps, recording: Recording, location: Location | None) -> tuple[Core, ...]:
