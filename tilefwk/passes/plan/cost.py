@@ -168,9 +168,8 @@ class StageCosts:
         let, rates, dtype = self.let, self.target.rates, plan.stage.a.access.dtype
         steps, depth = let("steps", ceil_div(k, plan.k_l0)), ceil_div(k * dtype.itemsize, BLOCK_BYTES)
         down, across = (let("fractals", ceil_div(side, FRACTAL_ROWS)) for side in (rows, cols))
-        multiplying = down * across * depth * (rates.float32_cube_cycles if dtype is float32 else 1) + times(
-            steps, rates.matmul_cycles
-        )
+        each_fractal = rates.float32_cube_cycles if dtype is float32 else 1
+        multiplying = down * across * depth * each_fractal + times(steps, rates.matmul_cycles)
         extracting = times(steps, 2 * rates.extract_cycles) + sum(
             times(side * depth, FRACTAL_ROWS * BLOCK_BYTES / rate)
             for side, rate in ((down, rates.l0a_rate), (across, rates.l0b_rate))

@@ -30,9 +30,7 @@ from tilefwk.symbolic import Expr, bounds, maximum, minimum
 
 _AXES = range(4)
 _RUN = 256  # Pixels. A row is cut into whole tiles of the cube's.
-_DRAINED_ROW = (
-    128  # Images that lie side by side go in bundles of this many channels, which a drain takes at full speed.
-)
+_DRAINED_ROW = 128  # Channels that a drain takes at full speed. Images that lie side by side go in such bundles.
 _HANDOVERS = 1 << 14, 1 << 17, 1 << 19  # What a band may be taken to cost beyond its own bytes.
 _COPIES = 3  # Of a band's temporaries, while it is on its way through the stages.
 _SHARE_OF_L2 = 0.75
