@@ -18,7 +18,7 @@ from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
 from tilefwk.errors import CapacityError, Location, UnsupportedError
 from tilefwk.ir import graph as g
 from tilefwk.ir import schedule as s
-from tilefwk.ir.common import Dims, Require, TensorType
+from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import Tiling, Value, ops
 from tilefwk.ir.graph.uses import Uses, operands_of, scalar_names
 from tilefwk.ir.remarks import Reason, Remark
@@ -52,7 +52,6 @@ from tilefwk.target import MIB, Target
 
 _MAX_RECIPE = 128  # Longer chains are cut, to be joined again stage by stage, which keeps the work linear.
 _SMALL_TEMPORARY = 4 * MIB  # In a loop, one that is never larger than this gets a fixed size.
-_FEW_REPEATS = 16  # One tile may hold that many rows, so a gather that they share is not repeated.
 _CHEAP_GENERATOR = 24  # A recipe of this many ops that reads no memory is computed again wherever it is needed.
 
 
@@ -360,8 +359,6 @@ class _Bufferizer:
             self.products.add(node.output)
         if isinstance(source, Packed):
             return source.through(op, shape, self.location)
-        if isinstance(op, ops.Broadcast) and isinstance(source, Recipe) and _would_pick_again(source, shape):
-            source = self._copy(node.inputs[0])
         moved: Source | None = source.through(op, shape) if isinstance(source, View) else Recipe(node, (source,))
         if isinstance(moved, Recipe) and (len(moved.parts) > _MAX_RECIPE or not _can_inline(moved)):
             moved = None
@@ -654,17 +651,6 @@ def _is_widened_view(recipe: Recipe) -> bool:
 def _is_stencil(source: Source) -> bool:
     inline(source, terms := s.Terms())
     return has_taps(s.VectorStage(source.shape, frozenset(), tuple(terms.items), ()).squeezed())
-
-
-def _would_pick_again(recipe: Recipe, shape: Dims) -> bool:
-    """Whether it gathers an element for each column, at a transfer each, and `shape` has many rows of those."""
-    own = (*[1] * (len(shape) - len(recipe.shape)), *recipe.shape)
-    repeats = product(new for old, new in zip(own, shape, strict=True) if old == 1)
-    if not recipe.is_gathered or bounds(repeats)[1] <= _FEW_REPEATS:
-        return False
-    inline(recipe, terms := s.Terms())
-    indices = (index for term in terms.items if isinstance(term, s.Load) for index in term.access.indices)
-    return any(own[-1] != 1 and index.source.strides[-1] != 0 for index in indices)
 
 
 def _can_inline(recipe: Recipe) -> bool:
