@@ -38,8 +38,11 @@ def _grid_sampler(image: tw.Tensor, grid: tw.Tensor, mode: int, padding: int, al
         is_inside = is_inside & (place >= 0) & (place < size)
         rows = rows * size + tw.clip(to(place, tw.int32), 0, size - 1)
     pixels = tw.moveaxis(image, 1, -1).reshape(tw.Shape((batch, *sizes)).numel(), channels)
-    terms = tw.where(is_inside[..., None], wide(tw.take(pixels, rows, 0)) * shares[..., None], 0)
-    return tw.moveaxis(tw.sum(terms, 0).reshape((*grid.shape[:-1], channels)), -1, 1)
+    total: Any = sum(
+        tw.where(is_inside[at, ..., None], wide(tw.take(pixels, rows[at], 0)) * shares[at, ..., None], 0)
+        for at in range(corners.shape[0])
+    )
+    return tw.moveaxis(total.reshape((*grid.shape[:-1], channels)), -1, 1)
 
 
 def _triangle(distance: tw.Tensor) -> Any:
