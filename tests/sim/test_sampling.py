@@ -101,6 +101,16 @@ def test_an_inner_loop_whose_length_is_data_is_sampled():
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
+def test_skipped_trips_outlast_the_work_that_hid_their_samples():
+    def mixed(table, rows):
+        return tw.tanh(tw.exp(sum(table[rows[at]] for at in range(4))))
+
+    arguments = half(5000, 32), np.random.default_rng(0).integers(5000, size=(4, 40_000), dtype=np.int32)
+    tiles = tw.jit(mixed).compile(*arguments).tiles
+    sampled, full = (sim.profile(tiles, {}, {"rows": arguments[1]}, effort=effort) for effort in (40_000, math.inf))
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
 def test_flags_placed_by_hand_survive_sampling():
     sampled, full = both(schedules.attention(128, 16384, "910B2"), effort=1000)
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)

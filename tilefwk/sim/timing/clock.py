@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from statistics import fmean
@@ -124,6 +125,7 @@ class _CoreClock(Sampler):
         self.block, self._clock, self._processor = block, clock, processor
         self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
         self._landed = self._free.copy()  # and when its transfers have arrived.
+        self._flags: dict[float, float] = defaultdict(float)  # When each was last set.
         self.left_out = left_out  # In loops that the block's other cores have shortened too.
         self._lag = 0.0  # In loops of its own, which delays any core that waits for it.
         self._lines: dict[tuple[str, int], None] = {}  # The scalar unit's data cache, oldest first.
@@ -135,19 +137,38 @@ class _CoreClock(Sampler):
     def elapsed(self) -> float:
         return self.front() + self._lag + self.left_out
 
-    def credit(self, cycles: float, traits: LoopTraits) -> None:
+    @contextmanager
+    def charging(self, repeats: float, traits: LoopTraits) -> Iterator[None]:
+        """A sample is measured on the lanes that it uses, since longer work on another would hide it."""
+        before, credited = (*self._free, *self._landed), self._lag + self.left_out
+        yield
+        used = [(start, end) for start, end in zip(before, (*self._free, *self._landed), strict=True) if end > start]
+        if not repeats or not used:
+            return
+        start, end = map(max, zip(*used, strict=True))
+        cycles = repeats * (end - start + self._lag + self.left_out - credited)
         if traits.shared:
             self.left_out += cycles
         else:
             self._lag += cycles
+        if self.front() > end:
+            self._overlap(end, cycles)
+
+    def _overlap(self, now: float, cycles: float) -> None:
+        """Work that is still in flight goes on while the skipped trips run."""
+
+        def sooner(time: float) -> float:
+            return max(time - cycles, min(time, now))
+
+        self._free[:], self._landed[:] = map(sooner, self._free), map(sooner, self._landed)
+        self._flags.update({flag: sooner(time) for flag, time in self._flags.items()})
 
     def _ticks(self, start: float) -> Iterator[float]:
         """Pauses at the time of each transfer and at its end, and while a cross-core flag is not yet set."""
-        clock, block, free, landed = self._clock, self.block, self._free, self._landed
+        clock, block, free, landed, flags = self._clock, self.block, self._free, self._landed, self._flags
         routes, counts, move = clock.routes, clock.counts, clock.memory.transfer
         spans = clock.spans[block.index] if block.index < len(clock.spans) else None
         port, timed_work, all_work = block.seat.port, 0.0, 0.0
-        flags: dict[float, float] = defaultdict(float)
         scalar, issued, effort = self._processor.lanes[Pipe.S], start, 0
         for run, offsets in clock.runs(block.index, self._processor, self.trips):
             weight, windows = self.weight, iter(offsets)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 _NO_TRIPS = range(0)
@@ -84,12 +85,9 @@ class Sampler:
         self.weight = 1.0  # Of the trip that is running.
         self._thinning, self._chosen, self._own_share = thinning, chosen, own_share
 
-    def elapsed(self) -> float:
-        raise NotImplementedError
-
-    def credit(self, cycles: float, traits: LoopTraits) -> None:
-        """Skipped trips would have taken this long."""
-        raise NotImplementedError
+    def charging(self, repeats: float, traits: LoopTraits) -> AbstractContextManager[None]:
+        """Around a sample. The trips that were skipped would have taken `repeats` times as long."""
+        return nullcontext()
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
         thinning = self._thinning * (1 if traits.shared else self._own_share)
@@ -106,21 +104,15 @@ class Sampler:
         self._thinning *= sum(stop - start for start, stop, _ in chosen) / chosen[-1].stop
         done = 0
         for start, stop, stands_for in chosen:
-            self.weight, before = weight * stands_for, self.elapsed()
-            yield trips[done:start], trips[start:stop]
-            self.credit((stands_for - 1) * (self.elapsed() - before), traits)
+            self.weight = weight * stands_for
+            with self.charging(stands_for - 1, traits):
+                yield trips[done:start], trips[start:stop]
             done = stop
         self.weight, self._thinning = weight, outer
 
 
 class Audit(Sampler):
     """Takes every trip whose length depends on data. It warms nothing, so three trips do for a short inner loop."""
-
-    def elapsed(self) -> float:
-        return 0
-
-    def credit(self, cycles: float, traits: LoopTraits) -> None:
-        pass
 
     def trips(self, traits: LoopTraits, trips: range) -> Stretches:
         if traits.uneven or len(trips) <= _STRATUM:

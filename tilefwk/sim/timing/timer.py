@@ -191,13 +191,15 @@ class _Timer:
         busy, end = _busy(target, activities, scalar_us), max(ends)
         busy["HBM"] = (memory.hbm_cycles - before[1]) * scale / mhz
         busy["L2"] = (memory.l2_cycles - before[2]) * scale / mhz
+        # Samples may undershoot, but no launch is shorter than its busiest unit.
+        floor_us = max(busy.get(unit, 0) for unit in ("HBM", "L2", Pipe.S.name, Pipe.V.name, Pipe.M.name))
         place = self._place(pending)
         events = tuple(_events(clock, place["start_us"] - begin / mhz))
         self._events += len(events)
         return LaunchProfile(
             launch.statement.kernel,
             blocks=launch.blocks,
-            time_us=max((end - begin) / mhz, overhead_us + max(busy["HBM"], busy["L2"])),  # Samples may undershoot.
+            time_us=max((end - begin) / mhz, overhead_us + floor_us),
             overhead_us=overhead_us,
             uneven_us=(end - sum(ends) / len(ends)) / mhz,
             hbm_bytes=round((memory.hbm_bytes - before[0]) * scale),
