@@ -143,6 +143,26 @@ def test_doctor(cli):
     assert all(backend in cli("doctor") for backend in ("sim", "pto-cpu", "npu"))
 
 
+@pytest.mark.parametrize("arrays", [{"anything": X}, {"other": -X, "x": X}])
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_argument_from_an_archive(cli, save, arrays):
+    save("data.npz", **arrays)
+    cli("run kernels.py:scale --arg x=data.npz --arg by=3 -o out")
+    assert np.array_equal(np.load("out/result.npy"), 3 * X)
+
+
+def test_an_export_checked_out_with_crlf_opens_and_is_replaced(cli):
+    cli("emit kernels.py:scale -o exported")
+    written = {path: path.read_bytes() for path in Path("exported").rglob("*") if path.is_file()}
+    for path, content in written.items():
+        if b"\0" not in content:  # As git tells text.
+            path.write_bytes(content.replace(b"\n", b"\r\n"))
+    cli("run exported --arg x=x.npy --arg by=4 -o out")
+    assert np.array_equal(np.load("out/result.npy"), 4 * X)
+    cli("emit kernels.py:scale -o exported")
+    assert {path: path.read_bytes() for path in written} == written
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -162,6 +182,8 @@ def test_doctor(cli):
         ("run kernels.py:scale --arg x=double.npy", "float64.*astype"),
         ("run kernels.py:scale --arg x=objects.npy", "not a .npy file of numbers"),
         ("run kernels.py:scale --arg x=cut.npy", "not a .npy file of numbers"),
+        ("run kernels.py:scale --arg x=cut.npz", "not a .npz file of numbers"),
+        ("run kernels.py:scale --arg x=two.npz", "^tilefwk: two.npz has no array named x; it has arr_0, arr_1"),
         ("run kernels.py:several --dim M=3", "add --arg n=NUMBER"),
         ("run kernels.py:shift", "add --arg x=FILE.npy"),
         ("ir kernels.py:wrong", r"ShapeError: .*kernels.py:18: .*\n +return x \+ tw.zeros"),
@@ -174,6 +196,8 @@ def test_a_mistake_gets_a_short_message(cli, line, message):
     np.save("double.npy", X.astype(np.float64))
     np.save("objects.npy", np.array([{}]))
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-5])
+    np.savez("two.npz", X, X)
+    Path("cut.npz").write_bytes(Path("two.npz").read_bytes()[:-30])
     Path("broken.py").write_text("def f(:\n")
     Path("bad.txt").write_text("tilefwk graph 1\nprogram $\n")
     printed = cli(line, status=1)

@@ -8,6 +8,8 @@ import importlib.util
 import os
 import sys
 import traceback
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -87,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("source", help="FILE.py:kernel, a file of IR text (- for stdin), or an export folder")
             sub.add_argument("--target", choices=TARGETS, help="the chip; by default, the source's own")
             pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
-            sub.add_argument("--arg", metavar="NAME=VALUE", help="an argument: FILE.npy or a Python literal", **pairs)
+            sub.add_argument("--arg", metavar="NAME=VALUE", help="FILE.npy, FILE.npz or a Python literal", **pairs)
             sub.add_argument("--dim", metavar="NAME=SIZE", help="the value of a symbolic size", **pairs)
         return sub
 
@@ -220,7 +222,7 @@ def _open(options: argparse.Namespace) -> tuple[tw.Program, list[Any]]:
     names = [name for name, _ in (*options.arg, *options.dim)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"{repeated[0]} is given twice")
-    given = {name: _argument(text) for name, text in options.arg}
+    given = {name: _argument(name, text) for name, text in options.arg}
     found = _find(options.source)
     chosen = {key: getattr(options, key) or getattr(found.options, key) for key in ("target", "backend")}
     if isinstance(found, tw.Kernel):
@@ -288,20 +290,30 @@ def _check_examples(kernel: tw.Kernel, given: Mapping[str, Any]) -> None:
 # Arguments
 
 
-def _argument(text: str) -> Any:
-    if not text.lower().endswith(".npy"):
+def _argument(name: str, text: str) -> Any:
+    if not text.lower().endswith((".npy", ".npz")):
         try:
             return ast.literal_eval(text)
         except (ValueError, SyntaxError):
             return float(text) if text.lstrip("+-") in ("inf", "nan") else text
     try:
         with open(text, "rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise UsageError(f"{text} is not a .npy file of numbers: {error}") from None
+            saved = np.load(file, allow_pickle=False)
+            array = saved if isinstance(saved, np.ndarray) else _member(saved, name, text)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{text} is not a {text[-4:]} file of numbers: {error}") from None
     if array.dtype == np.dtype("V2"):  # How np.save writes bfloat16.
         array = array.view(tw.bfloat16.numpy)
     return dense(array)
+
+
+def _member(archive: Mapping[str, Any], name: str, path: str) -> Any:
+    """An archive's only array, or else the one that has the argument's name."""
+    arrays = [key for key in archive if isinstance(archive[key], np.ndarray)]
+    if len(arrays) != 1 and name not in arrays:
+        found = ", ".join(arrays) or "none"
+        raise UsageError(f"{path} has no array named {name}; it has {found}. Save it with np.savez(..., {name}=array)")
+    return archive[name if name in arrays else arrays[0]]
 
 
 def _has_data(values: list[Any]) -> bool:

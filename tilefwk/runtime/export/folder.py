@@ -73,9 +73,17 @@ def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
         content = (folder / name).read_bytes()
     except OSError as error:
         raise damaged(folder / name, f"it cannot be read ({error.strerror})") from None
-    if digest_of([content]) != manifest.files.get(name):
+    if (written := _as_written(content, manifest.files.get(name))) is None:
         raise damaged(folder / name, "its SHA-256 is not the one in the manifest")
-    return content
+    return written
+
+
+def _as_written(content: bytes, digest: str | None) -> bytes | None:
+    """None if the file has changed, other than by a checkout that gave its lines CRLF ends."""
+    if digest_of([content]) == digest:
+        return content
+    content = content.replace(b"\r\n", b"\n")
+    return content if digest_of([content]) == digest else None
 
 
 def write_folder(folder: Path, manifest: Manifest, contents: Mapping[str, Content]) -> None:
@@ -85,7 +93,7 @@ def write_folder(folder: Path, manifest: Manifest, contents: Mapping[str, Conten
         ours = _written_earlier(folder)
         for name in (*contents, MANIFEST):
             path = folder / name
-            in_the_way = os.path.lexists(path) and name not in ours and _digest(path) != manifest.files.get(name, "")
+            in_the_way = os.path.lexists(path) and name not in ours and not _is_intact(path, manifest.files.get(name))
             if in_the_way or not _is_within(folder, name):
                 raise BackendError(
                     f"{path} is in the way: no export wrote it, or it has been changed since. Move it, or export to "
@@ -104,11 +112,13 @@ def _written_earlier(folder: Path) -> set[str]:
         files = read_manifest(folder).files
     except ParseError:
         return set()
-    return {MANIFEST} | {name for name in files if _is_within(folder, name) and _digest(folder / name) == files[name]}
+    inside = (name for name in files if _is_within(folder, name))
+    return {MANIFEST} | {name for name in inside if _is_intact(folder / name, files[name])}
 
 
-def _digest(path: Path) -> str | None:
-    return file_digest(path) if path.is_file() else None
+def _is_intact(path: Path, digest: str | None) -> bool:
+    # Weights may be gigabytes, so a file is held in memory only if it differs.
+    return path.is_file() and (file_digest(path) == digest or _as_written(path.read_bytes(), digest) is not None)
 
 
 def _is_within(folder: Path, name: str) -> bool:
