@@ -373,6 +373,6 @@ def test_the_command_explains_a_file_that_is_no_model(tmp_path, capsys):
 def test_torch_is_needed_only_by_the_importer():
     script = "import sys; sys.modules['torch'] = None; import tilefwk.cli, tilefwk as tw; tw.from_torch(None)"
     assert (
-        "pip install 'tilefwk[torch]'"
+        "pip install '.[torch]'"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )

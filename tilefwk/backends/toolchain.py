@@ -132,7 +132,7 @@ def find_zig() -> Path:
     """The C++ compiler of the `pto` extra: clang, with its own standard library."""
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None:
-        raise BackendError("the pto-cpu back end needs a C++ compiler; install it with: pip install 'tilefwk[pto]'")
+        raise BackendError("the pto-cpu back end needs a C++ compiler; in tilefwk's clone, run: pip install '.[pto]'")
     return Path(spec.origin).with_name("zig")
 
 

@@ -17,7 +17,7 @@ def needs_torch() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise BackendError(f"this needs {error.name}; install it with: pip install 'tilefwk[torch]'") from error
+        raise BackendError(f"this needs {error.name}; in tilefwk's clone, run: pip install '.[torch]'") from error
 
 
 def from_torch(
