@@ -241,7 +241,7 @@ template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
 #endif
 } // namespace tw
 
-#ifdef TW_VECTOR
+#if defined(TW_VECTOR) && defined(PTO_NPU_ARCH_A5)
 #include "lanes.hpp"
 #endif
 
