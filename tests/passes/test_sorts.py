@@ -49,6 +49,8 @@ def small_chip(monkeypatch):
 @pytest.mark.parametrize("dtype", [dtype for dtype in tw.DataType if dtype is not tw.int4], ids=str)
 def test_every_dtype_keeps_its_order_and_its_bits(dtype):
     x = awkward(dtype, 9, 200)
+    if dtype is tw.float4_e2m1fn:  # ml_dtypes leaves the upper half of each byte clear.
+        x = (x.view(np.uint8) & 15).view(x.dtype)
 
     def kernel(x):
         return both(x), both(x, descending=True), tw.topk(x, 40), tw.topk(x, 150, largest=False)
