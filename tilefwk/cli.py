@@ -307,9 +307,9 @@ def _argument(name: str, text: str) -> Any:
     return dense(array)
 
 
-def _member(archive: Mapping[str, Any], name: str, path: str) -> Any:
+def _member(archive: Any, name: str, path: str) -> Any:
     """An archive's only array, or else the one that has the argument's name."""
-    arrays = [key for key in archive if isinstance(archive[key], np.ndarray)]
+    arrays = [member.removesuffix(".npy") for member in archive.zip.namelist() if member.endswith(".npy")]
     if len(arrays) != 1 and name not in arrays:
         found = ", ".join(arrays) or "none"
         raise UsageError(f"{path} has no array named {name}; it has {found}. Save it with np.savez(..., {name}=array)")
