@@ -7,6 +7,7 @@ task. A schedule starts as one host program; `distribute` moves its stages into 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field, replace
 from functools import cached_property
@@ -73,9 +74,8 @@ class BranchStep:
     otherwise: Steps
     location: Location | None = field(default=None, compare=False)
     implies: Expr = 1  # What else the stages of `then` can count on.
-    remarks: tuple[Remark, ...] = field(
-        default=(), compare=False
-    )  # On the host: one for `then`, any more for the rest.
+    # On the host: one for `then`, any more for the rest.
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
 
     def facts_inside(self, facts: Facts) -> tuple[Facts, Facts]:
         return facts.assume(self.condition, self.implies), facts.assume(negate(self.condition))
@@ -334,6 +334,11 @@ def writes_of(step: Step) -> list[Access]:
 
 def accesses_of(step: Step) -> list[Access]:
     return [*reads_of(step), *writes_of(step)]
+
+
+def buffer_uses(steps: Steps) -> Counter[str]:
+    """How many accesses each buffer has, at any depth."""
+    return Counter(access.buffer for step in walk(steps) for access in accesses_of(step))
 
 
 def buffers_written_in(steps: Steps) -> set[str]:

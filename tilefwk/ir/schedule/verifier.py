@@ -173,6 +173,6 @@ class _Frame:
 
 
 def _uses_of_buffers(steps: s.Steps) -> Counter[str]:
-    uses = Counter(access.buffer for step in s.walk(steps) for access in s.accesses_of(step))
+    uses = s.buffer_uses(steps)
     uses.update(name for step in s.walk(steps) if isinstance(step, s.TaskCall) for name in step.buffers)
     return uses

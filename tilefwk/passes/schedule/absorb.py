@@ -10,7 +10,6 @@ This undoes a split: the loop goes back into an axis that it walks along in tile
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -151,7 +150,7 @@ def is_summed_into(product: s.CubeStage, addition: s.Step, loop: s.LoopStep) -> 
     if not isinstance(addition, s.VectorStage) or not (other := _other_addend(product, addition)):
         return False
     (total,), addend = addition.writes, product.out
-    uses = Counter(access.buffer for step in s.walk(loop.body) for access in s.accesses_of(step))
+    uses = s.buffer_uses(loop.body)
     is_exact = product.bias is None and product.gives_sums
     is_apart = uses[total.buffer] == uses[addend.buffer] == 2 and addend.buffer in loop.private
     is_fixed = s.variables_set_in((loop,)).isdisjoint(scalars_of(addition))
@@ -182,13 +181,11 @@ def with_residuals_in_place(schedule: s.Schedule) -> s.Schedule:
         if residual is None or residual.buffer not in schedule.temporaries or not total.is_plain:
             continue
         is_alike = replace(residual, buffer=total.buffer) == total and sizes[residual.buffer] == sizes.get(total.buffer)
-        if is_alike and total.buffer not in _used_in(steps[:at]) and residual.buffer not in _used_in(steps[at + 1 :]):
+        if not is_alike or total.buffer in s.buffer_uses(steps[:at]):
+            continue
+        if residual.buffer not in s.buffer_uses(steps[at + 1 :]):
             steps = s.rename_buffers(steps, {residual.buffer: total.buffer})
     return replace(schedule, steps=steps)
-
-
-def _used_in(steps: s.Steps) -> set[str]:
-    return {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
 
 
 def adding_as_it_stores(product: s.CubeStage, addition: s.VectorStage) -> s.CubeStage | None:

@@ -48,7 +48,7 @@ def fuse(schedule: s.Schedule) -> s.Schedule:
 
 
 def without_unused_temporaries(schedule: s.Schedule) -> s.Schedule:
-    used = {access.buffer for step in s.walk(schedule.steps) for access in s.accesses_of(step)}
+    used = set(s.buffer_uses(schedule.steps))
 
     def without_unused(step: s.Step) -> s.Step:
         if isinstance(step, s.LoopStep):

@@ -28,7 +28,7 @@ def bypass_l2(schedule: s.Schedule) -> s.Schedule:
         return schedule
     users: defaultdict[str, list[s.Step]] = defaultdict(list)
     for step in schedule.steps:
-        for name in {access.buffer for inner in s.walk((step,)) for access in s.accesses_of(inner)}:
+        for name in s.buffer_uses((step,)):
             users[name].append(step)
     bypasses = []
     for buffer in signature.arguments:

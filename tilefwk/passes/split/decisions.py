@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -72,7 +71,7 @@ class Planner:
         self.probes = Probes(self.trial.definitions)
         self.decisions: dict[object, Decision] = {}
         self.remarks: list[Remark] = []
-        self._uses = _uses_in(schedule.steps)
+        self._uses = s.buffer_uses(schedule.steps)
 
     def candidates(self, work: Work, additions: Additions) -> Candidates:
         """Work that is more than one stage can also be done `APART`."""
@@ -97,12 +96,14 @@ class Planner:
 
     def _local(self, work: Work) -> list[str]:
         return [
-            name for name, count in _uses_in(work.steps).items() if name in work.scope and count == self._uses[name]
+            name
+            for name, count in s.buffer_uses(work.steps).items()
+            if name in work.scope and count == self._uses[name]
         ]
 
     def decide(self, work: Work) -> Decision:
         """Once for all the work that differs only in its buffers' names, as a model's layers do."""
-        names, local = {name: str(place) for place, name in enumerate(_uses_in(work.steps))}, self._local(work)
+        names, local = {name: str(place) for place, name in enumerate(s.buffer_uses(work.steps))}, self._local(work)
         key = (
             s.rename_buffers(work.steps, names),
             *((name in self.schedule.temporaries, name in local) for name in names),
@@ -134,10 +135,6 @@ class Planner:
                 joined.pop()
             joined.append(end)
         return [Work(run.steps[start:end], run.scope) for start, end in pairwise(joined)]
-
-
-def _uses_in(steps: s.Steps) -> Counter[str]:
-    return Counter(access.buffer for step in s.walk(steps) for access in s.accesses_of(step))
 
 
 class _Savings:
@@ -204,7 +201,7 @@ class Decision:
         if not (is_tiled or self.candidates):
             return []
         reason = Reason.TILING_UNCHAINED if is_tiled else Reason.COSTLIER_CHAINED
-        passed = s.buffers_written_in((first,)).intersection(_uses_in((second,)))
+        passed = s.buffers_written_in((first,)).intersection(s.buffer_uses((second,)))
         return [Remark(reason, second.location, (), buffer) for buffer in sorted(passed)]
 
     @cached_property

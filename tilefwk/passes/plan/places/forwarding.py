@@ -6,7 +6,6 @@ cube: y = t @ b        =>       cube: y = t_l1 @ b
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from tilefwk.target import Core, Layout, Space, Target, square_fractal
 
 def with_products_in_l1(task: s.Task, target: Target, room: int) -> s.Task:
     names, private = Names(task.names), {entry.name for entry in task.private}
-    uses = Counter(access.buffer for step in s.walk(task.body) for access in s.accesses_of(step))
+    uses = s.buffer_uses(task.body)
     places: dict[str, s.Place] = {}
     for product, later in _products_in(task.body):
         name, home = product.out.buffer, home_in_l1(product, target)

@@ -8,7 +8,6 @@ The cores take turns at it just as they would in GM, so it keeps its copies and 
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
 from tilefwk.ir import schedule as s
@@ -25,7 +24,7 @@ def with_operands_inserted(task: s.Task, target: Target) -> s.Task:
     matmuls = [stage for stage in stages if isinstance(stage, s.CubeStage)]
     if any(stage.tiling.cube for stage in matmuls):  # The author's tiles may need all the room.
         return task
-    uses = Counter(access.buffer for step in s.walk(task.body) for access in s.accesses_of(step))
+    uses = s.buffer_uses(task.body)
     kept = max((kept_bytes(each, each.tiles, target) for each in matmuls if each.tiles), default=0)
     room = target.memory(Space.L1).size * MOST_OF_L1 - kept - s.bytes_placed(task.places, Space.L1)
     places = list(task.places)

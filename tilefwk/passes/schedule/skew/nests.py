@@ -135,7 +135,7 @@ def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
 
 
 def _buffers_in(steps: s.Steps) -> set[str]:
-    return {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}
+    return set(s.buffer_uses(steps))
 
 
 def _passes_forward(loop: s.LoopStep) -> bool:

@@ -75,7 +75,7 @@ class Skewer:
 
     def with_own_places(self, steps: s.Steps, kept: Collection[str]) -> s.Steps:
         """For a second copy of some ticks. The two share only the places that are `kept` from tick to tick."""
-        used = {access.buffer for step in s.walk(steps) for access in s.accesses_of(step)}.difference(kept)
+        used = set(s.buffer_uses(steps)).difference(kept)
         own = {each: self.names.fresh(each.name) for each in self.task.places if each.name in used}
         self.places = [replace(each, lasts=True) if each.name in kept else each for each in self.places]
         self.places += (replace(each, name=name, takes_room=False) for each, name in own.items())
