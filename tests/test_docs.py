@@ -10,7 +10,7 @@ from tilefwk.passes import PASSES, text_after
 from tilefwk.target import get_target
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -53,7 +53,7 @@ def test_relative_links_resolve(page):
 
 def test_the_listings_after_each_pass_are_real(tmp_path):
     """Each line shown is the start of a line that the compiler prints, in that order. `...` marks what is left out."""
-    page = ROOT / "docs" / "architecture.md"
+    page = ROOT / "docs/internals/passes.md"
     (script := tmp_path / "pool.py").write_text(python_of(page), encoding="utf-8")
     graph = runpy.run_path(str(script))["pool"].compile().graph
     listings = re.findall(r"^\*\*`(\w+)`\*\*.*?^```text\n(.*?)^```$", page.read_text(encoding="utf-8"), re.S | re.M)

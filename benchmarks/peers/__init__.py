@@ -1,1 +1,1 @@
-"""tilefwk beside pypto, Triton and Pallas: python -m benchmarks.peers. See docs/performance.md."""
+"""tilefwk beside pypto, Triton and Pallas: python -m benchmarks.peers. See docs/results.md."""

@@ -1,11 +1,11 @@
-"""The list of rules in docs/torch-ops.md. Run this file to write it again."""
+"""The list of rules in docs/reference/aten.md. Run this file to write it again."""
 
 import inspect
 from pathlib import Path
 
 from tilefwk.importers import aten
 
-PAGE = Path(__file__).parents[2] / "docs" / "torch-ops.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/aten.md"
 HEADER = "| File | ATen ops |\n|---|---|\n"
 
 

@@ -271,7 +271,7 @@ def test_mutated_text_is_refused_or_round_trips(text, rounds=300, seed=0):
 
 
 def test_the_manual_is_true():
-    page = (Path(__file__).parents[2] / "docs/ir.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/ir.md").read_text(encoding="utf-8")
     graph_text, tiles_text = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
     x = np.arange(20 * 64, dtype=np.float32).reshape(20, 64)
     arrays = {"x": x[:3, :4].copy(), "keep": np.int32([1, 0, 2]), "total": np.empty((1, 4), np.float32)}

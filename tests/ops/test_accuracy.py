@@ -1,4 +1,4 @@
-"""The error bounds in docs/ops.md, measured against float64. Run this file as a script for a longer measurement."""
+"""The error bounds in docs/reference/ops.md, against float64. Run this file as a script for a longer measurement."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from tests.ops.table import ELEMENTWISE, INTEGERS
 from tilefwk.frontend import ops
 from tilefwk.frontend.ops.elementwise.dispatch import TABLE
 
-PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/ops.md"
 INEXACT = {row.op: row for row in ELEMENTWISE if row.ulps and not row.variant}
 # The float32 values that lie closest to multiples of pi / 2, where reducing the angle cancels most.
 NEAR_AXES = [16367173 * 2.0**72, 16573937 * 2.0**-16, 10741887 * 2.0**11, np.pi, np.pi / 2, 3 * np.pi / 2]

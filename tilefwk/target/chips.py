@@ -14,7 +14,7 @@ ARCHITECTURES = {arch.name: arch for arch in (A2, A5)}
 
 @frozen
 class Rates:
-    """What the timing model knows of a chip. docs/timing.md says which are published, fitted or assumed.
+    """What the timing model knows of a chip. docs/internals/timing-model.md says where each figure comes from.
 
     A `_gbps` is 10^9 bytes a second for the whole chip, a `_rate` is bytes a cycle for one core, and a `_cycles` or
     `_latency` is core cycles.

@@ -1,6 +1,7 @@
 """Explicit tiles: a kernel written as instructions on tiles, for which the compiler adds tails, addresses and flags.
 
-Every name in the instruction table is a function here, such as `tiles.load` or `tiles.matmul_acc`. See docs/tiles.md.
+Every name in the instruction table is a function here, such as `tiles.load` or `tiles.matmul_acc`.
+See docs/guides/explicit-tiles.md.
 """
 
 from __future__ import annotations

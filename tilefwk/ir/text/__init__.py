@@ -1,4 +1,4 @@
-"""The text form of both IRs. It is a stored format: docs/ir.md describes it, and old versions must always open."""
+"""The text form of both IRs, which docs/reference/ir.md describes. It is stored, so old versions must always open."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The export folder: a program that builds without Python, and that any back end can open again.
 
-It is a stored format. docs/deployment.md describes it, and old versions must always open.
+It is a stored format. docs/guides/deployment.md describes it, and old versions must always open.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What the vector instructions cost. docs/timing.md says which figures are the vendor's, and which are assumed.
+"""What the vector instructions cost. docs/internals/timing-model.md says which figures are only assumed.
 
 Each is a hardware loop of load, compute and store over registers of 256 bytes. Most arithmetic issues twice a cycle,
 so UB's two ports set the pace unless the unit is slow.
