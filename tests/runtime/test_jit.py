@@ -176,6 +176,44 @@ def captured_values():
     yield lambda: globals()["WID" + "TH"], lambda: globals().update(WIDTH=9)
 
 
+@dataclasses.dataclass
+class Scaling:
+    name: str
+    factor: dataclasses.InitVar[int]
+
+    def __post_init__(self, factor):
+        self.factor, self.itself = factor, self
+
+    @functools.cached_property
+    def doubled(self):
+        return 2 * self.factor
+
+
+def tagged(kind, contents, tag):
+    value = type("Tagged", (kind,), {})(contents)
+    twin = type(value)(contents)
+    value.tag, twin.tag = tag, tag + 1
+    return value, twin
+
+
+@pytest.mark.parametrize(
+    ("read", "constants"),
+    [
+        (lambda span: span.stop, (range(0, 10, 4), range(0, 12, 4))),
+        (lambda table: next(iter(table)), ({2: None}, {2.0: None})),
+        (lambda scaling: scaling.doubled, (Scaling("a", 2), Scaling("a", 3))),
+        (lambda number: number.tag, tagged(int, 1, tag=2)),
+        (lambda pair: pair.tag, tagged(tuple, (1, 2), tag=2)),
+    ],
+)
+def test_constants_that_are_equal_but_not_the_same_get_a_program_each(read, constants):
+    kernel, x = tw.jit(lambda x, constant: x * read(constant), backend="eager"), np.ones(1, np.int32)
+    for constant in constants * 2:
+        result = kernel.compile(x, constant)(x, constant)
+        assert (result[0], result.dtype.kind) == (read(constant), np.asarray(read(constant)).dtype.kind)
+    assert kernel.compile_count == 2
+
+
 def test_a_global_that_is_defined_after_a_failed_call_is_watched(monkeypatch):
     kernel, x = tw.jit(lambda x: x * LATE), np.ones(1, np.float32)
     with pytest.raises(NameError):

@@ -35,7 +35,8 @@ from tilefwk.symbolic import Expr, Symbol, bounds, substitute, symbols_in
 Kind: TypeAlias = Annotation | Symbol | FloatArg | None
 
 DECLARED = object()  # Stands for a run-time argument that `compile` was not given.
-_BY_VALUE = (int, str, bytes, enum.Enum, range, np.dtype, type(None))
+_BY_VALUE = (int, str, bytes, np.dtype, type(None))
+_BY_TEXT = (float, np.generic, range, slice, SymbolicScalar)  # 0.0 equals -0.0, and range(0, 3, 2) range(0, 4, 2).
 
 
 class ArgumentKey(NamedTuple):
@@ -220,25 +221,45 @@ def _constant_key(name: str, value: Any, layouts: list[ArgumentKey | None], flat
         layouts.append(ArgumentKey(TensorType(as_dtype(array.dtype), tuple(array.shape)), TileOpFormat.ND, None))
     elif (entries := children(value)) is not None:
         keys = tuple(_constant_key(name, entry, layouts, flat) for entry in entries.values())
-        return type(value), tuple(value) if isinstance(value, dict) else (), keys
+        labels = tuple(map(_value_key, value)) if isinstance(value, dict) else ()
+        return type(value), labels, keys, _attributes_key(value)
     else:
         return _value_key(value)
     flat.append(value)
     return DECLARED
 
 
-def _value_key(value: Any) -> Any:
-    if isinstance(value, _BY_VALUE):
-        return type(value), value
-    if isinstance(value, float | np.generic | slice | SymbolicScalar):
-        return type(value), repr(value)  # 0.0 equals -0.0, and NaN not even itself.
-    if isinstance(value, tuple | list):
-        return type(value), tuple(map(_value_key, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), tuple(_value_key(getattr(value, field.name)) for field in dataclasses.fields(value))
+def _value_key(value: Any, owners: tuple[int, ...] = ()) -> Any:
+    """Equal for two values only if no kernel can tell them apart. `owners` are the ids of the objects that hold it."""
+    if isinstance(value, enum.Enum) or id(value) in owners:
+        return _Identity(value)
     if inspect.ismethod(value):
         return value.__func__, _Identity(value.__self__)
-    return _Identity(value)
+    owners = (*owners, id(value))
+    contents: object
+    if isinstance(value, _BY_VALUE):
+        contents = value
+    elif isinstance(value, _BY_TEXT):
+        contents = repr(value)
+    elif isinstance(value, tuple | list):
+        contents = tuple(_value_key(entry, owners) for entry in value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        contents = tuple(_value_key(getattr(value, field.name), owners) for field in dataclasses.fields(value))
+    else:
+        return _Identity(value)
+    return type(value), contents, _attributes_key(value, owners)
+
+
+def _attributes_key(value: Any, owners: tuple[int, ...] = ()) -> tuple[Any, ...]:
+    """What an instance has besides its items or fields. A cached property follows from those, and appears mid-trace."""
+    if not (attributes := getattr(value, "__dict__", None)):
+        return ()
+    fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()
+    return tuple(
+        (name, _value_key(attribute, owners))
+        for name, attribute in attributes.items()
+        if name not in fields and not isinstance(getattr(type(value), name, None), cached_property)
+    )
 
 
 def _buffer(name: str, annotation: Annotation | None, layout: ArgumentKey) -> Buffer:
