@@ -79,6 +79,20 @@ def test_a_symbol_stands_for_its_size_in_the_body(way):
     np.testing.assert_allclose(runner(kernel, way)(numbers(4)), np.stack([numbers(4)[:3] + 1] * 2, 1) / 4, rtol=1e-6)
 
 
+@every_way
+def test_a_nested_kernel_solves_its_sizes_in_any_order(way):
+    a, b, c, d = map(tw.symbol, "abcd")
+
+    @tw.jit
+    def inner(w: tw.Tensor[F32, c + d], x: tw.Tensor[F32, b + c], y: tw.Tensor[F32, a + b], z: tw.Tensor[F32, a]):
+        return w + d
+
+    def outer(x: tw.Tensor[F32, 7]):
+        return inner(x, x[:5], x[:3], x[:1])
+
+    np.testing.assert_array_equal(runner(outer, way)(numbers(7)), numbers(7) + 4)
+
+
 def test_a_changed_global_recompiles(monkeypatch):
     kernel = tw.jit(lambda x: x * width())
     assert kernel(np.ones(1, np.float32)) == 32

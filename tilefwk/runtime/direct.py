@@ -76,6 +76,7 @@ def _own_result(result: Tensor, make: Callable[[Array], Any]) -> Any:
 def rebinds_any(function: Any, names: Sequence[str]) -> bool:
     """Whether the function has a plain assignment to one of `names`."""
     steps = list(dis.get_instructions(function)) if hasattr(function, "__code__") else []
+    # `out += x` stores to `out` too, after an operator that is spelled with an equals sign.
     return any(
         step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and step.argval in names and "=" not in before.argrepr
         for before, step in itertools.pairwise(steps)
@@ -132,18 +133,21 @@ def bind_symbol(symbol: Symbol, value: Expr, sizes: dict[str, Expr]) -> Expr:
 
 
 def match_declared(shapes: list[tuple[str, Dims, Dims]], sizes: dict[str, Expr]) -> None:
+    """`match_shapes` inside a kernel, where actual sizes are expressions too, and each check is a guard."""
+
     def known(size: Expr) -> Expr:
         return substitute(size, {symbol: sizes[symbol.name] for symbol in symbols_in(size) if symbol.name in sizes})
 
     axes = [pair for _, declared, actual in shapes for pair in zip(declared, actual, strict=True)]
-    for size, value in sorted(axes, key=lambda pair: not isinstance(pair[0], Symbol)) * 2:
-        if (unknown := solvable_for(size, sizes)) is not None:
-            scale, rest = map(known, split_linear(size, unknown))
-            bind_symbol(unknown, as_expr(from_expr(value - rest) // from_expr(scale)), sizes)
+    axes.sort(key=lambda pair: not isinstance(pair[0], Symbol))
+    while any(solvable_for(size, sizes) is not None for size, _ in axes):
+        for size, value in axes:
+            if (unknown := solvable_for(size, sizes)) is not None:
+                scale, rest = map(known, split_linear(size, unknown))
+                bind_symbol(unknown, as_expr(from_expr(value - rest) // from_expr(scale)), sizes)
     for name, declared, actual in shapes:
         wanted = tuple(map(known, declared))
-        message = (
-            f"{name} must have shape {list(declared)}, here {placeholders(wanted)}, but has {placeholders(actual)}"
-        )
+        message = f"{name} must have shape {list(declared)}, here {placeholders(wanted)}, "
+        message += f"but has {placeholders(actual)}"
         for size, value in zip(wanted, actual, strict=True):
             require(equal(size, value), message, *wanted, *actual)
