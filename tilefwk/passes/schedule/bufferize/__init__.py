@@ -9,10 +9,8 @@ where the old value has no later reader.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
 from tilefwk.errors import CapacityError, Location, UnsupportedError
@@ -20,7 +18,7 @@ from tilefwk.ir import graph as g
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require, TensorType
 from tilefwk.ir.graph import Tiling, Value, ops
-from tilefwk.ir.graph.uses import Uses, operands_of, scalar_names
+from tilefwk.ir.graph.uses import Uses, scalar_names
 from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule import rename_buffers
 from tilefwk.ir.schedule.access import disjoint
@@ -28,9 +26,11 @@ from tilefwk.ir.tile import Assign, Print, TileProgram
 from tilefwk.ir.tile.linking import takes_offset
 from tilefwk.ir.traversal import renamed
 from tilefwk.names import Names
+from tilefwk.passes.schedule.bufferize.in_place import InPlace
+from tilefwk.passes.schedule.bufferize.indexing import inputs_of, places_to_add_to
+from tilefwk.passes.schedule.bufferize.inlining import is_read_in_place, shared_values
+from tilefwk.passes.schedule.bufferize.regions import OpenRegions, RegionState
 from tilefwk.passes.schedule.halos import has_taps
-from tilefwk.passes.schedule.indexing import inputs_of, places_to_add_to
-from tilefwk.passes.schedule.inlining import is_read_in_place, shared_values
 from tilefwk.passes.schedule.sources import NeedsCopy, Packed, Recipe, Source, View, inline, lies_in_columns
 from tilefwk.symbolic import (
     Expr,
@@ -67,21 +67,6 @@ def bufferize(graph: g.Graph, target: Target) -> s.Schedule:
     return s.Schedule(target, graph.signature, bufferizer.temporaries, steps, choices=graph.choices, remarks=remarks)
 
 
-@dataclass(repr=False, eq=False)
-class _RegionState:
-    """A region being converted."""
-
-    region: g.Region
-    last_use: dict[Value, int]
-    facts: Facts
-    repeats: bool = False
-    position: int = -1
-    steps: list[s.Step] = field(default_factory=list)
-    sources: dict[Value, Source | Packed] = field(default_factory=dict)
-    slices: dict[Formula, Expr] = field(default_factory=dict)  # Each sliced extent, and the axis it is cut from.
-    readers: defaultdict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))
-
-
 class _Bufferizer:
     def __init__(self, graph: g.Graph, target: Target) -> None:
         self.graph, self.target = graph, target
@@ -93,14 +78,15 @@ class _Bufferizer:
         self.definitions: dict[Symbol, Expr] = {}
         self.unwritten: set[Value] = set()
         self.products: set[Value] = set()  # What the cube has written, and so already rounded.
-        self.frames = [_RegionState(graph.body, self.uses.last(graph.body), Facts())]
+        self.regions = OpenRegions(RegionState(graph.body, self.uses.last(graph.body), Facts()))
+        self.in_place = InPlace(self.regions, self.uses, signature.written)
         self.location: Location | None = None
         self.tiling = Tiling()
         self.remarks: list[Remark] = []
 
     @property
-    def frame(self) -> _RegionState:
-        return self.frames[-1]
+    def frame(self) -> RegionState:
+        return self.regions.innermost
 
     def run(self) -> s.Steps:
         signature = self.graph.signature
@@ -110,7 +96,7 @@ class _Bufferizer:
         for buffer in (*signature.arguments, *(constant.buffer for constant in signature.constants)):
             is_packed = buffer.type.format is TileOpFormat.NZ
             place = Packed.whole(buffer.name, buffer.type) if is_packed else homes[buffer.name]
-            self._bind(Value(buffer.name, buffer.type), place)
+            self.regions.bind(Value(buffer.name, buffer.type), place)
         self._convert(self.graph.body)
 
         promoted: dict[str, str] = {}  # A temporary that ends up holding a result is that result from the start.
@@ -136,7 +122,7 @@ class _Bufferizer:
             self.location = node.location
             self.tiling = node.tiling if isinstance(node, g.Apply) else Tiling()
             if isinstance(node, g.Apply):
-                self._bind(node.output, self._apply(node, node.output in shared))
+                self.regions.bind(node.output, self._apply(node, node.output in shared))
             elif isinstance(node, g.Loop):
                 self._loop(node)
             elif isinstance(node, g.Branch):
@@ -163,16 +149,8 @@ class _Bufferizer:
 
     # Values and their places
 
-    def _bind(self, value: Value, source: Source | Packed) -> None:
-        self.frame.sources[value] = source
-        for buffer in source.buffers:
-            self.frame.readers[buffer].append(value)
-
-    def _lookup(self, value: Value) -> Source | Packed:
-        return next(frame.sources[value] for frame in reversed(self.frames) if value in frame.sources)
-
     def _source(self, value: Value) -> Source:
-        source = self._lookup(value)
+        source = self.regions.lookup(value)
         if isinstance(source, Packed):
             raise source.refusal(self.location)
         return source
@@ -188,7 +166,7 @@ class _Bufferizer:
         found = [self.frame.facts.upper_bound(extent, self.known_at_entry)]
         if found == [None] and not self.definitions.keys().isdisjoint(symbols_in(extent)):
             found.append(self._largest(substitute(extent, self.definitions)))
-        for part, whole in (pair for frame in self.frames for pair in frame.slices.items()):
+        for part, whole in (pair for frame in self.regions.open for pair in frame.slices.items()):
             scale, rest = (1, 0) if part == extent else split_linear(extent, part)
             if scale != 0 and self.frame.facts.at_most(0, scale):
                 found.append(self._largest(scale * whole + rest))
@@ -205,7 +183,7 @@ class _Bufferizer:
             )
         name = self.names.fresh("tmp")
         size = product(maximum(0, n) for n in extents if n is not None) * tensor.dtype.itemsize
-        is_a_tile = len(self.frames) > 1 and bounds(size)[1] <= _SMALL_TEMPORARY
+        is_a_tile = len(self.regions.open) > 1 and bounds(size)[1] <= _SMALL_TEMPORARY
         self.temporaries[name] = int(bounds(size)[1]) if is_a_tile else size
         return View.whole(name, tensor.dtype, tensor.shape)
 
@@ -238,59 +216,21 @@ class _Bufferizer:
 
     # Writing in place
 
-    def _is_live(self, value: Value) -> bool:
-        """Whether `value` may be read after the node being converted."""
-        for frame in reversed(self.frames):
-            if frame.last_use.get(value, -1) > frame.position:
-                return True
-            if value in frame.sources:
-                break
-            if frame.repeats and value in frame.last_use:
-                return True
-        return False
-
-    def _needs(self, reader: Value, view: View) -> bool:
-        """Whether a later read of `reader` could see a write to `view`."""
-        if not self._is_live(reader) or view.access.buffer not in self._lookup(reader).buffers:
-            return False
-        return view.is_whole or not self._is_replaced_at(reader, view)
-
-    def _is_replaced_at(self, base: Value, view: View) -> bool:
-        """Whether all that is still to be done with `base` is to update just `view`, as a write through a view ends."""
-        frame = next(frame for frame in reversed(self.frames) if base in frame.sources)
-        source, nodes, last = frame.sources[base], frame.region.nodes, frame.last_use[base]
-        update = nodes[last] if last < len(nodes) else None
-        if not (isinstance(update, g.Apply) and isinstance(update.op, ops.Update) and isinstance(source, View)):
-            return False
-        (_, piece), before = update.inputs, nodes[max(0, frame.position) : last]
-        if piece == base or any(base in (*operands_of(node), *self.uses.inside(node)) for node in before):
-            return False
-        window = source.through(update.op.window(piece.shape), piece.shape)
-        return window is not None and window.elements == view.elements
-
     def _claim(self, value: Value, also_live: Collection[Value] = ()) -> View | None:
         """The place of `value`, made safe to overwrite by copying out what else needs it; None if it cannot be."""
         view = self._source(value)
-        if not isinstance(view, View) or view.repeats or value in also_live or self._is_live(value):
+        if not isinstance(view, View) or view.access.buffer not in self._writable():
             return None
-        buffer = view.access.buffer
-        if buffer not in self.temporaries and buffer not in self.graph.signature.written:
-            return None
-
-        def needs_buffer(reader: Value) -> bool:
-            return buffer in self._lookup(reader).buffers if reader in also_live else self._needs(reader, view)
-
-        if any(needs_buffer(reader) for frame in self.frames[:-1] for reader in frame.readers.get(buffer, ())):
-            return None
-        readers = [reader for reader in self.frame.readers[buffer] if needs_buffer(reader)]
-        # Rescuing a value as large as the buffer costs as much as leaving the buffer alone.
-        if any(isinstance(source := self._source(reader), View) and source.is_whole for reader in readers):
+        readers = self.in_place.readers_to_rescue(value, view, also_live)
+        if readers is None:
             return None
         for reader in readers:
-            self._bind(reader, self._copy(reader))
-        lenders = (reader for reader in self.frame.readers[buffer] if reader not in readers and self._is_live(reader))
-        self.frame.readers[buffer] = [*dict.fromkeys(lenders), value]
+            self.regions.bind(reader, self._copy(reader))
+        self.in_place.hand_over(view.access.buffer, value, readers)
         return view
+
+    def _writable(self) -> set[str]:
+        return {*self.temporaries, *self.graph.signature.written}
 
     def _why_not_in_place(self, value: Value) -> Reason | None:
         """A value that is not in memory yet has to be written out anyway."""
@@ -354,7 +294,7 @@ class _Bufferizer:
         return view
 
     def _index_map(self, op: ops.IndexMap, node: g.Apply) -> Source | Packed:
-        source, shape = self._lookup(node.inputs[0]), node.output.shape
+        source, shape = self.regions.lookup(node.inputs[0]), node.output.shape
         if node.inputs[0] in self.products:
             self.products.add(node.output)
         if isinstance(source, Packed):
@@ -435,7 +375,7 @@ class _Bufferizer:
         )
         views = ordering.lower(out, frame.region.nodes[frame.position :], sources, self._copy)
         for value, view in views.items():
-            self._bind(value, view)
+            self.regions.bind(value, view)
         return views[node.output]
 
     def _matmul(self, op: ops.Matmul, node: g.Apply) -> View:
@@ -452,7 +392,7 @@ class _Bufferizer:
         return out
 
     def _matrix(self, value: Value) -> s.Matrix:
-        source = self._lookup(value)
+        source = self.regions.lookup(value)
         if isinstance(source, Packed):
             return source.matrix
         if isinstance(source, View):
@@ -514,22 +454,16 @@ class _Bufferizer:
         )
         finals = *(result.name for result in signature.results), *signature.written
         for name, output in zip(finals, node.outputs, strict=True):
-            self._bind(output, places[name])
+            self.regions.bind(output, places[name])
 
     def _whole_packed(self, value: Value) -> View:
         """A part would have its neighbours where the callee counts on padding."""
         for buffer in self.graph.signature.buffers:
-            if buffer.type == value.type and self._lookup(value) == Packed.whole(buffer.name, buffer.type):
+            if buffer.type == value.type and self.regions.lookup(value) == Packed.whole(buffer.name, buffer.type):
                 return View.whole(buffer.name, value.dtype, value.type.stored_shape)
         raise UnsupportedError("a program takes an NZ argument or constant whole, and not a view of one", self.location)
 
     # Control flow
-
-    @contextmanager
-    def _inside(self, frame: _RegionState) -> Iterator[None]:
-        self.frames.append(frame)
-        yield
-        self.frames.pop()
 
     def _assign(self, variables: Sequence[g.Variable], values: Sequence[g.Operand]) -> None:
         """Set the scalars among `variables`, all as if at once."""
@@ -553,15 +487,15 @@ class _Bufferizer:
                 taken = {home.access.buffer for home in homes.values()}
                 may_stay = isinstance(source, View) and source.access.buffer not in taken
                 homes[k] = (
-                    self._claim(value, read_inside) if may_stay and self._is_worth_staying(source) else None
+                    self._claim(value, read_inside) if may_stay and self.in_place.is_worth_staying(source) else None
                 ) or self._copy(value)
         self._assign(loop.carries, loop.initial)
 
         facts = self.frame.facts.assume(less_equal(loop.start, loop.index), less(loop.index, loop.stop))
-        body, older = _RegionState(loop.body, self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
-        with self._inside(body):
+        body, older = RegionState(loop.body, self.uses.last(loop.body), facts, repeats=True), len(self.temporaries)
+        with self.regions.inside(body):
             for k, home in homes.items():
-                self._bind(g.as_value(loop.carries[k]), home)
+                self.regions.bind(g.as_value(loop.carries[k]), home)
             self._convert(loop.body)
             self._settle([(home, g.as_value(loop.body.results[k])) for k, home in homes.items()])
             self._assign(loop.carries, loop.body.results)
@@ -583,18 +517,18 @@ class _Bufferizer:
         )
         self._assign(loop.outputs, loop.carries)
         for k, home in homes.items():
-            self._bind(g.as_value(loop.outputs[k]), home)
+            self.regions.bind(g.as_value(loop.outputs[k]), home)
 
     def _branch(self, branch: g.Branch) -> None:
         arms = list(zip(g.regions_of(branch), (branch.condition, negate(branch.condition)), strict=True))
         frames = [
-            _RegionState(region, self.uses.last(region), self.frame.facts.assume(condition))
+            RegionState(region, self.uses.last(region), self.frame.facts.assume(condition))
             for region, condition in arms
         ]
-        older = {*self.temporaries, *self.graph.signature.written}
+        older = self._writable()
         results: list[dict[int, Source]] = []
         for (region, _), frame in zip(arms, frames, strict=True):
-            with self._inside(frame):
+            with self.regions.inside(frame):
                 self._convert(region)
                 results.append({k: self._source(v) for k, v in enumerate(region.results) if isinstance(v, Value)})
 
@@ -603,31 +537,17 @@ class _Bufferizer:
         for k in results[0]:
             output = g.as_value(branch.outputs[k])
             taken = {home.access.buffer for home in homes.values()}
-            kept = (arm[k] for arm in results if self._can_stay(arm[k], output, older - taken))
+            kept = (arm[k] for arm in results if self.in_place.can_stay(arm[k], output, older - taken))
             home = next(kept, None)
             homes[k] = home if isinstance(home, View) else self._allocate(output.type)
         for (region, _), frame in zip(arms, frames, strict=True):
-            with self._inside(frame):
+            with self.regions.inside(frame):
                 self._settle([(home, g.as_value(region.results[k])) for k, home in homes.items()])
                 self._assign(branch.outputs, region.results)
         then, otherwise = (tuple(frame.steps) for frame in frames)
         self.frame.steps.append(s.BranchStep(branch.condition, then, otherwise, branch.location))
         for k, home in homes.items():
-            self._bind(g.as_value(branch.outputs[k]), home)
-
-    def _can_stay(self, source: Source, output: Value, writable: Collection[str]) -> bool:
-        """Whether a branch's output can live where one arm leaves it, which the other arm must then write."""
-        if not (isinstance(source, View) and self._is_worth_staying(source) and source.shape == output.shape):
-            return False
-        buffer = source.access.buffer
-        readers = (reader for frame in self.frames for reader in frame.readers.get(buffer, ()))
-        return buffer in writable and not any(self._needs(reader, source) for reader in readers)
-
-    def _is_worth_staying(self, source: Source) -> bool:
-        """A part of a temporary is copied to be dense. A part of an argument would only have to be copied back."""
-        if not isinstance(source, View) or source.repeats:
-            return False
-        return source.is_whole or source.access.buffer in self.graph.signature.written
+            self.regions.bind(g.as_value(branch.outputs[k]), home)
 
 
 def _sliced_extents(region: g.Region, known: Collection[Symbol]) -> dict[Formula, Expr]:
