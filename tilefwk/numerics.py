@@ -10,6 +10,12 @@ import numpy as np
 
 from tilefwk.dtypes import Array, DataType, as_dtype, bool_
 
+# The fields of a float32, for work on its bits.
+FRACTION_WIDTH = 23
+EXPONENT_BIAS = 127
+LEAST_NORMAL_BITS = 1 << FRACTION_WIDTH
+INFINITY_BITS = 0xFF << FRACTION_WIDTH  # Also the mask of the exponent.
+
 _WORTH_A_TABLE = 512  # From this many elements, looking float16 up is twice as fast as NumPy's conversion.
 
 

@@ -11,11 +11,10 @@ from tilefwk.dtypes import DataType, float32, int32
 from tilefwk.frontend.ops.core import apply, dims, full
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.graph.ops import Bitcast, Cast, Map, Where
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
 
 SIGN_BIT = -(1 << 31)
 MAGNITUDE_BITS = (1 << 31) - 1
-FRACTION_WIDTH = 23  # Of a float32.
-EXPONENT_BIAS = 127
 
 
 def _as_tensors(operands: Sequence[Tensor | float]) -> list[Tensor]:

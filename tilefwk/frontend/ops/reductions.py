@@ -35,6 +35,7 @@ from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Failure, with_axis
 from tilefwk.ir.graph.ops import Map, Reduce, Reduction, Scan
+from tilefwk.numerics import INFINITY_BITS, LEAST_NORMAL_BITS
 from tilefwk.symbolic import less, less_equal, product
 
 __all__ = [
@@ -59,7 +60,6 @@ __all__ = [
 
 Axes: TypeAlias = int | Iterable[int] | None
 
-_LEAST_NORMAL_BITS, _INFINITY_BITS = 1 << 23, 255 << 23  # Of float32.
 _EXTREMES = Reduction.MAX, Reduction.MIN
 
 
@@ -183,9 +183,9 @@ def _position_of(kind: Reduction, x: Operand, axis: int | None, keepdims: bool) 
         is_best = is_best | (source != source)
     # Floats reduce faster than integers, and normal ones are in the order of their bits.
     length, message = dims(source)[axis], "{} positions are too many to search; work on the axis in pieces"
-    require(less_equal(length, _INFINITY_BITS - _LEAST_NORMAL_BITS), message, length, failure=Failure.CAPACITY)
-    index = reshape(from_bits(positions(length) + _LEAST_NORMAL_BITS), (length, *[1] * (source.ndim - axis - 1)))
-    first = bits_of(_reduce(Reduction.MIN, where(is_best, index, math.inf), (axis,))) - _LEAST_NORMAL_BITS
+    require(less_equal(length, INFINITY_BITS - LEAST_NORMAL_BITS), message, length, failure=Failure.CAPACITY)
+    index = reshape(from_bits(positions(length) + LEAST_NORMAL_BITS), (length, *[1] * (source.ndim - axis - 1)))
+    first = bits_of(_reduce(Reduction.MIN, where(is_best, index, math.inf), (axis,))) - LEAST_NORMAL_BITS
     return _shaped(first, (axis,), keepdims)
 
 

@@ -15,7 +15,7 @@ from tilefwk.dtypes import DataType, float32, int16, int32
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Ramp
 from tilefwk.ir.tile import Tile
-from tilefwk.numerics import Rounding
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, Rounding
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.frame import TileFrame, Varies
 from tilefwk.symbolic import Expr, align_up, all_of, bounds, ceil_div, less, less_equal, maximum, minimum
@@ -23,8 +23,7 @@ from tilefwk.target import Space, block_elements
 
 _HALFWORD = 16
 _INT32_END = 1 << 31
-_MINUS_ONE = 256 + 127  # The sign and the exponent of that float32. Adding k gives those of -2**k.
-_FRACTION_BITS = 23
+_MINUS_ONE = 256 + EXPONENT_BIAS  # The sign and the exponent of that float32. Adding k gives those of -2**k.
 
 
 @frozen
@@ -124,7 +123,7 @@ def _write_beyond(builder: Builder, mask: Tile, plane: Plane, cols: Expr) -> Non
         builder.emit("convert", counts, as_floats, mode=Rounding.CEIL.value)
     builder.emit("maxs", counts, counts, _MINUS_ONE)
     builder.emit("mins", counts, counts, _MINUS_ONE + _HALFWORD)
-    builder.emit("shls", counts, counts, _FRACTION_BITS)
+    builder.emit("shls", counts, counts, FRACTION_WIDTH)
     builder.emit("convert", counts, as_floats, mode=Rounding.RINT.value)
     halfwords = replace(mask, dtype=int16, capacity=shape[0], valid=shape[1])
     builder.emit("convert", halfwords, counts, mode=Rounding.RINT.value)

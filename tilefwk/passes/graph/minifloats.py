@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from tilefwk.dtypes import DataType, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float32, int32
 from tilefwk.ir.graph import Value, ops
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, INFINITY_BITS
 from tilefwk.passes.graph.builder import GraphBuilder
 
-_FRACTION_BITS, _BIAS = 23, 127  # Of float32.
-_SIGN, _EXPONENT, _HALF = -(1 << 31), 0xFF << _FRACTION_BITS, 1 << _FRACTION_BITS - 1
+_SIGN, _HALF = -(1 << 31), 1 << FRACTION_WIDTH - 1
 
 
 class _Minifloat(NamedTuple):
@@ -32,7 +32,7 @@ class _Minifloat(NamedTuple):
 
     @property
     def dropped(self) -> int:
-        return _FRACTION_BITS - self.fraction_bits
+        return FRACTION_WIDTH - self.fraction_bits
 
 
 _FORMATS = {
@@ -50,15 +50,15 @@ class Codec:
         """`codes` are integers, with their sign extended."""
         words = self.builder.apply(ops.Cast(int32), codes)
         if dtype is float8_e8m0fnu:  # Code 0 is 2 ** -127, and not 0.
-            exponent = self.map("and", self.map("shift_left", words, _FRACTION_BITS), _EXPONENT)
+            exponent = self.map("and", self.map("shift_left", words, FRACTION_WIDTH), INFINITY_BITS)
             power = self._float(self.map("maximum", exponent, _HALF))
             return self._nan_where_infinite(power, power)
         form = _FORMATS[dtype]
         placed = self.map("and", self.map("shift_left", words, form.dropped), _SIGN | form.sign - 1 << form.dropped)
         if dtype is float8_e5m2:  # Its greatest exponent has to become float32's.
             is_special = self.map("equal", self.map("and", words, form.overflow), form.overflow)
-            placed = self._where(is_special, self.map("or", placed, _EXPONENT), placed)
-        value = self.map("multiply", self._float(placed), 2.0 ** (_BIAS - form.bias))
+            placed = self._where(is_special, self.map("or", placed, INFINITY_BITS), placed)
+        value = self.map("multiply", self._float(placed), 2.0 ** (EXPONENT_BIAS - form.bias))
         if dtype is float8_e4m3fn:  # Its NaN reads as 480, and its greatest number is 448.
             return self._nan_where_infinite(value, self.map("multiply", value, 2.0**128 / 464))
         return value
@@ -71,11 +71,11 @@ class Codec:
         size = self.map("minimum", self.builder.apply(ops.Map("abs"), value), 2.0 ** (form.bias + 2))
         # Adding a number whose last place is the format's rounds to that place.
         binade = self.map(
-            "maximum", self.map("and", self._bits(size), _EXPONENT), _BIAS + 1 - form.bias << _FRACTION_BITS
+            "maximum", self.map("and", self._bits(size), INFINITY_BITS), EXPONENT_BIAS + 1 - form.bias << FRACTION_WIDTH
         )
-        large = self._float(self.map("add", binade, form.dropped << _FRACTION_BITS))
+        large = self._float(self.map("add", binade, form.dropped << FRACTION_WIDTH))
         rounded = self.map("subtract", self.map("add", size, large), large)
-        placed = self._bits(self.map("multiply", rounded, 2.0 ** (form.bias - _BIAS)))
+        placed = self._bits(self.map("multiply", rounded, 2.0 ** (form.bias - EXPONENT_BIAS)))
         code = self.map("minimum", self.map("shift_right", placed, form.dropped), form.overflow)
         sign = self.map("and", self.map("shift_right", bits, 31), form.sign)
         # With no NaN of its own, a format gives the zero of the other sign.
@@ -85,7 +85,9 @@ class Codec:
     def _exponents(self, value: Value) -> Value:
         """Ties go up. Whatever is not a positive number gives NaN."""
         bits, like = self._bits(value), self.builder.full
-        nearest = self.map("shift_right", self.map("add", self.map("minimum", bits, _EXPONENT), _HALF), _FRACTION_BITS)
+        nearest = self.map(
+            "shift_right", self.map("add", self.map("minimum", bits, INFINITY_BITS), _HALF), FRACTION_WIDTH
+        )
         code = self._where(self.map("less", bits, _HALF + _HALF // 2), like(int32, bits.shape, 0), nearest)
         return self._where(self.map("less", bits, 1), like(int32, bits.shape, 0xFF), code)
 

@@ -16,8 +16,6 @@ from tilefwk.frontend.ops.core import Operand, ShapeLike, as_dims, as_tensor, ca
 from tilefwk.frontend.ops.creation import positions
 from tilefwk.frontend.ops.joining import stack
 from tilefwk.frontend.ops.primitives import (
-    EXPONENT_BIAS,
-    FRACTION_WIDTH,
     MAGNITUDE_BITS,
     bits_of,
     convert,
@@ -28,6 +26,7 @@ from tilefwk.frontend.ops.primitives import (
 from tilefwk.frontend.ops.views import reshape
 from tilefwk.frontend.values.scalar import Shape
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
 from tilefwk.symbolic import ceil_div, product
 
 __all__ = ["random_normal", "random_uniform"]

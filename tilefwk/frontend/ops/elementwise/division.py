@@ -11,7 +11,6 @@ import math
 from tilefwk.dtypes import float32, int32, int64, uint32
 from tilefwk.frontend.ops.core import apply
 from tilefwk.frontend.ops.primitives import (
-    FRACTION_WIDTH,
     bits_of,
     convert,
     copysign,
@@ -23,7 +22,7 @@ from tilefwk.frontend.ops.primitives import (
 )
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.graph.ops import Cast
-from tilefwk.numerics import Rounding
+from tilefwk.numerics import FRACTION_WIDTH, Rounding
 
 _PELL_GROWTH = 1 + math.sqrt(2)
 

@@ -15,6 +15,7 @@ from tilefwk.dtypes import float32, int32, uint32
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import Direction, SortColumn
 from tilefwk.ir.tile import Layout, Tile
+from tilefwk.numerics import INFINITY_BITS, LEAST_NORMAL_BITS
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import reduce_tile
 from tilefwk.passes.emit.ordering.words import SIGN, Words, converted, tile_like
@@ -22,9 +23,7 @@ from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import Space
 
 _DIGIT_BITS = 30
-_LEAST_NORMAL = 1 << 23  # The bits of these floats.
-_TWO = 1 << 30
-_INFINITY = 0x7F800000
+_TWO = 1 << 30  # The bits of that float32.
 _SPARE_BITS = 8  # The lowest of a float32, which are 0 in one that was widened from 16 bits.
 _CLAMPED = 1 << 25  # How many more ranks there are than normal floats.
 
@@ -70,7 +69,9 @@ def ranks_of(builder: Builder, column: SortColumn, tile: Tile) -> Words:
         bits = Words(builder, converted(builder, tile, float32))
         signed = bits.at_least(0) - (bits + SIGN).at_least(0)  # From a sign and a magnitude, so both zeros give 0.
         # This takes -inf to the least int32. Negative NaNs wrap around, to join the others above +inf.
-        ranks = (signed + -_LEAST_NORMAL).at_most(_INFINITY - _LEAST_NORMAL + (1 << _significant(column).low))
+        ranks = (signed + -LEAST_NORMAL_BITS).at_most(
+            INFINITY_BITS - LEAST_NORMAL_BITS + (1 << _significant(column).low)
+        )
     return ~ranks if column.direction is Direction.RISING else ranks
 
 
@@ -110,7 +111,7 @@ def clamped_key(ranks: Words, clamping: Words) -> FloatKey:
     builder.emit("row_expand_max", shifted, ranks.seen_as(int32), _as_column((clamping + SIGN).tile))
     builder.emit("row_expand_sub", shifted, shifted, _as_column(clamping.tile))
     centred = Words(builder, shifted).at_most(~SIGN - _CLAMPED) + _CLAMPED // 2
-    return FloatKey(centred.at_least(~centred) + (centred >> 31 << 31), _LEAST_NORMAL)
+    return FloatKey(centred.at_least(~centred) + (centred >> 31 << 31), LEAST_NORMAL_BITS)
 
 
 def _as_column(row: Tile) -> Tile:

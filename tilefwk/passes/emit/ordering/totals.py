@@ -11,6 +11,7 @@ from tilefwk.dtypes import DataType, float16, float32, int16, int32, int64
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import ScanStage
 from tilefwk.ir.tile import Tile
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import COMBINING
 from tilefwk.passes.emit.ordering.words import SIGN, Words, converted, in_one_row, tile_like
@@ -20,8 +21,6 @@ Totals: TypeAlias = tuple[Words, ...]  # A tile for each word.
 
 SAFE_DOUBLINGS = 6
 
-_FRACTION_BITS = 23
-_BIAS = 127
 _MOST_EXPONENT = 1 << 24  # So that the sum of a tile's cannot wrap around.
 
 
@@ -116,13 +115,15 @@ class _TwoWords(OneWord):
 
 
 def _power_of_two(exponent: Words) -> Words:
-    return exponent + _BIAS << _FRACTION_BITS
+    return exponent + EXPONENT_BIAS << FRACTION_WIDTH
 
 
 def _scaled(value: Words) -> tuple[Words, Words]:
     """A float over its own power of two, as far as that has an inverse, and the exponent."""
-    biased = (value.apply("abs", dtype=float32) >> _FRACTION_BITS).at_least(1).at_most(2 * _BIAS - 1)
-    return value.float_times(biased * -(1 << _FRACTION_BITS) + (2 * _BIAS << _FRACTION_BITS)), biased + -_BIAS
+    biased = (value.apply("abs", dtype=float32) >> FRACTION_WIDTH).at_least(1).at_most(2 * EXPONENT_BIAS - 1)
+    return value.float_times(
+        biased * -(1 << FRACTION_WIDTH) + (2 * EXPONENT_BIAS << FRACTION_WIDTH)
+    ), biased + -EXPONENT_BIAS
 
 
 class _ScaledProduct(OneWord):
@@ -144,9 +145,9 @@ class _ScaledProduct(OneWord):
 
     def to_stored(self, totals: Totals, dtype: DataType) -> Tile:
         if dtype is float16:  # What one factor cannot reach is far outside its range.
-            factor = _power_of_two(totals[1].at_least(1 - _BIAS).at_most(_BIAS))
+            factor = _power_of_two(totals[1].at_least(1 - EXPONENT_BIAS).at_most(EXPONENT_BIAS))
             return super().to_stored((totals[0].float_times(factor),), dtype)
-        exponent = totals[1].at_least(2 - 2 * _BIAS).at_most(2 * _BIAS)
+        exponent = totals[1].at_least(2 - 2 * EXPONENT_BIAS).at_most(2 * EXPONENT_BIAS)
         half = exponent >> 1
         value = totals[0].float_times(_power_of_two(half)).float_times(_power_of_two(exponent - half))
         return super().to_stored((value,), dtype)

@@ -21,6 +21,7 @@ from tilefwk.dtypes import float32, int32, int64
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Operand, Value, as_value, ops
 from tilefwk.ir.remarks import Reason
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
 from tilefwk.passes.graph.indexing.keys import IndexKey, Surroundings
 from tilefwk.symbolic import (
     Expr,
@@ -158,7 +159,9 @@ class _InOrder:
         words = builder.let("words", ceil_div(count, _WORD))
         flags = builder.put(builder.full(float32, (most,), 0), builder.apply(ops.Cast(float32), marks), 0, 0)
         halves = builder.along(builder.reshape(flags, most // _HALF_WORD, _HALF_WORD), 0, 0, 2 * words)
-        exponents = builder.map("shift_left", builder.map("add", builder.counting((_HALF_WORD,)), 127), 23)
+        exponents = builder.map(
+            "shift_left", builder.map("add", builder.counting((_HALF_WORD,)), EXPONENT_BIAS), FRACTION_WIDTH
+        )
         weighted = builder.map("multiply", halves, builder.apply(ops.Bitcast(float32), exponents))
         sums = builder.apply(ops.Cast(int32), builder.apply(ops.Reduce(ops.Reduction.SUM, (1,)), weighted))
         return builder.apply(ops.Repack(int64), builder.reshape(sums, 2 * words))
