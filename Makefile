@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test quick lint models timing bench
+.PHONY: demo test quick lint models timing bench results
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -20,10 +20,15 @@ models: .venv/.dev
 	$(BIN)/python examples/generate_compiled.py
 
 timing: .venv/.demo
+	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.tuning
+	$(BIN)/python -m benchmarks.serving
 
 bench: .venv/.demo build/peers/.installed
 	$(BIN)/python -m benchmarks.peers
+
+results: .venv/.dev build/peers/.installed
+	$(BIN)/python -m benchmarks.results
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

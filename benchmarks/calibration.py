@@ -1,7 +1,8 @@
 """Holds the timing model to published device measurements.
 
-    python -m benchmarks.calibration               the tables of both halves
-    python -m benchmarks.calibration --only-fit    that of the rows marked "fit", for use while the model changes
+    python -m benchmarks.calibration               the errors of both halves
+    python -m benchmarks.calibration --brief       the same, listing only the held-out rows that are far out
+    python -m benchmarks.calibration --only-fit    those of the rows marked "fit", for use while the model changes
     python -m benchmarks.calibration --fit         rates that better suit those rows
     python -m benchmarks.calibration --arch A5     any of these for the 950
 
@@ -25,6 +26,7 @@ from tilefwk.dtypes import DataType, bfloat16, float32
 from tilefwk.ir.tile import Layout
 
 HALVES = "fit", "held out"
+FAR_OUT = 0.25
 
 BIG, RAGGED, SHARED = (12288, 12288), (12288, 12287), (6144, 512)
 SINGLE = [(0, 0x8000, 0x10000)]
@@ -182,28 +184,29 @@ def published(half=None, arch="A2"):
     return [row for row in rows if half in (None, row.half)]
 
 
-def table(half, arch="A2"):
-    """One half's errors, as Markdown."""
-    times = {row: row.modelled_us() for row in published(half, arch)}
-    errors = {row: time / row.published_us - 1 for row, time in times.items()}
+def summary(errors):
+    print("| Half | Kernels | Rows | Median error | Worst |\n|---|---|--:|--:|--:|")
+    for half in dict.fromkeys(row.half for row in errors):
+        for kernels, kinds in (("rebuilt", [True]), ("library", [False]), ("all", [True, False])):
+            found = [error for row, error in errors.items() if row.half == half and row.is_rebuilt in kinds]
+            median, worst = statistics.median(map(abs, found)), max(found, key=abs)
+            print(f"| {half} | {kernels} | {len(found)} | {median:.1%} | {worst:+.0%} |")
 
-    def summary(rows):
-        worst = max(rows, key=lambda row: abs(errors[row]))
-        median = statistics.median(abs(errors[row]) for row in rows)
-        return f"{len(rows)} rows, median error {median:.1%}, worst {errors[worst]:+.1%} ({worst.id})"
 
-    return "\n".join(
-        [
-            f"**{half.capitalize()}**: {summary(times)}.",
-            f"Rebuilt schedules: {summary([row for row in times if row.is_rebuilt])}.",
-            f"Library kernels: {summary([row for row in times if not row.is_rebuilt])}.",
-            "",
-            "| Row | Schedule | Published, us | Modelled, us | Error |",
-            "|---|---|--:|--:|--:|",
-            *(f"| {r.id} | {r.what} | {r.published_us:.1f} | {times[r]:.1f} | {errors[r]:+.1%} |" for r in times),
-            "",
-        ]
-    )
+def listing(errors):
+    print("\n| Row | Half | Kernel | Published, us | Modelled, us | Error |\n|---|---|---|--:|--:|--:|")
+    for row, error in errors.items():
+        times = f"{row.published_us:.1f} | {row.published_us * (1 + error):.1f} | {error:+.1%}"
+        print(f"| {row.id} | {row.half} | {row.what} | {times} |")
+
+
+def report(halves, arch, brief):
+    errors = {row: row.modelled_us() / row.published_us - 1 for half in halves for row in published(half, arch)}
+    summary(errors)
+    if brief:
+        errors = {row: error for row, error in errors.items() if row.half == "held out" and abs(error) > FAR_OUT}
+    if errors:
+        listing(errors)
 
 
 def fit(arch="A2", step=0.15, caution=2, effort=30_000):
@@ -230,9 +233,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fit", action="store_true")
     parser.add_argument("--only-fit", action="store_true")
+    parser.add_argument("--brief", action="store_true")
     parser.add_argument("--arch", choices=FILES, default="A2")
     arguments = parser.parse_args()
     if arguments.fit:
         print("\n".join(f"{name} = {value:.4g}" for name, value in fit(arguments.arch).items()))
     else:
-        print(*(table(half, arguments.arch) for half in HALVES[: 1 if arguments.only_fit else 2]), sep="\n")
+        report(HALVES[: 1 if arguments.only_fit else 2], arguments.arch, arguments.brief)

@@ -32,30 +32,30 @@ MOST_SECONDS, MOST_BYTES = 60, 2 * 10**9
 
 @contextmanager
 def step(name):
-    start = time.process_time()
-    yield
-    print(f"{name:<24}{time.process_time() - start:6.1f} CPU s{peak_bytes() / 2**20:8,.0f} MiB at most", flush=True)
+    """Prints a row. What is put in the list is its modelled time."""
+    start, modelled = time.process_time(), []
+    yield modelled
+    cost = f"{time.process_time() - start:.0f} | {peak_bytes() / 2**20:,.0f}"
+    print(f"| {name} | {cost} | {''.join(f'{us / 1000:.1f}' for us in modelled)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=40)
     config = transformers.Qwen3Config(**SIZES, num_hidden_layers=parser.parse_args().layers, use_cache=False)
-    with step("torch.export"), torch.device("meta"):
+    print("| Step | CPU, s | Peak memory so far, MiB | Modelled, ms |\n|---|--:|--:|--:|")
+    with step("`torch.export`, with building the model"), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         exported = export(model, text_inputs(2, 16))
 
-    start, latencies = time.process_time(), []
-    with step("from_torch"):
+    start = time.process_time()
+    with step("`from_torch`"):
         program = tw.from_torch(exported)
     for batch, length in SHAPES:
-        with step(f"profile at {batch} x {length}"):
-            latencies.append(f"{program.profile(**text_inputs(batch, length)).time_us / 1000:.1f} ms")
+        with step(f"`profile` at {batch}x{length}") as modelled:
+            modelled.append(program.profile(**text_inputs(batch, length)).time_us)
     seconds = time.process_time() - start
-    print(
-        f"{model.num_parameters() / 1e9:.1f} billion weights, {len(program.tiles.kernels)} kernels, modelled at "
-        f"{' and '.join(latencies)}; imported and profiled in {seconds:.1f} CPU s"
-    )
+    print(f"\n{model.num_parameters() / 1e9:.1f} billion weights, {len(program.tiles.kernels)} kernels")
     if seconds > MOST_SECONDS or peak_bytes() > MOST_BYTES:
         sys.exit(f"that is over {MOST_SECONDS} s or {MOST_BYTES / 1e9:.0f} GB")
 

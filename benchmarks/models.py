@@ -29,6 +29,11 @@ from tilefwk.symbolic import evaluate
 TOLERANCE = 1e-3  # Of the largest output.
 TEXT_SHAPES = ((1, 1), (3, 37), (2, 200))
 IMAGE_SHAPES = ((1, 3, 224, 224), (3, 3, 224, 224))
+HEADER = (
+    "| Model | Worst error, of the largest output | Compile after export, CPU s | Launches a layer "
+    "| Workspace over its minimum, at worst | Peak memory over the weights | Modelled us at each shape |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
+)
 
 
 class Block(nn.Module):
@@ -144,35 +149,29 @@ def peak_bytes():
 
 
 def measure(key):
-    """Print a model's figures, and say whether it matches PyTorch."""
+    """Print a model's row, and say whether it matches PyTorch."""
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
-    spec, before = MODELS[key], peak_bytes()
+    spec = MODELS[key]
     model = spec.load(spec.name)
     exported = export(model, spec.inputs(*spec.example))
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start = time.process_time()
     program = tw.from_torch(exported)
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-    count = len(launches(program))
-    print(f"{spec.name}\n  compile after export: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU)")
-    print(f"  {count} launches of {len(program.tiles.kernels)} kernels: {count / spec.layers:.1f} per layer, in all")
+    seconds = time.process_time() - start
     calls = [spec.inputs(*shape) for shape in spec.shapes]
     results = [program(**inputs) for inputs in calls]
     weights, peak = sum(parameter.nbytes for parameter in model.parameters()), peak_bytes()  # Before PyTorch runs.
-    errors = []
-    for shape, inputs, result in zip(spec.shapes, calls, results, strict=True):
-        errors.append(error(result, model, inputs))
-        (used, least), latency = workspace(program, inputs), program.profile(**inputs).time_us
-        print(
-            f"  {'x'.join(map(str, shape))}: error {errors[-1]:.1e}, modelled {latency:,.0f} us, "
-            f"workspace {used / 2**20:.2f} MiB ({used / least:.2f} times the minimum)",
-            flush=True,
-        )
-    print(
-        f"  peak host memory: {peak / 2**20:,.0f} MiB, {peak / weights:.1f} times the weights; "
-        f"{(peak - before) / weights:.1f} times without the {before / 2**20:,.0f} MiB that the imports take",
-        flush=True,
-    )
+    errors = [error(result, model, inputs) for inputs, result in zip(calls, results, strict=True)]
+    cells = [
+        spec.name.partition("/")[2],
+        f"{torch.tensor(errors).max():.1e}",
+        f"{seconds:.1f}",
+        f"{len(launches(program)) / spec.layers:.1f}",
+        f"{max(used / least for used, least in (workspace(program, inputs) for inputs in calls)):.2f}",
+        f"{peak / weights:.1f}",
+        ", ".join(f"{program.profile(**inputs).time_us:.0f}" for inputs in calls),
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
     return all(each <= TOLERANCE for each in errors)
 
 
@@ -182,6 +181,7 @@ def main():
     names = parser.parse_args().names or list(MODELS)
     if unknown := set(names) - set(MODELS):
         parser.error(f"there is no model {unknown.pop()}; choose from {', '.join(MODELS)}")
+    print(HEADER, flush=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         wrong = [name for name, matches in zip(names, pool.map(measure, names), strict=True) if not matches]
     if wrong:

@@ -76,7 +76,8 @@ def main() -> None:
                 flush=True,
             )
     close = sum(ratio <= CLOSE for ratio in ratios)
-    print(f"{close} of {len(ratios)} are within {CLOSE} times the best, as modelled; the worst is {max(ratios):.2f}")
+    print(f"| Problems | Within {CLOSE} times the best candidate | Worst, over the best |\n|--:|--:|--:|")
+    print(f"| {len(ratios)} | {close} | {max(ratios):.2f} |")
 
 
 if __name__ == "__main__":

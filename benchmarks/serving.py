@@ -8,6 +8,7 @@ The vendor's mla-01 and mla-02 read the values from a tensor of their own. Ours 
 
 import argparse
 import csv
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -149,13 +150,15 @@ ROWS = {
 def print_table(only: str = "") -> None:
     with Path(__file__).with_name("operators.csv").open(encoding="utf-8") as file:
         published = {each["id"]: each for each in csv.DictReader(file)}
-    print("| Row | Kernel | Launches | Modelled, us | Published, us | Ratio | Limit |\n|---|---|--:|--:|--:|--:|--:|")
+    print("| Row | Kernel | Launches | Modelled, us | Published, us | Ratio |\n|---|---|--:|--:|--:|--:|")
     for name, row in ROWS.items():
         what, theirs = published[name]["what"], float(published[name]["us"])
         if only in f"{name} {what}":
             profile = row.profile()
             times = f"{profile.time_us:.1f} | {theirs:.1f} | {profile.time_us / theirs:.2f}"
-            print(f"| {name} | {what} | {profile.launches} | {times} | {row.limit} |", flush=True)
+            print(f"| {name} | {what} | {profile.launches} | {times} |", flush=True)
+            if profile.time_us > row.limit * theirs:
+                print(f"{name} is over its limit of {row.limit}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ quarter.
 import argparse
 import math
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -402,14 +403,16 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, default=3, help="how many sets of seeded sizes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    print("| Work | Modelled, us | Over its mark | At seeded sizes | Limit |\n|---|--:|--:|--:|--:|")
+    print("| Work | Modelled, us | Over its mark | At sizes near it |\n|---|--:|--:|--:|")
     for name, (case, limit) in CASES.items():
         if options.part in name:
             picker = random.Random(f"{options.seed} {name}")
             ours, mark = case(lambda size: size)
             seeded = [case(_near(picker)) for _ in range(options.sizes)]
             ratios = ", ".join(f"{time / other:.2f}" for time, other in seeded)
-            print(f"| {name} | {ours:.1f} | {ours / mark:.2f} | {ratios} | {limit} |", flush=True)
+            print(f"| {name} | {ours:.1f} | {ours / mark:.2f} | {ratios} |", flush=True)
+            if any(time > limit * other for time, other in [(ours, mark), *seeded]):
+                print(f"{name} is over its limit of {limit}", file=sys.stderr)
 
 
 def _near(picker: random.Random) -> Vary:

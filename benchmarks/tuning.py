@@ -1,17 +1,16 @@
 """The compiler's kernels, with no tile settings, against published device times and the roofline. All times modelled.
 
-python -m benchmarks.tuning                  the calibration table, this one, then that of benchmarks.serving
-python -m benchmarks.tuning --only NAME      just the rows whose name contains NAME
+python -m benchmarks.tuning [--only PART OF A NAME]
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 import tilefwk as tw
-from benchmarks import calibration, serving
 from tilefwk import nn
 from tilefwk.target import get_target
 
@@ -27,7 +26,7 @@ class Case:
     arguments: Callable  # Takes the size that may be symbolic.
     size: int
     published_us: float | None  # None for a kernel that is held to the roofline.
-    target: float
+    limit: float  # Times the published figure, or the roofline.
 
     def profile(self, symbolic):
         program = tw.jit(self.kernel, target=self.chip).compile(*self.arguments("M" if symbolic else self.size))
@@ -41,11 +40,11 @@ def half(*shape, policy=None, format=tw.TileOpFormat.ND):
     return tensor
 
 
-def gemm(name, chip, m, n, k, published_us, target, out_dtype=tw.float16):
+def gemm(name, chip, m, n, k, published_us, limit, out_dtype=tw.float16):
     def kernel(a, b):
         return tw.matmul(a, b.T, out_dtype=out_dtype)
 
-    return Case(name, chip, kernel, lambda rows: (half(rows, k), half(n, k)), m, published_us, target)
+    return Case(name, chip, kernel, lambda rows: (half(rows, k), half(n, k)), m, published_us, limit)
 
 
 def add(name, policy, published_us):
@@ -59,7 +58,7 @@ def norm(function, weights):
     def arguments(rows):
         return half(rows, WIDTH), *(half(WIDTH) for _ in range(weights))
 
-    return Case(f"{function.__name__} {ROWS}x{WIDTH}", "910B2", function, arguments, ROWS, None, 0.85)
+    return Case(f"{function.__name__} {ROWS}x{WIDTH}", "910B2", function, arguments, ROWS, None, 1 / 0.85)
 
 
 def paged_arguments(batch):
@@ -103,7 +102,9 @@ CASES = (
     norm(nn.softmax, 0),
     norm(nn.layer_norm, 2),
     norm(nn.rms_norm, 1),
-    Case(f"paged decoding, {BATCH}x{CONTEXT} tokens", "910B2", nn.paged_attention, paged_arguments, BATCH, None, 0.85),
+    Case(
+        f"paged decoding, {BATCH}x{CONTEXT} tokens", "910B2", nn.paged_attention, paged_arguments, BATCH, None, 1 / 0.85
+    ),
 )
 SYMBOLIC_COST = 0.05
 
@@ -116,28 +117,19 @@ def roofline_us(case):
 
 def row(case):
     static, symbolic = (case.profile(symbolic).time_us for symbolic in (False, True))
-    if case.published_us:
-        against, ratio = f"{case.published_us:g} published", static / case.published_us
-        result, goal, is_met = f"{ratio:.2f}x", f"at most {case.target}x", ratio <= case.target
-    else:
-        against, ratio = f"{roofline_us(case):.1f} roofline", roofline_us(case) / static
-        result, goal, is_met = f"{ratio:.0%}", f"at least {case.target:.0%}", ratio >= case.target
-    extra = symbolic / static - 1
-    cells = [case.name, case.chip, f"{static:.1f}", against, result, goal + ("" if is_met else ": **missed**")]
-    return f"| {' | '.join(cells)} | {extra:+.1%}{'' if extra <= SYMBOLIC_COST else ': **missed**'} |"
+    mark, kind = (case.published_us, "published") if case.published_us else (roofline_us(case), "roofline")
+    ratio, extra = static / mark, symbolic / static - 1
+    if ratio > case.limit or extra > SYMBOLIC_COST:
+        print(f"{case.name} is over its limit of {case.limit:.2f}, or {SYMBOLIC_COST:.0%} if symbolic", file=sys.stderr)
+    return f"| {case.name} | {case.chip} | {static:.1f} | {mark:.1f} {kind} | {ratio:.2f} | {extra:+.1%} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", metavar="NAME")
+    parser.add_argument("--only", metavar="NAME", default="")
     only = parser.parse_args().only
-    if only is None:
-        print(*map(calibration.table, calibration.HALVES), sep="\n")
-    print("| Kernel (float16) | Chip | Modelled, us | Against, us | Result | Target | Symbolic size costs |")
-    print("|---|---|--:|--:|--:|---|--:|")
+    print("| Kernel (float16) | Chip | Modelled, us | Against, us | Ratio | With a symbolic size |")
+    print("|---|---|--:|--:|--:|--:|")
     for case in CASES:
-        if (only or "") in case.name:
+        if only in case.name:
             print(row(case), flush=True)
-    if only is None:
-        print()
-        serving.print_table()

@@ -13,17 +13,17 @@ REPEATS = 3  # Processes for a measurement that is quick. The least time counts.
 CALLS = 6  # In one process, for tools that are quick.
 
 COMPILED = {
-    "softmax 1024x1024": ("softmax", (1024, 1024), 10),
-    "matmul 512³": ("matmul", (512, 512), 10),
-    "attention 512x64": ("attention", (1, 512, 64), 10),
-    "matmul 2048³": ("matmul", (2048, 2048), 100),
+    "softmax 1024x1024": ("softmax", (1024, 1024)),
+    "matmul 512³": ("matmul", (512, 512)),
+    "attention 512x64": ("attention", (1, 512, 64)),
+    "matmul 2048³": ("matmul", (2048, 2048)),
 }
-# With the targets for the first call and for later ones, as multiples of NumPy.
+SLOW_ON_PYPTO = {"matmul 2048³"}
 SIMULATED = {
-    "softmax 4096x1024": ("softmax", (4096, 1024), 10, 4),
-    "matmul 1024³": ("matmul", (1024, 1024), 10, 4),
-    "add 4M": ("add", (1 << 22,), None, 10),
-    "attention 4x1024x64": ("attention", (4, 1024, 64), None, 10),
+    "softmax 4096x1024": ("softmax", (4096, 1024)),
+    "matmul 1024³": ("matmul", (1024, 1024)),
+    "add 4M": ("add", (1 << 22,)),
+    "attention 4x1024x64": ("attention", (4, 1024, 64)),
 }
 TENFOLD = {"softmax": (40960, 1024), "matmul": (2208, 2208), "add": (10 << 22,), "attention": (40, 1024, 64)}
 LENGTHS = {"fused": (100, 1000, 10_000), "staged": (100, 1000, 10_000), "branched": (4, 16, 64)}
@@ -91,36 +91,33 @@ def duration(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
-def ratio(a, b, *, least=None, most=None):
+def ratio(a, b):
     if a is None or b is None:
         return "not run"
-    text = f"{a / b:.0f}x" if a / b >= 20 else f"{a / b:.1f}x" if a / b >= 2 else f"{a / b:.2f}x"
-    if least is None and most is None:
-        return text
-    is_met = a / b >= least if least else a / b <= most
-    return f"{text} ({'≥' if least else '≤'} {least or most}{'' if is_met else ', **missed**'})"
+    return f"{a / b:.0f}x" if a / b >= 20 else f"{a / b:.1f}x" if a / b >= 2 else f"{a / b:.2f}x"
 
 
-def table(heading, columns, rows):
-    lines = [columns, ["---"] * len(columns), *rows]
-    print(f"### {heading}\n", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
+def table(columns, rows):
+    lines = [columns, ["---", *["--:"] * len(columns[1:])], *rows]
+    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
 
 
 def compiling(bench):
     rows = {"compile": [], "model": []}
-    for title, (kind, shape, target) in COMPILED.items():
+    for title, (kind, shape) in COMPILED.items():
         ours = bench.job("on_tilefwk", "compile_and_model", kind, shape, repeats=REPEATS)
-        theirs = bench.job("on_pypto", "compile_and_model", kind, shape, repeats=REPEATS if target < 100 else 1)
-        for key, least in (("compile", target), ("model", 10)):
+        repeats = 1 if title in SLOW_ON_PYPTO else REPEATS
+        theirs = bench.job("on_pypto", "compile_and_model", kind, shape, repeats=repeats)
+        for key in rows:
             a, b = ours[key], theirs.get(key)
-            rows[key].append([title, duration(a), duration(b), ratio(b, a, least=least)])
-    table("Cold compile to C++", ["Kernel", "tilefwk", "pypto", "Faster by"], rows["compile"])
-    table("Modelling the time", ["Kernel", "tilefwk", "pypto", "Faster by"], rows["model"])
+            rows[key].append([title, duration(a), duration(b), ratio(b, a)])
+    table(["Cold compile to C++", "tilefwk", "pypto", "Faster by"], rows["compile"])
+    table(["Modelling the time", "tilefwk", "pypto", "Faster by"], rows["model"])
 
 
 def simulating(bench):
     rows = []
-    for title, (kind, shape, first, later) in SIMULATED.items():
+    for title, (kind, shape) in SIMULATED.items():
         numpy = bench.job("workloads", "simulate", kind, shape, CALLS, repeats=REPEATS)["later"]
         checked = bench.job("on_tilefwk", "simulate", kind, shape, CALLS, repeats=REPEATS)
         others = [
@@ -129,63 +126,49 @@ def simulating(bench):
             bench.job("on_tilefwk", "simulate", kind, shape, CALLS, 1, False, repeats=REPEATS),
             bench.job("on_pallas", "simulate", kind, shape, CALLS),
         ]
-        ours = ratio(checked["first"], numpy, most=first), ratio(checked["later"], numpy, most=later)
+        ours = ratio(checked["first"], numpy), ratio(checked["later"], numpy)
         rows.append([title, duration(numpy), *ours, *(ratio(other.get("later"), numpy) for other in others)])
     columns = ["First call", "Later calls", "Triton", "Pallas, races", "`check=False`", "Pallas, plain"]
-    table("Simulation, as a multiple of NumPy", ["Kernel", "NumPy", *columns], rows)
+    table(["Simulation, over NumPy's time", "NumPy", *columns], rows)
 
 
 def overheads(bench):
     floor, ours, theirs = bench.imports(("numpy, sympy", False), ("tilefwk", False), ("torch, pypto", True))
-    rows = [
-        [
-            "Import",
-            f"numpy and sympy, {duration(floor)}",
-            ratio(ours, floor, most=1.3),
-            f"pypto, {ratio(theirs, floor)}",
-        ]
-    ]
+    rows = [["Import", f"numpy and sympy, {duration(floor)}", ratio(ours, floor), f"pypto, {ratio(theirs, floor)}"]]
     floor, ours, theirs = (
         bench.job(module, "simulate", "add", (64,), CALLS, batch).get("later")
         for module, batch in (("workloads", 5000), ("on_tilefwk", 1000), ("on_triton", 50))
     )
     rows += [
-        [
-            "Cached add of 64",
-            f"`np.add`, {duration(floor)}",
-            ratio(ours, floor, most=200),
-            f"Triton, {ratio(theirs, floor)}",
-        ]
+        ["Cached add of 64", f"`np.add`, {duration(floor)}", ratio(ours, floor), f"Triton, {ratio(theirs, floor)}"]
     ]
-    table("Overheads", ["Work", "Against", "tilefwk", "Peer"], rows)
+    table(["Overhead", "Against", "tilefwk", "Peer"], rows)
 
 
 def growing(bench):
     rows = []
-    for kind, shape, _ in list(COMPILED.values())[:3]:
+    for kind, shape in list(COMPILED.values())[:3]:
         huge = [32 * n if n >= 512 else n for n in shape]
         small, large = (bench.job("growth", "compile_size", kind, s, repeats=REPEATS)["seconds"] for s in (shape, huge))
         rows.append([kind, duration(small), duration(large), ratio(large, small)])
-    table("Compile time against tensor size", ["Kernel", "Size above", "Long axes 32 times that", "Growth"], rows)
+    table(["Compile time by tensor size", "Size above", "Long axes 32 times that", "Growth"], rows)
 
     rows = []
     for family, lengths in LENGTHS.items():
         seconds = [bench.job("growth", "compile_length", family, length)["seconds"] for length in lengths]
         each = [time / length for time, length in zip(seconds, lengths, strict=True)]
         rows.append([family, ", ".join(map(str, lengths)), ", ".join(map(duration, seconds)), ratio(each[-1], each[0])])
-    table("Compile time against program size", ["Program", "Ops, or depth", "Time", "Growth for each"], rows)
+    table(["Compile time by program size", "Ops, or depth", "Time", "Growth for each"], rows)
 
     rows = []
-    for title, (kind, shape, _, _) in SIMULATED.items():
+    for title, (kind, shape) in SIMULATED.items():
         small, large = (bench.job("growth", "simulate_size", kind, size) for size in (shape, TENFOLD[kind]))
         times = f"{duration(small['seconds'])}, {duration(large['seconds'])}"
         peaks = f"{small['bytes'] / 2**20:.0f}, {large['bytes'] / 2**20:.0f} MiB"
         rows.append(
             [title, times, ratio(large["seconds"], small["seconds"]), peaks, ratio(large["bytes"], small["bytes"])]
         )
-    table(
-        "A first checked call, and one with ten times the work", ["Kernel", "Time", "Growth", "Memory", "Growth"], rows
-    )
+    table(["A first checked call, and one of ten times the work", "Time", "Growth", "Memory", "Growth"], rows)
 
 
 def main():

@@ -13,6 +13,7 @@ from tests.fuzz.compare import check, failure_of, shrink
 from tests.fuzz.families import FAMILIES, family_of
 
 REFUSALS = (tw.TraceError, tw.UnsupportedError, tw.CapacityError, tw.ShapeError, tw.DTypeError)
+COLUMNS = ("agreed", "also on pto-cpu", "invalid in NumPy", "refused", "FAILED", "seconds")
 
 
 def main():
@@ -53,8 +54,9 @@ def main():
         tallies[family].update([verdict, *(["also on pto-cpu"] if on_cpu and verdict == "agreed" else [])])
         tallies[family]["seconds"] += time.process_time() - began
         linecache.clearcache()
-    for family, tally in tallies.items():
-        print(f"{family}: {', '.join(f'{count:.0f} {what}' for what, count in tally.items())}")
+    print(f"| Family | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
+    for family, tally in [*tallies.items(), ("all", sum(tallies.values(), Counter()))]:
+        print(f"| {family} | {' | '.join(f'{tally[column]:.0f}' for column in COLUMNS)} |")
     return int(any(tally["FAILED"] for tally in tallies.values()))
 
 

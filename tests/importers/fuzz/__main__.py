@@ -28,7 +28,9 @@ def main():
             tqdm.write(f"seed {program.seed}, by {route_of(program.seed)}: {verdict}: {reason}")
         if verdict in FAILURES:
             tqdm.write(str(program))
-    print(dict(tally))
+    print("| Verdict | Programs |\n|---|--:|")
+    for verdict in dict.fromkeys([*tally, *FAILURES]):
+        print(f"| {verdict} | {tally[verdict]} |")
     return int(any(tally[verdict] for verdict in FAILURES))
 
 
