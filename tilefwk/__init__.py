@@ -59,7 +59,9 @@ from tilefwk.frontend.ops.views import (
     squeeze,
     view,
 )
-from tilefwk.frontend.values.scalar import Shape, SymbolicScalar, ceil_div, symbol
+from tilefwk.frontend.values.declarations import symbol
+from tilefwk.frontend.values.scalar import SymbolicScalar, ceil_div
+from tilefwk.frontend.values.shape import Shape
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
 from tilefwk.frontend.values.tensor import Tensor

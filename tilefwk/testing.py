@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tilefwk.dtypes import Array
-from tilefwk.frontend.values.tensor import host_array, is_torch
+from tilefwk.frontend.values.foreign import host_array, is_torch
+from tilefwk.frontend.values.tensor import Tensor
 
 __all__ = ["assert_close"]
 
@@ -18,7 +19,7 @@ _TOLERANCES = {"float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5), "float32": (
 def _as_array(x: Any) -> Array:
     if is_torch(x) and x.dtype.itemsize == 8:  # A reference may be float64, which no kernel takes.
         return np.asarray(x.detach())
-    array = host_array(x)
+    array = None if isinstance(x, Tensor) else host_array(x)
     return np.asarray(x) if array is None else array
 
 

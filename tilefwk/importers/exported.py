@@ -16,7 +16,7 @@ from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.ops.core import as_tensor
 from tilefwk.frontend.trace.recorder import Trace, current_run
-from tilefwk.frontend.values.tensor import host_array
+from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.decompose import decomposed

@@ -13,10 +13,11 @@ import numpy as np
 
 from tilefwk.dtypes import Array, TileOpFormat, as_dtype
 from tilefwk.errors import BackendError, CapacityError, DTypeError, ShapeError, TraceError
-from tilefwk.frontend.values.scalar import check_range, scalar_kind
-from tilefwk.frontend.values.sizes import match_shapes
+from tilefwk.frontend.values.foreign import host_array, is_on_npu, is_torch
+from tilefwk.frontend.values.scalar import scalar_kind
+from tilefwk.frontend.values.sizes import check_range, match_shapes
 from tilefwk.frontend.values.storage import MAX_BYTES, LogicalTensor, static
-from tilefwk.frontend.values.tensor import Tensor, host_array, is_on_npu, is_torch
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature, TensorType
 from tilefwk.ir.packing import pack, unpack
 from tilefwk.symbolic import Expr, Symbol, double_bits, evaluate, symbols_in

@@ -16,10 +16,11 @@ from tilefwk.frontend.capture import NO_EFFECT
 from tilefwk.frontend.ops.core import as_tensor, copy, dims, placeholders
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.trace.recorder import Run, current, running
+from tilefwk.frontend.values.declarations import Annotation
 from tilefwk.frontend.values.scalar import SymbolicFloat, as_expr, from_expr, resolved, scalar_kind
 from tilefwk.frontend.values.sizes import solvable_for
 from tilefwk.frontend.values.storage import LogicalTensor
-from tilefwk.frontend.values.tensor import Annotation, Tensor
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, Dims
 from tilefwk.nested import map_leaves

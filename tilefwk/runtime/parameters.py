@@ -19,10 +19,12 @@ import numpy as np
 from tilefwk.dtypes import CachePolicy, TileOpFormat, as_dtype
 from tilefwk.errors import DTypeError, Error, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.trace.recorder import running
+from tilefwk.frontend.values.declarations import FRESH_PREFIX, Annotation
+from tilefwk.frontend.values.foreign import is_on_npu
 from tilefwk.frontend.values.scalar import SymbolicScalar
 from tilefwk.frontend.values.sizes import check_solvable
 from tilefwk.frontend.values.storage import checked
-from tilefwk.frontend.values.tensor import FRESH_PREFIX, Annotation, Tensor, is_on_npu
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.tile import RESERVED_NAMES

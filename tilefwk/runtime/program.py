@@ -13,7 +13,7 @@ from tilefwk.dtypes import Array
 from tilefwk.errors import BackendError, DTypeError, UnsupportedError
 from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.trace.recorder import Trace, current, current_run, running
-from tilefwk.frontend.values.tensor import is_on_npu
+from tilefwk.frontend.values.foreign import is_on_npu
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Callee, Graph

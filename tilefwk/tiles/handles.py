@@ -14,7 +14,8 @@ from tilefwk.frontend.ops.views import extent_from
 from tilefwk.frontend.trace.guards import facts, require
 from tilefwk.frontend.trace.recorder import Scope
 from tilefwk.frontend.values import storage
-from tilefwk.frontend.values.scalar import Shape, as_expr, from_expr
+from tilefwk.frontend.values.scalar import as_expr, from_expr
+from tilefwk.frontend.values.shape import Shape
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import Placed
 from tilefwk.frozen import frozen

@@ -44,8 +44,9 @@ import numpy as np
 
 from tilefwk.dtypes import Array
 from tilefwk.frontend.location import is_library
+from tilefwk.frontend.values.foreign import is_torch
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
-from tilefwk.frontend.values.tensor import Tensor, is_torch
+from tilefwk.frontend.values.tensor import Tensor
 
 _PLAIN = frozenset([bool, int, float, complex, str, bytes, range, type(None)])
 _MISSING = object()

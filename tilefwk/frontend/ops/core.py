@@ -16,9 +16,10 @@ from tilefwk.frontend.trace.paths import whole
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.edges import common_part
+from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frontend.values.scalar import Index, Number, SymbolicFloat, SymbolicScalar, as_expr, from_expr, scalar_kind
 from tilefwk.frontend.values.storage import LogicalTensor
-from tilefwk.frontend.values.tensor import Tensor, host_array
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
 from tilefwk.ir.graph.ops import Bitcast, Broadcast, Cast, Full, Op
 from tilefwk.nested import leaves

@@ -12,9 +12,10 @@ from tilefwk.errors import ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.ops.core import Operand, ShapeLike, array_of, as_sizes, as_tensor, copy, dims, from_elements, full
 from tilefwk.frontend.trace.recorder import current, current_run
+from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frontend.values.scalar import as_expr, scalar_kind
 from tilefwk.frontend.values.storage import checked, static, value_of
-from tilefwk.frontend.values.tensor import Tensor, host_array
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir import nz
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Show

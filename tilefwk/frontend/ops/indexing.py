@@ -27,8 +27,9 @@ from tilefwk.frontend.ops.views import extent_from, moveaxis, view_of
 from tilefwk.frontend.trace.guards import facts, proves, require, simplify
 from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values import storage
+from tilefwk.frontend.values.declarations import FRESH_PREFIX, fresh_size
 from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, scalar_kind
-from tilefwk.frontend.values.tensor import FRESH_PREFIX, Tensor, fresh_size
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, Failure
 from tilefwk.ir.graph import ReadScalar
 from tilefwk.ir.graph.ops import INDEX_OUT_OF_RANGE, Cast, Flip, Gather, Reshape, Scatter, Slice, Where

@@ -24,7 +24,8 @@ from tilefwk.frontend.ops.core import (
 from tilefwk.frontend.trace.guards import require, simplify
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.edges import valid_reshape
-from tilefwk.frontend.values.scalar import Index, Shape
+from tilefwk.frontend.values.scalar import Index
+from tilefwk.frontend.values.shape import Shape
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, Failure
 from tilefwk.ir.graph.ops import Broadcast, Flip, IndexMap, Permute, Reshape, Slice

@@ -6,21 +6,22 @@ import builtins
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from tilefwk import symbolic
-from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError
+from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.location import is_called_by_author
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace.guards import proves, require, shortened, simplify
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values import arithmetic
-from tilefwk.ir.common import Dims, Failure, dense_strides
-from tilefwk.symbolic import Expr, Formula, Symbol
+from tilefwk.frontend.values.sizes import check_range
+from tilefwk.ir.common import Failure
+from tilefwk.symbolic import Expr, Formula
 
 QUOTE = "\0"  # Encloses the number of a scalar in the text of a guard's message.
 _LONGEST_RECIPE = 24
@@ -445,27 +446,6 @@ def from_condition(expr: Expr) -> bool | SymbolicScalar:
     return bool(expr) if isinstance(expr, int) else SymbolicScalar(symbolic.truth(expr), is_bool=True)
 
 
-def symbol(name: str, min: int | None = 0, max: int | None = None, multiple_of: int = 1) -> SymbolicScalar:
-    """A size that is known only at run time. Its range and multiple are checked at each call."""
-    if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
-        raise ShapeError(
-            f"a symbol's name must be an ASCII identifier, not {name!r}; for arithmetic, write 2 * tw.symbol('N')"
-        )
-    low = -math.inf if min is None else operator.index(min)
-    high = math.inf if max is None else operator.index(max)
-    if low > high or operator.index(multiple_of) < 1:
-        raise ShapeError(f"{name} needs min <= max and multiple_of >= 1, but has {min}, {max} and {multiple_of}")
-    return SymbolicScalar(Symbol(name, low, high, int(multiple_of)), is_declared=True)
-
-
-def check_range(size: Symbol, value: int, source: str = "") -> None:
-    low, high = symbolic.bounds(size)
-    if value < low or value > high or value % size.multiple_of:
-        limit = f"at least {low}" if value < low else f"at most {high}" if value > high else None
-        rule = limit or f"a multiple of {size.multiple_of}"
-        raise ShapeError(f"{size} is {value}{source}, but must be {rule}; change the value or the declaration")
-
-
 def _is_known(*values: object) -> bool:
     return not any(isinstance(value, _Symbolic | Formula) for value in values)
 
@@ -523,51 +503,3 @@ def _select(test: Expr, then: Any, otherwise: Any) -> Any:
             return from_condition(symbolic.any_of(symbolic.negate(test), a) if b else symbolic.all_of(test, a))
         return from_condition(symbolic.select(test, a, b))
     return from_expr(a if proves(test) else shortened(symbolic.select(test, a, b)))
-
-
-class Shape(tuple[Any, ...]):
-    """A tuple of ints and SymbolicScalars."""
-
-    __slots__ = ()
-
-    def __new__(cls, sizes: Iterable[Index | Expr] = ()) -> Shape:
-        return super().__new__(cls, (from_expr(as_expr(size)) for size in sizes))
-
-    def _dims(self) -> Dims:
-        return tuple(map(as_expr, self))
-
-    def numel(self) -> Index:
-        return from_expr(symbolic.product(self._dims()))
-
-    def strides(self) -> Shape:
-        """Row-major, in elements."""
-        return Shape(dense_strides(self._dims()))
-
-    @overload
-    def __getitem__(self, key: SupportsIndex) -> Any: ...
-    @overload
-    def __getitem__(self, key: slice) -> Shape: ...
-    def __getitem__(self, key: SupportsIndex | slice) -> Any:
-        if isinstance(key, int) and not -len(self) <= key < len(self):
-            raise BoundsError(f"there is no axis {key} in the shape {list(self)}, which has rank {len(self)}")
-        return Shape(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
-
-    def __eq__(self, other: object) -> Any:
-        """In a kernel, whether the sizes will be equal; elsewhere, whether they are the same expressions."""
-        if not isinstance(other, tuple | list) or len(other) != len(self):
-            return False
-        if not all(map(scalar_kind, other)):
-            return False
-        # As in a tuple, 2.0 equals 2.
-        pairs = [
-            (as_expr(own == size), 1) if scalar_kind(size) is float else (as_expr(own), as_expr(size))
-            for own, size in zip(self, other, strict=True)
-        ]
-        if current():
-            return from_condition(symbolic.all_of(*(symbolic.equal(a, b) for a, b in pairs)))
-        return all(a == b for a, b in pairs)
-
-    def __ne__(self, other: object) -> Any:
-        return from_condition(symbolic.negate(as_expr(self == other)))
-
-    __hash__ = tuple.__hash__

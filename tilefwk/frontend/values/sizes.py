@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tilefwk.errors import ShapeError
-from tilefwk.frontend.values.scalar import check_range
 from tilefwk.ir.common import Dims
-from tilefwk.symbolic import Expr, Symbol, evaluate, split_linear, symbols_in
+from tilefwk.symbolic import Expr, Symbol, bounds, evaluate, split_linear, symbols_in
+
+
+def check_range(size: Symbol, value: int, source: str = "") -> None:
+    low, high = bounds(size)
+    if value < low or value > high or value % size.multiple_of:
+        limit = f"at least {low}" if value < low else f"at most {high}" if value > high else None
+        rule = limit or f"a multiple of {size.multiple_of}"
+        raise ShapeError(f"{size} is {value}{source}, but must be {rule}; change the value or the declaration")
 
 
 def solvable_for(size: Expr, known: Iterable[str]) -> Symbol | None:

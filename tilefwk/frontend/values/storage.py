@@ -17,7 +17,7 @@ from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
 from tilefwk.frontend.trace.recorder import ESCAPED, Trace, current, current_run
 from tilefwk.frontend.values.edges import Extents, uncut_result
-from tilefwk.frontend.values.scalar import Shape
+from tilefwk.frontend.values.shape import Shape
 from tilefwk.ir import nz
 from tilefwk.ir.common import MAX_RANK, Dims, TensorType, dense_strides
 from tilefwk.ir.graph import Value

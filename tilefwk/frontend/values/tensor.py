@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,112 +11,27 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
+from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
 from tilefwk.errors import BackendError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.hints import no_attribute
 from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values import dlpack, einops_backend
-from tilefwk.frontend.values.scalar import Index, Shape, SymbolicFloat, as_expr, scalar_kind, symbol
-from tilefwk.frontend.values.sizes import match_shapes
-from tilefwk.frontend.values.storage import LogicalTensor, checked, compute, static
-from tilefwk.frozen import frozen
-from tilefwk.ir.common import Dims, TensorType
+from tilefwk.frontend.values.declarations import FRESH_PREFIX, Annotation, Dim, declared_type
+from tilefwk.frontend.values.foreign import borrow
+from tilefwk.frontend.values.scalar import Index, SymbolicFloat, scalar_kind
+from tilefwk.frontend.values.shape import Shape
+from tilefwk.frontend.values.storage import LogicalTensor, compute
 from tilefwk.ir.graph.ops import Empty
-from tilefwk.symbolic import Expr, Symbol, less_equal
+from tilefwk.symbolic import Symbol
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-FRESH_PREFIX = "_size"  # Of the symbols that -1 stands for.
-_DLPACK_CPU = (1, 0)
-_DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat")
 _UFUNC_NAMES = {"absolute": "abs", "power": "pow", "invert": "bitwise_invert", "rint": "round"}
 
 _ids = itertools.count()
-_fresh_sizes = itertools.count()
 
-Dim: TypeAlias = Index | Expr | str
 _Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
-
-
-def fresh_size() -> Symbol:
-    return Symbol(f"{FRESH_PREFIX}{next(_fresh_sizes)}", 0)
-
-
-def _declared_size(dim: Dim) -> Expr:
-    if dim is None or isinstance(dim, tuple | list):
-        raise ShapeError(
-            f'{dim!r} is not a size; give an int, a name or -1 for each axis, as in tw.Tensor[tw.float32, "M", 64]'
-        )
-    size = as_expr(symbol(dim) if isinstance(dim, str) else dim)
-    if size == -1:
-        return fresh_size()
-    require(less_equal(0, size), "a size is {}; it must be 0 or more, or -1 for any size", size)
-    return size
-
-
-def _declared_type(dtype: object, shape: Sequence[Dim], format: TileOpFormat) -> TensorType:
-    if isinstance(shape, DataType):
-        raise DTypeError(f"the dtype comes before the shape: tw.Tensor({shape!r}, {dtype!r})")
-    if not isinstance(shape, tuple | list):
-        raise ShapeError(f"a shape is a list of sizes, such as [{shape!r}]")
-    if TileOpFormat(format) is TileOpFormat.NZ and len(shape) < 2:
-        raise ShapeError(f"NZ is a layout of matrices, but the shape is {list(shape)}; use ND")
-    return checked(TensorType(as_dtype(dtype), tuple(map(_declared_size, shape)), TileOpFormat(format)))
-
-
-@frozen
-class Annotation:
-    """`Tensor[dtype, *dims]`. A format or a cache policy may follow the dims."""
-
-    dtype: DataType
-    shape: Dims
-    format: TileOpFormat | None = None  # None takes the argument's.
-    policy: CachePolicy | None = None
-
-    @classmethod
-    def of(cls, dtype: object, *rest: Any) -> Annotation:
-        if scalar_kind(dtype) or (isinstance(dtype, str) and not dtype.startswith(_DTYPE_STEMS)):
-            raise DTypeError(f'an annotation starts with a dtype, not {dtype!r}: tw.Tensor[tw.float32, "M", 64]')
-        format = next((part for part in rest if isinstance(part, TileOpFormat)), None)
-        policies = [part for part in rest if isinstance(part, CachePolicy)]
-        if len(policies) > 1:
-            raise UnsupportedError("a tensor takes one cache policy; keep one of the two")
-        sizes = [part for part in rest if not isinstance(part, TileOpFormat | CachePolicy)]
-        type_ = _declared_type(dtype, sizes, format or TileOpFormat.ND)
-        return cls(type_.dtype, type_.shape, format, *policies)
-
-    def __or__(self, other: None) -> Any:
-        return self if other is None else NotImplemented  # Any tensor argument may be None.
-
-    def __repr__(self) -> str:
-        return f"Tensor[{', '.join(map(str, (self.dtype, *self.shape)))}]"
-
-
-def host_array(x: object) -> Array | None:
-    """The memory of a NumPy array or another DLPack producer; None for anything else."""
-    if isinstance(x, np.ndarray):
-        if type(x).__name__ == "MaskedArray":
-            raise DTypeError("a masked array would lose its mask; pass x.filled(value)")
-        return np.asarray(x)
-    if is_on_npu(x):
-        raise BackendError("this tensor is on an NPU; pass it to a kernel with backend='npu', or move it with x.cpu()")
-    if is_torch(x):
-        return dlpack.import_array(x.detach())  # type: ignore[attr-defined]
-    if not isinstance(x, Tensor | type) and (hasattr(x, "__dlpack__") or dlpack.is_capsule(x)):
-        return dlpack.import_array(x)
-    return None
-
-
-def is_torch(x: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
-
-
-def is_on_npu(x: object) -> bool:
-    """Whether `x` is a torch_npu tensor, which has no memory on the host."""
-    return is_torch(x) and bool(getattr(x, "is_npu", False))
 
 
 def _method(name: str) -> Callable[..., Tensor]:
@@ -182,7 +96,7 @@ class Tensor:
             return
         if dtype is None or shape is None:
             raise ShapeError("Tensor takes a dtype and a shape; to wrap an array, use tw.from_dlpack(array)")
-        type_ = _declared_type(dtype, shape, format)
+        type_ = declared_type(dtype, shape, format)
         if data is not None or current_run() is None:
             self._storage = LogicalTensor(type_)
         elif type_.format is TileOpFormat.NZ:
@@ -379,7 +293,7 @@ class Tensor:
         if buffer is None:
             storage.array = None
             return
-        storage.type, storage.array = _borrow(storage.type, buffer)
+        storage.type, storage.array = borrow(storage.type, buffer.numpy() if isinstance(buffer, Tensor) else buffer)
         storage.base = storage.layout = storage.unwritten = storage.frame = None
 
     def data_ptr(self) -> int:
@@ -477,7 +391,7 @@ class Tensor:
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return dlpack.CPU_DEVICE
 
     @staticmethod
     def from_dlpack(
@@ -548,29 +462,3 @@ class Tensor:
         if out is not None:
             options["out"] = tuple(x.numpy() if isinstance(x, Tensor) else x for x in out)
         return getattr(ufunc, method)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs), **options)
-
-
-def _borrow(declared: TensorType, buffer: Any) -> tuple[TensorType, Array]:
-    """`buffer` as the memory of a `declared` tensor, and that type with numbers for its symbols."""
-    array = buffer.numpy() if isinstance(buffer, Tensor) else host_array(buffer)
-    if array is None:
-        try:
-            raw = memoryview(buffer)
-        except TypeError:
-            raise DTypeError(f"a {type(buffer).__name__} has no memory to borrow; pass np.asarray(x)") from None
-        if raw.format == "B" and raw.nbytes % declared.dtype.itemsize:
-            raise ShapeError(f"{raw.nbytes} bytes are not a whole number of {declared.dtype} elements")
-        array = np.frombuffer(raw, declared.dtype.numpy) if raw.format == "B" else np.asarray(raw)
-    if array.dtype != declared.dtype.numpy:
-        raise DTypeError(f"the tensor is {declared.dtype}, but the data is {array.dtype}; convert it with astype")
-    if all(isinstance(size, int) for size in declared.shape):
-        stored = static(declared.stored_shape)
-        if array.size != math.prod(stored):
-            raise ShapeError(f"the tensor stores {math.prod(stored)} elements, but the data has {array.size}")
-        if array.shape != stored and not array.flags.c_contiguous:
-            raise ShapeError(f"data of shape {list(array.shape)} with gaps cannot be borrowed as {list(stored)}")
-        return declared, array.reshape(stored)
-    if declared.format is TileOpFormat.NZ:
-        raise ShapeError("packed data does not tell its logical sizes; give numbers for them, or use tw.to_nz")
-    match_shapes([("the data", declared.shape, array.shape)], {})
-    return replace(declared, shape=array.shape), array

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frontend.values.scalar import scalar_kind
-from tilefwk.frontend.values.tensor import Tensor, host_array
+from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frozen import frozen
 from tilefwk.nested import rebuild
 

@@ -24,7 +24,7 @@ from tilefwk.frontend.ops.primitives import (
     sqrt,
 )
 from tilefwk.frontend.ops.views import reshape
-from tilefwk.frontend.values.scalar import Shape
+from tilefwk.frontend.values.shape import Shape
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
 from tilefwk.symbolic import ceil_div, product
