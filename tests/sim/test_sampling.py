@@ -101,11 +101,14 @@ def test_an_inner_loop_whose_length_is_data_is_sampled():
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
-def test_skipped_trips_outlast_the_work_that_hid_their_samples():
+@pytest.mark.parametrize(
+    ("table", "lookups", "dtype"), [((5000, 32), (4, 40_000), np.int32), ((100, 16), (1, 60_000), np.int64)]
+)
+def test_sampled_lookups_stall_as_often_as_all_do_and_outlast_the_work_that_hides_them(table, lookups, dtype):
     def mixed(table, rows):
-        return tw.tanh(tw.exp(sum(table[rows[at]] for at in range(4))))
+        return tw.tanh(tw.exp(sum(table[rows[at]] for at in range(lookups[0]))))
 
-    arguments = half(5000, 32), np.random.default_rng(0).integers(5000, size=(4, 40_000), dtype=np.int32)
+    arguments = half(*table), np.random.default_rng(0).integers(table[0], size=lookups, dtype=dtype)
     tiles = tw.jit(mixed).compile(*arguments).tiles
     sampled, full = (sim.profile(tiles, {}, {"rows": arguments[1]}, effort=effort) for effort in (40_000, math.inf))
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)

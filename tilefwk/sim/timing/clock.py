@@ -20,7 +20,7 @@ from tilefwk.ir.tile import Read
 from tilefwk.sim.steps import Memo, Processor, Step
 from tilefwk.sim.timing.memory import Bandwidth, MemorySystem, Route
 from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
-from tilefwk.sim.timing.sampling import LoopTraits, Sample, Sampler, Stretches
+from tilefwk.sim.timing.sampling import LoopTraits, Sampler, Samples, Stretches
 from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
 from tilefwk.target import Core, Pipe
 
@@ -55,7 +55,7 @@ class LaunchClock:
     ) -> None:
         self.launch, self.runs, self.memory, self.thinning = launch, runs, memory, thinning
         self.cube_share = cube_share
-        self.chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
+        self.samples = Samples()
         self.counts: dict[StraightRun, float] = defaultdict(float)  # With those that the samples stand for.
         self.routes = Memo[Step, Route](lambda step: memory.route(step, launch.buffers))
         self.spans: list[list[Span]] = []
@@ -121,7 +121,7 @@ class _CoreClock(Sampler):
     def __init__(
         self, clock: LaunchClock, block: _BlockClock, processor: Processor, start: float, left_out: float
     ) -> None:
-        super().__init__(clock.thinning, clock.chosen, clock.cube_share if processor.core is Core.CUBE else 1)
+        super().__init__(clock.thinning, clock.samples, clock.cube_share if processor.core is Core.CUBE else 1)
         self.block, self._clock, self._processor = block, clock, processor
         self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
         self._landed = self._free.copy()  # and when its transfers have arrived.
@@ -146,7 +146,11 @@ class _CoreClock(Sampler):
         if not repeats or not used:
             return
         start, end = map(max, zip(*used, strict=True))
-        cycles = repeats * (end - start + self._lag + self.left_out - credited)
+        taken = end - start
+        if traits.looks_up:  # One late arrival before the sample would hide the scalar unit's stalls in it.
+            scalar = self._processor.lanes[Pipe.S]
+            taken = max(taken, self._free[scalar] - before[scalar])
+        cycles = repeats * (taken + self._lag + self.left_out - credited)
         if traits.shared:
             self.left_out += cycles
         else:
@@ -223,6 +227,7 @@ class _CoreClock(Sampler):
                         yield _STUCK
                     issued = arrival
             free[scalar] = issued = issued + run.rest
+            self.resumes_lookups = False
         clock.effort += effort
         block.seat.timed_work += timed_work
         block.seat.skipped_work += all_work - timed_work
@@ -239,7 +244,7 @@ class _CoreClock(Sampler):
         lines[line] = None
         if len(lines) > _SCALAR_LINES:
             del lines[next(iter(lines))]
-        return False
+        return self.resumes_lookups and not step.statement.refresh
 
     def _signal(self, step: Step, arrival: float) -> None:
         for channel in self._clock.sets[step]:

@@ -170,6 +170,11 @@ def _spread(loop: For, variables: Variables, depth: int) -> Spread:
     return Spread.SEARCH if depth else Spread.RAGGED
 
 
+def _looks_up(loop: For) -> bool:
+    kinds = {type(statement) for statement in walk(loop.body)}
+    return Read in kinds and For not in kinds
+
+
 def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[int, LoopTraits]:
     """By id. The cores of a block have to skip the same trips of the loops in which they signal each other."""
     kin: dict[tuple[int, int | None], list[tuple[For, Variables]]] = {}
@@ -188,7 +193,8 @@ def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[i
         )
         spread = min(_spread(loop, its, depth) for loop, its in loops) if uneven else Spread.EVEN
         period = math.lcm(*(_period(loop) for loop, _ in loops))
-        traits |= {id(loop): LoopTraits(shared, pipelined, uneven, depth > 0, spread, period) for loop, _ in loops}
+        found = LoopTraits(shared, pipelined, uneven, depth > 0, spread, period)
+        traits |= {id(loop): found._replace(looks_up=not shared and _looks_up(loop)) for loop, _ in loops}
     return traits
 
 

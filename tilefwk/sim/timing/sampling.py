@@ -16,6 +16,7 @@ import enum
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import cycle
 from typing import NamedTuple, TypeAlias
 
 _NO_TRIPS = range(0)
@@ -23,6 +24,7 @@ _PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores 
 _STRATUM = 3  # The fewest trips of a sample, with its lead-in.
 _LONG = 24  # An outermost loop with more trips has at least two strata, since L2 may fill part of the way through.
 _MOST_STRATA = 16
+_LINE_TRIPS = 16  # A line of the scalar unit's cache holds this many int32 indices.
 
 Stretches: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
 
@@ -42,6 +44,7 @@ class LoopTraits(NamedTuple):
     nested: bool = False
     spread: Spread = Spread.EVEN
     period: int = 1  # Trips after which its branches repeat.
+    looks_up: bool = False  # It is an innermost loop of one core, and reads an index in each trip.
 
 
 class Sample(NamedTuple):
@@ -50,8 +53,8 @@ class Sample(NamedTuple):
     weight: float  # How many trips each of these stands for.
 
 
-def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
-    """About one in `thinning` of a loop's trips, or as few as are safe."""
+def samples(traits: LoopTraits, count: int, thinning: float, shift: int = 0) -> list[Sample]:
+    """About one in `thinning` of a loop's trips, or as few as are safe. Each sample is `shift` trips off centre."""
     if (period := traits.period) > 1:  # Skipping part of a period would part a flag's wait from its set.
         *found, last = samples(traits._replace(period=1), count // period, thinning)
         found = [Sample(start * period, stop * period, weight) for start, stop, weight in found]
@@ -68,9 +71,30 @@ def samples(traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
     found = [Sample(0, head, 1)]
     for stratum in range(strata):
         low, high = (head + middle * end // strata for end in (stratum, stratum + 1))
-        start = max(low + lead, (low + high + stratum % 2 - length) // 2)
+        centred = (low + high + stratum % 2 - length) // 2
+        start = max(low + lead, min(centred + shift, high - length))
         found += [Sample(start - lead, start, 1), Sample(start, start + length, (high - low - lead) / length)]
     return [*found, Sample(head + middle, count, 1)]
+
+
+class Samples:
+    """The samples of one launch's loops, for all its cores.
+
+    A loop of lookups stalls in the trips that start a new line of indices. Samples that all lay alike would have such
+    a trip always or never, so each visit to the loop takes them one trip further along the line.
+    """
+
+    def __init__(self) -> None:
+        self._chosen: dict[tuple[LoopTraits, int, float, int], list[Sample]] = {}
+        self._shifts = cycle(range(-_LINE_TRIPS // 2, _LINE_TRIPS // 2))
+
+    def of(self, traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
+        shift = next(self._shifts) if traits.looks_up else 0
+        if not (chosen := self._chosen.get((traits, count, thinning, shift))):
+            chosen = self._chosen[traits, count, thinning, shift] = samples(traits, count, thinning, shift)
+            # The last blocks often have a trip less than the first, and still share data with them trip by trip.
+            self._chosen.setdefault((traits, count - 1, thinning, shift), chosen)
+        return chosen
 
 
 class Sampler:
@@ -79,11 +103,10 @@ class Sampler:
     Loops that the core runs alone are thinned by `own_share` of what others are.
     """
 
-    def __init__(
-        self, thinning: float, chosen: dict[tuple[LoopTraits, int, float], list[Sample]], own_share: float = 1
-    ) -> None:
+    def __init__(self, thinning: float, samples: Samples, own_share: float = 1) -> None:
         self.weight = 1.0  # Of the trip that is running.
-        self._thinning, self._chosen, self._own_share = thinning, chosen, own_share
+        self.resumes_lookups = False  # The trip before was skipped, and would have fetched this one's indices.
+        self._thinning, self._samples, self._own_share = thinning, samples, own_share
 
     def charging(self, repeats: float, traits: LoopTraits) -> AbstractContextManager[None]:
         """Around a sample. The trips that were skipped would have taken `repeats` times as long."""
@@ -96,15 +119,13 @@ class Sampler:
         return self._sampled(traits, trips, thinning)
 
     def _sampled(self, traits: LoopTraits, trips: range, thinning: float) -> Iterator[tuple[range, range]]:
-        weight, outer, count = self.weight, self._thinning, len(trips)
-        if not (chosen := self._chosen.get((traits, count, thinning))):
-            chosen = self._chosen[traits, count, thinning] = samples(traits, count, thinning)
-            # The last blocks often have a trip less than the first, and still share data with them trip by trip.
-            self._chosen.setdefault((traits, count - 1, thinning), chosen)
+        weight, outer = self.weight, self._thinning
+        chosen = self._samples.of(traits, len(trips), thinning)
         self._thinning *= sum(stop - start for start, stop, _ in chosen) / chosen[-1].stop
         done = 0
         for start, stop, stands_for in chosen:
             self.weight = weight * stands_for
+            self.resumes_lookups = traits.looks_up and start > done
             with self.charging(stands_for - 1, traits):
                 yield trips[done:start], trips[start:stop]
             done = stop

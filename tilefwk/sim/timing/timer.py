@@ -21,7 +21,7 @@ from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
 from tilefwk.sim.timing.records import Activity, CallSizes, Event, LaunchProfile, Passed, called_at, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
-from tilefwk.sim.timing.sampling import Audit, LoopTraits, Sample, Stretches, Survey
+from tilefwk.sim.timing.sampling import Audit, LoopTraits, Samples, Stretches, Survey
 from tilefwk.sim.timing.steering import Steering, SteeringData
 from tilefwk.sim.timing.tally import tally
 from tilefwk.sim.translate import blame
@@ -285,12 +285,12 @@ def _paces(seats: list[Seat]) -> Iterator[float]:
 def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[list[float], dict[StraightRun, float]]:
     """When each seat of a sampled launch would have ended, and how often each run occurs in it."""
     runs: dict[StraightRun, float] = defaultdict(float)
-    chosen: dict[tuple[LoopTraits, int, float], list[Sample]] = {}
+    samples = Samples()
     ends = []
     for seat, pace in zip(seats, _paces(seats), strict=True):
         own: dict[StraightRun, float] = defaultdict(float)
         for block, processor in product(seat.blocks, clock.launch.shape.processors):
-            audit = Audit(clock.thinning / _AUDIT_DENSITY, chosen)
+            audit = Audit(clock.thinning / _AUDIT_DENSITY, samples)
             for run, _ in clock.runs(block, processor, audit.trips):
                 own[run] += audit.weight
         for run, count in own.items():
