@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _EFFORT = 2_400_000  # For a whole call.
 _AUDIT_DENSITY = 4  # How many times as many trips are counted as are timed.
 _REPEATS = 2  # Of like launches, when effort is short. The first may find L2 cold.
 _SURVEYED_BLOCKS = 6
+
+_Counts: TypeAlias = dict[StraightRun, float]
 
 
 def profile(
@@ -66,6 +68,7 @@ class _Pending:
     runs: CoreRuns
     likeness: object
     host_reads: int  # Before it.
+    is_ragged: bool  # Data decides how much work it has.
     instructions: float = 0
 
 
@@ -101,7 +104,9 @@ class _Timer:
                 batch = []
             kernel = self._kernel(launch, is_computed=computes)
             runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
-            pending = _Pending(launch, runs, self._likeness(launch, kernel), len(self._data.host_reads))
+            pending = _Pending(
+                launch, runs, self._likeness(launch, kernel), len(self._data.host_reads), kernel.is_sized_by_data
+            )
             if computes:
                 pending.instructions = self._data.instructions
                 self._append(self._time(pending, thinning=1))
@@ -184,7 +189,7 @@ class _Timer:
         memory.cache.settle()
         runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
         if any(seat.skipped_work for seat in seats):
-            ends, runs = _extrapolate(clock, seats)
+            ends, runs = _extrapolate(clock, seats, is_ragged=pending.is_ragged)
             scale = _work(runs) / _work(clock.counts)
 
         activities, scalar_us = tally(launch.shape, runs, clock.routes, scale)
@@ -282,17 +287,29 @@ def _paces(seats: list[Seat]) -> Iterator[float]:
         yield sum(peer.left_out for peer in peers) / sum(peer.skipped_work for peer in peers)
 
 
-def _extrapolate(clock: LaunchClock, seats: list[Seat]) -> tuple[list[float], dict[StraightRun, float]]:
-    """When each seat of a sampled launch would have ended, and how often each run occurs in it."""
-    runs: dict[StraightRun, float] = defaultdict(float)
-    samples = Samples()
-    ends = []
+def _extrapolate(clock: LaunchClock, seats: list[Seat], *, is_ragged: bool) -> tuple[list[float], _Counts]:
+    """When each seat of a sampled launch would have ended, and how often each run occurs in it.
+
+    An audit takes every trip of a ragged loop. Where that is dear it follows only the cube, and the vector cores are
+    taken to do as much for each unit of its work as they did in the samples.
+    """
+    processors, thinning = clock.launch.shape.processors, clock.thinning / _AUDIT_DENSITY
+    cube_work = _work({run: count for run, count in clock.counts.items() if run.core is Core.CUBE})
+    in_proportion: _Counts = {}
+    if is_ragged and thinning > 1 and cube_work:
+        processors = [processor for processor in processors if processor.core is Core.CUBE]
+        in_proportion = {run: count / cube_work for run, count in clock.counts.items() if run.core is Core.VECTOR}
+
+    runs: _Counts = defaultdict(float)
+    samples, ends = Samples(), []
     for seat, pace in zip(seats, _paces(seats), strict=True):
-        own: dict[StraightRun, float] = defaultdict(float)
-        for block, processor in product(seat.blocks, clock.launch.shape.processors):
-            audit = Audit(clock.thinning / _AUDIT_DENSITY, samples)
+        own: _Counts = defaultdict(float)
+        for block, processor in product(seat.blocks, processors):
+            audit = Audit(thinning, samples)
             for run, _ in clock.runs(block, processor, audit.trips):
                 own[run] += audit.weight
+        audited = _work(own)
+        own |= {run: share * audited for run, share in in_proportion.items()}
         for run, count in own.items():
             runs[run] += count
         ends.append(seat.end + pace * (_work(own) - seat.timed_work))
