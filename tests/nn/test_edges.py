@@ -84,6 +84,34 @@ def test_gelu_of_every_finite_bfloat16_is_within_three_quarters_of_the_last_plac
     assert ((ours - exact).abs() <= 0.75 * last_place + 1e-7).all()
 
 
+@pytest.mark.parametrize(
+    "ours, theirs, dtype",
+    [
+        (nn.gelu, F.gelu, torch.float16),
+        *(
+            (getattr(tw, name), getattr(torch, name), dtype)
+            for name in ("tanh", "expm1", "log1p")
+            for dtype in (torch.float16, torch.bfloat16)
+        ),
+    ],
+)
+def test_the_short_forms_are_within_three_quarters_of_the_last_place_for_every_16_bit_float(ours, theirs, dtype):
+    x, limits = torch.arange(-(2**15), 2**15).short().view(dtype), torch.finfo(dtype)
+    x = x[x.isfinite()]
+    exact, result = theirs(x.double()), torch.from_numpy(np.asarray(ours(x).astype(tw.float32)))
+    last_place = 2.0 ** exact.abs().clamp(min=limits.tiny).log2().floor() * limits.eps
+    is_rounded = torch.isclose(result, exact.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+    assert (is_rounded | ((result - exact).abs() <= 0.75 * last_place)).all()
+
+
+@pytest.mark.parametrize("outliers", [0, 1, 1024])
+def test_a_long_row_has_its_variance_however_far_its_start_is_from_its_mean(outliers):
+    x = 500 + torch.randn(2, 1 << 16, generator=torch.Generator().manual_seed(0))
+    x[:, :outliers] = -3e4
+    exact = F.layer_norm(x.half().double(), x.shape[1:])
+    assert_close(tw.jit(nn.layer_norm)(x.half()), exact.half(), rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype, groups", [(tw.int8, 1), (tw.int4, 3)])
 def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
     rng = np.random.default_rng(0)

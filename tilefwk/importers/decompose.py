@@ -22,7 +22,7 @@ Table = dict[Any, Callable[..., Any]]
 
 # Core ops that are short compositions of others. torch's default table leaves them whole.
 _COMPOSED = (
-    "_native_batch_norm_legit_functional adaptive_max_pool2d col2im elu grid_sampler_2d leaky_relu "
+    "_native_batch_norm_legit_functional adaptive_max_pool2d col2im grid_sampler_2d "
     "reflection_pad1d reflection_pad2d reflection_pad3d "
     "upsample_bicubic2d _batch_norm_with_update_functional addmv dist narrow_copy"
 )

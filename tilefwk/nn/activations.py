@@ -8,6 +8,7 @@ import operator
 import tilefwk as tw
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.hints import along_axis
+from tilefwk.frontend.ops.primitives import polynomial
 from tilefwk.nn.common import Constant, TensorLike, floats, to, wide
 
 # GELU is x * sigmoid(x * P(x^2)). For the tanh form that is the definition. For the exact form P is a minimax fit up to
@@ -16,6 +17,8 @@ _TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 _EXACT_GELU = (1.5957689, 0.07266782, -6.5910746e-05, -0.00011055548, 7.946164e-06, -2.6728944e-07, 3.6186194e-09)
 # A shorter fit is within a quarter of bfloat16's last place. It rises for ever, so its argument needs no limit.
 _BFLOAT16_GELU = (1.5927747, 0.07563065, -0.0009538075, 7.713431e-06)
+# For float16, log(2 Phi(-a)) / a up to a = 6, within a sixth of the last place of the result. That needs no division.
+_FLOAT16_TAIL = (-0.79705258, -0.32096497, -0.033879338, 0.0041559088, -0.00023326911)
 
 
 def _below_peak(x: tw.Tensor, axis: int) -> tw.Tensor:
@@ -64,6 +67,8 @@ def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:
         raise tw.UnsupportedError(f'approximate is "none" or "tanh", not {approximate!r}')
     source = floats(x)
     values = wide(source)
+    if approximate == "none" and source.dtype is tw.float16:
+        return to(_relu_less_tail(values), source.dtype)
     fit = _TANH_GELU if approximate == "tanh" else _BFLOAT16_GELU if source.dtype is tw.bfloat16 else _EXACT_GELU
     square = tw.minimum(values * values, 36.0) if fit is _EXACT_GELU else values * values
     constant, *middle, highest = fit
@@ -71,6 +76,14 @@ def gelu(x: TensorLike, approximate: str = "none") -> tw.Tensor:
     for coefficient in reversed(middle):
         terms = (terms - coefficient) * square
     return to(values / (1 + tw.exp(values * (terms - constant))), source.dtype)
+
+
+def _relu_less_tail(x: tw.Tensor) -> tw.Tensor:
+    """x Phi(x) = max(x, 0) - |x| Phi(-|x|)."""
+    size = tw.minimum(abs(x), 6.0)
+    exponent = size * polynomial(size, _FLOAT16_TAIL)
+    result: tw.Tensor = tw.maximum(x, 0) - size * tw.exp(exponent) * 0.5
+    return result
 
 
 def silu(x: TensorLike) -> tw.Tensor:

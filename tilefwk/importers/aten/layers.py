@@ -8,7 +8,8 @@ from typing import Any
 import tilefwk as tw
 from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
-from tilefwk.frontend.ops.core import broadcast_shapes, dims
+from tilefwk.frontend.ops.core import broadcast_shapes, call, dims
+from tilefwk.frontend.ops.elementwise import exponential
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.random import Draws, gain_of
@@ -19,6 +20,7 @@ from tilefwk.nn.attending.keys import Dropout
 from tilefwk.nn.attending.running import KEY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, to, wide
+from tilefwk.nn.layers import moments
 
 _RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
 
@@ -53,9 +55,8 @@ def _addmm(bias: tw.Tensor, a: tw.Tensor, b: tw.Tensor, beta: Any = 1, alpha: An
 
 def _moments(x: tw.Tensor, axes: Sequence[int], eps: float) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
     """`x` with mean 0 and variance 1, its mean, and the factor that scaled it."""
-    mean = tw.mean(wide(x), axes, keepdims=True)
-    centred = wide(x) - mean
-    factor = tw.rsqrt(tw.mean(centred * centred, axes, keepdims=True) + eps)
+    centred, mean, variance = moments(x, axes)
+    factor = tw.rsqrt(variance + eps)
     return centred * factor, mean, factor
 
 
@@ -208,6 +209,29 @@ def _mish(x: tw.Tensor) -> tw.Tensor:
     return to(wide(x) * (top / (top + 2)), x.dtype)
 
 
+def _leaky_relu(x: tw.Tensor, slope: float = 0.01) -> tw.Tensor:
+    """With the usual slopes it is a maximum, which is cheaper than a select, and rises."""
+
+    def rising(source: tw.Tensor) -> tw.Tensor:
+        return to(tw.maximum(wide(source), wide(source) * slope), source.dtype)
+
+    if isinstance(slope, float) and 2.0**-126 < slope <= 1:
+        return call("leaky_relu", rising, x)
+    return to(tw.where(x > 0, wide(x), wide(x) * slope), x.dtype)
+
+
+def _elu(x: tw.Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> tw.Tensor:
+    expm1 = tw.expm1 if x.dtype is tw.float32 else exponential.short_expm1
+    below = expm1(tw.minimum(wide(x), 0) * input_scale)
+    return to(tw.maximum(wide(x), 0) * scale + below * (alpha * scale), x.dtype)
+
+
+def _softplus(x: tw.Tensor, beta: float = 1, threshold: float = 20) -> tw.Tensor:
+    log1p = tw.log1p if x.dtype is tw.float32 else exponential.short_log1p
+    scaled = wide(x) * beta
+    return to(tw.where(scaled > threshold, wide(x), log1p(tw.exp(scaled)) / beta), x.dtype)
+
+
 def _safe_softmax(x: tw.Tensor, dim: int, *_: Any) -> Any:
     return tw.where(tw.all(x == -float("inf"), dim, keepdims=True), 0, nn.softmax(x, dim))
 
@@ -219,9 +243,12 @@ RULES = {
             "mm.default bmm.default matmul mv dot _int_mm": multiply,
             "linear": _linear,
             "addmm.default baddbmm.default": _addmm,
+            "elu": _elu,
             "gelu": nn.gelu,
+            "leaky_relu": _leaky_relu,
             "mish": _mish,
             "silu": nn.silu,
+            "softplus": _softplus,
             "layer_norm": lambda *arguments: _layer_norm(*arguments)[0],
             "native_layer_norm": _layer_norm,
             "rms_norm": _rms_norm,

@@ -28,9 +28,11 @@ class Composite:
     """
 
     in_float32: Body
+    for_16_bits: Body | None = None  # A shorter one, whose error is under half of float16's last place.
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        result = self.in_float32(*(convert(x, float32) for x in operands))
+        body = self.in_float32 if operands[0].dtype is float32 else self.for_16_bits or self.in_float32
+        result = body(*(convert(x, float32) for x in operands))
         return result if result.dtype is bool_ else convert(result, operands[0].dtype)
 
 

@@ -31,6 +31,8 @@ LN2 = math.log(2)
 _TANH_END = 9.0
 _TANH_P = (1.0, 0.13381027, 0.0034955896, 2.0609104e-05, 1.3354688e-08)
 _TANH_Q = (1.0, 0.46714342, 0.025876988, 0.0003285637, 7.7765696e-07)
+_SHORT_TANH_END, _SHORT_TANH_SCALE = 4.6, 0.05398133  # These polynomials are monic, which saves a product in each.
+_SHORT_TANH_P, _SHORT_TANH_Q = (1396.0115, 145.02735), (75.35856, 32.937228)
 _ERF_END = 4.1
 _ERF_P = (1.1283791, 0.18966754, 0.05266818, 0.0037383775, 0.000285063, 2.066469e-06)
 _ERF_Q = (1.0, 0.5014213, 0.11381926, 0.014914339, 0.0011573839, 3.8270016e-05)
@@ -46,6 +48,7 @@ _GAUSSIAN_END = 11.0  # exp(-x^2) is 0 from here on, and exp(x^2) infinite.
 _EXPM1_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12))
 _SINH_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12, 2))
 
+_NEAR_ZERO = 2.0**-7  # Below it two terms of a series are enough for 16 bits, and above it 1 + x keeps as many.
 _ONE_IS_LOST = 2.0**12  # From here on, x * x + 1 rounds to x * x.
 
 
@@ -56,6 +59,13 @@ def odd_rational(x: Tensor, numerator: Sequence[float], denominator: Sequence[fl
 
 def tanh(x: Tensor) -> Tensor:
     return clamp(odd_rational(clamp(x, -_TANH_END, _TANH_END), _TANH_P, _TANH_Q), -1, 1)
+
+
+def short_tanh(x: Tensor) -> Tensor:
+    bounded = clamp(x, -_SHORT_TANH_END, _SHORT_TANH_END)
+    square = bounded * bounded
+    top, bottom = ((square + linear) * square + constant for constant, linear in (_SHORT_TANH_P, _SHORT_TANH_Q))
+    return bounded * _SHORT_TANH_SCALE * top / bottom
 
 
 def erf(x: Tensor) -> Tensor:
@@ -89,6 +99,14 @@ def sigmoid(x: Tensor) -> Tensor:
 
 def expm1(x: Tensor) -> Tensor:
     return select(abs(x) < 1, x * polynomial(x, _EXPM1_SERIES), exp(x) - 1)
+
+
+def short_expm1(x: Tensor) -> Tensor:
+    return select(abs(x) < _NEAR_ZERO, x * (x * 0.5 + 1), exp(x) - 1)
+
+
+def short_log1p(x: Tensor) -> Tensor:
+    return select(abs(x) < _NEAR_ZERO, x * (x * -0.5 + 1), log(x + 1))
 
 
 def log1p(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from tilefwk.passes.graph.simplify.algebra import (
     compose,
     drop_exact_cast,
     drop_identity,
+    drop_unit_factor,
     fold_numbers,
     map_a_fill,
 )
@@ -36,7 +37,7 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Reshape: (drop_identity, map_a_fill, compose),
     ops.Update: (drop_identity,),
     ops.Reduce: (drop_identity,),
-    ops.Map: (fold_numbers,),
+    ops.Map: (fold_numbers, drop_unit_factor),
     ops.Where: (fold_numbers,),
     ops.Bitcast: (drop_identity,),
     ops.Matmul: (multiply_before_widening, multiply_in_thirds),

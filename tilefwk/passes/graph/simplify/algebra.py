@@ -49,6 +49,11 @@ def fold_numbers(simplifier: Simplifier, node: Apply) -> Apply | None:
     return replace(node, op=ops.Full(node.output.dtype, node.output.shape, number), inputs=())
 
 
+def drop_unit_factor(simplifier: Simplifier, node: Apply) -> Value | None:
+    is_scaling = node.op in (ops.Map("multiply"), ops.Map("divide")) and node.output.dtype is float32
+    return node.inputs[0] if is_scaling and simplifier.number_in(node.inputs[1]) == 1 else None
+
+
 def drop_exact_cast(simplifier: Simplifier, node: Apply) -> Value | None:
     """A cast to its own dtype only matters after a 16-bit matmul, where it keeps a bias out of the accumulator."""
     (source,) = node.inputs
