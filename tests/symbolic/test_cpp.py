@@ -9,9 +9,11 @@ import pytest
 
 from tests.symbolic.generate import CONSTANTS, SYMBOLS, answers, point, sample
 from tilefwk import symbolic as s
+from tilefwk.codegen import INCLUDE
 from tilefwk.errors import CapacityError
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+HELPERS = (INCLUDE / "tilefwk/integers.inc").read_text()
 
 
 def run_cpp(cases, folder):
@@ -20,7 +22,7 @@ def run_cpp(cases, folder):
     parameters = ", ".join(f"int64_t {name}" for name in names)
     functions = "".join(f"int64_t f{n}({parameters}) {{ return {s.to_cpp(e)}; }}\n" for n, (e, _) in enumerate(cases))
     (folder / "main.cpp").write_text(
-        f"#include <stdint.h>\n#include <stdio.h>\n#define TW_INLINE static inline\n{s.CPP_HELPERS}{functions}"
+        f"#include <stdint.h>\n#include <stdio.h>\n#define TW_INLINE static inline\n{HELPERS}{functions}"
         f"int64_t (*const table[])({parameters}) = {{{', '.join(f'f{n}' for n in range(len(cases)))}}};\n"
         f"int main() {{ long long which, {', '.join(names)};\n"
         f'while (scanf("{"%lld " * (len(names) + 1)}", &which, &{", &".join(names)}) > 0)\n'

@@ -10,7 +10,6 @@ from tilefwk.symbolic.expr import (
     bounds,
     ceil_div,
     equal,
-    host_parts,
     intrinsic,
     is_condition,
     known_factor,
@@ -22,7 +21,6 @@ from tilefwk.symbolic.expr import (
     negate,
     not_equal,
     product,
-    replace_parts,
     select,
     size_of,
     split_linear,
@@ -34,11 +32,20 @@ from tilefwk.symbolic.expr import (
 )
 from tilefwk.symbolic.facts import Facts, divides
 from tilefwk.symbolic.intrinsics import INTRINSICS, MEANINGS, double_bits, double_from
-from tilefwk.symbolic.parts import as_division, divides_by_a_variable, factors_of, is_atom, may_divide_by_zero, parts_of
-from tilefwk.symbolic.printers import CPP_HELPERS, evaluate, to_cpp, to_python
+from tilefwk.symbolic.parts import (
+    as_division,
+    divides_by_a_variable,
+    factors_of,
+    host_parts,
+    is_atom,
+    may_divide_by_zero,
+    parts_of,
+    replace_parts,
+)
+from tilefwk.symbolic.printers import evaluate, to_cpp, to_python
+from tilefwk.symbolic.trends import trend
 
 __all__ = [
-    "CPP_HELPERS",
     "INTRINSICS",
     "MEANINGS",
     "Expr",
@@ -83,5 +90,6 @@ __all__ = [
     "terms_of",
     "to_cpp",
     "to_python",
+    "trend",
     "truth",
 ]

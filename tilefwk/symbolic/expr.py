@@ -175,7 +175,7 @@ def terms_of(expr: Expr) -> tuple[tuple[int, Expr], ...]:
 def split_linear(expr: Expr, atom: Formula) -> tuple[Expr, Expr]:
     """`(a, b)` such that `expr == a * atom + b`, where no term of `b` has `atom` as a factor."""
     quotient, rest = _divide_terms(unwrap(expr), 1, (atom.node,))
-    return _settled(quotient), _settled(rest)
+    return _normalised(quotient), _normalised(rest)
 
 
 def _divide_terms(node: Node, scale: int, atoms: tuple[Node, ...]) -> tuple[Node, Node]:
@@ -194,10 +194,10 @@ def _divide_terms(node: Node, scale: int, atoms: tuple[Node, ...]) -> tuple[Node
 
 @lru_cache(CACHE_SIZE, typed=True)
 def _add(a: Expr, b: Expr, scale: int) -> Expr:
-    return _settled(nodes.add(unwrap(a), unwrap(b), scale))
+    return _normalised(nodes.add(unwrap(a), unwrap(b), scale))
 
 
-def _settled(total: Node) -> Expr:
+def _normalised(total: Node) -> Expr:
     """A sum in normal form. Every sum is built through here, so that the form does not depend on the route."""
     coefficients = nodes.terms(total)
     for atom, sign in coefficients.items():
@@ -205,7 +205,7 @@ def _settled(total: Node) -> Expr:
         if isinstance(atom, nodes.Min | nodes.Max) and abs(sign) == 1 and _cancels(atom, sign, coefficients):
             rest = nodes.add(total, atom, -sign)
             choose = minimum if isinstance(atom, nodes.Min) == (sign > 0) else maximum
-            return choose(*(_settled(nodes.add(rest, argument, sign)) for argument in atom.args))
+            return choose(*(_normalised(nodes.add(rest, argument, sign)) for argument in atom.args))
     return wrap(total)
 
 
@@ -221,7 +221,7 @@ def _cancels(atom: Node, sign: int, coefficients: Mapping[Node, int]) -> bool:
 def _multiply(a: Expr, b: Expr) -> Expr:
     left, right = unwrap(a), unwrap(b)
     _check_limits(len(nodes.terms(left)) * len(nodes.terms(right)))
-    return _settled(nodes.multiply(left, right))
+    return _normalised(nodes.multiply(left, right))
 
 
 def product(exprs: Iterable[Expr]) -> Expr:
@@ -242,12 +242,8 @@ def known_factor(expr: Expr) -> int:
         return math.gcd(*map(known_factor, operands(expr)))
     if isinstance(expr.node, nodes.Inert):
         return 1
-    return math.gcd(
-        *(
-            coefficient * math.prod(known_factor(wrap(atom)) for atom in nodes.factors(monomial))
-            for monomial, coefficient in nodes.terms(expr.node).items()
-        )
-    )
+    terms = nodes.terms(expr.node).items()
+    return math.gcd(*(scale * math.prod(map(known_factor, map(wrap, nodes.factors(term)))) for term, scale in terms))
 
 
 def _take_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -259,7 +255,7 @@ def _take_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return 0, a
     ((monomial, scale),) = divisor.items()
     quotient, rest = _divide_terms(unwrap(a), scale, nodes.factors(monomial))
-    return _settled(quotient), _settled(rest)
+    return _normalised(quotient), _normalised(rest)
 
 
 def _is_remainder(a: Expr, b: Expr) -> bool:
@@ -414,23 +410,6 @@ def intrinsic(name: str, *arguments: Expr) -> Expr:
     if all(isinstance(argument, int) for argument in arguments):
         return INTRINSICS[name].meaning(*arguments)
     return _atom(nodes.IntrinsicCall, NAMES.index(name), *arguments)
-
-
-@lru_cache(CACHE_SIZE)
-def host_parts(expr: Expr) -> tuple[Formula, ...]:
-    """The outermost parts of `expr` that only the host can work out."""
-    if isinstance(expr, int):
-        return ()
-    if isinstance(expr.node, nodes.IntrinsicCall) and expr.node.function.startswith("double_"):
-        return (expr,)
-    return tuple(dict.fromkeys(part for operand in operands(expr) for part in host_parts(operand)))
-
-
-def replace_parts(expr: Expr, values: Mapping[Formula, Expr]) -> Expr:
-    """`substitute`, for atoms of any kind."""
-    if isinstance(expr, int):
-        return expr
-    return values[expr] if expr in values else map_operands(expr, lambda part: replace_parts(part, values))
 
 
 def size_of(expr: Expr) -> int:

@@ -27,6 +27,7 @@ from tilefwk.symbolic.expr import (
     wrap,
 )
 from tilefwk.symbolic.nodes import CACHE_SIZE
+from tilefwk.symbolic.parts import factors_of, may_divide_by_zero
 
 # A proof is a search; this many steps settle tiling arithmetic and keep a failed search short.
 _PROOF_STEPS = 4
@@ -81,8 +82,8 @@ class Facts:
         return (minimum if side > 0 else maximum)(*found) if found else None
 
     def _candidate_bounds(self, expr: Formula, over: frozenset[Symbol], side: int, steps: int) -> Iterator[Expr | None]:
-        def bound(part: Expr, towards: int = side) -> Expr | None:
-            return self._bound(part, over, towards, steps)
+        def bound(part: Expr) -> Expr | None:
+            return self._bound(part, over, side, steps)
 
         if isinstance(expr, Symbol):
             for fact in self.known if steps else ():
@@ -92,9 +93,9 @@ class Facts:
         elif isinstance(expr.node, nodes.Min if side > 0 else nodes.Max):
             yield from map(bound, operands(expr))
         elif isinstance(expr.node, nodes.Min | nodes.Max | nodes.Select):
-            parts = _complete([bound(part) for part in operands(expr)[isinstance(expr.node, nodes.Select) :]])
+            parts = _complete([bound(part) for part in _choices(expr)])
             # The bound evaluates both sides of a choice, without the condition that may guard a division in one.
-            if parts and not (isinstance(expr.node, nodes.Select) and any(map(_may_divide_by_zero, parts))):
+            if parts and not (isinstance(expr.node, nodes.Select) and any(map(may_divide_by_zero, parts))):
                 yield (maximum if side > 0 else minimum)(*parts)
         elif isinstance(expr.node, nodes.FloorDiv):
             dividend, divisor = operands(expr)
@@ -105,16 +106,20 @@ class Facts:
             if side > 0 and bounds(divisor)[0] >= 0 and (limit := bound(divisor)) is not None:
                 yield limit - 1
         elif not isinstance(expr.node, nodes.Inert):
-            total: Expr = 0
-            for monomial, coefficient in nodes.terms(expr.node).items():
-                atoms = [wrap(atom) for atom in nodes.factors(monomial)]
-                parts = _complete([bound(atom, side if coefficient > 0 else -side) for atom in atoms])
-                if parts is None or (len(atoms) > 1 and not all(self.at_most(0, atom) for atom in atoms)):
-                    return
-                if len(atoms) > 1:
-                    parts = [maximum(0, part) for part in parts]
-                total = total + coefficient * product(parts)
-            yield total
+            yield self._bound_of_sum(expr, over, side, steps)
+
+    def _bound_of_sum(self, expr: Formula, over: frozenset[Symbol], side: int, steps: int) -> Expr | None:
+        """Term by term. A product is bounded by its factors' bounds only if no factor is negative."""
+        total: Expr = 0
+        for coefficient, term in terms_of(expr):
+            atoms, towards = factors_of(term), side if coefficient > 0 else -side
+            parts = _complete([self._bound(atom, over, towards, steps) for atom in atoms])
+            if parts is None or (len(atoms) > 1 and not all(self.at_most(0, atom) for atom in atoms)):
+                return None
+            if len(atoms) > 1:
+                parts = [maximum(0, part) for part in parts]
+            total = total + coefficient * product(parts)
+        return total
 
 
 def _complete(parts: list[Expr | None]) -> list[Expr] | None:
@@ -122,13 +127,9 @@ def _complete(parts: list[Expr | None]) -> list[Expr] | None:
     return found if len(found) == len(parts) else None
 
 
-def _may_divide_by_zero(expr: Expr) -> bool:
-    if isinstance(expr, int):
-        return False
-    parts = operands(expr)
-    if isinstance(expr.node, nodes.FloorDiv | nodes.Mod) and bounds(parts[1])[0] <= 0 <= bounds(parts[1])[1]:
-        return True
-    return any(map(_may_divide_by_zero, parts))
+def _choices(atom: Formula) -> list[Expr]:
+    """The values that a minimum, a maximum or a select is one of."""
+    return operands(atom)[1:] if isinstance(atom.node, nodes.Select) else operands(atom)
 
 
 def _slacks(condition: Expr) -> Iterator[Expr]:
@@ -194,13 +195,14 @@ def _eliminate(
     """Goals for `scale * atom + rest >= 0`, with `atom` replaced by a bound on the side that could hurt."""
     arguments = operands(atom)
     if isinstance(atom.node, nodes.Select | (nodes.Min if from_below else nodes.Max)):
-        yield [scale * argument + rest for argument in arguments[isinstance(atom.node, nodes.Select) :]]
+        yield [scale * argument + rest for argument in _choices(atom)]
     elif isinstance(atom.node, nodes.Min | nodes.Max):
         yield from ([scale * argument + rest] for argument in arguments)
     elif isinstance(atom.node, nodes.FloorDiv) and bounds(arguments[1])[0] >= 0:
         dividend, divisor = arguments
         exact = isinstance(divisor, int) and divides(divisor, dividend)
         scaled = dividend - divisor + 1 if from_below and not exact else dividend
+        # Multiplied through by d, since n - d + 1 <= d * (n // d) <= n. A multiple of d above -d is not negative.
         yield [scale * scaled + rest * divisor + divisor - 1]
     elif isinstance(atom.node, nodes.Mod) and bounds(arguments[1])[0] >= 0 and not from_below:
         yield [scale * (arguments[1] - 1) + rest]

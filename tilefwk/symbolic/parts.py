@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from tilefwk.symbolic import nodes
-from tilefwk.symbolic.expr import Expr, Formula, Symbol, bounds, operands, terms_of, unwrap, wrap
+from tilefwk.symbolic.expr import Expr, Formula, Symbol, bounds, map_operands, operands, terms_of, unwrap, wrap
 from tilefwk.symbolic.nodes import CACHE_SIZE
 
 
@@ -31,9 +32,10 @@ def parts_of(formula: Formula) -> tuple[Formula, ...]:
     """What `map_operands` rewrites, numbers aside: an atom's arguments, or the atoms of a sum of products."""
     if isinstance(formula, Symbol):
         return ()
-    parts = (
-        operands(formula) if is_atom(formula) else [atom for _, term in terms_of(formula) for atom in factors_of(term)]
-    )
+    if is_atom(formula):
+        parts = operands(formula)
+    else:
+        parts = [atom for _, term in terms_of(formula) for atom in factors_of(term)]
     return tuple(part for part in dict.fromkeys(parts) if isinstance(part, Formula))
 
 
@@ -45,10 +47,12 @@ def as_division(expr: Expr) -> Division | None:
 
 
 @lru_cache(CACHE_SIZE)
-def may_divide_by_zero(formula: Formula) -> bool:
-    if (division := as_division(formula)) and bounds(division.divisor)[0] <= 0 <= bounds(division.divisor)[1]:
+def may_divide_by_zero(expr: Expr) -> bool:
+    if isinstance(expr, int):
+        return False
+    if (division := as_division(expr)) and bounds(division.divisor)[0] <= 0 <= bounds(division.divisor)[1]:
         return True
-    return any(map(may_divide_by_zero, parts_of(formula)))
+    return any(map(may_divide_by_zero, parts_of(expr)))
 
 
 @lru_cache(CACHE_SIZE)
@@ -56,3 +60,20 @@ def divides_by_a_variable(formula: Formula) -> bool:
     if (division := as_division(formula)) and isinstance(division.divisor, Formula):
         return True
     return any(map(divides_by_a_variable, parts_of(formula)))
+
+
+@lru_cache(CACHE_SIZE)
+def host_parts(expr: Expr) -> tuple[Formula, ...]:
+    """The outermost parts of `expr` that only the host can work out."""
+    if isinstance(expr, int):
+        return ()
+    if isinstance(expr.node, nodes.IntrinsicCall) and expr.node.function.startswith("double_"):
+        return (expr,)
+    return tuple(dict.fromkeys(part for operand in operands(expr) for part in host_parts(operand)))
+
+
+def replace_parts(expr: Expr, values: Mapping[Formula, Expr]) -> Expr:
+    """`substitute`, for atoms of any kind."""
+    if isinstance(expr, int):
+        return expr
+    return values[expr] if expr in values else map_operands(expr, lambda part: replace_parts(part, values))

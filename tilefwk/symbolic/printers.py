@@ -16,40 +16,6 @@ from tilefwk.symbolic.nodes import CACHE_SIZE, ONE, Node
 
 Namer: TypeAlias = Callable[[str], str]
 
-# What `to_cpp` calls. TW_INLINE is the includer's to define. A zero divisor gives 0 rather than a trap: programs
-# guard their divisions, and a kernel that has failed a guard runs on to its end.
-CPP_HELPERS = """\
-TW_INLINE int64_t floor_div(int64_t a, int64_t b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b ? a % b + (a % b != 0 && (a < 0) != (b < 0)) * b : 0; }
-TW_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
-TW_INLINE int64_t max64(int64_t a, int64_t b) { return a < b ? b : a; }
-TW_INLINE int64_t and64(int64_t a, int64_t b) { return a & b; }
-TW_INLINE int64_t or64(int64_t a, int64_t b) { return a | b; }
-TW_INLINE int64_t xor64(int64_t a, int64_t b) { return a ^ b; }
-TW_INLINE int64_t bit_length64(int64_t a) {
-  int64_t count = 0;
-  for (; a != 0; a /= 2) ++count;
-  return count;
-}
-TW_INLINE int64_t power64(int64_t a, int64_t b) {
-  if (b < 0 || (b > 0 && a == INT64_MIN)) return 0;
-  if (a == 2) return b > 62 ? 0 : int64_t(1) << b;
-  if (a >= -1 && a <= 1) return b == 0 ? 1 : b % 2 ? a : a * a;
-  int64_t result = 1;
-  for (; b > 0 && result != 0; --b) result = max64(result, -result) > INT64_MAX / max64(a, -a) ? 0 : result * a;
-  return result;
-}
-TW_INLINE int64_t gcd64(int64_t a, int64_t b) {
-  for (int64_t rest = 0; b != 0; a = b, b = rest) rest = b == -1 ? 0 : a % b;
-  return max64(a, -a);
-}
-TW_INLINE int64_t isqrt64(int64_t a) {
-  int64_t root = 0;
-  for (int64_t bit = int64_t(1) << 31; bit > 0; bit /= 2) root += root + bit <= a / (root + bit) ? bit : 0;
-  return root;
-}
-"""
-
 
 class _Binding(IntEnum):
     """How tightly a piece of text holds together."""
@@ -88,6 +54,7 @@ class _ExprPrinter:
             ((monomial, coefficient),) = terms.items()
             if coefficient == 1 and len(nodes.factors(monomial)) == 1:
                 return self._atom(monomial)
+        # Positive terms come first and the constant last, unless it is the only positive one: a - b + 1, but 1 - a.
         ordered = sorted(terms.items(), key=lambda term: (term[0] is ONE, term[1] < 0))
         if ordered[0][1] < 0:
             ordered.sort(key=lambda term: term[1] < 0)
@@ -124,7 +91,8 @@ class _ExprPrinter:
                 return f"{condition} ? int64_t({then}) : {otherwise}", _Binding.CHOICE
             return f"{then} if {condition} else {otherwise}", _Binding.CHOICE
         if isinstance(node, nodes.All | nodes.Any_):
-            word = (("or", "and"), ("||", "&&"))[self.cpp][isinstance(node, nodes.All)]
+            both, either = ("&&", "||") if self.cpp else ("and", "or")
+            word = both if isinstance(node, nodes.All) else either
             return f" {word} ".join(self.text(argument, _Binding.COMPARISON) for argument in node.args), _Binding.LOGIC
         return self._comparison(node), _Binding.COMPARISON
 
@@ -167,7 +135,7 @@ def to_python(expr: Expr, name: Namer = str) -> str:
 
 
 def to_cpp(expr: Expr, name: Namer = str) -> str:
-    """`expr` as C++ over int64_t variables and CPP_HELPERS."""
+    """`expr` as C++ over int64_t variables, and the helpers in codegen's `integers.inc`."""
     text, names = _template(expr, True)
     return text.format(*map(name, names))
 

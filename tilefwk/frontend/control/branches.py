@@ -31,8 +31,7 @@ from tilefwk.frontend.values.variables import UNSPECIFIED, Placed, Unbound, desc
 from tilefwk.ir.common import TensorType
 from tilefwk.ir.graph import Operand, Value, Variable
 from tilefwk.nested import children, map_leaves, same_structure
-from tilefwk.symbolic import Expr, Symbol, bounds, maximum, select, size_of
-from tilefwk.symbolic.expr import known_factor
+from tilefwk.symbolic import Expr, Symbol, bounds, known_factor, maximum, select, size_of
 
 # A scalar that branches pick stays an expression, which proofs can see into, until it has this many parts.
 _LONGEST_CHOICE = 44

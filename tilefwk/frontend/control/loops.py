@@ -22,13 +22,13 @@ from tilefwk.symbolic import (
     ceil_div,
     divides,
     equal,
+    known_factor,
     less,
     less_equal,
     maximum,
     not_equal,
     select,
 )
-from tilefwk.symbolic.expr import known_factor
 
 
 @frozen

@@ -18,20 +18,15 @@ from tilefwk.ir.graph import Variable
 from tilefwk.symbolic import (
     Expr,
     Facts,
-    Formula,
-    Symbol,
     all_of,
     any_of,
     less,
     negate,
-    nodes,
-    split_linear,
     substitute,
     symbols_in,
-    terms_of,
+    trend,
     truth,
 )
-from tilefwk.symbolic.expr import operands, wrap
 
 _NO_FACTS = Facts()
 
@@ -101,10 +96,12 @@ def _outside_loops(trace: Trace, guard: Require) -> tuple[Scope, Require] | None
     condition, values = guard.condition, guard.values
     for scope in reversed(trace.scopes[depth:]):
         if span := scope.span:
-            trend = _trend(condition, span.index, scope.facts)
-            if trend is None or span.index in symbols_in(reached) or (trend < 0 and span.begins is not None):
+            slope = trend(condition, span.index, scope.facts)
+            if slope is None or span.index in symbols_in(reached):
                 return None
-            worst = {span.index: span.last if trend < 0 else span.start}
+            if slope < 0 and span.begins is not None:  # The loop may end before its last trip.
+                return None
+            worst = {span.index: span.last if slope < 0 else span.start}
             condition, values = substitute(condition, worst), tuple(substitute(value, worst) for value in values)
             reached = all_of(less(span.start, span.stop), 1 if span.begins is None else span.begins, reached)
         else:
@@ -112,34 +109,3 @@ def _outside_loops(trace: Trace, guard: Require) -> tuple[Scope, Require] | None
     if any(trace.homes[symbol] not in trace.scopes[:depth] for symbol in symbols_in(reached, condition, *values)):
         return None
     return trace.scopes[depth - 1], replace(guard, condition=any_of(negate(reached), condition), values=values)
-
-
-def _trend(expr: Expr, index: Symbol, known: Facts) -> int | None:
-    """1 if `expr` never falls as `index` rises, -1 if it never rises, 0 if it is constant; None if that is unknown."""
-    if not isinstance(expr, Formula) or index not in symbols_in(expr):
-        return 0
-    if expr == index:
-        return 1
-    if isinstance(expr.node, nodes.NonNegative | nodes.Min | nodes.Max):
-        return _agree([_trend(part, index, known) for part in operands(expr)])
-    if isinstance(expr.node, nodes.FloorDiv):
-        dividend, divisor = operands(expr)
-        steady = index not in symbols_in(divisor) and known.at_most(0, divisor)
-        return _trend(dividend, index, known) if steady else None
-    if isinstance(expr.node, nodes.Inert):
-        return None
-    trends = []
-    for coefficient, monomial in terms_of(expr):
-        if isinstance(monomial, Formula) and index in symbols_in(monomial):
-            moving = [atom for atom in map(wrap, nodes.factors(monomial.node)) if index in symbols_in(atom)]
-            assert isinstance(moving[0], Formula)
-            scale = coefficient * split_linear(monomial, moving[0])[0]
-            sign = 1 if known.at_most(0, scale) else -1 if known.at_most(scale, 0) else None
-            trend = _trend(moving[0], index, known) if len(moving) == 1 else None
-            trends.append(None if sign is None or trend is None else sign * trend)
-    return _agree(trends)
-
-
-def _agree(trends: list[int | None]) -> int | None:
-    moving = set(trends) - {0}
-    return None if len(moving) > 1 else moving.pop() if moving else 0

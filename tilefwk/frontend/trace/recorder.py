@@ -27,8 +27,19 @@ from tilefwk.ir.packing import pack
 from tilefwk.ir.tile import RESERVED_NAMES
 from tilefwk.ir.traversal import find
 from tilefwk.names import Names
-from tilefwk.symbolic import Expr, Facts, Formula, Symbol, bounds, less, negate, size_of, substitute, symbols_in
-from tilefwk.symbolic.expr import known_factor
+from tilefwk.symbolic import (
+    Expr,
+    Facts,
+    Formula,
+    Symbol,
+    bounds,
+    known_factor,
+    less,
+    negate,
+    size_of,
+    substitute,
+    symbols_in,
+)
 
 MAX_OPS = 200_000
 MAX_NESTING = 64

@@ -1,4 +1,6 @@
 // Index arithmetic with the meaning it has in Python. Included once for kernels and once for the host.
+// TW_INLINE is the includer's to define. A zero divisor gives 0 rather than a trap: programs guard their divisions, and
+// a kernel that has failed a guard runs on to its end.
 TW_INLINE int64_t floor_div(int64_t a, int64_t b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 TW_INLINE int64_t floor_mod(int64_t a, int64_t b) { return b ? a % b + (a % b != 0 && (a < 0) != (b < 0)) * b : 0; }
 TW_INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
