@@ -16,7 +16,7 @@ from tilefwk.frontend.control.identity import RunTimeText
 from tilefwk.frontend.ops.core import full
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.recorder import CAUGHT, Trace, running
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind
+from tilefwk.frontend.values.scalar import RunTimeNumber, SymbolicFloat, SymbolicScalar, resolved, scalar_kind
 from tilefwk.frontend.values.storage import LogicalTensor, value_of
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import is_tensor
@@ -122,7 +122,7 @@ def _placeholder(trace: Trace, param: Buffer | Symbol | FloatArg, doubles: Mappi
         return SymbolicScalar(param)
     if isinstance(param, FloatArg):
         trace.floats.append(param)
-        return SymbolicFloat("", param, bits=doubles[param])
+        return SymbolicFloat.leaf(param, bits=doubles[param])
     cell = trace.allocate(Value(param.name, param.type))
     return Tensor.from_storage(LogicalTensor(param.type, param.name, param.policy, is_argument=True, cell=cell))
 
@@ -137,7 +137,7 @@ def _encode(value: Any, results: list[LogicalTensor]) -> Any:
     if is_tensor(value):
         results.append(storage_of(value))
         return len(results) - 1
-    if isinstance(value, SymbolicScalar | SymbolicFloat):
+    if isinstance(value, RunTimeNumber):
         dtype = float32 if scalar_kind(value) is float else bool_ if scalar_kind(value) is bool else int64
         return {"scalar": _encode(full((), value, dtype), results)}
     if (kind := scalar_kind(value)) or isinstance(value, str):

@@ -16,7 +16,14 @@ from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.guards import facts
 from tilefwk.frontend.trace.recorder import Run, Trace, running
 from tilefwk.frontend.values import storage
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, as_expr, resolved, scalar_kind, widened
+from tilefwk.frontend.values.scalar import (
+    RunTimeNumber,
+    SymbolicFloat,
+    as_expr,
+    resolved,
+    scalar_kind,
+    widened,
+)
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Buffer, FloatArg, Scalar, Signature
@@ -40,17 +47,17 @@ def callee_of(program: Graph | TileProgram) -> Callee:
 
 def is_nested(values: Sequence[Any]) -> bool:
     """Whether a call is part of the kernel. One on plain arrays only works out a constant."""
-    return any(isinstance(value, Tensor | SymbolicScalar | SymbolicFloat) for value in values)
+    return any(isinstance(value, Tensor | RunTimeNumber) for value in values)
 
 
 def float_operand(what: str, value: Any) -> float | FloatArg:
     """A core is handed floats as they are, so it can have a constant or a parameter."""
     value = resolved(value)
-    if isinstance(value, SymbolicFloat) and not value.function and isinstance(value.operands[0], FloatArg):
-        return value.operands[0]
+    if isinstance(value, SymbolicFloat) and isinstance(value.source, FloatArg):
+        return value.source
     if scalar_kind(value) is None:
         raise DTypeError(f"{what} must be a float, not a {type(value).__name__}")
-    if isinstance(value, SymbolicFloat | SymbolicScalar):
+    if isinstance(value, RunTimeNumber):
         raise UnsupportedError(
             f"{what} must be a constant or a float parameter of the kernel, not a number that is worked out at run "
             "time; work it out in the caller, and pass it as a float"

@@ -137,7 +137,7 @@ class Fork:
             first, second = double_of(a), double_of(b)
             is_double = first is not None and second is not None
             bits = as_expr(self._scalars(first, second, f"{hint}_bits")) if is_double else None
-            return SymbolicFloat("", self._tensors(a, b, hint), bits=bits)
+            return SymbolicFloat.leaf(self._tensors(a, b, hint), bits=bits)
         pair = as_expr(a), as_expr(b)
         if self.trace.is_visible(*pair) and sum(map(size_of, (self.condition, *pair))) <= _LONGEST_CHOICE:
             return where(from_condition(self.condition), a, b)

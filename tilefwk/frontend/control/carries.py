@@ -132,7 +132,7 @@ class Carries:
             else:
                 self.trace.aliases.link(carry.cell, self, carry.starts_as)
             tensor = phi(carry.cell, carry.source)
-            carry.placeholder = SymbolicFloat("", tensor) if scalar_kind(carry.before) else tensor
+            carry.placeholder = SymbolicFloat.leaf(tensor) if scalar_kind(carry.before) else tensor
         elif scalar_kind(carry.before) is bool:
             carry.variable = self.trace.symbol(carry.name, 0, 1)
             carry.placeholder = from_condition(carry.variable)
@@ -229,9 +229,9 @@ class Carries:
             return self.copies.note(name, rebuild_or_unbound(tree.like, entries), tree.like, *tree.after)
         if isinstance(tree, _Double):
             number, bits = (self._fill(name, part, attribute) for part in (tree.number, tree.bits))
-            if not isinstance(number, SymbolicFloat) or number.function or not scalar_kind(bits):
+            if not isinstance(number, SymbolicFloat) or number.source is None or not scalar_kind(bits):
                 return number
-            return one_of(SymbolicFloat("", *number.operands, bits=as_expr(bits) if tree.is_exact else None), number)
+            return one_of(SymbolicFloat.leaf(number.source, bits=as_expr(bits) if tree.is_exact else None), number)
         return getattr(tree, attribute) if isinstance(tree, _Carry) else tree
 
     def _take_result(self, carry: _Carry) -> None:
@@ -295,7 +295,7 @@ class Carries:
             else:
                 self.trace.aliases.link(cell, self.scope, Source(carry.cell, self.opened))
             tensor = phi(cell, carry.source, *([carry.after._held] if isinstance(carry.after, Tensor) else []))
-            carry.final = SymbolicFloat("", tensor) if scalar_kind(carry.after) else tensor
+            carry.final = SymbolicFloat.leaf(tensor) if scalar_kind(carry.after) else tensor
         else:
             assert (
                 isinstance(variable, Symbol) and not isinstance(initial, Value) and not isinstance(result, Value | None)

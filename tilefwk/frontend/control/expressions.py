@@ -15,7 +15,14 @@ from tilefwk.frontend.control.statements import check_unchanged, decide
 from tilefwk.frontend.methods import PROVIDED
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.trace.recorder import Trace, current
-from tilefwk.frontend.values.scalar import QUOTE, SymbolicFloat, SymbolicScalar, from_expr, resolved, scalar_kind
+from tilefwk.frontend.values.scalar import (
+    QUOTE,
+    RunTimeNumber,
+    SymbolicScalar,
+    from_expr,
+    resolved,
+    scalar_kind,
+)
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import Unbound
 from tilefwk.ir.common import Failure
@@ -30,7 +37,7 @@ def is_symbolic(value: object) -> bool:
     """Whether only the run can tell the number that `value` is."""
     if isinstance(value, Tensor):
         return value.storage is not None and value.storage.cell is not None
-    return isinstance(resolved(value), SymbolicScalar | SymbolicFloat)
+    return isinstance(resolved(value), RunTimeNumber)
 
 
 def number_of(value: Any) -> Any:

@@ -56,7 +56,7 @@ def _extreme(builtin: _Function, of_ints: _Function, beats: _Function) -> _Funct
         if double_of(best) is not None and double_of(other) is not None:
             return scalar.where(beats(other, best), other, best)
         first, second = (PROVIDED["as_tensor"](each * 1.0) for each in (best, other))
-        return scalar.one_of(SymbolicFloat("", PROVIDED["where"](beats(second, first), second, first)), best, other)
+        return scalar.one_of(SymbolicFloat.leaf(PROVIDED["where"](beats(second, first), second, first)), best, other)
 
     def extreme(*arguments: Any, **options: Any) -> Any:
         if not arguments or options.get("key"):

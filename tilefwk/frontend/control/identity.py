@@ -11,10 +11,9 @@ from tilefwk.errors import TraceError
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, resolved, scalar_kind, type_of
+from tilefwk.frontend.values.scalar import RunTimeNumber, resolved, scalar_kind, type_of
 from tilefwk.frontend.values.tensor import Tensor
 
-_RUN_TIME = SymbolicScalar | SymbolicFloat
 _WHICH_OBJECT = (
     "which object this is depends on the run, so `is` and id() cannot be compiled here; "
     "compare numbers with ==, or keep a flag or an index that says which it is"
@@ -37,7 +36,7 @@ def identical(first: Any, second: Any) -> Any:
     a, b = resolved(first), resolved(second)
     if first is second or a is b:
         return True
-    if (isinstance(a, _RUN_TIME) or isinstance(b, _RUN_TIME)) and scalar_kind(a) and scalar_kind(b):
+    if (isinstance(a, RunTimeNumber) or isinstance(b, RunTimeNumber)) and scalar_kind(a) and scalar_kind(b):
         kinds = {_type(a), _type(b)}
         if kinds != {bool} and len(kinds) == 1:
             raise TraceError(_WHICH_OBJECT)
@@ -48,19 +47,19 @@ def identical(first: Any, second: Any) -> Any:
 
 
 def _id(value: object) -> int:
-    if isinstance(value, _RUN_TIME) or _is_chosen(value):
+    if isinstance(value, RunTimeNumber) or _is_chosen(value):
         raise TraceError(_WHICH_OBJECT)
     return id(value)
 
 
 def _type(*arguments: Any, **options: Any) -> Any:
-    if len(arguments) != 1 or not isinstance(value := arguments[0], _RUN_TIME):
+    if len(arguments) != 1 or not isinstance(value := arguments[0], RunTimeNumber):
         return type(*arguments, **options)
     return type_of(value)
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    if isinstance(value, kinds) or not isinstance(value, _RUN_TIME):
+    if isinstance(value, kinds) or not isinstance(value, RunTimeNumber):
         return isinstance(value, kinds)
     examples = (False, 0, 0.0) if scalar_kind(value) is float else (False, 0)
     answers = {isinstance(example, kinds) for example in examples}

@@ -31,7 +31,7 @@ from tilefwk.frontend.control.statements import TracedCall
 from tilefwk.frontend.control.syntax import Rewriter
 from tilefwk.frontend.location import is_authored
 from tilefwk.frontend.trace.recorder import current
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
+from tilefwk.frontend.values.scalar import RunTimeNumber
 from tilefwk.frontend.values.variables import UNSPECIFIED
 from tilefwk.nested import leaves
 
@@ -119,7 +119,7 @@ def _convert_function(function: FunctionType) -> Callable[..., Any]:
 
 def _call_memoized(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A run-time number cannot be looked up in a cache, so a call that has one goes to the function behind it."""
-    is_run_time = any(isinstance(leaf, SymbolicScalar | SymbolicFloat) for _, leaf in leaves((args, kwargs)))
+    is_run_time = any(isinstance(leaf, RunTimeNumber) for _, leaf in leaves((args, kwargs)))
     return (convert(function.__wrapped__) if is_run_time else function)(*args, **kwargs)
 
 

@@ -45,7 +45,7 @@ import numpy as np
 from tilefwk.dtypes import Array
 from tilefwk.frontend.location import is_library
 from tilefwk.frontend.values.foreign import is_torch
-from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar
+from tilefwk.frontend.values.scalar import RunTimeNumber
 from tilefwk.frontend.values.tensor import Tensor
 
 _PLAIN = frozenset([bool, int, float, complex, str, bytes, range, type(None)])
@@ -176,7 +176,7 @@ class Snapshot:
     def _drain(self) -> None:
         while self._queue:
             label, value = self._queue.popleft()
-            if isinstance(value, SymbolicScalar | SymbolicFloat):
+            if isinstance(value, RunTimeNumber):
                 self.has_run_time_scalars = True
             elif type(value) in _PLAIN or _is_numpy_constant(value) or value is _MISSING:
                 continue

@@ -17,7 +17,15 @@ from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values import storage
 from tilefwk.frontend.values.edges import common_part
 from tilefwk.frontend.values.foreign import host_array
-from tilefwk.frontend.values.scalar import Index, Number, SymbolicFloat, SymbolicScalar, as_expr, from_expr, scalar_kind
+from tilefwk.frontend.values.scalar import (
+    Index,
+    Number,
+    RunTimeNumber,
+    SymbolicFloat,
+    as_expr,
+    from_expr,
+    scalar_kind,
+)
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Dims, Failure, FloatArg, TensorType
@@ -116,7 +124,7 @@ def _tensor_of_list(values: Iterable[Any], dtype: DataType | None) -> Tensor:
     parts = [leaf for _, leaf in leaves(values)] if current() else []
     if any(isinstance(part, Tensor) and part.data is None for part in parts):
         raise TraceError("a list of tensors is not a tensor in a kernel; join them with tw.stack")
-    if not any(isinstance(part, SymbolicScalar | SymbolicFloat) for part in parts):
+    if not any(isinstance(part, RunTimeNumber) for part in parts):
         return from_elements(array_of(values, dtype))
     if None in (kinds := set(map(scalar_kind, parts))):
         raise DTypeError("a list with a run-time number can hold only numbers; join tensors with tw.stack")
@@ -166,11 +174,12 @@ def full(shape: Dims, value: Any, dtype: DataType) -> Tensor:
     if scalar_kind(value) is not float:
         number = as_expr(value)
         _check_fits(number, dtype)
-        is_huge = isinstance(number, int) and number.bit_length() > 63 and not dtype.is_integer
-        return apply(Full(dtype, shape, float(number) if isinstance(number, int) and is_huge else number))
+        if isinstance(number, int) and number.bit_length() > 63 and not dtype.is_integer:
+            return apply(Full(dtype, shape, float(number)))
+        return apply(Full(dtype, shape, number))
     if not isinstance(value, SymbolicFloat):
         return apply(Full(dtype, shape, float(value)))
-    if not value.function and isinstance(argument := value.operands[0], FloatArg):
+    if isinstance(argument := value.source, FloatArg):
         if (trace := current()) is None or not any(argument is own for own in trace.floats):
             raise TraceError(f"{argument.name} is an argument of another kernel; pass it to this one too")
         return apply(Full(dtype, shape, argument))
@@ -182,9 +191,9 @@ def _computed(value: SymbolicFloat) -> Tensor:
     """A run-time float as a float32 tensor of rank 0."""
     if (bits := value.float32_bits()) is not None:
         return apply(Bitcast(float32), apply(Full(int32, (), bits)))
+    if value.source is not None:
+        return as_tensor(value.source)
     first, *rest = value.operands
-    if not value.function:
-        return as_tensor(first)
     if value.function == "float":
         return full((), first, float32)
     leader = full((), first, bool_ if value.function == "where" else float32)

@@ -57,7 +57,7 @@ def multiply(a: Expr, b: Expr) -> Expr:
 
 def power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, int) and exponent <= _MAX_UNROLLED_POWER:
-        if exponent > 1:
+        if exponent > 1:  # The limit is the greatest base whose power fits.
             limit = bisect_right(range(1 << 32), INT64_MAX, key=lambda root: root**exponent) - 1
             _require_within(base, limit, "{} ** {}", base, exponent)
         return product([base] * exponent)
@@ -87,11 +87,17 @@ def shift_right(value: Expr, count: Expr) -> Expr:
     return select(less_equal(count, 62), value // intrinsic("power64", 2, minimum(count, 62)), -less(value, 0))
 
 
+def is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
 def bitwise_and(a: Expr, b: Expr) -> Expr:
     for value, mask in ((a, b), (b, a)):  # As divisions, which proofs can see into.
-        if isinstance(mask, int) and mask & (mask + 1) == 0 <= mask < 1 << 62:
+        if not isinstance(mask, int) or not -(1 << 62) <= mask < 1 << 62:
+            continue
+        if is_power_of_two(mask + 1):  # The low bits, as in 0b0011.
             return value % (mask + 1)
-        if isinstance(mask, int) and ~mask & -mask == 0 > mask >= -(1 << 62):
+        if is_power_of_two(-mask):  # All but those, as in 0b1100.
             return value // -mask * -mask
     return intrinsic("and64", a, b)
 
@@ -124,7 +130,7 @@ def compare_int(relation: str, number: Expr, bits: Expr) -> Expr:
     """`compare` for an int and a double. The int stays one, so it is exact, and a core can compare a loop's index."""
     floor, ceil = (intrinsic("double_to_int", intrinsic(f"double_{name}", bits)) for name in ("floor", "ceil"))
     is_equal = all_of(compare("equal", bits, bits), equal(number, floor), equal(number, ceil))
-    if relation.endswith("equal") and not relation.startswith(("less", "greater")):
+    if relation in ("equal", "not_equal"):
         return is_equal if relation == "equal" else negate(is_equal)
     holds = {
         "less": less(number, ceil),
@@ -160,5 +166,5 @@ def require_defined(function: str, result: Expr, *operands: Expr) -> None:
     if function in ("divide", "floor_divide", "remainder"):
         require(compare("not_equal", operands[1], _ZERO), DIVISION_BY_ZERO)
     elif function in ("sqrt", "pow") or function.startswith(("log", "exp")):
-        given = maximum(*(negate(is_finite(operand)) for operand in operands))
-        require(any_of(is_finite(result), given), f"the {function} of this number is undefined or overflows")
+        is_special = maximum(*(negate(is_finite(operand)) for operand in operands))
+        require(any_of(is_finite(result), is_special), f"the {function} of this number is undefined or overflows")

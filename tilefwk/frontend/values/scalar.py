@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 import sys
@@ -97,7 +96,7 @@ _LOGICAL: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-class _Symbolic:
+class RunTimeNumber:
     """What run-time ints and floats share."""
 
     __slots__ = ("kind_varies",)
@@ -174,7 +173,7 @@ class _Symbolic:
             raise AttributeError(f"{scalar_kind(self).__name__!r} object has no attribute {name!r}")
 
 
-class SymbolicScalar(_Symbolic):
+class SymbolicScalar(RunTimeNumber):
     """An int64 expression: a size, a loop index, an int argument or an element read from a tensor."""
 
     __slots__ = ("_expr", "_is_declared", "is_bool")
@@ -264,12 +263,15 @@ class SymbolicScalar(_Symbolic):
         return bool(result) if self.is_bool else result
 
 
-class SymbolicFloat(_Symbolic):
+class SymbolicFloat(RunTimeNumber):
     """A float argument, or float arithmetic on run-time scalars. Like a Python float, it takes a tensor's dtype.
 
-    It has two forms. `bits` is the double that Python would have, unless the float comes from a tensor's elements. The
-    other is a recipe, which cores compute in float32: a `function` of `operands`, or a leaf with no function, whose one
-    operand is a FloatArg or a tensor of rank 0. Decisions use the double. A tensor op does if the host has it already.
+    The host has doubles and the cores do not, so it is held in two ways:
+
+    - `bits` is the expression of the double that Python would have. A float from a tensor's elements has none.
+      Comparisons and roundings use it, and so does a tensor op if the host can work it out before the launch.
+    - `function` of `operands` is a *recipe* that the cores can follow in float32. A `leaf` has no function, and the
+      function "double" has no operands: that float is only its `bits`.
     """
 
     __slots__ = ("_is_declared", "bits", "function", "length", "operands")
@@ -278,6 +280,16 @@ class SymbolicFloat(_Symbolic):
         self.function, self.operands, self.bits = function, operands, bits
         self.length: int = 1 + sum(each.length for each in operands if isinstance(each, SymbolicFloat))
         self._is_declared = bool(function) and current_run() is None
+
+    @classmethod
+    def leaf(cls, source: Any, bits: Expr | None = None) -> SymbolicFloat:
+        """The value of a FloatArg, or of a tensor of rank 0."""
+        return cls("", source, bits=bits)
+
+    @property
+    def source(self) -> Any:
+        """What a leaf is the value of; None for any other float."""
+        return None if self.function else self.operands[0]
 
     def float32_bits(self) -> Expr | None:
         """What a tensor op should take in place of the recipe, if anything."""
@@ -289,7 +301,7 @@ class SymbolicFloat(_Symbolic):
     def __repr__(self) -> str:
         if trace := current():
             trace.texts += 1
-        return str(getattr(self.operands[0], "name", "")) if not self.function else "a float"
+        return "a float" if self.function else str(getattr(self.source, "name", ""))
 
     def __format__(self, spec: str) -> str:
         return repr(self)
@@ -297,7 +309,7 @@ class SymbolicFloat(_Symbolic):
     def __abs__(self) -> Any:
         return float_function("abs", self)
 
-    __index__ = __int__ = __float__ = __hash__ = _Symbolic._refuse
+    __index__ = __int__ = __float__ = __hash__ = RunTimeNumber._refuse
 
     def _ratio(self) -> tuple[Expr, Expr] | None:
         """Two ints whose quotient this is, rounded once. Cores and proofs can work with those."""
@@ -305,7 +317,8 @@ class SymbolicFloat(_Symbolic):
         if self.function == "divide" and float not in kinds:
             return as_expr(self.operands[0]), as_expr(self.operands[1])
         if self.function in ("multiply", "divide") and kinds.count(float) == 1:
-            factor, number = self.operands[:: 1 if kinds[0] is float else -1]
+            factor, number = self.operands if kinds[0] is float else reversed(self.operands)
+            # A short binary fraction, such as 0.75, is an exact ratio of small ints.
             if isinstance(factor, float) and abs(factor) < 1 << 16 and (factor * 1024).is_integer():
                 above, below = factor.as_integer_ratio()
                 if self.function == "multiply":
@@ -384,7 +397,7 @@ def _with_short_recipe(value: SymbolicFloat) -> SymbolicFloat:
         return value
     if value.float32_bits() is not None:
         return SymbolicFloat("double", bits=value.bits)
-    return SymbolicFloat("", PROVIDED["as_tensor"](value), bits=value.bits)
+    return SymbolicFloat.leaf(PROVIDED["as_tensor"](value), bits=value.bits)
 
 
 Index: TypeAlias = int | SymbolicScalar
@@ -406,7 +419,7 @@ def scalar_kind(value: object) -> type | None:
     return None
 
 
-def type_of(value: _Symbolic) -> Any:
+def type_of(value: RunTimeNumber) -> Any:
     """What Python's `type` would be."""
     if value.kind_varies:
         raise TraceError(
@@ -447,13 +460,13 @@ def from_condition(expr: Expr) -> bool | SymbolicScalar:
 
 
 def _is_known(*values: object) -> bool:
-    return not any(isinstance(value, _Symbolic | Formula) for value in values)
+    return not any(isinstance(value, RunTimeNumber | Formula) for value in values)
 
 
 def _extreme(name: str, values: tuple[Any, ...]) -> Any:
     if _is_known(*values):
         unordered = [value for value in values if value != value]
-        return unordered[0] if unordered else getattr(builtins, name[:3])(values)
+        return unordered[0] if unordered else (min if name == "minimum" else max)(values)
     if float in map(scalar_kind, values):
         first, *rest = values
         return float_function(name, first, _extreme(name, tuple(rest))) if rest else first
@@ -477,15 +490,14 @@ def ceil_div(a: Index, b: Index) -> Index:
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     if _is_known(condition):
         return then if condition else otherwise
-    return one_of(
-        _select(symbolic.truth(as_expr(condition != 0)), resolved(then), resolved(otherwise)), then, otherwise
-    )
+    test = symbolic.truth(as_expr(condition != 0))
+    return one_of(_select(test, resolved(then), resolved(otherwise)), then, otherwise)
 
 
 def one_of(result: Any, *choices: Any) -> Any:
-    """`result`, a new scalar that the run picks from `choices`, knowing whether they are all of one kind."""
-    if isinstance(result, _Symbolic):
-        varies = any(isinstance(choice, _Symbolic) and choice.kind_varies for choice in choices)
+    """`result`, a new scalar that the run picks from `choices`. If they differ in kind, its `type` is refused."""
+    if isinstance(result, RunTimeNumber):
+        varies = any(isinstance(choice, RunTimeNumber) and choice.kind_varies for choice in choices)
         result.kind_varies = varies or len(set(map(scalar_kind, choices))) > 1
     return result
 

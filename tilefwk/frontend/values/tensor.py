@@ -323,7 +323,7 @@ class Tensor:
             value = PROVIDED["get_tensor_data"](element, ())
             return value != 0 if self.dtype is DataType.bool_ else value
         if self.data is None:
-            return SymbolicFloat("", element.astype(DataType.float32))
+            return SymbolicFloat.leaf(element.astype(DataType.float32))
         return element.tolist()
 
     def _as_scalar(self) -> Any:

@@ -20,6 +20,7 @@ from tilefwk.frontend.ops.primitives import (
     rint,
     select,
 )
+from tilefwk.frontend.values.arithmetic import is_power_of_two
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.graph.ops import Cast
 from tilefwk.numerics import FRACTION_WIDTH, Rounding
@@ -78,16 +79,12 @@ def gcd(x: Tensor, y: Tensor) -> Tensor:
     return convert(select((a == 0) | (b == 0), abs(a + b), rest), x.dtype)
 
 
-def _is_power_of_two(y: float) -> bool:
-    return y > 0 and int(y).bit_count() == 1
-
-
 def constant_floor_divide(x: Tensor, y: float) -> Tensor | None:
-    return x >> (int(y).bit_length() - 1) if x.dtype.is_integer and _is_power_of_two(y) else None
+    return x >> (int(y).bit_length() - 1) if x.dtype.is_integer and is_power_of_two(int(y)) else None
 
 
 def constant_remainder(x: Tensor, y: float) -> Tensor | None:
-    return x & (int(y) - 1) if x.dtype.is_integer and _is_power_of_two(y) else None
+    return x & (int(y) - 1) if x.dtype.is_integer and is_power_of_two(int(y)) else None
 
 
 def _unpack(size: Tensor) -> tuple[Tensor, Tensor]:
