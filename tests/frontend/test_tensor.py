@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.frontend.harness import F32, I32, Matrix, Vector, every_way, graph_of, numbers, refused, runner
+from tests.frontend.harness import F32, I32, Matrix, Vector, check, every_way, graph_of, numbers, refused, runner
 
 PREFETCH, BYPASS = tw.CachePolicy.PREFETCH, tw.CachePolicy.NONE_CACHEABLE
 
@@ -96,6 +96,16 @@ def test_data_is_borrowed_and_checked():
         t.data = numbers(7)
     with pytest.raises(tw.BackendError, match="backend='npu'"):
         t.to("npu")
+
+
+@every_way
+def test_ufuncs_that_the_array_api_renamed(way):
+    eights = np.full(5, 8, np.int32)
+
+    def kernel(x, counts):
+        return eights << counts, eights >> counts, np.arctan2(x, 2.0), np.arcsinh(x), np.absolute(x)
+
+    check(kernel, way, (numbers(5), np.arange(5, dtype=np.int32)))
 
 
 def test_numpy_operands_and_ufuncs():

@@ -12,6 +12,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PROVIDED: dict[str, Callable[..., Any]] = {}
 
+_NUMPY_NAMES = {
+    "absolute": "abs",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "power": "pow",
+    "right_shift": "bitwise_right_shift",
+    "rint": "round",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+
+
+def op_for(ufunc: str) -> Callable[..., Any] | None:
+    """The op that does what a NumPy ufunc does."""
+    return PROVIDED.get(_NUMPY_NAMES.get(ufunc, ufunc))
+
 
 def provide(function: _Function, name: str | None = None) -> _Function:
     """Enter `function` under its array API name."""

@@ -16,7 +16,7 @@ from tilefwk.frontend.control import identity
 from tilefwk.frontend.control.expressions import all_true, any_true, invert, is_symbolic, negated, number_of
 from tilefwk.frontend.control.loops import Range, loop
 from tilefwk.frontend.control.statements import decide
-from tilefwk.frontend.methods import PROVIDED, provide
+from tilefwk.frontend.methods import PROVIDED, op_for, provide
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.values import scalar
 from tilefwk.frontend.values.scalar import SymbolicFloat, as_expr, double_of, float_function, from_expr, scalar_kind
@@ -178,12 +178,6 @@ _UFUNCS: dict[str, _Function] = {
     "logical_and": lambda *values: all_true(values),
     "logical_or": lambda *values: any_true(values),
 }
-_ARRAY_API = {
-    "power": "pow",
-    "absolute": "abs",
-    "left_shift": "bitwise_left_shift",
-    "right_shift": "bitwise_right_shift",
-}
 
 
 @provide
@@ -194,7 +188,7 @@ def scalar_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     values = [each[()] if isinstance(each, np.ndarray) and not each.ndim else each for each in inputs]
     values = [each.item() if isinstance(each, np.integer | np.bool_ | np.float64) else each for each in values]
     if not all(map(scalar_kind, values)):
-        function = PROVIDED.get(_ARRAY_API.get(name, name))
+        function = op_for(name)
     elif name in _OPERATORS and isinstance(values[0], np.generic):
         function, values = _UFUNCS[name], [SymbolicFloat("float", values[0]), *values[1:]]
     else:

@@ -15,7 +15,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
 from tilefwk.errors import BackendError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.hints import no_attribute
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.methods import PROVIDED
+from tilefwk.frontend.methods import PROVIDED, op_for
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values import dlpack, einops_backend
 from tilefwk.frontend.values.declarations import FRESH_PREFIX, Annotation, Dim, declared_type
@@ -27,7 +27,6 @@ from tilefwk.ir.graph.ops import Empty
 from tilefwk.symbolic import Symbol
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_UFUNC_NAMES = {"absolute": "abs", "power": "pow", "invert": "bitwise_invert", "rint": "round"}
 
 _ids = itertools.count()
 
@@ -452,9 +451,8 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         """`array + t`, `array += t` and `np.exp(t)` are our ops, so that they compile."""
-        name = _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__)
-        if method == "__call__" and not options and name in PROVIDED:
-            result = PROVIDED[name](*inputs)
+        if method == "__call__" and not options and (op := op_for(ufunc.__name__)):
+            result = op(*inputs)
             if out is None:
                 return result
             PROVIDED["store_result"](PROVIDED["as_tensor"](out[0]), result)
