@@ -52,6 +52,7 @@ def trace_kernel(
     except TraceError:
         if not trace.aliases.went_stale:
             raise
+    # A tensor that crossed the edge of a region as a copy would have missed a write: see `aliasing`.
     return _traced(Trace(sys._getframe(), surroundings, by_reference=True), call, inputs, sizes, location)
 
 
@@ -108,7 +109,7 @@ def _traced(
         constants=tuple(constant for constant in trace.constants if constant.buffer.name in used),
         returns=json.dumps(returns),
     )
-    return Graph(signature, body), [array for array, _, _ in trace.captured.values()]
+    return Graph(signature, body), [each.original for each in trace.captured.values()]
 
 
 def _bits_symbol(trace: Trace, param: FloatArg) -> Symbol:

@@ -35,6 +35,11 @@ def is_authored(space: Mapping[str, Any]) -> bool:
     return _is_authored(space.get("__name__"))
 
 
+def is_generated(name: str) -> bool:
+    """Whether a variable is one that the rewrite of control flow adds to an author's function."""
+    return name.startswith("_tw")
+
+
 def is_called_by_author(frame: FrameType | None) -> bool:
     """Whether `frame` is an author's, or a library's that works for one and not for the compiler."""
     while frame is not None and not _is_authored(module := frame.f_globals.get("__name__", "")):
@@ -47,7 +52,7 @@ def is_called_by_author(frame: FrameType | None) -> bool:
 def here(entry: FrameType | None = None) -> Location | None:
     """The innermost line of an author's below the frame `entry`. One in `nn` counts only if there is no other.
 
-    Given an `entry`, it knows the author's lines that called it.
+    With an `entry`, the location's `path` also has the author's lines between that frame and this one.
     """
     lines, in_nn = list[Location](), None
     frame: FrameType | None = sys._getframe(1)
@@ -60,7 +65,7 @@ def here(entry: FrameType | None = None) -> Location | None:
                 lines.append(location)
         frame = frame.f_back
     if len(lines) > 1:
-        return lines[0].called_from(*lines[:0:-1])
+        return lines[0].called_from(*reversed(lines[1:]))
     return lines[0] if lines else in_nn
 
 

@@ -39,13 +39,9 @@ _LONGEST_CHOICE = 44
 
 def storage_of(value: Any) -> LogicalTensor:
     """The storage of a tensor, or a new one for a float."""
-    return (
-        full((), value, float32)._held
-        if scalar_kind(value)
-        else value._held
-        if isinstance(value, Tensor)
-        else as_tensor(value)._held
-    )
+    if scalar_kind(value):
+        return full((), value, float32)._held
+    return (value if isinstance(value, Tensor) else as_tensor(value))._held
 
 
 def hand_over(trace: Trace, storage: LogicalTensor) -> tuple[Value, Source]:
@@ -76,13 +72,18 @@ def phi(cell: Cell, *sources: LogicalTensor) -> Tensor:
     """A tensor on `cell` that is one of `sources`, as only the run can tell."""
     frames = {source.frame for source in sources}
     frame = frames.pop() if len(frames) == 1 else None
-    read_only = max(source.read_only or (source.cell.frozen if source.cell else "") for source in sources)
-    storage = LogicalTensor(cell.type, sources[0].name, frame=frame, read_only=read_only, cell=cell)
+    reasons = (source.read_only or (source.cell.frozen if source.cell else "") for source in sources)
+    storage = LogicalTensor(
+        cell.type, sources[0].name, frame=frame, read_only=next(filter(None, reasons), ""), cell=cell
+    )
     # Strides decide whether a reshape is a view. Those that depend on the run are unknown.
-    choices = map(paths.strides_of, cell.reference.referents) if cell.reference else (each.strides for each in sources)
+    if cell.reference:
+        layouts = [paths.strides_of(referent) for referent in cell.reference.referents]
+    else:  # The copy is dense, whatever its sources are.
+        layouts = [each.strides for each in (*sources, storage)]
     storage.layout = tuple(
         strides[0] if len(set(strides)) == 1 else Symbol(f"stride{axis}", -math.inf)
-        for axis, strides in enumerate(zip(*choices, *([] if cell.reference else [storage.strides]), strict=True))
+        for axis, strides in enumerate(zip(*layouts, strict=True))
     )
     return Tensor.from_storage(storage)
 
@@ -94,7 +95,8 @@ class Fork:
         self.trace, self.condition, self.location = trace, condition, trace.location()
         self.sides = trace.sides_of(condition)
         self.outputs: dict[Variable, Sequence[Operand]] = {}
-        self.copies, self.references = Copies(), BranchReferences(trace, self.sides)
+        self.copies = Copies()
+        self.references = BranchReferences(trace, self.sides)
 
     def merge(self, a: Any, b: Any, hint: str) -> Any:
         """`a` if the condition holds, and otherwise `b`."""
@@ -103,7 +105,7 @@ class Fork:
         try:
             if a is UNSPECIFIED or b is UNSPECIFIED:
                 given = b if a is UNSPECIFIED else a
-                with self.trace.inside(self.sides[b is UNSPECIFIED]):
+                with self.trace.inside(self.sides[0 if a is UNSPECIFIED else 1]):
                     zeros = zeros_like(self.trace, given)
                 a, b = (zeros, given) if a is UNSPECIFIED else (given, zeros)
                 return self.merge(a, b, hint)

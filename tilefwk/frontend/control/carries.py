@@ -7,14 +7,16 @@ placeholder's value on the next trip.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tilefwk.errors import TraceError
 from tilefwk.frontend.control.branches import hand_over, phi, storage_of, zeros_like
 from tilefwk.frontend.control.copies import Copies
 from tilefwk.frontend.control.loops import Range
-from tilefwk.frontend.control.references import LoopReferences
+from tilefwk.frontend.control.references import CarrySlot, LoopReferences
+from tilefwk.frontend.location import is_generated
 from tilefwk.frontend.ops.core import placeholders
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
@@ -36,7 +38,7 @@ from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import UNSPECIFIED, Placed, Unbound, describe, is_tensor, rebuild_or_unbound
 from tilefwk.ir.graph import Loop, Operand, Region, Value, Variable
 from tilefwk.nested import children, leaves, same_structure
-from tilefwk.symbolic import Expr, Symbol, all_of, bounds, equal, less, substitute, symbols_in
+from tilefwk.symbolic import Expr, all_of, bounds, equal, less, substitute, symbols_in
 
 
 @dataclass(eq=False)
@@ -44,9 +46,9 @@ class _Carry:
     """One number or tensor of a rebound variable."""
 
     name: str
-    before: Any
-    initial: Operand
-    source: LogicalTensor | None = None
+    before: Any  # What the variable holds before the loop.
+    initial: Operand  # That, in the graph.
+    source: LogicalTensor | None = None  # Its storage, unless it is an int or a bool.
     starts_as: Source | None = None
     variable: Variable | None = None
     cell: Cell | None = None
@@ -58,7 +60,27 @@ class _Carry:
     needs_a_trip: bool = False  # It has no value before the loop.
 
 
+@dataclass
+class _Tree:
+    """A tuple, list or dict of carries."""
+
+    like: Any
+    entries: list[Any]
+    after: tuple[Any, ...] = ()  # What a trip leaves, once that is known.
+
+
+@dataclass
+class _Double:
+    """A float has two carries, its float32 and its double's bits: see SymbolicFloat. One that is unused is pruned."""
+
+    number: Any
+    bits: Any
+    is_exact: bool = True  # Until a trip turns out to take it from a tensor.
+
+
 class Carries:
+    """One tracing of a loop's body. `inside` has what each variable holds in it, and `close` records the loop."""
+
     def __init__(
         self, references: LoopReferences, loop: Range, index_name: str, variables: dict[str, Any], going: str | None
     ) -> None:
@@ -66,7 +88,8 @@ class Carries:
 
         If the loop can stop early, `going` is the variable that says whether it goes on.
         """
-        self.going, self.copies, self.references, trace = going, Copies(), references, references.trace
+        trace = references.trace
+        self.going, self.references, self.copies = going, references, Copies()
         begins = as_expr(variables[going]) if going else None
         self.has_trips = all_of(less(0, loop.trips), 1 if begins is None else begins)
         if going and loop.parallel:
@@ -173,12 +196,11 @@ class Carries:
 
         Returns what they hold after it, or None if the body must be traced again.
         """
-        trace, scope = self.trace, self.scope
         for name, tree in list(self.trees.items()):
             # A loop that stops early is often a search, whose caller wants what the last trip found.
             if tree is UNSPECIFIED and isinstance(variables[name], Unbound):
                 self.trees[name] = variables[name]
-            elif tree is UNSPECIFIED or (name in self.unset and self.going and not name.startswith("_tw")):
+            elif tree is UNSPECIFIED or (name in self.unset and self.going and not is_generated(name)):
                 self.adopt(name, variables[name])
             _match(self.trees[name], variables[name])
         for carry in self.carries:
@@ -188,26 +210,41 @@ class Carries:
                 self._give_up(carry)
         kept = [carry for carry in self.carries if carry.result is not None]
         is_settled = self._end_trip(kept)
-        trace.scopes.pop()
+        self.trace.scopes.pop()
         if not is_settled:
             return None
-        rows = [row for carry in kept for row in self._finish(carry)]
-        for cell, placeholder in scope.carries.items():
-            initial = trace.value_of(cell)
-            if scope.values[cell] == placeholder:
+        self._record([*(slot for carry in kept for slot in self._finish(carry)), *self._memory_slots()])
+        return {name: self._fill(name, tree, "final") for name, tree in self.trees.items()}
+
+    def _memory_slots(self) -> Iterator[CarrySlot]:
+        """For the cells from outside that the body has written."""
+        trace = self.trace
+        for cell, placeholder in self.scope.carries.items():
+            initial, result = trace.value_of(cell), self.scope.values[cell]
+            if result == placeholder:
                 trace.unchanged[placeholder] = initial
             else:
-                trace.scope.values[cell] = Value(trace.name(placeholder.name.rstrip("0123456789")), cell.type)
-                rows.append((placeholder, initial, scope.values[cell], trace.scope.values[cell]))
-        carries, starts, results, outputs = (tuple(row[column] for row in rows) for column in range(4))
-        assert scope.span
-        span, body = scope.span, Region(tuple(scope.nodes), results)
-        condition = self.trees[self.going].variable if self.going else 1
-        options = (self.loop.parallel, self.loop.unroll, self.location, condition)
-        trace.scope.nodes.append(
-            Loop(span.index, span.start, span.stop, span.step, carries, starts, body, outputs, *options)
+                output = trace.scope.values[cell] = trace.next_version(placeholder, cell.type)
+                yield CarrySlot(placeholder, initial, result, output)
+
+    def _record(self, slots: list[CarrySlot]) -> None:
+        span = self.scope.span
+        assert span
+        node = Loop(
+            span.index,
+            span.start,
+            span.stop,
+            span.step,
+            carries=tuple(slot.variable for slot in slots),
+            initial=tuple(slot.initial for slot in slots),
+            body=Region(tuple(self.scope.nodes), tuple(slot.result for slot in slots)),
+            outputs=tuple(slot.output for slot in slots),
+            parallel=self.loop.parallel,
+            unroll=self.loop.unroll,
+            location=self.location,
+            condition=self.trees[self.going].variable if self.going else 1,
         )
-        return {name: self._fill(name, tree, "final") for name, tree in self.trees.items()}
+        self.trace.scope.nodes.append(node)
 
     def _end_trip(self, kept: list[_Carry]) -> bool:
         """Give the next trip the tensors that this one leaves. False if the body was traced without knowing of some."""
@@ -220,10 +257,11 @@ class Carries:
                 if isinstance(carry.after, Tensor) and carry.after.ndim > 1 and carry.after._held.base:
                     # The body took it to be dense, and so may have written through a reshape that is really a copy.
                     self.trace.aliases.check_unwritten(carry.cell)
-        self.trace.aliases.judge_again(self.opened.time)
+        self.trace.aliases.check_again(self.opened.time)
         return self.references.end_trip(ends)
 
-    def _fill(self, name: str, tree: Any, attribute: str) -> Any:
+    def _fill(self, name: str, tree: Any, attribute: Literal["placeholder", "final"]) -> Any:
+        """The inverse of `_plan`: the variable's value in the body, or after the loop."""
         if isinstance(tree, _Tree):
             entries = (self._fill(name, entry, attribute) for entry in tree.entries)
             return self.copies.note(name, rebuild_or_unbound(tree.like, entries), tree.like, *tree.after)
@@ -279,11 +317,12 @@ class Carries:
             raise TraceError(f"{carry.name} cannot be carried: {reason}", self.location)
         carry.final = Unbound(reason)
 
-    def _finish(self, carry: _Carry) -> list[tuple[Any, Any, Any, Any]]:
+    def _finish(self, carry: _Carry) -> list[CarrySlot]:
         """Give the variable its value after the loop. Returns the carry's entries in the node."""
         variable, initial, result = carry.variable, carry.initial, carry.result
+        assert variable is not None and result is not None
         output: Variable
-        address: list[tuple[Any, Any, Any, Any]] = []
+        address: list[CarrySlot] = []
         if isinstance(variable, Value) and isinstance(initial, Value) and carry.source and carry.cell:
             if result == variable and carry.after is carry.placeholder and not carry.cell.reference:
                 self.trace.unchanged[variable], carry.final = initial, carry.before
@@ -297,9 +336,7 @@ class Carries:
             tensor = phi(cell, carry.source, *([carry.after._held] if isinstance(carry.after, Tensor) else []))
             carry.final = SymbolicFloat.leaf(tensor) if scalar_kind(carry.after) else tensor
         else:
-            assert (
-                isinstance(variable, Symbol) and not isinstance(initial, Value) and not isinstance(result, Value | None)
-            )
+            assert not isinstance(initial, Value) and not isinstance(result, Value)
             self.trace.use(initial)
             lows, highs = zip(bounds(initial), bounds(result), strict=True)
             output = self.trace.symbol(carry.name, min(lows), max(highs))
@@ -310,29 +347,12 @@ class Carries:
             one_of(carry.final, carry.before, carry.after)
         if carry.needs_a_trip:
             message = f"{carry.name} is first set in a loop that makes no trips; set it before"
-            require_if_used(self.trace, address[0][-1] if address else output, self.has_trips, message)
-        return [(variable, initial, result, output), *address]
-
-
-@dataclass
-class _Tree:
-    """A tuple, list or dict of carries."""
-
-    like: Any
-    entries: list[Any]
-    after: tuple[Any, ...] = ()  # What a trip leaves, once that is known.
-
-
-@dataclass
-class _Double:
-    """A float has a carry for each of its forms. The one that nothing uses is pruned."""
-
-    number: Any
-    bits: Any
-    is_exact: bool = True  # Until a trip turns out to take it from a tensor.
+            require_if_used(self.trace, address[0].output if address else output, self.has_trips, message)
+        return [CarrySlot(variable, initial, result, output), *address]
 
 
 def _match(tree: Any, after: Any) -> None:
+    """Tell each carry in `tree` its part of what a trip leaves in the variable."""
     if isinstance(tree, _Carry):
         tree.after = after
     elif isinstance(tree, _Double):

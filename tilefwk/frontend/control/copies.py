@@ -14,7 +14,7 @@ from typing import Any
 
 from tilefwk.errors import TraceError
 from tilefwk.frontend.control.snapshot import Snapshot
-from tilefwk.frontend.location import is_authored
+from tilefwk.frontend.location import is_authored, is_generated
 from tilefwk.frontend.trace.recorder import Trace
 
 
@@ -41,7 +41,8 @@ class Copies:
         if not made:
             return
         others = visible_to(trace, lambda owner, name: owner is not frame or name not in rebound)
-        names = Counter(key for key, _ in {(id(each), name) for name, _, originals in made for each in originals})
+        holders = {(id(each), name) for name, _, originals in made for each in originals}
+        names = Counter(original for original, _ in holders)  # How many of this statement's variables held each.
         for name, copy, originals in made:
             shared = [each for each in originals if each in others or each in trace.surroundings or names[id(each)] > 1]
             if shared:
@@ -50,6 +51,7 @@ class Copies:
 
 
 def _is_top(entry: tuple[str, Any, list[Any]], refilled: Mapping[str, Any]) -> bool:
+    """Whether the copy only lends its entries to a container that is refilled, and so is never seen itself."""
     name, copy, _ = entry
     return name in refilled and type(copy) is type(refilled[name]) and len(copy) == len(refilled[name])
 
@@ -60,13 +62,14 @@ def visible_to(trace: Trace, counts: Callable[[FrameType, str], bool]) -> Snapsh
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame is not trace.entry:
         for name, value in frame.f_locals.items() if is_authored(frame.f_globals) else ():
-            if not name.startswith("_tw") and counts(frame, name):
+            if not is_generated(name) and counts(frame, name):
                 roots[f"{name} {id(frame)}"] = value
         frame = frame.f_back
     return Snapshot(roots, every=True)
 
 
 def _hold_still(trace: Trace, name: str, containers: list[Any]) -> None:
+    """Refuse the kernel if any of `containers` has changed by the time that it returns."""
     location, before = trace.location(), list(map(_entries, containers))
 
     def check() -> None:

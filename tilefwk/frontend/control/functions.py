@@ -16,6 +16,7 @@ from tilefwk.frontend.control import identity
 from tilefwk.frontend.control.expressions import all_true, any_true, invert, is_symbolic, negated, number_of
 from tilefwk.frontend.control.loops import Range, loop
 from tilefwk.frontend.control.statements import decide
+from tilefwk.frontend.location import is_generated
 from tilefwk.frontend.methods import PROVIDED, op_for, provide
 from tilefwk.frontend.trace.guards import require
 from tilefwk.frontend.values import scalar
@@ -30,6 +31,8 @@ _FLOAT_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "si
 
 
 def _lifted(builtin: _Function, symbolic: _Function) -> _Function:
+    """`builtin`, or `symbolic` if an argument is known only at run time."""
+
     def lifted(*arguments: Any, **options: Any) -> Any:
         if any(map(is_symbolic, arguments)):
             return symbolic(*map(number_of, arguments), **options)
@@ -92,7 +95,7 @@ def _power(base: Any, exp: Any, mod: Any = None) -> Any:
 
 def _locals() -> dict[str, Any]:
     """Without the variables that the rewrite adds."""
-    return {name: value for name, value in sys._getframe(1).f_locals.items() if not name.startswith("_tw")}
+    return {name: value for name, value in sys._getframe(1).f_locals.items() if not is_generated(name)}
 
 
 def _gcd(*values: Any) -> Any:
@@ -124,6 +127,8 @@ def _to_whole(name: str) -> _Function:
 
 
 def _quietly(name: str, on_ints: _Function | None = None) -> _Function:
+    """NumPy's, which gives a NaN or an infinity where Python's raises."""
+
     def apply(*values: Any) -> Any:
         if on_ints and float not in map(scalar_kind, values):
             return on_ints(*values)
@@ -198,6 +203,13 @@ def scalar_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     return function(*values)
 
 
+def _numpy_round(value: Any, digits: int = 0) -> Any:
+    """It scales, rounds and scales back, where Python's is exact."""
+    if scalar_kind(value) is not float:
+        return round(value, digits)
+    return float_function("round", value * 10.0**digits) / 10.0**digits
+
+
 def _over_all(function: _Function) -> _Function:
     return lambda values: function([leaf for _, leaf in leaves(values)])
 
@@ -212,7 +224,7 @@ SUBSTITUTES: dict[Any, _Function] = {
     pow: _power,
     range: _lifted(range, loop),
     bool: _lifted(bool, decide),
-    int: _lifted(int, lambda value: math.trunc(value)),
+    int: _lifted(int, math.trunc),
     float: _lifted(float, functools.partial(float_function, "float")),
     operator.not_: negated,
     operator.truth: decide,
@@ -236,12 +248,5 @@ SUBSTITUTES: dict[Any, _Function] = {
     np.max: _on_scalars(np.max, _over_all(lambda values: scalar.maximum(*values))),
     np.clip: _on_scalars(np.clip, lambda value, low, high: scalar.minimum(scalar.maximum(value, low), high)),
     np.where: _on_scalars(np.where, scalar.where),
-    np.round: _on_scalars(
-        np.round,
-        lambda value, digits=0: (
-            float_function("round", value * 10.0**digits) / 10.0**digits
-            if scalar_kind(value) is float
-            else round(value, digits)
-        ),
-    ),
+    np.round: _on_scalars(np.round, _numpy_round),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilefwk.errors import TraceError
@@ -134,11 +134,13 @@ def formatting(function: Callable[..., Any]) -> Callable[..., Any]:
     """`str`, `repr`, `format` or a method of a string."""
 
     def call(*arguments: Any, **options: Any) -> Any:
-        if function.__name__ == "join":
+        given: Iterable[Any] = arguments
+        if function.__name__ == "join":  # Its iterable is read twice.
             arguments = tuple(map(list, arguments))
-        parts = [*(arguments[0] if function.__name__ == "join" else arguments), getattr(function, "__self__", None)]
+            given = arguments[0]
+        parts = [*given, getattr(function, "__self__", None)]
         made = next((part for part in parts if isinstance(part, RunTimeText)), None)
-        before = texts() if made is None else -1
+        before = texts() if made is None else -1  # No count equals that, so what is made of such text is one too.
         result = text(before, function(*arguments, **options))
         return result if made is None or isinstance(result, str) else made.refuse()
 

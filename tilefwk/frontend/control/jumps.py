@@ -24,6 +24,7 @@ from typing import Any, TypeAlias, TypeVar
 
 HOOKS = "'tilefwk hooks'"  # A constant in the rewritten code, which `recompile` replaces with the hooks themselves.
 RETURNED = "_tw_returned"  # Starts the name of a flag that is True once a `return` has been reached.
+AGAIN = "_tw_again"  # And of one that says whether a `while` makes another trip.
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 _Node = TypeVar("_Node", bound=ast.AST)
@@ -47,7 +48,7 @@ def has(nodes: Iterable[ast.AST], kinds: Any) -> bool:
     return any(isinstance(node, kinds) for node in own_nodes(nodes))
 
 
-def placed(node: _Node, like: Any) -> _Node:
+def located(node: _Node, like: Any) -> _Node:
     """Put a new tree on the first line of `like`."""
     for part in ast.walk(node):
         if "lineno" in part._attributes:
@@ -56,7 +57,8 @@ def placed(node: _Node, like: Any) -> _Node:
 
 
 def code(text: str, like: ast.AST) -> list[Any]:
-    return placed(ast.parse(text), like).body
+    """The statements of `text`, on the first line of `like`."""
+    return located(ast.parse(text), like).body
 
 
 def _assign(name: str, value: ast.expr | None, like: ast.AST) -> ast.stmt:
@@ -106,8 +108,11 @@ class _Flags:
         """Clear the flags before the statements, and jump after them."""
         before, after = [f"{name} = False" for name in self.used.values()], []
         for kind, name in self.used.items():
-            before += [f"{self.value} = {HOOKS}.UNSPECIFIED"] if kind is ast.Return else []
-            after.append(f"if {name}: {kind.__name__.lower()} {self.value if kind is ast.Return else ''}")
+            if kind is ast.Return:
+                before.append(f"{self.value} = {HOOKS}.UNSPECIFIED")
+                after.append(f"if {name}: return {self.value}")
+            else:
+                after.append(f"if {name}: {'break' if kind is ast.Break else 'continue'}")
         return [*code("\n".join(before), self.like), *statements, *code("\n".join(after), self.like)]
 
 
@@ -171,12 +176,13 @@ class Jumps:
             if not can_stop:
                 return [node, *orelse]
             (taken,) = code(f"_ = _tw_item{number}", node)
-            taken.targets, node.target = [node.target], code(f"_tw_item{number} = 0", node)[0].targets[0]
+            taken.targets = [node.target]
+            node.target = located(ast.Name(f"_tw_item{number}", ast.Store()), node)
             node.body = [_when(going, [taken, *body], node)]
             vars(node).update(going=going, index=taken.targets[0])
             statements = [*code(f"{going} = True", node), node]
         else:
-            statements = _as_trips(node, body, going, f"_tw_again{number}")
+            statements = _as_trips(node, body, going, f"{AGAIN}{number}")
         return [*flags.around(statements), *([_when(going, orelse, node)] if orelse else [])]
 
     def _closed(self, body: _Body, replace: Callable[[ast.stmt], _Body], copies: int = _MAX_COPIES) -> _Body:
@@ -220,7 +226,14 @@ class Jumps:
 
 
 def _as_trips(node: ast.While, body: _Body, going: str, again: str) -> _Body:
-    """Python makes the trips of a `while` for as long as it knows that they happen. A run-time loop makes the rest."""
+    """Python makes the trips of a `while` for as long as it knows that they happen. A run-time loop makes the rest.
+
+    while test:             again = decide(test)
+        body        ->      while again is not False:
+                                for _ in trips_while(again):        # One trip if `again` is True, or else ENDLESS.
+                                    body
+                                    again = decide(test) if going else False
+    """
     test = code(f"{HOOKS}.decide(0)", node)[0].value
     test.args = [node.test]
     next_test = _when(going, [_assign(again, copy.deepcopy(test), node)], node)
@@ -265,7 +278,8 @@ def _test_for(pattern: ast.pattern, subject: str, bindings: list[str]) -> str | 
         case ast.MatchOr(options):
             bound: list[str] = []
             word, tests = " or ", [_test_for(option, subject, bound) for option in options]
-            tests += [None] if bound else []
+            if bound:  # Which alternative binds the names would depend on the run.
+                return None
         case ast.MatchSequence(parts):
             word, tests = " and ", [f"{HOOKS}.is_sequence({subject}, {len(parts)})"]
             tests += (_test_for(part, f"{subject}[{place}]", bindings) for place, part in enumerate(parts))

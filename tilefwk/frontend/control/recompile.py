@@ -26,7 +26,7 @@ from tilefwk.errors import TraceError
 from tilefwk.frontend.control import expressions, identity
 from tilefwk.frontend.control.functions import SUBSTITUTES
 from tilefwk.frontend.control.jumps import HOOKS
-from tilefwk.frontend.control.snapshot import OWN_CODE, code_objects
+from tilefwk.frontend.control.snapshot import OWN_CODE, code_objects, has_instruction
 from tilefwk.frontend.control.statements import TracedCall
 from tilefwk.frontend.control.syntax import Rewriter
 from tilefwk.frontend.location import is_authored
@@ -38,7 +38,11 @@ from tilefwk.nested import leaves
 _IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RANDOM_MODULES = ("random", "numpy.random")
 _HIGHER_ORDER = frozenset([map, filter, functools.reduce, itertools.starmap])  # Each calls its first argument.
+_NUMPY_FUNCTION = type(np.prod)
 _HOOKS_TEXT = ast.literal_eval(HOOKS)
+# The instructions by which two code objects are compared.
+_TOLD_BY_ARGUMENT = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, *dis.hasconst, dis.opmap["BINARY_OP"]}
+_TOLD_BY_NAME = ("UNARY", "POP_JUMP", "IS_", "CONTAINS", "RETURN")
 
 # By identity: code objects from different files can be equal.
 _rewritten: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
@@ -144,7 +148,7 @@ def _with_converted_globals(function: FunctionType) -> FunctionType:
     codes, space = list(code_objects(function.__code__)), function.__globals__
     if _is_rewritten(function.__code__) or linecache.getlines(function.__code__.co_filename):
         return function
-    if _uses(codes, "STORE_GLOBAL", "DELETE_GLOBAL"):  # It would set them in a copy.
+    if has_instruction(codes, "STORE_GLOBAL", "DELETE_GLOBAL"):  # It would set them in a copy.
         return function
     named = {name: _convert_global(space[name]) for code in codes for name in code.co_names if name in space}
     builtins = {builtin.__name__: SUBSTITUTES[builtin] for builtin in (min, max, len, isinstance)}
@@ -157,7 +161,6 @@ def _rebuilt(like: FunctionType, code: CodeType, space: dict[str, Any], closure:
     return function
 
 
-_NUMPY_FUNCTION = type(np.prod)
 _HOOKS = ModuleType("hooks")
 vars(_HOOKS).update(vars(identity) | vars(expressions), TracedCall=TracedCall, convert=convert, UNSPECIFIED=UNSPECIFIED)
 
@@ -231,7 +234,7 @@ def _compile(node: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
         code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
-    for _ in range(3):
+    for _ in range(3):  # Down through the class and its method to the definition.
         code = [each for each in code.co_consts if isinstance(each, CodeType) and each.co_name != "__annotate__"][-1]
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
@@ -245,22 +248,18 @@ def _is_same_code(fresh: CodeType, loaded: CodeType) -> bool:
 
 def _outline(code: CodeType) -> list[str]:
     """The operators, names and constants, which do not depend on what surrounded the definition."""
-    kept = (*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, *dis.hasconst, dis.opmap["BINARY_OP"])
-    return [
-        repr(sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval)
-        if step.opcode in kept
-        else step.opname
-        for each in code_objects(code)
-        for step in dis.get_instructions(each)
-        if not isinstance(step.argval, CodeType)
-        and (step.opcode in kept or step.opname.startswith(("UNARY", "POP_JUMP", "IS_", "CONTAINS", "RETURN")))
-        and not (step.opcode in dis.hasconst and isinstance(step.argval, str) and "<locals>" in step.argval)
-    ]
-
-
-def _uses(codes: Iterable[CodeType], *instructions: str) -> bool:
-    return any(dis.opmap[name] in code.co_code[::2] for code in codes for name in instructions)
+    outline = []
+    for step in (step for each in code_objects(code) for step in dis.get_instructions(each)):
+        argument = step.argval
+        is_qualified_name = step.opcode in dis.hasconst and isinstance(argument, str) and "<locals>" in argument
+        if isinstance(argument, CodeType) or is_qualified_name:
+            continue
+        if step.opcode in _TOLD_BY_ARGUMENT:
+            outline.append(repr(sorted(map(repr, argument)) if isinstance(argument, frozenset) else argument))
+        elif step.opname.startswith(_TOLD_BY_NAME):
+            outline.append(step.opname)
+    return outline
 
 
 def uses_invert(function: FunctionType) -> bool:
-    return _uses(code_objects(function.__code__), "UNARY_INVERT")
+    return has_instruction(code_objects(function.__code__), "UNARY_INVERT")

@@ -22,7 +22,7 @@ from tilefwk.frontend.trace.aliasing import AMBIGUOUS_WRITE, Cell, Reference, Re
 from tilefwk.frontend.trace.recorder import Scope, Trace
 from tilefwk.frontend.values.storage import LogicalTensor, cell_of
 from tilefwk.ir.common import TensorType
-from tilefwk.ir.graph import Value
+from tilefwk.ir.graph import Operand, Value, Variable
 from tilefwk.ir.graph.ops import Full, Slice
 from tilefwk.ir.traversal import find
 from tilefwk.symbolic import Expr, Formula, Symbol, all_of, equal, select
@@ -35,6 +35,15 @@ class Option(NamedTuple):
 
     condition: Expr
     referent: Referent
+
+
+class CarrySlot(NamedTuple):
+    """One position in a Loop node's four lists."""
+
+    variable: Variable
+    initial: Operand
+    result: Operand
+    output: Variable
 
 
 # For each view, with its slices moved to 0, where they really start. None stands for a start that the address gives.
@@ -97,7 +106,8 @@ def _address(trace: Trace, views: _Views, options: Sequence[Option]) -> list[Exp
 
 
 def _reference(views: _Views, address: Sequence[Expr]) -> Reference:
-    selector, rest = address[0] if len(views) > 1 else 0, iter(address[1:])
+    selector = address[0] if len(views) > 1 else 0
+    rest = iter(address[1:])
     referents = (_moved(view, [next(rest) if s is None else s for s in starts]) for view, starts in views.items())
     return Reference(selector, tuple(referents))
 
@@ -213,9 +223,9 @@ class LoopReferences:
                     break
         return [option for option in moved if option.condition != 0]
 
-    def leave(self, key: _Key, name: str) -> tuple[Reference, list[tuple[Symbol, Expr, Expr, Symbol]]]:
+    def leave(self, key: _Key, name: str) -> tuple[Reference, list[CarrySlot]]:
         """What a carry is after the loop, and its address's entries in the node."""
         carry = self._carries[key]
         outputs = self._new_address(carry, name)
-        rows = zip(carry.variables, carry.initial, carry.results, outputs, strict=True)
-        return _reference(carry.views, outputs), list(rows)
+        slots = map(CarrySlot, carry.variables, carry.initial, carry.results, outputs)
+        return _reference(carry.views, outputs), list(slots)

@@ -43,7 +43,7 @@ from typing import Any
 import numpy as np
 
 from tilefwk.dtypes import Array
-from tilefwk.frontend.location import is_library
+from tilefwk.frontend.location import is_generated, is_library
 from tilefwk.frontend.values.foreign import is_torch
 from tilefwk.frontend.values.scalar import RunTimeNumber
 from tilefwk.frontend.values.tensor import Tensor
@@ -66,9 +66,11 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 @functools.cache
 def _is_watched(module: str | None) -> bool:
     """Whether a module's state may bear on a kernel: it is the author's own, or an installed one that uses tilefwk."""
+    if is_library(module):
+        return False
     space = getattr(sys.modules.get(module or ""), "__dict__", {})
-    if is_library(module) or not _INSTALLED.search(space.get("__file__") or ""):
-        return not is_library(module)
+    if not _INSTALLED.search(space.get("__file__") or ""):
+        return True
     owners = (
         value.__name__ if isinstance(value, ModuleType) else value.__module__
         for value in list(space.values())
@@ -84,12 +86,21 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
+def has_instruction(codes: Iterable[CodeType], *names: str) -> bool:
+    """Without disassembling: every other byte of the code is an opcode."""
+    return any(dis.opmap[name] in code.co_code[::2] for code in codes for name in names)
+
+
 def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
 
 
+def _all_same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
+    return len(a) == len(b) and all(map(_same, a, b))
+
+
 def _is_numpy_constant(value: object) -> bool:
-    """A record is a view of its array."""
+    """A NumPy scalar, unless it is a structured one: that is a view, and changes with its array."""
     return isinstance(value, np.generic) and not value.dtype.names
 
 
@@ -132,6 +143,8 @@ class Snapshot:
         self.is_complete = True  # Whether every change would show.
         self.has_run_time_scalars = False
         self.functions: list[FunctionType] = []
+        # Each entry ends with the label that a change is reported under. A binding is a name in a namespace, with its
+        # value. A probe is a function that reads some state, what it gave, and whether to compare that with ==.
         self._bindings: list[tuple[Mapping[str, object], str, object, str]] = []
         self._probes: list[tuple[Callable[[], tuple[object, ...]], tuple[object, ...], bool, str]] = []
         self._spaces: list[tuple[Mapping[str, object], frozenset[str], str]] = []  # With the names that they had.
@@ -161,8 +174,7 @@ class Snapshot:
             if (now := space.get(name, _MISSING)) is not value and not _same(now, value):
                 return label
         for read, before, by_value, label in self._probes:
-            after = read()
-            if after != before if by_value else len(after) != len(before) or not all(map(_same, after, before)):
+            if not (operator.eq if by_value else _all_same)(read(), before):
                 return label
         for space, known, label in self._spaces:
             for name in () if known.issuperset(space) else space.keys() - known:
@@ -260,7 +272,9 @@ class Snapshot:
             return
         bases = [base for base in kind.__mro__ if base not in _TRANSPARENT and base is not defaultdict]
         if any(map(_is_written_in_c, bases)):
-            if not (wrapped or hasattr(kind, "__get__") or (kind.__module__ == "torch" and "Gen" not in kind.__name__)):
+            # torch's dtypes, devices and the like never change. Its random generators do.
+            is_torch_constant = kind.__module__ == "torch" and "Gen" not in kind.__name__
+            if not (wrapped or hasattr(kind, "__get__") or is_torch_constant):
                 self.is_complete = False
                 self._probe(lambda: (_pickled(value),), label, by_value=True)
             return
@@ -287,8 +301,9 @@ class Snapshot:
         self._names |= mentioned | texts
         self._every |= not _REFLECTION.isdisjoint(mentioned)
         for name in list(self._unmentioned) if self._every else mentioned | texts:
-            for space, label in self._unmentioned.pop(name, ()) if name in self._names or name[-2:] != "__" else ():
-                self._bind(space, name, f"{label}.{name}")
+            if self._may_read(name):
+                for space, label in self._unmentioned.pop(name, ()):
+                    self._bind(space, name, f"{label}.{name}")
         if not mentioned.isdisjoint(["globals", "eval"]):
             self.is_complete = False
         for name in mentioned:  # One that is not a global yet may become one.
@@ -296,7 +311,7 @@ class Snapshot:
         for name in _imported(codes, function.__globals__.get("__package__")):
             self._bind(sys.modules, name, name)
         for name, cell in cells.items():
-            if name not in self._rebound and not name.startswith("_tw"):
+            if name not in self._rebound and not is_generated(name):
                 self._probe(functools.partial(lambda cell: (_contents(cell),), cell), name)
         self._attributes(vars(function), function.__name__)
         self._probe(lambda: (own_code(function), function.__defaults__, function.__kwdefaults__), function.__name__)
@@ -304,7 +319,7 @@ class Snapshot:
 
 def _imported(codes: list[CodeType], package: str | None) -> set[str]:
     """The modules that a function may import as it runs."""
-    importers = (code for code in codes if dis.opmap["IMPORT_NAME"] in code.co_code[::2])
+    importers = (code for code in codes if has_instruction([code], "IMPORT_NAME"))
     names = {step.argval for code in importers for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
     return names | {f"{package}.{name}".rstrip(".") for name in names if package}
 
@@ -329,7 +344,10 @@ def _pickled(value: object) -> bytes | None:
 
 
 def _torch_version(tensor: Any) -> object:
-    """torch counts writes, except to tensors made in inference mode, and to small ones through other handles."""
+    """torch's count of writes. It has none in inference mode, and misses those through NumPy or `.data`.
+
+    So a checksum takes its place there, and wherever one is cheap.
+    """
     if tensor.is_inference() or tensor.numel() <= 1 << 16:
         flat = tensor.detach().cpu().contiguous().reshape(-1)
         return _digest(flat.view(sys.modules["torch"].uint8).numpy()) if tensor.numel() else None

@@ -22,6 +22,7 @@ from tilefwk.frontend.control.jumps import RETURNED
 from tilefwk.frontend.control.loops import ENDLESS, Range
 from tilefwk.frontend.control.references import LoopReferences
 from tilefwk.frontend.control.snapshot import Snapshot
+from tilefwk.frontend.location import is_generated
 from tilefwk.frontend.trace.guards import proves, simplify
 from tilefwk.frontend.trace.recorder import CAUGHT, Trace, current
 from tilefwk.frontend.values.scalar import SymbolicFloat, SymbolicScalar, from_condition, scalar_kind
@@ -110,7 +111,7 @@ class TracedCall:
         assert self.trace
         quoted = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
         if quoted and (reason := self.trace.unbound.get(quoted[1])):
-            name = "the result" if quoted[1].startswith("_tw") else quoted[1]
+            name = "the result" if is_generated(quoted[1]) else quoted[1]
             self.trace.refusal = TraceError(f"{name} has no value here: {reason}").with_traceback(error.__traceback__)
             raise self.trace.refusal from None
         if isinstance(error, TraceError | UnsupportedError | CapacityError):
@@ -160,6 +161,8 @@ class TracedCall:
 
 
 class _Statement:
+    """One execution of a `for` or an `if`. It `is_symbolic` if it opens a region, and is not left to Python."""
+
     is_symbolic = False
 
     def __init__(self, call: TracedCall, usage: Usage) -> None:
@@ -173,9 +176,10 @@ class _Statement:
         # Objects whose contents are rebound carry like variables: a Tensor's storage, a list's or a dict's items.
         holders = {name: found.get(name) for name in self.usage.slots if _is_slot(found.get(name))}
         for name in (*self.usage.containers, *self.usage.counters):
-            if type(holder := found.get(name)) in (list, dict) and (
-                name in self.usage.containers or any(scalar_kind(leaf) for _, leaf in leaves(holder))
-            ):
+            if type(holder := found.get(name)) not in (list, dict):
+                continue
+            # `items[0] += 1` rebinds a number, but writes a tensor in place.
+            if name in self.usage.containers or any(scalar_kind(leaf) for _, leaf in leaves(holder)):
                 holders[name] = holder
         own = {name: holder for name, holder in holders.items() if holder not in self.call.trace.surroundings}
         unique = {id(holder): (name, holder) for name, holder in own.items() if name not in self.usage.rebound}
@@ -368,7 +372,7 @@ class TracedIf(_Statement):
         code = self.call.frame.f_code
         shared = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars, *code.co_names)
         self.usage = self.usage._replace(rebound=(*code.co_cellvars, *code.co_varnames))
-        self.snapshot = self._snapshot((name for name in shared if not name.startswith("_tw")), self.after[side])
+        self.snapshot = self._snapshot((name for name in shared if not is_generated(name)), self.after[side])
         self._enter_side(side)
 
     def merge_results(self) -> Any:

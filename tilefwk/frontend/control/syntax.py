@@ -19,7 +19,7 @@ import ast
 import itertools
 from typing import Any
 
-from tilefwk.frontend.control.jumps import HOOKS, SCOPES, Jumps, code, has, own_nodes, placed
+from tilefwk.frontend.control.jumps import AGAIN, HOOKS, SCOPES, Jumps, code, has, located, own_nodes
 from tilefwk.frontend.control.statements import Usage
 
 _SUSPENSIONS = (ast.Yield, ast.YieldFrom, ast.Await)
@@ -45,21 +45,14 @@ def _usage(body: list[Any], outer_names: set[str]) -> Usage:
     everything = nodes + [node for scope in inner for node in ast.walk(scope)]
     mentioned = {node.id for node in everything if isinstance(node, ast.Name)}
     mentioned |= {node.attr for node in everything if isinstance(node, ast.Attribute)}
-    groups = (
-        (plain | augmented) - outer_names,
-        augmented - plain - outer_names,
-        slots,
-        containers,
-        counters,
-        mentioned,
-    )
+    groups = (plain | augmented) - outer_names, augmented - plain - outer_names, slots, containers, counters, mentioned
     return Usage(*(tuple(sorted(group)) for group in groups))
 
 
 def _call(function: str, like: ast.AST, *arguments: Any) -> ast.expr:
     """A call whose arguments are nodes, or constants."""
     call: ast.Call = code(f"{function}()", like)[0].value
-    call.args = [each if isinstance(each, ast.expr) else placed(ast.Constant(each), like) for each in arguments]
+    call.args = [each if isinstance(each, ast.expr) else located(ast.Constant(each), like) for each in arguments]
     return ast.copy_location(call, like) if isinstance(like, ast.expr) else call
 
 
@@ -146,10 +139,10 @@ class Rewriter(ast.NodeTransformer):
         if self._stays_native(node):
             return self.generic_visit(node)
         usage = _usage([node.target, *node.body], self._outer_names)
+        # `jumps` notes these on a loop that can stop early.
         index, going = vars(node).get("index", node.target), vars(node).get("going")
-        sources = (
-            tuple(sorted({part.id for part in ast.walk(node.iter) if isinstance(part, ast.Name)})) if going else ()
-        )
+        names = {part.id for part in ast.walk(node.iter) if isinstance(part, ast.Name)}
+        sources = tuple(sorted(names)) if going else ()
         index_name = index.id if isinstance(index, ast.Name) else "i"
         site, opening = self._open("loop", node, self.visit(node.iter), index_name, going, sources, *usage)
         loop, taken = code(f"for {site}_item in {site}.items: pass\n_ = {site}_item", node)
@@ -214,7 +207,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        default = placed(ast.Constant(f"`{ast.unparse(node.test)}` does not hold"), node)
+        default = located(ast.Constant(f"`{ast.unparse(node.test)}` does not hold"), node)
         message = node.msg if node.msg and not _needs_frame(node.msg) else default
         node.test = _call(f"{HOOKS}.holds", node, self._test(node.test), _thunk(message))
         return node
@@ -230,10 +223,9 @@ class Rewriter(ast.NodeTransformer):
 
     def _connect(self, node: ast.BoolOp, parts: list[ast.expr]) -> ast.expr:
         *leading, result = parts
+        hook = "both" if isinstance(node.op, ast.And) else "either"
         for part in reversed(leading):
-            result = _call(
-                f"{HOOKS}.both" if isinstance(node.op, ast.And) else f"{HOOKS}.either", node, part, _thunk(result)
-            )
+            result = _call(f"{HOOKS}.{hook}", node, part, _thunk(result))
         return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
@@ -257,10 +249,9 @@ class Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         (first, *rest), right = node.ops, node.comparators[0]
         is_about_none = isinstance(right, ast.Constant) and right.value is None
-        is_ours = isinstance(node.left, ast.Name) and node.left.id.startswith("_tw_again")
-        is_plain = not rest and (
-            is_about_none or is_ours or not isinstance(first, ast.In | ast.NotIn | ast.Is | ast.IsNot)
-        )
+        is_ours = isinstance(node.left, ast.Name) and node.left.id.startswith(AGAIN)
+        needs_hook = isinstance(first, ast.In | ast.NotIn | ast.Is | ast.IsNot) and not (is_about_none or is_ours)
+        is_plain = not rest and not needs_hook  # Operators reach run-time values by themselves.
         if is_plain or any(map(_needs_frame, node.comparators[1:])):
             return self.generic_visit(node)
         arguments: list[Any] = [self.visit(node.left)]

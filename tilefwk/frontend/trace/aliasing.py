@@ -9,7 +9,7 @@ Phis that are made together take their sources together, so two that are swapped
     a += 1                      b' is not stale: b is not a, and a is not b
 
 A loop's body is traced knowing only what its carries are on the first trip. When it closes they get a second source,
-what a trip leaves, and everything that the body did is judged again.
+what a trip leaves, and everything that the body did is checked again.
 
 If a stale cell is used, the kernel is traced again, and each phi is then a `Reference` and no copy. That is exact, but
 every read and write through one is a branch.
@@ -76,13 +76,13 @@ class Cell:
     scope: Scope
     born: int
     frozen: str = ""  # Why it may not be written.
-    junction: object = None  # What phis that are made together have in common.
+    junction: object = None  # The branch or loop that made it, if it is a phi.
     sources: list[Cell] = field(default_factory=list)
     reference: Reference | None = None  # If it has one, reads and writes go there, and its own value is not used.
-    heirs: list[tuple[Moment, Cell]] = field(default_factory=list)  # The phis that it is a source of.
+    phis: list[tuple[Moment, Cell]] = field(default_factory=list)  # The phis that it is a source of.
     reads: dict[Scope, Moment] = field(default_factory=dict)  # The last in each region.
     writes: list[Write] = field(default_factory=list)
-    spoiled: Write | None = None  # The write that had made a source stale, if that was found too late to refuse it.
+    stale_since: Write | None = None  # A write that a source had missed, found only when its loop closed.
 
     def lineage(self) -> Iterator[Cell]:
         """This cell, its sources, and theirs."""
@@ -98,8 +98,10 @@ def _misses(cell: Cell, use: Moment, write: Write) -> bool:
     time, scopes = write.moment
     if cell.born > time:
         return False
-    if use.time > time and not any(scope.rival in scopes for scope in use.scopes):
+    # Later in the trace, unless the two are on opposite sides of a branch.
+    if use.time > time and not any(scope.sibling in scopes for scope in use.scopes):
         return True
+    # Or on a later trip of a loop that holds both, and that the cell is older than.
     return any(scope.span and cell.born < scope.began and scope in use.scopes for scope in scopes)
 
 
@@ -115,6 +117,8 @@ class _Recent(dict[Cell, int]):
 
 
 class Aliases:
+    """The reads and writes of one trace, and whether any read is of a stale cell."""
+
     def __init__(self) -> None:
         self.used, self.written, self._written_phis = _Recent(), _Recent(), _Recent()
         self._apart: set[tuple[Cell, Cell]] = set()
@@ -142,16 +146,17 @@ class Aliases:
         self._apart |= seen
         return False
 
-    def link(self, heir: Cell, junction: object, *sources: Source) -> None:
-        heir.junction = junction
+    def link(self, phi: Cell, junction: object, *sources: Source) -> None:
+        phi.junction = junction
         for source in sources:
-            heir.sources.append(source.cell)
-            heir.spoiled = heir.spoiled or source.cell.spoiled
-            source.cell.heirs.append((source.moment, heir))
+            phi.sources.append(source.cell)
+            phi.stale_since = phi.stale_since or source.cell.stale_since
+            source.cell.phis.append((source.moment, phi))
 
     def check_fresh(self, cell: Cell, now: Moment) -> None:
-        if cell.spoiled:
-            self._refuse(cell.spoiled)
+        """Refuse a use of `cell` that would miss a write to the same memory. One of the two must be a phi."""
+        if cell.stale_since:
+            self._refuse(cell.stale_since)
         self.used.note(cell, now.time)
         for other in (self.written if cell.sources else self._written_phis).since(cell.born):
             if other is not cell and self.may_share(cell, other):
@@ -170,27 +175,27 @@ class Aliases:
         if cell.sources:
             self._written_phis.note(cell, write.moment.time)
 
-    def judge_again(self, began: int) -> None:
+    def check_again(self, began: int) -> None:
         """Check what has happened since a loop `began`, now that its carries have all their sources."""
         self._apart.clear()
         used = self.used.since(began)
         phis = [cell for cell in used if cell.sources]
         for written in self.written.since(began):
-            if frozen := max(cell.frozen for cell in written.lineage()):
+            if frozen := next((cell.frozen for cell in written.lineage() if cell.frozen), ""):
                 raise TraceError(frozen, written.writes[-1].location)
             for cell in used if written.sources else phis:
                 if cell is not written and self.may_share(cell, written):
                     for write in written.writes:
-                        self._judge(cell, write)
+                        self._check_against(cell, write)
 
-    def _judge(self, cell: Cell, write: Write) -> None:
+    def _check_against(self, cell: Cell, write: Write) -> None:
         """To read a stale cell is an error. To hand it over is not, unless what it is handed to is read."""
         if any(_misses(cell, read, write) for read in cell.reads.values()):
             self._refuse(write)
-        pending = [heir for moment, heir in cell.heirs if _misses(cell, moment, write)]
+        pending = [phi for moment, phi in cell.phis if _misses(cell, moment, write)]
         while pending:
-            if (heir := pending.pop()).reads:
+            if (phi := pending.pop()).reads:
                 self._refuse(write)
-            if not heir.spoiled:
-                heir.spoiled = write
-                pending += [later for _, later in heir.heirs]
+            if not phi.stale_since:
+                phi.stale_since = write
+                pending += [later for _, later in phi.phis]

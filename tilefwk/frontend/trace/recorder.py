@@ -8,6 +8,7 @@ traced once; the carries that turn out unchanged are pruned afterwards.
 from __future__ import annotations
 
 import re
+import string
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -74,7 +75,7 @@ class Scope:
     facts: Facts = field(default_factory=Facts)
     span: TripRange | None = None
     condition: Expr = 1
-    rival: Scope | None = None  # The other side of the branch.
+    sibling: Scope | None = None  # The other side of the branch.
     began: int = 0  # When it was last opened.
     nodes: list[Node] = field(default_factory=list)
     values: dict[Cell, Value] = field(default_factory=dict)
@@ -83,6 +84,15 @@ class Scope:
     views: dict[tuple[Op, Value], Value] = field(default_factory=dict)
     elements: dict[tuple[Value, Dims], Symbol] = field(default_factory=dict)
     named: dict[Expr, Symbol] = field(default_factory=dict)
+
+
+@frozen
+class Captured:
+    """An array of the author's that the kernel has read."""
+
+    original: Array
+    copy: Array  # What it held then, which is the program's constant.
+    cell: Cell
 
 
 class Run:
@@ -94,39 +104,47 @@ class Run:
 
 
 class Trace(Run):
+    """A run that records a graph. `entry` is the frame that began it: the author's frames are those below."""
+
     def __init__(self, entry: FrameType, surroundings: Container[object], by_reference: bool = False) -> None:
         super().__init__()
         self.entry = entry
         self.surroundings = surroundings  # The Python objects that the kernel found, and did not make.
         self.by_reference = by_reference  # How tensors cross the edges of regions: see `aliasing`.
-        self.scopes = [Scope()]
+        self.scopes = [Scope()]  # The open regions, outermost first.
         self.tiling = Tiling()
-        self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
-        self.clock = 0
-        self.aliases = Aliases()
-        self.is_broken = False  # An error has left a region half traced.
-        self.homes: dict[Symbol, Scope] = {}
-        self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
-        self.at_call: set[Symbol] = set()  # Those that follow from its scalars alone.
-        self.definitions: dict[Symbol, Expr] = {}
-        self.chosen: dict[int, object] = {}  # By their ids: the lists and dicts that stand for one of several.
-        self.last_checks: list[Callable[[], None]] = []  # What must still hold when the function has returned.
-        self.lazy_guards: dict[int, Variable] = {}  # By their ids: those that matter only if a variable is used.
-        self.texts = 0  # How often a run-time scalar has been turned into text.
-        self.refusal: BaseException | None = None  # What a handler of the author's may have swallowed.
-        self.handlers = 0  # How many of the author's `try` and `with` statements are open.
-        self.unchanged: dict[Value, Value] = {}  # Carries that always equal their initial value.
-        self.used: set[Symbol] = set()
-        self.floats: list[FloatArg] = []
-        self.constants: list[Constant] = []
-        self.captured: dict[object, tuple[Array, Array, Cell]] = {}
-        self.unbound: dict[str, str] = {}  # Why a variable has no value.
-        self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
-        self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
+        self.names = Names([*RESERVED_NAMES, "v"])  # So that the first value is v1.
         self.last_return: Location | None = None
         self.caller: Location | None = None  # The line of an imported model, which no frame has.
-        self.names = Names([*RESERVED_NAMES, "v"])  # So that the first value is v1.
         self._ops = 0
+
+        # Scalars
+        self.homes: dict[Symbol, Scope] = {}  # The region that defines each.
+        self.used: set[Symbol] = set()
+        self.from_data: set[Symbol] = set()  # Symbols that the caller cannot know.
+        self.at_call: set[Symbol] = set()  # Those that follow from its scalars alone.
+        self.definitions: dict[Symbol, Expr] = {}  # Of those that name a long expression.
+        self.floats: list[FloatArg] = []
+        self.lazy_guards: dict[int, Variable] = {}  # By their ids: those that matter only if a variable is used.
+
+        # Memory
+        self.clock = 0  # Orders reads, writes and the openings of regions.
+        self.aliases = Aliases()
+        self.constants: list[Constant] = []
+        self.captured: dict[object, Captured] = {}
+        self.unchanged: dict[Value, Value] = {}  # Carries that always equal their initial value.
+        self.declared: set[Value] = set()  # Temporaries that nothing has been written to.
+        self.policies: dict[Any, Location | None] = {}  # The storages whose cache policy was set, and where.
+
+        # What the author's Python is doing
+        self.handlers = 0  # How many of the author's `try` and `with` statements are open.
+        self.refusal: BaseException | None = None  # What a handler of the author's may have swallowed.
+        self.is_broken = False  # An error has left a region half traced.
+        self.unbound: dict[str, str] = {}  # Why a variable has no value.
+        self.chosen: dict[int, object] = {}  # By their ids: the lists and dicts that stand for one of several.
+        self.last_checks: list[Callable[[], None]] = []  # What must still hold when the function has returned.
+        self.texts = 0  # How often a run-time scalar has been turned into text.
+        self.quoted: list[Expr] | None = None  # While a guard's message is being made: the scalars that it shows.
 
     @property
     def scope(self) -> Scope:
@@ -176,6 +194,10 @@ class Trace(Run):
     def name(self, hint: str) -> str:
         """A name that nothing else in the graph has."""
         return self.names.fresh(re.sub(r"\W", "_", hint, flags=re.ASCII) or "v")
+
+    def next_version(self, earlier: Value, type_: TensorType) -> Value:
+        """A new value for the same memory, named after an earlier one: out2 after out1."""
+        return Value(self.name(earlier.name.rstrip(string.digits)), type_)
 
     def symbol(self, hint: str, low: float, high: float, multiple_of: int = 1, from_data: bool = True) -> Symbol:
         """A new symbol, defined in the current region."""
@@ -258,7 +280,7 @@ class Trace(Run):
         self.use(condition)
         self.count_op()
         then, otherwise = (Scope(self.scope.facts.assume(c), condition=c) for c in (condition, negate(condition)))
-        then.rival, otherwise.rival = otherwise, then
+        then.sibling, otherwise.sibling = otherwise, then
         return then, otherwise
 
     def branch(
@@ -269,7 +291,7 @@ class Trace(Run):
         for cell in dict.fromkeys(cell for side in sides for cell in side.values):
             if cell.scope in self.scopes:
                 before = self.value_of(cell)
-                output = self.scope.values[cell] = Value(self.name(before.name.rstrip("0123456789")), cell.type)
+                output = self.scope.values[cell] = self.next_version(before, cell.type)
                 merged[output] = [side.values.get(cell, before) for side in sides]
         then, otherwise = (
             Region(tuple(side.nodes), tuple(pair[place] for pair in merged.values()))
@@ -330,7 +352,7 @@ class Trace(Run):
         outer = self.value_of(cell, depth - 1)
         if scope.span is None or cell.frozen:
             return outer
-        scope.values[cell] = scope.carries[cell] = Value(self.name(outer.name.rstrip("0123456789")), outer.type)
+        scope.values[cell] = scope.carries[cell] = self.next_version(outer, outer.type)
         return scope.carries[cell]
 
     def store(self, cell: Cell, value: Value) -> None:

@@ -15,7 +15,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat, as_dtype
 from tilefwk.errors import CapacityError, DTypeError, HazardError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.trace import paths
 from tilefwk.frontend.trace.aliasing import Cell, Source
-from tilefwk.frontend.trace.recorder import ESCAPED, Trace, current, current_run
+from tilefwk.frontend.trace.recorder import ESCAPED, Captured, Trace, current, current_run
 from tilefwk.frontend.values.edges import Extents, uncut_result
 from tilefwk.frontend.values.shape import Shape
 from tilefwk.ir import nz
@@ -123,12 +123,12 @@ def cell_of(trace: Trace, storage: LogicalTensor) -> Cell:
     array = storage.array
     key = (array.ctypes.data, array.strides, storage.type)
     # The author's array may change after this use, so the program keeps one copy for all the uses that agree.
-    if key not in trace.captured or not _same_bits(trace.captured[key][1], array):
+    if key not in trace.captured or not _same_bits(trace.captured[key].copy, array):
         data = np.array(array, storage.dtype.numpy, order="C")
         cell = trace.allocate(trace.constant(storage.type, data, storage.name), is_captured=True)
         cell.frozen = CAPTURED
-        trace.captured[key] = (array, data, cell)
-    return trace.captured[key][2]
+        trace.captured[key] = Captured(array, data, cell)
+    return trace.captured[key].cell
 
 
 def _same_bits(kept: Array, array: Array) -> bool:
@@ -173,7 +173,7 @@ def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     type_ = checked(op.infer(*(storage.type for storage in inputs)))
     # What an update passes through is not read, so it may be unwritten.
     base = inputs[0] if isinstance(op, Update) or (isinstance(op, Scatter) and not op.accumulate) else None
-    read = inputs[base is not None :]
+    read = inputs[1:] if base else inputs
     if trace := current():
         passed = [paths.read(trace, cell_of(trace, base), base.path)] if base else []
         value = trace.emit(op, *passed, *(value_of(trace, storage) for storage in read))
@@ -191,9 +191,9 @@ def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     unwritten = np.ones(result.shape, bool) if isinstance(op, Empty) and current_run() else None
     if base and base.unwritten is not None:
         unwritten = op.reference(base.unwritten, np.zeros(arrays[1].shape, bool), *arrays[2:])
-    return LogicalTensor(
-        type_, array=result, unwritten=unwritten if unwritten is not None and unwritten.any() else None
-    )
+    if unwritten is not None and not unwritten.any():
+        unwritten = None
+    return LogicalTensor(type_, array=result, unwritten=unwritten)
 
 
 def call(name: str, body: Callable[..., LogicalTensor], *inputs: LogicalTensor) -> LogicalTensor:
