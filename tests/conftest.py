@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if target := config.getoption("--target"):
         Options.for_this_machine = lambda self: replace(self, target=target) if self.target is DEFAULT_TARGET else self
+
+
+def pytest_collection_finish():
+    """Torch's modules and the tests themselves live to the end. Searching them for garbage took a sixth of the run."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
