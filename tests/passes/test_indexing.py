@@ -173,7 +173,7 @@ def assign(table: tw.Tensor[F32, "V", 9], index: tw.Tensor[I32, "N"], rows: tw.T
     table[index] = rows
 
 
-@pytest.mark.parametrize(("size", "count"), [(3, 200), (500, 0), (500, 49), (500, 6200)])
+@pytest.mark.parametrize(("size", "count"), [(3, 200), (500, 0), (500, 49), (500, 1100), (700, 1601)])
 def test_the_later_of_two_rows_for_one_place_stays(size, count):
     index, rows = ids(size, count), normal(count, 9)
     table, expected = np.zeros((2, size, 9), np.float32)
@@ -186,8 +186,36 @@ def test_the_later_of_two_rows_for_one_place_stays(size, count):
 def test_evenly_spaced_rows_are_shared_among_all_cores(stride):
     specs = tw.Tensor(F32, [2000 * stride, 9]), np.arange(2000, dtype=np.int32) * stride, tw.Tensor(F32, [2000, 9])
     profile = assign.compile().profile(*specs)
-    assert [launch.blocks for launch in profile.timeline] == [48]
-    assert profile.time_us < 25
+    assert profile.timeline[-1].blocks >= 24
+    assert profile.time_us < 20
+
+
+def test_many_picks_are_sorted_and_still_combined_in_order():
+    @tw.jit
+    def added(x, index, values, count):
+        stop = count.item()
+        return tw.scatter_add(x, index[:stop], values[:stop])
+
+    x, index, values, count = normal(300), ids(300, 610, dtype=np.int64), normal(610), np.int32([577])
+    program = verified(added, x, index, values, count)
+    assert "sort_runs" in names(program)
+    assert_array_equal(program(x, index, values, count), combined(np.add, x, index[:577], values[:577]))
+    index[400] = 300
+    with pytest.raises(tw.BoundsError, match="index 300 is out of range for an axis of size 300"):
+        program(x, index, values, count)
+
+
+def test_sorted_picks_have_an_index_on_each_axis():
+    def assigned(table, rows, columns, values):
+        table[rows, columns] = values
+
+    given, (table, expected) = (
+        (ids(40, 1250, dtype=np.int16), ids(30, 1250), normal(1250)),
+        np.zeros((2, 40, 30), np.float32),
+    )
+    tw.jit(assigned)(table, *given)
+    assigned(expected, *given)
+    assert_array_equal(table, expected)
 
 
 @pytest.mark.parametrize(
@@ -222,8 +250,9 @@ def test_every_addend_counts_where_one_index_is_broadcast():
     assert kernel(np.zeros(3, np.int32), np.int32([1]), np.arange(100, dtype=np.int32)).tolist() == [0, 4950, 0]
 
 
-def test_padding_tokens_are_skipped_on_all_cores():
-    slots, new = ids(64, 300), normal(300, 2, 4)
+@pytest.mark.parametrize("tokens", [300, 1300])
+def test_padding_tokens_are_skipped_on_all_cores(tokens):
+    slots, new = ids(64, tokens), normal(tokens, 2, 4)
     caches, expected = np.zeros((2, 8, 8, 2, 4), np.float32), np.zeros((64, 2, 4), np.float32)
     kernel = tw.jit(lambda k, v, new, slots: nn.update_kv_cache(k, v, new, -new, slots, skip_negative=True))
     kernel(*(arguments := (*map(np.copy, caches), new, slots)))

@@ -144,7 +144,7 @@ def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
         if not isinstance(step, s.LoopStep):
             return step
         found = {} if step.carried else _which_are_partitioned(step, facts)
-        names = tuple(name for name, is_partitioned in found.items() if is_partitioned)
+        names = tuple(name for name, is_partitioned in found.items() if is_partitioned or step.parallel)
         step = step if step.independent else with_dependence(step, facts, found)
         return replace(step, body=with_partitions(step.body, step.facts_inside(facts)), partitioned=names)
 

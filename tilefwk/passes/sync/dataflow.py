@@ -19,12 +19,13 @@ def rewrite_by_flow(
     body: Sequence[Any],
     transfer: Callable[[Site, Any, frozenset[Fact]], tuple[Sequence[Any], frozenset[Fact]]],
     across_iterations: Callable[[LoopStep | None, frozenset[Fact]], frozenset[Fact]] = lambda *_: frozenset(),
+    ahead_of: Callable[[Site, Any, frozenset[Fact]], tuple[Sequence[Any], frozenset[Fact]]] | None = None,
 ) -> tuple[Any, ...]:
     """`transfer` is told what may hold before a statement, on any path, and gives its replacement and what holds after.
 
     A loop may run no times and a branch may go either way. `transfer` may see a statement several times; the last call
     is the one that counts. `across_iterations` says what survives from one trip of a schedule's loop to the next, or
-    with None, from one run of the body to the next.
+    with None, from one run of the body to the next. `ahead_of` is like `transfer`, for what goes before a loop.
     """
     carried: dict[Site, frozenset[Fact]] = {}
     replacements: dict[Site, Sequence[Any]] = {}
@@ -43,6 +44,8 @@ def rewrite_by_flow(
         for statement in block:
             site = next(sites)
             if isinstance(statement, For | LoopStep):
+                if ahead_of:
+                    replacements[site], facts = ahead_of(site, statement, facts)
                 keep = partial(across_iterations, statement) if isinstance(statement, LoopStep) else frozenset
                 facts = repeat(site, statement.body, facts, keep)
             elif isinstance(statement, If | BranchStep):
@@ -65,7 +68,7 @@ def _rebuilt(block: Sequence[Any], replacements: dict[Site, Sequence[Any]], site
         if isinstance(statement, For | LoopStep | If | BranchStep):
             bodies = ("body",) if isinstance(statement, For | LoopStep) else ("then", "otherwise")
             inner: dict[str, Any] = {name: _rebuilt(getattr(statement, name), replacements, sites) for name in bodies}
-            statements.append(replace(statement, **inner))
+            statements += (*replacements.get(site, ()), replace(statement, **inner))
         else:
             statements += replacements[site]
     return tuple(statements)

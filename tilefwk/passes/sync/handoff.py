@@ -126,7 +126,7 @@ def insert_handoffs(task: s.Task, target: Target) -> s.Task:
     direct |= {entry.name: Core.VECTOR for entry in task.private if entry.ub_pitch}
     shared = s.buffers_written_in(task.body) - (on_chip - direct.keys())
     orderer = _Orderer(task.cores, target.arch, shared, direct=direct)
-    return replace(task, body=rewrite_by_flow(task.body, orderer.visit, across_iterations))
+    return replace(task, body=rewrite_by_flow(task.body, orderer.visit, across_iterations, orderer.enter))
 
 
 def order_accesses(
@@ -173,9 +173,7 @@ class _Orderer:
         elif isinstance(step, s.Signal | s.Await):
             self._half_exchange(step)
         touches = [self._as_ordered(touch) for touch in touches_of(step, self.cores) if touch.buffer in self.written]
-        for touch in touches:
-            while rivals := self._rivals(touch):
-                self._order(rivals, touch.agent, touch.buffer in self.split)
+        self._wait_for_rivals(touches)
         for touch in touches:
             self._record(touch)
         if self.by_parts:
@@ -184,6 +182,19 @@ class _Orderer:
             )
         syncs = tuple(s.CoreSync(core, sync, step.location) for core, sync in self.syncs)
         return syncs if isinstance(step, s.Exchange | s.Signal | s.Await) else (*syncs, step), self.pending
+
+    def enter(self, site: Site, loop: s.LoopStep, pending: _Pending) -> tuple[s.Steps, _Pending]:
+        """Trips that need not wait for each other wait once for what came before. Mixed blocks overlap with that."""
+        self.site, self.syncs, self.pending = site, [], pending
+        if loop.partitioned and len(self.cores) == 1:
+            own = (touch for touch in touches_of(loop, self.cores) if touch.buffer in loop.partitioned)
+            self._wait_for_rivals([self._as_ordered(touch) for touch in own if touch.buffer in self.written])
+        return tuple(s.CoreSync(core, sync, loop.location) for core, sync in self.syncs), self.pending
+
+    def _wait_for_rivals(self, touches: list[_Touch]) -> None:
+        for touch in touches:
+            while rivals := self._rivals(touch):
+                self._order(rivals, touch.agent, touch.buffer in self.split)
 
     def _as_ordered(self, touch: _Touch) -> _Touch:
         if self.direct.get(touch.buffer) is (core := touch.agent.core):

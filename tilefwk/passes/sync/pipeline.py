@@ -51,7 +51,7 @@ from tilefwk.names import Names
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.sync.flags import FIRST_RING_ID, RENDEZVOUS_ID, rendezvous
 from tilefwk.symbolic import Symbol, align_up
-from tilefwk.target import Pipe, Space, Target
+from tilefwk.target import KIB, Pipe, Space, Target
 
 DEFAULT_COPIES = 2
 
@@ -66,6 +66,9 @@ class _RingKey(NamedTuple):
 # What L1 has to spare lets loads run further ahead, which rides out misses in L2.
 _INTO_L1 = _RingKey((Pipe.MTE2, Pipe.MTE1), 0)
 _L1_COPIES = 4
+# A short row that only passes through UB spends most of its time in the two latencies, so more of them go at once.
+_THROUGH_UB = _RingKey((Pipe.MTE2, Pipe.MTE3), 0)
+_ROW_COPIES, _SHORT_ROW_BYTES = 6, 4 * KIB
 
 
 @dataclass(repr=False, eq=False)
@@ -252,6 +255,9 @@ class _Pipeliner:
         wishes = [(key, self.copies) for key in repeated if key.height <= (1 if key.pipes[-1] is Pipe.MTE1 else 0)]
         if self.copies == DEFAULT_COPIES and _INTO_L1 in repeated:
             wishes.append((_INTO_L1, _L1_COPIES))
+        if self.copies == DEFAULT_COPIES and _THROUGH_UB in repeated:
+            slots = (self.slots[name] for each in self.transactions[_THROUGH_UB] for name in each.slots)
+            wishes += [(_THROUGH_UB, _ROW_COPIES)] * all(slot.size <= _SHORT_ROW_BYTES for slot in slots)
         for key, wanted in wishes:
             flags_taken = FIRST_RING_ID + sum(count for other, count in copies.items() if other.pipes == key.pipes)
             fitting = (free[space] // size for space, size in sizes[key].items())
