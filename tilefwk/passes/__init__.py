@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tilefwk.errors import UnsupportedError
-from tilefwk.ir.graph import Graph, Value
+from tilefwk.ir.graph import Apply, Graph, Value, ops, walk
 from tilefwk.ir.schedule import Schedule, Task
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.ir.traversal import find
@@ -52,6 +52,10 @@ def _each_kernel(program: TileProgram, change: Callable[[Kernel, Target], Kernel
 
 
 def _inline(graph: Graph, target: Target) -> Graph:
+    if any(isinstance(node, Apply) and isinstance(node.op, ops.Convolve) for node in walk(graph.body)):
+        from tilefwk.passes.graph.pools import pool_early
+
+        graph = pool_early(graph)
     return tile_callees(inline_calls(graph), target, lambda callee: _after(callee, target, "tile"))
 
 

@@ -72,13 +72,29 @@ class StageCosts:
 
     def of(self, stage: s.Stage, cores: Amount) -> Demand:
         if isinstance(stage, s.ConvolutionStage):
-            return self._convolution(stage, cores)
+            return self._windows(stage, cores)
         if isinstance(stage, s.CubeStage):
             return self._matmul(stage, cores)
         assert isinstance(stage, s.VectorStage)
         if stage.is_stencil and not scalars_of(stage):
-            return self._stencil(stage, cores)
+            return self._windows(stage, cores)
         return self._vector(_oriented(stage, self.target), cores)
+
+    def _windows(self, stage: s.ConvolutionStage | s.VectorStage, cores: Amount) -> Demand:
+        """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
+        rates, count = self.target.rates, int(np.max(cores))
+        if isinstance(stage, s.ConvolutionStage):
+            from tilefwk.passes.plan.windows.convolution import effort_of
+
+            effort = effort_of(stage, self.target, self.in_block)
+            latency = 2 * rates.extract_cycles + 4 * rates.l0c_drain_cycles
+        else:
+            from tilefwk.passes.plan.windows.stencil import stencil_effort
+
+            effort, latency = stencil_effort(stage, self.target, count), 0
+        fetched = sum(self.cold.get(name, 0) for name in {access.buffer for access in stage.reads}) // count
+        cycles = maximum(int(effort.cycles), times(fetched, 1 / rates.miss_rate))
+        return Demand(count, cycles, int(latency), fetched, int(effort.moved))
 
     def _size(self, expr: Expr) -> Amount:
         return maximum(1, self.let("size", expr))
@@ -149,15 +165,6 @@ class StageCosts:
         latency += maximum(0, first - cycles) + minimum(first, computing) // chunks + draining
         return Demand(items, cycles + waiting, latency, fetched, moved + rows * cols * stage.out.dtype.itemsize)
 
-    def _convolution(self, stage: s.ConvolutionStage, cores: Amount) -> Demand:
-        """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
-        from tilefwk.passes.plan.windows.convolution import effort_of
-
-        rates, (cycles, moved) = self.target.rates, map(int, effort_of(stage, self.target, self.in_block))
-        fetched = sum(self.cold.get(access.buffer, 0) for access in stage.reads) // cores
-        first_tile = int(2 * rates.extract_cycles + 4 * rates.l0c_drain_cycles)
-        return Demand(cores, maximum(cycles, times(fetched, 1 / rates.miss_rate)), first_tile, fetched, moved)
-
     def _missing(self, transfer: _Transfer, fetched: Amount) -> Amount:
         """The cycles of a transfer into L1, if it fetches that many bytes instead."""
         rates, more = self.target.rates, minimum(transfer.moved, fetched) - transfer.fetched
@@ -206,15 +213,6 @@ class StageCosts:
         return self._transfer(access, side * k // chunk, chunk, pitch, rate, cold)
 
     # The vector unit
-
-    def _stencil(self, stage: s.VectorStage, cores: Amount) -> Demand:
-        """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
-        from tilefwk.passes.plan.windows.stencil import stencil_effort
-
-        count = int(np.max(cores))
-        cycles, moved = map(int, stencil_effort(stage, self.target, count))
-        fetched = sum(self.cold.get(name, 0) for name in {access.buffer for access in stage.reads}) // count
-        return Demand(count, maximum(cycles, times(fetched, 1 / self.target.rates.miss_rate)), 0, fetched, moved)
 
     def _tile(self, axes: Orientation) -> tuple[Amount, Amount, Amount]:
         """Its rows and columns, and the most elements that are reduced in one pass."""

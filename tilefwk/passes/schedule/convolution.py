@@ -6,18 +6,21 @@
                                   vector: y[n, o, h, w] = out[n, h, w, o]
 
 That image is in strips, as it will be in L1, so that it loads in long runs however few its channels are. One that has
-its channels last already stays so. A result on its way to another product is left as a view of `out`.
+its channels last already stays so. A result on its way to another product is left as a view of `out`. So is one
+that is only pooled: whole pixels are combined as they lie, and only what is left of them is transposed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilefwk.dtypes import DataType, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, TensorType, with_axis
 from tilefwk.ir.graph import Apply, Node, Value, ops
+from tilefwk.ir.graph.uses import operands_of
 from tilefwk.ir.schedule.convolution import in_fractals
 from tilefwk.passes.schedule.sources import NeedsCopy, Recipe, Source, View, inline
 from tilefwk.symbolic import Expr, bounds, ceil_div, maximum
@@ -33,8 +36,8 @@ Write = Callable[[View, Source], None]
 
 def lower_convolution(
     nodes: Sequence[Node], sources: list[Source], allocate: Allocate, write: Write, add: Callable[[s.Step], None]
-) -> View:
-    """The first of `nodes`. `write` and `add` make its stages."""
+) -> tuple[View, dict[Value, Callable[[Source], View]]]:
+    """The first of `nodes`. `write` and `add` make its stages. Also how to store each pool of the result."""
     node, (image, filters, *bias) = nodes[0], sources
     assert isinstance(node, Apply)
     op = node.op
@@ -48,8 +51,8 @@ def lower_convolution(
     # those of all the images lie side by side, as those of groups do, for one drain to take several.
     is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
     width = in_fractals(outputs) if is_narrow else outputs
-    stays = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
-    drains_slowly = is_narrow or (not stays and bounds(outputs)[1] <= _SHORT_DRAIN and outputs == in_fractals(outputs))
+    is_fed = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
+    drains_slowly = is_narrow or (not is_fed and bounds(outputs)[1] <= _SHORT_DRAIN and outputs == in_fractals(outputs))
     side_by_side = op.groups == 1 and batch != 1 and (drains_slowly or op.transposed)
 
     def by_pixel(view: View) -> s.Access:
@@ -84,10 +87,12 @@ def lower_convolution(
     add(s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
-    if view is None or not stays:
+    pools = _pools_of(node.output, nodes[1:_LOOK_AHEAD]) if view and width == outputs else []
+    if view is None or not (is_fed or pools):
         view = allocate(node.output.type)
         write(View.whole(view.access.buffer, op.dtype, shape), result)
-    return view
+    order = (*range(2, len(image.shape)), 0, 1) if side_by_side else (0, *range(2, len(image.shape)), 1)
+    return view, {pool: partial(layouts.by_way_of, pool.type, order) for pool in pools}
 
 
 def _corner(view: View, shape: Dims) -> View:
@@ -106,6 +111,25 @@ def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:
             if isinstance(node.op, ops.Map | ops.Where | ops.Cast | ops.IndexMap | ops.Pad):
                 reached.add(node.output)
     return False
+
+
+def _pools_of(value: Value, later: Sequence[Node]) -> list[Value]:
+    """What is made of its taps alone, if nothing else reads it."""
+    taps, pools = {value}, list[Value]()
+    for node in later:
+        if not (read := [each for each in operands_of(node) if each in taps]):
+            continue
+        match node:
+            case Apply(ops.Slice(steps=steps)) if read[0] not in pools and (read != [value] or max(steps[2:]) > 1):
+                taps.add(node.output)
+            case Apply(ops.Cast()) if read[0] not in (value, *pools):
+                taps.add(node.output)
+            case Apply(ops.Map()) if len(read) == 2 and value not in read:
+                taps.add(node.output)
+                pools = [*(each for each in pools if each not in read), node.output]
+            case _ if not set(read) <= set(pools):
+                return []
+    return pools
 
 
 class _Layouts:
@@ -153,6 +177,11 @@ class _Layouts:
         view = dense.through(ops.Permute(tuple(map(order.index, range(len(order))))), shape)
         assert view is not None
         return view
+
+    def by_way_of(self, tensor: TensorType, order: tuple[int, ...], source: Source) -> View:
+        """A dense copy, of one that has its axes in that order in memory."""
+        self.write(view := self.allocated(tensor.shape, tensor.dtype, order), source)
+        return self._copy(view, tensor.dtype)
 
     def in_order(self, source: Source, dtype: DataType, order: tuple[int, ...]) -> View:
         """A copy with its axes in that order in memory, unless the last of them is contiguous as it is."""

@@ -30,6 +30,7 @@ _MAX_TERMS = 2048
 _MAX_ACCESSES = 128  # Each needs its own double-buffered tile.
 _LARGE_STAGE = 1 << 16  # Elements: enough that the size of its tiles counts.
 _WIDE_ROW = 64
+_FEWEST_POOLED = 4
 _LONGEST_ON_CHIP = 1 << 14  # Elements of a row that is reduced in one pass.
 _COSTLY_OPS = 5  # To do them twice more takes longer than a store and a load.
 _FEW_TERMS = 48  # More would leave room only for small tiles.
@@ -207,7 +208,8 @@ class _Merger:
         for a, b in _reshapings(first, second):
             if (aligned := _align(a, b)) and _are_in_step(*aligned):
                 if merged := self._combine(*aligned):
-                    return merged if not transposes or _is_better_than_a_copy(merged) else Reason.TRANSPOSED_FIRST
+                    is_worse = (transposes and not _is_better_than_a_copy(merged)) or _narrows_a_pool(first, merged)
+                    return Reason.TRANSPOSED_FIRST if is_worse else merged
                 refusal = Reason.OTHER_AXES if a.inner and b.inner else refusal
         return refusal
 
@@ -279,6 +281,14 @@ def _is_better_than_a_copy(stage: VectorStage) -> bool:
     selects = any(isinstance(term, s.Compute) and isinstance(term.op, ops.Where) for term in stage.terms)
     is_light = len(stage.terms) <= _FEW_TERMS and not selects
     return not has_taps(stage) and is_light and (is_wide or not stage.inner)
+
+
+def _narrows_a_pool(first: VectorStage, merged: VectorStage) -> bool:
+    """Whether a large stage that makes one tile of many would have to make do with the tiles of a transpose."""
+    loads = Counter(access.buffer for access in first.reads if not access.constant_axes)
+    is_pool = max(loads.values(), default=0) >= _FEWEST_POOLED and not first.is_stencil
+    is_large = bounds(product(first.extents))[1] >= _LARGE_STAGE
+    return is_pool and is_large and bool(first.contiguous_axes) and not merged.contiguous_axes
 
 
 def _space_of(step: s.Step) -> object:

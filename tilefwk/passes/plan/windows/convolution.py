@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
-from typing import NamedTuple
 
 from tilefwk.ir.schedule import ConvolutionStage, Slide, Slides
 from tilefwk.ir.schedule.convolution import ConvolutionPlan, PhaseTiles, in_fractals
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import SUM_BYTES
+from tilefwk.passes.plan.windows import Effort
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space, Target
@@ -55,13 +55,6 @@ def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> C
         return replace(tiles, slab=align_up(int(min(tiles.slab, needed)), FRACTAL_ROWS))
 
     return ConvolutionPlan(stage, tuple(map(tiles_for, stage.phases)), stay)
-
-
-class Effort(NamedTuple):
-    """About what the busiest core spends."""
-
-    cycles: float
-    moved: float  # Bytes, through L2.
 
 
 @lru_cache(256)

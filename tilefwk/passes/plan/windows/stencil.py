@@ -19,6 +19,7 @@ from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Traffic,
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.vector import MAX_ROWS, collapse
+from tilefwk.passes.plan.windows import Effort
 from tilefwk.passes.select.stages import select_stage
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Facts, align_up, bounds
@@ -41,11 +42,10 @@ def plan_stencil(stage: VectorStage, facts: Facts, budget: Budget) -> StencilPla
 
 
 @lru_cache(256)
-def stencil_effort(stage: VectorStage, target: Target, cores: int) -> tuple[float, float]:
-    """The cycles of the busiest core, and the bytes that it moves."""
+def stencil_effort(stage: VectorStage, target: Target, cores: int) -> Effort:
     budget = Budget(target, False, False, 0, DEFAULT_COPIES, target.memory(Space.UB).size, 0)
     way, rows, cols, cycles, _ = _best_tiles(select_stage(stage, target.arch), cores, budget)
-    return cycles, way.turns(rows, cols, cores) * way.spent(rows, cols, cores).moved
+    return Effort(cycles, way.turns(rows, cols, cores) * way.spent(rows, cols, cores).moved)
 
 
 def _best_tiles(stage: VectorStage, cores: int, budget: Budget) -> _TileChoice:

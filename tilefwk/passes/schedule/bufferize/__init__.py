@@ -9,7 +9,7 @@ where the old value has no later reader.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
@@ -78,6 +78,7 @@ class _Bufferizer:
         self.definitions: dict[Symbol, Expr] = {}
         self.unwritten: set[Value] = set()
         self.products: set[Value] = set()  # What the cube has written, and so already rounded.
+        self.pools: dict[Value, Callable[[Source], View]] = {}  # Of convolutions, which say how to store them.
         self.regions = OpenRegions(RegionState(graph.body, self.uses.last(graph.body), Facts()))
         self.in_place = InPlace(self.regions, self.uses, signature.written)
         self.location: Location | None = None
@@ -278,7 +279,9 @@ class _Bufferizer:
             from tilefwk.passes.schedule.convolution import lower_convolution
 
             nodes, sources = self.frame.region.nodes[self.frame.position :], [*map(self._source, node.inputs)]
-            return lower_convolution(nodes, sources, self._allocate, self._write, self.frame.steps.append)
+            view, pools = lower_convolution(nodes, sources, self._allocate, self._write, self.frame.steps.append)
+            self.pools |= pools
+            return view
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
             return self.frame.sources.get(node.output) or self._in_order(node)
         if isinstance(op, ops.Pad):
@@ -286,6 +289,8 @@ class _Bufferizer:
         recipe = Recipe(node, inputs_of(node, self._source, self._copy))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
+        if store := self.pools.get(node.output):
+            return store(recipe)
         is_cheap = _is_widened_view(recipe) if recipe.buffers else len(recipe.parts) <= _CHEAP_GENERATOR
         if len(recipe.parts) <= _MAX_RECIPE and (is_cheap or not is_shared):
             return recipe

@@ -1,0 +1,100 @@
+"""Pools and sums that move ahead of pointwise work, or into a convolution, against PyTorch."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilefwk as tw
+from tilefwk import nn
+from tilefwk.ir.graph import Apply, ops, walk
+from tilefwk.passes.graph.pools import pool_early
+
+
+def stops_of(program):
+    """How many elements its convolutions give, once the pools have moved."""
+    nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
+    return sum(math.prod(node.output.shape) for node in nodes if isinstance(node.op, ops.Convolve))
+
+
+def whole_numbers(*shapes, dtype=torch.float16):
+    return [torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(7)).to(dtype) for shape in shapes]
+
+
+def check(function, *arguments, compiled_for=None, tolerance=1e-3):
+    program = tw.jit(lambda *operands: function(tw, nn, *operands)).compile(*(compiled_for or arguments))
+    expected = function(torch, F, *(each.double() for each in arguments)).to(arguments[0].dtype)
+    torch.testing.assert_close(program(*arguments), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return program
+
+
+def random_case(seed):
+    pick = random.Random(seed).choice
+    rank, groups, is_transposed = pick((1, 2, 2, 3)), pick((1, 1, 2)), pick((False, True))
+
+    def each(*options):
+        return tuple(pick(options) for _ in range(rank))
+
+    window, strides, padding, outputs = each(2, 3, 4), each(1, 2), each(0, 1), pick((3, 16))
+    space, dilations = each(*{1: (70, 91), 2: (19, 24), 3: (11, 12)}[rank]), pick([each(1)] * 3 + [each(1, 2)])
+    inputs, size, axes = pick((3, 16)), each(2, 2, 4), tuple({pick((-1, 2)) % (rank + 2), pick(range(rank + 2))})
+    filters = (groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)
+    extra, ending = tuple(pick(range(stride)) for stride in strides), pick(("avg", "avg", "max", "sum"))
+    settings = (strides, padding, extra, groups, dilations) if is_transposed else (strides, padding, dilations, groups)
+
+    def function(xp, module, x, weight, bias):
+        y = getattr(module, f"conv{'_transpose' * is_transposed}{rank}d")(x, weight, bias, *settings)
+        column = bias.reshape(-1, *[1] * rank)
+        y = 1 - (y * column + column) / 2
+        return xp.mean(y, axes) if ending == "sum" else getattr(module, f"{ending}_pool{rank}d")(y, size)
+
+    shapes = (pick((1, 3)), groups * inputs, *space), (*filters, *window), (groups * outputs,)
+    return function, whole_numbers(*shapes, dtype=pick((torch.float16, torch.float16, torch.float32)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_convolutions_and_pools(seed):
+    function, arguments = random_case(seed)
+    check(function, *arguments)
+
+
+@pytest.mark.parametrize(
+    "function, stops",
+    [
+        (lambda _, m, x, w: m.avg_pool2d(m.avg_pool2d(m.conv_transpose2d(x, w, None, 2, 1) * 3, 2), 2), 9 * 10),
+        (lambda xp, m, x, w: xp.mean(m.conv2d(x, w, None, 1, 1) - 1, (2, 3)), 1),
+    ],
+)
+def test_only_what_is_left_after_a_linear_pool_is_computed(function, stops):
+    x, weight = whole_numbers((2, 16, 20, 21), (16, 16, 3, 3))
+    assert stops_of(check(function, x, weight)) == 2 * 16 * stops
+    check(function, x, weight, compiled_for=(tw.Tensor(tw.float16, ["N", 16, "H", "W"]), weight))
+
+
+def test_a_convolution_that_is_needed_whole_is_not_computed_again_for_its_sum():
+    def centred(xp, module, x, weight):
+        y = module.conv1d(x, weight) * 2
+        return y - xp.mean(y, (2,))[..., None]
+
+    assert stops_of(check(centred, *whole_numbers((1, 16, 66), (4, 16, 3)))) == 4 * 64
+
+
+def test_weights_whose_sum_is_past_float16_are_scaled():
+    x, weight = whole_numbers((1, 16, 8, 8), (4, 16, 3, 3))
+    check(lambda _, m, x, w: m.avg_pool2d(m.conv2d(x, w), 2), x / 2**14, weight.abs() * 2**14, tolerance=5e-3)
+
+
+def test_a_pixel_that_no_tap_reads_may_be_infinite():
+    x, weight = whole_numbers((1, 16, 40), (4, 16, 2))
+    x[..., 2::3] = math.inf
+    check(lambda _, m, x, w: m.avg_pool1d(m.conv1d(x, w, None, 3), 2), x, weight)
+
+
+def test_a_maximum_goes_ahead_of_steps_that_rise_or_fall_and_keeps_nan():
+    x, weight, factors = whole_numbers((2, 16, 14, 15), (32, 16, 3, 3), (32, 1, 1))
+    x[0, 0, 5, 5] = math.nan
+    program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * c, 2), x, weight, factors)
+    nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
+    assert {node.output.shape[2:] for node in nodes if node.op == ops.Map("multiply")} == {(6, 6)}
