@@ -18,8 +18,11 @@ from tilefwk.ir.graph import Variable
 from tilefwk.symbolic import (
     Expr,
     Facts,
+    Formula,
     all_of,
     any_of,
+    bounds,
+    divides_by_a_variable,
     less,
     negate,
     substitute,
@@ -46,6 +49,24 @@ def simplify(expr: Expr) -> Expr:
 
 def shortened(expr: Expr) -> Expr:
     return trace.shortened(expr) if not isinstance(expr, int) and (trace := current()) else expr
+
+
+def simplified_within_bounds(expr: Expr) -> Expr:
+    """Passes size their tiles by a limit even if the guards imply it. So a quotient keeps its limit, under a name.
+
+    Nothing more could be proved about a quotient of two variables, which is all that a name hides.
+    """
+    simpler, trace = simplify(expr), current()
+    is_looser = bounds(simpler)[1] > bounds(expr)[1]
+    if (
+        trace
+        and is_looser
+        and isinstance(simpler, Formula)
+        and divides_by_a_variable(simpler)
+        and trace.is_visible(expr)
+    ):
+        return trace.named(expr)
+    return shortened(simpler)
 
 
 def require(condition: Expr, message: str, *values: Expr, failure: Failure = Failure.SHAPE) -> bool:

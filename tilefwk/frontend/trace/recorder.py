@@ -210,8 +210,9 @@ class Trace(Run):
 
     def shortened(self, expr: Expr) -> Expr:
         """`expr`, or a symbol for it if it is long."""
-        if size_of(expr) <= _LONGEST_SCALAR or not self.is_visible(expr):
-            return expr
+        return expr if size_of(expr) <= _LONGEST_SCALAR or not self.is_visible(expr) else self.named(expr)
+
+    def named(self, expr: Expr) -> Symbol:
         for scope in self.scopes:
             if expr in scope.named:
                 return scope.named[expr]
@@ -225,7 +226,7 @@ class Trace(Run):
         return symbol
 
     def spelled_out(self, expr: Expr) -> Expr:
-        """`expr` without the symbols that `shortened` made."""
+        """`expr` without the symbols that `named` made."""
         while not self.definitions.keys().isdisjoint(symbols_in(expr)):
             expr = substitute(expr, self.definitions)
         return expr

@@ -15,7 +15,7 @@ from tilefwk import symbolic
 from tilefwk.errors import DTypeError, ShapeError, TraceError
 from tilefwk.frontend.location import is_called_by_author
 from tilefwk.frontend.methods import PROVIDED
-from tilefwk.frontend.trace.guards import proves, require, shortened, simplify
+from tilefwk.frontend.trace.guards import proves, require, shortened, simplified_within_bounds, simplify
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values import arithmetic
 from tilefwk.frontend.values.sizes import check_range
@@ -470,7 +470,7 @@ def _extreme(name: str, values: tuple[Any, ...]) -> Any:
     if float in map(scalar_kind, values):
         first, *rest = values
         return float_function(name, first, _extreme(name, tuple(rest))) if rest else first
-    result = shortened(simplify(getattr(symbolic, name)(*map(as_expr, values))))
+    result = simplified_within_bounds(getattr(symbolic, name)(*map(as_expr, values)))
     return from_condition(result) if set(map(scalar_kind, values)) == {bool} else from_expr(result)
 
 
