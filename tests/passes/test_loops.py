@@ -50,6 +50,44 @@ def test_flash_attention_is_one_mixed_kernel_with_its_carries_on_chip():
     assert len(program.tiles.temporaries) == 3  # The scores, the weights and their product with V.
 
 
+def test_the_running_totals_of_flash_attention_take_no_instructions_for_each_tile():
+    @tw.jit
+    def running(x: tw.Tensor[F32, 2, 3, "R", 512]):
+        out = tw.zeros((2, 128))
+        for b in tw.loop(2):
+            rows = min(128, x.shape[2])
+            top, total = tw.full((rows, 1), -9.0), tw.zeros((rows, 1))
+            for j in tw.loop(3):
+                higher = tw.maximum(top, tw.max(x[b, j, :rows], axis=-1, keepdims=True))
+                added = tw.sum(tw.exp(x[b, j, :rows] - higher), axis=-1, keepdims=True)
+                top, total = higher, total * tw.exp(top - higher) + added
+            out[b, :rows] = (top + tw.log(total))[:, 0]
+        return out
+
+    program = verified(running)
+    (reduction,) = (stage for stage in stages_in(schedule_after(program, "split").steps) if stage.inner)
+    assert sum("exp" in line for line in reduction.listing()) == 1
+    for rows in (128, 37):
+        x = normal(2, 3, rows, 512)
+        assert_allclose(program(x)[:, :rows], np.log(np.exp(x).sum(axis=(1, 3))), rtol=1e-5)
+
+
+def test_a_quotient_keeps_a_limit_that_a_guard_implies():
+    @tw.jit
+    def first_parts(x: tw.Tensor[F32, "B", 8, 64], lengths: tw.Tensor[tw.int32, "B"]):
+        out = tw.empty((x.shape[0], 64))
+        for b in tw.loop(x.shape[0]):
+            length = tw.get_tensor_data(lengths, [b])
+            if not 0 < length <= 2048:
+                raise tw.BoundsError("too long")
+            out[b] = tw.sum(x[b, : min(tw.ceil_div(length, max(256, length // 4)), 8)], axis=0)
+        return out
+
+    program, x = verified(first_parts), whole(2, 8, 64)
+    assert "dealt" not in str(program.tiles)  # Trips of no known size would be.
+    assert_array_equal(program(x, np.array([300, 2048], np.int32)), [x[0, :2].sum(axis=0), x[1, :4].sum(axis=0)])
+
+
 def test_ragged_rows_with_lengths_read_at_run_time():
     @tw.jit
     def ragged_sum(x: tw.Tensor[F32, "B", "S", 64], lens: tw.Tensor[tw.int32, "B"], out: tw.Tensor[F32, "B", 64]):

@@ -24,6 +24,7 @@ from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
+from tilefwk.passes.plan.rows import with_row_work_apart
 from tilefwk.passes.plan.unpack import unpack_on_load
 from tilefwk.passes.scalars import optimise_scalars
 from tilefwk.passes.schedule.absorb import accumulate
@@ -98,7 +99,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "fuse": lambda schedule, _: fuse(schedule),
     "halo": lambda schedule, _: share_halos(schedule),
     "bypass": lambda schedule, _: bypass_l2(schedule),
-    "split": lambda schedule, _: split_stages(schedule),
+    "split": lambda schedule, _: with_row_work_apart(split_stages(schedule)),
     "unpack": lambda schedule, _: unpack_on_load(schedule),
     "distribute": lambda schedule, _: distribute(schedule),
     "place": lambda schedule, _: _each_task(schedule, _place),

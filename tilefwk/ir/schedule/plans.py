@@ -167,6 +167,11 @@ class VectorPlan(Plan[VectorStage]):
         return Orientation(self.stage, self.row, self.col, self.picks)
 
     @property
+    def column_capacity(self) -> int:
+        """Of a tile with one element for each row."""
+        return align_up(self.rows, max(self.axes.lanes, 16))
+
+    @property
     def tile_total(self) -> Expr:
         axes = enumerate(zip(self.stage.extents, self.steps, strict=True))
         return product(tile_count(extent, step) for axis, (extent, step) in axes if axis not in self.stage.inner)

@@ -12,7 +12,7 @@ from tilefwk.ir.schedule import Access
 from tilefwk.ir.schedule.plans import VectorPlan
 from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder, Span
-from tilefwk.symbolic import Expr, align_up
+from tilefwk.symbolic import Expr
 from tilefwk.target import Space
 
 
@@ -61,7 +61,7 @@ class TileFrame:
     def geometry(self, varies: Varies) -> tuple[tuple[int, int], tuple[Expr, Expr]]:
         rows = self.position.along(self.axes.row).length if Varies.DOWN in varies else 1
         if Varies.ACROSS not in varies:
-            return (1, align_up(self.plan.rows, max(self.axes.lanes, 16))), (1, rows)
+            return (1, self.plan.column_capacity), (1, rows)
         capacity = self.plan.rows if Varies.DOWN in varies else 1, self.plan.cols
         return capacity, (rows, self.position.along(self.axes.col).length)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilefwk.dtypes import DataType, bool_, float16
 from tilefwk.ir.common import Scalar
-from tilefwk.ir.schedule import Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
+from tilefwk.ir.schedule import Access, Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan
 from tilefwk.ir.tile import Instruction, Layout, Tile
 from tilefwk.numerics import Rounding
@@ -73,6 +73,8 @@ class TileValues(TileFrame):
             if (source := self._changed_in_place(position)) is not None and uses[source] == 1:
                 stored |= {source} if position in stored else set()
                 homes |= {source: homes[position]} if position in homes else {}
+            elif position in homes:
+                homes |= {arg: homes[position] for arg in self._updating(position, homes[position]) if uses[arg] == 1}
 
         def define(position: int, value: Computed) -> None:
             self.values[position] = value
@@ -91,7 +93,8 @@ class TileValues(TileFrame):
                 define(position, self._ramp(term) if self._is_read_as_data(position) else term)
             elif isinstance(term, ReduceTerm):
                 self.builder.location = term.location or self.stage.location
-                define(position, self.reduce(term, self.spread(self._take(term.args[0]), self.full)))
+                home = self.resident(homes[position]) if position in homes else None
+                define(position, self.reduce(term, self.spread(self._take(term.args[0]), self.full), home))
             elif isinstance(term, Primitive):
                 self.builder.location = term.location or self.stage.location
                 home = self.resident(homes[position]) if position in homes else None
@@ -107,9 +110,25 @@ class TileValues(TileFrame):
                 return otherwise if isinstance(self.stage.terms[then], Literal) else then
         return None
 
+    def _updating(self, position: int, home: Access) -> list[int]:
+        """The operand that is made from what `home` held, as `total * decay` is in `total = total * decay + x`."""
+        terms, old = self.stage.terms, Load(home)
+        alike = (arg for arg in args_of(terms[position]) if terms[arg].dtype is home.dtype)
+        return [arg for arg in alike if any(terms[each] == old for each in args_of(terms[arg]))][:1]
+
     def _stored(self, store: Store) -> Held:
         self.builder.location = store.location or self.stage.location
-        return self.spread(self._value_at(store.term), self.varies_with(store.access.strides))
+        value = self._value_at(store.term)
+        is_unread = all(access.buffer != store.access.buffer for access in self.stage.reads)
+        if (
+            isinstance(value, Literal)
+            and value.dtype.itemsize > 1
+            and store.access.buffer in self.on_chip
+            and is_unread
+        ):
+            self.builder.emit("fill", (home := self.resident(store.access)).tile, value.value)
+            return home
+        return self.spread(value, self.varies_with(store.access.strides))
 
     def keep(self, position: int, held: Held) -> None:
         """Take `held` as a term's value, for good."""
@@ -154,11 +173,12 @@ class TileValues(TileFrame):
             return self._binary("add", parts[1], parts[0], None, False)
         return parts[0] if parts else Literal(start, ramp.dtype)
 
-    def reduce(self, reduction: ReduceTerm, source: Held) -> Held:
+    def reduce(self, reduction: ReduceTerm, source: Held, home: Held | None = None) -> Held:
         self.builder.location = reduction.location or self.stage.location
         if self.full == self.reduced:
             return source
-        result = self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced)
+        is_free = home and home.varies == self.reduced and self.readers[home.tile.slot] == 0
+        result = home if home and is_free else self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced)
         reduce_tile(self.builder, reduction.kind, source.tile, result.tile, across=self.axes.col in self.stage.inner)
         return result
 

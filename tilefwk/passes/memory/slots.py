@@ -89,7 +89,7 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
                 for parameter, operand in zip(record.parameters, statement.operands, strict=True)
                 if isinstance(operand, Tile)
                 and parameter.role in (Role.READ, Role.UPDATE)
-                and operand.nbytes >= arch.bank_period
+                and operand.nbytes > arch.bank_period
             ]
             if len(sources) >= 2 and sources[-2] != sources[-1]:
                 a, b = sorted(sources[-2:], key=lambda name: name not in shifted)

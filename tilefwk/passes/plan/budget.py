@@ -17,3 +17,4 @@ class Budget:
     l1_bytes: int  # What is left for operands that pass through.
     placed: frozenset[str] = frozenset()  # The matrices that are on chip already.
     long_rows: bool = False  # Whether other variants take the reduced rows that fit on chip.
+    favours_reductions: bool = False  # Whether elementwise stages make do with modest tiles.

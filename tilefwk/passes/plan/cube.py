@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilefwk.dtypes import TileOpFormat
@@ -64,8 +65,14 @@ def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
     return minimum(most, maximum(_LEAST_SIDE, ceil_div(extent, maximum(1, pieces) * unit) * unit))
 
 
-def block_tiles(stage: CubeStage, target: Target, area: int, room: int) -> CubeTiles:
-    """For a matmul that one core does alone, with `area` elements of L0C and `room` bytes of L1 to keep operands in."""
+def block_tiles(stage: CubeStage, target: Target, area: int, room: int, placed: Collection[str] = ()) -> CubeTiles:
+    """For a matmul that one core does alone, with `area` elements of L0C and `room` bytes of L1 to keep operands in.
+
+    `placed` are the matrices that its block has on chip already.
+    """
+    on_chip = {name: 0 for name in "ab" if getattr(stage, name).access.buffer in placed}
+    if on_chip:  # The other operand then takes the turn of a chunk, and needs as many copies.
+        room = min(room, (target.memory(Space.L1).size - room_to_keep(target)) // DEFAULT_COPIES)
 
     def filling(area: int) -> CubeTiles:
         _, n = _fitted(stage, 0, area // _SIDE)
@@ -74,6 +81,7 @@ def block_tiles(stage: CubeStage, target: Target, area: int, room: int) -> CubeT
 
     def keeping(tiles: CubeTiles, least_uses: int) -> CubeTiles | None:
         uses = {"a": bounds(tile_count(stage.n, tiles.n))[1], "b": bounds(tile_count(stage.m, tiles.m))[1]}
+        uses |= on_chip
         kept = replace(tiles, kept=max(uses, key=uses.__getitem__))
         return kept if uses[kept.kept] >= least_uses and kept_bytes(stage, kept, target) <= room else None
 
@@ -81,7 +89,8 @@ def block_tiles(stage: CubeStage, target: Target, area: int, room: int) -> CubeT
     half, whole = filling(min(area, _SIDE * _SIDE)), filling(area)
     if bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _SHALLOW:
         return keeping(half, 2) or half
-    return keeping(half, 4) or keeping(whole, 2) or whole
+    # Beside other matmuls it always does, since a whole tile would leave theirs a single copy too.
+    return keeping(half, 2 if placed else 4) or keeping(whole, 2) or whole
 
 
 def room_to_keep(target: Target) -> int:

@@ -17,7 +17,7 @@ from tilefwk.ir.common import Dims
 from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.plans import Plan, VectorPlan, half_of
 from tilefwk.symbolic import align_up, static_upper
-from tilefwk.target import BLOCK_BYTES, Architecture, Core, block_elements
+from tilefwk.target import Architecture, Core, block_elements
 
 
 @frozen
@@ -125,7 +125,6 @@ def _holding(plan: VectorPlan, access: s.Access, is_mixed: bool) -> tuple[Reside
     length, step = most[0] if most else 1, plan.cols if varying == [axes.col] else plan.rows
     if step < length and step % block_elements(access.dtype):
         return None  # A tile would start inside a block.
-    reach = align_up(align_up(length, step) + BLOCK_BYTES, BLOCK_BYTES)
-    if varying != [axes.col]:
-        reach += align_up(plan.rows, BLOCK_BYTES)
+    last_tile = plan.cols if varying == [axes.col] else plan.column_capacity
+    reach = align_up(align_up(length, step) - step + last_tile, block_elements(access.dtype))
     return Resident(access.dtype, extents, is_halved, 1, length), reach * access.dtype.itemsize

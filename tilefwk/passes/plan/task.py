@@ -17,7 +17,7 @@ from tilefwk.passes.memory.slots import Overflow, allocate_slots
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import kept_bytes, plan_cube
 from tilefwk.passes.plan.residency import with_residents
-from tilefwk.passes.plan.vector import needs_patches, plan_vector
+from tilefwk.passes.plan.vector import MODEST_TILE, needs_patches, plan_vector
 from tilefwk.passes.sync import with_handoffs
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES, pipeline
 from tilefwk.symbolic import Facts, all_of, bounds, less, minimum, product
@@ -100,10 +100,10 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
     l1_bytes = target.memory(Space.L1).size - int(kept) - s.bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
     for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
-        ub_bytes = capacity - room // 4
+        ub_bytes, favours = capacity - room // 4, False
         while ub_bytes >= _SMALLEST_BUDGET:
             budget = Budget(
-                target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed, long_rows
+                target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed, long_rows, favours
             )
             plans = [_plan_stage(stage, facts, budget) for stage, facts in stages]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
@@ -118,11 +118,21 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
             except Overflow as error:
                 if (overflow := error).space is not Space.UB:
                     raise
+                if not favours and _has_tiles_to_spare(plans, task):
+                    favours = True
+                    continue
                 fixed = sum(entry.ub_bytes * entry.copies for entry in private)
                 ub_bytes = int(ub_bytes * min(0.97, max(0.25, (capacity - fixed) / (error.needed - fixed))))
             else:
                 return planned
     raise overflow
+
+
+def _has_tiles_to_spare(plans: list[Plan[Any]], task: s.Task) -> bool:
+    """Whether elementwise stages share a block with a reduction. That pays far more for a tile, so it shrinks last."""
+    vectors = [plan for plan in plans if isinstance(plan, VectorPlan)]
+    is_large = any(not plan.stage.inner and plan.rows * plan.cols > MODEST_TILE for plan in vectors)
+    return bool(task.grid) and is_large and any(plan.stage.inner for plan in vectors)
 
 
 def _lower_on_trial(task: s.Task, target: Target) -> None:

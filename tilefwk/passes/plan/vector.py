@@ -29,6 +29,7 @@ _LINES_OF_A_STRIP = 4
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
 _FEWEST_LINES = 4
+MODEST_TILE = 4096  # An elementwise instruction on this many elements still spends most of its time on them.
 
 
 def needs_patches(stage: VectorStage) -> bool:
@@ -112,6 +113,8 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
     in_block = budget.in_block
     axes = orient(stage, in_block)
     stage, elements = axes.stage, max(BLOCK_BYTES, budget.ub_bytes // bytes_per_element(axes, budget.copies))
+    if budget.favours_reductions and not stage.inner:
+        elements = min(elements, MODEST_TILE)
     halved = _halved_axis(axes) if budget.is_mixed else None
     most_rows, most_cols = (
         half_of(axes.extent(axis)) if axis is not None and axis == halved else bounds(axes.extent(axis))[1]

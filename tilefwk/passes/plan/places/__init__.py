@@ -66,14 +66,13 @@ def _with_places(task: s.Task, target: Target, matmuls: int) -> s.Task:
 
 def _with_tiles(task: s.Task, target: Target) -> s.Task:
     area = (target.memory(Space.L0C).size - s.bytes_placed(task.places, Space.L0C)) // SUM_BYTES
-    is_free = all(stage.tiling == Tiling() and not isinstance(stage, s.CubeMove) for stage in s.stages_in(task.body))
+    is_free = all(stage.tiling == Tiling() for stage in s.stages_in(task.body))
     room = room_to_keep(target) - s.bytes_placed(task.places, Space.L1) if is_free else 0
     placed = {each.name for each in task.places}
 
     def tiled(step: s.Step) -> s.Step:
         if isinstance(step, s.CubeStage) and step.tiles is None and not step.tiling.cube:
-            is_on_chip = not placed.isdisjoint(access.buffer for access in step.reads)
-            return replace(step, tiles=block_tiles(step, target, area, 0 if is_on_chip else room))
+            return replace(step, tiles=block_tiles(step, target, area, room, placed))
         return step
 
     return replace(task, body=s.map_steps(task.body, tiled))
