@@ -10,9 +10,10 @@ from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
 from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
-from tilefwk.nn.common import TensorLike, floats, shaped
+from tilefwk.nn.common import TensorLike, floats, is_static, shaped
 
-_FEW_QUERIES = 16
+_FEW_QUERIES, _MANY_QUERIES = 16, 50_000
+_LARGE_BLOCK = 2 * QUERY_BLOCK, 2 * KEY_BLOCK
 _ALIGNMENTS = ("upper_left", "lower_right")
 
 
@@ -113,10 +114,12 @@ def attend_in_blocks(
     if dropout is None and (length == 1 or (not edits and 0 < length <= _FEW_QUERIES)):
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
+    is_plain = not edits and dropout is None and scoring.only_scales
+    height, step = _LARGE_BLOCK if is_plain and _suits_large_blocks(q, v) else (QUERY_BLOCK, KEY_BLOCK)
     for b in tw.loop(batch):
-        for top in tw.loop(0, length, QUERY_BLOCK):  # Causal blocks grow downwards, so cores take equal ones together.
+        for top in tw.loop(0, length, height):  # Causal blocks grow downwards, so cores take equal ones together.
             for head in tw.loop(heads):
-                rows, keys = (b, head, slice(top, top + QUERY_BLOCK)), KeyRows(k[b, head // group], v[b, head // group])
+                rows, keys = (b, head, slice(top, top + height)), KeyRows(k[b, head // group], v[b, head // group])
                 count = q[rows].shape[0]
                 own = [(edit, operand[rows]) for edit, operand in edits]
                 score = score_by(scoring, tw.arange(count) + (first + top), own)
@@ -125,9 +128,20 @@ def attend_in_blocks(
                     start = max(start, tw.get_tensor_data(reach, [0, top // QUERY_BLOCK]))
                     stop = min(stop, tw.get_tensor_data(reach, [1, top // QUERY_BLOCK]))
                 thinned = keys if dropout is None else DroppedKeys(keys, dropout.part(rows))
-                running = attend(q[rows], thinned, start, stop, score)
+                running = attend(q[rows], thinned, start, stop, score, step)
                 out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
     return out, lse
+
+
+def _suits_large_blocks(q: tw.Tensor, v: tw.Tensor) -> bool:
+    """They load the keys and hand over the partial sums half as often, which is what bounds plain attention.
+
+    But they share out less evenly, a ragged one stalls the next, and the sums for wider values would not stay on chip.
+    """
+    (batch, heads, length, _), (*_, keys, width), (height, step) = q.shape, v.shape, _LARGE_BLOCK
+    if not all(map(is_static, (batch, heads, length, keys, width))) or length % height or keys % step:
+        return False
+    return bool(batch * heads * length >= _MANY_QUERIES and keys > step and width == QUERY_BLOCK)
 
 
 def _few_queries(
