@@ -129,7 +129,7 @@ def _placeholder(trace: Trace, param: Buffer | Symbol | FloatArg, doubles: Mappi
 
 
 def _encode(value: Any, results: list[LogicalTensor]) -> Any:
-    """How `value` nests, as JSON in which a result is its position. Adds the tensors to `results`."""
+    """How `value` nests, as `ir.returns` has it. Adds the tensors to `results`."""
     value = resolved(value)
     if value is None:
         return None

@@ -132,7 +132,7 @@ class Signature:
     results: tuple[Buffer, ...] = ()
     written: tuple[str, ...] = ()  # The parameters that the program writes.
     constants: tuple[Constant, ...] = ()
-    returns: str = "null"  # JSON: how the results nest in what a Python caller gets back.
+    returns: str = "null"  # How the results nest in what a Python caller gets back: see `ir.returns`.
     # Each float parameter that the host needs as a double, and the one of `sizes` that takes that double's bits.
     doubles: tuple[tuple[str, str], ...] = ()
     deterministic: bool = True  # If not, floats may be summed in any order, and two calls may differ in rounding.

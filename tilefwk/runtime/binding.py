@@ -18,6 +18,7 @@ from tilefwk.frontend.values.scalar import scalar_kind
 from tilefwk.frontend.values.sizes import check_range, match_shapes
 from tilefwk.frontend.values.storage import MAX_BYTES, LogicalTensor, static
 from tilefwk.frontend.values.tensor import Tensor
+from tilefwk.ir import returns
 from tilefwk.ir.common import Buffer, FloatArg, Require, Signature, TensorType
 from tilefwk.ir.packing import pack, unpack
 from tilefwk.symbolic import Expr, Symbol, double_bits, evaluate, symbols_in
@@ -115,7 +116,7 @@ class Binder:
 
     def nest(self, results: list[Any], make: Callable[[Any], Any]) -> Any:
         """What the kernel's function returned, with `make` of each result."""
-        return _decode(self._returns, results, make)
+        return returns.nest(self._returns, results, make)
 
 
 def check_workspace(size: Expr, scalars: dict[str, Any]) -> None:
@@ -125,18 +126,6 @@ def check_workspace(size: Expr, scalars: dict[str, Any]) -> None:
         return
     if overflows:
         raise CapacityError(f"the byte count of the kernel's temporaries overflows 64 bits at {scalars}")
-
-
-def _decode(nesting: Any, results: list[Array], make: Callable[[Array], Any]) -> Any:
-    if not isinstance(nesting, dict):
-        return None if nesting is None else make(results[nesting])
-    ((kind, content),) = nesting.items()
-    if kind == "dict":
-        return {key: _decode(entry, results, make) for key, entry in content}
-    if kind in ("tuple", "list"):
-        entries = [_decode(entry, results, make) for entry in content]
-        return tuple(entries) if kind == "tuple" else entries
-    return results[content].item() if kind == "scalar" else content
 
 
 def result_maker(values: Sequence[Any]) -> Callable[[Array], Any]:

@@ -20,7 +20,8 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.graph.ops import OPS
 from tilefwk.ir.remarks import ANNOTATIONS
-from tilefwk.ir.text.syntax import COMMANDS, UNNAMED, VERSION, plain_returns, quote, spell, spell_member, spell_tensor
+from tilefwk.ir.returns import plain_returns
+from tilefwk.ir.text.syntax import COMMANDS, UNNAMED, VERSION, quote, spell, spell_member, spell_tensor
 from tilefwk.numerics import widen
 from tilefwk.symbolic import Formula, Symbol, bounds, symbols_in, to_python
 from tilefwk.target import TARGETS, Target

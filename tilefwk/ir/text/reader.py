@@ -17,8 +17,9 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Buffer, Constant, FloatArg, Signature, TensorType
 from tilefwk.ir.graph.ops import OPS
 from tilefwk.ir.graph.verifier import result_type, verify_graph
+from tilefwk.ir.returns import is_nesting, plain_returns
 from tilefwk.ir.text.lines import Line, Syntax, excerpt, fail, parse_lines
-from tilefwk.ir.text.syntax import COMMANDS, plain_returns
+from tilefwk.ir.text.syntax import COMMANDS
 from tilefwk.ir.text.terms import TermReader, is_call, kind_of
 from tilefwk.ir.tile.verifier import verify_tiles
 from tilefwk.symbolic import Expr, Symbol, symbols_in
@@ -41,21 +42,6 @@ def read_program(text: str, filename: str, constants: Mapping[str, Array]) -> gr
         return reader(filename, constants, keep_locations=False).verified(lines)
     except Error as error:
         raise ParseError(error.message, error.location or Location(filename, 1)) from None
-
-
-def _is_nesting(nesting: Any, results: int) -> bool:
-    """Whether `nesting` is what `Signature.returns` holds, for so many results."""
-    match list(nesting.items()) if isinstance(nesting, dict) else [("result", nesting)]:
-        case [("result", None)] | [("value", _)]:
-            return True
-        case [("result" | "scalar", int(position))]:
-            return 0 <= position < results
-        case [("tuple" | "list", list(entries))]:
-            return all(_is_nesting(entry, results) for entry in entries)
-        case [("dict", list(pairs))]:
-            keyed = all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
-            return keyed and all(_is_nesting(entry, results) for _, entry in pairs)
-    return False
 
 
 class _Reader(TermReader):
@@ -164,7 +150,7 @@ class _Reader(TermReader):
         if unsolved:
             line.fail(f"the size {excerpt(unsolved[0])} is in no parameter's shape; make it a param instead")
         with suppress(ValueError, RecursionError):
-            if _is_nesting(json.loads(signature.returns), len(signature.results)):
+            if is_nesting(json.loads(signature.returns), len(signature.results)):
                 return signature
         line.fail(f'returns={excerpt(signature.returns)} is not JSON such as 0 or {{"tuple": [0, 1]}} over the results')
 

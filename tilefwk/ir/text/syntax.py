@@ -57,8 +57,3 @@ def spell_tensor(name: str) -> str:
 def spell_member(member: enum.Enum) -> str:
     """Hardware names such as MTE2 and NZ keep their capitals."""
     return member.name if member.name == member.value else member.name.lower().rstrip("_")
-
-
-def plain_returns(results: int) -> str:
-    """How results nest unless the text says otherwise: one alone, several as a tuple."""
-    return json.dumps({"tuple": list(range(results))} if results > 1 else 0 if results else None)
