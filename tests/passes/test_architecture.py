@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import tilefwk as tw
-from tilefwk.ir.tile import Instruction, PipeBarrier, walk
+from tilefwk.ir.tile import Instruction, PipeBarrier
 from tilefwk.passes import lower
 from tilefwk.target import ARCHITECTURES, Layout, Pipe, Target, get_target
 
@@ -18,7 +18,7 @@ def statements(monkeypatch):
         monkeypatch.setitem(ARCHITECTURES, "other", replace(ARCHITECTURES["A2"], name="other", **changes))
         graph = tw.jit(function).compile(*(tw.Tensor(tw.float16, shape) for shape in shapes)).graph
         tiles = lower(graph, replace(get_target("910B2"), architecture="other"))
-        return [each for kernel in tiles.kernels for body in kernel.parts.values() for each in walk(body)]
+        return [each for kernel in tiles.kernels for each in kernel.statements()]
 
     return compile_for
 

@@ -29,7 +29,7 @@ def compiled(name):
 
 
 def statements_of(program):
-    return [(kernel, each) for kernel in program.tiles.kernels for body in kernel.parts.values() for each in walk(body)]
+    return [(kernel, each) for kernel in program.tiles.kernels for each in kernel.statements()]
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -36,7 +36,6 @@ from tilefwk.ir.tile import (
     SetCrossFlag,
     Temporary,
     WaitCrossFlag,
-    walk,
 )
 from tilefwk.ir.tile.verifier import verify_tiles
 from tilefwk.symbolic import Symbol, ceil_div, equal, evaluate, minimum
@@ -64,7 +63,7 @@ def random(*shape, dtype=float32):
 
 
 def statements(tiles, kind):
-    return [s for kernel in tiles.kernels for body in kernel.parts.values() for s in walk(body) if isinstance(s, kind)]
+    return [s for kernel in tiles.kernels for s in kernel.statements() if isinstance(s, kind)]
 
 
 def without(tiles, *removed):

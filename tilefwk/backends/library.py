@@ -13,7 +13,7 @@ from tilefwk.codegen import interface_of
 from tilefwk.codegen.text import place
 from tilefwk.errors import BackendError, BoundsError, Error, HazardError
 from tilefwk.ir.common import Buffer, FloatArg
-from tilefwk.ir.tile import TileProgram, walk
+from tilefwk.ir.tile import TileProgram
 from tilefwk.ir.tile.verifier import MAX_GUARD_VALUES
 
 _ERRORS: dict[int, type[Error]] = {2: BoundsError, 6: HazardError}  # By the codes of tilefwk/status.h.
@@ -51,8 +51,8 @@ class _ErrorRecord(ctypes.Structure):
 class Library:
     def __init__(self, program: TileProgram, path: Path) -> None:
         self._interface = interface = interface_of(program)
-        statements = (each for kernel in program.kernels for body in kernel.parts.values() for each in walk(body))
-        self._locations = {place(location): location for location in {each.location for each in statements} if location}
+        locations = {statement.location for kernel in program.kernels for statement in kernel.statements()}
+        self._locations = {place(location): location for location in locations if location}
         try:
             library = ctypes.CDLL(str(path))
             self._workspace_size = library[f"{interface.prefix}_workspace_size"]

@@ -80,7 +80,7 @@ class _HostWriter(ControlWriter):
 
     def _memory(self) -> None:
         out, signature = self.out, self._program.signature
-        written = {*signature.written, *(buffer.name for buffer in signature.results)}
+        written = {buffer.name for buffer in signature.outputs}
         conditions = {each.buffer: each.condition for each in self._program.bypasses}
         for field in self._interface.fields:
             if isinstance(buffer := field.value, Buffer):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilefwk.codegen.text import Identifiers, Writer, comment, identifier
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Failure, FloatArg, Require, Signature
-from tilefwk.ir.tile import TileProgram, walk
+from tilefwk.ir.tile import TileProgram
 from tilefwk.symbolic import Symbol, bounds, equal, less_equal
 
 
@@ -35,8 +35,7 @@ def interface_of(program: TileProgram) -> Interface:
     signature, names = program.signature, Identifiers()
     values: tuple[Buffer | Symbol | FloatArg, ...] = (*signature.buffers, *signature.scalars)
     ranges = tuple(_range_guards(signature))
-    bodies = (program.host, *(body for kernel in program.kernels for body in kernel.parts.values()))
-    guards = (statement for body in bodies for statement in walk(body) if isinstance(statement, Require))
+    guards = (statement for statement in program.statements() if isinstance(statement, Require))
     prefix = identifier(signature.name[:48]).rstrip("_")
     bits = dict(signature.doubles)
     passed = (value for value in values if value.name not in bits.values())

@@ -59,7 +59,7 @@ def kind_of(kernel: Kernel) -> str:
 
 
 def has_guards(kernel: Kernel) -> bool:
-    return any(isinstance(statement, Require) for body in kernel.parts.values() for statement in walk(body))
+    return any(isinstance(statement, Require) for statement in kernel.statements())
 
 
 @frozen
@@ -106,7 +106,7 @@ class _KernelWriter(ControlWriter):
 
     @cached_property
     def _flags_between_vectors(self) -> set[int]:
-        statements = (statement for body in self._kernel.parts.values() for statement in walk(body))
+        statements = self._kernel.statements()
         return {each.id for each in statements if isinstance(each, SetCrossFlag) and each.peers is Peers.VECTORS}
 
     def _parameters(self, in_gm: str = "") -> dict[str, str]:

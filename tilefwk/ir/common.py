@@ -1,4 +1,4 @@
-"""What the graph IR and the tile IR share: the calling convention, run-time scalars and guards."""
+"""What the IRs share: the calling convention, run-time scalars and guards."""
 
 from __future__ import annotations
 
@@ -145,6 +145,12 @@ class Signature:
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return (*self.arguments, *self.results, *(constant.buffer for constant in self.constants))
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        """The results, and then the parameters that are written."""
+        arguments = {buffer.name: buffer for buffer in self.arguments}
+        return (*self.results, *(arguments[name] for name in self.written))
 
     @property
     def scalars(self) -> tuple[Symbol | FloatArg, ...]:

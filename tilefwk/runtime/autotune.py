@@ -61,8 +61,7 @@ class _Problem:
     @classmethod
     def of(cls, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Problem:
         tiles, bound = program.tiles, program.binder.bind(program.flatten(args, kwargs), needs_data=False)
-        bodies = [tiles.host, *(body for kernel in tiles.kernels for body in kernel.parts.values())]
-        reads_data = any(isinstance(statement, tile.Read) for body in bodies for statement in tile.walk(body))
+        reads_data = any(isinstance(statement, tile.Read) for statement in tiles.statements())
         arrays = {name: dense(pack(array)) for name, array in bound.arrays.items()} if reads_data else None
         return cls(program.graph, tiles.target, bound.scalars, arrays)
 

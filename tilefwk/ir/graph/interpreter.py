@@ -50,13 +50,12 @@ def interpret(
         interpreter.tensors[constant.buffer.name] = interpreter.unpacked(constant.elements, constant.buffer.type)
     # A result may be a view of an argument that is about to be overwritten.
     results = [np.array(result) for result in interpreter.run(graph.body)]
-    arguments = {buffer.name: buffer for buffer in signature.arguments}
-    outputs = list(zip((*signature.results, *(arguments[name] for name in signature.written)), results, strict=True))
+    outputs = list(zip(signature.outputs, results, strict=True))
     for buffer, result in outputs:
         interpreter.check_shape(buffer.name, buffer.type, result)
     for buffer, result in outputs:
-        is_packed = buffer.type.format is TileOpFormat.NZ
-        arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_packed else packing.pack(result)
+        is_nz = buffer.type.format is TileOpFormat.NZ
+        arrays[buffer.name][...] = nz.pack(result, buffer.type.dtype) if is_nz else packing.pack(result)
 
 
 def _check_window(window: Slice, shape: tuple[int, ...]) -> None:
@@ -140,8 +139,8 @@ class _Interpreter:
         }
         arrays = {}
         for param, value in zip(signature.arguments, node.inputs, strict=True):
-            array, is_packed = self.tensors[value.name], param.type.format is TileOpFormat.NZ
-            arrays[param.name] = nz.pack(array, value.dtype) if is_packed else np.array(packing.pack(array), order="C")
+            array, is_nz = self.tensors[value.name], param.type.format is TileOpFormat.NZ
+            arrays[param.name] = nz.pack(array, value.dtype) if is_nz else np.array(packing.pack(array), order="C")
         for result, value in zip(signature.results, node.outputs, strict=False):
             arrays[result.name] = np.empty(self.numbers(value.type.packed.shape), value.type.packed.dtype.numpy)
         if isinstance(program, Graph):
@@ -149,10 +148,8 @@ class _Interpreter:
         else:
             assert self.run_tiles
             self.run_tiles(program, arrays, scalars)
-        names = (*(result.name for result in signature.results), *signature.written)
-        self.bind(
-            node.outputs, [self.unpacked(arrays[name], x.type) for name, x in zip(names, node.outputs, strict=True)]
-        )
+        outputs = zip(signature.outputs, node.outputs, strict=True)
+        self.bind(node.outputs, [self.unpacked(arrays[buffer.name], value.type) for buffer, value in outputs])
 
     def _apply(self, node: Apply) -> None:
         op, inputs = self._concrete(node.op), [self.tensors[value.name] for value in node.inputs]

@@ -26,6 +26,7 @@ from tilefwk.ir.graph import (
     Variable,
 )
 from tilefwk.ir.graph.ops import Empty, Full, Iota, Op
+from tilefwk.ir.graph.ops.base import surely_differ
 from tilefwk.ir.traversal import scalars_of, substitute_all
 from tilefwk.symbolic import Expr, Symbol, bounds, symbols_in
 
@@ -60,8 +61,7 @@ def _check_match(rule: str, what: str, given: TensorType, wanted: TensorType) ->
     message = f"{what} is {_describe(given)}, but must be {_describe(wanted)}"
     if given.dtype is not wanted.dtype:
         _broken(rule, message, DTypeError)
-    sizes = zip(given.shape, wanted.shape, strict=False)
-    if len(given.shape) != len(wanted.shape) or any(a != b and isinstance(a - b, int) for a, b in sizes):
+    if surely_differ(given.shape, wanted.shape):
         _broken(rule, message, ShapeError)
 
 
@@ -74,9 +74,7 @@ class _Verifier:
     def graph(self, graph: Graph) -> None:
         signature = graph.signature
         self._signature(signature)
-        arguments = {buffer.name: buffer for buffer in signature.arguments}
-        outputs = [*signature.results, *(arguments[name] for name in signature.written)]
-        self._region(graph.body, [Value(buffer.name, buffer.type) for buffer in outputs], "results")
+        self._region(graph.body, [Value(buffer.name, buffer.type) for buffer in signature.outputs], "results")
 
     def _signature(self, signature: Signature) -> None:
         names = [item.name for item in signature.buffers] + [item.name for item in signature.scalars]
@@ -206,8 +204,7 @@ class _Verifier:
         for value, param in zip(node.inputs, signature.arguments, strict=True):
             if value.type.format is not param.type.format:
                 _broken("calls", f"{param.name} of {signature.name} must be {param.type.format.name}")
-        names = [*(each.name for each in signature.results), *signature.written]
-        self._flow("calls", [declared[name] for name in names], node.outputs)
+        self._flow("calls", [declared[each.name] for each in signature.outputs], node.outputs)
         self._define_outputs(node.outputs)
 
     def _call(self, call: Call) -> None:

@@ -251,6 +251,10 @@ class Kernel:
     def parts(self) -> dict[Core, Body]:
         return {core: body for core, body in ((Core.CUBE, self.cube), (Core.VECTOR, self.vector)) if body is not None}
 
+    def statements(self) -> Iterator[Statement]:
+        """Those of both parts, nested ones too."""
+        return (statement for body in self.parts.values() for statement in walk(body))
+
     @property
     def names(self) -> list[str]:
         """Every name that is taken in it."""
@@ -287,6 +291,12 @@ class TileProgram:
     kernels: tuple[Kernel, ...]
     host: Body
     bypasses: tuple[Bypass, ...] = ()
+
+    def statements(self) -> Iterator[Statement]:
+        """The host's and then each kernel's, nested ones too."""
+        yield from walk(self.host)
+        for kernel in self.kernels:
+            yield from kernel.statements()
 
     def __str__(self) -> str:
         from tilefwk.ir.text import print_tiles  # The printer is built on this module.

@@ -26,9 +26,15 @@ def numbers(dims: Dims) -> tuple[int, ...]:
     return dims  # type: ignore[return-value]
 
 
+def surely_differ(first: Dims, second: Dims) -> bool:
+    """Whether two shapes differ whatever their symbols are."""
+    return len(first) != len(second) or any(
+        a != b and isinstance(a - b, int) for a, b in zip(first, second, strict=True)
+    )
+
+
 def check_shapes(what: str, first: Dims, second: Dims) -> None:
-    pairs = zip(first, second, strict=False)
-    if len(first) != len(second) or any(a != b and isinstance(a - b, int) for a, b in pairs):
+    if surely_differ(first, second):
         raise ShapeError(f"{what} needs matching sizes, but got {list(first)} and {list(second)}")
 
 
