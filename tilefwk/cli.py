@@ -33,7 +33,7 @@ from tilefwk.numerics import widen
 from tilefwk.passes import PASSES, text_after
 from tilefwk.runtime.binding import dense
 from tilefwk.runtime.parameters import DECLARED
-from tilefwk.runtime.program import Options
+from tilefwk.runtime.program import BACKENDS, Options
 from tilefwk.symbolic import Symbol, evaluate, symbols_in
 from tilefwk.target import TARGETS, get_target
 
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run = add("run", _run)
-    run.add_argument("--backend", choices=("eager", "sim", "pto-cpu", "npu"), help="by default, the source's own")
+    run.add_argument("--backend", choices=BACKENDS, help="by default, the source's own")
     run.add_argument("--seed", type=int, default=0, help="for the random tensors that stand for missing arguments")
     run.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="save each output there as NAME.npy")
     add("ir", _ir).add_argument("--after", choices=("trace", *PASSES), help="stop after this step; trace is the first")
@@ -168,9 +168,10 @@ def _profile(options: argparse.Namespace) -> None:
     profile = _modelled(options)
     busy = ", ".join(f"{pipe} {share:.0%}" for pipe, share in profile.utilization.items() if share)
     print(f"{profile.name} on {profile.target.name}: {profile.time_us:.1f} us, modelled")
-    print(
-        f"launches: {profile.launches}\nGM bytes: {profile.gm_bytes}\nbusy: {busy or 'nothing'}\n{profile.bottleneck}"
-    )
+    print(f"launches: {profile.launches}")
+    print(f"GM bytes: {profile.gm_bytes}")
+    print(f"busy: {busy or 'nothing'}")
+    print(profile.bottleneck)
     if options.trace:
         profile.save_trace(options.trace)
     if options.html:
@@ -235,7 +236,7 @@ def _open(options: argparse.Namespace) -> tuple[tw.Program, list[Any]]:
         program, names = found, [param.name for param in found.signature.params]
         _check_names("argument", given, names)
         values = [given.get(name, DECLARED) for name in names]
-    _dims(program, options)
+    _dims(program, options)  # A wrong --dim is reported even by a command that needs none.
     return program.with_options(**chosen), values
 
 
@@ -277,9 +278,8 @@ def _check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
 
 
 def _check_examples(kernel: tw.Kernel, given: Mapping[str, Any]) -> None:
-    for (name, param), kind in zip(
-        kernel._parameters.signature.parameters.items(), kernel._parameters.kinds, strict=True
-    ):
+    parameters = kernel._parameters
+    for (name, param), kind in zip(parameters.signature.parameters.items(), parameters.kinds, strict=True):
         is_required = param.default is param.empty and param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
         if is_required and kind is None and name not in given:
             raise UsageError(
@@ -321,9 +321,8 @@ def _has_data(values: list[Any]) -> bool:
 
 
 def _dims(program: tw.Program, options: argparse.Namespace) -> dict[str, int]:
-    _check_names(
-        "size", dict(options.dim), [each.name for each in program.signature.scalars if isinstance(each, Symbol)]
-    )
+    sizes = [each.name for each in program.signature.scalars if isinstance(each, Symbol)]
+    _check_names("size", dict(options.dim), sizes)
     if wrong := [f"{name}={text}" for name, text in options.dim if not text.isdecimal()]:
         raise UsageError(f"--dim takes a whole number, 0 or more, not {wrong[0]}")
     return {name: int(text) for name, text in options.dim}

@@ -33,6 +33,13 @@ class Bound(NamedTuple):
     result_shapes: tuple[tuple[int, ...], ...]
 
 
+class _Solution(NamedTuple):
+    """What follows from a call's shapes and ints."""
+
+    sizes: dict[str, int]
+    result_shapes: tuple[tuple[int, ...], ...]
+
+
 class Binder:
     """Checks arguments against a signature, and against the guards that need nothing but sizes."""
 
@@ -40,7 +47,7 @@ class Binder:
         self.signature = signature
         known = set(signature.scalars)
         self._guards = [guard for guard in guards if symbols_in(guard.condition, *guard.values) <= known]
-        self._solved: dict[tuple[Any, ...], tuple[dict[str, int], tuple[tuple[int, ...], ...]]] = {}
+        self._solved: dict[tuple[Any, ...], _Solution] = {}
         self._returns = json.loads(signature.returns)
 
     def bind(self, values: Sequence[Any], needs_data: bool = True) -> Bound:
@@ -69,9 +76,10 @@ class Binder:
         for name in self.signature.written:
             if name in arrays:
                 _check_writable(name, arrays[name])
-        return Bound(arrays, solved[0] | floats, solved[1])
+        return Bound(arrays, solved.sizes | floats, solved.result_shapes)
 
-    def _solve(self, key: list[Any]) -> tuple[dict[str, int], tuple[tuple[int, ...], ...]]:
+    def _solve(self, key: list[Any]) -> _Solution:
+        """`key` has the shape or the value of each tensor or int parameter, and then the bits of each double."""
         params = [param for param in self.signature.params if not isinstance(param, FloatArg)]
         sizes = {name: bits for (_, name), bits in zip(self.signature.doubles, key[len(params) :], strict=True)}
         shapes = []
@@ -94,7 +102,7 @@ class Binder:
                 raise ShapeError(f"a result would have shape {list(shape)} at {sizes}; sizes cannot be negative")
             if math.prod(max(size, 1) for size in shape) * buffer.type.dtype.itemsize > MAX_BYTES:
                 raise CapacityError(f"the byte count of a result of shape {list(shape)} overflows 64 bits")
-        return sizes, results
+        return _Solution(sizes, results)
 
     def stage(self, bound: Bound) -> dict[str, Array]:
         """What a back end takes: dense, packed arguments and fresh results."""
@@ -178,7 +186,7 @@ def _unwrap(param: Buffer, value: Any) -> tuple[Array | None, tuple[int, ...]]:
     if isinstance(value, Tensor):
         storage = value._held
         if storage.cell is not None or storage.unwritten is not None:
-            storage.elements()
+            storage.elements()  # It raises for a traced tensor, and for unwritten elements.
         array, dtype, format, shape = storage.array, storage.dtype, storage.format, static(storage.type.shape)
     elif is_on_npu(value) or (is_torch(value) and value.is_meta):
         array, dtype, format, shape = None, as_dtype(value.dtype), TileOpFormat.ND, tuple(value.shape)
@@ -207,6 +215,7 @@ def _check_writable(name: str, array: Array) -> None:
 
 
 def repeats_elements(array: Array) -> bool:
+    """None overlap if each axis, from the narrowest step up, steps past all that the earlier ones reach."""
     reach = array.itemsize
     for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)):
         if size > 1 and stride < reach:  # Interleaved, at least: only the addresses can tell.

@@ -177,10 +177,11 @@ class Kernel:
             traced_target.reset(token)
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
+        """The one for `key`, made anew if the Python state that it saw may have changed."""
         known = self._known.get(key)
         if known is None or not known.snapshot.is_complete or known.snapshot.changed() is not None:
             with self._lock:
-                if self._known.get(key) is known:
+                if self._known.get(key) is known:  # Or another thread has replaced it meanwhile.
                     if known is None and len(self._known) >= _KEPT_PROGRAMS:
                         del self._known[next(iter(self._known))]
                     self._known.pop(key, None)
@@ -193,7 +194,8 @@ class Kernel:
     def _compile(self, known: _Specialization) -> Program:
         with self._lock:
             if known.program is None:
-                graph, earlier, known.earlier = known.trace(known.inputs, list, {}), known.earlier, None
+                graph = known.trace(known.inputs, spread=list, sizes={})
+                earlier, known.earlier = known.earlier, None
                 if earlier and earlier.graph == self.options.applied_to(graph):
                     known.program = earlier.with_origin(known)
                     return known.program

@@ -81,9 +81,8 @@ def record_call(trace: Trace, callee: Callee, binder: Binder, values: Sequence[A
     trace.use(*sizes.values())
     for constant in signature.constants:
         name, type_ = constant.buffer.name, constant.buffer.type
-        tensors[name] = LogicalTensor(
-            type_, name, array=unpack(constant.elements, type_.dtype, storage.static(type_.shape))
-        )
+        elements = unpack(constant.elements, type_.dtype, storage.static(type_.shape))
+        tensors[name] = LogicalTensor(type_, name, array=elements)
 
     def value_of(name: str) -> Value:
         held = tensors[name]

@@ -28,10 +28,11 @@ from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frontend.values.variables import is_tensor
 from tilefwk.ir.common import Buffer, FloatArg, Signature, TensorType
 from tilefwk.ir.tile import RESERVED_NAMES
+from tilefwk.ir.traversal import substitute_all
 from tilefwk.names import Names
 from tilefwk.nested import Keys, children, map_leaves
 from tilefwk.runtime.binding import argument_array
-from tilefwk.symbolic import Expr, Symbol, bounds, substitute, symbols_in
+from tilefwk.symbolic import Expr, Symbol, bounds, symbols_in
 
 # A run-time parameter is a declared tensor, an int or a float. Without a kind, the value decides.
 Kind: TypeAlias = Annotation | Symbol | FloatArg | None
@@ -96,16 +97,25 @@ def _kind(name: str, annotation: Any) -> Kind:
     if type(origin).__name__ == "TypeAliasType":
         return _kind(name, _applied(origin, parts))
     if origin is typing.Annotated:
-        kinds = [kind for part in parts[1:] if isinstance(kind := _kind(name, part), Annotation)]
-        if parts[0] is Tensor:
-            return kinds[0] if kinds else None if isinstance(parts[1], str) else Annotation.of(*parts[1:])
-        return _kind(name, parts[1] if parts[0] is int and isinstance(parts[1], SymbolicScalar) else parts[0])
+        return _annotated_kind(name, *parts)
     if origin in (typing.Union, UnionType) and len(parts) == 2 and type(None) in parts:
-        return _kind(name, parts[parts[0] is type(None)])
+        return _kind(name, next(part for part in parts if part is not type(None)))
     return None
 
 
+def _annotated_kind(name: str, base: Any, *extras: Any) -> Kind:
+    """For `Annotated[Tensor, Tensor[dtype, ...]]`, `Annotated[Tensor, dtype, ...]` and `Annotated[int, symbol]`."""
+    if base is not Tensor:
+        return _kind(name, extras[0] if base is int and isinstance(extras[0], SymbolicScalar) else base)
+    for extra in extras:
+        if isinstance(kind := _kind(name, extra), Annotation):
+            return kind
+    return None if isinstance(extras[0], str) else Annotation.of(*extras)  # Text is a remark, and not a dtype.
+
+
 class Parameters:
+    """Those of one function. A call's *values* are one for each, and its *flat* values the run-time ones among them."""
+
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self.name = re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII) or "kernel"
         self.signature = inspect.signature(function)
@@ -167,10 +177,10 @@ class Parameters:
             flat.append(value)
             if not isinstance(kind, Annotation):
                 layouts.append(None)
+            elif isinstance(value, Tensor):
+                layouts.append(ArgumentKey(None, value.format, value._held.policy))
             else:
-                layouts.append(
-                    ArgumentKey(None, value.format, value._held.policy) if isinstance(value, Tensor) else _PLAIN
-                )
+                layouts.append(_PLAIN)
         return Key(tuple(constants), tuple(layouts)), flat
 
     def substitute(self, values: Sequence[Any], replace: Callable[[str, Kind, Any], Any]) -> list[Any]:
@@ -301,9 +311,7 @@ def _with_distinct_names(kernel: str, params: list[Buffer | Symbol | FloatArg]) 
     renamed: list[Buffer | Symbol | FloatArg] = []
     for param in params:
         if isinstance(param, Buffer):
-            type_ = dataclasses.replace(
-                param.type, shape=tuple(substitute(size, renaming) for size in param.type.shape)
-            )
+            type_ = substitute_all(param.type, renaming)
             renamed.append(Buffer(distinct(param.name), type_, param.policy))
         else:
             renamed.append(merged[param.name] if isinstance(param, Symbol) else FloatArg(distinct(param.name)))

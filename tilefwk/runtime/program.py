@@ -26,8 +26,9 @@ from tilefwk.symbolic import Expr
 from tilefwk.target import get_target
 
 # The passes, the back ends and the text parser are imported where they are used, so that `import tilefwk` stays quick.
-_BACKENDS = ("eager", "sim", "pto-cpu", "npu")
-_KEPT_VARIANTS = 16
+
+BACKENDS = ("eager", "sim", "pto-cpu", "npu")
+_KEPT_SHARINGS = 16
 
 
 class _Unchosen(str):
@@ -47,12 +48,12 @@ class Options:
 
     def __post_init__(self) -> None:
         get_target(self.target)
-        if self.backend not in _BACKENDS:
-            raise BackendError(f"there is no back end {self.backend!r}; choose one of {', '.join(_BACKENDS)}")
+        if self.backend not in BACKENDS:
+            raise BackendError(f"there is no back end {self.backend!r}; choose one of {', '.join(BACKENDS)}")
 
     def changed(self, options: Mapping[str, Any]) -> Options:
-        for name in options.keys() - vars(self).keys():
-            raise DTypeError(f"there is no option {name!r}; the options are {', '.join(vars(self))}")
+        if unknown := options.keys() - vars(self).keys():
+            raise DTypeError(f"there is no option {min(unknown)!r}; the options are {', '.join(vars(self))}")
         return replace(self, **options)
 
     def applied_to(self, graph: Graph) -> Graph:
@@ -62,6 +63,7 @@ class Options:
         return replace(graph, signature=replace(graph.signature, **_promises(self)))
 
     def as_in(self, signature: Signature) -> Options:
+        """With the options that a stored program was compiled under."""
         return self.changed(_promises(signature))
 
     def for_this_machine(self) -> Options:
@@ -101,7 +103,7 @@ class Program:
         self._graph = ir if isinstance(ir, Graph) else None
         self._tiles = ir if isinstance(ir, TileProgram) else None
         self._origin = origin
-        self._variants: dict[Sharing, Program] = {}
+        self._by_sharing: dict[Sharing, Program] = {}
         self._lock = threading.RLock()
         statements = ir.body.nodes if isinstance(ir, Graph) else ir.host
         self.binder = Binder(ir.signature, [each for each in statements if isinstance(each, Require)])
@@ -255,29 +257,29 @@ class Program:
         if self._origin is None:
             raise refusal(groups[0], "this program was compiled for separate buffers and has no function to trace")
         sharing = Sharing.of(self.signature, bound, groups)
-        variant, flats = self._variant(self._origin, sharing), sharing.gather(bound.arrays)
+        retraced, flats = self._for_sharing(self._origin, sharing), sharing.gather(bound.arrays)
         given = {param.name: value for param, value in zip(self.signature.params, values, strict=True)} | flats
         for name, owner in sharing.owners:
             if not flats and name in self.signature.written:  # Of two handles on one array, this is a writable one.
                 given[owner] = given[name]
-        inner = variant.binder.bind([given[param.name] for param in variant.signature.params])
-        results = variant.binder.run(inner, variant._execute)
+        inner = retraced.binder.bind([given[param.name] for param in retraced.signature.params])
+        results = retraced.binder.run(inner, retraced._execute)
         sharing.scatter(flats, bound.arrays, self.signature.written)
-        return variant.binder.nest(results, result_maker(values))
+        return retraced.binder.nest(results, result_maker(values))
 
-    def _variant(self, origin: Origin, sharing: Sharing) -> Program:
+    def _for_sharing(self, origin: Origin, sharing: Sharing) -> Program:
         with self._lock:
-            if sharing not in self._variants:
+            if sharing not in self._by_sharing:
                 inputs = sharing.inputs(self.signature)
                 names = [param.name for param in inputs.params]
 
                 def spread(shared: list[Any]) -> list[Any]:
                     return sharing.spread(self.signature, dict(zip(names, shared, strict=True)))
 
-                if len(self._variants) >= _KEPT_VARIANTS:
-                    self._variants.clear()
-                self._variants[sharing] = Program(origin.trace(inputs, spread, dict(sharing.sizes)), self.options)
-            return self._variants[sharing]
+                if len(self._by_sharing) >= _KEPT_SHARINGS:
+                    self._by_sharing.clear()
+                self._by_sharing[sharing] = Program(origin.trace(inputs, spread, dict(sharing.sizes)), self.options)
+            return self._by_sharing[sharing]
 
     @entry_point
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:

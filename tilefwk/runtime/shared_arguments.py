@@ -1,7 +1,7 @@
 """Arguments that share memory with one that is written.
 
-A program's buffers never overlap. So such a call runs a variant of the kernel in which the arguments that share memory
-are views of one buffer, and each sees the others' writes just as it would eagerly.
+A program's buffers never overlap. So such a call traces the kernel again, with the arguments that share memory
+as views of one buffer, and each sees the others' writes just as it would eagerly.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from tilefwk.frontend.ops import views
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Buffer, Signature, TensorType
+from tilefwk.ir.traversal import substitute_all
 from tilefwk.runtime.binding import Bound
-from tilefwk.symbolic import substitute
 
 _MAX_WORK = 1 << 16  # For NumPy's exact test, which can take exponential time.
 
@@ -77,7 +77,12 @@ class _Overlay:
         return as_strided(flat[self.offset :], self.shape, [stride * flat.itemsize for stride in self.strides])
 
     def carve(self, flat: Tensor) -> Tensor | None:
-        """The same view by slicing and reshaping; None if its axes interleave."""
+        """The same view by slicing and reshaping; None if its axes interleave.
+
+        Each axis in turn cuts the last one into rows. With shape [3, 2] and strides [8, 2]:
+
+            flat[:24]  ->  [3, 8]  ->  [3, 2, 2], from the first 4 of each row  ->  [3, 2], the first of each pair
+        """
         view = flat[self.lowest : self.lowest + self.length]
         for place, axis in enumerate(self.moving):
             stride, size, room = abs(self.strides[axis]), self.shape[axis], view.shape[-1]
@@ -95,7 +100,7 @@ class _Overlay:
 
 @frozen
 class Sharing:
-    """How a call's arguments overlap. Calls with equal ones run the same variant.
+    """How a call's arguments overlap. Calls with equal ones run the same program.
 
     An argument that is passed twice keeps its symbolic sizes. Any other overlap depends on the actual sizes, so then
     `sizes` fixes them all.
@@ -122,8 +127,8 @@ class Sharing:
             base, size = min(byte_bounds(array)[0] for array in arrays), arrays[0].itemsize
             for name, array in zip(group, arrays, strict=True):
                 steps = (array.ctypes.data - base, *array.strides)
-                is_packed = types[name].format is TileOpFormat.NZ
-                if array.dtype != arrays[0].dtype or is_packed or any(step % size for step in steps):
+                is_nz = types[name].format is TileOpFormat.NZ
+                if array.dtype != arrays[0].dtype or is_nz or any(step % size for step in steps):
                     raise refusal(group, "their elements do not line up")
                 offset, *strides = (step // size for step in steps)
                 placements.append((name, _Overlay(offset, array.shape, tuple(strides))))
@@ -135,7 +140,7 @@ class Sharing:
         return max(each.lowest + each.length for name, each in self.placements if owners[name] == owner)
 
     def inputs(self, signature: Signature) -> Signature:
-        """The variant's parameters: the first of each group stands for all of it."""
+        """The new program's parameters: the first of each group stands for all of it."""
         owners = dict(self.owners)
         sizes = tuple(size for size in signature.sizes if size.name not in dict(signature.doubles).values())
         params = [param for param in signature.params if owners.get(param.name, param.name) == param.name]
@@ -145,12 +150,11 @@ class Sharing:
                 params[place] = Buffer(param.name, flat)
             elif isinstance(param, Buffer) and self.placements:
                 fixed = {symbol: dict(self.sizes)[symbol.name] for symbol in sizes}
-                shape = tuple(substitute(size, fixed) for size in param.type.shape)
-                params[place] = replace(param, type=replace(param.type, shape=shape))
+                params[place] = substitute_all(param, fixed)
         return Signature(signature.name, tuple(params), () if self.placements else sizes)
 
     def spread(self, signature: Signature, shared: dict[str, Any]) -> list[Any]:
-        """The kernel's own arguments, from the variant's."""
+        """The kernel's own arguments, from the new program's."""
         owners, placements = dict(self.owners), dict(self.placements)
         values = []
         for param in signature.params:

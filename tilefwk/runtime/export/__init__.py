@@ -44,17 +44,14 @@ def export(program: TileProgram, folder: str | os.PathLike[str], example: Exampl
     )
     before, after = ({name: places[f"{stage}.{members[name]}"] for name in arrays} for stage, arrays in stages.items())
 
-    texts = project_files(
-        program, {name: weight_places[members[name]] for name in constants}, SelfTest(call.scalars, before, after)
-    )
+    stored_weights = {name: weight_places[members[name]] for name in constants}
+    texts = project_files(program, stored_weights, SelfTest(call.scalars, before, after))
     texts[_PROGRAM] = print_tiles(program, data=False, base_names=True)
     contents: dict[str, Content] = {name: [text.encode()] for name, text in texts.items()}
     contents |= {_WEIGHTS: weights, _SELFTEST: tensors}
     digests = {name: digest_of(contents[name]) for name in sorted(contents)}
-    manifest = Manifest(
-        program.signature.name, program.target.name, {members[name]: name for name in constants}, digests
-    )
-    write_folder(Path(folder), manifest, contents)
+    weight_names = {members[name]: name for name in constants}
+    write_folder(Path(folder), Manifest(program.signature.name, program.target.name, weight_names, digests), contents)
 
 
 def load_tiles(folder: str | os.PathLike[str]) -> TileProgram:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
@@ -23,7 +22,7 @@ VERSION = 1
 
 Content: TypeAlias = Sequence[bytes | memoryview]
 
-_INSIDE = re.compile(r"(\w[\w.]*/)*\w[\w.]*", re.ASCII)
+_INSIDE = re.compile(r"(\w[\w.]*/)*\w[\w.]*", re.ASCII)  # A relative path with no way up.
 
 
 @frozen
@@ -57,9 +56,8 @@ def read_manifest(folder: Path) -> Manifest:
         )
     match fields:
         case {"version": 1, "name": str(name), "target": str(target), "weights": dict(weights), "files": dict(files)}:
-            if all(isinstance(x, str) for x in (*weights.values(), *files.values())) and all(
-                map(_INSIDE.fullmatch, files)
-            ):
+            are_texts = all(isinstance(entry, str) for entry in (*weights.values(), *files.values()))
+            if are_texts and all(map(_INSIDE.fullmatch, files)):
                 return Manifest(name, target, weights, files)
     raise damaged(path, "a field is missing or malformed")
 
@@ -135,5 +133,4 @@ def _replace(path: Path, content: Content) -> None:
             file.writelines(content)
         partial.replace(path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            partial.unlink()
+        partial.unlink(missing_ok=True)
