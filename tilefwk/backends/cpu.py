@@ -87,7 +87,7 @@ def compiler_command() -> tuple[list[str | Path], str]:
     zig = toolchain.find_zig()
     options = ("-fPIC", "-g0", "-fvisibility=hidden", "-fno-sanitize=all")  # At -O0, zig would add sanitizers.
     command: list[str | Path] = [zig, "c++", *flags.EMULATED, *options, "-I", INCLUDE]
-    version = toolchain.version_of(zig, "version", zig.stat().st_mtime)
+    version = toolchain.version_of(zig, "version")
     return command, key_of(command, version, _processor(), toolchain.tree_digest(INCLUDE))
 
 

@@ -26,20 +26,19 @@ def report() -> str:
 
 
 def _headers() -> str:
-    folder = toolchain.find_headers()
-    return (
-        f"PTO-ISA headers in {folder}" if folder else "the first use downloads the PTO-ISA headers, or set PTO_ISA_ROOT"
-    )
+    if folder := toolchain.find_headers():
+        return f"PTO-ISA headers in {folder}"
+    return "the first use downloads the PTO-ISA headers, or set PTO_ISA_ROOT"
 
 
 def _emulator() -> str:
     zig = toolchain.find_zig()
-    return f"zig {toolchain.version_of(zig, 'version', zig.stat().st_mtime)}; {_headers()}"
+    return f"zig {toolchain.version_of(zig, 'version')}; {_headers()}"
 
 
 def _device() -> str:
     cann = toolchain.find_cann()
-    toolchain.version_of(cann.bisheng, "--version", cann.bisheng.stat().st_mtime)
+    toolchain.version_of(cann.bisheng, "--version")  # It raises if the compiler does not run.
     acl = npu.runtime_of(cann)
     device = acl.device()
     if (target := npu.attached_target()) is None:

@@ -80,9 +80,8 @@ class Library:
     def run(self, values: Mapping[str, int | float], workspace: int, size: int, stream: int | None = None) -> None:
         """`values` has each buffer's address and each scalar's value."""
         failure = _ErrorRecord()
-        if code := self._run(
-            ctypes.byref(self._pack(values, workspace, size)), ctypes.c_void_p(stream), ctypes.byref(failure)
-        ):
+        arguments = self._pack(values, workspace, size)
+        if code := self._run(ctypes.byref(arguments), ctypes.c_void_p(stream), ctypes.byref(failure)):
             raise self._error(code, failure)
 
     def _error(self, code: int, failure: _ErrorRecord) -> Error:

@@ -60,7 +60,7 @@ def build(program: TileProgram, cann: Cann) -> Path:
     """The shared library that has the program's C interface, from the cache if it is there."""
     source, headers = emit_source(program), toolchain.headers()
     includes = [f"-I{folder}" for folder in (INCLUDE, headers, *(cann.root / each for each in flags.CANN_INCLUDES))]
-    version = toolchain.version_of(cann.bisheng, "--version", cann.bisheng.stat().st_mtime)
+    version = toolchain.version_of(cann.bisheng, "--version")
     digests = [toolchain.tree_digest(folder) for folder in (INCLUDE, headers / "pto")]
     setup = key_of(source, program.target.name, cann.bisheng.resolve(), cann.root.resolve(), version, digests)
 

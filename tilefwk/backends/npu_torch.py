@@ -51,9 +51,8 @@ def run(
             buffer.name: first.new_empty(shape, dtype=getattr(torch, buffer.type.dtype.value))
             for buffer, shape in zip(signature.results, result_shapes, strict=True)
         }
-        buffers = (
-            weights[first.device] | dense | results | {name: upload(pack(array)) for name, array in host_arrays.items()}
-        )
+        uploaded = {name: upload(pack(array)) for name, array in host_arrays.items()}
+        buffers = weights[first.device] | dense | results | uploaded
         size = built.library.workspace_size(scalars)
         workspace = first.new_empty((size,), dtype=torch.uint8)  # torch's allocator reuses it only in stream order.
         # Asking for the handle makes torch_npu submit the operations that it has queued, so it comes last.
@@ -76,14 +75,12 @@ def _check(program: TileProgram, tensors: Mapping[str, Any]) -> None:
         if name not in tensors:
             raise BackendError(f"{name} is written, so it must be on the NPU like the other tensors; pass x.npu()")
     for (name, a), (other, b) in itertools.permutations(tensors.items(), 2):
-        if (
-            name in program.signature.written
-            and a.numel()
-            and b.numel()
-            and a.data_ptr() < _end(b)
-            and b.data_ptr() < _end(a)
-        ):
+        if name in program.signature.written and _may_overlap(a, b):
             raise UnsupportedError(f"{name} is written and may share memory with {other} on the NPU; pass a clone")
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    return bool(a.numel() and b.numel() and a.data_ptr() < _end(b) and b.data_ptr() < _end(a))
 
 
 def _end(tensor: Any) -> int:

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from tilefwk.backends.build_cache import building, cache_root, file_digest
-from tilefwk.codegen.flags import NEWEST_FORM
+from tilefwk.codegen.flags import NEWEST_FEATURE
 from tilefwk.errors import BackendError
 from tilefwk.frozen import frozen
 
@@ -80,10 +80,10 @@ def find_headers() -> Path | None:
 
 def _is_new_enough(folder: Path) -> bool:
     """The headers carry no version, so they are known by what they have."""
-    header, word = NEWEST_FORM
-    return all((folder / name).is_file() for name in (_ENTRY_HEADER, header)) and (
-        word.encode() in (folder / header).read_bytes()
-    )
+    header, word = NEWEST_FEATURE
+    if not all((folder / name).is_file() for name in (_ENTRY_HEADER, header)):
+        return False
+    return word.encode() in (folder / header).read_bytes()
 
 
 def headers() -> Path:
@@ -136,9 +136,14 @@ def find_zig() -> Path:
     return Path(spec.origin).with_name("zig")
 
 
+def version_of(tool: Path, flag: str) -> str:
+    """What a tool says of itself."""
+    return _version_of(tool, flag, tool.stat().st_mtime)
+
+
 @cache
-def version_of(tool: Path, flag: str, modified: float) -> str:
-    """What a tool says of itself. `modified` makes an upgrade in place count as another tool."""
+def _version_of(tool: Path, flag: str, modified: float) -> str:
+    """`modified` makes an upgrade in place count as another tool."""
     return run_tool([tool, flag], f"{tool} does not run")
 
 

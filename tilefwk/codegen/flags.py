@@ -18,8 +18,8 @@ EMULATED = ("-std=c++20", "-DTW_EMULATE", "-fno-strict-aliasing", "-fwrapv", "-f
 # A run's time goes on the emulator. Optimising the kernels that call it would gain little, and take minutes.
 EMULATOR_LEVEL, KERNEL_LEVEL = "-O2", "-O0"
 
-# The last to arrive of the forms of PTO-ISA that the kernels use, by its header and a word in it.
-NEWEST_FORM = ("pto/npu/a2a3/TCI.hpp", "TileDataTmp")
+# The newest feature of PTO-ISA that the kernels use: its header, and a word that older versions of that lack.
+NEWEST_FEATURE = ("pto/npu/a2a3/TCI.hpp", "TileDataTmp")
 
 
 def device_builds(program: TileProgram) -> dict[str, tuple[str, ...]]:

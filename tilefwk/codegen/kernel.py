@@ -101,7 +101,10 @@ class _KernelWriter(ControlWriter):
         self._announced: Location | None = None  # The line that the emulator is sure to have been told of last.
 
     def _is_intra(self, flag: int) -> bool:
-        """Those cannot join two vector cores. A wait has only an id, so the sets of that id decide."""
+        """Whether a cross-core flag uses the chip's flags within a block, which cannot join two vector cores.
+
+        A wait has only an id, so the sets of that id decide.
+        """
         return self._arch.has_intra_flags and flag not in self._flags_between_vectors
 
     @cached_property
@@ -184,9 +187,8 @@ class _KernelWriter(ControlWriter):
                 text = self._call(statement)
             case SetFlag(source, target, flag) | WaitFlag(source, target, flag):
                 event = f"EVENT_ID{flag}" if isinstance(flag, int) else f"tw::event({self.expr(flag)})"
-                text = (
-                    f"{'set' if isinstance(statement, SetFlag) else 'wait'}_flag(PIPE_{source}, PIPE_{target}, {event})"
-                )
+                verb = "set" if isinstance(statement, SetFlag) else "wait"
+                text = f"{verb}_flag(PIPE_{source}, PIPE_{target}, {event})"
             case PipeBarrier(pipe):
                 text = f"pipe_barrier(PIPE_{pipe})"
             case SetCrossFlag(pipe, _, flag) if self._is_intra(flag):
@@ -196,7 +198,7 @@ class _KernelWriter(ControlWriter):
             case SetCrossFlag(pipe, peers, flag):
                 text = f"tw::set_cross_flag<PIPE_{pipe}>(/*mode=*/{peers.value}, /*id=*/{flag})"
             case WaitCrossFlag(flag):
-                text = f"wait_flag_dev({'PIPE_S, ' * (self._arch.has_intra_flags)}{flag})"
+                text = f"wait_flag_dev(PIPE_S, {flag})" if self._arch.has_intra_flags else f"wait_flag_dev({flag})"
             case Read(variable, buffer, dtype, offset, refresh):
                 arguments = f"{self._buffers[buffer]}, {self.expr(offset)}{', /*refresh=*/true' * refresh}"
                 text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"
@@ -251,9 +253,8 @@ class _KernelWriter(ControlWriter):
         suffix = f"_{tile.space.name.lower()}"
         name = self.names.fresh(slot.name.removesuffix(suffix) + suffix)
         choices = (slot.addresses[slot.phase],) if isinstance(slot.phase, int) else slot.addresses
-        addresses = ", ".join(
-            hex(address + (0 if isinstance(tile.offset, Formula) else tile.offset)) for address in choices
-        )
+        known_offset = tile.offset if isinstance(tile.offset, int) else 0
+        addresses = ", ".join(hex(address + known_offset) for address in choices)
         if isinstance(tile.offset, Formula):
             base = addresses if len(choices) == 1 else f"tw::pick<{addresses}>({self.expr(slot.phase)})"
             assign = f"TASSIGN({name}, {base} + ({self.expr(tile.offset)}));"

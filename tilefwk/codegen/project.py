@@ -60,9 +60,8 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
             rows["scalars"] += f"    args.{member} = __builtin_bit_cast(double, {test.scalars[field.bits]}LL);\n"
         else:
             number = test.scalars[value.name]
-            rows["scalars"] += (
-                f"    args.{member} = {float_literal(number) if isinstance(value, FloatArg) else number};\n"
-            )
+            literal = float_literal(number) if isinstance(value, FloatArg) else number
+            rows["scalars"] += f"    args.{member} = {literal};\n"
     words = rows | {
         "prefix": interface.prefix,
         "name": comment(program.signature.name),
@@ -71,8 +70,8 @@ def project_files(program: TileProgram, weights: Mapping[str, Stored], test: Sel
         "cpu_flags": " ".join(flags.EMULATED),
         "emulator_level": flags.EMULATOR_LEVEL,
         "kernel_level": flags.KERNEL_LEVEL,
-        "newest_header": flags.NEWEST_FORM[0],
-        "newest_word": flags.NEWEST_FORM[1],
+        "newest_header": flags.NEWEST_FEATURE[0],
+        "newest_word": flags.NEWEST_FEATURE[1],
         "device_builds": "\n".join(
             f"  tw_{interface.prefix}_build({kind.lower()} {' '.join(options)})"
             for kind, options in flags.device_builds(program).items()

@@ -59,6 +59,7 @@ def string(text: str) -> str:
         chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
         for byte in text.replace("\0", " ").encode(errors="replace")
     )
+    # Up to 80 characters, ending after a space if there is one, and never inside an escape.
     pieces = re.findall(r"(?:\\...|[^\\]){1,80}(?: |$)|(?:\\...|[^\\]){80}", "".join(escaped))
     return " ".join(f'"{piece}"' for piece in pieces or [""])
 

@@ -23,6 +23,7 @@ def wrapped(text: str, indent: str) -> list[str]:
 
 
 def _best_break(text: str, room: int) -> int | None:
+    """The space to break at: in the later half of the room, then in the fewest brackets, after a comma, and late."""
     ranks: dict[int, tuple[bool, int, bool, int]] = {}
     depth = 0
     for token in _TOKEN.finditer(text):
