@@ -59,9 +59,8 @@ def matmul(size, target, **options):
         return ceil_div(count, cores) * depth * max(m * n / 4096, (m + n) / 32) + 200 * min(count, cores)
 
     sides = 16, 32, 64, 128, 256
-    widths = (
-        [min(256, cols)] if options.get("b_layout") is Layout.ND else sides
-    )  # The vendor advises rows of 512 bytes.
+    # The vendor advises rows of 512 bytes.
+    widths = [min(256, cols)] if options.get("b_layout") is Layout.ND else sides
     m, n = min(((m, n) for m, n in product(sides, widths) if m * n <= 32768), key=lambda tile: cycles(*tile))
     k = max(k for k in (64, 128, 256) if depth % k == 0 and max(m, n) * k <= 16384)
     held = max(held for held in (64, 128, 256, 512) if depth % held == 0 and (m + n) * held <= 131072)

@@ -438,10 +438,8 @@ def check(case, dtype, results):
 
 
 def test_every_kernel_has_a_case():
-    elsewhere = {name for name, *_ in POOLS_AND_RESIZES} | {
-        "quantize_mx",
-        "block_scaled_matmul",
-    }  # See test_minifloats.
+    in_test_minifloats = {"quantize_mx", "block_scaled_matmul"}
+    elsewhere = {name for name, *_ in POOLS_AND_RESIZES} | in_test_minifloats
     assert {case.kernel for case in CASES} | elsewhere == set(nn.__all__)
 
 

@@ -21,9 +21,8 @@ from tilefwk.symbolic import Expr, evaluate
 from tilefwk.target import Core
 
 CurrentIteration: TypeAlias = tuple[Iteration, tuple[int, ...]] | None  # Which of the author's iterations is running.
-Transfer: TypeAlias = tuple[
-    Step, str, int, CurrentIteration
-]  # A step's window: the program's buffer and the offset in bytes.
+# A step's window: the program's buffer and the offset in bytes.
+Transfer: TypeAlias = tuple[Step, str, int, CurrentIteration]
 Channel: TypeAlias = tuple[Processor, Processor, int]  # A cross-core counter: the setter, the waiter and the id.
 
 

@@ -14,9 +14,8 @@ from tilefwk.ir import graph, tile
 from tilefwk.ir.common import Require
 
 VERSION = 1
-UNNAMED = (
-    "<text>"  # The file of a text that came from none. Its lines mean nothing in another text, so are not printed.
-)
+# The file of a text that came from none. Its lines mean nothing in another text, so are not printed.
+UNNAMED = "<text>"
 
 # Each simple statement, and how many of its fields are written without their names.
 COMMANDS: dict[str, tuple[type, int]] = {

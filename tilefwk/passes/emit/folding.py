@@ -35,9 +35,9 @@ def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> No
         offset = tile.offset + first * pitch * tile.dtype.itemsize
         return replace(tile, capacity=(count, pitch), valid=(count, cols), offset=offset)
 
-    folded = (
-        builder.tile("folded", Space.UB, source.dtype, (rows // 2, pitch), (rows // 2, cols)) if rows > 3 else result
-    )
+    folded = result
+    if rows > 3:
+        folded = builder.tile("folded", Space.UB, source.dtype, (rows // 2, pitch), (rows // 2, cols))
     while half := rows // 2:
         into = part(folded, 0, half) if half > 1 else result
         builder.emit(combine, into, part(source, 0, half), part(source, half, half))
@@ -63,9 +63,8 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
         _fold_columns(
             builder, combine, source, _TURNED, less(_TURNED // source.dtype.itemsize, source.valid[1]), finish
         )
-    elif (
-        builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD
-    ):  # The reduction joins the loop that makes its source.
+    elif builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD:
+        # The reduction joins the loop that makes its source.
         builder.emit(f"row_{name}", column, source)
     else:
         is_wide = less(_WIDE // source.dtype.itemsize, source.valid[1])
@@ -108,9 +107,9 @@ def _fold_columns(
                 builder.choose(goes_on, again, ())
                 narrower = select(goes_on, _half_of(width, source), width)
                 width = builder.let("cols", minimum(narrower, max(most // 2, enough)), 1)
-            narrow = (
-                (1, align_up(int(bounds(width)[1]), block_elements(source.dtype))) if capacity[0] == 1 else capacity
-            )
+            narrow = capacity
+            if capacity[0] == 1:
+                narrow = 1, align_up(int(bounds(width)[1]), block_elements(source.dtype))
             finish(replace(folded, capacity=narrow, valid=(rows, width)))
     with builder.block() as at_once:
         if is_wide != 1:

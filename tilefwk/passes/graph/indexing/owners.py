@@ -28,9 +28,8 @@ _MOST_WORDS = 128  # That are made at a time.
 _LONGEST_SEGMENT = 2048
 _PICKS_FOR_A_SEGMENT = 100  # One more segment costs the owners what sorting this many picks does.
 
-Move: TypeAlias = Callable[
-    [Expr, Sequence[Expr], Value], Value
-]  # From a pick, its indices and the table, to the table.
+# From a pick, its indices and the table, to the table.
+Move: TypeAlias = Callable[[Expr, Sequence[Expr], Value], Value]
 
 
 class _Picks:
