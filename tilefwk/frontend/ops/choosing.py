@@ -7,7 +7,7 @@ from typing import Any
 from tilefwk.dtypes import as_dtype, bool_, float16, float32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.ops import core
-from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, placed, require, scalar_kind
+from tilefwk.frontend.ops.core import Index, Operand, apply, as_tensor, dims, on_device, require, scalar_kind
 from tilefwk.frontend.ops.elementwise import maximum, minimum
 from tilefwk.frontend.ops.promotion import aligned, as_operands, common_dtype
 from tilefwk.frontend.values import scalar
@@ -27,7 +27,7 @@ def astype(
     `rounding` is "rint" (ties to even; the default to a float), "round" (ties away from 0), "floor", "ceil", "trunc"
     (the default to an integer) or "odd" (float32 to float16 only). Floats saturate in an integer, and NaN gives 0.
     """
-    source, target = placed(as_tensor(x), device), as_dtype(dtype)
+    source, target = on_device(as_tensor(x), device), as_dtype(dtype)
     modes = [mode.value for mode in Rounding]
     if rounding is not None and rounding not in modes:
         raise DTypeError(f"{rounding!r} is not a rounding; use one of {', '.join(modes)}")

@@ -54,7 +54,7 @@ __all__ = [
     "full",
     "normalize_axes",
     "normalize_axis",
-    "placed",
+    "on_device",
     "proves",
     "require",
     "scalar_kind",
@@ -87,7 +87,7 @@ def copy(x: Operand) -> Tensor:
     return Tensor.from_storage(storage.duplicate(as_tensor(x)._held))
 
 
-def placed(x: Tensor, device: object) -> Tensor:
+def on_device(x: Tensor, device: object) -> Tensor:
     """For the array API's `device=`."""
     return x if device is None else x.to(device)
 

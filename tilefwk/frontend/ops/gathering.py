@@ -58,12 +58,12 @@ def _along_axis(x: Tensor, indices: Operand, axis: int) -> tuple[Dims, list[Tens
     others = broadcast_shapes(with_axis(dims(x), axis, 1), with_axis(dims(picks), axis, 1))
     shape = with_axis(others, axis, dims(picks)[axis])
     indexed = max(each for each in range(x.ndim) if each == axis or dims(picks)[each] != 1) + 1
-    key = [
-        reshape(picks, dims(picks)[:indexed])
-        if each == axis
-        else reshape(positions(size), (size, *[1] * (indexed - each - 1)))
-        for each, size in enumerate(dims(x)[:indexed])
-    ]
+    key = []
+    for each, size in enumerate(dims(x)[:indexed]):
+        if each == axis:
+            key.append(reshape(picks, dims(picks)[:indexed]))
+        else:  # Each line is taken from its own position.
+            key.append(reshape(positions(size), (size, *[1] * (indexed - each - 1))))
     return shape, [expand(index, shape[:indexed]) for index in key]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefwk.dtypes import DataType, TileOpFormat, bool_, category, int32
 from tilefwk.errors import BoundsError, DTypeError, ShapeError, TraceError, UnsupportedError
@@ -53,8 +53,13 @@ def _position(index: Expr, size: Expr) -> Expr:
     return position if all(holds) else maximum(0, minimum(position, size - 1))
 
 
-def _stretch(key: slice, size: Expr) -> tuple[Expr, Expr, int]:
-    """The lowest position, the count and the signed step of a slice."""
+class _AxisSlice(NamedTuple):
+    lowest: Expr
+    extent: Expr
+    step: int = 1  # Negative if it starts from the other end.
+
+
+def _slice_axis(key: slice, size: Expr) -> _AxisSlice:
     start, stop, step = (None if part is None else as_expr(part) for part in (key.start, key.stop, key.step))
     step = 1 if step is None else step
     if not isinstance(step, int):
@@ -65,7 +70,7 @@ def _stretch(key: slice, size: Expr) -> tuple[Expr, Expr, int]:
         high = size - 1 if start is None else _by_sign(start, start + size, minimum(start, size - 1))
         low = -1 if stop is None else _by_sign(stop, maximum(stop + size, -1), stop)
         count = ceil_div(extent_from(low, high), -step)
-        return simplify(high + (count - 1) * step), count, step
+        return _AxisSlice(simplify(high + (count - 1) * step), count, step)
     start = 0 if start is None else start
     low = simplify(_by_sign(start, maximum(start + size, 0), start))
     high = size if stop is None else _by_sign(stop, stop + size, minimum(stop, size))
@@ -74,7 +79,7 @@ def _stretch(key: slice, size: Expr) -> tuple[Expr, Expr, int]:
     limit = None if stop is None else static_upper(stop - start)
     if stop is not None and limit is not None and (facts().at_most(start, stop) or facts().at_most(0, stop)):
         extent = minimum(extent, max(limit, 0))
-    return low, ceil_div(extent, step), step
+    return _AxisSlice(low, ceil_div(extent, step), step)
 
 
 @dataclass
@@ -115,7 +120,7 @@ def _select(source: Tensor, key: Any) -> _SplitKey:
     if spare < 0 or ellipses > 1:
         problem = "more than one ..." if spare >= 0 else f"{source.ndim - spare} indices"
         raise BoundsError(f"a tensor of shape {list(source.shape)} was given {problem}")
-    axes: list[tuple[Expr, Expr, int]] = []
+    axes: list[_AxisSlice] = []
     shape: list[Expr] = []
     indices = {}
     picks = []  # For each integer and integer tensor: its place in the key, and the axes of the view before it.
@@ -124,27 +129,28 @@ def _select(source: Tensor, key: Any) -> _SplitKey:
         if part is None:
             shape.append(1)
         elif part is Ellipsis:
-            axes += [(0, size, 1) for size in rest[:spare]]
+            axes += [_AxisSlice(0, size) for size in rest[:spare]]
             shape += rest[:spare]
         elif isinstance(part, slice):
-            axes.append(_stretch(part, rest[0]))
-            shape.append(axes[-1][1])
+            axes.append(_slice_axis(part, rest[0]))
+            shape.append(axes[-1].extent)
         elif isinstance(part, Tensor):
             picks.append((place, len(shape)))
             indices[len(shape)] = part
-            axes.append((0, rest[0], 1))
+            axes.append(_AxisSlice(0, rest[0]))
             shape.append(rest[0])
         else:
             picks.append((place, len(shape)))
-            axes.append((_position(part, rest[0]), 1, 1))
-    starts, extents = tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
-    view = view_of(source, Slice(starts, extents, tuple(abs(axis[2]) for axis in axes)))
-    if flipped := tuple(axis for axis, (_, _, step) in enumerate(axes) if step < 0):
+            axes.append(_AxisSlice(_position(part, rest[0]), 1))
+    starts, extents = tuple(axis.lowest for axis in axes), tuple(axis.extent for axis in axes)
+    view = view_of(source, Slice(starts, extents, tuple(abs(axis.step) for axis in axes)))
+    if flipped := tuple(place for place, axis in enumerate(axes) if axis.step < 0):
         view = view_of(view, Flip(flipped))
     if tuple(shape) != extents:
         view = view_of(view, Reshape(tuple(shape)))
+    # As in NumPy, the indices' axes come first in the result unless the indices stand together in the key.
     adjacent = bool(picks) and picks[-1][0] - picks[0][0] == len(picks) - 1
-    return _SplitKey(view, indices, picks[0][1] if adjacent else 0, not shape and not ellipses)
+    return _SplitKey(view, indices, picks[0][1] if adjacent else 0, is_element=not shape and not ellipses)
 
 
 def _indexed_axes_first(selection: _SplitKey) -> tuple[Tensor, list[Tensor]]:

@@ -41,7 +41,7 @@ def flatten(x: Tensor) -> Tensor:
     return reshape(x, (product(dims(x)),))
 
 
-def _stretch(x: Tensor, axis: int, start: Expr, extent: Expr) -> Tensor:
+def _sliced(x: Tensor, axis: int, start: Expr, extent: Expr) -> Tensor:
     return view_of(x, Slice(with_axis((0,) * x.ndim, axis, start), with_axis(dims(x), axis, extent), (1,) * x.ndim))
 
 
@@ -139,7 +139,7 @@ def _with_edges(x: Tensor, before: Dims, after: Dims) -> Tensor:
         return apply(Pad(before, after, None), x)
     for axis, (size, *widths) in enumerate(zip(dims(x), before, after, strict=True)):
         if widths != [0, 0]:
-            edges = (_stretch(x, axis, start, minimum(1, size)) for start in (0, maximum(0, size - 1)))
+            edges = (_sliced(x, axis, start, minimum(1, size)) for start in (0, maximum(0, size - 1)))
             first, last = (_repeated(edge, axis, n, whole=True) for edge, n in zip(edges, widths, strict=True))
             shape = with_axis(dims(x), axis, size + sum(widths))
             x = reshape(concat([first, x, last], axis), shape)
@@ -158,7 +158,7 @@ def roll(x: Operand, /, shift: ShapeLike, axis: int | Iterable[int] | None = Non
     for each, amount in zip(axes, shifts * len(axes), strict=False):
         size = dims(source)[each]
         wrapped = amount % maximum(size, 1)
-        pieces = [_stretch(source, each, size - wrapped, wrapped), _stretch(source, each, 0, size - wrapped)]
+        pieces = [_sliced(source, each, size - wrapped, wrapped), _sliced(source, each, 0, size - wrapped)]
         source = concat(pieces, each)
     return source if axes else copy(source)
 

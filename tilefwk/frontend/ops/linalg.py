@@ -138,9 +138,8 @@ def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     labels = [label for factor in factors for label in factor.labels]
     unnamed = tuple(sorted({label for label in labels if isinstance(label, int)}))
     if not arrow:
-        wanted = "..." + "".join(
-            sorted(label for label in labels if isinstance(label, str) and labels.count(label) == 1)
-        )
+        single = (label for label in labels if isinstance(label, str) and labels.count(label) == 1)
+        wanted = "..." + "".join(sorted(single))
     before, ellipsis, after = _parts_of(wanted)
     output: Labels = (*before, *unnamed, *after)
     if unnamed and not ellipsis:
@@ -215,9 +214,8 @@ def _plain(factor: _Factor, sizes: dict[Label, Expr]) -> _Factor:
         pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
         x = moveaxis(x, pair, (-2, -1))
         rows, columns = dims(x)[-2:]
-        require(
-            equal(rows, columns), f"the diagonal {repeated[0]!r} needs equal sizes, not {{}} and {{}}", rows, columns
-        )
+        message = f"the diagonal {repeated[0]!r} needs equal sizes, not {{}} and {{}}"
+        require(equal(rows, columns), message, rows, columns)
         x = reductions.sum(where(diagonal_offsets(rows, columns) == 0, x, 0), -1, dtype=x.dtype)
         labels = [*(label for axis, label in enumerate(labels) if axis not in pair), repeated[0]]
     spread = [axis for axis, label in enumerate(labels) if dims(x)[axis] == 1 != sizes[label]]

@@ -90,8 +90,8 @@ def strides_of(referent: Referent) -> Dims:
     type_ = referent.cell.type
     strides = dense_strides(type_.shape)
     for step in referent.path:
-        placed, type_ = step.restride(type_.shape, strides), step.infer(type_)
-        strides = placed[1] if placed else dense_strides(type_.shape)
+        restrided, type_ = step.restride(type_.shape, strides), step.infer(type_)
+        strides = restrided[1] if restrided else dense_strides(type_.shape)
     return strides
 
 

@@ -231,11 +231,11 @@ def view(source: LogicalTensor, op: IndexMap) -> LogicalTensor:
         result.read_only = paths.BROADCAST
     if source.format is TileOpFormat.NZ:
         result.read_only = _PACKED
-    placed = op.restride(source.type.shape, source.strides)
-    result.layout = placed and placed[1]
+    restrided = op.restride(source.type.shape, source.strides)
+    result.layout = restrided and restrided[1]
     if trace := current():
         cell = cell_of(trace, source)
-        if placed is None:
+        if restrided is None:
             return _reshaped_copy(trace, source, op)
         result.cell, result.path = cell, paths.extend(cell.type, source.path, op)
         return result

@@ -24,7 +24,7 @@ from tilefwk.frontend.ops.core import (
     dims,
     expand,
     from_expr,
-    placed,
+    on_device,
     require,
     scalar_kind,
     simplify,
@@ -64,7 +64,7 @@ def _dtype_or(dtype: object, default: DataType) -> DataType:
 
 def asarray(x: Operand, /, dtype: object = None, *, device: object = None, copy: bool | None = None) -> Tensor:
     """A tensor of an array, nested lists or a number. It shares an array's memory unless it must convert."""
-    return placed(_tensor_of(x, None if dtype is None else as_dtype(dtype), copy), device)
+    return on_device(_tensor_of(x, None if dtype is None else as_dtype(dtype), copy), device)
 
 
 def _tensor_of(x: Operand, asked: DataType | None, copy: bool | None) -> Tensor:
@@ -80,14 +80,14 @@ def _tensor_of(x: Operand, asked: DataType | None, copy: bool | None) -> Tensor:
 
 def empty(shape: ShapeLike, dtype: object = None, *, device: object = None) -> Tensor:
     """Elements that must be written before they are read."""
-    return placed(apply(Empty(_dtype_or(dtype, float32), as_dims(shape))), device)
+    return on_device(apply(Empty(_dtype_or(dtype, float32), as_dims(shape))), device)
 
 
 def full(shape: ShapeLike, fill_value: Operand, dtype: object = None, *, device: object = None) -> Tensor:
     """One value everywhere."""
     if kind := scalar_kind(fill_value):
-        return placed(core.full(as_dims(shape), fill_value, _dtype_or(dtype, DEFAULT_DTYPES[kind])), device)
-    return placed(core.copy(expand(asarray(fill_value, dtype), as_dims(shape))), device)
+        return on_device(core.full(as_dims(shape), fill_value, _dtype_or(dtype, DEFAULT_DTYPES[kind])), device)
+    return on_device(core.copy(expand(asarray(fill_value, dtype), as_dims(shape))), device)
 
 
 def zeros(shape: ShapeLike, dtype: object = None, *, device: object = None) -> Tensor:
@@ -151,8 +151,8 @@ def arange(
         raise ShapeError("the step of arange cannot be 0")
     if float in map(scalar_kind, (start, stop, step)):
         count = max(0, math.ceil((float(stop) - float(start)) / step))
-        return placed(convert(_progression(count, start, step, float32), target), device)
-    return placed(_integer_range(as_expr(start), as_expr(stop), as_expr(step), target), device)  # type: ignore[arg-type]
+        return on_device(convert(_progression(count, start, step, float32), target), device)
+    return on_device(_integer_range(as_expr(start), as_expr(stop), as_expr(step), target), device)  # type: ignore[arg-type]
 
 
 def _integer_range(start: Expr, stop: Expr, step: int, dtype: DataType) -> Tensor:
@@ -182,7 +182,7 @@ def linspace(
     index = convert(positions(count), float32)
     values = select(index * 2 < gaps, start + index * step, stop - (gaps - index) * step)
     target = _dtype_or(dtype, float32)
-    return placed(convert(floor(values) if target.is_integer else values, target), device)
+    return on_device(convert(floor(values) if target.is_integer else values, target), device)
 
 
 def eye(
@@ -190,7 +190,7 @@ def eye(
 ) -> Tensor:
     """Ones on the `k`-th diagonal, and zeros elsewhere."""
     offsets = diagonal_offsets(*as_dims((n_rows, n_rows if n_cols is None else n_cols)))
-    return placed(convert(offsets == k, _dtype_or(dtype, float32)), device)
+    return on_device(convert(offsets == k, _dtype_or(dtype, float32)), device)
 
 
 def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:

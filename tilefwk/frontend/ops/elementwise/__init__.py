@@ -56,6 +56,7 @@ def _skipping_nan(extreme: Body) -> tuple[Body, Body, Body]:
 
 
 def _nextafter(x: Tensor, y: Tensor) -> Tensor:
+    """One step in the bits of a float32. A narrower float then rounds on in the same direction, to its next value."""
     start, goal = convert(x, float32), convert(y, float32)
     bits, rises = bits_of(start), goal > start
     stepped = from_bits(select(rises ^ (start < 0), bits + 1, bits - 1))
@@ -70,12 +71,12 @@ def _shift(shift: Body, fills_with_sign: bool) -> tuple[Body, Callable[[Tensor, 
     """A shift by a tensor, and by a constant. As in NumPy, an amount outside the width shifts every bit out."""
 
     def by_tensor(x: Tensor, amount: Tensor) -> Tensor:
-        last = 8 * x.dtype.itemsize - 1
+        last = x.dtype.bits - 1
         inside = amount & last
         return select(inside == amount, shift(x, inside), shift(x, last) if fills_with_sign and _is_signed(x) else 0)
 
     def by_constant(x: Tensor, amount: float) -> Tensor | None:
-        return shift(x, amount) if 0 <= amount < 8 * x.dtype.itemsize else None
+        return shift(x, amount) if 0 <= amount < x.dtype.bits else None
 
     return by_tensor, by_constant
 
@@ -88,7 +89,9 @@ _right, _right_by_constant = _shift(primitives.shift_right, fills_with_sign=True
 
 
 def _invert(x: Tensor) -> Tensor:
-    return _xor(x, True if x.dtype is bool_ else -1 if _is_signed(x) else (1 << 8 * x.dtype.itemsize) - 1)
+    if x.dtype is bool_:
+        return _xor(x, True)
+    return _xor(x, -1 if _is_signed(x) else x.dtype.limits[1])
 
 
 # Arithmetic
@@ -140,7 +143,7 @@ floor = unary("floor", "round down", primitive("floor"), copy, copy)
 ceil = unary("ceil", "round up", primitive("ceil"), copy, copy)
 trunc = unary("trunc", "round towards 0", primitive("trunc"), copy, copy)
 round = unary("round", "round to nearest, ties to even", primitive("round"), copy, copy)
-sign = unary("sign", "-1, 0, 1 or NaN", Composite(_float_sign), lambda x: clamp(x, -_is_signed(x), 1))
+sign = unary("sign", "-1, 0, 1 or NaN", Composite(_float_sign), lambda x: clamp(x, -1 if _is_signed(x) else 0, 1))
 signbit = unary("signbit", "whether the sign bit is set", Composite(primitives.signbit))
 copysign = binary("copysign", "the size of x with the sign of y", Composite(primitives.copysign))
 nextafter = binary("nextafter", "the neighbour of x on the side of y", _nextafter)

@@ -76,9 +76,9 @@ class Elementwise:
             return float32
         if self.compares and dtype.is_integer:
             numbers = [int(x) for x in operands if isinstance(x, int | np.integer)]
-            for wider in (dtype, int32 if dtype.itemsize < int32.itemsize else int64):
-                limits = np.iinfo(wider.numpy)
-                if all(limits.min <= number <= limits.max for number in numbers):
+            for wider in (dtype, int32) if dtype.itemsize < int32.itemsize else (dtype,):
+                low, high = wider.limits
+                if all(low <= number <= high for number in numbers):
                     return wider
             return int64
         return dtype

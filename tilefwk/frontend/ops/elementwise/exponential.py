@@ -44,7 +44,7 @@ _SCALED_ERFC = (
 )
 _GAUSSIAN_END = 11.0  # exp(-x^2) is 0 from here on, and exp(x^2) infinite.
 
-# Taylor series of f(x) / x, for the stretch around 0 where exp(x) would cancel.
+# Taylor series of f(x) / x, for the range around 0 where exp(x) would cancel.
 _EXPM1_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12))
 _SINH_SERIES = tuple(1 / math.factorial(n) for n in range(1, 12, 2))
 

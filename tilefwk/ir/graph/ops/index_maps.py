@@ -112,12 +112,13 @@ class Reshape(IndexMap):
         return inputs[0].reshape(numbers(self.shape))
 
     def restride(self, shape: Dims, strides: Dims) -> tuple[Expr, Dims] | None:
-        runs: list[tuple[Expr, Expr]] = []  # Evenly strided stretches of the input, innermost first.
+        runs: list[tuple[Expr, Expr]] = []  # The extent and stride of each evenly strided run of axes, inner first.
         for extent, stride in reversed(list(zip(shape, strides, strict=True))):
             if runs and runs[-1][0] * runs[-1][1] == stride:
                 runs[-1] = (runs[-1][0] * extent, runs[-1][1])
             elif extent != 1:
                 runs.append((extent, stride))
+        # The new axes, inner first, must use up each run exactly: none can step from one run into the next.
         result: list[Expr] = []
         covered: Expr = 1
         for extent in reversed(self.shape):
