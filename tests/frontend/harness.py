@@ -40,7 +40,8 @@ def assert_same(actual, expected):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
     elif isinstance(expected, dict):
-        assert_same(list(actual.values()), [expected[key] for key in actual])
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
     elif expected is None:
         assert actual is None
     else:

@@ -51,6 +51,21 @@ def test_an_upper_bound_is_never_exceeded(seed=2, count=400):
     assert found > count // 4
 
 
+def test_a_trend_holds_between_any_two_values(seed=3, count=600):
+    rng, moving = random.Random(seed), 0
+    for _ in range(count):
+        index, *_ = symbols = rng.sample(SYMBOLS, 2)
+        case = sample(rng, rng.randint(1, 3), symbols)
+        if (slope := s.trend(case.expr, index, s.Facts())) is None:
+            continue
+        moving += slope != 0
+        others = point(rng)
+        places = sorted({point(rng)[index.name] for _ in range(8)})
+        values = [value for place in places if (value := case.at(others | {index.name: place})) is not None]
+        assert values == sorted(values, reverse=slope < 0) and (slope or len(set(values)) < 2), (case.expr, others)
+    assert moving > count // 8
+
+
 def test_the_tail_of_a_tiled_loop():
     size, i = s.Symbol("size", 0), s.Symbol("i", 0)
     facts = s.Facts().assume(s.less(i, s.ceil_div(size, 128)))
