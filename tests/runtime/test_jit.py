@@ -153,6 +153,9 @@ def captured_values():
 
     local, event, objects, records = threading.local(), threading.Event(), np.ones(1, object), np.ones(1, [("k", int)])
     local.k, record = 1, records[0]
+    signal, raw = np.ones(4), bytearray([1])
+    windows = np.lib.stride_tricks.sliding_window_view(signal, 2)
+    lent = np.frombuffer(memoryview(raw).toreadonly(), np.uint8)
 
     class Derived(Settings):
         pass
@@ -185,6 +188,8 @@ def captured_values():
     yield lambda: int(event.is_set()), event.set
     yield lambda: objects[0], lambda: objects.fill(7)
     yield lambda: int(record["k"]), lambda: records.fill(7)
+    yield lambda: int(windows[0, 0]), lambda: signal.fill(7)
+    yield lambda: int(lent[0]), lambda: np.frombuffer(raw, np.uint8).fill(7)
     yield lambda: Derived().total, lambda: setattr(Derived, "shared", 70)
     yield lambda: getattr(helper, "gain", 1), lambda: setattr(helper, "gain", 7)
     yield lambda: globals()["WID" + "TH"], lambda: globals().update(WIDTH=9)

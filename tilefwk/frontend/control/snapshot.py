@@ -111,10 +111,18 @@ def _contents(cell: CellType) -> object:
         return _MISSING
 
 
+def _may_be_written(memory: object) -> bool:
+    """Through any of the objects that lend it. A read-only view can be of memory that is not."""
+    if isinstance(memory, memoryview):
+        return not memoryview(memory.obj).readonly
+    if isinstance(memory, np.ndarray) and memory.flags.writeable:
+        return True
+    lender = getattr(memory, "base", None)
+    return isinstance(memory, bytearray) if lender is None else _may_be_written(lender)
+
+
 def _digest(array: Array) -> tuple[object, ...]:
-    owner = array.base if isinstance(array.base, np.ndarray) else array
-    is_frozen = not array.flags.writeable and not owner.flags.writeable
-    if is_frozen or array.dtype.hasobject:
+    if array.dtype.hasobject or not _may_be_written(array):
         return (array.shape,)
     return array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
