@@ -37,6 +37,15 @@ def test_a_nest_whose_inner_loop_never_runs():
     assert_array_equal(nothing(whole(3, 4, 8)), whole(3, 4, 8) + 1)
 
 
+def test_sorting_rows_whose_count_is_a_long_formula():
+    @tw.jit(target="950PR")
+    def corner(x: tw.Tensor[tw.float32, "A", "B", "C", 8], n: int):
+        return tw.sort(x[:n, n:, -n:], axis=3)
+
+    x = whole(4, 5, 3, 8)
+    assert_array_equal(corner(x, 2), np.sort(x[:2, 2:, -2:], axis=3))
+
+
 def test_sorting_rows_that_are_always_empty():
     assert verified(tw.jit(lambda x: tw.sort(x[:, 1:], axis=1)), whole(16, 1))(whole(16, 1)).shape == (16, 0)
 

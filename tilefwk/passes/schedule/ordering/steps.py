@@ -13,9 +13,10 @@ from tilefwk.ir.graph import Apply, Tiling
 from tilefwk.ir.tile import Assign
 from tilefwk.names import Names
 from tilefwk.passes.schedule.sources import View
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, negate, size_of
 from tilefwk.target import Target
 
+_LONGEST_SIZE = 8  # In parts of an expression.
 _MOST_TRIPS = 64  # Each trip of these loops at least halves or doubles a size.
 
 
@@ -34,7 +35,16 @@ class StepWriter:
         return self.node.location
 
     def add(self, stage: s.SortStage | s.ScanStage | s.VectorStage) -> None:
+        if isinstance(stage, s.SortStage):
+            stage = self._with_short_sizes(stage)
         self.steps.append(replace(stage, tiling=Tiling(buffers=self.node.tiling.buffers), location=self.location))
+
+    def _with_short_sizes(self, stage: s.SortStage) -> s.SortStage:
+        """Its plan shares rows among cores by a formula that has each size hundreds of times. Long ones get names."""
+        sizes = stage.rows, stage.length, stage.segment, stage.count, stage.kept
+        named = {size: self.let("size", size) for size in dict.fromkeys(sizes) if size_of(size) > _LONGEST_SIZE}
+        rows, length, segment, count, kept = (named.get(size, size) for size in sizes)
+        return replace(stage, rows=rows, length=length, segment=segment, count=count, kept=kept)
 
     def temporary(self, dtype: DataType, most: Dims, strides: Dims) -> s.Access:
         """One that has room for a tensor of shape `most`."""
