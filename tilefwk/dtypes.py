@@ -109,6 +109,8 @@ float4_e2m1fn = DataType.float4_e2m1fn
 
 # Each storage dtype, and one that holds all its values.
 _WIDENED = {int4: int8} | dict.fromkeys((float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float4_e2m1fn), float32)
+FLOAT8 = float8_e4m3fn, float8_e5m2  # Those of 8 bits that have a sign and a fraction.
+SCALED_BLOCK = 32  # How many elements share a scale, in the MX formats.
 COMPUTED = tuple(dtype for dtype in DataType if not dtype.is_storage)
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, as_dtype, bool_
+from tilefwk.dtypes import SCALED_BLOCK, Array, DataType, as_dtype, bool_, float4_e2m1fn
 
 # The fields of a float32, for work on its bits.
 FRACTION_WIDTH = 23
@@ -51,6 +52,11 @@ def _every_float16() -> Array:
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
+@cache
+def _every_code(dtype: DataType) -> Array:
+    return np.arange(1 << dtype.bits, dtype=np.uint8).view(dtype.numpy).astype(dtype.widened.numpy)
+
+
 def widen(x: Array) -> Array:
     """16-bit floats as float32, and storage dtypes widened. NumPy is slow on them, and sums them in their own width."""
     if x.dtype.itemsize == 1 and _is_float(x):
@@ -60,6 +66,22 @@ def widen(x: Array) -> Array:
         wide: Array = _every_float16().take(rows.view(np.uint16), mode="wrap")
         return wide if rows is x else wide.T
     return x.astype(np.float32) if x.dtype.itemsize == 2 and _is_float(x) else x
+
+
+def block_scaled_product(a: Array, b: Array, a_scales: Array, b_scales: Array) -> Array:
+    """[M, K] by [K, N] in float32, with a scale for each block along K. A plain byte is two float4."""
+
+    def scaled(elements: Array, scales: Array) -> Array:
+        codes = elements.view(np.uint8)
+        if not _is_float(elements):
+            values = _every_code(float4_e2m1fn).take(np.stack([codes & 15, codes >> 4], axis=2))
+        else:
+            values = _every_code(as_dtype(elements.dtype)).take(codes)
+        rows, blocks = len(values), math.prod(values.shape[1:]) // SCALED_BLOCK
+        products: Array = values.reshape(rows, blocks, SCALED_BLOCK) * widen(scales)[:, :blocks, None]
+        return products.reshape(rows, blocks * SCALED_BLOCK)
+
+    return np.asarray(scaled(a, a_scales) @ scaled(b.T, b_scales.T).T)
 
 
 def cast(x: Array, dtype: DataType, rounding: Rounding | None = None) -> Array:

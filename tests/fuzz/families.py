@@ -9,6 +9,7 @@ from tests.fuzz import (
     edges,
     indexing,
     mixed,
+    narrow,
     ordering,
     python,
     reductions,
@@ -20,6 +21,7 @@ FAMILIES = {
     "op graphs": partial(tensors.generate, control_flow=False),
     "loops and branches": partial(tensors.generate, control_flow=True),
     "python": python.generate,
+    "narrow floats": narrow.generate,
     "aliasing": aliasing.generate,
     "edges": edges.generate,
     "mixed": mixed.generate,
@@ -31,7 +33,7 @@ FAMILIES = {
     "convolutions": convolutions.generate,
     "bands": convolutions.in_bands,
 }
-_SHARES = dict(zip(FAMILIES, (2, 2, 8, 3, 4, 1, 1, 1, 1, 1, 1, 1, 1), strict=True))
+_SHARES = dict(zip(FAMILIES, (2, 2, 7, 1, 3, 4, 1, 1, 1, 1, 1, 1, 1, 1), strict=True))
 _CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
 
 

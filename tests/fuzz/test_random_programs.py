@@ -6,7 +6,8 @@ from tests.fuzz.compare import check
 from tests.fuzz.families import FAMILIES
 from tests.vendor.support import needs_toolchain
 
-BY_COST = [name for name in FAMILIES if name != "bands"]  # Its sizes are too small for the planner to choose them.
+# The planner would choose no bands at these sizes, and narrow floats are for the 950.
+BY_COST = [name for name in FAMILIES if name not in ("bands", "narrow floats")]
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
@@ -30,6 +31,11 @@ def test_the_950_agrees(family):
 @pytest.mark.parametrize("family", BY_COST)
 def test_numpy_and_the_device_headers_agree(family):
     assert sum(check(FAMILIES[family](seed), ["pto-cpu"], verify=False) for seed in range(49, 53)) >= 4
+
+
+def test_narrow_floats_agree_on_the_950():
+    programs = (replace(FAMILIES["narrow floats"](seed), target="950PR") for seed in range(6))
+    assert sum(check(program, ["sim"], random_plans=program.seed % 2) for program in programs) == 6
 
 
 def test_any_bands_give_the_same():

@@ -53,8 +53,9 @@ def test_every_code_and_every_rounding(dtype, options):
 
 
 @needs_toolchain
-def test_casts_through_the_device_headers():
-    check_casts(tw.float8_e4m3fn, backend="pto-cpu")
+@pytest.mark.parametrize("target", ["910B2", "950PR"])
+def test_casts_through_the_device_headers(target):
+    check_casts(tw.float8_e4m3fn, backend="pto-cpu", target=target)
 
 
 @each_dtype

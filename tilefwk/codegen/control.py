@@ -20,6 +20,9 @@ _ELEMENT_TYPES = {
     DataType.float16: "half",
     DataType.bfloat16: "bfloat16_t",
     DataType.float32: "float",
+    DataType.float8_e4m3fn: "float8_e4m3_t",
+    DataType.float8_e5m2: "float8_e5m2_t",
+    DataType.float8_e8m0fnu: "float8_e8m0_t",
 }
 
 

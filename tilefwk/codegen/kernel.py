@@ -50,6 +50,10 @@ _TILE_TYPES = {
     (Space.L1, Layout.ZN): "MatZN",
     (Space.L0C, Layout.NZ): "Acc",
     (Space.BIAS, Layout.ND): "Bias",
+    (Space.L1, Layout.ZZ): "MatZZ",
+    (Space.L1, Layout.NN): "MatNN",
+    (Space.L0A_MX, Layout.ZZ): "LeftScales",
+    (Space.L0B_MX, Layout.NN): "RightScales",
 }
 
 

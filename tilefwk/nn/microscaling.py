@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import tilefwk as tw
+from tilefwk.dtypes import SCALED_BLOCK
+from tilefwk.frontend.ops.core import call
+from tilefwk.ir.graph.ops import BlockScaledMatmul
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
-_BLOCK = 32
 _ELEMENTS = (tw.float8_e4m3fn, tw.float8_e5m2, tw.float4_e2m1fn)
 _FRACTION_BITS, _NAN_EXPONENT = 23, 255  # Of float32, whose exponent is an e8m0.
 
@@ -18,9 +21,9 @@ def _check_elements(name: str, dtype: tw.DataType) -> None:
 
 
 def _blocks_in(length: tw.SymbolicScalar | int) -> tw.SymbolicScalar | int:
-    if length % _BLOCK != 0:
-        raise tw.ShapeError(f"an axis of {length} is not whole blocks of {_BLOCK}; tw.pad it with zeros first")
-    return length // _BLOCK
+    if length % SCALED_BLOCK != 0:
+        raise tw.ShapeError(f"an axis of {length} is not whole blocks of {SCALED_BLOCK}; tw.pad it with zeros first")
+    return length // SCALED_BLOCK
 
 
 def quantize_mx(x: TensorLike, dtype: object = tw.float8_e4m3fn) -> tuple[tw.Tensor, tw.Tensor]:
@@ -32,8 +35,8 @@ def quantize_mx(x: TensorLike, dtype: object = tw.float8_e4m3fn) -> tuple[tw.Ten
     source, dtype = wide(floats(x)), tw.result_type(dtype)
     _check_elements("dtype", dtype)
     if not source.ndim:
-        raise tw.ShapeError(f"x needs an axis of whole blocks of {_BLOCK}, but has none")
-    blocks, most = source.reshape(*source.shape[:-1], _blocks_in(source.shape[-1]), _BLOCK), tw.finfo(dtype).max
+        raise tw.ShapeError(f"x needs an axis of whole blocks of {SCALED_BLOCK}, but has none")
+    blocks, most = source.reshape(*source.shape[:-1], _blocks_in(source.shape[-1]), SCALED_BLOCK), tw.finfo(dtype).max
     largest = tw.bitcast(tw.max(tw.abs(blocks), axis=-1, keepdims=True), tw.int32) >> _FRACTION_BITS & _NAN_EXPONENT
     exponent = tw.maximum(largest - math.floor(math.log2(most)), 0)
     inverse = tw.bitcast(_NAN_EXPONENT - 1 - exponent << _FRACTION_BITS, tw.float32)
@@ -58,10 +61,14 @@ def block_scaled_matmul(
     _check_elements("b", b.dtype)
     if a_scale.dtype is not tw.float8_e8m0fnu or b_scale.dtype is not tw.float8_e8m0fnu:
         raise tw.DTypeError(f"the scales must be float8_e8m0fnu, not {a_scale.dtype} and {b_scale.dtype}")
-    return tw.matmul(_scaled(a, a_scale), _scaled(b.mT, b_scale.mT).mT, out_dtype=out_dtype)
+    return call(BlockScaledMatmul.CALL, partial(_product, out_dtype), a, b, a_scale, b_scale)
+
+
+def _product(dtype: object, a: tw.Tensor, b: tw.Tensor, a_scale: tw.Tensor, b_scale: tw.Tensor) -> tw.Tensor:
+    return tw.matmul(_scaled(a, a_scale), _scaled(b.mT, b_scale.mT).mT, out_dtype=dtype)
 
 
 def _scaled(elements: tw.Tensor, scales: tw.Tensor) -> tw.Tensor:
     """bfloat16 has float32's range and more bits than any element, so it holds the product exactly."""
-    blocks = wide(elements).reshape(*scales.shape, _BLOCK) * wide(scales)[..., None]
+    blocks = wide(elements).reshape(*scales.shape, SCALED_BLOCK) * wide(scales)[..., None]
     return to(blocks, tw.bfloat16).reshape(elements.shape)

@@ -57,16 +57,16 @@ def _inline(graph: Graph, target: Target) -> Graph:
         from tilefwk.passes.graph.pools import pool_early
 
         graph = pool_early(graph)
-    return tile_callees(inline_calls(graph), target, lambda callee: _after(callee, target, "tile"))
+    return tile_callees(inline_calls(graph, target.arch), target, lambda callee: _after(callee, target, "tile"))
 
 
-def _widen(graph: Graph, _: Target) -> Graph:
+def _widen(graph: Graph, target: Target) -> Graph:
     types = [each.type for each in graph.signature.buffers] + [each.type for each in find(graph.body, Value)]
     if not any(each.dtype.is_storage for each in types):
         return graph
     from tilefwk.passes.graph.storage import without_storage_dtypes
 
-    return without_storage_dtypes(graph)
+    return without_storage_dtypes(graph, target.arch)
 
 
 def _place(task: Task, target: Target) -> Task:

@@ -158,7 +158,7 @@ class Chip:
         into = self._tile_blocks(destination)
         if source.space is None:
             blocks = _blocks(source.placement)
-            return lambda memory, offset: into.__setitem__(..., blocks(memory, offset))
+            return lambda memory, offset: into.__setitem__(..., blocks(memory, offset).reshape(into.shape))
         return partial(into.__setitem__, ..., self._tile_blocks(source).reshape(into.shape))
 
 

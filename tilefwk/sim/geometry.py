@@ -10,12 +10,12 @@ import numpy as np
 from tilefwk.dtypes import Array, DataType
 from tilefwk.ir.tile import Layout
 from tilefwk.symbolic import align_up
-from tilefwk.target import FRACTAL_ROWS, Space, block_elements
+from tilefwk.target import FRACTAL_ROWS, Space, fractal_width
 from tilefwk.target.isa.record import Reach
 
-_COMPACT = (Space.L0A, Space.L0B, Space.L0C)
+_COMPACT = (Space.L0A, Space.L0B, Space.L0C, Space.L0A_MX, Space.L0B_MX)
 _REMEMBERED = 4096  # Most operands are some other step's too.
-_TRANSPOSED = {Layout.DN: Layout.ND, Layout.ZN: Layout.NZ}
+_TRANSPOSED = {Layout.DN: Layout.ND, Layout.ZN: Layout.NZ, Layout.NN: Layout.ZZ}
 
 
 class Footprint(NamedTuple):
@@ -57,7 +57,7 @@ class Footprint(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A `rows` x `cols` matrix in memory, laid out as ND, NZ or ZZ. DN and ZN are the first two, `transposed`.
+    """A `rows` x `cols` matrix in memory, laid out as ND, NZ or ZZ. DN, ZN and NN are those, `transposed`.
 
     `pitch` is the bytes between rows (ND), strips of fractals (NZ) or rows of fractals (ZZ), and `width` is a
     fractal's columns.
@@ -94,10 +94,13 @@ class Placement(NamedTuple):
         return _footprint(self)
 
     def part(self, row: int, col: int, rows: int, cols: int) -> Placement:
-        """A part of an NZ or ZN matrix that starts on a fractal."""
+        """A part of a matrix in fractals that starts on one."""
         if self.transposed:
             row, col, rows, cols = col, row, cols, rows
-        start = self.start + col // self.width * self.pitch + row * self.width * self.dtype.itemsize
+        if self.layout is Layout.ZZ:
+            start = self.start + row // FRACTAL_ROWS * self.pitch + col * FRACTAL_ROWS * self.dtype.itemsize
+        else:
+            start = self.start + col // self.width * self.pitch + row * self.width * self.dtype.itemsize
         return self._replace(start=start, rows=rows, cols=cols)
 
     def blocks(self) -> tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...]]:
@@ -154,7 +157,7 @@ def place_tile(
     transposed = layout in _TRANSPOSED
     if transposed:
         layout, capacity, valid = _TRANSPOSED[layout], (capacity[1], capacity[0]), (valid[1], valid[0])
-    width = FRACTAL_ROWS if space is Space.L0C else block_elements(dtype)
+    width = FRACTAL_ROWS if space is Space.L0C else fractal_width(dtype)
     whole = (
         align_up(valid[0], 1 if layout is Layout.ND or reach is Reach.PACKED else FRACTAL_ROWS),
         align_up(valid[1], width),
@@ -170,7 +173,7 @@ def place_window(dtype: DataType, layout: Layout, extents: tuple[int, int], stri
     """A window's placement, counted from its first element."""
     transposed = layout in _TRANSPOSED
     rows, cols = reversed(extents) if transposed else extents
-    layout, width = _TRANSPOSED.get(layout, layout), block_elements(dtype)
+    layout, width = _TRANSPOSED.get(layout, layout), fractal_width(dtype)
     if reach is Reach.FRACTALS and layout is not Layout.ND:
         rows, cols = align_up(rows, FRACTAL_ROWS), align_up(cols, width)
     return Placement(0, dtype, layout, transposed, rows, cols, stride * dtype.itemsize, width)

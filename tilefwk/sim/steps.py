@@ -33,7 +33,7 @@ from tilefwk.ir.tile import (
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
 from tilefwk.symbolic import Expr, align_up
-from tilefwk.target import FRACTAL_ROWS, VECTORS_PER_CUBE, Core, Pipe, Space, Target
+from tilefwk.target import FRACTAL_ROWS, SCALE_ADDRESS_RATIO, VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa import meanings
 from tilefwk.target.isa.record import Parameter, Reach, Record, Role
 
@@ -249,6 +249,7 @@ class KernelShape:
             if problem := limit(operands):
                 raise CapacityError(f"{step.name}: {problem}", step.location)
         _check_aliasing(step, record, tiles)
+        _check_scales(step, record, tiles)
         if instruction.mode:
             step.arguments.append(instruction.mode)
         if record.takes_valid:
@@ -327,6 +328,18 @@ def _spill(tile: OperandUse) -> list[OperandUse]:
         beside = matrix._replace(start=edge, layout=Layout.ND, cols=rest, pitch=matrix.width * size)
         parts = [beside, matrix.part(matrix.rows, 0, -matrix.rows % FRACTAL_ROWS, matrix.cols + rest)]
     return [tile._replace(role=Role.SCRATCH, placement=part, footprint=part.footprint) for part in parts if part.nbytes]
+
+
+def _check_scales(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:
+    for position, scales in tiles.items():
+        if (scaled := record.parameters[position].scales) is not None:
+            wanted = tiles[scaled].placement.start // SCALE_ADDRESS_RATIO
+            if scales.placement.start != wanted:
+                raise HazardError(
+                    f"{step.name}: the scales of '{tiles[scaled].name}' are read at {scales.space} byte {wanted}, "
+                    f"its address over {SCALE_ADDRESS_RATIO}, but '{scales.name}' is at byte {scales.placement.start}",
+                    step.location,
+                )
 
 
 def _check_aliasing(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:

@@ -9,6 +9,8 @@ from tilefwk.target.hardware import (
     L2_LINE_BYTES,
     MIB,
     REPEAT_BYTES,
+    SCALE_ADDRESS_RATIO,
+    SCALES_PER_FRACTAL,
     VECTORS_PER_CUBE,
     Core,
     Layout,
@@ -16,6 +18,8 @@ from tilefwk.target.hardware import (
     Pipe,
     Space,
     block_elements,
+    fractal_units,
+    fractal_width,
     square_fractal,
 )
 
@@ -27,6 +31,8 @@ __all__ = [
     "L2_LINE_BYTES",
     "MIB",
     "REPEAT_BYTES",
+    "SCALES_PER_FRACTAL",
+    "SCALE_ADDRESS_RATIO",
     "TARGETS",
     "VECTORS_PER_CUBE",
     "Architecture",
@@ -38,6 +44,8 @@ __all__ = [
     "Space",
     "Target",
     "block_elements",
+    "fractal_units",
+    "fractal_width",
     "get_target",
     "square_fractal",
 ]

@@ -37,7 +37,7 @@ class Rates:
 
     l0a_rate: float = 256
     l0b_rate: float = 128
-    bias_rate: float = 32
+    bias_rate: float = 32  # Block scales go to L0 at this rate too.
     extract_cycles: float = 50
     matmul_cycles: float = 10
     l0c_drain_rate: float = 118

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from tilefwk.dtypes import DataType
+from tilefwk.dtypes import DataType, float8_e8m0fnu
 from tilefwk.frozen import frozen
 
 KIB = 1 << 10
@@ -15,11 +15,17 @@ REPEAT_BYTES = 256  # What a vector instruction handles in one step.
 L2_LINE_BYTES = 512  # DMA runs fastest from whole lines.
 FRACTAL_ROWS = 16  # A fractal is 16 rows of one block.
 VECTORS_PER_CUBE = 2
+SCALES_PER_FRACTAL = 2  # A fractal of block scales is 16 rows of two, so the cube takes blocks in pairs.
+SCALE_ADDRESS_RATIO = 16  # The cube finds an operand's scales at that operand's address, divided by this.
 
 
 def block_elements(dtype: DataType) -> int:
     """Elements in one 32-byte block, which is also a fractal's width (the vendor's C0)."""
     return BLOCK_BYTES // dtype.itemsize
+
+
+def fractal_width(dtype: DataType) -> int:
+    return SCALES_PER_FRACTAL if dtype is float8_e8m0fnu else block_elements(dtype)
 
 
 def square_fractal(dtype: DataType) -> int:
@@ -60,6 +66,8 @@ class Space(_Named):
     L0B = "L0B"
     L0C = "L0C"
     BIAS = "BIAS"
+    L0A_MX = "L0A_MX"  # The block scales of what is in L0A,
+    L0B_MX = "L0B_MX"  # and in L0B.
 
     @property
     def core(self) -> Core:
@@ -67,15 +75,23 @@ class Space(_Named):
 
 
 class Layout(enum.Enum):
-    """Where element (r, c) of an R x C matrix lies. C0 is a block's worth of elements, or 16 in L0C."""
+    """Where element (r, c) of an R x C matrix lies. C0 is a block's worth of elements, 16 in L0C, or 2 scales."""
 
     ND = "ND"  # r*C + c
     DN = "DN"  # c*R + r
     NZ = "NZ"  # (c/C0)*R*C0 + r*C0 + c%C0
     ZN = "ZN"  # (r/C0)*C*C0 + c*C0 + r%C0: the NZ of the transpose
     ZZ = "ZZ"  # ((r/16)*(C/C0) + c/C0)*16*C0 + (r%16)*C0 + c%C0
+    NN = "NN"  # The ZZ of the transpose
 
     __hash__ = object.__hash__
+
+
+def fractal_units(dtype: DataType, layout: Layout) -> tuple[int, int]:
+    """The rows and the columns that a matrix in fractals is sized and cut in."""
+    if dtype is not float8_e8m0fnu:
+        return square_fractal(dtype), square_fractal(dtype)
+    return (SCALES_PER_FRACTAL, FRACTAL_ROWS) if layout is Layout.NN else (FRACTAL_ROWS, SCALES_PER_FRACTAL)
 
 
 @frozen

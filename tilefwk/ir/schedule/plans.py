@@ -219,6 +219,7 @@ class CubePlan(Plan[CubeStage]):
     b_depth: int
     k_l0: int  # And how much of it L0A and L0B hold.
     band: int  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
+    scale_depth: int = 0  # How much of K the block scales in L1 are for.
 
     @property
     def shortest(self) -> int:
@@ -235,6 +236,7 @@ class CubePlan(Plan[CubeStage]):
 
     def summary(self) -> str:
         depths = f"K chunks of {self.a_depth} and {self.b_depth} in L1 and {self.k_l0} in L0"
+        depths += f", scales for {self.scale_depth}" if self.scale_depth else ""
         tiles, kept = self.tiles, f", {self.tiles.kept.upper()} kept" if self.tiles.kept else ""
         return f"tiles of {tiles.m} x {tiles.n}, steps [{tiles.m_step}, {tiles.n_step}], {depths}{kept}"
 

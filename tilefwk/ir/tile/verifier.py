@@ -43,7 +43,7 @@ from tilefwk.ir.tile import (
 )
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.symbolic import Expr, Formula, Symbol, bounds, symbols_in
-from tilefwk.target import BLOCK_BYTES, Core, Pipe, Space, Target, square_fractal
+from tilefwk.target import BLOCK_BYTES, Core, Pipe, Space, Target, fractal_units
 from tilefwk.target.isa.record import Parameter, Record, Role
 
 MAX_GUARD_VALUES = 32  # What the status record of a failed guard has room for.
@@ -356,8 +356,7 @@ def capacity_units(tile: Tile) -> tuple[int, int]:
     if tile.layout is Layout.DN:
         return block, 1
     # The transposing loads move squares, and float32 operands are laid out with k aligned to 16.
-    side = square_fractal(tile.dtype)
-    return side, side
+    return fractal_units(tile.dtype, tile.layout)
 
 
 def _is_static(operand: Operand) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, TileOpFormat, accumulator_of
+from tilefwk.dtypes import TileOpFormat, accumulator_of
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Matrix
 from tilefwk.ir.schedule.plans import CubePlan, MovePlan, half_of, tile_count
@@ -31,6 +31,7 @@ from tilefwk.symbolic import (
     product,
 )
 from tilefwk.target import Space, block_elements, square_fractal
+from tilefwk.target.isa.rules import COLS, ROWS
 
 
 def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
@@ -82,11 +83,12 @@ def _cols(builder: Builder, plan: CubePlan, tile: Expr) -> Span:
 def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span) -> Tile:
     """The kept operand's part for one line of tiles."""
     stage, name = plan.stage, plan.tiles.kept
-    matrix, dtype = getattr(stage, name), stage.a.access.dtype
+    matrix = getattr(stage, name)
     depth, along = align_up(max(1, int(bounds(stage.k)[1])), plan.k_l0), Span(0, maximum(1, stage.k))
     capacity, rows, cols = ((plan.tiles.m, depth), span, along) if name == "a" else ((depth, plan.tiles.n), along, span)
-    tile = builder.tile(f"{name}_kept", Space.L1, dtype, capacity, (rows.length, cols.length), matrix.staged_layout)
-    _stage(builder, [(tile, matrix, rows, cols)], batch, less(0, stage.k), _is_ragged(stage.k, dtype))
+    valid = rows.length, cols.length
+    tile = builder.tile(f"{name}_kept", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
+    _stage(builder, [(tile, matrix, rows, cols)], batch, less(0, stage.k), _is_ragged(stage.k, stage.k_unit))
     return tile
 
 
@@ -95,7 +97,7 @@ def emit_move(builder: Builder, plan: MovePlan, workers: Workers) -> None:
     builder.location = move.location
     has_elements = all_of(less(0, move.rows), less(0, move.cols))
     if tile := builder.placed(move.out, (rows, cols)):
-        is_ragged = any_of(_is_ragged(rows, tile.dtype), _is_ragged(cols, tile.dtype))
+        is_ragged = any_of(*(_is_ragged(extent, square_fractal(tile.dtype)) for extent in (rows, cols)))
         _stage(builder, [(tile, move.source, Span(0, rows), Span(0, cols))], [], has_elements, is_ragged)
     elif tile := builder.placed(move.source.access, (rows, cols)):
         with builder.when(has_elements):
@@ -111,6 +113,10 @@ class _InL1(NamedTuple):
     row: Expr
     col: Expr
 
+    def padded(self, axis: int, unit: int) -> _InL1:
+        rows, cols = (_padded(size, unit if at == axis else 1) for at, size in enumerate(self.tile.valid))
+        return self._replace(tile=replace(self.tile, valid=(rows, cols)))
+
 
 @frozen
 class _OutputTile:
@@ -125,7 +131,7 @@ class _OutputTile:
     def emit(self) -> None:
         builder, plan, stage = self.builder, self.plan, self.plan.stage
         m, n = self.rows.length, self.cols.length
-        dtype, capacity = accumulator_of(stage.a.access.dtype), (plan.tiles.m, plan.tiles.n)
+        dtype, capacity = stage.sum_dtype, (plan.tiles.m, plan.tiles.n)
         placed = builder.placed(stage.out, (m, n))
         is_in_l0c = placed and placed.space is Space.L0C
         total = placed if placed and is_in_l0c else builder.tile("acc", Space.L0C, dtype, capacity, (m, n), Layout.NZ)
@@ -171,13 +177,23 @@ class _OutputTile:
     def _accumulate(self, total: Tile, bias: Tile | None, addend: Expr) -> None:
         """Add one product to `total`. The first sets it."""
         builder, plan, stage = self.builder, self.plan, self.plan.stage
-        dtype, (m, n) = stage.a.access.dtype, total.valid
         # With K = 0 the result is zeros, or the bias: one step on zero-filled operands gives that.
         depth = builder.let("depth", stage.k if self._has_depth == 1 else maximum(1, stage.k), 1)
+        if not stage.scales:
+            self._chunks(total, bias, Span(0, depth), addend, {})
+            return
+        with builder.loop("scales", 0, depth, plan.scale_depth, plan.scale_depth) as start:
+            along = builder.span("k", start, depth, plan.scale_depth)
+            self._chunks(total, bias, along, along.start, self._stage_scales(along))
+
+    def _chunks(self, total: Tile, bias: Tile | None, along: Span, done: Expr, scales: Mapping[str, _InL1]) -> None:
+        """Add the products of a part of K. `done` is 0 if they are the first."""
+        builder, plan = self.builder, self.plan
         resident, longest = self._resident, max(plan.a_depth, plan.b_depth)
-        chunks = builder.let("chunks", tile_count(depth, longest), 1)
+        chunks = builder.let("chunks", tile_count(along.length, longest), 1)
         with builder.loop("chunk", 0, chunks) as chunk:
-            long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * longest, depth, longest)
+            long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * longest, along.length, longest)
+            long = replace(long, start=along.start + long.start)
             staged = self._stage_operands(long, longest)
             with builder.loop("part", 0, long.length, plan.shortest, plan.shortest) as within:
                 part = builder.span("part", within, long.length, plan.shortest)
@@ -185,19 +201,60 @@ class _OutputTile:
                     staged |= self._stage_operands(Span(long.start + part.start, part.length), plan.shortest)
                 with builder.loop("step", 0, part.length, plan.k_l0, plan.k_l0) as start:
                     step = builder.span("step", start, part.length, plan.k_l0)
-                    at, k, arch = long.start + part.start + step.start, step.length, builder.arch
-                    left = builder.tile("left", Space.L0A, dtype, (plan.tiles.m, plan.k_l0), (m, k), arch.left_layout)
-                    right = builder.tile(
-                        "right", Space.L0B, dtype, (plan.k_l0, plan.tiles.n), (k, n), arch.right_layout
-                    )
-                    a, b = ((resident | staged)[name] for name in "ab")
-                    builder.emit("extract", left, a.tile, self.rows.start - a.row, at - a.col)
-                    builder.emit("extract", right, b.tile, at - b.row, self.cols.start - b.col)
-                    with builder.block() as first:
-                        builder.emit("matmul_bias" if bias else "matmul", total, left, right, *([bias] if bias else []))
-                    with builder.block() as later:
-                        builder.emit("matmul_acc", total, left, right)
-                    builder.choose(equal(stage.resumes + addend + chunk + part.start + step.start, 0), first, later)
+                    k = Span(long.start + part.start + step.start, step.length)
+                    is_first = equal(plan.stage.resumes + done + chunk + part.start + step.start, 0)
+                    self._step(total, bias, k, {**resident, **staged, **scales}, is_first)
+
+    def _step(self, total: Tile, bias: Tile | None, k: Span, staged: Mapping[str, _InL1], is_first: Expr) -> None:
+        """Take as much of K as L0 holds, and multiply."""
+        builder, stage, a, b = self.builder, self.plan.stage, staged["a"], staged["b"]
+        if stage.scales:  # The cube sums no part of a unit, so it is given the zeros that K is padded with.
+            k = replace(k, length=_padded(k.length, stage.k_unit))
+            a, b = a.padded(COLS, stage.k_unit), b.padded(ROWS, stage.k_unit)
+        arch, name = builder.arch, "matmul_mx" if stage.scales else "matmul"
+        operands = self._to_l0("", (a, b), k, 1, (Space.L0A, arch.left_layout), (Space.L0B, arch.right_layout))
+        if stage.scales:
+            sources = staged["a_scales"], staged["b_scales"]
+            places = (Space.L0A_MX, Layout.ZZ), (Space.L0B_MX, Layout.NN)
+            operands += self._to_l0("_scales", sources, k, stage.block, *places)
+        with builder.block() as first:
+            builder.emit(f"{name}_bias" if bias else name, total, *operands, *([bias] if bias else []))
+        with builder.block() as later:
+            builder.emit(f"{name}_acc", total, *operands)
+        builder.choose(is_first, first, later)
+
+    def _to_l0(
+        self, suffix: str, sources: tuple[_InL1, _InL1], k: Span, block: int, *places: tuple[Space, Layout]
+    ) -> list[Tile]:
+        """A step of both sides, which have an element for each `block` of K."""
+        builder, tiles, room = self.builder, self.plan.tiles, self.plan.k_l0 // block
+        along = Span(k.start // block, k.length // block)
+        sides = ("left", (tiles.m, room), self.rows, along), ("right", (room, tiles.n), along, self.cols)
+        made = []
+        for (stem, capacity, rows, cols), source, (space, layout) in zip(sides, sources, places, strict=True):
+            tile = builder.tile(stem + suffix, space, source.tile.dtype, capacity, (rows.length, cols.length), layout)
+            builder.emit("extract", tile, source.tile, rows.start - source.row, cols.start - source.col)
+            made.append(tile)
+        return made
+
+    def _stage_scales(self, k: Span) -> dict[str, _InL1]:
+        """Bring into L1 the block scales for a part of K."""
+        builder, stage, tiles = self.builder, self.plan.stage, self.plan.tiles
+        assert stage.scales
+        along = Span(k.start // stage.block, _padded(k.length, stage.k_unit) // stage.block)
+        (left, right), room = stage.scales, self.plan.scale_depth // stage.block
+        sides = {
+            "a_scales": (left, (tiles.m, room), self.rows, along, Layout.ZZ, Layout.ND),
+            "b_scales": (right, (room, tiles.n), along, self.cols, Layout.NN, Layout.DN),
+        }
+        staged = {}
+        for name, (access, capacity, rows, cols, layout, plain) in sides.items():
+            (down, across), valid = access.strides, (rows.length, cols.length)
+            tile = builder.tile(f"{name}_l1", Space.L1, access.dtype, capacity, valid, layout)
+            corner, pitch = rows.start * down + cols.start * across, down if plain is Layout.ND else across
+            builder.emit("load", tile, builder.window(access, corner, valid, pitch, plain))
+            staged[name] = _InL1(tile, rows.start, cols.start)
+        return staged
 
     @property
     def _resident(self) -> dict[str, _InL1]:
@@ -234,7 +291,7 @@ class _OutputTile:
                 valid = rows.length, cols.length
                 tile = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
                 loads[name] = tile, matrix, rows, cols
-        is_ragged = all_of(*(_is_ragged(k, stage.a.access.dtype) for k in (stage.k, along.length)))
+        is_ragged = all_of(*(_is_ragged(k, stage.k_unit) for k in (stage.k, along.length)))
         _stage(builder, list(loads.values()), self.batch, self._has_depth, is_ragged)
         return {name: _InL1(tile, rows.start, cols.start) for name, (tile, _, rows, cols) in loads.items()}
 
@@ -269,8 +326,12 @@ def _stage(
     builder.choose(builder.facts.simplify(has_elements), loading, zeros)
 
 
-def _is_ragged(extent: Expr, dtype: DataType) -> Expr:
-    return not_equal(extent % square_fractal(dtype), 0)
+def _padded(extent: Expr, unit: int) -> Expr:
+    return ceil_div(extent, unit) * unit
+
+
+def _is_ragged(extent: Expr, unit: int) -> Expr:
+    return not_equal(extent % unit, 0)
 
 
 def _batch_offset(batch: list[Expr], access: Access) -> Expr:

@@ -6,6 +6,9 @@
 
 Both forms are built for every value, and `simplify` drops those that nothing needs. An op that moves whole bytes works
 on the bytes. Any other works on the widened elements, which are packed again if their bytes are wanted.
+
+A dtype that the chip has instructions for is left in two places: at a cast to or from float32, and in the operands of
+a matmul. Both are bitcasts of the bytes.
 """
 
 from __future__ import annotations
@@ -21,18 +24,22 @@ from tilefwk.ir.common import Buffer, Dims, TensorType, with_axis
 from tilefwk.ir.graph import Value, ops
 from tilefwk.ir.graph.uses import operands_of, with_operands
 from tilefwk.ir.traversal import rewrite
+from tilefwk.numerics import Rounding
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.passes.graph.minifloats import Codec
+from tilefwk.passes.graph.narrow_products import NarrowOperands, in_pairs
 from tilefwk.symbolic import Expr, divides
+from tilefwk.target import Architecture
 
 _MOVES = ops.Slice, ops.Update, ops.Reshape, ops.Broadcast, ops.Permute, ops.Flip, ops.Gather, ops.Where
+_TRANSPOSE = ops.Permute((1, 0))
 
 
-def without_storage_dtypes(graph: g.Graph) -> g.Graph:
+def without_storage_dtypes(graph: g.Graph, arch: Architecture) -> g.Graph:
     """The signature then has the bytes of such tensors too, until the tile program takes the author's back."""
     signature = rewrite(graph.signature, Buffer, lambda buffer: replace(buffer, type=_as_bytes(buffer.type)))
     given = (*graph.signature.arguments, *(constant.buffer for constant in graph.signature.constants))
-    lowering = _Lowering(GraphBuilder.beside(graph))
+    lowering = _Lowering(GraphBuilder.beside(graph), arch)
     body = lowering.region(graph.body, [Value(buffer.name, buffer.type) for buffer in given])
     return replace(graph, signature=signature, body=body)
 
@@ -51,8 +58,10 @@ def _is_stored(item: object) -> bool:
 
 
 class _Lowering:
-    def __init__(self, builder: GraphBuilder) -> None:
-        self.builder, self.codec = builder, Codec(builder)
+    def __init__(self, builder: GraphBuilder, arch: Architecture) -> None:
+        self.builder, self.codec, self.instructions = builder, Codec(builder), arch.instructions
+        self.operands = NarrowOperands(builder, arch)
+        self.transposes: dict[Value, Value] = {}  # The matrix that each is the transpose of.
         self.forms: dict[Value, _Forms] = {}
         self.splitting_writes: list[Location | None] = []  # Those that may change a part of a byte.
 
@@ -98,11 +107,17 @@ class _Lowering:
         elif isinstance(node, g.Apply) and _is_stored(node.output):
             self.forms[node.output] = self._apply(node)
             return
+        elif isinstance(node, g.Call):
+            node = self._block_scaled(node)
         elif isinstance(node, g.Apply) and isinstance(node.op, ops.Repack | ops.Bitcast) and _is_stored(node.inputs[0]):
             bits = self._as(self.forms[node.inputs[0]].held, node.op.dtype)
             node = replace(node, op=ops.Reshape(node.output.shape), inputs=(bits,))
         else:
-            node = with_operands(node, {each: self.forms[each].wide for each in operands_of(node) if _is_stored(each)})
+            if isinstance(node, g.Apply):
+                node = self.operands.follow(node, lambda value: self.forms[value].held)
+            node = with_operands(
+                node, {each: self.forms[each].wide for each in operands_of(node) if each in self.forms}
+            )
         if isinstance(node, g.Loop | g.Branch | g.Invoke):
             outputs: Any = self._declared(node.outputs)
             self.builder.nodes.append(replace(node, outputs=outputs))
@@ -110,8 +125,34 @@ class _Lowering:
         else:
             self.builder.nodes.append(node)
 
+    def _block_scaled(self, call: g.Call) -> g.Apply:
+        builder, (a, b, *scales), (output,) = self.builder, call.inputs, call.outputs
+        if a.dtype.per_byte == 1:
+            inputs = [self._as(self.forms[each].held, each.dtype) for each in (a, b)]
+        else:
+            inputs = [self.forms[a].held, builder.apply(_TRANSPOSE, self._columns(b))]
+        a_scales, b_scales = (self.forms[each].held for each in scales)
+        b_scales = builder.apply(_TRANSPOSE, b_scales)
+        a_scales, b_scales = (self._as(in_pairs(builder, each), scales[0].dtype) for each in (a_scales, b_scales))
+        inputs += a_scales, builder.apply(_TRANSPOSE, b_scales)
+        return g.Apply(ops.BlockScaledMatmul(output.dtype), tuple(inputs), output, _tiling_of(call), call.location)
+
+    def _columns(self, matrix: Value) -> Value:
+        """The bytes of its transpose. For a weight that was made by rows and then turned, those are at hand."""
+        if matrix in self.transposes:
+            return self.forms[self.transposes[matrix]].held
+        turned = self.builder.apply(_TRANSPOSE, self.forms[matrix].wide)
+        return self._held_as(turned, TensorType(matrix.dtype, turned.shape))
+
+    def _converts(self, dtype: DataType) -> bool:
+        """Whether one instruction casts it to float32, and one back."""
+        pairs = (dtype, float32), (float32, dtype)
+        return all(self.instructions.takes("convert", pair, Rounding.RINT.value) for pair in pairs)
+
     def _apply(self, node: g.Apply) -> _Forms:
         op, type, apply = node.op, node.output.type, self.builder.apply
+        if op == _TRANSPOSE:
+            self.transposes[node.output] = node.inputs[0]
         wide = [self.forms[each].wide if _is_stored(each) else each for each in node.inputs]
         if isinstance(op, ops.Cast):
             if node.inputs[0].dtype is type.dtype:
@@ -141,6 +182,8 @@ class _Lowering:
 
     def _unpacked(self, held: Value, type: TensorType) -> Value:
         builder = self.builder
+        if self._converts(type.dtype):
+            return builder.apply(ops.Cast(float32), self._as(held, type.dtype))
         if type.dtype.per_byte == 1:
             codes = self._as(held, int8)
         else:
@@ -152,6 +195,8 @@ class _Lowering:
         """In an integer dtype, floats saturate and integers wrap around."""
         builder, type = self.builder, TensorType(cast.dtype, value.shape)
         wide = builder.apply(replace(cast, dtype=cast.dtype.widened), value)
+        if self._converts(cast.dtype):
+            return _Forms(held := self._held_as(wide, type), self._unpacked(held, type))
         if cast.dtype.is_float:
             codes = self.codec.encoded(wide, cast.dtype)
             return _Forms(self._packed(codes, type), self.codec.decoded(self._signed(codes, cast.dtype), cast.dtype))
@@ -167,6 +212,8 @@ class _Lowering:
         return self.builder.map("shift_right", self.builder.map("shift_left", codes, spare), spare)
 
     def _held_as(self, wide: Value, type: TensorType) -> Value:
+        if self._converts(type.dtype):
+            return self._as(self.builder.apply(ops.Cast(type.dtype), wide), uint8)
         return self._packed(self.codec.encoded(wide, type.dtype) if type.dtype.is_float else wide, type)
 
     def _packed(self, codes: Value, type: TensorType) -> Value:
@@ -180,6 +227,11 @@ class _Lowering:
         pairs = builder.apply(ops.Repack(int16), rows)
         second = builder.map("and", builder.map("shift_right", pairs, 4), 0xF0)
         return builder.apply(ops.Cast(uint8), builder.map("or", builder.map("and", pairs, 0x0F), second))
+
+
+def _tiling_of(call: g.Call) -> g.Tiling:
+    """What the author had set where the call was made."""
+    return next(node.tiling for node in reversed(call.body.nodes) if isinstance(node, g.Apply))
 
 
 def _on_bytes(node: g.Apply) -> ops.Op | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from tilefwk.errors import CapacityError
+from tilefwk.errors import CapacityError, UnsupportedError
 from tilefwk.ir.tile import (
     Instruction,
     Kernel,
@@ -18,7 +18,7 @@ from tilefwk.ir.tile.instructions import effects_of, record_for
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.lifetimes import Lifetime, lifetimes_in, overlap
 from tilefwk.symbolic import align_up
-from tilefwk.target import Architecture, Pipe, Space, Target
+from tilefwk.target import SCALE_ADDRESS_RATIO, Architecture, Pipe, Space, Target
 from tilefwk.target.isa.record import Role
 
 
@@ -35,10 +35,12 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
     """Each ring gets a range of its own for each copy, and so does a pinned slot. The rest of a pipe share one."""
     arch, by_name, pipes = target.arch, {slot.name: slot for slot in kernel.slots}, dict[str, Pipe]()
 
+    scaled = _scaled_slots(kernel, arch)
+
     def slots_of(statement: Statement) -> list[str]:
         effects = effects_of(statement, arch) if isinstance(statement, Instruction) else []
         pipes.update((effect.slot, effect.pipe) for effect in effects)
-        return [effect.slot for effect in effects]
+        return [scaled.get(effect.slot, effect.slot) for effect in effects]
 
     lifetimes: dict[str, Lifetime] = {}
     for body in kernel.parts.values():
@@ -54,7 +56,9 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
     for slot in placed.values():
         ends[slot.space] = max(ends[slot.space], max(slot.addresses) + slot.size)
     for (space, _), slots in groups.items():
-        alignment = target.memory(space).alignment
+        scales = (by_name[name] for name, slot in scaled.items() if by_name[slot] in slots)
+        alignments = (target.memory(each.space).alignment * SCALE_ADDRESS_RATIO for each in scales)
+        alignment = max(alignments, default=target.memory(space).alignment)
         bank_period = arch.bank_period or alignment
         offsets = _pack(slots, lifetimes, alignment, shifted, bank_period)
         period = bank_period if not shifted.keys().isdisjoint(offsets) else alignment
@@ -71,7 +75,31 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
     for space, end in ends.items():
         if end > target.memory(space).size:
             raise Overflow(space, end, target.memory(space).size)
+    for name, operand in scaled.items():
+        addresses = tuple(address // SCALE_ADDRESS_RATIO for address in placed[operand].addresses)
+        placed[name] = replace(by_name[name], addresses=addresses)
     return replace(kernel, slots=tuple(placed[slot.name] for slot in kernel.slots if slot.name in placed))
+
+
+def _scaled_slots(kernel: Kernel, arch: Architecture) -> dict[str, str]:
+    """For each slot of block scales in L0, that of its operand. The operand's address settles both."""
+    scaled: dict[str, str] = {}
+    rings = {slot.name: slot.ring for slot in kernel.slots}
+    for statement in (each for each in walk(kernel.cube or ()) if isinstance(each, Instruction)):
+        for parameter, scales in zip(record_for(statement, arch).parameters, statement.operands, strict=True):
+            if parameter.scales is None:
+                continue
+            operand = statement.operands[parameter.scales]
+            assert isinstance(scales, Tile)
+            assert isinstance(operand, Tile)
+            is_shared = scaled.setdefault(scales.slot, operand.slot) != operand.slot
+            if is_shared or len(set(scaled.values())) < len(scaled) or rings[scales.slot] != rings[operand.slot]:
+                raise UnsupportedError(
+                    f"the cube finds the scales of {operand.slot} by its address, so it needs one tile of them that "
+                    "is its own; extract the two together",
+                    statement.location,
+                )
+    return scaled
 
 
 def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:

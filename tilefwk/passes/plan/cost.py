@@ -157,6 +157,12 @@ class StageCosts:
                 loading += self._missing(transfer, each * maximum(1, sharers[name] // chunks))
                 first, moved = first + starting, moved + transfer.moved
 
+        for scales, side, order in zip(stage.scales or (), (rows, cols), (1, -1), strict=False):
+            pitch, cold = scales.strides[::order][0], self.cold.get(scales.buffer, 0) // items
+            runs, length = side * ceil_div(k, plan.scale_depth), ceil_div(minimum(k, plan.scale_depth), stage.block)
+            transfer = self._transfer(scales, runs, length, pitch, self.target.rates.l1_fill_rate, cold)
+            loading, fetched, moved = loading + transfer.cycles, fetched + transfer.fetched, moved + transfer.moved
+
         computing, draining = self._multiplying(plan, rows, cols, k), self._draining(rows, cols)
         overlaps = DEFAULT_COPIES * plan.tiles.m * plan.tiles.n * SUM_BYTES <= self.target.memory(Space.L0C).size
         cycles = let("cycles", maximum(loading, maximum(computing, draining) if overlaps else computing + draining))
@@ -181,6 +187,9 @@ class StageCosts:
             times(side * depth, FRACTAL_ROWS * BLOCK_BYTES / rate)
             for side, rate in ((down, rates.l0a_rate), (across, rates.l0b_rate))
         )
+        if plan.stage.scales:
+            scales = (rows + cols) * ceil_div(k, plan.stage.block)
+            extracting += times(steps, 2 * rates.extract_cycles) + times(scales, 1 / rates.bias_rate)
         return let("computing", maximum(multiplying, extracting))
 
     def _draining(self, rows: Amount, cols: Amount) -> Amount:

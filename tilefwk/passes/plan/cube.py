@@ -21,6 +21,8 @@ _SIDE = 128  # The fewest rows that keep the cube busy while L0B's path, the nar
 _LEAST_SIDE = 32
 _SHALLOW = 512  # Up to this K, a tile's drain is long enough beside its products to be worth hiding.
 _MAX_DEPTH = 512  # Of a chunk of K.
+# Of L1. A transfer pays for each row, and moves no less than this, so block scales come for several chunks at once.
+_SCALES_IN_A_ROW = L2_LINE_BYTES // 4
 _BIAS_ROOM = 4096  # Bytes of L1.
 
 
@@ -102,7 +104,7 @@ def step_depth(stage: CubeStage, tiles: CubeTiles, target: Target) -> int:
     """How much of K is in L0A and L0B at a time, with room for two copies."""
     dtype = stage.a.access.dtype
     fitting = target.memory(Space.L0A).size // 2 // (max(tiles.m, tiles.n) * dtype.itemsize)
-    depth = _at_most(min(fitting, _MAX_DEPTH), stage.k, square_fractal(dtype))
+    depth = _at_most(min(fitting, _MAX_DEPTH), stage.k, stage.k_unit)
     return depth if depth >= bounds(stage.k)[1] else 1 << depth.bit_length() - 1  # Loads then start on L2 lines.
 
 
@@ -117,14 +119,24 @@ def kept_bytes(stage: CubeStage, tiles: CubeTiles, target: Target) -> float:
 
 
 def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
+    plan = _with_chunks(stage, budget)
+    if not stage.scales:
+        return plan
+    longest = max(plan.a_depth, plan.b_depth)
+    depth = _at_most(max(longest, _SCALES_IN_A_ROW * stage.block), stage.k, longest)
+    return replace(plan, scale_depth=depth)
+
+
+def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
     itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
     if stage.tiling.cube:
-        m, n, k_l0 = (align_up(size, side) for size in stage.tiling.cube)
+        m, n, k_l0 = map(align_up, stage.tiling.cube, (side, side, stage.k_unit))
         tiles = CubeTiles(m, n, m, n)
     else:
         assert stage.tiles is not None
         tiles, k_l0 = stage.tiles, step_depth(stage, stage.tiles, budget.target)
-    room = (budget.l1_bytes - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
+    scales = (tiles.m + tiles.n) * _SCALES_IN_A_ROW if stage.scales else 0  # One copy: they are seldom loaded.
+    room = (budget.l1_bytes - scales - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
     n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
 
@@ -137,7 +149,12 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
 
     # Chunks of a row that straddles L2 lines would each fetch a line too many. In a block, other work hides the load.
     whole = align_up(static_upper(stage.k) or room + 1, k_l0)
-    if budget.in_block and 0 < whole * (m + n) <= room and _straddles_lines(stage, bool(m), bool(n)):
+    if (
+        budget.in_block
+        and not stage.scales
+        and 0 < whole * (m + n) <= room
+        and _straddles_lines(stage, bool(m), bool(n))
+    ):
         return CubePlan(stage, tiles, whole, whole, k_l0, ROWS_PER_BAND)
 
     depth = k_l0

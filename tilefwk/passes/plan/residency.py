@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tilefwk.dtypes import DataType, accumulator_of
+from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
@@ -76,7 +76,7 @@ def with_residents(
 
 
 def _can_drain_out(matmul: s.CubeStage, arch: Architecture) -> bool:
-    out, dtypes = matmul.out, (matmul.out.dtype, accumulator_of(matmul.a.access.dtype))
+    out, dtypes = matmul.out, (matmul.out.dtype, matmul.sum_dtype)
     is_dense = out.is_plain and (out.offset, out.strides[-2:]) == (0, (matmul.n, 1))
     is_one_matrix = all(size == 1 for size in matmul.result_extents[:-2])
     is_as_summed = not matmul.relu and matmul.scale is None

@@ -104,7 +104,7 @@ def _with_axis(loop: s.LoopStep, stage: Nest, reduces: bool) -> Nest | None:
     if isinstance(stage, s.VectorStage) and not reduces and not stage.is_stencil:
         inner = frozenset(axis + 1 for axis in stage.inner)
         return replace(stage.map_indexing(widen), extents=(loop.trips, *stage.extents), inner=inner)
-    if not isinstance(stage, s.CubeStage):
+    if not isinstance(stage, s.CubeStage) or stage.scales:
         return None
     a, b = (replace(matrix, access=widen_access(matrix.access)) for matrix in (stage.a, stage.b))
     summed = frozenset([0] * reduces + [axis + 1 for axis in stage.summed])

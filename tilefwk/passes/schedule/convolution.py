@@ -106,7 +106,7 @@ def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:
     reached = {value}
     for node in later:
         if isinstance(node, Apply) and not reached.isdisjoint(node.inputs):
-            if isinstance(node.op, ops.Convolve | ops.Matmul):
+            if isinstance(node.op, ops.Convolve | ops.Matmul | ops.BlockScaledMatmul):
                 return True
             if isinstance(node.op, ops.Map | ops.Where | ops.Cast | ops.IndexMap | ops.Pad):
                 reached.add(node.output)

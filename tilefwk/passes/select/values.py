@@ -37,9 +37,14 @@ class Selected:
         return self.held
 
 
+def _is_minifloat(dtype: DataType) -> bool:
+    """`widen` leaves one only to be moved, or on a chip that can convert it."""
+    return dtype.is_storage and dtype.is_float
+
+
 def _moved_as(dtype: DataType) -> DataType:
     """The dtype of the same size that DMA knows."""
-    return {bool_: uint8, uint32: int32}.get(dtype, dtype)
+    return uint8 if _is_minifloat(dtype) else {bool_: uint8, uint32: int32}.get(dtype, dtype)
 
 
 def accesses_for(access: Access) -> list[Access]:
@@ -67,6 +72,8 @@ def look_up(table: Access, offsets: Lane) -> Selected:
 
 
 def from_stored(stored: Lane, dtype: DataType) -> Selected:
+    if _is_minifloat(dtype):
+        return Selected(dtype, stored.bits_as(dtype).to(float32), stored.bits_as(uint8))
     if dtype.is_storage:
         lane = stored.selection.apply(f"unpack_{dtype}", float16, stored)
     else:
@@ -87,6 +94,8 @@ def to_stored(value: Selected) -> list[Lane]:
         return [held.low, held.high]
     if isinstance(held, Test):
         return [held.as_flag(float16).to(uint8)]
+    if _is_minifloat(dtype):
+        return [held.to(dtype).bits_as(uint8)]
     if dtype.itemsize == 1 and not held.selection.instructions.takes("convert", (dtype, int32), Rounding.RINT.value):
         return [(value.half or held.to(float32).to(float16)).to(dtype)]
     return [held if dtype.itemsize == 4 else held.to(dtype)]

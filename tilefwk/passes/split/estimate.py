@@ -109,7 +109,7 @@ def bytes_touched(steps: s.Steps) -> dict[str, Expr]:
 
 def _bytes_of(access: s.Access, stage: s.NestStage) -> Expr:
     walked = (extent for extent, stride in zip(stage.extents, access.strides, strict=True) if stride != 0)
-    return product(walked) * access.dtype.itemsize
+    return product(walked) * access.dtype.itemsize * (maximum(1, access.span) if stage.core is Core.CUBE else 1)
 
 
 @frozen

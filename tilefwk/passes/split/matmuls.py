@@ -6,21 +6,30 @@ cube [M, N, K]: y = a @ b     =>     for (p, i, j): cube: partial[p, i, j] = a[i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of, float32
+from tilefwk.dtypes import TileOpFormat, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
 from tilefwk.numerics import Rounding
-from tilefwk.passes.plan.cube import ROWS_PER_BAND, even_step, even_tiles, kept_bytes, room_to_keep, tile_shapes
+from tilefwk.passes.plan.cube import (
+    ROWS_PER_BAND,
+    SUM_BYTES,
+    even_step,
+    even_tiles,
+    kept_bytes,
+    room_to_keep,
+    tile_shapes,
+)
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, not_equal, product
-from tilefwk.target import L2_LINE_BYTES, Target, square_fractal
+from tilefwk.target import L2_LINE_BYTES, Space, Target, square_fractal
 
 Shape = tuple[int, int]
 _SHARES = 2, 4, 8  # A small product is also tried on these fractions of the cores.
@@ -42,7 +51,8 @@ def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
             found[f"{_named(shape)}, {operand.upper()} kept in L1"] = partial(_tiled, stage, shape, operand)
     # The matrices of a sum may be windows that overlap, which a vector stage cannot copy.
     if not stage.summed and any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
-        found |= {f"{_named(shape)}, repacked": partial(_repacked, stage, shape) for shape in shapes[:2]}
+        filling = [shape for shape in shapes[2:] if math.prod(shape) * SUM_BYTES == target.memory(Space.L0C).size]
+        found |= {f"{_named(shape)}, repacked": partial(_repacked, stage, shape) for shape in shapes[:2] + filling}
     return found if stage.out.adds else found | k_splits(stage, target)
 
 
@@ -132,7 +142,7 @@ def k_splits(stage: s.CubeStage, target: Target) -> Candidates:
 def _k_split(stage: s.CubeStage, shape: Shape, cores: int, additions: Additions) -> Candidate:
     """As many parts as there are cores for. They are always added in one order, so the result is deterministic."""
     let, extents = additions.let, stage.result_extents
-    dtype, unit = accumulator_of(stage.a.access.dtype), L2_LINE_BYTES // stage.a.access.dtype.itemsize
+    dtype, unit = stage.sum_dtype, L2_LINE_BYTES // stage.a.access.dtype.itemsize
     *_, row_tiles, _ = counts = [let("tiles", count) for count in tile_counts(stage, *shape)]
     m = let("tile_rows", even_step(stage.m, row_tiles, square_fractal(stage.a.access.dtype), shape[0]))
     tiles = let("tiles", product(counts))

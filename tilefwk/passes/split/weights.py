@@ -16,7 +16,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tilefwk.dtypes import accumulator_of
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import dense_strides
 from tilefwk.ir.schedule.tiling import unflatten
@@ -68,7 +67,7 @@ def _in_pieces(producer: s.VectorStage, stage: s.CubeStage, k: _Side, n: _Side, 
     stage = replace(stage, m=additions.let("rows", minimum(stage.m, _FEW_ROWS), 1))
     parts, columns = ceil_div(k.extent, _DEPTH), ceil_div(n.extent, _WIDTH)
     shape, most = (parts, stage.m, n.extent), parts * int(bounds(stage.m)[1]) * n.extent
-    partials = additions.temporary("partial", accumulator_of(stage.a.access.dtype), shape, most)
+    partials = additions.temporary("partial", stage.sum_dtype, shape, most)
 
     body = StepBuilder(additions, stage.location)
     item = body.index("piece", parts * columns)

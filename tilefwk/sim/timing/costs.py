@@ -103,8 +103,8 @@ def _cube_cycles(step: Step, rates: Rates) -> int:
 
 def operations(step: Step) -> int:
     """The arithmetic that a step does: two for each product that the cube sums, one for each element of a vector."""
-    if step.pipe is Pipe.M:
-        return 2 * step.tiles[0].placement.rows * step.tiles[0].placement.cols * step.depth
+    if step.pipe is Pipe.M and step.record:
+        return 2 * step.tiles[0].placement.rows * step.tiles[0].placement.cols * step.depth * step.record.packing
     if step.pipe is Pipe.V and step.record and not step.record.moves_only:
         return max(matrix.rows * matrix.cols for matrix in matrices(step))
     return 0

@@ -88,7 +88,7 @@ def _least_cycles(step: Step, rates: Rates) -> float:
         return max(1, step.record.cost.per_repeat) * _extent(step).nbytes / REPEAT_BYTES
     if step.pipe is Pipe.M:  # A cycle takes a fractal of each operand, and float32 ones are half as deep and slow.
         slowness = {1: 0.5, 2: 1, 4: 2 * rates.float32_cube_cycles}[step.tiles[1].placement.dtype.itemsize]
-        return operations(step) / (2 * FRACTAL_ROWS**3) * slowness
+        return operations(step) / (2 * FRACTAL_ROWS**3) * slowness / step.record.packing
     by_space = {Space.L0A: rates.l0a_rate, Space.L0B: rates.l0b_rate, Space.L0C: rates.l0c_drain_rate}
     return max(
         (tile.placement.nbytes / by_space[tile.space] for tile in step.tiles if tile.space in by_space), default=0

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilefwk.dtypes import accumulator_of, bfloat16, float16, float32, int32
 from tilefwk.target.a2.limits import MAX_DRAINED_COLUMNS
 from tilefwk.target.a2.transfer import CUBE_INPUTS
-from tilefwk.target.hardware import Layout, Pipe, Space, square_fractal
+from tilefwk.target.hardware import Layout, Pipe, Space
 from tilefwk.target.isa import meanings, views
 from tilefwk.target.isa.record import Grain, Parameter, Reach, Record, Role, Rule
 from tilefwk.target.isa.rules import (
@@ -15,6 +15,7 @@ from tilefwk.target.isa.rules import (
     ROWS,
     Operands,
     capacity_at_most,
+    inside_source,
     same_capacity,
     same_extent,
     same_extents,
@@ -24,19 +25,6 @@ from tilefwk.target.isa.rules import (
 _FRACTAL = (Layout.NZ, Layout.ZN)
 _SCALAR = Parameter(Role.SCALAR)
 _BIAS_BYTES = 64
-
-
-def _inside_source(operands: Operands) -> str | None:
-    dst, src, *corner = operands
-    side = square_fractal(src.dtype)
-    if any(start % side for start in corner):
-        return f"the corner {tuple(corner)} must be a multiple of {side} in both directions"
-    for start, extent, whole in zip(corner, dst.valid, src.valid, strict=True):
-        if start < 0 or start + extent > whole:
-            return f"extents {dst.valid} at {tuple(corner)} leave the source's valid extents {src.valid}"
-    if any(start + size > room for start, size, room in zip(corner, dst.capacity, src.capacity, strict=True)):
-        return f"capacity {dst.capacity} at {tuple(corner)} leaves the source's capacity {src.capacity}"
-    return None
 
 
 def _is_zero(operands: Operands) -> str | None:
@@ -72,7 +60,7 @@ def _extract(space: Space, layout: Layout) -> Record:
         "TEXTRACT({0}, {1}, {2}, {3})",
         moves_only=True,
         indices=True,
-        limits=(_inside_source,),
+        limits=(inside_source,),
     )
 
 

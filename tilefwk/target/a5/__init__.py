@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 
 def _instructions() -> InstructionTable:
-    from tilefwk.target.a5 import channels, cube, functions, vector
+    from tilefwk.target.a5 import channels, cube, functions, microscaling, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    return InstructionTable((*cube.RECORDS, *vector.RECORDS, *channels.RECORDS), functions.record_of)
+    records = *cube.RECORDS, *microscaling.RECORDS, *vector.RECORDS, *channels.RECORDS
+    return InstructionTable(records, functions.record_of)
 
 
 A5 = replace(
@@ -32,6 +33,8 @@ A5 = replace(
         Memory(Space.L0B, 64 * KIB, 512),
         Memory(Space.L0C, 256 * KIB, 64),
         Memory(Space.BIAS, 4 * KIB, 64),
+        Memory(Space.L0A_MX, 4 * KIB, 64),  # So an operand that has scales starts at a multiple of 1 KiB.
+        Memory(Space.L0B_MX, 4 * KIB, 64),
     ),
     bank_period=None,
     left_layout=Layout.NZ,

@@ -45,6 +45,8 @@ def cost_of(name: str, dtypes: tuple[DataType, ...]) -> Cost:
     per_register = REPEAT_BYTES / dtypes[0].itemsize / _SLOW_ELEMENTS if function in _SLOW else _PORTS
     if name == "convert" and not all(dtype.is_float for dtype in dtypes):
         per_register = 2
+    elif name == "convert" and any(dtype.is_storage for dtype in dtypes):  # And the header spreads or packs the bytes.
+        per_register = 3
     is_flat = name in ("convert", "move") or name in _FLAT or name.removesuffix("s") in _FLAT
     return Cost(per_register, _STARTUP, _PER_ROW, Traversal.REGISTERS if is_flat else Traversal.REGISTER_ROWS)
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, bfloat16, float16, float32, int8, int16, int32, uint8, uint32
+from tilefwk.dtypes import FLOAT8, Array, DataType, bfloat16, float16, float32, int8, int16, int32, uint8, uint32
 from tilefwk.target.a2 import sorting, vector
 from tilefwk.target.a5.costs import cost_of
 from tilefwk.target.isa import meanings
@@ -97,6 +97,13 @@ def _conversions() -> Iterator[Record]:
         yield _record("convert", cpp, ((dst, src),), like=like)
 
 
+def _float8_conversions() -> Iterator[Record]:
+    """They round only to nearest. Since kernels turn saturation off, what is too large is infinite, or else NaN."""
+    cpp = "tw::flat::TCVT({0}, {1}, {mode}, SaturationMode::OFF)"
+    for pair in (pair for dtype in FLOAT8 for pair in ((dtype, float32), (float32, dtype))):
+        yield _record("convert", cpp, (pair,), modes={"rint": "RoundMode::CAST_RINT"}, in_place=())
+
+
 _ARITHMETIC = {"add": _EVERY, "sub": _EVERY, "mul": _MULTIPLIED, "max": _EVERY, "min": _EVERY}
 _COLUMN_REDUCTIONS = {"sum": _EVERY, "max": _EVERY, "min": _EVERY, "prod": _MULTIPLIED}
 _RELATIONS = {name: f"CmpMode::{name.upper()}" for name in meanings.COMPARISONS}
@@ -120,6 +127,7 @@ RECORDS = (
         for name, dtypes in _COLUMN_REDUCTIONS.items()
     ),
     *_conversions(),
+    *_float8_conversions(),
     _record("unpack_int4", "tw::unpack_int4({0}, {1})", ((float16, uint8),)),
     _record("compare", "TCMP({0}, {1}, {2}, {mode})", tuple((uint8, t, t) for t in _COMPARED), modes=_RELATIONS),
     _record("compares", "TCMPS({0}, {1}, {2}, {mode})", tuple((uint8, t) for t in _COMPARED), modes=_RELATIONS),

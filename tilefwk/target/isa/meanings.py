@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefwk.dtypes import Array, as_dtype
-from tilefwk.numerics import TO_WHOLE, Rounding, cast, widen
+from tilefwk.numerics import TO_WHOLE, Rounding, block_scaled_product, cast, widen
 
 Meaning: TypeAlias = Callable[..., object]
 
@@ -74,6 +74,14 @@ def matmul_acc(acc: Array, a: Array, b: Array) -> None:
 
 def matmul_bias(acc: Array, a: Array, b: Array, bias: Array) -> None:
     np.add(_product(a, b), bias, out=acc)
+
+
+def matmul_mx(acc: Array, *operands: Array) -> None:
+    acc[...] = block_scaled_product(*operands)
+
+
+def matmul_mx_acc(acc: Array, *operands: Array) -> None:
+    acc += block_scaled_product(*operands)
 
 
 def elementwise(function: np.ufunc) -> Meaning:

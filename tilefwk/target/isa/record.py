@@ -44,6 +44,7 @@ class Grain(enum.Enum):
     ELEMENT = "element"
     BLOCK = "block"  # Each row, or each column of a DN or ZN tile, goes on to the end of a block.
     REPEAT = "repeat"  # Each row goes on to the end of a repeat. That may be past the tile, so this is for reads.
+    FRACTAL = "fractal"  # Whole fractals.
     SQUARE = "square"  # Whole squares of fractals.
     TILE = "tile"  # The whole capacity.
 
@@ -59,6 +60,9 @@ class Parameter:
     in_parts: bool = False
     is_remote: bool = (
         False  # It is in another core's memory: the cube's, or that of the vector core which the mode names.
+    )
+    scales: int | None = (
+        None  # The position of the operand whose block scales it holds, and whose address gives its own.
     )
 
     @property
@@ -141,6 +145,7 @@ class Record:
     rules: tuple[Rule, ...] = ()
     limits: tuple[Rule, ...] = ()
     cost: Cost = Cost()
+    packing: int = 1  # How many of the numbers that it multiplies are in each element of its operands.
 
     @property
     def usage(self) -> str:

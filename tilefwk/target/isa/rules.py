@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefwk.frozen import frozen
 from tilefwk.symbolic import Expr
-from tilefwk.target.hardware import BLOCK_BYTES
+from tilefwk.target.hardware import BLOCK_BYTES, fractal_units
 from tilefwk.target.isa.operands import Tile
 from tilefwk.target.isa.record import Rule
 
@@ -89,6 +89,21 @@ def same_capacity(first: int, first_axis: int, second: int, second_axis: int) ->
         )
 
     return rule
+
+
+def inside_source(operands: Operands) -> str | None:
+    """For a move of some fractals, from the corner that the scalars give."""
+    dst, src, *corner = operands
+    down, across = fractal_units(src.dtype, src.layout)
+    if corner[0] % down or corner[1] % across:
+        units = f"{down} in both directions" if down == across else f"{down} rows and {across} columns"
+        return f"the corner {tuple(corner)} must be a multiple of {units}"
+    for start, extent, whole in zip(corner, dst.valid, src.valid, strict=True):
+        if start < 0 or start + extent > whole:
+            return f"extents {dst.valid} at {tuple(corner)} leave the source's valid extents {src.valid}"
+    if any(start + size > room for start, size, room in zip(corner, dst.capacity, src.capacity, strict=True)):
+        return f"capacity {dst.capacity} at {tuple(corner)} leaves the source's capacity {src.capacity}"
+    return None
 
 
 def comparable_capacities(operands: Operands) -> str | None:

@@ -245,6 +245,10 @@ template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
 #include "lanes.hpp"
 #endif
 
+#if defined(TW_CUBE) && defined(PTO_NPU_ARCH_A5)
+#include "microscaling.hpp"
+#endif
+
 #undef TW_INLINE
 #endif
 #endif

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Self
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.dtypes import FLOAT8, DataType, TileOpFormat, accumulator_of, float32
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.graph import Tiling
+from tilefwk.ir.graph.ops import BlockScaledMatmul
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.stages.base import NestStage, Stage, wrong_ranks
-from tilefwk.symbolic import Expr
-from tilefwk.target import Core, Layout
+from tilefwk.symbolic import Expr, ceil_div, maximum
+from tilefwk.target import SCALES_PER_FRACTAL, Core, Layout, square_fractal
 
 
 @frozen
@@ -33,6 +34,9 @@ class Matrix:
     def staged_layout(self) -> Layout:
         """How it lies in L1."""
         return Layout.ZN if self.transposed else Layout.NZ
+
+    def seen_as(self, dtype: DataType) -> Matrix:
+        return replace(self, access=replace(self.access, dtype=dtype))
 
     def from_index(self, axis: int, start: Expr) -> Matrix:
         """What lies at `start` and beyond, on an axis that is counted from the end."""
@@ -73,6 +77,7 @@ class CubeStage(NestStage):
     resumes: Expr = 0  # Whether it adds to what `out` holds, which it can only in L0C.
     relu: bool = False  # Both act on the sums as they leave L0C, as in the graph's matmul.
     scale: float | None = None
+    scales: tuple[Access, Access] | None = None  # Of the blocks of `a` and `b`, as in the graph's block-scaled matmul.
 
     kind = "matmul"
     core = Core.CUBE
@@ -90,18 +95,48 @@ class CubeStage(NestStage):
         return tuple(1 if axis in self.summed else extent for axis, extent in enumerate(self.extents[:-1]))
 
     @property
+    def sum_dtype(self) -> DataType:
+        return float32 if self.scales else accumulator_of(self.a.access.dtype)
+
+    @property
+    def block(self) -> int:
+        """How much of K shares a scale."""
+        return BlockScaledMatmul.block(self.a.access.dtype)
+
+    @property
+    def k_unit(self) -> int:
+        """What the cube takes K in whole multiples of."""
+        return SCALES_PER_FRACTAL * self.block if self.scales else square_fractal(self.a.access.dtype)
+
+    @property
     def gives_sums(self) -> bool:
         """Whether its result is just what L0C held, so that other products can be added to it."""
-        return not self.relu and self.scale is None and self.out.dtype is accumulator_of(self.a.access.dtype)
+        return not self.relu and self.scale is None and self.out.dtype is self.sum_dtype
 
     @property
     def footprints(self) -> list[Access]:
         (*a, a_m, a_k), (*b, b_k, b_n) = self.a.access.strides, self.b.access.strides
         strides = [(*a, a_m, 0, a_k), (*b, 0, b_n, b_k), *[(0,) * len(a) + (0, 1, 0)] * bool(self.bias)]
-        pairs = zip((*self.reads, self.out), (*strides, (*self.out.strides, 0)), strict=True)
-        return [replace(access, strides=each) for access, each in pairs]
+        found = [replace(access, strides=each) for access, each in zip(self.reads, strides, strict=False)]
+        if self.scales:  # No stride says how they go along K, so each line of them is taken as a table.
+            (left, right), span = self.scales, ceil_div(maximum(1, self.k), self.k_unit) * SCALES_PER_FRACTAL
+            found.append(replace(left, strides=(left.strides[0], 0, 0), span=span))
+            found.append(replace(right, strides=(0, right.strides[1], 0), span=span))
+        return [*found, replace(self.out, strides=(*self.out.strides, 0))]
 
     def part(self, axis: int, start: Expr, extent: Expr) -> Self:
+        return replace(self._part(axis, start, extent), scales=self._scales_from(axis, start))
+
+    def _scales_from(self, axis: int, start: Expr) -> tuple[Access, Access] | None:
+        """A stage that has scales has no batch. A part of K must start at a multiple of `k_unit`."""
+        if self.scales is None:
+            return None
+        left, right = self.scales
+        if axis == 2:
+            return left.from_index(1, start // self.block), right.from_index(0, start // self.block)
+        return (left.from_index(0, start), right) if axis == 0 else (left, right.from_index(1, start))
+
+    def _part(self, axis: int, start: Expr, extent: Expr) -> Self:
         a, b, bias, out = self.a, self.b, self.bias, self.out
         match axis - len(self.batch):
             case 0:
@@ -116,7 +151,7 @@ class CubeStage(NestStage):
 
     @property
     def reads(self) -> list[Access]:
-        return [self.a.access, self.b.access, *([self.bias] if self.bias else [])]
+        return [self.a.access, self.b.access, *([self.bias] if self.bias else []), *(self.scales or ())]
 
     @property
     def writes(self) -> list[Access]:
@@ -124,6 +159,7 @@ class CubeStage(NestStage):
 
     def listing(self) -> Iterator[str]:
         product = f"{self.a.access} @ {self.b.access}" + (f" + {self.bias}" if self.bias else "")
+        product += f" in blocks scaled by {listed(self.scales)}" if self.scales else ""
         product = f"relu({product})" if self.relu else product
         product = product if self.scale is None else f"({product}) * {self.scale}"
         summed = f" summed {sorted(self.summed)}" if self.summed else ""
@@ -133,7 +169,10 @@ class CubeStage(NestStage):
     def problems(self) -> Iterator[str]:
         yield from wrong_ranks((self.a.access, self.b.access, self.out), len(self.batch) + 2)
         yield from wrong_ranks([self.bias] if self.bias else [], 1)
-        if self.a.access.dtype is not self.b.access.dtype:
+        yield from wrong_ranks(self.scales or (), len(self.batch) + 2)
+        if self.scales and (self.batch or self.bias):
+            yield "a block-scaled matmul has no batch and no bias"
+        if len(dtypes := {self.a.access.dtype, self.b.access.dtype}) > 1 and dtypes != set(FLOAT8):
             yield f"the cube cannot multiply {self.a.access.dtype} by {self.b.access.dtype}"
         for matrix in (self.a, self.b):
             if matrix.access.strides[-2 if matrix.transposed else -1] != 1:

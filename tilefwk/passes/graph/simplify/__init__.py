@@ -52,7 +52,10 @@ def simplify(graph: Graph) -> Graph:
         graph = _forwarded(reordered)
     body = graph.body
     # These rules need to know that a value has no other user, so they wait until the dead users are gone.
-    if any(isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.Update) for node in walk(body)):
+    if any(
+        isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.BlockScaledMatmul | ops.Update)
+        for node in walk(body)
+    ):
         finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
         rules: dict[type[ops.Op], tuple[Rule, ...]] = {
             ops.Cast: (cast_before_permuting, cast_on_the_way_out, finishing),

@@ -111,7 +111,7 @@ def _sole_matmul(simplifier: Simplifier, value: Value) -> Apply | None:
     reshape = simplifier.made_by(value, ops.Reshape)
     if reshape and simplifier.uses[value] == 1 and reshape.inputs[0].shape[-1:] == value.shape[-1:]:
         value = reshape.inputs[0]
-    matmul = simplifier.made_by(value, ops.Matmul)
+    matmul = simplifier.made_by(value, ops.Matmul) or simplifier.made_by(value, ops.BlockScaledMatmul)
     return matmul if matmul and simplifier.is_here(matmul) and simplifier.uses[value] == 1 else None
 
 
@@ -139,9 +139,9 @@ def cast_before_permuting(simplifier: Simplifier, node: Apply) -> Apply | None:
 def cast_on_the_way_out(simplifier: Simplifier, node: Apply) -> Apply | None:
     matmul = _sole_matmul(simplifier, node.inputs[0])
     assert isinstance(node.op, ops.Cast)
-    if matmul is None or not isinstance(op := matmul.op, ops.Matmul):
+    if matmul is None or not isinstance(op := matmul.op, ops.Matmul | ops.BlockScaledMatmul):
         return None
-    if op.dtype is not float32 or not node.op.dtype.is_float:
+    if op.dtype is not float32 or not node.op.dtype.is_float or node.op.dtype.is_storage:
         return None
     if node.op.rounding not in (None, Rounding.RINT) or node.op.dtype is float32:
         return None
@@ -165,7 +165,7 @@ def finish_on_the_way_out(simplifier: Simplifier, node: Apply, propagate_nan: bo
         else:
             return None
         if matmul := _sole_matmul(simplifier, value):
-            op = finished(matmul, steps, propagate_nan)
+            op = finished(matmul, steps, propagate_nan) if isinstance(matmul.op, ops.Matmul) else None
             return _in_place_of(simplifier, node, replace(matmul, op=op)) if op else None
         last = simplifier.definitions.get(value) if simplifier.uses[value] == 1 else None
     return None

@@ -203,7 +203,7 @@ class _Placer:
                     continue
                 case s.BranchStep(condition=1):
                     step = replace(step, then=self._reading_from_l1(loop, step.then, moves))
-                case s.CubeStage():
+                case s.CubeStage(scales=None):
                     a, b = (
                         self._in_l1(step, matrix, extents, moves) if is_invariant(matrix, extents) else matrix
                         for matrix, extents in ((step.a, (step.m, step.k)), (step.b, (step.k, step.n)))

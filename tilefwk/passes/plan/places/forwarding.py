@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilefwk.dtypes import TileOpFormat, accumulator_of
+from tilefwk.dtypes import TileOpFormat
 from tilefwk.ir import schedule as s
 from tilefwk.ir.traversal import rewrite, scalars_of
 from tilefwk.names import Names
@@ -49,7 +49,7 @@ def home_in_l1(product: s.CubeStage, target: Target) -> s.Place | None:
     """The place that its result would take, if that is one matrix of bounded size which L0C can drain there."""
     (*batch, m, n), dtype = product.result_extents, product.out.dtype
     rows, cols, side = static_upper(m), static_upper(n), square_fractal(dtype)
-    can_drain = target.arch.instructions.takes("drain", (dtype, accumulator_of(product.a.access.dtype)))
+    can_drain = target.arch.instructions.takes("drain", (dtype, product.sum_dtype))
     if not can_drain or not rows or not cols or any(size != 1 for size in batch):
         return None
     return s.Place("", Space.L1, dtype, (align_up(rows, side), align_up(cols, side)), Layout.NZ)
@@ -77,6 +77,8 @@ def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr
             and all(size == 1 or stride == 0 for size, stride in zip(reader.batch, access.strides, strict=False))
         )
 
+    if reader.scales:  # A place is not padded as far along K as it needs.
+        return 0
     return is_whole(reader.a, reader.m, reader.k) + is_whole(reader.b, reader.k, reader.n)
 
 

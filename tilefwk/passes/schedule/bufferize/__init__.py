@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, uint8
+from tilefwk.dtypes import CachePolicy, TileOpFormat, float16, int8, uint8
 from tilefwk.errors import CapacityError, Location, UnsupportedError
 from tilefwk.ir import graph as g
 from tilefwk.ir import schedule as s
@@ -38,6 +38,7 @@ from tilefwk.symbolic import (
     Formula,
     Symbol,
     bounds,
+    divides,
     less,
     less_equal,
     maximum,
@@ -48,7 +49,7 @@ from tilefwk.symbolic import (
     substitute,
     symbols_in,
 )
-from tilefwk.target import MIB, Target
+from tilefwk.target import MIB, SCALES_PER_FRACTAL, Target
 
 _MAX_RECIPE = 128  # Longer chains are cut, to be joined again stage by stage, which keeps the work linear.
 _SMALL_TEMPORARY = 4 * MIB  # In a loop, one that is never larger than this gets a fixed size.
@@ -275,6 +276,11 @@ class _Bufferizer:
             return self._reduce(op, node)
         if isinstance(op, ops.Matmul):
             return self._matmul(op, node)
+        if isinstance(op, ops.BlockScaledMatmul):
+            return self._block_scaled_matmul(node)
+        is_for_the_cube = isinstance(op, ops.Bitcast) and op.dtype.is_storage and is_shared
+        if is_for_the_cube and isinstance(held := self._source(node.inputs[0]), View):  # Its bytes need no copy.
+            return replace(held, access=replace(held.access, dtype=node.output.dtype), is_whole=False)
         if isinstance(op, ops.Convolve):
             from tilefwk.passes.schedule.convolution import lower_convolution
 
@@ -395,6 +401,30 @@ class _Bufferizer:
             )
             self.frame.steps.append(replace(stage, relu=op.relu, scale=op.scale))
         return out
+
+    def _block_scaled_matmul(self, node: g.Apply) -> View:
+        (a, b, a_scales, b_scales), (m, n) = node.inputs, node.output.shape
+        left, right = (self._matrix(each).seen_as(each.dtype if each.dtype.is_float else int8) for each in (a, b))
+        out = self._allocate(node.output.type)
+        self.products.add(node.output)
+        if 0 not in node.output.shape:
+            stage = s.CubeStage((), m, n, a.shape[-1], left, right, None, out.access, self.tiling, self.location)
+            self.frame.steps.append(replace(stage, scales=(self._scales(a_scales, 1), self._scales(b_scales, -1))))
+        return out
+
+    def _scales(self, value: Value, order: int) -> s.Access:
+        """In lines along K, which the cube loads as aligned pairs. `order` is -1 if those are the columns."""
+        source = self._source(value)
+        if isinstance(source, View):
+            pitch, step = source.access.strides[::order]
+            is_aligned = all(divides(SCALES_PER_FRACTAL, each) for each in (source.access.offset, pitch))
+            if step == 1 and pitch != 0 and is_aligned:
+                return source.access
+        lines = self._allocate(TensorType(value.dtype, value.shape[::order]))
+        view = lines.through(ops.Permute((0, 1)[::order]), value.shape)
+        assert view is not None
+        self._write(view, source)
+        return view.access
 
     def _matrix(self, value: Value) -> s.Matrix:
         source = self.regions.lookup(value)

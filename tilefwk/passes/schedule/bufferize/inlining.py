@@ -24,7 +24,7 @@ def shared_values(region: Region, uses: Uses) -> set[Value]:
             routes[result].add((result,))
     shared, repeated = set(), set[Value]()
     for node in reversed(region.nodes):
-        if not isinstance(node, Apply) or isinstance(node.op, ops.Matmul):
+        if not isinstance(node, Apply) or isinstance(node.op, ops.Matmul | ops.BlockScaledMatmul):
             for value in (*operands_of(node), *uses.inside(node)):
                 routes[value].add(_MEMORY)
             continue

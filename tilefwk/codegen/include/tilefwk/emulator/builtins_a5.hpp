@@ -15,6 +15,21 @@ template <class R> struct ElementOf {
 template <class R> requires requires { typename R::RegType; } struct ElementOf<R> : ElementOf<typename R::RegType> {};
 template <class R> using Element = typename ElementOf<std::remove_cvref_t<R>>::type;
 
+template <> inline constexpr Type TYPE<float4_e2m1x2_t> = Type::E2M1;
+template <> inline constexpr Type TYPE<float8_e4m3_t> = Type::E4M3;
+template <> inline constexpr Type TYPE<float8_e5m2_t> = Type::E5M2;
+
+template <class T> Type factor_type() {
+    only_if(!std::is_enum_v<T> || TYPE<T> <= Type::E5M2, "mad of hifloat8 or e1m2");
+    return TYPE<T>;
+}
+
+template <class R> Type converted_lanes() {
+    constexpr Type type = TYPE<Element<R>>;
+    only_if(!std::is_enum_v<Element<R>> || type == Type::E4M3 || type == Type::E5M2, "vcvt of hifloat8, e8m0 or float4");
+    return type;
+}
+
 template <class R> Type lanes_of() {
     only_if(!std::is_enum_v<Element<R>>, "arithmetic on floats of 8 bits or fewer");
     return TYPE<Element<R>>;
@@ -211,7 +226,8 @@ TW_REDUCE(vcadd, ADD) TW_REDUCE(vcmax, MAX) TW_REDUCE(vcmin, MIN)
 template <class To, class R, class... Tags> void vcvt(To &dst, R &&src, const vector_bool &mask, Tags... tags) {
     const auto rounding = tw_emu::option(tw_emu::Rounding::RINT, tags...);
     const auto part = tw_emu::option(tw_emu::Part::FIRST, tags...);
-    tw_emu::convert_lanes({tw_emu::lanes_of<R>(), mask}, tw_emu::lanes_of<To>(), rounding, int(part), dst, src);
+    const tw_emu::Type from = tw_emu::converted_lanes<R>(), to = tw_emu::converted_lanes<To>();
+    tw_emu::convert_lanes({from, mask}, to, rounding, int(part), dst, src);
 }
 template <class R>
 void vtrc(R &dst, const tw_emu::Register &src, tw_emu::Rounding rounding, const vector_bool &mask,
@@ -290,18 +306,19 @@ inline void copy_ubuf_to_cbuf(void *dst, void *src, int, int64_t count, int64_t 
     tw_emu::copy_to_cube({"copy_ubuf_to_cbuf", count, length, src_gap, dst_gap}, dst, src);
 }
 
-// cube_datamove/asc_copy_gm2l1_nd2nz. The register has the count of matrices, and then the strides of rows and of
+// cube_datamove/asc_copy_gm2l1_nd2nz, _dn2nz. The register has the count of matrices, then the strides of rows and of
 // strips in L1, in 16 bits each. The stride in GM counts bytes.
 inline void set_mte2_nz_para(uint64_t value) { tw_emu::registers().fractal_strides = value; }
-template <class T>
-void copy_gm_to_cbuf_multi_nd2nz(T *dst, T *src, int, int64_t stride, int, int64_t rows, int64_t cols, int64_t,
-                                 bool narrow_strips) {
-    const int64_t strides = tw_emu::registers().fractal_strides;
-    tw_emu::only_if((strides & 0xffff) == 1 && !narrow_strips, "copy_gm_to_cbuf_multi_nd2nz but of one plain matrix");
-    const int64_t of_strips = strides >> 32 & 0xffff, of_rows = strides >> 16 & 0xffff;
-    const tw_emu::Rows matrix = {rows, cols, stride / int64_t(sizeof(T)), of_strips, of_rows};
-    tw_emu::load_fractals("copy_gm_to_cbuf_multi_nd2nz", sizeof(T), dst, src, matrix);
-}
+#define TW_TO_FRACTALS(name, load)                                                                                   \
+    template <class T>                                                                                               \
+    void name(T *dst, T *src, int, int64_t stride, int, int64_t rows, int64_t cols, int64_t, bool narrow_strips) {   \
+        const int64_t strides = tw_emu::registers().fractal_strides;                                                 \
+        tw_emu::only_if((strides & 0xffff) == 1 && !narrow_strips, #name " but of one plain matrix");                \
+        tw_emu::only_if(stride % sizeof(T) == 0, #name " with a stride that splits an element");                     \
+        const int64_t of_strips = strides >> 32 & 0xffff, of_rows = strides >> 16 & 0xffff;                          \
+        tw_emu::load(#name, sizeof(T), dst, src, {rows, cols, stride / int64_t(sizeof(T)), of_strips, of_rows});     \
+    }
+TW_TO_FRACTALS(copy_gm_to_cbuf_multi_nd2nz, load_fractals) TW_TO_FRACTALS(copy_gm_to_cbuf_multi_dn2nz, load_columns)
 
 // cube_datamove/asc_copy_l12bt
 template <class T>
@@ -345,13 +362,24 @@ void copy_matrix_cc_to_ub(To *dst, From *src, int, int64_t cols, int64_t rows, i
     }
 TW_TO_L0(ca, L0A) TW_TO_L0(cb, L0B)
 
-// cube_compute/asc_mmad. The address of a bias is in the upper half of `c`.
-template <class T>
-void mad(void *c, T *a, T *b, int64_t m, int64_t k, int64_t n, int unit_flag, bool is_matrix, bool from_bias,
-         bool from_zero) {
-    tw_emu::only_if(!unit_flag && (is_matrix || m > 1), "mad with the unit flag, or of a vector");
-    tw_emu::only_if(!std::is_enum_v<T>, "mad of floats of 8 bits or fewer");
-    tw_emu::multiply({tw_emu::TYPE<T>, m, k, n, false, from_bias, from_zero}, c, a, b);
-}
+// cube_datamove/asc_copy_l12l0a_mx, asc_copy_l12l0b_mx
+#define TW_SCALES_TO_L0(buffer, space)                                                                               \
+    inline void load_cbuf_to_##buffer##_mx(uint64_t dst, void *src, int64_t band, int64_t pair, int64_t bands,       \
+                                           int64_t pairs, int64_t src_stride, int64_t dst_stride) {                  \
+        tw_emu::extract_scales({"load_cbuf_to_" #buffer "_mx", tw_emu::Space::space, band, pair, bands, pairs,       \
+                                src_stride, dst_stride, false}, reinterpret_cast<void *>(dst), src);                 \
+    }
+TW_SCALES_TO_L0(ca, L0A_MX) TW_SCALES_TO_L0(cb, L0B_MX)
+
+// cube_compute/asc_mmad, asc_mmad_mx, and MmadMx in the basic API. The address of a bias is in the upper half of `c`.
+#define TW_MULTIPLY(name, is_scaled)                                                                                 \
+    template <class A, class B>                                                                                      \
+    void name(void *c, A *a, B *b, int64_t m, int64_t k, int64_t n, int unit_flag, bool is_matrix, bool from_bias,   \
+              bool from_zero) {                                                                                      \
+        tw_emu::only_if(!unit_flag && (is_matrix || m > 1), #name " with the unit flag, or of a vector");            \
+        const tw_emu::Type left = tw_emu::factor_type<A>(), right = tw_emu::factor_type<B>();                        \
+        tw_emu::multiply({left, m, k, n, false, from_bias, from_zero, right, is_scaled}, c, a, b);                   \
+    }
+TW_MULTIPLY(mad, false) TW_MULTIPLY(mad_mx, true)
 
 #endif

@@ -4,6 +4,8 @@
 
 namespace tw::emulator {
 namespace {
+constexpr int64_t SCALED_STEP = 64; // The elements along K that a pair of scales is for.
+
 void check_fractals(const Operation &op, Fractals fractals) {
     op.field("first fractal", fractals.first, 0, 65535), op.field("repeats", fractals.count, 0, 255);
     op.field("source stride", fractals.stride, 0, 65535), op.field("destination gap", fractals.gap, 0, 65535);
@@ -29,16 +31,39 @@ struct Swept {
     bool holds(int64_t place) const { return place >= 0 && place < length; }
 };
 
-// c += a b, over whole fractals. L0B has those of b's transpose.
-template <class Sum, class Decode>
-void accumulate(uint8_t *c, const uint8_t *a, FractalGrid left, const uint8_t *b, FractalGrid right, int64_t m,
-                int64_t k, int64_t n, Decode decode) {
+// The rows of a left operand in L0A, or the columns of a right one in L0B, each `depth` long.
+struct Factor {
+    Type type;
+    const uint8_t *elements;
+    FractalGrid grid;
+    int64_t depth;
+    const uint8_t *scales = nullptr; // A block holds a pair for each of 16 lines, and blocks follow each other along K.
+
+    void read(uint32_t &value, int64_t line, int64_t i) const { value = get<int8_t>(elements + grid.at(line, i)); }
+    void read(float &value, int64_t line, int64_t i) const {
+        value = type == Type::E2M1 ? get_minifloat(type, elements[grid.at(line, i / 2)] >> i % 2 * 4)
+                                   : get_float(type, elements + grid.at(line, i));
+        if (!scales) return;
+        const int64_t block = line / FRACTAL_ROWS * (depth / SCALED_STEP) + i / SCALED_STEP;
+        value *= get_scale(scales[block * BLOCK + line % FRACTAL_ROWS * 2 + i % SCALED_STEP / (SCALED_STEP / 2)]);
+    }
+};
+
+// The scales of an operand are at a sixteenth of its address, in a buffer of their own.
+const uint8_t *read_scales(Operation &op, Space space, const Factor &factor, int64_t address, int64_t fractals) {
+    if (factor.type != Type::E2M1 && address % 1024) op.fail("is given an operand that is not at a multiple of 1 KiB");
+    return op.read(space, address / 16, fractals * factor.depth / SCALED_STEP * BLOCK);
+}
+
+// c += a b, over whole fractals.
+template <class Sum> void accumulate(uint8_t *c, const Factor &a, const Factor &b, int64_t m, int64_t n) {
+    const int64_t k = a.depth;
     std::vector<Sum> rows(m * k), strip(k * 16);
     for (int64_t r = 0; r < m; ++r) {
-        for (int64_t i = 0; i < k; ++i) rows[r * k + i] = decode(a + left.at(r, i));
+        for (int64_t i = 0; i < k; ++i) a.read(rows[r * k + i], r, i);
     }
     for (int64_t first = 0; first < n; first += 16) {
-        for (int64_t i = 0; i < k * 16; ++i) strip[i] = decode(b + right.at(first + i % 16, i / 16));
+        for (int64_t i = 0; i < k * 16; ++i) b.read(strip[i], first + i % 16, i / 16);
         for (int64_t r = 0; r < m; ++r) {
             uint8_t *const place = c + (first * m + r * 16) * sizeof(Sum);
             auto sums = get<std::array<Sum, 16>>(place);
@@ -112,6 +137,19 @@ void extract_strips(Strips part, int element_size, const void *dst, const void *
     }
 }
 
+// A fractal of scales is one block. Those for the same 16 lines follow each other.
+void extract_scales(Strips part, const void *dst, const void *src) {
+    Operation op(part.builtin, PIPE_MTE1);
+    op.field("bands", part.rows, 0, 255), op.field("pairs", part.strips, 0, 255);
+    op.field("source stride", part.src_stride, 0, 65535), op.field("destination stride", part.dst_stride, 0, 65535);
+    const int64_t target = op.offset(part.space, dst), source = op.offset(Space::L1, src), bytes = part.strips * BLOCK;
+    for (int64_t i = 0; i < part.rows; ++i) {
+        const int64_t first = (part.row + i) * part.src_stride + part.strip;
+        const uint8_t *const band = op.read(Space::L1, source + first * BLOCK, bytes);
+        std::memcpy(op.write(part.space, target + i * part.dst_stride * BLOCK, bytes), band, bytes);
+    }
+}
+
 // The patches have a row for each stop of the filter, and a block for each strip and tap (the vendor's LoadData_3D).
 // With a 1 x 1 filter on a map of one row, that is a matrix that lies in strips. On the way to L0B img2col always
 // transposes. A transpose moves squares of 16 x 16.
@@ -174,19 +212,26 @@ void multiply(Product product, const void *c, const void *a, const void *b) {
     const Type type = product.type;
     const int64_t size = size_of(type), down = ceil_div(product.m, 16), across = ceil_div(product.n, 16);
     // From ten fractals on, the first is written before the next product reads it.
-    Operation op("mad", PIPE_M, down * across >= 10);
+    Operation op(product.is_scaled ? "mad_mx" : "mad", PIPE_M, down * across >= 10);
     op.field("m", product.m, 1, 4095), op.field("k", product.k, 1, 4095), op.field("n", product.n, 1, 4095);
     if (!is_float(type) && type != Type::INT8) unimplemented("mad of this type");
+    if (product.is_scaled && product.k % SCALED_STEP) op.fail("is given a K that is not a multiple of 64");
 
-    const int64_t deep = ceil_div(product.k * size, BLOCK), m = down * 16, k = deep * BLOCK / size, n = across * 16;
+    const int64_t width = type == Type::E2M1 ? 2 * BLOCK : BLOCK / size, deep = ceil_div(product.k, width);
+    const int64_t m = down * 16, k = deep * width, n = across * 16;
     // L0A has its fractals by rows on A2/A3, and by strips on the 950.
     const int64_t pitch = product.aligns_k && size == 4 ? ceil_div(deep, 2) * 2 : deep;
     const FractalGrid left = op.is_on(Generation::A5) ? FractalGrid{size, 1, down} : FractalGrid{size, pitch, 1};
     const FractalGrid right = {size, 1, across};
-    const int64_t left_start = op.offset(Space::L0A, a);
+    const int64_t left_start = op.offset(Space::L0A, a), right_start = op.offset(Space::L0B, b);
     const uint8_t *const rows = op.read(Space::L0A, left_start, deep * FRACTAL);
     for (int64_t i = 1; i < down; ++i) op.read(Space::L0A, left_start + i * pitch * FRACTAL, deep * FRACTAL);
-    const uint8_t *const columns = op.read(Space::L0B, op.offset(Space::L0B, b), deep * across * FRACTAL);
+    const uint8_t *const columns = op.read(Space::L0B, right_start, deep * across * FRACTAL);
+    Factor first = {type, rows, left, k}, second = {product.right_type, columns, right, k};
+    if (product.is_scaled) {
+        first.scales = read_scales(op, Space::L0A_MX, first, left_start, down);
+        second.scales = read_scales(op, Space::L0B_MX, second, right_start, across);
+    }
     uint8_t *const sums = op.write(Space::L0C, op.offset(Space::L0C, c), m * n * 4);
 
     if (product.from_zero) {
@@ -196,10 +241,6 @@ void multiply(Product product, const void *c, const void *a, const void *b) {
         const uint8_t *const bias = op.read(Space::BIAS, start, n * 4);
         for (int64_t line = 0; line < across * m; ++line) std::memcpy(sums + line * 64, bias + line / m * 64, 64);
     }
-    if (is_float(type)) {
-        accumulate<float>(sums, rows, left, columns, right, m, k, n, [&](auto *at) { return get_float(type, at); });
-    } else {
-        accumulate<uint32_t>(sums, rows, left, columns, right, m, k, n, [](auto *at) { return get<int8_t>(at); });
-    }
+    (is_float(type) ? accumulate<float> : accumulate<uint32_t>)(sums, first, second, m, n);
 }
 } // namespace tw::emulator

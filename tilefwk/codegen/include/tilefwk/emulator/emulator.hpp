@@ -71,6 +71,8 @@ constexpr Space space_of(pto::TileType type) {
     case pto::TileType::Left: return Space::L0A;
     case pto::TileType::Right: return Space::L0B;
     case pto::TileType::Acc: return Space::L0C;
+    case pto::TileType::ScaleLeft: return Space::L0A_MX;
+    case pto::TileType::ScaleRight: return Space::L0B_MX;
     default: return Space::BIAS;
     }
 }

@@ -29,11 +29,12 @@ struct Memory {
     const char *name;
     int64_t size, alignment;
 };
-constexpr Memory MEMORIES[][7] = { // By generation and space.
+constexpr Memory MEMORIES[][9] = { // By generation and space.
     {{"UB", 192 << 10, 32}, {"L1", 512 << 10, 32}, {"L0A", 64 << 10, 512}, {"L0B", 64 << 10, 512},
-     {"L0C", 128 << 10, 64}, {"the bias table", 1 << 10, 64}, {"GM", 0, 1}},
+     {"L0C", 128 << 10, 64}, {"the bias table", 1 << 10, 64}, {"L0A_MX", 0, 64}, {"L0B_MX", 0, 64}, {"GM", 0, 1}},
     {{"UB", 256 << 10, 32}, {"L1", 512 << 10, 32}, {"L0A", 64 << 10, 512}, {"L0B", 64 << 10, 512},
-     {"L0C", 256 << 10, 64}, {"the bias table", 4 << 10, 64}, {"GM", 0, 1}}};
+     {"L0C", 256 << 10, 64}, {"the bias table", 4 << 10, 64}, {"L0A_MX", 4 << 10, 64}, {"L0B_MX", 4 << 10, 64},
+     {"GM", 0, 1}}};
 
 // ---- Order. A lane is one pipe of one core, and counts its operations. A clock has, for each lane of a group, how
 // many of them are known to be finished.

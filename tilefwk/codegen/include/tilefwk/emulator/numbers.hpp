@@ -15,7 +15,7 @@ constexpr bool is_float(Type type) { return type <= Type::FLOAT32; }
 constexpr bool is_signed(Type type) { return type != Type::UINT8 && type != Type::UINT16 && type != Type::UINT32; }
 
 constexpr int size_of(Type type) {
-    constexpr int sizes[] = {2, 2, 4, 1, 1, 2, 2, 4, 4, 8};
+    constexpr int sizes[] = {1, 1, 1, 2, 2, 4, 1, 1, 2, 2, 4, 4, 8};
     return sizes[int(type)];
 }
 
@@ -27,8 +27,27 @@ template <class T> T get(const uint8_t *bytes) {
 
 template <class T> void put(uint8_t *bytes, T value) { std::memcpy(bytes, &value, sizeof value); }
 
+// A binary floating-point format has these, a sign and an exponent.
+constexpr int fraction_bits_of(Type type) {
+    constexpr int bits[] = {1, 3, 2, 10, 7, 23};
+    return bits[int(type)];
+}
+
+// e5m2 has infinities and NaNs as float32 does. e4m3 has only the NaN of all ones, and e2m1 neither.
+inline float get_minifloat(Type type, uint8_t code) {
+    const int width = type == Type::E2M1 ? 3 : 7, places = fraction_bits_of(type), bias = (1 << (width - places - 1)) - 1;
+    const int bits = code & ((1 << width) - 1), exponent = bits >> places, fraction = bits & ((1 << places) - 1);
+    float size = std::ldexp(float(fraction | (exponent != 0) << places), std::max(exponent, 1) - bias - places);
+    if (type == Type::E5M2 && exponent == 31) size = fraction ? NAN : INFINITY;
+    if (type == Type::E4M3 && bits == 0x7f) size = NAN;
+    return code >> width & 1 ? -size : size;
+}
+
+inline float get_scale(uint8_t code) { return code == 0xff ? NAN : std::ldexp(1.0f, code - 127); }
+
 inline float get_float(Type type, const uint8_t *bytes) {
     if (type == Type::FLOAT32) return get<float>(bytes);
+    if (type < Type::FLOAT16) return get_minifloat(type, *bytes);
     const uint32_t bits = get<uint16_t>(bytes);
     if (type == Type::BFLOAT16) return std::bit_cast<float>(bits << 16);
     const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -84,10 +103,13 @@ inline int64_t to_integer(float value, Rounding rounding) {
 // A binary floating-point format. Its bit patterns count up with the magnitude, so rounding outwards adds one.
 struct Format {
     int exponent_bits, fraction_bits;
+    bool is_finite; // Then a NaN stands for whatever is too large.
 
     explicit constexpr Format(Type type)
-        : exponent_bits(type == Type::FLOAT16 ? 5 : 8), fraction_bits(8 * size_of(type) - 1 - exponent_bits) {}
-    constexpr uint32_t infinity() const { return ((1u << exponent_bits) - 1) << fraction_bits; }
+        : exponent_bits(8 * size_of(type) - 1 - fraction_bits_of(type)), fraction_bits(fraction_bits_of(type)),
+          is_finite(type == Type::E4M3) {}
+    constexpr uint32_t nan() const { return sign(true) - 1; }
+    constexpr uint32_t infinity() const { return is_finite ? nan() : ((1u << exponent_bits) - 1) << fraction_bits; }
     constexpr uint32_t sign(bool negative) const { return uint32_t(negative) << (exponent_bits + fraction_bits); }
 
     // The bits of `digits` * 2^`power`, without the sign.
@@ -108,17 +130,17 @@ struct Format {
     }
 };
 
-// Unless bit 48 of CTRL is set, a 16-bit float has no infinities and no NaN.
+// Unless bit 48 of CTRL is set, a narrower float has no infinities and no NaN.
 inline void put_float(Type type, uint8_t *bytes, float value, Rounding rounding, uint64_t control) {
     if (type == Type::FLOAT32) return put(bytes, value);
     const Format format(type);
     const bool saturates = !(control >> 48 & 1), negative = std::signbit(value);
-    if (value != value) return put<uint16_t>(bytes, saturates ? 0 : 0x7fff);
+    if (value != value) return put_integer(type, bytes, saturates ? 0 : format.nan());
     const uint32_t wide = std::bit_cast<uint32_t>(value), exponent = wide >> 23 & 255;
     const uint32_t digits = (wide & 0x7fffff) | (exponent != 0) << 23;
     const int power = std::max<int>(exponent, 1) - 127 - 23;
     const uint32_t size = exponent == 255 ? format.infinity() : format.magnitude(negative, digits, power, rounding);
-    put<uint16_t>(bytes, format.sign(negative) | std::min(size, format.infinity() - saturates));
+    put_integer(type, bytes, format.sign(negative) | std::min(size, format.infinity() - saturates));
 }
 
 inline void put_integer_as_float(Type type, uint8_t *bytes, int64_t value, Rounding rounding) {

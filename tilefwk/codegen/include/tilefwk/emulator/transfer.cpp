@@ -124,6 +124,27 @@ void load_fractals(const char *builtin, int element_size, const void *dst, const
     }
 }
 
+// The same, for a matrix whose columns lie in GM as runs.
+void load_columns(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix) {
+    Operation op(builtin, PIPE_MTE2);
+    op.field("rows", matrix.rows, 1, 16384), op.field("columns", matrix.cols, 1, 65535);
+    op.field("stride of strips", matrix.strip_stride, 1, 16384);
+    op.field("stride of rows", matrix.row_stride, 1, 16384);
+    const int64_t target = op.offset(Space::L1, dst), source = op.offset(Space::GM, src), width = BLOCK / element_size;
+    std::vector<uint8_t *> blocks(matrix.rows);
+    for (int64_t c = 0; c < matrix.cols; ++c) {
+        const uint8_t *const column =
+            op.read(Space::GM, source + c * matrix.stride * element_size, matrix.rows * element_size);
+        for (int64_t r = 0; r < matrix.rows; ++r) {
+            if (c % width == 0) {
+                const int64_t block = c / width * matrix.strip_stride + r * matrix.row_stride;
+                std::memset(blocks[r] = op.write(Space::L1, target + block * BLOCK, BLOCK), 0, BLOCK);
+            }
+            std::memcpy(blocks[r] + c % width * element_size, column + r * element_size, element_size);
+        }
+    }
+}
+
 // The configuration has 15 bits each for the bursts, their length and their gap, 16 bits apart.
 void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern) {
     Operation op("create_cbuf_matrix", PIPE_MTE2);

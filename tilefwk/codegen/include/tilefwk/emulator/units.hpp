@@ -10,8 +10,8 @@
 
 namespace tw::emulator {
 enum class Generation { A2, A5 };
-enum class Space { UB, L1, L0A, L0B, L0C, BIAS, GM };
-enum class Type { FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64 };
+enum class Space { UB, L1, L0A, L0B, L0C, BIAS, L0A_MX, L0B_MX, GM };
+enum class Type { E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64 };
 enum class Rounding { RINT, ROUND, FLOOR, CEIL, TRUNC, ODD };
 enum class Function { ADD, SUB, MUL, DIV, MAX, MIN, AND, OR, SHL, SHR, NOT, ABS, EXP, LN, SQRT };
 enum class Relation { EQ, NE, LT, LE, GT, GE };
@@ -137,6 +137,7 @@ void store_lines(Lines lines, const void *dst, const void *src);
 void copy_to_cube(Bursts bursts, const void *dst, const void *src);
 void load_l1(Bursts bursts, const void *dst, const void *src);
 void load_fractals(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix);
+void load_columns(const char *builtin, int element_size, const void *dst, const void *src, Rows matrix);
 void fill_l1(const void *dst, uint64_t configuration, uint32_t pattern);
 void load_bias(Bursts bursts, uint64_t dst, const void *src, bool widens);
 void store_accumulator(Type to, Type from, const void *dst, const void *src, uint64_t shape, uint64_t options);
@@ -179,11 +180,14 @@ struct Product {
     Type type;
     int64_t m, k, n;
     bool aligns_k, from_bias, from_zero;
+    Type right_type = type;
+    bool is_scaled = false; // In blocks, by what is in the buffers beside L0A and L0B.
 };
 
 void extract(Fractals fractals, const void *dst, const void *src);
 void extract_transposed_bytes(Fractals squares, int64_t fractal_gap, const void *dst, const void *src);
 void extract_strips(Strips strips, int element_size, const void *dst, const void *src);
+void extract_scales(Strips bands, const void *dst, const void *src); // Its strips are columns of their fractals.
 void extract_patch(Patch patch, int element_size, const void *dst, const void *src);
 void multiply(Product product, const void *c, const void *a, const void *b);
 } // namespace tw::emulator
