@@ -111,6 +111,7 @@ def test_ufuncs_that_the_array_api_renamed(way):
 def test_numpy_operands_and_ufuncs():
     array, t = numbers(3), tw.from_dlpack(numbers(3))
     assert isinstance(array + t, tw.Tensor)
+    assert type(np.arctan(t)) is np.ndarray
     assert isinstance(np.float32(2) * t, tw.Tensor)
     array += t
     np.testing.assert_array_equal(array, np.abs(t) * np.sign(t.numpy()) * 2)

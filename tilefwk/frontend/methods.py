@@ -21,6 +21,8 @@ _NUMPY_NAMES = {
     "rint": "round",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
+# Outside a kernel, programs count on getting NumPy's own arrays from these.
+GIVE_ARRAYS = frozenset(name for name in _NUMPY_NAMES if name.startswith("arc") or name.endswith("_shift"))
 
 
 def op_for(ufunc: str) -> Callable[..., Any] | None:

@@ -15,7 +15,7 @@ from tilefwk.dtypes import Array, CachePolicy, DataType, TileOpFormat
 from tilefwk.errors import BackendError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilefwk.frontend.hints import no_attribute
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.methods import PROVIDED, op_for
+from tilefwk.frontend.methods import GIVE_ARRAYS, PROVIDED, op_for
 from tilefwk.frontend.trace.recorder import current, current_run
 from tilefwk.frontend.values import dlpack, einops_backend
 from tilefwk.frontend.values.declarations import FRESH_PREFIX, Annotation, Dim, declared_type
@@ -451,7 +451,8 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         """`array + t`, `array += t` and `np.exp(t)` are our ops, so that they compile."""
-        if method == "__call__" and not options and (op := op_for(ufunc.__name__)):
+        is_numpys = ufunc.__name__ in GIVE_ARRAYS and not current() and not current_run()
+        if method == "__call__" and not options and not is_numpys and (op := op_for(ufunc.__name__)):
             result = op(*inputs)
             if out is None:
                 return result
