@@ -9,6 +9,7 @@ import tilefwk as tw
 from tests.passes.support import instructions, normal, verified, whole
 from tests.vendor.support import needs_toolchain
 from tilefwk import nn
+from tilefwk.ir.packing import pack
 
 ELEMENTS = [tw.float8_e4m3fn, tw.float8_e5m2, tw.float4_e2m1fn]
 BYTES = [tw.float8_e4m3fn, tw.float8_e5m2, tw.float8_e8m0fnu]
@@ -148,6 +149,39 @@ def test_scaled_mm(by_rows, out_dtype):
     shapes = ((16, 1), (1, 48)) if by_rows else ((), ())
     arguments = torch.from_numpy(whole(16, 64)), *(torch.from_numpy(np.array(2 ** whole(*each))) for each in shapes)
     assert_array_equal(tw.from_torch(torch.export.export(Linear(), arguments))(*arguments), Linear()(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_swizzled", "names_layout"),
+    [(tw.float4_e2m1fn, True, False), (tw.float8_e4m3fn, True, True), (tw.float8_e4m3fn, False, True)],
+    ids=str,
+)
+def test_scaled_mm_by_blocks(dtype, is_swizzled, names_layout, monkeypatch):
+    """torch computes this only on a GPU, but has the swizzle that its tests use there."""
+    from torch.testing._internal.common_quantized import to_blocked
+
+    monkeypatch.setattr(torch.version, "hip", None if is_swizzled else "7.0")  # Only such a build takes plain scales.
+    functional, held = torch.nn.functional, torch.float4_e2m1fn_x2 if dtype.bits == 4 else torch.float8_e4m3fn
+
+    class Linear(torch.nn.Module):
+        def forward(self, a, a_scale, w, w_scale):
+            a, b = a.view(held), w.view(held).t()
+            if not names_layout:
+                return torch._scaled_mm(a, b, a_scale, w_scale, out_dtype=torch.float32)
+            recipe, layout = functional.ScalingType.BlockWise1x32, functional.SwizzleType(int(is_swizzled))
+            return functional.scaled_mm(a, b, a_scale, recipe, w_scale, recipe, layout, layout, None, torch.float32)
+
+    rows, k = ((144, 48), 192) if is_swizzled else ((128, 128), 128)
+    operands, arguments = [quantized_by_the_rule(normal(n, k) * np.exp(2 * normal(n, 1)), dtype) for n in rows], []
+    for elements, scales in operands:
+        codes = torch.from_numpy(scales.view(np.uint8))
+        arguments += (
+            torch.from_numpy(pack(elements).view(np.uint8)),
+            (to_blocked(codes) if is_swizzled else codes).view(torch.float8_e8m0fnu),
+        )
+    a, w = (np.float64(elements) * np.float64(scales).repeat(32, 1) for elements, scales in operands)
+    program = tw.from_torch(torch.export.export(Linear(), tuple(arguments)), target="950PR")
+    assert_allclose(program(*arguments), a @ w.T, 1e-4, 1e-2)
 
 
 def test_torch_has_two_float4_to_an_element():

@@ -23,6 +23,7 @@ from tilefwk.importers.aten import RULES, Operands, Rule, name_of, rule_for
 from tilefwk.importers.aten.doubles import in_doubles, meets_doubles, refuse_doubles
 from tilefwk.importers.aten.promotion import converted, scaling
 from tilefwk.importers.aten.random import Draws
+from tilefwk.importers.aten.scaled import is_float4_operand
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import example_of, schema_of
 from tilefwk.importers.weights import TRANSPOSES, constants
@@ -141,6 +142,8 @@ class _FxTranslator:
             return in_doubles(name_of(node.target), rule.function, arguments, keywords, traced)
         if (fused := self.attention.fused(node, arguments)) is not None:
             return _conformed(fused, traced)
+        if name_of(node.target) == "aten.view" and is_float4_operand(node):
+            return tw.bitcast(arguments[0], tw.uint8)
         if rule.operands is Operands.WITH_DTYPE:
             keywords["dtype"] = as_dtype(traced.dtype)
         elif rule.operands is Operands.WITH_COUNT:
