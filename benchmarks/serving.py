@@ -2,7 +2,8 @@
 
 python -m benchmarks.serving [PART OF AN ID OR A NAME]
 
-operators.csv has each figure and its source. Where a source does not name the chip's SKU, a row takes the 910B2.
+operators.csv has each figure and its source. Where a source does not name the chip's SKU, a row takes the 910B2,
+or among the 950s the 950PR.
 The vendor's mla-01 and mla-02 read the values from a tensor of their own. Ours are part of the keys: half the bytes.
 """
 
@@ -126,6 +127,20 @@ def loss() -> Work:
     return partial(nn.cross_entropy, reduction="none"), single(4096, 16384), _shuffled(16384)[:4096].astype(np.int64)
 
 
+def block_scaled(m: int | str, n: int, k: int, dtype: tw.DataType = tw.float8_e5m2) -> Work:
+    """Both sides lie along K, and so do their scales, as the vendor's were timed."""
+
+    def kernel(a: tw.Tensor, a_scale: tw.Tensor, w: tw.Tensor, w_scale: tw.Tensor) -> tw.Tensor:
+        return nn.block_scaled_matmul(a, w.mT, a_scale, w_scale.mT)
+
+    sides = (dtype, k), (tw.float8_e8m0fnu, k // 32)
+    return kernel, *(tw.Tensor(each, (rows, cols)) for rows in (m, n) for each, cols in sides)
+
+
+def norm() -> Work:
+    return nn.rms_norm, half(4096, 4096), half(4096)
+
+
 ROWS = {
     "pre-01": Row(partial(tokens_first, half, 4, 1024, 1024, 32)),
     "pre-03": Row(partial(tokens_first, bfloat, 4, 512, 512, 128)),
@@ -144,6 +159,9 @@ ROWS = {
     "gmm-01": Row(grouped, 1.1),
     "vop-04": Row(add_norm_quantize),
     "vop-12": Row(loss),
+    "a5x-01": Row(partial(tokens_first, half, 4, 1024, 1024, 32), 1.15, "950PR"),
+    "a5x-09": Row(partial(block_scaled, 4096, 4096, 4096), 1.1, "950PR"),
+    "a5x-13": Row(norm, 1.1, "950PR"),
 }
 
 

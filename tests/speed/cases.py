@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tilefwk as tw
+from benchmarks import serving
 from tilefwk import nn
 
 
@@ -189,3 +190,27 @@ add(
     half(48, 12, 3, 3),
 )
 add("layer_norm(gelu(x))", lambda x, w: nn.layer_norm(nn.gelu(x), w, w), half(6, 500_000), half(500_000))
+
+# The 950. The first three have published times: see benchmarks/operators.csv.
+
+for spelling, name in {
+    "causal attention": "a5x-01",
+    "float8 block_scaled_matmul": "a5x-09",
+    "rms_norm": "a5x-13",
+}.items():
+    add(spelling, *serving.ROWS[name].work(), target="950PR")
+add("float8 block_scaled_matmul", *serving.block_scaled(1700, 2900, 2400), target="950PR")
+add("float4 block_scaled_matmul", *serving.block_scaled(1500, 3584, 5120, tw.float4_e2m1fn), target="950PR")
+add(
+    "float8 block_scaled_matmul",
+    *serving.block_scaled(40, 5120, 3584),
+    symbolic=serving.block_scaled("M", 5120, 3584)[1:],
+    target="950PR",
+)
+add(
+    "float8 a @ b.T",
+    lambda a, b: a @ b.T,
+    *(tw.Tensor(tw.float8_e4m3fn, [n, 2560]) for n in (1900, 3000)),
+    target="950PR",
+)
+add("quantize_mx", nn.quantize_mx, half(1500, 3584), target="950PR")

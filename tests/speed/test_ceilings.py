@@ -17,4 +17,4 @@ def test_every_case_has_a_ceiling():
 def test_the_modelled_time_is_within_its_ceiling(name):
     profile = CASES[name].program().profile(*CASES[name].arguments)
     assert profile.time_us <= CEILINGS[name]
-    assert_possible(profile, int8="int8" in name)
+    assert_possible(profile, bits=4 if "float4" in name else 8 if "int8" in name or "float8" in name else 16)
