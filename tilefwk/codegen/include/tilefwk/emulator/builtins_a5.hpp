@@ -65,8 +65,10 @@ inline void wait_flag_dev(pipe_t pipe, int64_t id) { tw_emu::wait_cross_flag(pip
 inline void set_intra_block(pipe_t pipe, int64_t id) { tw_emu::set_intra_flag(pipe, id); }
 inline void wait_intra_block(pipe_t pipe, int64_t id) { tw_emu::wait_intra_flag(pipe, id); }
 
-// reg/sync_control/asc_mem_bar. Here the loads and stores of one vector function are always in order.
-inline void mem_bar(tw_emu::Flag) {}
+// reg/sync_control/asc_mem_bar. Here a store never passes an earlier load or store, so only one kind matters.
+inline void mem_bar(tw_emu::Flag kind) {
+    if (kind == VST_VLD) tw_emu::order_loads_after_stores();
+}
 
 // ---- Predicates
 
@@ -198,6 +200,13 @@ TW_WITH_SCALAR(vshl, SHL) TW_WITH_SCALAR(vshr, SHR)
 TW_BINARY(vsub, SUB) TW_BINARY(vdiv, DIV) TW_BINARY(vand, AND) TW_BINARY(vor, OR)
 TW_UNARY(vnot, NOT) TW_UNARY(vabs, ABS) TW_UNARY(vexp, EXP) TW_UNARY(vln, LN) TW_UNARY(vsqrt, SQRT)
 
+// reg/compound_compute/asc_exp_sub. The vendor's table of precisions gives it as the two instructions, one after another.
+template <class To, class R, class Part>
+void vexpdif(To &dst, R &&a, const tw_emu::Register &b, const vector_bool &mask, Part) {
+    tw_emu::only_if(std::is_same_v<tw_emu::Element<R>, float>, "vexpdif of halves");
+    vsub(dst, a, b, mask), vexp(dst, dst, mask);
+}
+
 // reg/compare_and_select/asc_lt, asc_lt_scalar, and so on for each relation
 #define TW_COMPARE(name, relation)                                                                                   \
     template <class R> void vcmp_##name(vector_bool &dst, R &&a, const tw_emu::Register &b, const vector_bool &mask) { \
@@ -258,9 +267,12 @@ template <class R> void vci(R &dst, int64_t start, tw_emu::Flag order = INC_ORDE
     tw_emu::count_up(dst, tw_emu::lanes_of<R>(), start);
 }
 
-// reg/data_rearrange/asc_intlv, and the form of reg/reg_load/asc_gather that stays in registers
+// reg/data_rearrange/asc_intlv, asc_deintlv, and the form of reg/reg_load/asc_gather that stays in registers
 template <class R> void vintlv(R &low, tw_emu::Register &high, const tw_emu::Register &a, const tw_emu::Register &b) {
     tw_emu::interleave(low, high, a, b, sizeof(tw_emu::Element<R>));
+}
+template <class R> void vdintlv(R &even, tw_emu::Register &odd, const tw_emu::Register &a, const tw_emu::Register &b) {
+    tw_emu::deinterleave(even, odd, a, b, sizeof(tw_emu::Element<R>));
 }
 template <class R> void vselr(R &dst, const tw_emu::Register &src, const tw_emu::Register &indices) {
     tw_emu::only_if(sizeof(tw_emu::Element<R>) == 1, "vselr of wide lanes");
@@ -345,9 +357,15 @@ void copy_matrix_cc_to_ub(To *dst, From *src, int, int64_t cols, int64_t rows, i
                           int dual, int subblock, int clips, int unit_flag, uint64_t mode, Relu relu, bool splits,
                           bool to_rows, Options... options) {
     const QuantMode_t cast = std::is_same_v<To, From> ? NoQuant : std::is_same_v<To, half> ? F322F16 : F322BF16;
-    const bool is_plain = !dual && !clips && !unit_flag && mode == cast && !int(relu) && !splits && (!options && ...);
-    tw_emu::only_if(is_plain && to_rows, "copy_matrix_cc_to_ub other than to one core's rows, with at most a cast");
-    tw_emu::drain_to_vector(tw_emu::TYPE<To>, subblock, dst, src, rows, cols, dst_stride, src_stride);
+    const bool is_plain = !clips && !unit_flag && mode == cast && !int(relu) && !splits && (!options && ...);
+    tw_emu::only_if(is_plain && to_rows, "copy_matrix_cc_to_ub other than to rows, with at most a cast");
+    const auto to = tw_emu::TYPE<To>;
+    if (!dual) return tw_emu::drain_to_vector(to, subblock, dst, src, rows, cols, dst_stride, src_stride);
+    const bool halves_rows = dual == 1 && rows % 2 == 0 && cast == NoQuant;
+    tw_emu::only_if(halves_rows, "copy_matrix_cc_to_ub to both cores, but for an even count of rows with no cast");
+    for (int half : {0, 1}) {
+        tw_emu::drain_to_vector(to, half, dst, src + half * rows / 2 * 16, rows / 2, cols, dst_stride, src_stride);
+    }
 }
 
 // ---- The cube

@@ -10,6 +10,36 @@ namespace {
 // An origin is 0 for a constant. Up to JOINED it is some bytes of UB, as 16 times their offset plus their count, and
 // from there on it numbers a pair of origins in `Core::joined`.
 constexpr uint32_t JOINED = 1u << 31;
+constexpr uint32_t TOO_EARLY = JOINED - 1; // The origin of a lane whose load may have passed the store that it reads.
+
+// Loads and stores have a queue each. Within a vector function, a load waits for an earlier store only if there is a
+// `mem_bar` between them, or both use one register. A core runs a whole function at a time, so one record will do.
+class Unfenced {
+public:
+    void clear() { ++period_; }
+
+    void add(int64_t at, int size, const Register *from) {
+        if (stores_.size() < size_t(at + size)) stores_.resize(at + size);
+        std::fill_n(stores_.begin() + at, size, Entry{period_, name_of(from)});
+    }
+
+    bool may_be_passed(int64_t at, int size, const Register &to) const {
+        for (size_t i = at; i < std::min<size_t>(at + size, stores_.size()); ++i) {
+            if (stores_[i].period == period_ && stores_[i].source != name_of(&to)) return true;
+        }
+        return false;
+    }
+
+private:
+    struct Entry {
+        uint32_t period, source;
+    };
+    static uint32_t name_of(const Register *reg) { return uint32_t(reinterpret_cast<uintptr_t>(reg)); }
+
+    uint32_t period_ = 1;
+    std::vector<Entry> stores_; // The last one, for each byte of UB.
+};
+thread_local Unfenced unfenced;
 
 uint32_t joined(uint32_t a, uint32_t b) {
     if (!a || a == b) return b;
@@ -49,7 +79,7 @@ public:
         const int64_t source = std::min<int64_t>(start_ + from, JOINED / 16 - 1);
         if (source + size <= end_) std::memcpy(dst.bytes + at, memory_ + source, size);
         else std::memset(dst.bytes + at, POISON, size);
-        set_origin(dst, at, size, source * 16 + size);
+        set_origin(dst, at, size, unfenced.may_be_passed(source, size, dst) ? TOO_EARLY : source * 16 + size);
     }
 
 private:
@@ -65,7 +95,7 @@ public:
 
     void lane(int64_t to, const Register &src, int at, int size) {
         for (int i = 0; i < size; ++i) depends_on(src.origins[at + i]);
-        put_bytes(to, src.bytes + at, size);
+        put_bytes(to, src.bytes + at, size), source_ = &src;
     }
 
     void depends_on(uint32_t origin) {
@@ -83,6 +113,7 @@ public:
         const uint8_t *next = bytes_.data();
         for (const auto &[first, end] : runs_) {
             std::memcpy(op_.write(Space::UB, start_ + first, end - first), next, end - first);
+            unfenced.add(start_ + first, end - first, source_);
             next += end - first;
         }
     }
@@ -94,7 +125,10 @@ private:
         while (!origins_.empty()) {
             const uint32_t origin = origins_.back();
             origins_.pop_back();
-            if (origin < JOINED) {
+            if (origin == TOO_EARLY) {
+                const char *problem = "a register's load may pass the store that it reads; it needs mem_bar(VST_VLD)";
+                stop(TW_ERROR_HAZARD, problem, this_core().place);
+            } else if (origin < JOINED) {
                 sources.push_back(origin);
             } else {
                 const auto [a, b] = std::exchange(this_core().joined.at(origin - JOINED), {});
@@ -115,6 +149,7 @@ private:
 
     Operation op_;
     const int64_t start_;
+    const Register *source_ = nullptr; // None for a predicate.
     std::vector<uint32_t> origins_;
     std::vector<std::pair<int64_t, int64_t>> runs_;
     std::vector<uint8_t> bytes_;
@@ -165,11 +200,13 @@ Register::Register() : origins() { std::memset(bytes, POISON, REGISTER); }
 
 void begin_vector_function() {
     Core &core = this_core();
-    core.joined.clear();
+    core.joined.clear(), unfenced.clear();
     if (!(core.registers.control >> 60 & 1) || core.registers.control >> 53 & 1) {
         stop(TW_ERROR_HAZARD, "the vector unit may saturate, since the kernel has not set CTRL", core.place);
     }
 }
+
+void order_loads_after_stores() { unfenced.clear(); }
 
 // ---- Between UB and registers
 

@@ -39,6 +39,7 @@ struct Masked {
 };
 
 void begin_vector_function();
+void order_loads_after_stores();
 
 // ---- Between UB and registers
 
