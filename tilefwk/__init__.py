@@ -37,7 +37,7 @@ from tilefwk.errors import (
     UnsupportedError,
 )
 from tilefwk.frontend import ops as _ops
-from tilefwk.frontend.control.loops import is_loop_begin, is_loop_end, loop, tiling
+from tilefwk.frontend.control.loops import is_loop_begin, is_loop_end, loop, product_width, tiling
 from tilefwk.frontend.hints import no_attribute as _no_attribute
 from tilefwk.frontend.ops import *  # noqa: F403
 from tilefwk.frontend.ops.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
@@ -140,6 +140,7 @@ __all__ = [
     "permute_dims",
     "pi",
     "print_tensor",
+    "product_width",
     "reshape",
     "result_type",
     "set_tensor_data",

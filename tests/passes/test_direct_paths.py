@@ -50,9 +50,11 @@ def test_only_the_arguments_and_the_result_move_through_gm():
     assert compiled(64, 128, "910B2").profile(x, w).gm_bytes > 2.5 * least
 
 
-def test_an_operand_whose_depth_ends_inside_a_fractal_goes_through_gm():
-    program, x, w = compiled(70, 64), whole(300, 70, dtype=np.float16), whole(70, 64, dtype=np.float16)
-    assert "insert" not in names(program)
+@pytest.mark.parametrize("dtype", [tw.float16, tw.float32], ids=str)
+def test_an_operand_whose_depth_ends_inside_a_fractal(dtype):
+    """The last block of a row is filled with zeros. That is enough unless a fractal is two blocks deep."""
+    program, x, w = compiled(70, 64, dtype=dtype), whole(300, 70, dtype=dtype.numpy), whole(70, 64, dtype=dtype.numpy)
+    assert ("insert" in names(program)) == (dtype is tw.float16)
     assert_array_equal(program(x, w), expected(x, w))
 
 

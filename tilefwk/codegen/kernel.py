@@ -197,12 +197,12 @@ class _KernelWriter(ControlWriter):
                 text = f"pipe_barrier(PIPE_{pipe})"
             case SetCrossFlag(pipe, _, flag) if self._is_intra(flag):
                 text = f"tw::set_intra_flag<PIPE_{pipe}>({flag})"
-            case WaitCrossFlag(flag) if self._is_intra(flag):
-                text = f"tw::wait_intra_flag({flag})"
+            case WaitCrossFlag(flag, _, pipe) if self._is_intra(flag):
+                text = f"tw::wait_intra_flag<PIPE_{pipe}>({flag})"
             case SetCrossFlag(pipe, peers, flag):
                 text = f"tw::set_cross_flag<PIPE_{pipe}>(/*mode=*/{peers.value}, /*id=*/{flag})"
-            case WaitCrossFlag(flag):
-                text = f"wait_flag_dev(PIPE_S, {flag})" if self._arch.has_intra_flags else f"wait_flag_dev({flag})"
+            case WaitCrossFlag(flag, _, pipe):
+                text = f"wait_flag_dev(PIPE_{pipe}, {flag})" if self._arch.has_intra_flags else f"wait_flag_dev({flag})"
             case Read(variable, buffer, dtype, offset, refresh):
                 arguments = f"{self._buffers[buffer]}, {self.expr(offset)}{', /*refresh=*/true' * refresh}"
                 text = f"{self.variable(variable.name)} = tw::read<{element_type(dtype)}>({arguments})"

@@ -8,7 +8,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, overload
 
 from tilefwk.dtypes import Array
@@ -17,7 +16,7 @@ from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.control.recompile import convert, remember_source, rewritten_in_place, uses_invert
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.trace.recorder import current_run
+from tilefwk.frontend.trace.recorder import current_run, traced_target
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Signature
 from tilefwk.ir.graph import Graph
@@ -29,8 +28,6 @@ from tilefwk.symbolic import Expr, substitute
 
 _KEPT_PROGRAMS = 64
 _RECOMPILES_BEFORE_WARNING = 8
-
-traced_target: ContextVar[str | None] = ContextVar("traced_target", default=None)  # For the explicit kernels it calls.
 
 
 class _Specialization:

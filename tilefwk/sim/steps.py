@@ -35,7 +35,7 @@ from tilefwk.sim.geometry import Footprint, Placement, place_tile, place_window
 from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import FRACTAL_ROWS, SCALE_ADDRESS_RATIO, VECTORS_PER_CUBE, Core, Pipe, Space, Target
 from tilefwk.target.isa import meanings
-from tilefwk.target.isa.record import Parameter, Reach, Record, Role
+from tilefwk.target.isa.record import Reach, Record, Role
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -204,7 +204,7 @@ class KernelShape:
             case SetCrossFlag():
                 step = on(Kind.CROSS_SET, statement.pipe)
             case _:
-                step = on(Kind.CROSS_WAIT, Pipe.S)
+                step = on(Kind.CROSS_WAIT, statement.pipe)
         step.span = step.window.footprint.end if step.window else 0
         return step
 
@@ -220,7 +220,7 @@ class KernelShape:
                 valid, offset = (value(operand.valid[0]), value(operand.valid[1])), value(operand.offset)
                 reach = Reach.CAPACITY if parameter.role is Role.SCRATCH else parameter.reach
                 placement = self._place(step, operand, valid, offset, value(self.slots[operand.slot].phase), reach)
-                owner = _owner(step.processor, instruction, record, parameter)
+                owner = _owner(instruction, record, position) if parameter.is_remote else step.processor.subblock
                 argument = OperandUse(
                     parameter.role, operand.slot, operand.space, placement, placement.footprint, owner
                 )
@@ -288,10 +288,8 @@ class KernelShape:
         return placement
 
 
-def _owner(processor: Processor, instruction: Instruction, record: Record, parameter: Parameter) -> int:
-    if not parameter.is_remote:
-        return processor.subblock
-    return list(record.modes).index(instruction.mode) if record.modes else 0
+def _owner(instruction: Instruction, record: Record, position: int) -> int:
+    return list(record.modes).index(instruction.mode) if record.modes else position
 
 
 def element_access(read: Read) -> OperandUse:
@@ -344,7 +342,7 @@ def _check_scales(step: Step, record: Record, tiles: dict[int, OperandUse]) -> N
 
 def _check_aliasing(step: Step, record: Record, tiles: dict[int, OperandUse]) -> None:
     for (first, a), (second, b) in combinations(tiles.items(), 2):
-        if a.space is not b.space or a.role is b.role is Role.READ:
+        if (a.space, a.owner) != (b.space, b.owner) or a.role is b.role is Role.READ:
             continue
         shared = a.footprint.first_shared(b.footprint)
         if shared is None or (first == 0 and second in record.in_place and a.footprint == b.footprint):

@@ -95,6 +95,12 @@ class Target:
     def vector_cores(self) -> int:
         return self.cube_cores * VECTORS_PER_CUBE
 
+    @property
+    def room_for_products(self) -> int:
+        """The bytes of a block's two UBs that the cube may fill directly. The rest is for the work on them."""
+        has_path = "drain_out" in self.arch.instructions
+        return VECTORS_PER_CUBE * self.memory(Space.UB).size * 5 // 8 if has_path else 0
+
     def memory(self, space: Space) -> Memory:
         return next(memory for memory in self.memories if memory.space is space)
 

@@ -13,13 +13,13 @@ from tilefwk.errors import Location, TraceError, UnsupportedError
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.ops.core import as_tensor
-from tilefwk.frontend.trace.recorder import current, current_run, running
+from tilefwk.frontend.trace.recorder import current, current_run, running, traced_target
 from tilefwk.frontend.values.declarations import Annotation
 from tilefwk.frontend.values.storage import LogicalTensor
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Require, Signature
 from tilefwk.ir.graph import Graph, Invoke, Region, Value
-from tilefwk.runtime.jit import Kernel, traced_target
+from tilefwk.runtime.jit import Kernel
 from tilefwk.runtime.nested_call import callee_of
 from tilefwk.runtime.parameters import DECLARED, Kind
 from tilefwk.runtime.program import DEFAULT_TARGET, Options

@@ -1,4 +1,4 @@
-"""`loop` and its index, and `tiling`."""
+"""`loop`, its index and its step, and `tiling`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from tilefwk.dtypes import float32
 from tilefwk.errors import ShapeError, TraceError
 from tilefwk.frontend.trace.guards import require, simplify
-from tilefwk.frontend.trace.recorder import Scope, Trace, TripRange, current
+from tilefwk.frontend.trace.recorder import Scope, Trace, TripRange, current, traced_target
 from tilefwk.frontend.values.scalar import Index, SymbolicScalar, as_expr, from_condition, from_expr
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Failure
@@ -29,6 +30,7 @@ from tilefwk.symbolic import (
     not_equal,
     select,
 )
+from tilefwk.target import REPEAT_BYTES, get_target
 
 
 @frozen
@@ -119,6 +121,20 @@ def loop(
         raise ShapeError(f"unroll is {unroll}, but must be 1 or more")
     require(not_equal(as_expr(step), 0), "a loop's step cannot be 0")
     return Range(first, last, as_expr(step), parallel, operator.index(unroll))
+
+
+def product_width(rows: Index, most: int) -> int:
+    """A step for a loop whose trips each work on a float32 product of `rows` rows: `most`, or a half of it, and so on.
+
+    It is less than `most` only on a chip whose cube can hand so narrow a product straight to the vector cores.
+    """
+    (width,), target = _tile_sizes("most", [most], "a count"), traced_target.get()
+    room = get_target(target).room_for_products if target and current() else 0
+    column = bounds(as_expr(rows))[1] * float32.itemsize
+    # There are two copies in flight, and as much room again is left for the product that follows.
+    while 4 * column * width > room and width % (2 * REPEAT_BYTES // float32.itemsize) == 0:
+        width //= 2
+    return width if 4 * column * width <= room else operator.index(most)
 
 
 def _loop_of(index: Index, what: str) -> Range:

@@ -52,6 +52,8 @@ ESCAPED = (
 )
 CAUGHT = "an error was caught outside the run-time loop or branch that raised it; test for its cause instead"
 
+traced_target: ContextVar[str | None] = ContextVar("traced_target", default=None)  # The chip that a trace is for.
+
 
 @frozen
 class TripRange:

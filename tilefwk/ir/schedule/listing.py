@@ -39,7 +39,7 @@ def _private(entry: s.Private) -> str:
 
 
 def _sync(sync: Sync) -> str:
-    values = (getattr(sync, entry.name) for entry in fields(sync) if entry.compare)
+    values = (value for each in fields(sync) if each.compare and (value := getattr(sync, each.name)) != each.default)
     return f"{type(sync).__name__}({listed(value.name if isinstance(value, Enum) else value for value in values)})"
 
 
@@ -65,6 +65,8 @@ def _steps(steps: s.Steps) -> Iterator[str]:
                 yield f"iteration {listed(step.indices)}"
             case s.Exchange() | s.Signal() | s.Await():
                 yield type(step).__name__.lower()
+            case s.PipelineEdge():
+                yield f"pipeline edge of {listed(step.passed)}"
             case s.CoreSync():
                 yield f"{step.core.value}: {_sync(step.sync)}"
             case Assign():

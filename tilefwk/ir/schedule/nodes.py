@@ -114,6 +114,14 @@ class Await:
 
 
 @frozen
+class PipelineEdge:
+    """One stands before the ticks of a pipeline and one after them, where queues may replace their exchanges."""
+
+    location: Location | None = field(default=None, compare=False)
+    passed: tuple[str, ...] = ()  # The temporaries that go from one pipeline stage to another.
+
+
+@frozen
 class CoreSync:
     """A flag or a barrier, run by the cores of one kind."""
 
@@ -159,7 +167,7 @@ class Linked:
 
 
 ScalarStep: TypeAlias = Fetch | Assign | Require | Promise
-SyncStep: TypeAlias = Exchange | Signal | Await | CoreSync
+SyncStep: TypeAlias = Exchange | Signal | Await | PipelineEdge | CoreSync
 Step: TypeAlias = Stage | ScalarStep | Print | LoopStep | BranchStep | SyncStep | TaskCall | Linked
 Steps: TypeAlias = tuple[Step, ...]
 
@@ -191,7 +199,7 @@ class Place:
     layout: Layout
     lasts: bool = False  # Whether it keeps its contents across the trips of every loop.
     takes_room: bool = True  # Or else it has the bytes of one that is no longer in use.
-    copies: int = 1
+    copies: int = 1  # Its accesses pick one. Or else, if the cube fills it, each move takes the next.
     is_inserted: bool = False  # Whether it is the vector cores that write it.
 
     @property

@@ -138,10 +138,11 @@ class SetCrossFlag:
 
 @frozen
 class WaitCrossFlag:
-    """Stop the whole core from issuing until a cross-core flag is up, and count it down."""
+    """Hold up a pipe until a cross-core flag is up, and count it down. The scalar unit holds up the whole core."""
 
     id: int
     location: Location | None = field(default=None, compare=False)
+    pipe: Pipe = Pipe.S
 
 
 @frozen

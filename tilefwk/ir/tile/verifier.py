@@ -232,7 +232,11 @@ class _PartChecker:
                 self.flag_id(flag, self.target.arch.cross_flag_ids)
                 if peers is Peers.VECTORS and core is Core.CUBE:
                     self.fail(UnsupportedError, "a cube core cannot set a flag that is between the vector cores")
-            case WaitCrossFlag(flag):
+            case WaitCrossFlag(flag, _, pipe):
+                if pipe is not Pipe.S:
+                    self.queue(pipe, core)
+                    if not self.target.arch.has_intra_flags:
+                        self.fail(UnsupportedError, f"on {self.target.name}, a cross-core wait cannot name a pipe")
                 self.flag_id(flag, self.target.arch.cross_flag_ids)
             case _:
                 self.fail(UnsupportedError, f"{type(statement).__name__} belongs on the host, not in a kernel")
@@ -338,7 +342,7 @@ class _PartChecker:
 
     def aliases(self, instruction: Instruction, record: Record) -> None:
         dst, *others = instruction.operands
-        if not isinstance(dst, Tile):
+        if not isinstance(dst, Tile) or record.parameters[0].is_remote:
             return
         for position, other in enumerate(others, 1):
             if not isinstance(other, Tile) or (other.slot, other.offset) != (dst.slot, dst.offset):

@@ -8,7 +8,7 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend
+from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend, block_sizes
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
 from tilefwk.nn.common import TensorLike, floats, is_static, shaped
 
@@ -115,7 +115,9 @@ def attend_in_blocks(
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
     is_plain = not edits and dropout is None and scoring.only_scales
-    height, step = _LARGE_BLOCK if is_plain and _suits_large_blocks(q, v) else (QUERY_BLOCK, KEY_BLOCK)
+    height, step = block_sizes(v.shape[-1])
+    if is_plain and step == KEY_BLOCK and _suits_large_blocks(q, v):
+        height, step = _LARGE_BLOCK
     for b in tw.loop(batch):
         for top in tw.loop(0, length, height):  # Causal blocks grow downwards, so cores take equal ones together.
             for head in tw.loop(heads):

@@ -143,7 +143,7 @@ def varlen_attention(
             score = score_by(scoring, tw.arange(count) + first)
             if block_table is None:
                 keys = KeyRows(k[key_low:, head // group], v[key_low:, head // group])
-                running = attend(queries, keys, start, stop, score)
+                running = attend(queries, keys, start, stop, score, tw.product_width(count, KEY_BLOCK))
             else:
                 pages = cache.keys(b, head // group)
                 running = attend(queries, pages, start - start % cache.page_size, stop, score, cache.block_size)

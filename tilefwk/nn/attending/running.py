@@ -33,6 +33,12 @@ class Running(NamedTuple):
         return (self.peak + tw.log(self.total))[..., 0]
 
 
+def block_sizes(width: Any) -> tuple[int, int]:
+    """The queries and the keys of a block, for values of this width. Fewer, if both products then stay on chip."""
+    queries = tw.product_width(width, QUERY_BLOCK)
+    return queries, tw.product_width(queries, KEY_BLOCK)
+
+
 def attend(queries: tw.Tensor, keys: Keys, start: Any, stop: Any, score: Score, step: Any = KEY_BLOCK) -> Running:
     """A block of queries against the keys from `start` to `stop`."""
     rows = queries.shape[0]

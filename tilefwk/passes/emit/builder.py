@@ -56,16 +56,31 @@ class Builder:
                 slot = self.slot(f"{entry.name}_kept", Space.UB, entry.ub_bytes * entry.copies, pinned=True)
                 self.on_chip[entry.name] = slot, entry.ub_bytes
         self.places = {place.name: place for place in places}
-        self.slots += (
-            Slot(each.name, each.space, each.nbytes, pinned=each.is_inserted, depth=0 if each.lasts else None)
+        self._turns = {
+            each.name: Symbol(names.fresh(f"{each.name}_turn"), 0, each.copies - 1)
             for each in places
-        )
+            if each.copies > 1 and not each.is_inserted
+        }
+        self.slots += map(self._slot_of, places)
+
+    def _slot_of(self, place: Place) -> Slot:
+        if (turn := self._turns.get(place.name)) is None:
+            return Slot(
+                place.name, place.space, place.nbytes, pinned=place.is_inserted, depth=0 if place.lasts else None
+            )
+        return Slot(place.name, place.space, place.nbytes // place.copies, phase=turn, pinned=True, copies=place.copies)
+
+    def take_next_copy(self, place: str) -> None:
+        """Of a place that the cube is about to fill, if it has several."""
+        if (turn := self._turns.get(place)) is not None:
+            self._preamble.append(Assign(turn, 0))
+            self.add(Assign(turn, (turn + 1) % self.places[place].copies, self.location))
 
     def placed(self, access: Access, valid: tuple[Expr, Expr]) -> Tile | None:
         """The matrix that `access` names, if it has a place in one of the cube's memories."""
         if (place := self.places.get(access.buffer)) is None:
             return None
-        offset = access.copy * (place.nbytes // place.copies) if place.copies > 1 else 0
+        offset = access.copy * (place.nbytes // place.copies) if place.is_inserted and place.copies > 1 else 0
         return Tile(place.name, place.space, place.dtype, place.capacity, valid, place.layout, offset)
 
     def add(self, *statements: Statement) -> None:

@@ -97,6 +97,7 @@ def emit_move(builder: Builder, plan: MovePlan, workers: Workers) -> None:
     builder.location = move.location
     has_elements = all_of(less(0, move.rows), less(0, move.cols))
     if tile := builder.placed(move.out, (rows, cols)):
+        builder.take_next_copy(tile.slot)
         is_ragged = any_of(*(_is_ragged(extent, square_fractal(tile.dtype)) for extent in (rows, cols)))
         _stage(builder, [(tile, move.source, Span(0, rows), Span(0, cols))], [], has_elements, is_ragged)
     elif tile := builder.placed(move.source.access, (rows, cols)):
@@ -157,14 +158,22 @@ class _OutputTile:
         builder, out, half = self.builder, self.plan.stage.out, half_of(self.plan.stage.m)
         (slot, size), pitch = builder.on_chip[out.buffer], builder.private[out.buffer].ub_pitch
         capacity, start = (min(half, total.capacity[0]), pitch), self.rows.start
-        for top, mode in ((0, "to_first"), (half, "to_second")):
-            first = builder.let("first_row", maximum(start, top))
-            count = minimum(start + self.rows.length, top + half) - first
-            with builder.when(less(0, count)):
-                valid = builder.let("rows", count, 1, capacity[0]), self.cols.length
-                offset = out.copy * size + ((first - top) * pitch + self.cols.start) * out.dtype.itemsize
-                part = Tile(slot, Space.UB, out.dtype, capacity, valid, offset=offset)
-                builder.emit("drain_out", part, total, first - start, mode=mode)
+
+        def part(row: Expr, rows: Expr) -> Tile:
+            offset = out.copy * size + (row * pitch + self.cols.start) * out.dtype.itemsize
+            return Tile(slot, Space.UB, out.dtype, capacity, (rows, self.cols.length), offset=offset)
+
+        with builder.block() as in_turn:
+            for top, mode in ((0, "to_first"), (half, "to_second")):
+                first = builder.let("first_row", maximum(start, top))
+                count = minimum(start + self.rows.length, top + half) - first
+                with builder.when(less(0, count)):
+                    rows = builder.let("rows", count, 1, capacity[0])
+                    builder.emit("drain_out", part(first - top, rows), total, first - start, mode=mode)
+        with builder.block() as at_once:
+            builder.emit("drain_halves", part(0, half), part(0, half), total)
+        can_halve = out.dtype is total.dtype and 2 * half <= total.capacity[0]
+        builder.choose(equal(self.rows.length, 2 * half) if can_halve else 0, at_once, in_turn)
 
     def _store(self, window: Window, total: Tile) -> None:
         stage = self.plan.stage

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tilefwk.dtypes import DataType, float32, int16, int32
 from tilefwk.frozen import frozen
+from tilefwk.ir.common import Scalar
 from tilefwk.ir.schedule import Ramp
 from tilefwk.ir.tile import Tile
 from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, Rounding
@@ -20,6 +21,7 @@ from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.frame import TileFrame, Varies
 from tilefwk.symbolic import Expr, align_up, all_of, bounds, ceil_div, less, less_equal, maximum, minimum
 from tilefwk.target import Space, block_elements
+from tilefwk.target.isa.functions import EXACT_PLANE
 
 _HALFWORD = 16
 _INT32_END = 1 << 31
@@ -78,6 +80,16 @@ class HalfPlane:
         low, high = (sides[1] - sides[0]).reach(rows, cols)
         keeps_all, hides_all = all_of(is_exact, less(0, low)), all_of(is_exact, less_equal(high, 0))
         return HalfPlane(sides[0], sides[1], varies, is_exact, keeps_all, hides_all)
+
+    def select(self, builder: Builder, result: Tile, then: Tile, otherwise: Scalar, negated: bool) -> bool:
+        """With no bits, on a chip that has the instruction. False if it cannot. It is right only where `is_exact`."""
+        gap = Plane(1, 0, 0) - (self.right - self.left) if negated else self.right - self.left
+        far = abs(gap.down) * result.capacity[0] + abs(gap.across) * result.capacity[1] + 1
+        can = builder.arch.instructions.takes("select_plane", (result.dtype, then.dtype)) and 2 * far < EXACT_PLANE
+        if can:
+            start = maximum(-far, minimum(far, gap.start))
+            builder.emit("select_plane", result, then, otherwise, start, gap.down, gap.across)
+        return can
 
     def write(self, builder: Builder, mask: Tile, cols: Expr, varies: Varies) -> bool:
         """Write the bits of a tile that `varies` and has `cols` columns. True if they came out inverted."""

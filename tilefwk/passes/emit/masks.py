@@ -178,6 +178,16 @@ class Masks:
             self.builder.emit("move", result, side)
 
     def _select(self, result: Tile, mask: Mask, then: Tile, otherwise: Side, varies: Varies) -> None:
+        builder, plane, is_exact = self.builder, mask.source, None
+        with builder.block() as in_registers:
+            if isinstance(plane, HalfPlane) and varies is Varies.BOTH and not isinstance(otherwise, Tile):
+                is_exact = plane.is_exact if plane.select(builder, result, then, otherwise, mask.negated) else None
+        with builder.block() as by_bits:
+            if is_exact != 1:
+                self._select_by_bits(result, mask, then, otherwise, varies)
+        builder.choose(0 if is_exact is None else is_exact, in_registers, by_bits)
+
+    def _select_by_bits(self, result: Tile, mask: Mask, then: Tile, otherwise: Side, varies: Varies) -> None:
         mask = self._written(mask, varies)
         if not isinstance(otherwise, Tile):
             return self.builder.emit("selects", result, self._tile(mask), then, otherwise)

@@ -6,29 +6,45 @@
     convert y, a
 
 Each instruction is a loop that loads and stores every register, and takes 55 cycles to start. A function pays once.
+
+The scalar unit skips a mask on the tiles that it keeps whole. So that this branch does not cut a function in three, the
+instructions on either side of it are first copied into both of its ways.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from tilefwk.dtypes import bfloat16, float16, float32
-from tilefwk.ir.tile import Body, Instruction, Kernel, Layout, Operand, Statement, Tile, map_bodies, map_parts, walk
+from tilefwk.ir.tile import (
+    Body,
+    If,
+    Instruction,
+    Kernel,
+    Layout,
+    Operand,
+    Statement,
+    Tile,
+    bodies_of,
+    map_bodies,
+    map_parts,
+    walk,
+)
 from tilefwk.ir.tile.instructions import effects_of, record_for
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.dense import is_dense, joined
 from tilefwk.passes.memo import once_per_node
-from tilefwk.target import REPEAT_BYTES, Architecture, Space, Target
+from tilefwk.target import Architecture, Space, Target
 from tilefwk.target.isa import functions
 from tilefwk.target.isa.functions import LaneStep
 from tilefwk.target.isa.record import FUSED, Role
 
-_LANES = REPEAT_BYTES // float32.itemsize
 _MOST_STEPS = 24  # A core has 32 registers, and each total of a row takes four.
-_PLAIN = (*functions.UNARY, *functions.BINARY, *functions.WITH_SCALAR, *functions.REDUCING)
+_MOST_MASKS = 2  # That share a function. Each doubles its copies.
+_PLAIN = (*functions.UNARY, *functions.BINARY, *functions.WITH_SCALAR, *functions.REDUCING, "select_plane")
 _SPREAD = {
     f"{prefix}_expand_{name}": (name, shape)
     for prefix, shape in (("row", "column"), ("col", "row"))
@@ -36,11 +52,44 @@ _SPREAD = {
 }
 
 _Value: TypeAlias = Operand | str  # An operand as it is before the function, or the name of a step's result.
+_Computed: TypeAlias = tuple[str, tuple[_Value, ...]]
 
 
 @once_per_node
 def fuse_in_registers(kernel: Kernel, target: Target) -> Kernel:
-    return map_parts(kernel, lambda body: _Fuser(kernel, target.arch, body).block(body))
+    return map_parts(map_parts(kernel, _around_masks), lambda body: _Fuser(kernel, target.arch, body).block(body))
+
+
+def _masked(statement: Statement) -> Tile | None:
+    """The tile that a branch may mask."""
+    inner = walk((statement,)) if isinstance(statement, If) and _is_among_steps(statement) else ()
+    return next((_whole(each) for each in inner if isinstance(each, Instruction) and each.name == "select_plane"), None)
+
+
+def _is_among_steps(branch: If) -> bool:
+    """Whether some way through it is only steps of functions. A branch around a whole stage is not."""
+
+    def is_plain(body: Body) -> bool:
+        return all(_is_among_steps(x) if isinstance(x, If) else isinstance(x, Instruction) and _whole(x) for x in body)
+
+    return any(body and is_plain(body) for body in (branch.then, branch.otherwise))
+
+
+def _around_masks(body: Body) -> Body:
+    at, tile = next(((at, tile) for at, each in enumerate(body) if (tile := _masked(each))), (len(body), None))
+    if tile is None:
+        return tuple(map_bodies(each, _around_masks) for each in body)
+
+    def is_step(statement: Statement) -> bool:
+        return isinstance(statement, Instruction) and (own := _whole(statement)) is not None and own.valid == tile.valid
+
+    first, end, masks = at, at + 1, 1
+    while first and is_step(body[first - 1]):
+        first -= 1
+    while end < len(body) and (is_step(body[end]) or (_masked(body[end]) and (masks := masks + 1) <= _MOST_MASKS)):
+        end += 1
+    joined_in = map_bodies(body[at], lambda way: _around_masks((*body[first:at], *way, *body[at + 1 : end])))
+    return *_around_masks(body[:first]), joined_in, *_around_masks(body[end:])
 
 
 def _tiles(statement: Statement) -> Iterator[Tile]:
@@ -54,6 +103,8 @@ def _whole(instruction: Instruction) -> Tile | None:
     dtypes = {tile.dtype for tile in tiles}
     if name == "convert":
         can = instruction.mode == Rounding.RINT.value and dtypes in ({float32, float16}, {float32, bfloat16})
+    elif name == "to_fractals":
+        can = dtypes in ({float16}, {bfloat16}) and functions.has_short_rows(tiles)
     else:
         can = dtypes == {float32} and (name in (*_PLAIN, "axpy", "move") or name in _SPREAD)
     return tiles[name in functions.REDUCING] if can and all(tile.space is Space.UB for tile in tiles) else None
@@ -79,7 +130,7 @@ class _Fuser:
     def _gathered(self, statements: Sequence[Statement]) -> tuple[list[Instruction], list[Statement]]:
         """Those that can join the first, and the others. One may pass any instructions that it does not depend on."""
         first, *others = statements
-        if not isinstance(first, Instruction) or not (whole := _whole(first)):
+        if not isinstance(first, Instruction) or first.name == "to_fractals" or not (whole := _whole(first)):
             return [], others
         group, passed = [first], list[Instruction]()
         for at, each in enumerate(others):
@@ -88,6 +139,8 @@ class _Fuser:
             is_alike = (
                 (own := _whole(each)) and own.valid == whole.valid and all(self._lanewise(x, each) for x in group)
             )
+            if each.name == "to_fractals":  # Alone, it moves twice as much at a time.
+                is_alike = is_alike and any(x.operands[0] == each.operands[1] for x in group)
             (group if is_alike and not any(self._depends(each, other) for other in passed) else passed).append(each)
         return group, [*passed]
 
@@ -111,6 +164,8 @@ class _Fuser:
         """The tiles that the group writes, but for those that only it reads, on this trip or any later one."""
 
         def overwrites(statement: Statement, tile: Tile) -> bool:
+            if isinstance(statement, If):
+                return all(any(overwrites(x, tile) for x in users(way, tile)[:1]) for way in bodies_of(statement))
             if not isinstance(statement, Instruction):
                 return False
             roles = zip(statement.operands, record_for(statement, self.arch).parameters, strict=True)
@@ -134,11 +189,11 @@ class _Fuser:
 
 def _function(group: Sequence[Instruction], results: Sequence[Tile]) -> Instruction | None:
     """None if its rows would leave most lanes idle, where the instructions alone might take them as one."""
-    steps: list[tuple[str, tuple[_Value, ...]]] = []
+    steps: list[_Computed] = []
     held: dict[Operand, _Value] = {}  # What each tile has been given, and before any rounding to its dtype.
 
     def step(name: str, *arguments: _Value) -> str:
-        if (name, arguments) not in steps or name in functions.WITH_SCALAR:  # 0.0 equals -0.0.
+        if (name, arguments) not in steps or name in functions.SCALARS:  # 0.0 equals -0.0.
             steps.append((name, arguments))
         return f"t{len(steps) - 1 - steps[::-1].index((name, arguments))}"
 
@@ -147,23 +202,41 @@ def _function(group: Sequence[Instruction], results: Sequence[Tile]) -> Instruct
             return operand
         return held[operand] if operand.dtype is float32 else step(operand.dtype.name, held[operand])
 
-    reduced: dict[Operand, str] = {}
+    stored_by: dict[Operand, str] = {}
     for each in group:
         name, (result, *sources) = each.name, each.operands
         if name in _SPREAD:
             held[result] = step(_SPREAD[name][0], value(sources[0]), step(_SPREAD[name][1], sources[1]))
         elif name == "axpy":
             held[result] = step("add", value(result), step("muls", value(sources[0]), sources[1]))
+        elif name == "select_plane":
+            held[result] = step(functions.HALF_PLANE, *map(value, sources))
+        elif name == "to_fractals":
+            held[result], stored_by[result] = held[sources[0]], functions.FRACTALS
         elif name in ("convert", "move", *functions.REDUCING):
-            held[result], reduced[result] = value(sources[0]), name if name in functions.REDUCING else ""
+            held[result], stored_by[result] = value(sources[0]), name if name in functions.REDUCING else ""
         else:
             held[result] = step(name, *map(value, sources))
-    stores = [(tile, reduced[tile] if tile.layout is Layout.DN else "", held[tile]) for tile in results]
-    return _spelled(steps, stores, group[0]) if stores else None
+    stores = [(tile, "" if tile.layout is Layout.ND else stored_by[tile], held[tile]) for tile in results]
+    return _spelled(_fewest(steps, [each for *_, each in stores]), stores, group[0]) if stores else None
+
+
+def _fewest(steps: Sequence[_Computed], stored: Sequence[_Value]) -> dict[str, _Computed]:
+    """By their names, without those that nothing reads, and with a difference inside the only `exp` that reads it."""
+    named, readers = {f"t{at}": each for at, each in enumerate(steps)}, Counter(stored)
+    for result in reversed([*named]):
+        if readers[result]:
+            readers.update(named[result][1])
+        else:
+            del named[result]
+    for result, (name, (source, *_)) in [*named.items()]:
+        if name == "exp" and isinstance(source, str) and named[source][0] == "sub" and readers[source] == 1:
+            named[result] = functions.EXP_OF_SUB, named.pop(source)[1]
+    return named
 
 
 def _spelled(
-    steps: Sequence[tuple[str, tuple[_Value, ...]]], stores: Sequence[tuple[Tile, str, _Value]], first: Instruction
+    steps: Mapping[str, _Computed], stores: Sequence[tuple[Tile, str, _Value]], first: Instruction
 ) -> Instruction | None:
     operands: list[Operand] = [tile for tile, _, _ in stores]
     as_rows: dict[int, Operand] = {}
@@ -180,17 +253,20 @@ def _spelled(
         return f"x{at}"
 
     spelled = [
-        LaneStep(f"t{at}", name, tuple(named(each, name == "row") for each in arguments))
-        for at, (name, arguments) in enumerate(steps)
+        LaneStep(result, name, tuple(named(each, name == "row") for each in arguments))
+        for result, (name, arguments) in steps.items()
     ]
     spelled += [LaneStep(named(tile), name, (named(value),)) for tile, name, value in stores]
     tiles = [each for each in operands if isinstance(each, Tile)]
     whole = next((each for at, each in enumerate(operands) if _is_whole(each) and at not in as_rows), None)
     if not isinstance(whole, Tile):
         return None
-    if not as_rows and all(map(is_dense, tiles)):
+    counts_rows = any(name == functions.HALF_PLANE for name, _ in steps.values())
+    if not as_rows and not counts_rows and all(map(is_dense, tiles)):
         operands = [joined(each) if isinstance(each, Tile) else each for each in operands]
-    elif whole.capacity[0] > 1 and whole.capacity[1] < _LANES:
+    elif whole.capacity[0] > 1 and whole.capacity[1] < functions.LANES:
+        return None
+    if any(tile.layout is Layout.NZ for tile in tiles) and not functions.has_short_rows(operands):
         return None
     return replace(first, name=FUSED, operands=tuple(operands), mode="; ".join(map(str, spelled)))
 

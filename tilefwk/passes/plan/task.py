@@ -99,7 +99,8 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
     kept = max((kept_bytes(stage, stage.tiles, target) for stage in products if stage.tiles), default=0)
     l1_bytes = target.memory(Space.L1).size - int(kept) - s.bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
-    for room in (capacity // 2, 0) if task.private else (0,):  # For the temporaries that stay in UB.
+    rooms = [capacity * 3 // 4] * (task.is_mixed and target.room_for_products > 0) + [capacity // 2]
+    for room in (*rooms, 0) if task.private else (0,):  # For the temporaries that stay in UB.
         ub_bytes, favours = capacity - room // 4, False
         while ub_bytes >= _SMALLEST_BUDGET:
             budget = Budget(

@@ -17,7 +17,6 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.tile import Peers, PipeBarrier, SetCrossFlag, Sync, WaitCrossFlag
-from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.sync.dataflow import Site, rewrite_by_flow
 from tilefwk.passes.sync.flags import rendezvous
 from tilefwk.symbolic import Expr, Symbol
@@ -27,6 +26,7 @@ _LOADS = Pipe.MTE2
 _STORES = {Core.CUBE: Pipe.FIX, Core.VECTOR: Pipe.MTE3}
 _OTHER = {Core.CUBE: Core.VECTOR, Core.VECTOR: Core.CUBE}
 
+_MARKERS = s.Exchange, s.Signal, s.Await, s.PipelineEdge
 _DIRECT_READS = {Core.CUBE: Pipe.MTE1, Core.VECTOR: Pipe.V}  # Of what another core has put in its memory.
 
 # Sets from different pipes can arrive out of order, so each pipe and direction has its own id. The counters of a half
@@ -113,20 +113,39 @@ def _without(pending: _Pending, buffers: Collection[str]) -> _Pending:
     return frozenset(pair for pair in pending if isinstance(pair[1], _Wait) or pair[1].buffer not in buffers)
 
 
-@once_per_node
-def insert_handoffs(task: s.Task, target: Target) -> s.Task:
+def insert_handoffs(task: s.Task, target: Target, queued: frozenset[str] = frozenset()) -> s.Task:
+    """The buffers that are `queued` have their flags already."""
     private = {entry.name for entry in task.private}
 
     def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:
         apart = set(task.buffers) - private if loop is None or loop.independent else loop.partitioned
         return _without(pending, apart)
 
-    on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
-    direct = {place.name: Core.CUBE for place in task.places if place.is_inserted}
-    direct |= {entry.name: Core.VECTOR for entry in task.private if entry.ub_pitch}
-    shared = s.buffers_written_in(task.body) - (on_chip - direct.keys())
-    orderer = _Orderer(task.cores, target.arch, shared, direct=direct)
+    orderer = _Orderer(task.cores, target.arch, shared_buffers(task) - queued, direct=direct_buffers(task))
     return replace(task, body=rewrite_by_flow(task.body, orderer.visit, across_iterations, orderer.enter))
+
+
+def direct_buffers(task: s.Task) -> dict[str, Core]:
+    """Those that lie in the memory of one kind of core, and that the other kind writes."""
+    inserted = {place.name: Core.CUBE for place in task.places if place.is_inserted}
+    return inserted | {entry.name: Core.VECTOR for entry in task.private if entry.ub_pitch}
+
+
+def shared_buffers(task: s.Task) -> set[str]:
+    """Those that stages must be ordered in. The flags of one core's pipes see to the rest."""
+    on_chip = {place.name for place in task.places} | {entry.name for entry in task.private if entry.ub_bytes}
+    return s.buffers_written_in(task.body) - (on_chip - direct_buffers(task).keys())
+
+
+def agent_of(touch: _Touch, direct: Mapping[str, Core]) -> Agent:
+    core = touch.agent.core
+    return Agent(core, _DIRECT_READS[core]) if direct.get(touch.buffer) is core else touch.agent
+
+
+def spare_flags(arch: Architecture) -> list[int]:
+    """The ids that a task with no half exchanges leaves free."""
+    taken = {number for (*_, is_half), number in _CROSS_IDS.items() if not is_half}
+    return [number for number in range(arch.cross_flag_ids) if number not in taken]
 
 
 def order_accesses(
@@ -153,7 +172,6 @@ class _Orderer:
         by_parts: bool = False,
         direct: Mapping[str, Core] = {},
     ) -> None:
-        """`direct` are the buffers that lie in the memory of one kind of core, and that the other kind writes."""
         self.written, self.split, self.by_parts, self.direct = written, split, by_parts, direct
         self.most_pending = arch.max_pending_cross_flags
         self.cores = [core for core in (Core.VECTOR, Core.CUBE) if core in cores]
@@ -181,7 +199,7 @@ class _Orderer:
                 self.pending, s.variables_set_in(step.steps if isinstance(step, Divergent) else (step,))
             )
         syncs = tuple(s.CoreSync(core, sync, step.location) for core, sync in self.syncs)
-        return syncs if isinstance(step, s.Exchange | s.Signal | s.Await) else (*syncs, step), self.pending
+        return syncs if isinstance(step, _MARKERS) else (*syncs, step), self.pending
 
     def enter(self, site: Site, loop: s.LoopStep, pending: _Pending) -> tuple[s.Steps, _Pending]:
         """Trips that need not wait for each other wait once for what came before. Mixed blocks overlap with that."""
@@ -197,8 +215,7 @@ class _Orderer:
                 self._order(rivals, touch.agent, touch.buffer in self.split)
 
     def _as_ordered(self, touch: _Touch) -> _Touch:
-        if self.direct.get(touch.buffer) is (core := touch.agent.core):
-            touch = touch._replace(agent=Agent(core, _DIRECT_READS[core]))
+        touch = touch._replace(agent=agent_of(touch, self.direct))
         return touch if self.by_parts else touch._replace(box=None)
 
     def _is_one_core(self, a: Agent, b: Agent) -> bool:

@@ -209,7 +209,8 @@ class _Pipeliner:
             else:
                 self.rings[key] = Ring((*pipes, pipes[0]), 1, RENDEZVOUS_ID, len(self.rings))
             for name in (name for transaction in transactions for name in transaction.slots):
-                self.slots[name] = replace(self.slots[name], phase=phase, ring=self.rings[key])
+                slot = self.slots[name]  # One with a phase of its own moves on at most once in a transaction.
+                self.slots[name] = replace(slot, phase=phase if slot.phase == 0 else slot.phase, ring=self.rings[key])
         return ids
 
     def _ids(self, granted: dict[_RingKey, int]) -> dict[_RingKey, range]:

@@ -179,8 +179,7 @@ class BlockOrder:
     def _cross_set(self, now: int, step: Step) -> None:
         clock = self._clocks[step.lane]
         for channel in channels_of_set(step, self._processors):
-            waiter = channel[1].lanes[Pipe.S]
-            open_sets = [time for time, waited in self._taken[channel] if waited > clock[waiter]]
+            open_sets = [time for time, waited in self._taken[channel] if waited > clock[self._at(waited).lane]]
             open_sets += [time for time, _ in self._pending[channel]]
             if len(open_sets) >= self._arch.max_pending_cross_flags:
                 raise HazardError(
@@ -198,12 +197,15 @@ class BlockOrder:
             self._pending[channel].append((now, _advanced(clock, step.lane, now)))
 
     def _cross_wait(self, now: int, step: Step) -> None:
-        clock = _advanced(self._clocks[step.lane], step.lane, now)
+        clock = self._clocks[step.lane]
         for channel in channels_of_wait(step, self._processors, self._pending.get):
             time, theirs = self._pending[channel].popleft()
             self._taken[channel].append((time, now))
             clock = _join(clock, theirs)
-        self._stall(step.processor, clock)
+        if step.pipe is Pipe.S:
+            self._stall(step.processor, _advanced(clock, step.lane, now))
+        else:
+            self._clocks[step.lane] = clock
 
     def check_flags_cleared(self) -> None:
         left = [clock[flag[0]] for flag, clock in self._raised.items()]

@@ -225,7 +225,9 @@ class _CoreClock(Sampler):
                     while (arrival := self._receive(step, now)) == _STUCK:
                         block.stuck[self] = step
                         yield _STUCK
-                    issued = arrival
+                    free[lane] = arrival
+                    if lane == scalar:
+                        issued = arrival
             free[scalar] = issued = issued + run.rest
             self.resumes_lookups = False
         clock.effort += effort

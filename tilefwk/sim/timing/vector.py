@@ -10,13 +10,15 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.tile import Layout
+from tilefwk.ir.tile import Instruction, Layout
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Step
 from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Rates
+from tilefwk.target.isa.functions import has_short_rows
 from tilefwk.target.isa.record import Role, Traversal
 
 _MAX_REPEATS = 255  # Also the most blocks from one repeat to the next.
+_IN_REGISTERS = Traversal.REGISTERS, Traversal.REGISTER_ROWS, Traversal.LANES
 _REGISTER_IN_A_ROW = 1.87  # The least cycles, where a loop over rows works out each address.
 
 # UB has 16 groups of banks, a block wide each. Every 64 KiB of addresses uses another bank of each group.
@@ -78,11 +80,9 @@ def expand(step: Step) -> Expansion:
 def vector_cycles(step: Step, rates: Rates) -> float:
     assert step.record
     cost, issued = step.record.cost, expand(step)
-    if cost.traversal in (
-        Traversal.REGISTERS,
-        Traversal.REGISTER_ROWS,
-        Traversal.LANES,
-    ):  # The fits include UB's conflicts.
+    if cost.short_row and isinstance(step.statement, Instruction) and has_short_rows(step.statement.operands):
+        return cost.startup + issued.rows * cost.short_row(issued.repeats // issued.rows)
+    if cost.traversal in _IN_REGISTERS:  # The fits include UB's conflicts.
         per_register = max(cost.per_repeat, _REGISTER_IN_A_ROW if issued.rows else 0)
         return cost.startup + per_register * issued.repeats + cost.per_row * issued.rows
     return (

@@ -17,7 +17,7 @@ def _instructions() -> InstructionTable:
     from tilefwk.target.a5 import channels, cube, functions, microscaling, vector
     from tilefwk.target.isa.table import InstructionTable
 
-    records = *cube.RECORDS, *microscaling.RECORDS, *vector.RECORDS, *channels.RECORDS
+    records = *cube.RECORDS, *microscaling.RECORDS, *vector.RECORDS, *channels.RECORDS, *functions.RECORDS
     return InstructionTable(records, functions.record_of)
 
 

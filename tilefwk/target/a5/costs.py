@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilefwk.dtypes import DataType, float32
 from tilefwk.target.hardware import REPEAT_BYTES
-from tilefwk.target.isa.functions import REDUCING, ROUNDING, SPREADING, WITH_SCALAR
+from tilefwk.target.isa.functions import EXP_OF_SUB, FRACTALS, HALF_PLANE, REDUCING, ROUNDING, SPREADING, WITH_SCALAR
 from tilefwk.target.isa.record import Cost, Traversal
 
 _STARTUP, _PER_ROW = 55, 2.9
@@ -30,9 +30,12 @@ _REDUCING_A_ROW = Cost(7, _STARTUP, _PER_ROW + 4, Traversal.REGISTER_ROWS)  # Ea
 
 # In a vector function. A step takes half its interval, since there are two issue ports. Most have an interval of 2.
 _ISSUE = (
-    dict.fromkeys((*_SLOW, *ROUNDING), 2.0) | dict.fromkeys(WITH_SCALAR, 0.5) | dict.fromkeys(("", *SPREADING), 0.0)
+    dict.fromkeys((*_SLOW, *ROUNDING, EXP_OF_SUB, HALF_PLANE), 2.0)
+    | dict.fromkeys(WITH_SCALAR, 0.5)
+    | dict.fromkeys(("", *SPREADING), 0.0)
 )
 _ACCESS = 1.87 / 3  # To load or store a register, as in the vendor's fit of TADD over rows.
+_STRIDED_STORE = 2  # Of a register whose blocks go to different strips.
 _ROW_TOTAL = 9  # To start four partial totals, join them, and reduce across the register.
 
 
@@ -52,8 +55,19 @@ def cost_of(name: str, dtypes: tuple[DataType, ...]) -> Cost:
 
 
 def cost_of_function(steps: Sequence[str], moved: Sequence[DataType | None]) -> Cost:
-    """`moved` has the dtype of each load and store in its inner loop. The unit or UB's ports set the pace."""
-    reductions = sum(step in REDUCING for step in steps)
+    """`moved` has the dtype of each load and plain store of a register. The unit or UB's ports set the pace."""
+    reductions, columns = sum(step in REDUCING for step in steps), steps.count("column")
     computing = sum(_ISSUE.get(step, 1) for step in steps) + sum(dtype is not float32 for dtype in moved)
-    per_row = _PER_ROW + reductions * _ROW_TOTAL + steps.count("column") * _ACCESS
-    return Cost(max(computing, _ACCESS * len(moved)), _STARTUP, per_row, Traversal.LANES)
+
+    def short_row(registers: int) -> float:
+        """There is one loop, as in the vendor's flat fits, which have no cost for a row.
+
+        A total takes one instruction for each register: all but one are joined, and the last reduces across its lanes.
+        Fractals take a cast for each register, and then each pair is packed into one and stored.
+        """
+        pairs = steps.count(FRACTALS) * -(-registers // 2)
+        accesses = registers * len(moved) + reductions + columns
+        return max(registers * computing + pairs, accesses * _ACCESS + pairs * _STRIDED_STORE)
+
+    per_row = _PER_ROW + reductions * _ROW_TOTAL + columns * _ACCESS
+    return Cost(max(computing, _ACCESS * len(moved)), _STARTUP, per_row, Traversal.LANES, short_row=short_row)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,14 @@ import numpy as np
 from tilefwk.dtypes import Array, DataType, bfloat16, float16, float32
 from tilefwk.errors import UnsupportedError
 from tilefwk.numerics import widen
+from tilefwk.target.a5 import channels, vector
 from tilefwk.target.a5.costs import cost_of_function
-from tilefwk.target.a5.vector import RECORDS
 from tilefwk.target.hardware import Layout, Pipe, Space
 from tilefwk.target.isa import functions
 from tilefwk.target.isa.functions import LaneStep
 from tilefwk.target.isa.record import FUSED, Parameter, Record, Role, Rule
-from tilefwk.target.isa.rules import COLS, ROWS, same_extent, same_extents, single
+from tilefwk.target.isa.rules import COLS, ROWS, Operands, same_extent, same_extents, single
 
-_MEANINGS = {record.name: record.meaning for record in RECORDS if any(row[0] is float32 for row in record.dtypes)}
 _BUILTINS = {"log": "vln", "fill": "vdup"}
 
 
@@ -29,6 +29,10 @@ class _OperandKind(enum.Enum):
     ROW = "row"
     COLUMN = "column"
     SCALAR = "scalar"
+    FRACTALS = "fractals"
+
+
+_WRITTEN = dict.fromkeys(functions.REDUCING, _OperandKind.COLUMN) | {functions.FRACTALS: _OperandKind.FRACTALS}
 
 
 def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
@@ -40,12 +44,15 @@ def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
     def parameter(name: str) -> Parameter:
         if uses[name] is _OperandKind.SCALAR:
             return Parameter(Role.SCALAR)
+        if uses[name] is _OperandKind.FRACTALS:
+            return channels.FRACTALS
         role = Role.READ if name not in written else Role.UPDATE if name in read else Role.WRITE
         return Parameter(role, (Space.UB,), layouts=(Layout.DN if uses[name] is _OperandKind.COLUMN else Layout.ND,))
 
     whole = [name for name, use in uses.items() if use is _OperandKind.WHOLE]
     loads = [name for name, use in uses.items() if name in read and use in (_OperandKind.WHOLE, _OperandKind.ROW)]
     moved = [typed[name] for name in (*loads, *(name for name in whole if name in written))]
+    planes = [step for step in steps if step.name == functions.HALF_PLANE]
     return Record(
         FUSED,
         Pipe.V,
@@ -55,7 +62,8 @@ def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
         "\n".join(_cpp(steps, uses, loads, whole[0])),
         modes={text: ""},
         scalar_dtype=float32,
-        limits=tuple(_limits(list(uses.values()))),
+        rules=(_fractals_of_short_rows,) * (_OperandKind.FRACTALS in uses.values()),
+        limits=(*_limits(list(uses.values())), *(partial(_is_exact, step, whole[0]) for step in planes)),
         cost=cost_of_function([step.name for step in steps], moved),
     )
 
@@ -63,20 +71,16 @@ def record_of(text: str, dtypes: Sequence[DataType | None]) -> Record:
 def _uses(steps: Sequence[LaneStep], dtypes: Sequence[DataType | None]) -> dict[str, _OperandKind]:
     """Of each operand, in order."""
     found: dict[str, set[_OperandKind]] = {f"x{position}": set() for position in range(len(dtypes))}
-    for result, name, (*others, last) in steps:
-        special = (
-            _OperandKind.SCALAR if name in functions.WITH_SCALAR else name in functions.SPREADING and _OperandKind(name)
-        )
-        written = _OperandKind.COLUMN if name in functions.REDUCING else _OperandKind.WHOLE
-        for value, use in (
-            *((each, _OperandKind.WHOLE) for each in others),
-            (last, special or _OperandKind.WHOLE),
-            (result, written),
-        ):
+    for result, name, arguments in steps:
+        kinds = [_OperandKind(name) if name in functions.SPREADING else _OperandKind.WHOLE for _ in arguments]
+        scalars = functions.SCALARS.get(name, 0)
+        kinds[len(kinds) - scalars :] = [_OperandKind.SCALAR] * scalars
+        for value, use in (*zip(arguments, kinds, strict=True), (result, _WRITTEN.get(name, _OperandKind.WHOLE))):
             found.get(value, set()).add(use)
     allowed: dict[_OperandKind, tuple[DataType | None, ...]] = {
         _OperandKind.COLUMN: (float32,),
         _OperandKind.SCALAR: (None,),
+        _OperandKind.FRACTALS: (float16, bfloat16),
     }
     for (name, uses), dtype in zip(found.items(), dtypes, strict=True):
         if len(uses) != 1 or dtype not in allowed.get(next(iter(uses)), (float16, bfloat16, float32)):
@@ -87,12 +91,39 @@ def _uses(steps: Sequence[LaneStep], dtypes: Sequence[DataType | None]) -> dict[
 
 
 def _limits(uses: Sequence[_OperandKind]) -> Iterator[Rule]:
-    whole = [position for position, use in enumerate(uses) if use is _OperandKind.WHOLE]
+    whole = [position for position, use in enumerate(uses) if use in (_OperandKind.WHOLE, _OperandKind.FRACTALS)]
     yield same_extents(*whole)
     for position, use in enumerate(uses):
         if use in (_OperandKind.ROW, _OperandKind.COLUMN):
             along, across = (COLS, ROWS) if use is _OperandKind.ROW else (ROWS, COLS)
             yield from (single(position, across), same_extent(whole[0], along, position, along))
+
+
+def _fractals_of_short_rows(operands: Operands) -> str | None:
+    return None if functions.has_short_rows(operands) else f"fractals take rows of at most {functions.SHORT_ROW}"
+
+
+def _is_exact(plane: LaneStep, whole: str, operands: Operands) -> str | None:
+    tile, start, down, across = (operands[int(name[1:])] for name in (whole, *plane.arguments[2:]))
+    reach = abs(start) + abs(down) * tile.valid[0] + abs(across) * tile.valid[1]
+    if reach < functions.EXACT_PLANE and all(each == int(each) for each in (start, down, across)):
+        return None
+    return f"a half-plane takes whole numbers that stay below 2**24 over the tile, not {start}, {down} and {across}"
+
+
+def _half_plane(dst: Array, value: Array, other: float, start: float, down: float, across: float) -> None:
+    rows, cols = np.ogrid[: dst.shape[0], : dst.shape[1]]
+    dst[...] = np.where(start + down * rows + across * cols > 0, value, np.float32(other))
+
+
+def _exp_of_sub(dst: Array, a: Array, b: Array) -> None:
+    _MEANINGS["exp"](dst, a - b)
+
+
+_MEANINGS = {
+    record.name: record.meaning for record in vector.RECORDS if any(row[0] is float32 for row in record.dtypes)
+}
+_MEANINGS |= {functions.HALF_PLANE: _half_plane, functions.EXP_OF_SUB: _exp_of_sub}
 
 
 def _run(steps: Sequence[LaneStep], whole: str, *arguments: Any) -> None:
@@ -105,7 +136,7 @@ def _run(steps: Sequence[LaneStep], whole: str, *arguments: Any) -> None:
             values[result] = np.broadcast_to(sources[0], operands[whole].shape)
         elif name in functions.ROUNDING:
             values[result] = widen(sources[0].astype(DataType(name).numpy))
-        elif name:
+        elif name not in ("", functions.FRACTALS):
             value = np.empty(operands[result if name in functions.REDUCING else whole].shape, np.float32)
             _MEANINGS[name](value, *sources)
             sources = [value]
@@ -114,7 +145,7 @@ def _run(steps: Sequence[LaneStep], whole: str, *arguments: Any) -> None:
         else:
             values.setdefault(result, sources[0])
     for tile, value in stores:
-        tile[...] = value
+        channels.copy_with_zeros(tile, value)
 
 
 def _cpp(
@@ -139,31 +170,52 @@ def _cpp(
                 f"tw::lanes::round<{'half' if step.name == 'float16' else 'bfloat16_t'}>({step.result}, {listed}, on);"
             )
         if step.name in functions.REDUCING:
-            return f"{step.result}.add({listed}, on);"
+            return f"{step.result}.add({listed}, each, on);"
+        if step.name == functions.FRACTALS:
+            return f"{step.result}.add({listed}, each, tw_registers, on);"
+        if step.name == functions.HALF_PLANE:
+            return f"{step.result}_plane.select({step.result}, {named(step.arguments[0])}, row, col, on);"
+        if step.name == functions.EXP_OF_SUB:
+            return f"vexpdif({step.result}, {listed}, on, PART_EVEN);"
         if not step.name:
             return f"tw::lanes::store({listed}, {place(step.result)}, on);"
         return f"{_BUILTINS.get(step.name, f'v{step.name}')}({step.result}, {listed}, on, MODE_ZEROING);"
 
+    def scalars(plane: LaneStep) -> str:
+        return ", ".join(map(named, plane.arguments[1:]))
+
+    planes = [step for step in steps if step.name == functions.HALF_PLANE]
+    fractals = [name for name, use in uses.items() if use is _OperandKind.FRACTALS]
+    counted = {name for step in planes for name in step.arguments[2:]}
+    matrices = [
+        f"{{{name[1:]}}}" for name, use in uses.items() if use not in (_OperandKind.SCALAR, _OperandKind.COLUMN)
+    ]
+
     yield "{{"
     for position, (name, use) in enumerate(uses.items()):
-        bound = (
-            f"float tw_{name} = {{{position}}};"
-            if use is _OperandKind.SCALAR
-            else f"auto tw_{name} = {{{position}}}.data();"
-        )
-        yield f"    const {bound}" + f" constexpr int tw_{name}_pitch = decltype({{{position}}})::Cols;" * (
-            use is _OperandKind.WHOLE
-        )
+        if use is _OperandKind.SCALAR:
+            yield f"    const {'int32_t' if name in counted else 'float'} tw_{name} = {{{position}}};"
+            continue
+        side = {_OperandKind.WHOLE: "Cols", _OperandKind.FRACTALS: "Rows"}.get(use)
+        pitch = f" constexpr int tw_{name}_pitch = decltype({{{position}}})::{side};" if side else ""
+        yield f"    const auto tw_{name} = {{{position}}}.data();{pitch}"
     yield f"    const uint16_t tw_rows = {{{whole[1:]}}}.GetValidRow();"
     yield f"    const uint32_t tw_cols = {{{whole[1:]}}}.GetValidCol();"
-    yield "    const uint16_t tw_registers = (tw_cols + 63) / 64;"
-    yield "    __VEC_SCOPE__ {{"
+    yield f"    constexpr int tw_short = tw::lanes::SHORT_ROW<{', '.join(f'decltype({each})' for each in matrices)}>;"
+    yield f"    {'TW_SHORT_ROWS' if fractals else 'TW_ANY_ROWS'}(__VEC_SCOPE__ {{{{"
     yield f"        tw::lanes::Floats {', '.join([*loads, *temporaries])};"
+    yield from (f"        tw::lanes::Plane {step.result}_plane({scalars(step)});" for step in planes)
     yield "        for (uint16_t row = 0; row < tw_rows; ++row) {{"
     yield "            uint32_t left = tw_cols;"
     yield from (f"            vlds({step.result}, tw_{step.arguments[0]}, row, BRC_B32);" for step in columns)
-    yield from (f"            tw::lanes::Total<tw::lanes::{step.name[4:].upper()}> {step.result};" for step in sums)
-    yield from ["            TW_IN_FOURS"] * bool(sums)
+    yield from (
+        f"            tw::lanes::Total<tw::lanes::{step.name[4:].upper()}, (tw_short > 0)> {step.result};"
+        for step in sums
+    )
+    for name in fractals:
+        kind = f"tw::lanes::Fractals<decltype({{{name[1:]}}})::DType>"
+        yield f"            {kind} {name}(tw_{name}, tw_{name}_pitch, row, tw_cols);"
+    yield f"            TW_UNROLL({'4' if sums else 'tw_short ? 4 : 1'})"
     yield "            for (uint16_t each = 0; each < tw_registers; ++each) {{"
     yield "                const uint32_t col = each * 64;"
     yield "                vector_bool on = plt_b32(left, POST_UPDATE);"
@@ -171,4 +223,9 @@ def _cpp(
     yield from (f"                {computed(step)}" for step in steps if step.name not in functions.SPREADING)
     yield "            }}"
     yield from (f"            {step.result}.store(tw_{step.result}, row);" for step in sums)
-    yield from ("        }}", "    }}", "}}")
+    yield from ("        }}", "    }})", "}}")
+
+
+# The one step that no instruction of A2 has, as an instruction of its own.
+_PLANE = record_of("t0 = half_plane(x1, x2, x3, x4, x5); x0 = t0", (float32, float32, None, None, None, None))
+RECORDS = (replace(_PLANE, name="select_plane", meaning=_half_plane, modes=None, in_place=(1,)),)

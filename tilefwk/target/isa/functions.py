@@ -5,14 +5,24 @@ It is the instruction `fused`, whose mode spells it out. `x0` and so on are its 
     t0 = column(x3); t1 = sub(x2, t0); t2 = exp(t1); x0 = t2; x1 = row_sum(t2)
 
 A narrower operand is widened as it is read, and rounded to nearest as it is written. All reads come before any write.
+
+A function of long rows is a loop over each row inside a loop over the rows. A *short* row is written out register by
+register, so there is one loop, and a total of a row is a few instructions with nothing to set up.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilefwk.errors import UnsupportedError
+from tilefwk.target.hardware import Layout
+from tilefwk.target.isa.operands import Tile
+
+LANES = 64
+SHORT_ROW = 4 * LANES
+EXACT_PLANE = 1 << 24  # The scalars of a half-plane are floats, so it must stay below this over the tile.
 
 # The first four groups compute what the instructions of their names do.
 UNARY = ("abs", "exp", "log", "sqrt")
@@ -21,9 +31,16 @@ WITH_SCALAR = ("adds", "muls", "maxs", "mins", "fill")  # Their last argument is
 REDUCING = ("row_sum", "row_max", "row_min")  # Into an operand that is a column.
 SPREADING = ("row", "column")  # An operand of that shape, over the whole tile.
 ROUNDING = ("float16", "bfloat16")  # To that dtype and back.
+EXP_OF_SUB = "exp_sub"  # The same bits as the two steps, in the time of the second.
+# Of (value, other, start, down, across): the value where start + down * row + across * column > 0, or else the other.
+HALF_PLANE = "half_plane"
+FRACTALS = "fractals"  # Stores short rows into an operand of 16 bits that is NZ.
 
-_ARGUMENTS = dict.fromkeys((*BINARY, *WITH_SCALAR), 2)
-_ARGUMENTS |= dict.fromkeys(("", "fill", *UNARY, *REDUCING, *SPREADING, *ROUNDING), 1)
+SCALARS = dict.fromkeys(WITH_SCALAR, 1) | {HALF_PLANE: 4}  # How many of a step's last arguments are scalars.
+STORING = ("", FRACTALS, *REDUCING)
+
+_ARGUMENTS = dict.fromkeys((*BINARY, *WITH_SCALAR, EXP_OF_SUB), 2) | {HALF_PLANE: 5}
+_ARGUMENTS |= dict.fromkeys(("fill", *UNARY, *STORING, *SPREADING, *ROUNDING), 1)
 _STATEMENT = re.compile(r"([tx]\d+) = (?:(\w+)\((.*)\)|([tx]\d+))")
 
 
@@ -51,11 +68,16 @@ def parse_function(text: str, operands: int) -> tuple[LaneStep, ...]:
     return tuple(found)
 
 
+def has_short_rows(operands: Sequence[object]) -> bool:
+    shapes = [each.capacity for each in operands if isinstance(each, Tile) and each.layout is not Layout.DN]
+    return max(rows for rows, _ in shapes) > 1 and max(cols for _, cols in shapes) <= SHORT_ROW
+
+
 def _is_well_formed(step: LaneStep, defined: set[str]) -> bool:
-    writes, takes_operand = step.name in ("", *REDUCING), step.name in (*WITH_SCALAR, *SPREADING)
+    writes, operands = step.name in STORING, SCALARS.get(step.name, step.name in SPREADING)
     return (
         _ARGUMENTS.get(step.name) == len(step.arguments)
         and defined.issuperset(step.arguments)
         and (step.result in defined) == writes == step.result.startswith("x")
-        and (step.arguments[-1].startswith("x") or not takes_operand)
+        and all(name.startswith("x") for name in step.arguments[::-1][:operands])
     )

@@ -58,12 +58,10 @@ class Parameter:
     grain: Grain = Grain.ELEMENT
     # Parts written in a row do not overlap. If the last operand is a scalar, the part starts at that row of the tile.
     in_parts: bool = False
-    is_remote: bool = (
-        False  # It is in another core's memory: the cube's, or that of the vector core which the mode names.
-    )
-    scales: int | None = (
-        None  # The position of the operand whose block scales it holds, and whose address gives its own.
-    )
+    # It is in another core's memory: the cube's, or that of the vector core which the mode or its position names.
+    is_remote: bool = False
+    # The position of the operand whose block scales it holds, and whose address gives its own.
+    scales: int | None = None
 
     @property
     def spills(self) -> bool:
@@ -114,6 +112,7 @@ class Cost:
     per_row: float = 0
     traversal: Traversal = Traversal.FLAT
     slowdown: Callable[..., float] | None = None  # Of a move to L0, from its scalars.
+    short_row: Callable[[int], float] | None = None  # Of a vector function: the cycles of a row of so many registers.
 
 
 # A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator

@@ -35,9 +35,9 @@ template <pipe_t Pipe> TW_INLINE void set_intra_flag(int id) {
 }
 
 // A wait holds up only the pipe that it names. The scalar unit issues to all the others.
-TW_INLINE void wait_intra_flag(int id) {
-    wait_intra_block(PIPE_S, id);
-    if (on_cube()) wait_intra_block(PIPE_S, id + 16);
+template <pipe_t Pipe = PIPE_S> TW_INLINE void wait_intra_flag(int id) {
+    wait_intra_block(Pipe, id);
+    if (on_cube()) wait_intra_block(Pipe, id + 16);
 }
 
 // Fractals in UB, on their way to L1.
@@ -46,6 +46,13 @@ template <class T, int R, int C> using VecNZ = Tile<TileType::Vec, T, R, C, BLay
 // Some rows of an accumulator, to the UB of one vector core.
 template <AccToVecMode Mode, class Dst, class Src> TW_INLINE void drain_out(Dst &dst, Src &src, int64_t row) {
     TEXTRACT<Dst, Src, Mode, ReluPreMode::NoRelu>(dst, src, uint16_t(row), uint16_t(0));
+}
+
+// The first half of its rows to one vector core and the second to the other. TEXTRACT counts the rows of both.
+template <class T, int R, int C, class Src> TW_INLINE void drain_halves(Vec<T, R, C> &dst, Src &src) {
+    Vec<T, R, C> both(src.GetValidRow(), dst.GetValidCol());
+    both.data() = dst.data();
+    drain_out<AccToVecMode::DualModeSplitM>(both, src, 0);
 }
 
 // An image in L1 has no gaps between its strips, whatever its size. TLOAD would space them by the tile's capacity.

@@ -14,7 +14,7 @@ from tilefwk.passes.emit.frame import Held, TileFrame, Varies
 from tilefwk.passes.emit.transfers.lines import each_transfer
 from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, Layout, Space, block_elements, square_fractal
+from tilefwk.target import BLOCK_BYTES, Layout, Space, block_elements, square_fractal
 
 
 class Transfers:
@@ -131,7 +131,7 @@ class Transfers:
             return self._interleaved(run, tiles)
         (tile,) = tiles
         if access.buffer in self.builder.places:
-            capacity = align_up(tile.capacity[0], FRACTAL_ROWS), tile.capacity[1]
+            capacity = align_up(tile.capacity[0], square_fractal(tile.dtype)), tile.capacity[1]
             fractals = self.builder.tile("fractals", Space.UB, tile.dtype, capacity, tile.valid, Layout.NZ)
             self.builder.emit("to_fractals", fractals, tile)
             return fractals

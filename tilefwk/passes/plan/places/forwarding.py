@@ -59,13 +59,13 @@ def operands_from(product: s.CubeStage, reader: s.CubeStage) -> int:
     return whole_operands(reader, product.out, (product.m, product.n))
 
 
-def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr]) -> int:
+def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr], pads_rows: bool = False) -> int:
     """How many of the reader's operands are all of a matrix, or of its transpose, and could stay in L1.
 
     K must be whole fractals. A write leaves junk in the rest of the last one, and L1 can only be zeroed by blocks.
+    If the writer `pads_rows` with zeros, K may end anywhere along them, and the caller sees to it that K is not 0.
     """
-    if bounds(reader.k)[0] < 1 or reader.k % square_fractal(out.dtype) != 0:
-        return 0
+    is_in_fractals = bounds(reader.k)[0] >= 1 and reader.k % square_fractal(out.dtype) == 0
 
     def is_whole(matrix: s.Matrix, *extents: Expr) -> bool:
         access, order = matrix.access, -1 if matrix.transposed else 1
@@ -79,7 +79,10 @@ def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr
 
     if reader.scales:  # A place is not padded as far along K as it needs.
         return 0
-    return is_whole(reader.a, reader.m, reader.k) + is_whole(reader.b, reader.k, reader.n)
+    a, b = reader.a, reader.b
+    takes_a = (is_in_fractals or (pads_rows and not a.transposed)) and is_whole(a, reader.m, reader.k)
+    takes_b = (is_in_fractals or (pads_rows and b.transposed)) and is_whole(b, reader.k, reader.n)
+    return takes_a + takes_b
 
 
 def _products_in(steps: s.Steps) -> Iterator[tuple[s.CubeStage, s.Steps]]:

@@ -15,17 +15,19 @@ from tilefwk.passes.plan.cube import kept_bytes
 from tilefwk.passes.plan.places import MOST_OF_L1, in_whole_steps
 from tilefwk.passes.plan.places.forwarding import whole_operands
 from tilefwk.passes.plan.vector import needs_patches, orient
-from tilefwk.symbolic import Expr, align_up, static_upper
-from tilefwk.target import BLOCK_BYTES, Layout, Space, Target
+from tilefwk.symbolic import Expr, Facts, align_up, less, static_upper
+from tilefwk.target import BLOCK_BYTES, Layout, Space, Target, block_elements, square_fractal
 
 
 def with_operands_inserted(task: s.Task, target: Target) -> s.Task:
     stages = list(s.stages_in(task.body))
-    matmuls = [stage for stage in stages if isinstance(stage, s.CubeStage)]
-    if any(stage.tiling.cube for stage in matmuls):  # The author's tiles may need all the room.
+    matmuls = [
+        (step, facts) for step, facts in s.walk_with_facts(task.body, task.facts) if isinstance(step, s.CubeStage)
+    ]
+    if any(stage.tiling.cube for stage, _ in matmuls):  # The author's tiles may need all the room.
         return task
     uses = s.buffer_uses(task.body)
-    kept = max((kept_bytes(each, each.tiles, target) for each in matmuls if each.tiles), default=0)
+    kept = max((kept_bytes(each, each.tiles, target) for each, _ in matmuls if each.tiles), default=0)
     room = target.memory(Space.L1).size * MOST_OF_L1 - kept - s.bytes_placed(task.places, Space.L1)
     places = list(task.places)
     for entry in task.private:
@@ -38,7 +40,7 @@ def with_operands_inserted(task: s.Task, target: Target) -> s.Task:
 
 
 def _home(
-    entry: s.Private, writers: list[s.Stage], matmuls: list[s.CubeStage], reads: int, target: Target
+    entry: s.Private, writers: list[s.Stage], matmuls: list[tuple[s.CubeStage, Facts]], reads: int, target: Target
 ) -> s.Place | None:
     """Its place, if vector stages write it as one matrix of bounded size, and only matmuls read it, all of it."""
     matrices = {_matrix_written(stage, entry.name) for stage in writers}
@@ -48,8 +50,10 @@ def _home(
     rows, cols = map(static_upper, extents)
     if not rows or not cols or not target.arch.instructions.takes("insert", (out.dtype, out.dtype)):
         return None
-    streamed = (each for each in matmuls if not (each.tiles and _keeps(each, entry.name)))
-    if sum(whole_operands(each, out, extents) for each in streamed) != reads:
+    pads = block_elements(out.dtype) == square_fractal(out.dtype)  # `to_fractals` fills the last block of a row.
+    streamed = ((each, facts) for each, facts in matmuls if not (each.tiles and _keeps(each, entry.name)))
+    found = (whole_operands(each, out, extents, pads and facts.proves(less(0, each.k))) for each, facts in streamed)
+    if sum(found) != reads:
         return None
     capacity = align_up(rows, BLOCK_BYTES), align_up(cols, BLOCK_BYTES)  # Whole squares of any dtype.
     return s.Place(entry.name, Space.L1, out.dtype, capacity, Layout.NZ, copies=entry.copies, is_inserted=True)

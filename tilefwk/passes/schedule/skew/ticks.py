@@ -33,6 +33,7 @@ class Pipeline:
     by_trip: Mapping[str, int]  # The copies of each temporary that a trip passes on,
     by_item: Mapping[str, int]  # and of each that passes between an inner loop and the work around it.
     location: Location | None
+    may_use_queues: bool
 
     @property
     def depth(self) -> int:
@@ -50,7 +51,11 @@ class Pipeline:
         ahead, where = self.slack - 1, self.location
         # The next run starts on the vector cores too, so it needs the second exchange of `_on_vector_cores`.
         again = _on_vector_cores(self.stages[0], self.stages[self.depth])
-        return *[s.Signal(where, opens=True)] * ahead, *loops, *[s.Await(where)] * ahead, *[s.Exchange(where)] * again
+        ticks = *[s.Signal(where, opens=True)] * ahead, *loops, *[s.Await(where)] * ahead
+        if self.may_use_queues:
+            passed = (*self.by_trip, *self.by_item)
+            ticks = s.PipelineEdge(where, passed), *ticks, s.PipelineEdge(where, passed)
+        return *ticks, *[s.Exchange(where)] * again
 
     def rotated(self, stage: s.Steps, trip: Expr, item: Expr = 0) -> s.Steps:
         def rotate(access: s.Access) -> s.Access:
@@ -90,13 +95,16 @@ class Skewer:
             return None
         taken = self.target.cube_cores * sum(bounds(sizes[name])[1] * count for name, count in passed.items())
         slack = 2 if most_trips > _FEW_TRIPS and 2 * taken * _SHARE_OF_L2 <= self.target.l2_bytes else 1
+        products = {each.out.buffer for stage in stages for each in s.stages_in(stage) if isinstance(each, s.CubeStage)}
+        drained = sum(bounds(sizes[name])[1] * count for name, count in passed.items() if name in products)
+        if drained <= self.target.room_for_products < slack * drained:  # Better in UB, with a queue each.
+            slack = 1
         copies = {name: slack * count for name, count in sorted(passed.items())}
         self.copies |= copies
         by_trip = {name: count for name, count in copies.items() if name in of_trip}
         by_item = {name: count for name, count in copies.items() if name not in of_trip}
-        return Pipeline(
-            {slack * turn: stage for turn, stage in enumerate(stages)}, slack, by_trip, by_item, loop.location
-        )
+        by_lag = {slack * turn: stage for turn, stage in enumerate(stages)}
+        return Pipeline(by_lag, slack, by_trip, by_item, loop.location, self.target.arch.has_intra_flags)
 
 
 def _copies_passed(stages: Sequence[s.Steps]) -> dict[str, int]:
