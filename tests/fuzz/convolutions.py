@@ -81,11 +81,11 @@ def generate(seed):
 
 
 def in_bands(seed):
-    """Sizes are static, and the stages after it mix pixels along some axes and not others."""
+    """Only the batch may be symbolic, and the stages after it mix pixels along some axes and not others."""
     writer = Convolutions(seed)
     groups, inputs, outputs = writer.pick(1, 1, 1, 2), writer.pick(2, 3, 16, 20), writer.pick(5, 16, 24, 64, 70)
     space = writer.each(*{1: (300, 700), 2: (12, 19, 32), 3: (6, 9)}[writer.rank])
-    image = writer.tensor(writer.pick(1, 2, 3, 9), groups * inputs, *space)
+    image = writer.tensor(writer.pick(1, 2, 3, 9, "N"), groups * inputs, *space)
     body, pool = [f"y = {writer.convolved(image, groups, inputs, outputs)}"], f"max_pool{writer.rank}d"
     writer.names.add(pool)
     for _ in range(writer.pick(0, 1, 1, 2, 3)):
@@ -101,5 +101,6 @@ def in_bands(seed):
             "xp.reshape(xp.maximum(xp.reshape(y, (y.shape[0], -1)), -1), y.shape)",
         )
         body.append(f"{writer.pick('y', 'y', 'z = y')} = {ending}")
+    sizes = [{"N": writer.pick(1, 3, 9), "n": 0}]
     results = ["y", *["z"] * any(line.startswith("z") for line in body)]
-    return Program(seed, writer.arguments, module=writer.module, body=body, results=results, sizes=[{"n": 0}])
+    return Program(seed, writer.arguments, module=writer.module, body=body, results=results, sizes=sizes)

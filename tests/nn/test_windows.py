@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
-from tests.passes.support import launches
+from tests.passes.support import instructions, launches, with_choices
 from tilefwk import nn
+from tilefwk.passes import candidates
 
 INDICES, CEIL = {"return_indices": True}, {"ceil_mode": True}
 
@@ -105,6 +106,50 @@ def test_a_depthwise_convolution_is_one_launch_with_no_workspace(shape, filters,
     expected = getattr(F, name)(x.double(), weight.double(), bias.double(), *settings, shape[1])
     torch.testing.assert_close(program(x, weight, bias), expected.half(), rtol=0, atol=0, equal_nan=True)
     assert (len(launches(program)), program.tiles.workspace_size) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "settings"),
+    [
+        ((2, 5, 14, 40), (5, 1, 3, 3), (2, 1, 1, 5)),
+        ((1, 3, 70), (3, 2, 2), (3, 2, 1, 3, 3)),
+        ((1, 2, 3, 4, 9), (2, 1, 2, 3, 4), ((1, 2, 2), (0, 0, 3), 0, 2)),
+    ],
+)
+def test_a_depthwise_transpose_leaves_the_cube_alone(shape, filters, settings):
+    x, weight, bias = (torch.randint(1, 4, each).half() for each in (shape, filters, [math.prod(filters[:2])]))
+    x.view(-1)[77] = math.inf
+    name = f"conv_transpose{len(shape) - 2}d"
+    program = tw.jit(lambda *operands: getattr(nn, name)(*operands, *settings)).compile(x, weight, bias)
+    expected = getattr(F, name)(x.double(), weight.double(), bias.double(), *settings)
+    torch.testing.assert_close(program(x, weight, bias), expected.half(), rtol=0, atol=0)
+    assert not any(kernel.cube for kernel in program.tiles.kernels)
+
+
+def test_relu_leaves_the_cube_with_a_convolution_if_nan_may_become_zero():
+    x, weight = (torch.randint(-2, 3, each).half() for each in ((2, 16, 9, 11), (16, 16, 3, 3)))
+
+    def twice(x, weight, relu=lambda y: tw.maximum(y, 0), module=nn):
+        return relu(module.conv_transpose2d(relu(module.conv2d(x, weight)), weight, None, 2))
+
+    for propagate_nan in (True, False):
+        program = tw.jit(lambda x, weight: twice(x, weight), propagate_nan=propagate_nan).compile(x, weight)
+        assert torch.equal(program(x, weight), twice(x.double(), weight.double(), F.relu, F).half())
+        assert ("store_part" in {each.name for each in instructions(program)}) == propagate_nan
+
+
+def test_a_convolution_shares_a_launch_with_its_neighbours_for_any_batch():
+    def layer(x, weight, module=nn):
+        return module.max_pool2d(abs(module.conv2d(x, weight, None, 1, 1)), 2)
+
+    weight = torch.randint(-2, 3, (32, 16, 3, 3)).half()
+    program = tw.jit(lambda x, weight: layer(x, weight)).compile(tw.Tensor(tw.float16, ["N", 16, 12, 22]), weight)
+    work, names = max(candidates(program.graph, program.tiles.target).items(), key=lambda pair: len(pair[0]))
+    assert "bands" in names[-1]
+    for batch in (0, 1, 6):
+        x = torch.randint(-2, 3, (batch, 16, 12, 22)).half()
+        expected = layer(x.double(), weight.double(), F).half()
+        assert torch.equal(with_choices(program, {work: names[-1]})(x, weight), expected)
 
 
 @pytest.mark.parametrize(

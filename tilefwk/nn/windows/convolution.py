@@ -10,14 +10,16 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.dtypes import DataType
 from tilefwk.frontend.ops.core import apply, dims, placeholders, require
+from tilefwk.frontend.values.scalar import from_expr
 from tilefwk.ir.common import with_axis
-from tilefwk.ir.graph.ops import Convolve
+from tilefwk.ir.graph.ops import Convolve, numbers
 from tilefwk.nn.common import Constant, TensorLike, floats, is_static, shaped, to, wide
 from tilefwk.nn.windows import sliding
-from tilefwk.nn.windows.sliding import PerAxis, constants
+from tilefwk.nn.windows.sliding import PerAxis, Sliding, constants, is_zero
 from tilefwk.symbolic import all_of, equal, less
 
 _LANES = 16  # The cube sums over this many channels at once, whether the image has them or not.
+_MOST_PHASES = 16  # Of a depthwise transpose, which are all one stage.
 _SMALL_IMAGE = 1024  # Pixels. Fewer make short, ragged rows for a drain.
 
 
@@ -175,6 +177,12 @@ def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw
         margins = list(zip(op.before, op.after, strict=True))
         row = bias[0] if bias else None
         return to(sliding.depthwise(images, filters, row, op.strides, margins, op.dilations), op.dtype)
+    if op.transposed and op.groups > 1 and is_zero(channels - op.groups) and math.prod(op.strides) <= _MOST_PHASES:
+        lengths = map(from_expr, op.space(dims(images)[2:], tuple(window)))
+        windows = [
+            *map(Sliding, range(-len(window), 0), numbers(tuple(window)), op.strides, op.dilations, op.before, lengths)
+        ]
+        return sliding.depthwise_transposed(images, filters, bias[0] if bias else None, windows, op.dtype)
     if {*window, *op.strides, op.groups} == {1} and {*op.before, *op.after} == {0}:
         return _pointwise(images, filters.reshape(filters.shape[:2]), bias, op.dtype)
     # img2col slows down with a stride along the rows. Any other axis has longer runs to copy.

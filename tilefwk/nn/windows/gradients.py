@@ -35,7 +35,7 @@ def convolution(
     rank, results = x.ndim - 2, list[tw.Tensor | None]([None] * 3)
     strides = constants("stride", stride, rank)
     if wanted[0]:  # It is made at least as large as the input, which a stride may not have read to its end.
-        extra = None if transposed else [step - 1 for step in strides]
+        extra = None if transposed else _unread(x, weight, strides, padding, dilation)
         whole = convolve(rank, grad, weight, None, strides, padding, dilation, groups, extra)
         results[0] = whole[tuple(map(slice, x.shape))]
     if wanted[1]:
@@ -48,6 +48,13 @@ def convolution(
     if wanted[2]:
         results[2] = tw.sum(wide(grad), (0, *range(2, grad.ndim)))
     return results
+
+
+def _unread(x: tw.Tensor, weight: tw.Tensor, strides: Sequence[int], padding: Any, dilation: Any) -> list[int]:
+    """How much of each padded axis is left after the last stop, or at most may be."""
+    windows = sliding.slidings(x, weight.shape[2:], strides, padding, dilation)
+    rests = ((x.shape[w.axis] + 2 * w.padding - w.reach, w.stride - 1) for w in windows)
+    return [rest if is_static(rest) else most for rest, most in rests]
 
 
 def _depthwise_correlation(image: tw.Tensor, stops: tw.Tensor, windows: list[Sliding], groups: int) -> tw.Tensor:

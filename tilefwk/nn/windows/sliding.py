@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tilefwk as tw
 from tilefwk.frozen import frozen
-from tilefwk.nn.common import Constant, TensorLike, floats, is_static, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_static, to, wide
 
 PerAxis: TypeAlias = Constant | Sequence[Constant]
 
@@ -144,3 +145,38 @@ def depthwise(
     if bias is not None:
         total = total + wide(tw.asarray(bias).reshape(channels, multiplier)[(..., *spread)])
     return total.reshape((*source.shape[: -rank - 1], outputs, *total.shape[-rank:]))
+
+
+def depthwise_transposed(
+    x: tw.Tensor, filters: tw.Tensor, bias: TensorLike, windows: Sequence[Sliding], dtype: tw.DataType
+) -> tw.Tensor:
+    """The transpose of `depthwise`, for filters [C, outputs / C, *window]. A window's count is the result's length.
+
+    The results that have one remainder of each stride meet the same taps, so each such *phase* is a stencil.
+    """
+    (channels, multiplier), spread = filters.shape[:2], (None,) * len(windows)
+    counts = [tw.ceil_div(w.count, w.stride) for w in windows]
+    # At stop m of phase r, a tap meets pixel m + (r + padding - tap * dilation) / stride, if that is whole.
+    leads = [max(0, ((w.size - 1) * w.dilation - w.padding) // w.stride) for w in windows]
+    lasts = [count + (w.stride - 1 + w.padding) // w.stride for count, w in zip(counts, windows, strict=True)]
+    margins = [
+        (lead, tw.maximum(last - x.shape[w.axis], 0)) for lead, last, w in zip(leads, lasts, windows, strict=True)
+    ]
+    source = tw.expand_dims(tw.pad(x, [(0, 0), (0, 0), *margins]), 2)
+    sides = [side for count, w in zip(counts, windows, strict=True) for side in (count, w.stride)]
+    out = tw.empty((x.shape[0], channels * multiplier, *sides), dtype)
+    for phase in itertools.product(*(range(w.stride) for w in windows)):
+        terms = [] if bias is None else [bias.reshape(channels, multiplier)[(..., *spread)]]
+        for place in itertools.product(*(range(w.size) for w in windows)):
+            shifts = [
+                divmod(r + w.padding - tap * w.dilation, w.stride)
+                for r, tap, w in zip(phase, place, windows, strict=True)
+            ]
+            if not any(rest for _, rest in shifts):
+                key = (slice(lead + by, lead + by + n) for (by, _), lead, n in zip(shifts, leads, counts, strict=True))
+                terms.insert(0, wide(source[(..., *key)]) * wide(filters[(..., *place, *spread)]))
+        total = to(functools.reduce(operator.add, terms), dtype) if terms else tw.zeros((), dtype)
+        total = tw.broadcast_to(total, (x.shape[0], channels, multiplier, *counts)).reshape(*out.shape[:2], *counts)
+        out[(..., *(part for r in phase for part in (slice(None), r)))] = total
+    lengths = (count * w.stride for count, w in zip(counts, windows, strict=True))
+    return out.reshape(x.shape[0], channels * multiplier, *lengths)[(..., *(slice(w.count) for w in windows))]

@@ -36,7 +36,7 @@ from tilefwk.passes.plan.vector import (
 )
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, bounds, product
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target, block_elements
 from tilefwk.target.isa.record import Cost, Traversal
 
 # The terms that stand for other instructions than their names say.
@@ -82,19 +82,19 @@ class StageCosts:
 
     def _windows(self, stage: s.ConvolutionStage | s.VectorStage, cores: Amount) -> Demand:
         """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
-        rates, count = self.target.rates, int(np.max(cores))
+        rates, count, copies = self.target.rates, int(np.max(cores)), self._size(1)
         if isinstance(stage, s.ConvolutionStage):
-            from tilefwk.passes.plan.windows.convolution import effort_of
+            from tilefwk.passes.plan.windows.convolution import effort_per_image
 
-            effort = effort_of(stage, self.target, self.in_block)
+            effort, copies = effort_per_image(stage, self.target, self.in_block), self._size(stage.batch * stage.groups)
             latency = 2 * rates.extract_cycles + 4 * rates.l0c_drain_cycles
         else:
             from tilefwk.passes.plan.windows.stencil import stencil_effort
 
             effort, latency = stencil_effort(stage, self.target, count), 0
         fetched = sum(self.cold.get(name, 0) for name in {access.buffer for access in stage.reads}) // count
-        cycles = maximum(int(effort.cycles), times(fetched, 1 / rates.miss_rate))
-        return Demand(count, cycles, int(latency), fetched, int(effort.moved))
+        cycles = maximum(times(copies, effort.cycles), times(fetched, 1 / rates.miss_rate))
+        return Demand(count, cycles, int(latency), fetched, times(copies, effort.moved))
 
     def _size(self, expr: Expr) -> Amount:
         return maximum(1, self.let("size", expr))
@@ -267,7 +267,8 @@ class StageCosts:
                 return found._replace(cycles=maximum(found.cycles, count * LINE_CYCLES))
             if across == 0:
                 return self._transfer(access, tiles, rows if down != 0 else 1, 0, rate, cold)
-            if axes.packs(access) and access in stage.writes:
+            is_one_strip = down == 1 and across == axes.extent(axes.row) == block_elements(access.dtype)
+            if is_one_strip or (axes.packs(access) and access in stage.writes):
                 return self._transfer(access, tiles, rows * cols, rows * cols, rate, cold)
             if across != 1:
                 return self._transfer(access, tiles * cols, rows if down != 0 else 1, across, rate, cold)

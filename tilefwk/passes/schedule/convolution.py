@@ -84,7 +84,8 @@ def lower_convolution(
     pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
     operands = by_pixel(pixels), weights, row, by_pixel(out), filter_strip, strip
-    add(s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location))
+    stage = s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location)
+    add(replace(stage, relu=op.relu))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
     pools = _pools_of(node.output, nodes[1:_LOOK_AHEAD]) if view and width == outputs else []

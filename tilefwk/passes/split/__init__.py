@@ -141,7 +141,7 @@ def _unconditionally(step: s.Step) -> s.Steps:
 
 def _may_go_in_bands(step: s.Step) -> bool:
     """The stage that fills a result's gaps takes a launch of all the vector cores, which the image's copy joins."""
-    if not isinstance(step, s.ConvolutionStage) or scalars_of(step):
+    if not isinstance(step, s.ConvolutionStage) or any(each != step.image_count for each in scalars_of(step)):
         return False
     if step.transposed and any(slide.leaves_gaps for slide in step.slides):
         return False

@@ -7,6 +7,9 @@
 
 What passes between them is then a block's own, and small enough to stay in L2, and the two kinds of core overlap.
 A band is a range along each of four axes: the images, and the depth, the rows and the columns of the result.
+
+The count of images may be unknown. The stages are then followed at a stand-in count, and a band takes as few images as
+it can, so that no stride of its own temporaries depends on the real one.
 """
 
 from __future__ import annotations
@@ -21,12 +24,12 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.graph.ops import numbers
 from tilefwk.ir.schedule.tiling import unflatten
-from tilefwk.ir.traversal import rewrite, scalars_of
+from tilefwk.ir.traversal import rewrite, scalars_of, substitute_all
 from tilefwk.passes.plan.vector import collapse
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.dimensions import Dimension, Excerpt
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
-from tilefwk.symbolic import Expr, bounds, maximum, minimum
+from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, maximum, minimum, product, split_linear, substitute
 
 _AXES = range(4)
 _RUN = 256  # Pixels. A row is cut into whole tiles of the cube's.
@@ -34,6 +37,7 @@ _DRAINED_ROW = 128  # Channels that a drain takes at full speed. Images that lie
 _HANDOVERS = 1 << 14, 1 << 17, 1 << 19  # What a band may be taken to cost beyond its own bytes.
 _COPIES = 3  # Of a band's temporaries, while it is on its way through the stages.
 _SHARE_OF_L2 = 0.75
+_STAND_INS = 11, 13, 17, 19, 23, 29  # For an unknown count of images. Each is more than a bundle.
 
 
 def band_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
@@ -60,7 +64,10 @@ class _BandChain:
         self, before: list[s.VectorStage], stage: s.ConvolutionStage, after: list[s.VectorStage], local: Container[str]
     ) -> None:
         self.before, self.stage, self.after, self.local = before, stage, after, local
-        self.slides = [s.Slide(stage.groups if stage.shares_filters else stage.batch), *stage.slides]
+        self.slides = [s.Slide(stage.image_count), *stage.slides]
+        self.images = stage.image_count  # The real count,
+        self.stand_ins: dict[Symbol, Expr] = {}  # and what the stages have for it,
+        self.spread: set[str] = set()  # as they do in their addresses in these buffers.
         self.steps = [1, *(slide.stride if stage.transposed else 1 for slide in stage.slides)]  # Results for a stop.
         lengths = numbers((self.slides[0].length, *stage.result_lengths))
         self.extents = [math.ceil(length / step) for length, step in zip(lengths, self.steps, strict=True)]
@@ -72,6 +79,8 @@ class _BandChain:
     @staticmethod
     def of(work: s.Steps, local: Container[str]) -> _BandChain | None:
         at, stage = next((at, step) for at, step in enumerate(work) if isinstance(step, s.ConvolutionStage))
+        if isinstance(stage.image_count, Symbol):
+            return _BandChain._of_any_count(work, local, stage.image_count)
         vectors = [step for step in work if isinstance(step, s.VectorStage) and step.tiling == Tiling()]
         if len(vectors) < len(work) - 1 or scalars_of(work):
             return None
@@ -85,6 +94,23 @@ class _BandChain:
             chain.stage_axes.pop(axis, None)
             if chain.extents[axis] > 1:
                 chain._follow(axis)
+        return chain
+
+    @staticmethod
+    def _of_any_count(work: s.Steps, local: Container[str], images: Symbol) -> _BandChain | None:
+        """The stand-in is a prime that divides no other size, so that only an axis of images can pass for one."""
+        vectors = [step for step in work if isinstance(step, s.VectorStage)]
+        shares = [split_linear(product(step.extents), images) for step in vectors]
+        accesses = [access for step in work for access in s.accesses_of(step)]
+        counters = (term for step in vectors for term in step.terms if not isinstance(term, s.Load))
+        if not all(isinstance(share, int) and rest == 0 for share, rest in shares) or scalars_of(tuple(counters)):
+            return None
+        if (prime := next((n for n in _STAND_INS if all(share % n != 0 for share, _ in shares)), None)) is None:
+            return None
+        unboxed = rewrite(work, s.Access, lambda access: replace(access, box=None))
+        if chain := _BandChain.of(substitute_all(unboxed, {images: prime}), local):
+            chain.images, chain.stand_ins = images, {images: prime}
+            chain.spread = {access.buffer for access in accesses if scalars_of(access)}
         return chain
 
     def _dimensions(self, access: s.Access, sizes: Sequence[int]) -> list[Dimension]:
@@ -138,7 +164,11 @@ class _BandChain:
         for axis, (extent, unit) in enumerate(zip(self.extents, units, strict=True)):
             steps = math.ceil(extent / unit)
             for size in {math.ceil(steps / count) * unit for count in range(2, steps + 1)}:
-                yield *units[:axis], size, *self.extents[axis + 1 :]
+                sizes = *units[:axis], size, *self.extents[axis + 1 :]
+                if not self.stand_ins or (
+                    sizes[0] == units[0] < self.extents[0] and self.spread <= self._kept(sizes).keys()
+                ):
+                    yield sizes
 
     def counts(self, sizes: Sequence[int]) -> list[int]:
         return [math.ceil(extent / size) for extent, size in zip(self.extents, sizes, strict=True)]
@@ -175,15 +205,20 @@ class _BandChain:
         return sum(bounds(count)[1] * access.dtype.itemsize * share for (access, count), share in pairs)
 
     def private_bytes(self, sizes: Sequence[int], additions: Additions) -> int:
-        return sum(_bytes_kept(name, kept, additions) for name, kept in self._kept(sizes).items())
+        return sum(self._bytes_kept(name, kept, additions) for name, kept in self._kept(sizes).items())
+
+    def _bytes_kept(self, name: str, kept: Sequence[tuple[Dimension, int]], additions: Additions) -> int:
+        whole = bounds(substitute(additions.temporaries[name], self.stand_ins))[1]
+        return math.ceil(int(whole) * math.prod(Fraction(most, dimension.size) for dimension, most in kept))
 
     # The loop
 
     def in_bands(self, sizes: Sequence[int], additions: Additions) -> Candidate:
-        body, counts, axes = StepBuilder(additions, self.stage.location), self.counts(sizes), self._cut_axes(sizes)
-        index = body.index("band", math.prod(counts))
+        body, axes = StepBuilder(additions, self.stage.location), self._cut_axes(sizes)
+        counts = ceil_div(self.images, sizes[0]), *self.counts(sizes)[1:]
+        index = body.index("band", product(counts))
         places = [
-            body.let("number", place, 0, count - 1)
+            body.let("number", place, 0, max(0, bounds(count)[1] - 1))
             for place, count in zip(unflatten(index, counts), counts, strict=True)
         ]
         under = {axis: self._image_part(body, axis, sizes[axis], places[axis]) for axis in axes if self.before}
@@ -196,7 +231,7 @@ class _BandChain:
                 for axis, (dimension, most) in zip(axes, kept, strict=True)
             )
             homes[name] = Excerpt(additions.names.fresh("part"), tuple(slices))
-            additions.temporaries[homes[name].name] = _bytes_kept(name, kept, additions)
+            additions.temporaries[homes[name].name] = self._bytes_kept(name, kept, additions)
 
         def moved(access: s.Access) -> s.Access:
             return homes[access.buffer].holding(access) if access.buffer in homes else access
@@ -207,34 +242,30 @@ class _BandChain:
         for axis in axes:
             first, length = places[axis] * sizes[axis], sizes[axis]
             stage = (
-                stage.band(axis - 1, first, length)
-                if axis
-                else stage.images(*_part(body, self.extents[0], length, first))
+                stage.band(axis - 1, first, length) if axis else stage.images(*_part(body, self.images, length, first))
             )
             for at, (own, rate) in enumerate(self.stage_axes[axis]):
-                extent, size = vectors[at].extents[own], int(rate * length)
+                extent, size = self._real(axis, vectors[at].extents[own]), int(rate * length)
                 part = under[axis] if at < len(self.before) else _part(body, extent, size, places[axis] * size)
                 vectors[at] = vectors[at].part(own, *part)
         steps: list[s.Step] = [collapse(each.squeezed(), False) for each in vectors]
         steps.insert(len(self.before), stage)
-        return Candidate((body.loop(index, math.prod(counts), steps, [home.name for home in homes.values()]),))
+        return Candidate((body.loop(index, product(counts), steps, [home.name for home in homes.values()]),))
+
+    def _real(self, axis: int, extent: Expr) -> Expr:
+        return extent // self.extents[0] * self.images if axis == 0 and self.stand_ins else extent
 
     def _image_part(self, body: StepBuilder, axis: int, size: int, number: Expr) -> tuple[Expr, Expr]:
         stride, start, span = self._under(axis, size)
         begin = number * size * stride + start
         first = begin if start >= 0 else body.let("first", maximum(0, begin), 0)
-        length = maximum(0, minimum(self.image[axis].size, begin + span) - first)
+        length = maximum(0, minimum(self._real(axis, self.image[axis].size), begin + span) - first)
         return first, body.let("length", length, 0, span)
 
 
 def _part(body: StepBuilder, extent: Expr, size: int, start: Expr) -> tuple[Expr, Expr]:
     """The last may be empty, where a pooling leaves out the end of an axis."""
     return start, body.let("length", maximum(0, minimum(size, extent - start)), 0, size)
-
-
-def _bytes_kept(name: str, kept: Sequence[tuple[Dimension, int]], additions: Additions) -> int:
-    (whole,) = numbers((additions.temporaries[name],))
-    return math.ceil(whole * math.prod(Fraction(most, dimension.size) for dimension, most in kept))
 
 
 def _only_pass_forward(stages: Sequence[s.Stage]) -> bool:

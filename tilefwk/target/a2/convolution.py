@@ -7,6 +7,7 @@ block of columns for each strip and tap, in that order.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -122,6 +123,18 @@ def _copy_with_zeros(dst: Array, src: Array) -> None:
     dst[:, src.shape[1] :] = 0
 
 
+_STORE_PART = Record(
+    "store_part",
+    Pipe.FIX,
+    (Parameter(Role.WRITE), Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,), in_parts=True), _SCALAR),
+    tuple((dtype, float32) for dtype in _FLOATS),
+    meanings.copy,
+    "tw::store_part({0}, {1}, {2})",
+    indices=True,
+    rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
+    limits=(_rows_within(1, 0), same_extent(0, COLS, 1, COLS)),
+)
+
 RECORDS = (
     Record(
         "load_part",
@@ -162,15 +175,11 @@ RECORDS = (
         limits=(_within_the_patches,),
         cost=Cost(slowdown=_slowdown),
     ),
-    Record(
-        "store_part",
-        Pipe.FIX,
-        (Parameter(Role.WRITE), Parameter(Role.READ, (Space.L0C,), layouts=(Layout.NZ,), in_parts=True), _SCALAR),
-        tuple((dtype, float32) for dtype in _FLOATS),
-        meanings.copy,
-        "tw::store_part({0}, {1}, {2})",
-        indices=True,
-        rules=(capacity_at_most(1, COLS, MAX_DRAINED_COLUMNS),),
-        limits=(_rows_within(1, 0), same_extent(0, COLS, 1, COLS)),
+    _STORE_PART,
+    replace(
+        _STORE_PART,
+        name="store_part_relu",
+        meaning=meanings.rectify,
+        cpp="tw::store_part<ReluPreMode::NormalRelu>({0}, {1}, {2})",
     ),
 )

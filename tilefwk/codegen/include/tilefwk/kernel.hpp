@@ -144,14 +144,16 @@ template <class Dst, class Src> TW_INLINE void img2col(Dst &dst, Src &src, int64
 
 // Some rows of an accumulator. Its strips are spaced by all its valid rows, so the store is given a tile that is not
 // compact and has just that many.
-template <int Spare = 0, class Dst, class Src> TW_INLINE void store_part(Dst &dst, Src &src, int64_t row) {
+template <ReluPreMode Relu = ReluPreMode::NoRelu, int Spare = 0, class Dst, class Src>
+TW_INLINE void store_part(Dst &dst, Src &src, int64_t row) {
     constexpr int rows = Src::Rows - Spare;
     if constexpr (rows > 16) {
-        if (src.GetValidRow() <= rows - 16) return store_part<Spare + 16>(dst, src, row);
+        if (src.GetValidRow() <= rows - 16) return store_part<Relu, Spare + 16>(dst, src, row);
     }
     TileAcc<float, rows, Src::Cols, DYNAMIC, DYNAMIC> part(dst.GetShape(GlobalTensorDim::DIM_3), src.GetValidCol());
     part.data() = src.data() + row * 16;
-    TSTORE(dst, part);
+    if constexpr (Relu == ReluPreMode::NoRelu) TSTORE(dst, part);
+    else store_relu(dst, part);
 }
 
 #ifndef TW_ON_CUBE

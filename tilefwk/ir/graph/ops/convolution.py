@@ -27,6 +27,7 @@ class Convolve(Op):
     after: tuple[int, ...]
     groups: int = 1
     transposed: bool = False
+    relu: bool = False  # On the way out of the cube, which may make 0 of NaN.
 
     def space(self, image: Dims, window: Dims) -> Dims:
         """The result's. An axis that has no room for the window comes out below 1."""
@@ -77,7 +78,8 @@ class Convolve(Op):
                 pixels, weights = image[(..., *read)], filters[(..., *tap)]
                 total[(..., *written)] += np.einsum("ngc...,goc->ngo...", pixels, weights, optimize=True)
             result: Array = total.reshape(batch, self.groups * filters.shape[1], *counts)
-            return sum((row.reshape(-1, *[1] * len(space)) for row in bias), result).astype(self.dtype.numpy)
+            result = sum((row.reshape(-1, *[1] * len(space)) for row in bias), result)
+            return (np.where(result > 0, result, 0) if self.relu else result).astype(self.dtype.numpy)
 
 
 def _overlap(near: int, far: int, tap: int, stride: int, dilation: int, before: int) -> tuple[slice, slice]:

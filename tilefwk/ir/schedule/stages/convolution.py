@@ -106,6 +106,7 @@ class ConvolutionStage(Stage):
     tiling: Tiling = Tiling()
     location: Location | None = field(default=None, compare=False)
     has_fixed_filters: bool = False  # Whether they are the same each time that its kernel runs it.
+    relu: bool = False
 
     kind = "convolution"
     core = Core.CUBE
@@ -118,6 +119,10 @@ class ConvolutionStage(Stage):
     def shares_filters(self) -> bool:
         """If so, any groups are images that lie side by side."""
         return self.filters.strides[0] == 0 and self.batch == 1
+
+    @property
+    def image_count(self) -> Expr:
+        return self.groups if self.shares_filters else self.batch
 
     @property
     def result_lengths(self) -> Dims:
@@ -171,6 +176,7 @@ class ConvolutionStage(Stage):
             settings += f", stops [{listed(bands)}]"
         image = f"{self.image}" + (f" in strips of {self.strip}" if self.strip != 0 else "")
         terms = f"{image} * {self.filters}" + (f" + {self.bias}" if self.bias else "")
+        terms = f"relu({terms})" if self.relu else terms
         yield f"convolution [{extents}]{' transposed' * self.transposed}, {settings}: {self.out} = {terms}"
 
     def problems(self) -> Iterator[str]:

@@ -319,7 +319,7 @@ class _PhaseNest:
 
         def store(row: Expr, count: Expr) -> None:
             window = builder.window(access, corner + row * by_row, (count, total.valid[1]), by_pixel)
-            builder.emit("store_part", window, total, row * across.length)
+            builder.emit("store_part_relu" if self.stage.relu else "store_part", window, total, row * across.length)
 
         self._by_rows(store, down.length, across.length, equal(by_row, across.length * by_pixel))
 

@@ -25,6 +25,7 @@ from tilefwk.passes.graph.simplify.matmuls import (
     finish_on_the_way_out,
     multiply_before_widening,
     multiply_in_thirds,
+    rectify_a_convolution,
 )
 from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
 from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
@@ -52,14 +53,12 @@ def simplify(graph: Graph) -> Graph:
         graph = _forwarded(reordered)
     body = graph.body
     # These rules need to know that a value has no other user, so they wait until the dead users are gone.
-    if any(
-        isinstance(node, Apply) and isinstance(node.op, ops.Matmul | ops.BlockScaledMatmul | ops.Update)
-        for node in walk(body)
-    ):
+    finished = ops.Matmul, ops.BlockScaledMatmul, ops.Convolve, ops.Update
+    if any(isinstance(node, Apply) and isinstance(node.op, finished) for node in walk(body)):
         finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
         rules: dict[type[ops.Op], tuple[Rule, ...]] = {
             ops.Cast: (cast_before_permuting, cast_on_the_way_out, finishing),
-            ops.Map: (bias_in_the_cube, finishing),
+            ops.Map: (bias_in_the_cube, finishing, rectify_a_convolution),
             ops.Update: (write_pieces_directly, drop_overwritten_fill),
         }
         body = without_dead_code(Simplifier(graph, rules, Counter(every_use(body))).region(body))

@@ -30,7 +30,7 @@ class Pointwise(NamedTuple):
     number: float | None = None
 
 
-_RELU = Pointwise(ops.Map("maximum"), 0)
+RELU = Pointwise(ops.Map("maximum"), 0)
 _ROUNDINGS = Pointwise(ops.Map("round")), Pointwise(ops.Map("round_plus_zero"))
 _LARGEST_PRODUCT = 128 * 128  # Of two int8.
 
@@ -56,10 +56,10 @@ def finished(matmul: Apply, steps: Sequence[Pointwise], propagate_nan: bool) -> 
     op, source = matmul.op, matmul.inputs[0].dtype
     assert isinstance(op, ops.Matmul)
     # Every other step that is taken in keeps both order and zero, so ReLU may stand anywhere among them.
-    op = replace(op, relu=op.relu or _RELU in steps)
-    rest = [step for step in steps if step != _RELU]
+    op = replace(op, relu=op.relu or RELU in steps)
+    rest = [step for step in steps if step != RELU]
     if all(step.op == ops.Cast(op.dtype) for step in rest):
-        return op if _RELU in steps and not (source.is_float and op.dtype.is_float and propagate_nan) else None
+        return op if RELU in steps and not (source.is_float and op.dtype.is_float and propagate_nan) else None
     cast = rest.pop().op
     if not isinstance(cast, ops.Cast) or op.dtype is not accumulator_of(source):
         return None

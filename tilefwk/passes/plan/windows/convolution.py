@@ -58,11 +58,12 @@ def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> C
 
 
 @lru_cache(256)
-def effort_of(stage: ConvolutionStage, target: Target, in_block: bool) -> Effort:
-    """For a stage whose sizes are numbers."""
+def effort_per_image(stage: ConvolutionStage, target: Target, in_block: bool) -> Effort:
+    """A share for each group of each image. Only their count may be unknown."""
     budget = Budget(target, in_block, in_block, 0, DEFAULT_COPIES, 0, target.memory(Space.L1).size)
     plan = plan_convolution(replace(stage, has_fixed_filters=in_block), Facts(), budget)
-    efforts = []
+    batch, groups, efforts = _typical(stage.batch), _typical(stage.groups), []
+    stage = replace(stage, batch=batch, groups=groups)
     for phase, tiles in zip(stage.phases, plan.tiles, strict=True):
         efforts.append(_effort(stage, phase, tiles, budget))
         if not tiles.piece and not plan.filters_stay:  # The cube waits for them.
@@ -70,7 +71,7 @@ def effort_of(stage: ConvolutionStage, target: Target, in_block: bool) -> Effort
             efforts.append(
                 Effort(_loading(stage, elements / width, width, target), elements * stage.image.dtype.itemsize)
             )
-    return Effort(*map(sum, zip(*efforts, strict=True)))
+    return Effort(*(sum(each) / (batch * groups) for each in zip(*efforts, strict=True)))
 
 
 def _room(stage: ConvolutionStage, budget: Budget) -> int:
