@@ -7,24 +7,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import python_of
+from tests.vendor.support import needs_toolchain
+
 ROOT = Path(__file__).parent.parent
-USER_PROGRAM = """
+AFTER_THE_README = """
 import sys
-import numpy as np
-import tilefwk as tw
 
 assert tw.__file__.startswith(sys.argv[1]), tw.__file__
-
-@tw.jit
-def product(x: tw.Tensor[tw.float32, "M", 40]):
-    return tw.maximum(x @ x.T, 100)
-
-x = np.arange(120, dtype=np.float32).reshape(3, 40) % 5
-for run in (product, tw.parse(str(product.compile().tiles))):
-    np.testing.assert_array_equal(run(x), np.maximum(x @ x.T, 100))
-product.compile().export("exported")
-np.testing.assert_array_equal(tw.load("exported")(x), np.maximum(x @ x.T, 100))
-product.compile().profile(x).save_html("report.html")
+rng = np.random.default_rng(0)
+x, w = np.float16(rng.standard_normal((5, 768))), np.float16(rng.standard_normal((768, 3072)) / 28)
+powers = np.exp(np.float64(x) @ np.float64(w))
+program = layer.compile()
+program.export("exported")
+for run in (layer, layer.with_options(backend=sys.argv[2]), tw.parse(str(program.tiles)), tw.load("exported")):
+    np.testing.assert_allclose(run(x, w), powers / powers.sum(-1, keepdims=True), rtol=1e-4)
+program.profile(x, w).save_html("report.html")
 """
 
 
@@ -33,8 +31,11 @@ def pip(*arguments):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_compiles_and_runs_a_kernel(origin, tmp_path):
+@pytest.mark.parametrize(
+    ("origin", "backend"), [pytest.param("wheel", "pto-cpu", marks=needs_toolchain), ("git", "sim")]
+)
+def test_an_installed_copy_runs_the_readmes_example(origin, backend, tmp_path):
+    """Each copy would build the emulator afresh, so only one does."""
     if origin == "wheel":
         pip("wheel", ROOT, "--wheel-dir", tmp_path)
         (source,) = tmp_path.glob("*.whl")
@@ -44,7 +45,7 @@ def test_an_installed_copy_compiles_and_runs_a_kernel(origin, tmp_path):
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
     pip("install", source, "--target", site)
-    (tmp_path / "user.py").write_text(USER_PROGRAM)
+    (tmp_path / "user.py").write_text(python_of(ROOT / "README.md") + AFTER_THE_README)
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    subprocess.run([sys.executable, "user.py", site], cwd=tmp_path, env=environment, check=True)
+    subprocess.run([sys.executable, "user.py", site, backend], cwd=tmp_path, env=environment, check=True)
     assert "TMATMUL" in "".join(path.read_text() for path in (tmp_path / "exported").rglob("*.cpp"))
