@@ -23,14 +23,14 @@ from safetensors.torch import load_file
 from torch import nn
 
 import tilefwk as tw
-from tilefwk.ir.tile import Launch
+from tilefwk.ir.tile import Assign, If, Launch
 from tilefwk.symbolic import evaluate
 
 TOLERANCE = 1e-3  # Of the largest output.
 TEXT_SHAPES = ((1, 1), (3, 37), (2, 200))
 IMAGE_SHAPES = ((1, 3, 224, 224), (3, 3, 224, 224))
 HEADER = (
-    "| Model | Worst error, of the largest output | Compile after export, CPU s | Launches a layer "
+    "| Model | Worst error, of the largest output | Compile after export, CPU s | Launches a layer, at most "
     "| Workspace over its minimum, at worst | Peak memory over the weights | Modelled us at each shape |\n"
     "|---|--:|--:|--:|--:|--:|--:|"
 )
@@ -132,14 +132,26 @@ def launches(program):
     return [statement for statement in program.tiles.host if isinstance(statement, Launch)]
 
 
+def launches_at(sizes, host):
+    """Those that a call makes, where the host picks among variants by its sizes."""
+    for statement in host:
+        match statement:
+            case Assign(variable, value):
+                sizes[variable.name] = evaluate(value, sizes)
+            case If(condition, then, otherwise):
+                yield from launches_at(sizes, then if evaluate(condition, sizes) else otherwise)
+            case Launch():
+                yield statement
+
+
 def workspace(program, inputs):
     """The bytes of workspace, and the most bytes that are live at one launch, which no allocation can go below."""
     sizes = program.binder.bind(program.flatten((), inputs)).scalars
-    steps = launches(program)
+    steps = list(launches_at(dict(sizes), program.tiles.host))
     live = [0] * len(steps)
     for temporary in program.tiles.temporaries:
         users = [place for place, launch in enumerate(steps) if temporary.name in launch.buffers]
-        for place in range(users[0], users[-1] + 1):
+        for place in range(users[0], users[-1] + 1) if users else ():
             live[place] += evaluate(temporary.size, sizes)
     return evaluate(program.tiles.workspace_size, sizes), max(live)
 
@@ -162,14 +174,15 @@ def measure(key):
     results = [program(**inputs) for inputs in calls]
     weights, peak = sum(parameter.nbytes for parameter in model.parameters()), peak_bytes()  # Before PyTorch runs.
     errors = [error(result, model, inputs) for inputs, result in zip(calls, results, strict=True)]
+    profiles = [program.profile(**inputs) for inputs in calls]
     cells = [
         spec.name.partition("/")[2],
         f"{torch.tensor(errors).max():.1e}",
         f"{seconds:.1f}",
-        f"{len(launches(program)) / spec.layers:.1f}",
+        f"{max(profile.launches for profile in profiles) / spec.layers:.1f}",
         f"{max(used / least for used, least in (workspace(program, inputs) for inputs in calls)):.2f}",
         f"{peak / weights:.1f}",
-        ", ".join(f"{program.profile(**inputs).time_us:.0f}" for inputs in calls),
+        ", ".join(f"{profile.time_us:.0f}" for profile in profiles),
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
     return all(each <= TOLERANCE for each in errors)
