@@ -21,9 +21,7 @@ __all__ = ["empty", "grid", "kernel", "lag", "vector_core"]
 
 def _instruction_names() -> dict[str, str]:
     """By their spelling in Python, in which `and` is `and_`."""
-    records = (record for arch in ARCHITECTURES.values() for record in arch.instructions)
-    # Only compiled kernels get the flags that writing another core's memory takes.
-    names = (record.name for record in records if not any(each.is_remote for each in record.parameters))
+    names = (record.name for arch in ARCHITECTURES.values() for record in arch.instructions)
     return {name + "_" * keyword.iskeyword(name): name for name in names}
 
 

@@ -23,7 +23,7 @@ from tilefwk.ir.tile import Instruction, Layout, Operand, Tile, Window
 from tilefwk.numerics import Rounding
 from tilefwk.runtime.nested_call import float_operand
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, equal, less, less_equal, minimum
-from tilefwk.target import ARCHITECTURES, Architecture, Space, square_fractal
+from tilefwk.target import ARCHITECTURES, BLOCK_BYTES, Architecture, Space, block_elements, square_fractal
 from tilefwk.target.isa.record import Parameter, Record, Role
 from tilefwk.target.isa.rules import COLS, ROWS, Agreement, extents_of
 from tilefwk.tiles.handles import TRANSPOSED, Pair, TileHandle, last_start, make_tile, space_named
@@ -85,9 +85,26 @@ def _given(record: Record) -> tuple[Parameter, ...]:
     return tuple(parameter for parameter in record.parameters if parameter.role is not Role.SCRATCH)
 
 
+def _for_other_cores(recording: Recording, name: str, given: list[_Argument]) -> list[_Argument]:
+    """The operands of an instruction that writes another core's memory. Both vector cores have one tile for theirs."""
+    remote = sum(each.is_remote for record in chip().arch.instructions.named(name)[:1] for each in record.parameters)
+    if not remote or not given or not isinstance(dst := given[0], TileHandle):
+        return given
+    declared = recording.tiles[dst.tile.slot]
+    declared.is_remote = True
+    if dst.corner:  # Rows of fractals are a block apart.
+        (row, col), tile = dst.corner, dst.tile
+        require(equal(col, 0), f"{name} takes whole rows of a tile in fractals, not those from column {{}}", col)
+        part = replace(tile, valid=dst.extents, offset=tile.offset + row * BLOCK_BYTES)
+        declared.size = max(declared.size, tile.nbytes + last_start(row, tile.capacity[0]) * BLOCK_BYTES)
+        dst = replace(dst, tile=part, corner=None)
+    return [*[dst] * remote, *given[1:]]
+
+
 def _usages(name: str, *archs: Architecture) -> str:
     records = (record for arch in archs for record in arch.instructions.named(name))
-    forms = (f"({', '.join(map(str, _given(record)))})" for record in records)
+    written = (_given(record)[max(0, sum(each.is_remote for each in record.parameters) - 1) :] for record in records)
+    forms = (f"({', '.join(map(str, each))})" for each in written)
     return " or ".join(dict.fromkeys(forms))
 
 
@@ -241,6 +258,7 @@ def _extent_for(name: str, record: Record, sources: list[_Argument], axis: int) 
 
 
 def _issue(recording: Recording, name: str, given: list[_Argument], mode: str | None) -> None:
+    given = _for_other_cores(recording, name, given)
     forms = list(_forms(name, given, 0))
     if not forms:
         raise _mismatch(name, given)
@@ -304,6 +322,9 @@ def _note_extract(recording: Recording, dst: Tile, src: TileHandle, corner: Pair
         recording.reach[key] = max(recording.reach.get(key, 0), reach)
         if _SUMMED_AXIS.get(dst.space) == axis:
             recording.summed[tile.slot].add(key[1])
+            if recording.tiles[tile.slot].is_remote and (key[1], block_elements(src.dtype)) != (COLS, side):
+                message = f"extract: an inserted tile's K is not padded, so must be a multiple of {side}, not {{}}"
+                require(equal(dst.valid[axis] % side, 0), message, dst.valid[axis])
             if not _is_cut_at_fractal(dst.valid[axis], side, whole - start):
                 message = f"extract: the cube takes K in steps of {side}, so a part of {{}} must reach the tile's end"
                 require(any_of(equal(dst.valid[axis] % side, 0), less(whole - 1, end)), message, dst.valid[axis])

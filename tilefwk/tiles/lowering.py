@@ -164,7 +164,7 @@ class _Emitter:
 
 
 def _slot(name: str, tile: Declaration, space: Space) -> Slot:
-    return Slot(name, space, tile.size, tile.addresses, depth=tile.depth, copies=tile.copies)
+    return Slot(name, space, tile.size, tile.addresses, pinned=tile.is_remote, depth=tile.depth, copies=tile.copies)
 
 
 def _check_addresses(tiles: Collection[Declaration]) -> None:

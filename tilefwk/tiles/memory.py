@@ -1,7 +1,8 @@
 """Copies of tiles, and order in GM. Flags between the pipes of a core come later, from the `pipeline` pass.
 
-A tile in GM that one kind of core fills and the other then reads is a queue. Any other use of GM is ordered as a
-compiled task's is, but by each access's own part of its buffer: parts that are provably apart need no order.
+A tile in GM that one kind of core fills and the other then reads is a queue, and so is a tile on chip that the other
+kind writes. Any other use of GM is ordered as a compiled task's is, but by each access's own part of its buffer: parts
+that are provably apart need no order.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tilefwk.target import L2_LINE_BYTES, VECTORS_PER_CUBE, Core
 from tilefwk.tiles.blocks import divergent_variables, diverges, is_grid
 from tilefwk.tiles.lagging import lagged, lags_in
 from tilefwk.tiles.recording import Declaration, chip
-from tilefwk.tiles.steps import Issued, LagPoint, touched_in
+from tilefwk.tiles.steps import Issued, LagPoint, agents_using, touched_in
 
 
 def arranged(
@@ -56,6 +57,7 @@ class _Arranger:
         self.written = s.buffers_written_in(steps)
         self.divergent = divergent_variables(steps)
         self.queues: dict[str, CoreQueue] = {}
+        self.lengths: dict[str, int] = {}  # The copies in each queue.
         self.phases: list[Symbol] = []
         self.starts: dict[str, Expr] = {}  # Bytes from the start of a slot or a buffer to the copy that is in use.
         self.rotated: list[str] = []  # The tiles on chip that pass a lag.
@@ -70,7 +72,7 @@ class _Arranger:
         for name in self.rotated:
             self.tiles[name].depth -= 1
         steps = self._ordered(rewrite(steps, Issued, self._as_ordered))
-        queues = [(queue, self.tiles[name].copies or 1) for name, queue in self.queues.items()]
+        queues = [(queue, self.lengths[name]) for name, queue in self.queues.items()]
         return (
             *(Assign(phase, 0) for phase in self.phases),
             *(step for queue, copies in queues for step in queue.opening(copies)),
@@ -84,15 +86,18 @@ class _Arranger:
         """`block` is the innermost to hold the tile's whole life."""
         tile, lags, arch = self.tiles[name], lags_in(block), chip().arch
         needed = lags[users[-1]] - lags[users[0]] + 1
-        if tile.space and needed == 1:
+        if tile.space and needed == 1 and not tile.is_remote:
             return block
+        if tile.addresses and tile.is_remote:
+            raise UnsupportedError(
+                "the compiler places a tile that another core writes; drop addresses=", tile.location
+            )
         if tile.addresses or (tile.copies or needed) < needed:
             message = (
                 f"this tile passes a lag of {needed - 1}, so it needs {needed} copies, and the compiler places them"
             )
             raise UnsupportedError(message, tile.location)
-        has_flags = not tile.space and len(self.queues) < self.most_queues
-        queue = CoreQueue.of(name, block, arch.cross_flag_ids + 2 * len(self.queues)) if has_flags else None
+        queue = self._queue(name, block)
         # One copy more lets the producer start while the consumer is still at work.
         copies = (tile.copies or needed + 1) if queue else needed
         if queue:
@@ -101,7 +106,7 @@ class _Arranger:
                     f"a queue of {copies} copies is past the {arch.max_pending_cross_flags - 1} that a flag counts"
                 )
                 raise CapacityError(f"{message}; use fewer copies, or a shorter lag", tile.location)
-            self.queues[name], block = queue, queue.with_flags(block)
+            self.queues[name], self.lengths[name], block = queue, copies, queue.with_flags(block)
         phase: Expr = 0
         if copies > 1:
             self.phases.append(phase := Symbol(self.names.fresh(f"{name}_phase"), 0, copies - 1))
@@ -109,12 +114,29 @@ class _Arranger:
         if tile.space:
             pitch = align_up(tile.size, chip().memory(tile.space).alignment)
             self.starts[name], tile.copies = phase * pitch, None
-            self.rotated.append(name)
+            self.rotated += [name] * (needed > 1)
         else:
             pitch = align_up(tile.size, L2_LINE_BYTES)
             self.starts[name], tile.copies = (BLOCK * copies + phase) * pitch, copies
         tile.size = pitch * copies
         return block
+
+    def _queue(self, name: str, block: s.Steps) -> CoreQueue | None:
+        tile, first_id = self.tiles[name], chip().arch.cross_flag_ids + 2 * len(self.queues)
+        has_flags = len(self.queues) < self.most_queues
+        if not tile.is_remote:
+            return CoreQueue.of(name, block, first_id) if has_flags and not tile.space else None
+        if not has_flags:
+            message = "a tile that another core writes takes two cross-core flags, and none are left; use fewer"
+            raise CapacityError(message, tile.location)
+        queue = CoreQueue.between((agents_using(name, step) for step in block), first_id, is_direct=True)
+        if queue is None or not tile.space or queue.consumer.core is not tile.space.core:
+            raise UnsupportedError(
+                "a tile that another core writes is filled once, and then used by one pipe of its own core; "
+                "make it inside the loop that fills it, and put any result in another tile",
+                tile.location,
+            )
+        return queue
 
     def _moved(self, part: Tile | Window | s.Fetch) -> Tile | Window | s.Fetch:
         if isinstance(part, Tile):

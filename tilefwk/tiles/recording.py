@@ -77,6 +77,7 @@ class Declaration:
     copies: int | None
     addresses: tuple[int, ...]
     location: Location | None
+    is_remote: bool = False  # Whether the other kind of core writes it.
 
 
 class Recording:

@@ -20,6 +20,7 @@ from tilefwk.ir.tile import Assign, Body, If, Instruction, Layout, Operand, Tile
 from tilefwk.ir.tile.instructions import effects_of, record_for
 from tilefwk.ir.traversal import renamed
 from tilefwk.passes.schedule.sources import Packed, View
+from tilefwk.passes.sync.handoff import Agent
 from tilefwk.symbolic import Expr, Symbol, any_of, less_equal, not_equal
 from tilefwk.target import Core, Space, block_elements, square_fractal
 from tilefwk.target.isa.record import Role
@@ -84,6 +85,13 @@ def touched_in(steps: s.Steps) -> dict[str, bool]:
         elif isinstance(step, Issued):
             found |= {name: writes or found.get(name, False) for name, writes in step.touched.items()}
     return found
+
+
+def agents_using(slot: str, step: s.Step) -> Iterator[Agent]:
+    for issued in (each for each in s.walk((step,)) if isinstance(each, Issued)):
+        instructions = (each for each in walk(issued.statements) if isinstance(each, Instruction))
+        effects = (effect for each in instructions for effect in effects_of(each, chip().arch))
+        yield from (Agent(issued.core, effect.pipe) for effect in effects if effect.slot == slot)
 
 
 class StepMaker:
@@ -215,7 +223,8 @@ class StepMaker:
             operands.append(self._with_room(operand) if isinstance(operand, Tile) else operand)
         instruction = replace(instruction, operands=tuple(operands))
         statements = _when(issue.has_elements, self._with_tails(instruction), (), instruction.location)
-        core = next(each.space.core for each in operands if isinstance(each, Tile))
+        own = (each for each, parameter in zip(operands, record.parameters, strict=True) if not parameter.is_remote)
+        core = next(each.space.core for each in own if isinstance(each, Tile))
         return Issued(statements, core, tuple(accesses[False]), tuple(accesses[True]), location=instruction.location)
 
     def _with_room(self, tile: Tile) -> Tile:
