@@ -89,6 +89,24 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
+def test_vector_work_that_has_lengths_of_its_own_is_counted():
+    def kernel(q, k, x, products, additions, out):
+        for item in tw.loop(q.shape[0], parallel=True):
+            total = tw.zeros((64, 128), dtype=tw.float32)
+            for at in tw.loop(tw.get_tensor_data(products, [item])):
+                total = total + tw.exp(tw.matmul(q[item], k[at], out_dtype=tw.float32))
+            for at in tw.loop(tw.get_tensor_data(additions, [item])):
+                total = tw.tanh(total + x[at])
+            out[item] = total
+
+    is_long = np.random.default_rng(0).random(240) < 0.1
+    data = {"products": np.ones(240, np.int32), "additions": np.where(is_long, 60, 1).astype(np.int32)}
+    tensors = half(240, 64, 128), half(64, 128, 128), single(64, 64, 128)
+    tiles = tw.jit(kernel).compile(*tensors, *data.values(), single(240, 64, 128)).tiles
+    sampled, full = (sim.profile(tiles, {}, data, effort=effort) for effort in (1, math.inf))
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
 def test_an_inner_loop_whose_length_is_data_is_sampled():
     x, lengths, memory = tensor("x", float32, 200, 8192), tensor("lengths", int32, 200), Memory()
     count, width, row = Symbol("count"), Symbol("width", 1, 8192), Symbol("row")

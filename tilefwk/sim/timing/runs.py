@@ -362,6 +362,9 @@ class TimedKernel:
             for core, body in shape.kernel.parts.items()
             for statement in walk(body)
         )
+        # Whether data sizes the cube's work, and sizes the vector cores' by no other values.
+        reads = {core: variables[core].sizing_reads if core in variables else set() for core in Core}
+        self.vectors_follow_cube = bool(reads[Core.CUBE]) and reads[Core.VECTOR] <= reads[Core.CUBE]
         self.flags: Memo[tuple[int, int, int], int] = Memo(lambda _: len(self.flags))
         parameters = (BLOCK, BLOCKS, SUBBLOCK, *shape.kernel.scalars)
         self.cores: dict[Processor, Callable[..., Iterator[tuple[StraightRun, tuple[int, ...]]]]] = {

@@ -68,7 +68,7 @@ class _Pending:
     runs: CoreRuns
     likeness: object
     host_reads: int  # Before it.
-    is_ragged: bool  # Data decides how much work it has.
+    vectors_follow_cube: bool
     instructions: float = 0
 
 
@@ -104,9 +104,8 @@ class _Timer:
                 batch = []
             kernel = self._kernel(launch, is_computed=computes)
             runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
-            pending = _Pending(
-                launch, runs, self._likeness(launch, kernel), len(self._data.host_reads), kernel.is_sized_by_data
-            )
+            likeness = self._likeness(launch, kernel)
+            pending = _Pending(launch, runs, likeness, len(self._data.host_reads), kernel.vectors_follow_cube)
             if computes:
                 pending.instructions = self._data.instructions
                 self._append(self._time(pending, thinning=1))
@@ -189,7 +188,7 @@ class _Timer:
         memory.cache.settle()
         runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
         if any(seat.skipped_work for seat in seats):
-            ends, runs = _extrapolate(clock, seats, is_ragged=pending.is_ragged)
+            ends, runs = _extrapolate(clock, seats, vectors_follow_cube=pending.vectors_follow_cube)
             scale = _work(runs) / _work(clock.counts)
 
         activities, scalar_us = tally(launch.shape, runs, clock.routes, scale)
@@ -287,16 +286,17 @@ def _paces(seats: list[Seat]) -> Iterator[float]:
         yield sum(peer.left_out for peer in peers) / sum(peer.skipped_work for peer in peers)
 
 
-def _extrapolate(clock: LaunchClock, seats: list[Seat], *, is_ragged: bool) -> tuple[list[float], _Counts]:
+def _extrapolate(clock: LaunchClock, seats: list[Seat], *, vectors_follow_cube: bool) -> tuple[list[float], _Counts]:
     """When each seat of a sampled launch would have ended, and how often each run occurs in it.
 
-    An audit takes every trip of a ragged loop. Where that is dear it follows only the cube, and the vector cores are
-    taken to do as much for each unit of its work as they did in the samples.
+    An audit takes every trip of a ragged loop. Where that is dear, and the same data sizes the work of both kinds of
+    core, it follows only the cube. The vector cores are taken to do as much for each unit of its work as they did in
+    the samples.
     """
     processors, thinning = clock.launch.shape.processors, clock.thinning / _AUDIT_DENSITY
     cube_work = _work({run: count for run, count in clock.counts.items() if run.core is Core.CUBE})
     in_proportion: _Counts = {}
-    if is_ragged and thinning > 1 and cube_work:
+    if vectors_follow_cube and thinning > 1 and cube_work:
         processors = [processor for processor in processors if processor.core is Core.CUBE]
         in_proportion = {run: count / cube_work for run, count in clock.counts.items() if run.core is Core.VECTOR}
 

@@ -78,6 +78,9 @@ class Variables:
         self.steering = self.sources(sizes + places)  # That, and where.
         self.used = self.sources(sizes + places + phases)
         self._read = {statement.variable.name for statement in walk(body) if isinstance(statement, Read)}
+        working = (each for each in walk(body) if any(isinstance(inner, Instruction) for inner in walk((each,))))
+        # The values in GM that decide how much its pipes do. A loop of nothing but guards does not count.
+        self.sizing_reads = self._read & self.sources(size for each in working for size in self._sizes(each))
 
     def sources(self, exprs: Iterable[Expr]) -> set[str]:
         return reachable(self._inputs, names_in(exprs))
