@@ -74,7 +74,8 @@ def _products(budget: TimeBudget, activities: list[Activity]) -> Finding:
     dtype, operations = worst.usual.dtype, sum(each.operations for each in activities)
     cause = f"The cube does {operations / 1e9:.3g} billion operations on {dtype}"
     if dtype is float32:
-        cause += ", at a quarter of its rate for 16 bits"
+        slowness = 2 * budget.target.rates.float32_cube_cycles  # Its fractals are half as deep too.
+        cause += f", which take {slowness:g} times as long as on 16 bits"
         remedy = "Cast the operands to float16 or bfloat16 if that is precise enough. The sums stay in float32."
     else:
         remedy = f"This is the work itself. To do less takes {'int8, or ' * (dtype.itemsize > 1)}fewer products."
