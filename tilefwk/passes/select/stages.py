@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefwk.dtypes import int32, int64
+from tilefwk.dtypes import float16, float32, int32, int64
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import (
     Access,
@@ -37,6 +37,8 @@ def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
         known, args = indices.follow(term), [selected[arg] for arg in args_of(term)]
         if not known and _picks_rows_by_data(stage, term, varying):
             known = functions.zeroing_rows(*args)
+        if not known and (narrow := _same_extreme(stage, term, selected)):
+            known = values.cast(narrow, term.dtype, None)
         selected.append(known or _select_term(selection, stage, term, args))
     stores = []
     for store in stage.stores:
@@ -44,6 +46,16 @@ def select_stage(stage: VectorStage, arch: Architecture) -> VectorStage:
         parts = zip(values.accesses_for(store.access), values.to_stored(selected[store.term]), strict=True)
         stores += [Store(access, lane.term, store.location) for access, lane in parts]
     return with_multiply_adds(replace(stage, terms=tuple(selection.terms.items), stores=tuple(stores)).pruned(), arch)
+
+
+def _same_extreme(stage: VectorStage, term: Term, selected: list[Selected]) -> Selected | None:
+    """If the term is an extreme of widened floats, and that of the narrow ones has been taken already."""
+    match term, stage.terms[term.args[0]] if isinstance(term, ReduceTerm) else None:
+        case ReduceTerm(ops.Reduction.MAX | ops.Reduction.MIN as kind), Compute(ops.Cast(), (source,), wide):
+            twin = ReduceTerm(kind, (source,), stage.terms[source].dtype)
+            if wide is float32 and twin.dtype is float16 and twin in stage.terms[: len(selected)]:
+                return selected[stage.terms.index(twin)]
+    return None
 
 
 def _picks_rows_by_data(stage: VectorStage, term: Term, varying: list[frozenset[int]]) -> bool:
