@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph import Apply, Graph, Value, ops, walk
-from tilefwk.ir.schedule import Schedule, Task
+from tilefwk.ir.schedule import CubeStage, Schedule, Task, stages_in
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.ir.traversal import find
 from tilefwk.passes.emit import in_registers
@@ -69,6 +69,15 @@ def _widen(graph: Graph, target: Target) -> Graph:
     return without_storage_dtypes(graph, target.arch)
 
 
+def _accumulate(schedule: Schedule, _: Target) -> Schedule:
+    if not any(isinstance(stage, CubeStage) for stage in stages_in(schedule.steps)):
+        return schedule
+    from tilefwk.passes.schedule.products import join_products
+    from tilefwk.passes.schedule.regroup import regroup_rows
+
+    return join_products(regroup_rows(accumulate(schedule)))
+
+
 def _place(task: Task, target: Target) -> Task:
     if not task.grid:
         return task
@@ -95,7 +104,7 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "simplify": lambda graph, _: simplify(graph),
     "expand": expand,
     "bufferize": bufferize,
-    "accumulate": lambda schedule, _: accumulate(schedule),
+    "accumulate": _accumulate,
     "fuse": lambda schedule, _: fuse(schedule),
     "halo": lambda schedule, _: share_halos(schedule),
     "bypass": lambda schedule, _: bypass_l2(schedule),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -16,6 +17,7 @@ from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.ir.schedule.stages import CubeMove, CubeStage, CubeTiles, Prefetch, Stage, VectorStage
+from tilefwk.ir.schedule.stages.products import SumOfProducts
 from tilefwk.ir.schedule.terms import ReduceTerm, args_of
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, minimum, product
 from tilefwk.target import BLOCK_BYTES, VECTORS_PER_CUBE, Core
@@ -224,6 +226,12 @@ class CubePlan(Plan[CubeStage]):
     @property
     def shortest(self) -> int:
         return min(self.a_depth, self.b_depth)
+
+    @property
+    def others(self) -> list[CubePlan]:
+        """For the later products of a sum. They go through L1 a step at a time, which there is always room for."""
+        later = self.stage.products[1:] if isinstance(self.stage, SumOfProducts) else []
+        return [replace(self, stage=each, a_depth=self.k_l0, b_depth=self.k_l0) for each in later]
 
     @property
     def counts(self) -> Dims:

@@ -141,6 +141,8 @@ class _OutputTile:
         with builder.loop("addend", 0, product(counts)) as addend:
             batch = [index + more for index, more in zip(self.batch, unflatten(addend, counts), strict=True)]
             replace(self, batch=batch)._accumulate(total, bias, addend)
+        for other in plan.others:
+            replace(self, plan=other, kept={})._accumulate(total, None, 1)
         if stage.out.buffer in builder.on_chip:
             self._drain_out(total)
         elif not placed:

@@ -123,6 +123,7 @@ class StageCosts:
         """A piece is an output tile."""
         let, plan = self.let, self._planned(stage)
         m, n, k = map(self._size, (stage.m, stage.n, product(stage.extents[axis] for axis in stage.inner)))
+        k += sum(self._size(other.stage.k) for other in plan.others)
         rows = let("side", minimum(self._size(plan.tiles.m_step), m))
         cols = let("side", minimum(self._size(plan.tiles.n_step), n))
         row_tiles, col_tiles = let("tiles", ceil_div(m, rows)), let("tiles", ceil_div(n, cols))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tilefwk.dtypes import TileOpFormat
-from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Step
+from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Step, SumOfProducts
 from tilefwk.ir.schedule.plans import CubePlan, tile_count
 from tilefwk.ir.schedule.tiling import Namer
 from tilefwk.passes.plan.budget import Budget
@@ -137,6 +137,8 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
         tiles, k_l0 = stage.tiles, step_depth(stage, stage.tiles, budget.target)
     scales = (tiles.m + tiles.n) * _SCALES_IN_A_ROW if stage.scales else 0  # One copy: they are seldom loaded.
     room = (budget.l1_bytes - scales - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
+    if isinstance(stage, SumOfProducts):  # A short product takes a whole turn, so loads need more turns to run ahead.
+        room //= 2
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
     n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
 
@@ -176,7 +178,7 @@ def _straddles_lines(stage: CubeStage, loads_a: bool, loads_b: bool) -> bool:
 
 
 def with_batch_as_rows(step: Step) -> Step:
-    return _batch_as_rows(step) if isinstance(step, CubeStage) else step
+    return _batch_as_rows(step) if type(step) is CubeStage else step
 
 
 def _batch_as_rows(stage: CubeStage) -> CubeStage:

@@ -26,7 +26,7 @@ Nest = TypeVar("Nest", bound=s.NestStage)
 
 def absorbed(loop: s.LoopStep, stage: Nest, facts: Facts, reduces: bool) -> Nest | None:
     """One stage for all the trips, if there is one. With `reduces`, their results are added up."""
-    if stage.tiling != Tiling():
+    if stage.tiling != Tiling() or isinstance(stage, s.SumOfProducts):
         return None  # The author's tiles are for the author's loop.
     first, inside = substitute_all(stage, {loop.index: loop.start}), loop.facts_inside(facts)
     tile = minimum(loop.step, loop.stop - loop.index)

@@ -130,6 +130,8 @@ def _repacked(stage: s.CubeStage, shape: Shape, additions: Additions) -> Candida
 
 
 def k_splits(stage: s.CubeStage, target: Target) -> Candidates:
+    if isinstance(stage, s.SumOfProducts):
+        return {}
     unit, shapes = L2_LINE_BYTES // stage.a.access.dtype.itemsize, tile_shapes(stage, target)
     return {
         f"{_named(shape)}, K split over {cores} cores": partial(_k_split, stage, shape, cores)

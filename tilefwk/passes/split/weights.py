@@ -52,6 +52,8 @@ def _sides(producer: s.VectorStage, matmul: s.CubeStage) -> tuple[_Side, _Side] 
     if producer.inner or [each.buffer for each in producer.writes] != [b.buffer] or matmul.a.access.buffer == b.buffer:
         return None
     (out,), extents = producer.writes, [extent for extent in producer.extents if isinstance(extent, int)]
+    if isinstance(matmul, s.SumOfProducts):
+        return None
     if not isinstance(k, int) or not isinstance(n, int) or len(extents) < len(producer.extents):
         return None
     is_dense = (out.dtype, out.offset, out.strides) == (b.dtype, 0, dense_strides(tuple(extents)))

@@ -123,6 +123,12 @@ class VectorStage(NestStage):
         return [axis for axis in range(len(self.extents)) if all(each.strides[axis] in (0, 1) for each in accesses)]
 
     @property
+    def is_copy(self) -> bool:
+        """Whether all that it does is to move elements by their strides."""
+        is_bare = (len(self.terms), len(self.loads), len(self.stores)) == (1, 1, 1) and not self.inner
+        return is_bare and not self.is_stencil and all(access.is_plain for access in self.footprints)
+
+    @property
     def is_large_transpose(self) -> bool:
         """Whether all that it does is to copy a large tensor to another layout."""
         is_copy = (len(self.terms), len(self.reads), len(self.stores)) == (1, 1, 1)

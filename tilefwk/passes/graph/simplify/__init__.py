@@ -28,6 +28,7 @@ from tilefwk.passes.graph.simplify.matmuls import (
     rectify_a_convolution,
 )
 from tilefwk.passes.graph.simplify.narrowing import narrow_directly, round_in_the_cast, saturate_in_the_cast
+from tilefwk.passes.graph.simplify.pieces import multiply_in_pieces
 from tilefwk.passes.graph.simplify.rewriter import Rule, Simplifier
 from tilefwk.passes.graph.simplify.updates import drop_overwritten_fill, with_pieces_kept_apart, write_pieces_directly
 
@@ -58,6 +59,7 @@ def simplify(graph: Graph) -> Graph:
         finishing = partial(finish_on_the_way_out, propagate_nan=graph.signature.propagate_nan)
         rules: dict[type[ops.Op], tuple[Rule, ...]] = {
             ops.Cast: (cast_before_permuting, cast_on_the_way_out, finishing),
+            ops.Matmul: (multiply_in_pieces,),
             ops.Map: (bias_in_the_cube, finishing, rectify_a_convolution),
             ops.Update: (write_pieces_directly, drop_overwritten_fill),
         }

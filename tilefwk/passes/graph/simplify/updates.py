@@ -16,7 +16,7 @@ from tilefwk.symbolic import Expr, Facts
 
 def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
     """Updates that leave nothing of a constant tensor start from an empty one."""
-    root, earlier = _history(simplifier, node.inputs[0])
+    root, earlier = history_of(simplifier, node.inputs[0])
     if not simplifier.made_by(root, ops.Full) or not _cover([*earlier, node]):
         return None
     output = simplifier.new_value(node, "empty", root.type)
@@ -27,7 +27,7 @@ def drop_overwritten_fill(simplifier: Simplifier, node: Apply) -> Apply | None:
 def write_pieces_directly(simplifier: Simplifier, node: Apply) -> Apply | None:
     """What is put together only to be written somewhere is put together there."""
     (base, whole), outer = node.inputs, node.op
-    root, updates = _history(simplifier, whole)
+    root, updates = history_of(simplifier, whole)
     if not updates or not simplifier.made_by(root, ops.Empty) or not isinstance(outer, ops.Update):
         return None
 
@@ -73,7 +73,7 @@ def _piece_at(cut: ops.Slice, whole: Value, updates: Mapping[Value, Apply]) -> V
     return None
 
 
-def _history(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
+def history_of(simplifier: Simplifier, value: Value) -> tuple[Value, list[Apply]]:
     """The updates in this region that lead to `value` with nothing else looking on, and what they start from."""
     updates: list[Apply] = []
     while simplifier.uses[value] == 1 and (node := simplifier.made_by(value, ops.Update)) and simplifier.is_here(node):
