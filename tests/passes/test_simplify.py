@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import instructions, launches_run, verified, whole
+from tilefwk.passes import text_after
 
 AWKWARD = np.float32([-1e9, -300, -128.5, -127.5, -2.5, -0.5, -0.0, 0.5, 1.5, 126.5, 127.5, 255.5, 300, np.inf, np.nan])
 
@@ -133,3 +134,16 @@ def test_permuting_a_tensor_afterwards_keeps_the_trips_that_fill_it_apart(how):
     x, order = whole(4, 6, 16), np.int32([3, 1, 0, 2])
     expected = filled(np.zeros_like(x), x, order, range(4)).transpose(1, 0, 2)
     assert_array_equal(verified(kernel, x, order)(x, order), expected)
+
+
+@pytest.mark.parametrize(("start", "step", "is_slice"), [(5, 1, True), (2, 3, True), (-60, 1, False), (9, -1, False)])
+def test_indices_that_only_count_take_a_slice(start, step, is_slice):
+    x = whole(60, 8)
+    program = verified(tw.jit(lambda x: x[tw.arange(20).astype(tw.int64) * step + start]), x)
+    assert ("gather" not in text_after(program.graph, program.tiles.target, "simplify")) == is_slice
+    assert_array_equal(program(x), x[np.arange(20) * step + start])
+
+
+def test_indices_that_count_past_the_end_are_still_refused():
+    with pytest.raises(tw.BoundsError, match="60"):
+        tw.jit(lambda x: x[tw.arange(21) * 3])(whole(60, 8))

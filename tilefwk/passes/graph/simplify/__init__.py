@@ -16,6 +16,7 @@ from tilefwk.passes.graph.simplify.algebra import (
     drop_unit_factor,
     fold_numbers,
     map_a_fill,
+    slice_a_progression,
 )
 from tilefwk.passes.graph.simplify.layouts import in_their_readers_order
 from tilefwk.passes.graph.simplify.matmuls import (
@@ -41,6 +42,7 @@ _FORWARDING: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Reduce: (drop_identity,),
     ops.Map: (fold_numbers, drop_unit_factor),
     ops.Where: (fold_numbers,),
+    ops.Gather: (slice_a_progression,),
     ops.Bitcast: (drop_identity,),
     ops.Matmul: (multiply_before_widening, multiply_in_thirds),
     ops.Cast: (drop_exact_cast, fold_numbers, narrow_directly, saturate_in_the_cast, round_in_the_cast),

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilefwk.dtypes import float32
+from tilefwk.dtypes import float32, int32, int64
 from tilefwk.ir.graph import Apply, Value, ops
 from tilefwk.numerics import fill
 from tilefwk.passes.graph.simplify.rewriter import Simplifier
+from tilefwk.symbolic import Facts, minimum
 
 
 def drop_identity(_: Simplifier, node: Apply) -> Value | None:
@@ -60,3 +61,32 @@ def drop_exact_cast(simplifier: Simplifier, node: Apply) -> Value | None:
     maker = simplifier.definitions.get(source)
     is_rounded = maker is None or not isinstance(maker.op, ops.Matmul | ops.Reshape)
     return source if is_rounded or not source.dtype.is_float or source.dtype is float32 else None
+
+
+def slice_a_progression(simplifier: Simplifier, node: Apply) -> Apply | None:
+    """`x[arange(n) * step + start]` needs no index to be read, if it is known to stay within `x`."""
+    source, index, *others = node.inputs
+    if others or len(index.shape) != 1 or (found := _progression(simplifier, index)) is None:
+        return None
+    (start, step), size, rest = found, source.shape[0], len(source.shape) - 1
+    last = start + (index.shape[0] - 1) * step
+    if not (Facts().at_most(last + 1, minimum(size, int32.limits[1])) and Facts().at_most(start, size)):
+        return None
+    cut = ops.Slice((start, *[0] * rest), node.output.shape, (step, *[1] * rest))
+    return replace(node, op=cut, inputs=(source,))
+
+
+def _progression(simplifier: Simplifier, value: Value) -> tuple[int, int] | None:
+    """The start and the step. Nothing on the way is negative, so none has overflowed unless the last has."""
+    match simplifier.definitions.get(value):
+        case Apply(ops.Iota()):
+            return 0, 1
+        case Apply(op, (counted,)) if op == ops.Cast(int64):
+            return _progression(simplifier, counted)
+        case Apply(ops.Map("add" | "multiply" as function), inputs):
+            for counted, other in (inputs, inputs[::-1]):
+                number = simplifier.number_in(other)
+                if isinstance(number, int) and number >= 0 and (found := _progression(simplifier, counted)):
+                    start, step = (found[0] + number, found[1]) if function == "add" else (n * number for n in found)
+                    return (start, step) if step else None
+    return None
