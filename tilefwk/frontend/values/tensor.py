@@ -451,7 +451,7 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         """`array + t`, `array += t` and `np.exp(t)` are our ops, so that they compile."""
-        is_numpys = ufunc.__name__ in GIVE_ARRAYS and not current() and not current_run()
+        is_numpys = ufunc.__name__ in GIVE_ARRAYS and current_run() is None
         if method == "__call__" and not options and not is_numpys and (op := op_for(ufunc.__name__)):
             result = op(*inputs)
             if out is None:
