@@ -125,3 +125,14 @@ def test_a_handler_never_hides_a_division_by_zero():
     for first, n in [(2, 0), (0, 2)]:
         with pytest.raises(tw.ShapeError, match="division by zero"):
             program(np.float32([first, 4]), n)
+
+
+@pytest.mark.parametrize("number", [2**53 + 1, 2**53 + 3, -(2**63) + 1])
+def test_an_int_that_no_double_holds_is_compared_exactly(number):
+    def kernel(x: tw.Tensor[F32, 2], s: float):
+        relations = s < number, s <= number, s > number, s >= number, s == number, s != number
+        return x + sum(holds * 2**bit for bit, holds in enumerate(relations))
+
+    x, compiled = np.zeros(2, np.float32), tw.jit(kernel)
+    for s in (float(number), *(math.nextafter(number, way) for way in (-math.inf, math.inf)), math.nan):
+        np.testing.assert_array_equal(compiled(x, s), kernel(x, s))

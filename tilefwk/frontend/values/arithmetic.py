@@ -126,6 +126,15 @@ def compare(relation: str, a: Expr, b: Expr) -> Expr:
     return negate(compare("equal", a, b)) if relation == "not_equal" else intrinsic(f"double_{relation}", a, b)
 
 
+def compare_between_doubles(relation: str, number: int, bits: Expr) -> Expr:
+    """`compare` for a constant that no double equals. Python does not round it."""
+    if relation in ("equal", "not_equal"):
+        return int(relation == "not_equal")
+    nearest = float(number)
+    below = double_bits(nearest if nearest < number else math.nextafter(nearest, -math.inf))
+    return compare("less" if relation.startswith("less") else "greater_equal", below, bits)
+
+
 def compare_int(relation: str, number: Expr, bits: Expr) -> Expr:
     """`compare` for an int and a double. The int stays one, so it is exact, and a core can compare a loop's index."""
     floor, ceil = (intrinsic("double_to_int", intrinsic(f"double_{name}", bits)) for name in ("floor", "ceil"))

@@ -74,6 +74,8 @@ def _compare_floats(relation: str, a: Any, b: Any) -> Any:
     first, second = double_of(a), double_of(b)
     if first is None or second is None:
         return PROVIDED["compare_floats"](relation, a, b)
+    if type(a) is int and float(a) != a:
+        return from_condition(arithmetic.compare_between_doubles(relation, a, second))
     if scalar_kind(a) is float or _is_known(a):
         return from_condition(arithmetic.compare(relation, first, second))
     return from_condition(arithmetic.compare_int(relation, as_expr(a), second))
