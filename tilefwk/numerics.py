@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Callable
 from functools import cache
 
@@ -68,16 +67,21 @@ def widen(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype.itemsize == 2 and _is_float(x) else x
 
 
+def float4_pairs(held: Array) -> Array:
+    """The two float4 in each byte of a matrix, the low one first, as float32."""
+    codes = np.stack([held.view(np.uint8) & 15, held.view(np.uint8) >> 4], axis=2)
+    return _every_code(float4_e2m1fn).take(codes).reshape(len(held), 2 * held.shape[1])
+
+
 def block_scaled_product(a: Array, b: Array, a_scales: Array, b_scales: Array) -> Array:
     """[M, K] by [K, N] in float32, with a scale for each block along K. A plain byte is two float4."""
 
     def scaled(elements: Array, scales: Array) -> Array:
-        codes = elements.view(np.uint8)
-        if not _is_float(elements):
-            values = _every_code(float4_e2m1fn).take(np.stack([codes & 15, codes >> 4], axis=2))
+        if _is_float(elements):
+            values = _every_code(as_dtype(elements.dtype)).take(elements.view(np.uint8))
         else:
-            values = _every_code(as_dtype(elements.dtype)).take(codes)
-        rows, blocks = len(values), math.prod(values.shape[1:]) // SCALED_BLOCK
+            values = float4_pairs(elements)
+        rows, blocks = len(values), values.shape[1] // SCALED_BLOCK
         products: Array = values.reshape(rows, blocks, SCALED_BLOCK) * widen(scales)[:, :blocks, None]
         return products.reshape(rows, blocks * SCALED_BLOCK)
 

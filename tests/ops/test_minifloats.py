@@ -54,9 +54,9 @@ def test_every_code_and_every_rounding(dtype, options):
 
 
 @needs_toolchain
-@pytest.mark.parametrize("target", ["910B2", "950PR"])
-def test_casts_through_the_device_headers(target):
-    check_casts(tw.float8_e4m3fn, backend="pto-cpu", target=target)
+@pytest.mark.parametrize(("dtype", "target"), [(tw.float8_e4m3fn, "910B2"), (tw.float4_e2m1fn, "950PR")], ids=str)
+def test_casts_through_the_device_headers(dtype, target):
+    check_casts(dtype, backend="pto-cpu", target=target)
 
 
 @each_dtype

@@ -12,7 +12,7 @@ from tilefwk.ir.tile import If, Instruction, Layout, Operand, Statement, Tile, W
 from tilefwk.symbolic import all_of, equal
 from tilefwk.target import Space
 
-_ROW_BY_ROW = frozenset(["load", "store", "convert", "unpack_int4"])
+_ROW_BY_ROW = frozenset(["load", "store", "convert", "unpack_int4", "unpack_float4"])
 _SHORT_ROW = 512  # Elements. A longer row hides what it costs to start one.
 
 

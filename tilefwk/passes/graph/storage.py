@@ -185,11 +185,13 @@ class _Lowering:
         if self._converts(type.dtype):
             return builder.apply(ops.Cast(float32), self._as(held, type.dtype))
         if type.dtype.per_byte == 1:
-            codes = self._as(held, int8)
-        else:
-            rows = builder.apply(ops.Unpack(int4), held)
-            codes = builder.reshape(builder.along(rows, -1, 0, (1, *type.shape)[-1]), *type.shape)
-        return self.codec.decoded(codes, type.dtype) if type.dtype.is_float else codes
+            return self.codec.decoded(self._as(held, int8), type.dtype)
+        is_native = type.dtype.is_float and "unpack_float4" in self.instructions
+        rows = builder.apply(ops.Unpack(type.dtype if is_native else int4), held)
+        elements = builder.reshape(builder.along(rows, -1, 0, (1, *type.shape)[-1]), *type.shape)
+        if is_native:
+            return builder.apply(ops.Cast(float32), elements)
+        return self.codec.decoded(elements, type.dtype) if type.dtype.is_float else elements
 
     def _narrowed(self, value: Value, cast: ops.Cast) -> _Forms:
         """In an integer dtype, floats saturate and integers wrap around."""

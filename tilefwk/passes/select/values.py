@@ -7,7 +7,20 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilefwk.dtypes import DataType, bool_, float16, float32, int16, int32, int64, uint8, uint32
+from tilefwk.dtypes import (
+    DataType,
+    bfloat16,
+    bool_,
+    float4_e2m1fn,
+    float16,
+    float32,
+    int4,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint32,
+)
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Scalar
 from tilefwk.ir.schedule import Access, Load
@@ -37,14 +50,14 @@ class Selected:
         return self.held
 
 
-def _is_minifloat(dtype: DataType) -> bool:
+def _is_float8(dtype: DataType) -> bool:
     """`widen` leaves one only to be moved, or on a chip that can convert it."""
-    return dtype.is_storage and dtype.is_float
+    return dtype.is_float and dtype.bits == 8
 
 
 def _moved_as(dtype: DataType) -> DataType:
     """The dtype of the same size that DMA knows."""
-    return uint8 if _is_minifloat(dtype) else {bool_: uint8, uint32: int32}.get(dtype, dtype)
+    return uint8 if _is_float8(dtype) else {bool_: uint8, uint32: int32}.get(dtype, dtype)
 
 
 def accesses_for(access: Access) -> list[Access]:
@@ -72,10 +85,12 @@ def look_up(table: Access, offsets: Lane) -> Selected:
 
 
 def from_stored(stored: Lane, dtype: DataType) -> Selected:
-    if _is_minifloat(dtype):
+    if _is_float8(dtype):
         return Selected(dtype, stored.bits_as(dtype).to(float32), stored.bits_as(uint8))
-    if dtype.is_storage:
-        lane = stored.selection.apply(f"unpack_{dtype}", float16, stored)
+    if dtype is float4_e2m1fn:
+        return Selected(dtype, stored.selection.apply("unpack_float4", bfloat16, stored).to(float32), stored)
+    if dtype is int4:
+        lane = stored.selection.apply("unpack_int4", float16, stored)
     else:
         lane = stored.to(float16) if dtype.itemsize == 1 else stored.to(float32) if dtype is int16 else stored
     half = lane if dtype.itemsize == 1 else None
@@ -94,7 +109,7 @@ def to_stored(value: Selected) -> list[Lane]:
         return [held.low, held.high]
     if isinstance(held, Test):
         return [held.as_flag(float16).to(uint8)]
-    if _is_minifloat(dtype):
+    if _is_float8(dtype):
         return [held.to(dtype).bits_as(uint8)]
     if dtype.itemsize == 1 and not held.selection.instructions.takes("convert", (dtype, int32), Rounding.RINT.value):
         return [(value.half or held.to(float32).to(float16)).to(dtype)]

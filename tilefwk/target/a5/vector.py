@@ -129,6 +129,11 @@ RECORDS = (
     *_conversions(),
     *_float8_conversions(),
     _record("unpack_int4", "tw::unpack_int4({0}, {1})", ((float16, uint8),)),
+    replace(
+        _record("unpack_int4", "tw::unpack_float4({0}, {1})", ((bfloat16, uint8),)),
+        name="unpack_float4",
+        meaning=meanings.unpack_float4,
+    ),
     _record("compare", "TCMP({0}, {1}, {2}, {mode})", tuple((uint8, t, t) for t in _COMPARED), modes=_RELATIONS),
     _record("compares", "TCMPS({0}, {1}, {2}, {mode})", tuple((uint8, t) for t in _COMPARED), modes=_RELATIONS),
     _record("select", "tw::select({0}, {1}, {2}, {3})", tuple((t, uint8, t, t) for t in _EVERY)),

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefwk.dtypes import Array, as_dtype
-from tilefwk.numerics import TO_WHOLE, Rounding, block_scaled_product, cast, widen
+from tilefwk.numerics import TO_WHOLE, Rounding, block_scaled_product, cast, float4_pairs, widen
 
 Meaning: TypeAlias = Callable[..., object]
 
@@ -120,6 +120,10 @@ def unpack_int4(dst: Array, src: Array) -> None:
     signed = src.view(np.int8)
     dst[:, ::2] = _SMALL_HALVES.take(signed << 4 >> 4)
     dst[:, 1::2] = _SMALL_HALVES.take(signed[:, : dst.shape[1] // 2] >> 4)
+
+
+def unpack_float4(dst: Array, src: Array) -> None:
+    dst[...] = float4_pairs(src)[:, : dst.shape[1]]
 
 
 def rectify(dst: Array, sums: Array) -> None:

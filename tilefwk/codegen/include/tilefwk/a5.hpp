@@ -223,6 +223,13 @@ template <class Dst, class Src> TW_INLINE void to_fractals(Dst &dst, Src &src) {
     }
 }
 
+// PTO-ISA counts the float4 in a tile of bytes one by one.
+template <class Dst, class Src> TW_INLINE void unpack_float4(Dst &dst, Src &src) {
+    Vec<float4_e2m1x2_t, Src::Rows, 2 * Src::Cols> pairs(dst.GetValidRow(), dst.GetValidCol());
+    pairs.data() = (__ubuf__ float4_e2m1x2_t *)src.data();
+    TCVT(dst, pairs, RoundMode::CAST_RINT, SaturationMode::OFF);
+}
+
 // TCVT has no int4 here. Each byte is loaded into a word of its own, which then takes its two halves.
 template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
     __ubuf__ half *halves = dst.data();

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilefwk.dtypes import Array, DataType, bool_, int4, uint8
+from tilefwk.dtypes import Array, DataType, bfloat16, bool_, float4_e2m1fn, int4, int8, uint8
 from tilefwk.errors import ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir import packing
@@ -144,20 +144,23 @@ class Repack(Op):
         return _unpacked(held.view(np.uint8), self.dtype) if self.dtype.per_byte > 1 else held.view(self.dtype.numpy)
 
 
+_UNPACKED = {int4: int8, float4_e2m1fn: bfloat16}
+
+
 @frozen
 class Unpack(Op):
-    """The elements of a storage `dtype` that lie in the bytes along the last axis, widened."""
+    """The elements of a storage `dtype` that lie in the bytes along the last axis, as int8 or bfloat16."""
 
     dtype: DataType
 
     def infer(self, *inputs: TensorType) -> TensorType:
         (source,) = inputs
-        check_dtype("unpack", self.dtype, int4)
+        check_dtype("unpack", self.dtype, *_UNPACKED)
         check_dtype("unpack", source.dtype, uint8)
-        return TensorType(self.dtype.widened, Repack(self.dtype).infer(source).shape)
+        return TensorType(_UNPACKED[self.dtype], Repack(self.dtype).infer(source).shape)
 
     def reference(self, *inputs: Array) -> Array:
-        return cast(_unpacked(inputs[0], self.dtype), self.dtype.widened)
+        return cast(_unpacked(inputs[0], self.dtype), _UNPACKED[self.dtype])
 
 
 def _unpacked(held: Array, dtype: DataType) -> Array:

@@ -26,7 +26,7 @@ template <class T> Type factor_type() {
 
 template <class R> Type converted_lanes() {
     constexpr Type type = TYPE<Element<R>>;
-    only_if(!std::is_enum_v<Element<R>> || type == Type::E4M3 || type == Type::E5M2, "vcvt of hifloat8, e8m0 or float4");
+    only_if(!std::is_enum_v<Element<R>> || type == Type::E4M3 || type == Type::E5M2, "this vcvt of a narrow float");
     return type;
 }
 
@@ -235,6 +235,9 @@ TW_REDUCE(vcadd, ADD) TW_REDUCE(vcmax, MAX) TW_REDUCE(vcmin, MIN)
 template <class To, class R, class... Tags> void vcvt(To &dst, R &&src, const vector_bool &mask, Tags... tags) {
     const auto rounding = tw_emu::option(tw_emu::Rounding::RINT, tags...);
     const auto part = tw_emu::option(tw_emu::Part::FIRST, tags...);
+    if constexpr (std::is_same_v<tw_emu::Element<R>, float4_e2m1x2_t>) { // It goes only to bfloat16.
+        return tw_emu::unpack_nibbles({tw_emu::Type::E2M1, mask}, int(part), dst, src);
+    }
     const tw_emu::Type from = tw_emu::converted_lanes<R>(), to = tw_emu::converted_lanes<To>();
     tw_emu::convert_lanes({from, mask}, to, rounding, int(part), dst, src);
 }
@@ -245,7 +248,7 @@ void vtrc(R &dst, const tw_emu::Register &src, tw_emu::Rounding rounding, const 
 }
 inline void vcvt_s42f16(vector_f16 &dst, const vector_s4x2 &src, const vector_bool &mask, tw_emu::Part part,
                         tw_emu::Masking masking) {
-    tw_emu::unpack_int4_lanes({{}, mask, masking}, int(part), dst, src);
+    tw_emu::unpack_nibbles({tw_emu::Type::INT8, mask, masking}, int(part), dst, src);
 }
 
 // reg/data_fill/asc_duplicate_scalar, asc_duplicate; reg/index_operate/asc_arange

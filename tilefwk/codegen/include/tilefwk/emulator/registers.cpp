@@ -386,10 +386,12 @@ void convert_lanes(Masked call, Type to, Rounding rounding, int part, Register &
 }
 
 // The `part`th byte of each word becomes two halves, its low bits first.
-void unpack_int4_lanes(Masked call, int part, Register &dst, const Register &src) {
+void unpack_nibbles(Masked call, int part, Register &dst, const Register &src) {
     each_active(call, 2, dst, [&](Register &result, int at) {
         const int from = at / 4 * 4 + part, bits = src.bytes[from] >> at % 4 * 2 & 15;
-        put_integer_as_float(Type::FLOAT16, result.bytes + at, (bits ^ 8) - 8, Rounding::RINT);
+        const uint16_t as_float4 = std::bit_cast<uint32_t>(get_minifloat(Type::E2M1, bits)) >> 16; // In bfloat16.
+        if (call.type == Type::E2M1) put(result.bytes + at, as_float4);
+        else put_integer_as_float(Type::FLOAT16, result.bytes + at, (bits ^ 8) - 8, Rounding::RINT);
         set_origin(result, at, 2, src.origins[from]);
     });
 }

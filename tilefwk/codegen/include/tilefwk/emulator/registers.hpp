@@ -65,7 +65,7 @@ void copy_lanes(Masked call, Register &dst, const Register &src);
 void map_lanes(Masked call, Function function, Register &dst, const Register &a, const Register &b);
 void compare_lanes(Masked call, Relation relation, Register &dst, const Register &a, const Register &b);
 void convert_lanes(Masked call, Type to, Rounding rounding, int part, Register &dst, const Register &src);
-void unpack_int4_lanes(Masked call, int part, Register &dst, const Register &src);
+void unpack_nibbles(Masked call, int part, Register &dst, const Register &src);
 void reduce_lanes(Masked call, Function function, Type to, Register &dst, const Register &src);
 void select_lanes(Masked call, Register &dst, const Register &chosen, const Register &other);
 void squeeze_lanes(Masked call, Register &dst, const Register &src);
