@@ -37,7 +37,7 @@ from tilefwk.errors import (
     UnsupportedError,
 )
 from tilefwk.frontend import ops as _ops
-from tilefwk.frontend.control.loops import is_loop_begin, is_loop_end, loop, product_width, tiling
+from tilefwk.frontend.control.loops import is_loop_begin, is_loop_end, loop, parts_per_trip, product_width, tiling
 from tilefwk.frontend.hints import no_attribute as _no_attribute
 from tilefwk.frontend.ops import *  # noqa: F403
 from tilefwk.frontend.ops.data import array_equal, constant, from_dlpack, print_tensor, to_nd, to_nz
@@ -137,6 +137,7 @@ __all__ = [
     "nan",
     "newaxis",
     "parse",
+    "parts_per_trip",
     "permute_dims",
     "pi",
     "print_tensor",

@@ -28,6 +28,20 @@ def causal_attention(
     return nn.attention(q, k, v, causal=True)
 
 
+def test_a_small_batch_is_decoded_in_as_many_parts_as_there_are_cores():
+    generator = torch.Generator().manual_seed(0)
+    q, cache = torch.randn(4, 128, 48, generator=generator), torch.randn(44, 96, 48, generator=generator)
+    table = torch.randperm(44, generator=generator).reshape(4, 11).int()
+    lengths = torch.tensor([1056, 700, 193, 1], dtype=torch.int32)
+    decode = tw.jit(lambda *arguments: nn.mla_decode(*arguments, 32))
+    found = decode(q, cache, table, lengths)
+    for b, length in enumerate(lengths):
+        keys = cache[table[b]].flatten(0, 1)[:length]
+        torch.testing.assert_close(found[b], F.scaled_dot_product_attention(q[b], keys, keys[:, :32]))
+    assert decode.compile(q, cache, table, lengths).profile(q, cache, table, lengths).launches == 2
+    assert tw.parts_per_trip(4) == 1
+
+
 def test_attention_in_large_blocks(monkeypatch):
     monkeypatch.setattr(dense, "_MANY_QUERIES", 0)
     generator = torch.Generator().manual_seed(0)

@@ -137,6 +137,15 @@ def product_width(rows: Index, most: int) -> int:
     return width if 4 * column * width <= room else operator.index(most)
 
 
+def parts_per_trip(trips: int) -> int:
+    """How many parts each of a loop's `trips` can be cut into, and the chip still multiply for all of them at once.
+
+    Outside a trace it is 1.
+    """
+    (count,), target = _tile_sizes("trips", [trips], "a count"), traced_target.get()
+    return max(1, get_target(target).cube_cores // count) if target and current() else 1
+
+
 def _loop_of(index: Index, what: str) -> Range:
     if not isinstance(index, _KnownIndex | _SymbolicIndex):
         raise TraceError(f"{index} is not itself the index of a tw.loop; say where the loop would {what}: {what}=...")

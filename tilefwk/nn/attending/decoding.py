@@ -8,6 +8,7 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, merged
+from tilefwk.nn.common import is_static
 
 _MOST_PARTS = 32
 _FEW_ROWS = 32
@@ -18,20 +19,26 @@ def decode(
     out: tw.Tensor,
     most_keys: Any,
     visible: Callable[[Any], tuple[Any, Any]],
-    attend: Callable[[Any, Any, slice, Any, Any], Running],
+    attend: Callable[[Any, Any, slice, Any, Any, Any], Running],
     unit: Any = KEY_BLOCK,
     least_total: Any = 1.0,
+    grain: Any = KEY_BLOCK // 2,
 ) -> tw.Tensor:
     """Fills `out`, of [batch, kv_heads, rows, width], and gives each row's log-sum-exp.
 
-    `visible(b)` is the range of a sequence's keys, and `attend(b, head, rows, start, stop)` takes a part of it.
-    Parts start a multiple of `unit` keys apart.
+    `visible(b)` is the range of a sequence's keys, and `attend(b, head, rows, start, stop, step)` takes some.
+    Parts start a multiple of `unit` keys apart, or of `grain` if there would be too few of them for the chip.
     """
     batch, heads, rows, width = out.shape
     blocks = heads * tw.ceil_div(rows, QUERY_BLOCK)
     # Short parts share out more evenly, and long ones leave less to merge. That grows with the rows.
     shortest = unit * (1 + math.isqrt(batch * heads * tw.ceil_div(rows, _FEW_ROWS)) // 3)
     most = max(1, min(most_keys // shortest, _MOST_PARTS))
+    step = 2 * unit
+    if all(map(is_static, (batch, blocks, most_keys, unit, grain))) and batch * blocks and most_keys >= 2 * unit:
+        filling = min(tw.parts_per_trip(batch * blocks), most_keys // grain)
+        if filling > most:  # Cores would idle. Each gets one part, so only its steps can overlap.
+            most, shortest, unit, step = filling, grain, grain, unit
     lse = tw.empty((batch, heads, rows))
     parts = Running(*(tw.empty((batch, most, heads, rows, columns)) for columns in (1, 1, width)))
 
@@ -46,7 +53,7 @@ def decode(
         for item in tw.loop(count * blocks, parallel=True):
             part, head, top = item // blocks, item % heads, item % blocks // heads * QUERY_BLOCK
             some, first = slice(top, top + QUERY_BLOCK), start + part * size
-            running = attend(b, head, some, first, min(first + size, stop))
+            running = attend(b, head, some, first, min(first + size, stop), step)
             if count == 1:
                 out[b, head, some], lse[b, head, some] = running.result(least_total), running.log_sum_exp()
             else:

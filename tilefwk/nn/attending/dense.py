@@ -162,11 +162,11 @@ def _few_queries(
     grouped = q.reshape(batch, kv_heads, group * length, dim)
     edits = [(edit, operand[:, :, 0].reshape(batch, kv_heads, group, keys)) for edit, operand in edits]
 
-    def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any) -> Running:
+    def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any, step: Any) -> Running:
         queries = grouped[b, head, rows]
         own = [(edit, operand[b, head, rows][: queries.shape[0]]) for edit, operand in edits]
         score = score_by(scoring, (tw.arange(queries.shape[0]) + rows.start) % length + first, own)
-        return attend(queries, KeyRows(k[b, head], v[b, head]), start, stop, score, 2 * KEY_BLOCK)
+        return attend(queries, KeyRows(k[b, head], v[b, head]), start, stop, score, step)
 
     results = out.reshape(batch, kv_heads, group * length, v.shape[-1])
     return decode(results, keys, lambda _: scoring.visible(first, length, keys), attend_part, least_total=least_total)

@@ -75,14 +75,15 @@ def paged_attention(
         start, stop = scoring.visible(length - 1, 1, length)
         return start - start % cache.page_size, stop
 
-    def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any) -> Running:
+    def attend_part(b: Any, head: Any, rows: slice, start: Any, stop: Any, step: Any) -> Running:
         queries = grouped[b, head, rows]
         last = None if scoring.left is None else tw.full(queries.shape[:1], visible(b)[1] - 1, tw.int32)
         score = score_by(scoring._replace(right=None), last)  # A window may start inside a page.
-        return attend(queries, cache.keys(b, head), start, stop, score, 2 * cache.block_size)
+        return attend(queries, cache.keys(b, head), start, stop, score, step)
 
     out = tw.empty((*grouped.shape[:-1], width), q.dtype)
-    lse = decode(out, cache.most_keys, visible, attend_part, cache.block_size).reshape(batch, heads)
+    grain = max(1, cache.block_size // cache.page_size // 2) * cache.page_size
+    lse = decode(out, cache.most_keys, visible, attend_part, cache.block_size, grain=grain).reshape(batch, heads)
     return (out.reshape(batch, heads, width), lse) if return_lse else out.reshape(batch, heads, width)
 
 

@@ -64,7 +64,7 @@ def sparse_attention(
     scoring, topk = scoring_of(dim, scale, False, NO_WINDOW, None), indices.shape[1]
     width = values_of(kv, head_dim_v).shape[1]
 
-    def attend_part(token: Any, _: Any, rows: slice, start: Any, stop: Any) -> Running:
+    def attend_part(token: Any, _: Any, rows: slice, start: Any, stop: Any, __: Any) -> Running:
         def score(products: tw.Tensor, first: Any) -> tw.Tensor:
             return masked(scoring.scaled(products), indices[token, first:][: products.shape[1]] >= 0)
 
