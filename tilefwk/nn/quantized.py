@@ -19,7 +19,8 @@ _BASE = 254  # Rounding leaves at most a half, so this many times what it leaves
 _LONGEST_SUM = 1 << 17  # Of products of int8 that an int32 holds.
 _SHORT_GROUP = 256  # Up to here, two digits lose less than rounding the weights to 16 bits does.
 _RUN = 512  # Weights of one row that are read together.
-_FEW_ROWS = 40  # With more, it is the products that take the time, and digits multiply those.
+_FEW_ROWS = 48  # With more, it is the products that take the time, and digits multiply those.
+_MORE_IF_WIDE = 16  # Making the digits is then less of the whole.
 
 
 def quantized_linear(
@@ -45,7 +46,8 @@ def quantized_linear(
 
     # For each row and group, digits cost some sums in int32, where widening costs the group's weights in 16 bits.
     size = inputs // groups
-    few = min(_FEW_ROWS, size // (32 if weight.dtype is tw.int8 else 128)) if size < _LONGEST_SUM else 0
+    most = _FEW_ROWS + _MORE_IF_WIDE * (outputs >= 2 * inputs)
+    few = min(most, size // (32 if weight.dtype is tw.int8 else 64)) if size < _LONGEST_SUM else 0
     out = tw.empty((rows.shape[0], outputs), rows.dtype)
     if 0 < rows.shape[0] <= few:
         total = _by_digits(rows[:few], weight, scale, zero_point)  # The slice bounds the workspace.
