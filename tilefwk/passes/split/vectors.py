@@ -13,12 +13,13 @@ from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, needs_patches, ori
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions
-from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, product
+from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, negate, product
 from tilefwk.target import L2_LINE_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
 _SHORT_ROW = 32  # Half of what the vector unit takes at once, in float32.
 _ON_CHIP_PART = 4096  # A tile has room for a few rows of this many elements.
+_FEW_ROWS = 2
 _LONG_ROW = 4 * _ON_CHIP_PART
 _MOST_PARTIALS = 1 << 19
 
@@ -39,7 +40,7 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
         most = target.vector_cores * (1 if axes.col in axes.stage.inner else STRIP_WIDTH)
         if bounds(product(outer_extents(axes.stage)))[0] <= 2 * most:
             found["reduction split"] = partial(_shared_out, axes, None, 2 * most * target.vector_cores)
-    if axes.stage.inner == {axes.col} and max(stage.rounds) > 1 and bounds(axes.extent(axes.col))[1] > _LONG_ROW:
+    if _is_read_twice(axes) and bounds(axes.extent(axes.col))[1] > _LONG_ROW:
         found["reduction split to stay on chip"] = partial(_shared_out, axes, _ON_CHIP_PART, _MOST_PARTIALS)
     return found
 
@@ -58,4 +59,18 @@ def _shared_out(axes: Orientation, longest: int | None, most_partials: int, addi
     axis = max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], -axis))
     unit = L2_LINE_BYTES // 2 if axis == axes.col else 1
     split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
-    return Candidate(split.steps(), split.applies)
+    if longest or not _is_read_twice(axes):
+        return Candidate(split.steps(), split.applies)
+    # A tile would hold one row of a longer part, and pay for every instruction's start on each.
+    extent, cores = stage.extents[axis], additions.target.vector_cores
+    rows = product(outer_extents(stage))
+    others_do_better = all_of(
+        less(cores * _ON_CHIP_PART, extent),
+        less(_FEW_ROWS, rows),
+        less(2 * rows * extent, _ON_CHIP_PART * _MOST_PARTIALS),
+    )
+    return Candidate(split.steps(), all_of(split.applies, negate(others_do_better)))
+
+
+def _is_read_twice(axes: Orientation) -> bool:
+    return axes.stage.inner == {axes.col} and max(axes.stage.rounds) > 1
