@@ -3,8 +3,9 @@
 python -m benchmarks.spellings [--sizes 3] [--seed 0] [PART OF A NAME]
 
 A mark is a floor (the cube's peak or one trip through HBM, and a launch), a published time, or a twin: the same work,
-spelled in a way that is easy to compile. Each case runs at its stated sizes, and then with each size moved by up to a
-quarter.
+spelled in a way that is easy to compile. Each case runs at its stated sizes, and then with each size drawn from half
+to twice that. Narrower draws miss the cliffs: a wave more of tiles, a part too long for a tile, a row too short to hide
+its latency.
 """
 
 import argparse
@@ -61,12 +62,12 @@ def _stream(function: Callable[..., Any], x: tw.Tensor, passes: float) -> tuple[
 
 def _in(unit: int, vary: Vary) -> Vary:
     """For the sizes of weights, which are round."""
-    return lambda size: vary(size) // unit * unit
+    return lambda size: max(unit, round(vary(size) / unit) * unit)
 
 
 @within(1.4)
 def long_k(vary: Vary) -> tuple[float, float]:
-    return _product(min(128, vary(128)), min(128, vary(128)), _in(256, vary)(65536))
+    return _product(vary(128), vary(128), _in(256, vary)(65536))
 
 
 @within(1.5)
@@ -237,10 +238,12 @@ def requantise(vary: Vary) -> tuple[float, float]:
     return time_us(layer, *operands), time_us(lambda x, w, bias: x @ w + bias, *operands)
 
 
-def _weights_only(vary: Vary, rows: int, dtype: tw.DataType, group: int = 0) -> tuple[float, float]:
+def _weights_only(
+    vary: Vary, rows: int, dtype: tw.DataType, group: int = 0, outputs: int = 14336
+) -> tuple[float, float]:
     """Against the same layer in float16."""
-    n, k = map(_in(512, vary), (14336, 4096))
-    x, weight, scale = half(vary(rows), k), tw.Tensor(dtype, [n, k]), half(n, k // (group or k))
+    n, k = map(_in(512, vary), (outputs, 4096))
+    x, weight, scale = half(max(1, vary(rows)), k), tw.Tensor(dtype, [n, k]), half(n, k // (group or k))
     return time_us(nn.quantized_linear, x, weight, scale), time_us(nn.linear, x, half(n, k))
 
 
@@ -252,6 +255,16 @@ def int8_weights(vary: Vary) -> tuple[float, float]:
 @within(0.8)
 def int4_weights_in_groups(vary: Vary) -> tuple[float, float]:
     return _weights_only(vary, 1, tw.int4, 128)
+
+
+@within(1)
+def int8_weights_of_a_square_layer(vary: Vary) -> tuple[float, float]:
+    return _weights_only(vary, 32, tw.int8, outputs=4096)
+
+
+@within(1)
+def int4_weights_of_a_square_layer(vary: Vary) -> tuple[float, float]:
+    return _weights_only(vary, 8, tw.int4, 128, outputs=4096)
 
 
 @within(1)
@@ -287,8 +300,9 @@ def scatter_rows(vary: Vary) -> tuple[float, float]:
         cache[slots] = rows
 
     count, width = vary(4096), vary(1024)
+    cache, rows = (tw.Tensor(tw.bfloat16, [height, width]) for height in (16 * count, count))
     slots = np.random.default_rng(0).permutation(16 * count)[:count].astype(np.int32)
-    return time_us(store, half(16 * count, width), half(count, width), slots), _floor(4 * count * width)
+    return time_us(store, cache, rows, slots), _floor(4 * count * width)
 
 
 @within(3)
@@ -348,8 +362,8 @@ def window_resize(vary: Vary) -> tuple[float, float]:
     return time_us(lambda x: nn.interpolate(x, scale_factor=2, mode="bilinear"), x), _floor(10 * math.prod(x.shape))
 
 
-def _sampling(vary: Vary, top_k: Callable[[int], Any]) -> tuple[float, float]:
-    logits = np.random.default_rng(0).normal(0, 3, (vary(16), vary(151936))).astype(np.float32)
+def _sampling(vary: Vary, top_k: Callable[[int], Any], rows: int = 16) -> tuple[float, float]:
+    logits = np.random.default_rng(0).normal(0, 3, (max(1, vary(rows)), vary(151936))).astype(np.float32)
     count = top_k(len(logits))
     ours = time_us(lambda x: nn.sample(x, 0, 0.8, count, 0.9), logits)
     return ours, time_us(lambda x: tw.topk(x, 50), logits)
@@ -363,6 +377,11 @@ def sample_top_k_and_top_p(vary: Vary) -> tuple[float, float]:
 @within(2)
 def sample_top_k_by_row(vary: Vary) -> tuple[float, float]:
     return _sampling(vary, lambda rows: np.int32(50 - np.arange(rows)))
+
+
+@within(2)
+def sample_top_k_of_one_row(vary: Vary) -> tuple[float, float]:
+    return _sampling(vary, lambda rows: np.full(rows, 50, np.int32), rows=1)
 
 
 @within(2)
@@ -416,7 +435,7 @@ def main() -> None:
 
 
 def _near(picker: random.Random) -> Vary:
-    return lambda size: round(size * picker.uniform(0.75, 1.25))
+    return lambda size: round(size * 2 ** picker.uniform(-1, 1))
 
 
 if __name__ == "__main__":
