@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import (
+    checked,
     every_plan,
     instructions,
     launches,
@@ -16,7 +17,10 @@ from tests.passes.support import (
     softmax,
     verified,
     whole,
+    with_choices,
 )
+from tilefwk.passes import candidates
+from tilefwk.passes.split.decisions import Planner, Work
 
 F16, F32 = tw.float16, tw.float32
 
@@ -242,3 +246,37 @@ def test_operands_that_were_widened_exactly_are_multiplied_narrow(dtypes):
 def test_a_choice_is_kept_in_the_text():
     (_, default), (_, forced), *_ = every_plan(tw.jit(wide), half(37, 30_001), half(30_001, 50))
     assert (len(launches(default)), len(launches(tw.parse(str(forced.graph))))) == (2, 1)
+
+
+def test_idle_vector_cores_prefetch_for_few_rows():
+    program = tw.jit(lambda a, b: a @ b.T).compile(
+        *(specs := (tw.Tensor(F16, [350, 4096]), tw.Tensor(F16, [6144, 4096])))
+    )
+    profile = program.profile(*specs)
+    assert profile.launches == 1
+    assert profile.time_us < 75
+    assert profile.hbm_bytes < 1.1 * 2 * 4096 * (350 + 6144)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_prefetched_products_and_strips_at_ragged_sizes(is_transposed):
+    a, b = half(215, 2070), half(5100, 2070) if is_transposed else half(2070, 2100)
+    program = tw.jit(lambda a, b: wide(a, b.T if is_transposed else b)).compile(a, b)
+    ((work, _),) = candidates(program.graph, program.tiles.target).items()
+    program = checked(with_choices(program, {work: "tiles of 128 x 256, prefetched"}))
+    assert "prefetch" in {instruction.name for instruction in instructions(program)}
+    assert bool(schedule_after(program, "plan").tasks[0].body[0].strip) == is_transposed
+    assert_array_equal(program(a, b), a.astype(np.float32) @ (b.T if is_transposed else b).astype(np.float32))
+
+
+def test_many_long_rows_are_searched_in_parts_that_share_a_tile():
+    x = tw.Tensor(F32, [35, 210_001])
+    assert tw.jit(lambda x: tw.argmax(x, axis=-1)).compile(x).profile(x).time_us < 38
+
+
+@pytest.mark.parametrize("shape", [(200, 384, 3, 3), (48, 256, 7, 7), (6, 130, 90, 130)])
+def test_a_transposing_copy_is_estimated_near_its_modelled_time(shape):
+    program = tw.jit(lambda x: tw.permute_dims(x, (0, 3, 2, 1)).copy()).compile(x := tw.Tensor(F16, shape))
+    schedule = schedule_after(program, "bypass")
+    cycles = Planner(schedule).decide(Work(schedule.steps, ())).costs[0]
+    assert cycles / schedule.target.clock_mhz == pytest.approx(program.profile(x).time_us, rel=0.25)

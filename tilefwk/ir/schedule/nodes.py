@@ -231,7 +231,7 @@ class Task:
     def cores(self) -> tuple[Core, ...]:
         """The kinds of core that a block needs."""
         steps, written = list(walk(self.body)), buffers_written_in(self.body)
-        cores = {step.core for step in steps if isinstance(step, Stage)}
+        cores = {core for step in steps if isinstance(step, Stage) for core in step.cores_used}
         # A cube's scalar unit can only learn of its own stores by way of the vector cores.
         if not cores or any(isinstance(step, Fetch) and step.access.buffer in written for step in steps):
             cores.add(Core.VECTOR)

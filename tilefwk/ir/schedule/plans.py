@@ -63,6 +63,10 @@ class Plan(Stage, Generic[Planned]):
         return self.stage.core
 
     @property
+    def cores_used(self) -> tuple[Core, ...]:
+        return self.stage.cores_used
+
+    @property
     def reads(self) -> list[Access]:
         return self.stage.reads
 
@@ -222,6 +226,7 @@ class CubePlan(Plan[CubeStage]):
     k_l0: int  # And how much of it L0A and L0B hold.
     band: int  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
     scale_depth: int = 0  # How much of K the block scales in L1 are for.
+    strip: int = 0  # If not 0, L1 and L0B hold B for only this many columns at a time: half a tile.
 
     @property
     def shortest(self) -> int:
@@ -244,6 +249,7 @@ class CubePlan(Plan[CubeStage]):
 
     def summary(self) -> str:
         depths = f"K chunks of {self.a_depth} and {self.b_depth} in L1 and {self.k_l0} in L0"
+        depths += f", B in strips of {self.strip}" if self.strip else ""
         depths += f", scales for {self.scale_depth}" if self.scale_depth else ""
         tiles, kept = self.tiles, f", {self.tiles.kept.upper()} kept" if self.tiles.kept else ""
         return f"tiles of {tiles.m} x {tiles.n}, steps [{tiles.m_step}, {tiles.n_step}], {depths}{kept}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ def _by_bands(builder: Builder, plan: CubePlan, counts: list[Expr], workers: Wor
         *batch, within = unflatten(flat, [*batch_counts, row_tiles * col_tiles])
         batch = [builder.let("batch", index) for index in batch]
         row, col = place_in_band(builder.let, within, row_tiles, col_tiles, plan.band)
-        places = [(row, maximum(1, row_tiles)), (col, maximum(1, col_tiles))] if workers.count != 1 else []
+        takes_turns = workers.count != 1 and not plan.tiles.prefetched
+        places = [(row, maximum(1, row_tiles)), (col, maximum(1, col_tiles))] if takes_turns else []
         rows, cols = _rows(builder, plan, row), _cols(builder, plan, col)
         _OutputTile(builder, plan, batch, rows, cols, [*places, *stage.sharers], {}).emit()
 
@@ -131,6 +133,9 @@ class _OutputTile:
 
     def emit(self) -> None:
         builder, plan, stage = self.builder, self.plan, self.plan.stage
+        if plan.strip:
+            self._emit_in_strips()
+            return
         m, n = self.rows.length, self.cols.length
         dtype, capacity = stage.sum_dtype, (plan.tiles.m, plan.tiles.n)
         placed = builder.placed(stage.out, (m, n))
@@ -146,9 +151,7 @@ class _OutputTile:
         if stage.out.buffer in builder.on_chip:
             self._drain_out(total)
         elif not placed:
-            row_stride = stage.out.strides[-2]
-            corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
-            self._store(builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride), total)
+            self._store(total)
         elif not is_in_l0c:
             height = placed.capacity[0]
             corner = self.cols.start * height + self.rows.start * block_elements(placed.dtype)
@@ -177,8 +180,36 @@ class _OutputTile:
         can_halve = out.dtype is total.dtype and 2 * half <= total.capacity[0]
         builder.choose(equal(self.rows.length, 2 * half) if can_halve else 0, at_once, in_turn)
 
-    def _store(self, window: Window, total: Tile) -> None:
-        stage = self.plan.stage
+    def _emit_in_strips(self) -> None:
+        """A chunk of A meets that of B a strip of columns at a time. Each strip has its own part of L0C."""
+        builder, plan, stage = self.builder, self.plan, self.plan.stage
+        narrow, capacity = replace(plan, tiles=replace(plan.tiles, n=plan.strip)), (plan.tiles.m, plan.strip)
+        size = plan.tiles.m * plan.strip * stage.sum_dtype.itemsize
+        slot = builder.slot("acc", Space.L0C, 2 * size)
+
+        @contextmanager
+        def each_strip() -> Iterator[tuple[_OutputTile, Tile]]:
+            with builder.loop("strip", 0, ceil_div(self.cols.length, plan.strip), keep=True) as number:
+                own = builder.span("lane", number * plan.strip, self.cols.length, plan.strip)
+                valid = self.rows.length, own.length
+                total = Tile(slot, Space.L0C, stage.sum_dtype, capacity, valid, Layout.NZ, number * size)
+                yield replace(self, plan=narrow, cols=Span(self.cols.start + own.start, own.length)), total
+
+        depth = builder.let("depth", maximum(1, stage.k), 1)
+        chunks = builder.let("chunks", tile_count(depth, plan.a_depth), 1)
+        with builder.loop("chunk", 0, chunks) as chunk:
+            long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * plan.a_depth, depth, plan.a_depth)
+            staged = self._stage_operands(long, plan.a_depth, "a")
+            with each_strip() as (strip, total):
+                staged |= strip._stage_operands(long, plan.b_depth, "b")
+                strip._steps(total, None, long, staged, chunk)
+        with each_strip() as (strip, total):
+            strip._store(total)
+
+    def _store(self, total: Tile) -> None:
+        stage, (m, n), row_stride = self.plan.stage, total.valid, self.plan.stage.out.strides[-2]
+        corner = _batch_offset(self.batch, stage.out) + self.rows.start * row_stride + self.cols.start
+        window = self.builder.window(stage.out, corner, (m, n), n if m == 1 else row_stride)
         if stage.scale is None:
             self.builder.emit("store_add" if stage.out.adds else "store_relu" if stage.relu else "store", window, total)
         else:
@@ -210,11 +241,15 @@ class _OutputTile:
                 part = builder.span("part", within, long.length, plan.shortest)
                 if plan.shortest < longest:
                     staged |= self._stage_operands(Span(long.start + part.start, part.length), plan.shortest)
-                with builder.loop("step", 0, part.length, plan.k_l0, plan.k_l0) as start:
-                    step = builder.span("step", start, part.length, plan.k_l0)
-                    k = Span(long.start + part.start + step.start, step.length)
-                    is_first = equal(plan.stage.resumes + done + chunk + part.start + step.start, 0)
-                    self._step(total, bias, k, {**resident, **staged, **scales}, is_first)
+                k = Span(long.start + part.start, part.length)
+                self._steps(total, bias, k, {**resident, **staged, **scales}, done + chunk + part.start)
+
+    def _steps(self, total: Tile, bias: Tile | None, k: Span, staged: Mapping[str, _InL1], done: Expr) -> None:
+        builder, plan = self.builder, self.plan
+        with builder.loop("step", 0, k.length, plan.k_l0, plan.k_l0) as start:
+            step = builder.span("step", start, k.length, plan.k_l0)
+            is_first = equal(plan.stage.resumes + done + step.start, 0)
+            self._step(total, bias, Span(k.start + step.start, step.length), staged, is_first)
 
     def _step(self, total: Tile, bias: Tile | None, k: Span, staged: Mapping[str, _InL1], is_first: Expr) -> None:
         """Take as much of K as L0 holds, and multiply."""
@@ -289,7 +324,7 @@ class _OutputTile:
         """Cores that share an operand start at different places along K, so that each fetches a part of it from HBM."""
         return sum(index * ceil_div(chunks, minimum(count, self.plan.band)) for index, count in self.neighbours)
 
-    def _stage_operands(self, along: Span, size: int) -> dict[str, _InL1]:
+    def _stage_operands(self, along: Span, size: int, names: str = "ab") -> dict[str, _InL1]:
         """Bring into L1 the operands that are staged `size` deep."""
         builder, plan, stage = self.builder, self.plan, self.plan.stage
         operands = {
@@ -298,7 +333,7 @@ class _OutputTile:
         }
         loads = {}
         for name, (matrix, depth, capacity, (rows, cols)) in operands.items():
-            if depth == size and name not in self._resident:
+            if name in names and depth == size and name not in self._resident:
                 valid = rows.length, cols.length
                 tile = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
                 loads[name] = tile, matrix, rows, cols

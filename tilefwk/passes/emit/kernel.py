@@ -103,6 +103,10 @@ class _Part:
             case Plan() if step.core is self.core:
                 builder.facts = facts
                 _emitter_of(step)(builder, step, self.workers)
+            case CubePlan() if step.tiles.prefetched:
+                from tilefwk.passes.emit.prefetch import emit_operand_prefetch
+
+                emit_operand_prefetch(builder, step, self.workers)
             case s.CoreSync() if step.core is self.core:
                 builder.add(replace(step.sync, location=step.location))
             case s.Fetch(variable, access):

@@ -154,6 +154,9 @@ class StageCosts:
                 each = let("tiles", ceil_div(items, busy))
                 latency += less(each, users) * not_equal(users % each, 0) * transfer.cycles // 2  # A second line.
                 moved += transfer.moved // minimum(users, each)
+            elif plan.tiles.prefetched:
+                loading += self._missing(transfer, 0)
+                first, moved = first + self._missing(transfer, 0), moved + transfer.moved + each
             else:
                 loading += self._missing(transfer, each * maximum(1, sharers[name] // chunks))
                 first, moved = first + starting, moved + transfer.moved
@@ -169,6 +172,10 @@ class StageCosts:
         cycles = let("cycles", maximum(loading, maximum(computing, draining) if overlaps else computing + draining))
         if not plan.tiles.kept:  # Finding a tile's place in a band takes two divisions.
             waiting = less(plan.band, row_tiles) * int(2 * self.target.rates.divide_cycles)
+        if plan.tiles.prefetched:  # The vector cores read all of A before they get ahead in B.
+            latency += times(
+                self.cold.get(stage.a.access.buffer, 0), self.target.clock_mhz / 1000 / self.target.rates.hbm_read_gbps
+            )
         latency += maximum(0, first - cycles) + minimum(first, computing) // chunks + draining
         return Demand(items, cycles + waiting, latency, fetched, moved + rows * cols * stage.out.dtype.itemsize)
 
@@ -180,13 +187,14 @@ class StageCosts:
     def _multiplying(self, plan: CubePlan, rows: Amount, cols: Amount, k: Amount) -> Amount:
         """What the cube takes over a tile, or what it takes to bring it the operands from L1."""
         let, rates, dtype = self.let, self.target.rates, plan.stage.a.access.dtype
-        steps, depth = let("steps", ceil_div(k, plan.k_l0)), ceil_div(k * dtype.itemsize, BLOCK_BYTES)
+        strips = ceil_div(cols, plan.strip) if plan.strip else 1
+        steps, depth = let("steps", strips * ceil_div(k, plan.k_l0)), ceil_div(k * dtype.itemsize, BLOCK_BYTES)
         down, across = (let("fractals", ceil_div(side, FRACTAL_ROWS)) for side in (rows, cols))
         each_fractal = rates.float32_cube_cycles if dtype is float32 else 1
         multiplying = down * across * depth * each_fractal + times(steps, rates.matmul_cycles)
         extracting = times(steps, 2 * rates.extract_cycles) + sum(
             times(side * depth, FRACTAL_ROWS * BLOCK_BYTES / rate)
-            for side, rate in ((down, rates.l0a_rate), (across, rates.l0b_rate))
+            for side, rate in ((strips * down, rates.l0a_rate), (across, rates.l0b_rate))
         )
         if plan.stage.scales:
             scales = (rows + cols) * ceil_div(k, plan.stage.block)
@@ -277,7 +285,10 @@ class StageCosts:
             return self._transfer(access, count, length, pitch, rate, cold)
 
         loaded, stored = axes.loads_and_stores
-        loads = [transfer(run, rates.ub_fill_rate, self.cold.get(run.first.buffer, 0) // items) for run in loaded]
+        cold = {run: self.cold.get(run.first.buffer, 0) // items for run in loaded}
+        if axes.transposes:
+            cold = {run: self._unshared(axes, run, rows, cols, size) for run, size in cold.items()}
+        loads = [transfer(run, rates.ub_fill_rate, cold[run]) for run in loaded]
         stores = [transfer(run, rates.ub_drain_rate, 0) for run in stored]
         merging = sum(self._merging(axes, run, rows, cols, lines) for run in stored if not axes.packs(run.first))
         fetched, moved = sum(each.fetched for each in loads), sum(each.moved for each in loads)
@@ -306,6 +317,22 @@ class StageCosts:
             fetched,
             passes * moved + sum(each.moved for each in stores),
         )
+
+    def _unshared(self, axes: Orientation, run: DenseRun, rows: Amount, cols: Amount, cold: Amount) -> Amount:
+        """A transpose's short runs end inside sectors of L2. If other tiles use the rest, HBM sends those only once."""
+        (down, across), sector = axes.steps(run.strides), L2_LINE_BYTES // 4
+        if 1 not in (down, across) or 0 in (down, across) or not run.first.is_plain:
+            return cold
+        (length, pitch), itemsize = (cols, down) if across == 1 else (rows, across), run.first.dtype.itemsize
+        length, pitch = length * itemsize, self.let("pitch", pitch) * itemsize
+        touched = select(not_equal(pitch % sector, 0), length + sector, ceil_div(length, sector) * sector)
+        moving = run.first.moving_axes(axes.stage.extents)
+        span, count = (
+            self._size(1 + sum((n - 1) * step for n, step in moving)),
+            self._size(product(n for n, _ in moving)),
+        )
+        shared = cold * length // touched * (8 * span // count) // 8
+        return self.let("bytes", select(not_equal(pitch, length), minimum(cold, shared), cold))
 
     def _merging(self, axes: Orientation, run: DenseRun, rows: Amount, cols: Amount, lines: Amount) -> Amount:
         """What a store pays on top, if its runs end inside a block."""

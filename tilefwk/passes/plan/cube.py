@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
-from tilefwk.dtypes import TileOpFormat
+from tilefwk.dtypes import TileOpFormat, float32
+from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Step, SumOfProducts
 from tilefwk.ir.schedule.plans import CubePlan, tile_count
 from tilefwk.ir.schedule.tiling import Namer
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum, product, static_upper
-from tilefwk.target import L2_LINE_BYTES, Space, Target, square_fractal
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space, Target, square_fractal
 
 SUM_BYTES = 4  # The cube sums in float32 or int32.
 ROWS_PER_BAND = 16
@@ -23,6 +25,8 @@ _SHALLOW = 512  # Up to this K, a tile's drain is long enough beside its product
 _MAX_DEPTH = 512  # Of a chunk of K.
 # Of L1. A transfer pays for each row, and moves no less than this, so block scales come for several chunks at once.
 _SCALES_IN_A_ROW = L2_LINE_BYTES // 4
+_LONG_BURST = 2 * L2_LINE_BYTES  # Chunks of bytes go deeper, until their rows are as long as those of 16 bits.
+_FEWEST_CHUNKS = 4  # Nothing overlaps with the load of the first.
 _BIAS_ROOM = 4096  # Bytes of L1.
 
 
@@ -38,8 +42,18 @@ def _fitted(stage: CubeStage, m: int, n: int) -> tuple[int, int]:
 def tile_shapes(stage: CubeStage, target: Target) -> list[tuple[int, int]]:
     """Wide, tall and square tiles that fill L0C, and one that takes half."""
     area = target.memory(Space.L0C).size // SUM_BYTES
-    shapes = (_SIDE, area // _SIDE), (area // _SIDE, _SIDE), (math.isqrt(area),) * 2
+    shapes = (_SIDE, area // _SIDE), (area // _SIDE, _SIDE), _squarest(stage, area)
     return list(dict.fromkeys([*(_fitted(stage, m, n) for m, n in shapes), half_tile(stage, target)]))
+
+
+def _squarest(stage: CubeStage, area: int) -> tuple[int, int]:
+    """If the rows do not fill its height, the rest of the area goes to its width, which can save a wave."""
+    unit = square_fractal(stage.a.access.dtype)
+    side = math.isqrt(area) // unit * unit
+    if not isinstance(stage.m, int) or stage.m <= side:
+        return side, side
+    rows = max(_SIDE, align_up(math.ceil(stage.m / math.ceil(stage.m / side)), unit))
+    return rows, area // rows
 
 
 def half_tile(stage: CubeStage, target: Target) -> tuple[int, int]:
@@ -120,11 +134,36 @@ def kept_bytes(stage: CubeStage, tiles: CubeTiles, target: Target) -> float:
 
 def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
     plan = _with_chunks(stage, budget)
-    if not stage.scales:
+    if isinstance(stage, SumOfProducts):
         return plan
+    if not stage.scales:
+        return min([plan, *_in_strips(plan, budget)], key=partial(_cycles_for_a_step, target=budget.target))
     longest = max(plan.a_depth, plan.b_depth)
     depth = _at_most(max(longest, _SCALES_IN_A_ROW * stage.block), stage.k, longest)
     return replace(plan, scale_depth=depth)
+
+
+def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
+    """If B runs along K, half its columns at a time leave room for longer rows. A then goes to L0A twice."""
+    stage, tiles, side = plan.stage, plan.tiles, square_fractal(plan.stage.a.access.dtype)
+    is_plain = stage.tiling == Tiling() and not (budget.in_block or tiles.kept or stage.bias or stage.summed)
+    strip = align_up(tiles.n // 2, side)
+    if is_plain and stage.b.transposed and stage.b.format is TileOpFormat.ND and side < strip:
+        narrow = _with_chunks(replace(stage, tiles=replace(tiles, n=strip)), budget)
+        fits = 2 * strip * tiles.m * SUM_BYTES <= budget.target.memory(Space.L0C).size
+        if fits and narrow.shortest > plan.shortest and bounds(stage.k)[1] >= _FEWEST_CHUNKS * narrow.shortest:
+            yield replace(plan, a_depth=narrow.shortest, b_depth=narrow.shortest, k_l0=narrow.k_l0, strip=strip)
+
+
+def _cycles_for_a_step(plan: CubePlan, target: Target) -> float:
+    """Of a tile's busiest pipe, for one element of K, with the operands in L2."""
+    rates, (m, n), dtype = target.rates, (plan.tiles.m, plan.tiles.n), plan.stage.a.access.dtype
+    strips, size = 2 if plan.strip else 1, dtype.itemsize
+    bursts = (1 if plan.stage.a.transposed else m / plan.a_depth) + n / plan.b_depth
+    loading = (m + n) * size / rates.l1_fill_rate + bursts * rates.row_cycles
+    extracting = strips * (m * size / rates.l0a_rate + 2 * rates.extract_cycles / plan.k_l0) + n * size / rates.l0b_rate
+    fractals = m * n * size / (FRACTAL_ROWS**2 * BLOCK_BYTES) * (rates.float32_cube_cycles if dtype is float32 else 1)
+    return max(loading, extracting, fractals + strips * rates.matmul_cycles / plan.k_l0)
 
 
 def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
@@ -141,13 +180,14 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
         room //= 2
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
     n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
+    deepest = _MAX_DEPTH if budget.in_block else max(_MAX_DEPTH, _LONG_BURST // itemsize)
 
     def can_double(depth: int, needed: int) -> bool:
         """A load overlaps with the work on the chunk before, so a few chunks must not differ much in depth."""
         is_lopsided = (
             isinstance(stage.k, int) and 2 * depth < stage.k < 6 * depth and 0 < stage.k % (2 * depth) <= depth
         )
-        return needed <= room and depth < min(_MAX_DEPTH, bounds(stage.k)[1]) and not is_lopsided
+        return needed <= room and depth < min(deepest, bounds(stage.k)[1]) and not is_lopsided
 
     # Chunks of a row that straddles L2 lines would each fetch a line too many. In a block, other work hides the load.
     whole = align_up(static_upper(stage.k) or room + 1, k_l0)
@@ -165,7 +205,9 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
     # A transfer pays for each row, so what room is left goes to longer rows for an operand that runs along K.
     is_spare = budget.copies == DEFAULT_COPIES and m * n > 0
     longer_a = is_spare and not stage.a.transposed and can_double(depth, depth * (2 * m + n))
-    longer_b = is_spare and not longer_a and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
+    longer_b = is_spare and stage.b.transposed and can_double(depth, depth * (m + 2 * n))
+    if longer_a and longer_b:
+        longer_a, longer_b = m >= n, m < n
     return CubePlan(stage, tiles, depth << longer_a, depth << longer_b, k_l0, ROWS_PER_BAND)
 
 

@@ -70,7 +70,7 @@ def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
     if any(access.buffer in fetched for access in stage.writes):
         return False
     if isinstance(stage, s.CubeStage):
-        return stage.tiling == Tiling() and not (stage.tiles and stage.tiles.kept)
+        return stage.tiling == Tiling() and not (stage.tiles and (stage.tiles.kept or stage.tiles.prefetched))
     if isinstance(stage, s.VectorStage):
         return stage.tiling == Tiling() and bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _LONG_ROW
     return False

@@ -132,7 +132,7 @@ class Estimate:
 
     def _launch(self, launch: LaunchWork, seen: frozenset[str]) -> Amount:
         let, stages = self.let, [stage for stage, _ in launch.stages]
-        kinds = {stage.core for stage in stages}
+        kinds = {core for stage in stages for core in stage.cores_used}
         cores = self.target.cube_cores if Core.CUBE in kinds else self.target.vector_cores
         written = dict.fromkeys(access.buffer for stage in stages for access in stage.writes)
         read = dict.fromkeys(access.buffer for stage in stages for access in stage.reads)

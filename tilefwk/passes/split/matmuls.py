@@ -29,10 +29,13 @@ from tilefwk.passes.plan.cube import (
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, not_equal, product
-from tilefwk.target import L2_LINE_BYTES, Space, Target, square_fractal
+from tilefwk.target import L2_LINE_BYTES, MIB, Space, Target, square_fractal
 
 Shape = tuple[int, int]
 _SHARES = 2, 4, 8  # A small product is also tried on these fractions of the cores.
+# With fewer rows, HBM bounds a product in any case. With more, so many tiles share each miss that it costs them little.
+_PREFETCHED_ROWS = 64, 1024
+_LEAST_PREFETCHED = 8 * MIB
 
 
 def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
@@ -49,6 +52,8 @@ def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
     for shape in shapes:
         for operand in worth_keeping(stage, shape, target):
             found[f"{_named(shape)}, {operand.upper()} kept in L1"] = partial(_tiled, stage, shape, operand)
+    if _may_prefetch(stage, target) != 0:
+        found |= {f"{_named(shape)}, prefetched": partial(_prefetched, stage, shape) for shape in shapes[:3]}
     # The matrices of a sum may be windows that overlap, which a vector stage cannot copy.
     if not stage.summed and any(_misaligned(stage, matrix, additions) != 0 for matrix in "ab"):
         filling = [shape for shape in shapes[2:] if math.prod(shape) * SUM_BYTES == target.memory(Space.L0C).size]
@@ -81,6 +86,26 @@ def worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str]
 
 def tile_counts(stage: s.CubeStage, m: Expr, n: Expr) -> list[Expr]:
     return [*stage.result_extents[:-2], tile_count(stage.m, m), tile_count(stage.n, n)]
+
+
+# Prefetching
+
+
+def _may_prefetch(stage: s.CubeStage, target: Target) -> Expr:
+    """When the tiles are one band, and the operands stay in L2 but are large enough to repay starting more cores."""
+    is_one_product = not (stage.batch or stage.scales or isinstance(stage, s.SumOfProducts))
+    if not is_one_product or any(matrix.format is not TileOpFormat.ND for matrix in (stage.a, stage.b)):
+        return 0
+    size = (stage.m + stage.n) * stage.k * stage.a.access.dtype.itemsize
+    fewest, most = _PREFETCHED_ROWS
+    return all_of(
+        less(fewest, stage.m), less(stage.m, most), less(_LEAST_PREFETCHED, size), less(size, target.l2_bytes * 3 // 4)
+    )
+
+
+def _prefetched(stage: s.CubeStage, shape: Shape, additions: Additions) -> Candidate:
+    tiles = even_tiles(stage, shape, additions.target.cube_cores, additions.let)
+    return Candidate((replace(stage, tiles=replace(tiles, prefetched=True)),), _may_prefetch(stage, additions.target))
 
 
 # Repacking

@@ -27,6 +27,11 @@ class Stage:
     def core(self) -> Core: ...
 
     @property
+    def cores_used(self) -> tuple[Core, ...]:
+        """Its own kind, and any that helps in a way that needs no ordering."""
+        return (self.core,)
+
+    @property
     @abstractmethod
     def reads(self) -> list[Access]: ...
 

@@ -55,6 +55,7 @@ class CubeTiles:
     m_step: Expr  # How far a tile goes, which may be less, and settled only at run time.
     n_step: Expr
     kept: str = ""  # "a" or "b": that operand stays in L1, all of K deep, while a core works along the other.
+    prefetched: bool = False  # Whether the vector cores of its launch pull the operands into L2 ahead of the cube.
 
 
 @frozen
@@ -81,6 +82,10 @@ class CubeStage(NestStage):
 
     kind = "matmul"
     core = Core.CUBE
+
+    @property
+    def cores_used(self) -> tuple[Core, ...]:
+        return tuple(Core) if self.tiles and self.tiles.prefetched else (self.core,)
 
     @property
     def extents(self) -> Dims:
