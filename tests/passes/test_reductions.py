@@ -38,6 +38,15 @@ def test_a_split_argmax_reads_its_rows_once():
     assert launches_run(with_choices(program, {work: "reduction split"}), x) == 2
 
 
+@pytest.mark.parametrize("rows", [333, 1900])
+def test_a_sum_of_gathered_elements_is_shared_among_cores(rows):
+    x, labels = normal(rows, 700), np.arange(rows, dtype=np.int32)[:, None] * 37 % 700
+    kernel = tw.jit(lambda x, labels: tw.sum(tw.take_along_axis(x, labels, 1)))
+    assert_allclose(kernel(x, labels), np.take_along_axis(x, labels, 1).sum(), rtol=1e-4, atol=1e-3)
+    one_core = rows * 60 / 1800  # In us, at 60 cycles for each transfer.
+    assert kernel.compile(x, labels).profile(x, labels).time_us < 0.6 * one_core
+
+
 def test_parts_that_stay_on_chip_serve_every_size():
     def peaks(x):
         top = tw.max(x, axis=1, keepdims=True)

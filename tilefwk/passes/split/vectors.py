@@ -17,6 +17,7 @@ from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum,
 from tilefwk.target import L2_LINE_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
+_FEW_PICKS = 64  # The same, for elements that take a transfer each.
 _SHORT_ROW = 32  # Half of what the vector unit takes at once, in float32.
 _ON_CHIP_PART = 4096  # A tile has room for a few rows of this many elements.
 _FEW_ROWS = 2
@@ -26,7 +27,7 @@ _MOST_PARTIALS = 1 << 19
 
 def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     found: Candidates = {"whole": lambda _: Candidate((stage,))}
-    if stage.tiling != Tiling() or needs_patches(stage) or bounds(product(stage.extents))[1] <= _SMALL_STAGE:
+    if stage.tiling != Tiling() or needs_patches(stage) or _is_small(stage):
         return found
     axes = orient(stage, False)
     if axes.row is not None and can_turn(axes) and axes.row not in axes.stage.inner:
@@ -45,6 +46,16 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     return found
 
 
+def _picks_elements(stage: s.VectorStage) -> bool:
+    """Whether it takes a transfer for each element of some tensor, as a small gather does."""
+    long = {axis for axis, extent in enumerate(stage.extents) if extent != 1}
+    return any(long <= access.indexed_axes for access in stage.loads)
+
+
+def _is_small(stage: s.VectorStage) -> bool:
+    return bounds(product(stage.extents))[1] <= (_FEW_PICKS if _picks_elements(stage) else _SMALL_STAGE)
+
+
 def _transposed(axes: Orientation, additions: Additions) -> Candidate:
     assert axes.col is not None
     width = axes.extent(axes.col)
@@ -57,7 +68,7 @@ def _transposed(axes: Orientation, additions: Additions) -> Candidate:
 def _shared_out(axes: Orientation, longest: int | None, most_partials: int, additions: Additions) -> Candidate:
     stage = axes.stage
     axis = max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], -axis))
-    unit = L2_LINE_BYTES // 2 if axis == axes.col else 1
+    unit = 1 if axis != axes.col else _FEW_PICKS // 2 if _picks_elements(stage) else L2_LINE_BYTES // 2
     split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
     if longest or not _is_read_twice(axes):
         return Candidate(split.steps(), split.applies)
