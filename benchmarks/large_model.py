@@ -44,11 +44,10 @@ def main():
     parser.add_argument("--layers", type=int, default=40)
     config = transformers.Qwen3Config(**SIZES, num_hidden_layers=parser.parse_args().layers, use_cache=False)
     print("| Step | CPU, s | Peak memory so far, MiB | Modelled, ms |\n|---|--:|--:|--:|")
+    start = time.process_time()
     with step("`torch.export`, with building the model"), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         exported = export(model, text_inputs(2, 16))
-
-    start = time.process_time()
     with step("`from_torch`"):
         program = tw.from_torch(exported)
     for batch, length in SHAPES:

@@ -1,5 +1,6 @@
 """How an imported program is called, what it keeps of the module, and what it refuses."""
 
+import gc
 import subprocess
 import sys
 import tracemalloc
@@ -96,11 +97,41 @@ def test_an_int_may_be_dynamic():
     assert_same(program(x := torch.randn(9), 6), module(x, 6))
 
 
-def test_a_branch_that_export_took_is_guarded():
-    program = tw.from_torch(export(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1, torch.ones(4), dynamic=[(0,)]))
+@pytest.mark.parametrize(
+    "holds", [lambda n: n % 3 == 1, lambda n: abs(n * 0.3 - 1.65) > 0.4, lambda n: round(n / 5) == 1 and n != 6]
+)
+def test_a_branch_that_export_took_is_guarded_in_the_ir(holds):
+    program = tw.from_torch(export(lambda x: x + 1 if holds(x.shape[0]) else x - 1, torch.ones(4), dynamic=[(0,)]))
     assert_same(program(torch.ones(7)), torch.full((7,), 2.0))
-    with pytest.raises(tw.ShapeError, match=r"export assumed .*% 3.*\[\[8\]\]"):
-        program(torch.ones(8))
+    for form in (program, tw.parse(str(program.tiles))):
+        with pytest.raises(tw.ShapeError, match=r"export assumed .*\[\[6\]\]"):
+            form(torch.ones(6))
+
+
+def test_one_tensor_for_two_arguments_of_the_example_binds_every_call():
+    x, y = torch.randn(2, 3)
+    with pytest.warns(UserWarning, match="one tensor as both args_0 and args_2") as caught:
+        program = tw.from_torch(export(lambda a, b, c: a - 2 * b + 3 * c, x, y, x))
+    assert caught[0].filename == __file__
+    assert_same(program(y, x, y), 4 * y - 2 * x)
+    with pytest.raises(tw.TraceError, match="export with a clone"):
+        program(x, y, y)
+
+
+def test_autograd_learns_that_an_argument_was_written():
+    x = torch.ones(3)
+    loss = (torch.ones(3, requires_grad=True) * x).sum()
+    tw.from_torch(export(lambda x: x.mul_(2).sum(), torch.ones(3)))(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    tw.from_torch(export(torch.exp, torch.ones(3))).profile(torch.ones(3))
+    with pytest.raises(tw.DTypeError):
+        tw.from_torch(None)
+    assert gc.get_threshold() == before
 
 
 @pytest.mark.parametrize("backend", ["eager", "sim"])
@@ -185,12 +216,16 @@ def test_one_error_lists_all_that_is_unsupported():
     model = nn.Sequential()
     model.add_module("spectrum", Function(lambda x: torch.fft.rfft(x).abs()))
     model.add_module("head", nn.Sequential(nn.ReLU(), Function(torch.special.airy_ai)))
-    model.add_module("tail", Function(torch.unique_consecutive))
+    model.add_module("tail", Function(lambda x: torch.histogram(x, 3).hist))
     with pytest.raises(tw.UnsupportedError) as caught:
         tw.from_torch(export(model, torch.ones(8)))
-    assert " ".join(caught.value.message.split()).count(" in ") == 3
-    for op, path in (("_fft_r2c", "spectrum"), ("special_airy_ai", "head.1"), ("unique_consecutive", "tail")):
-        assert f"aten.{op}.default\n      in {path}\n" in caught.value.message
+    assert caught.value.message.count("\n      in ") == 3
+    for op, path in (
+        ("_fft_r2c.default", "spectrum"),
+        ("special_airy_ai.default", "head.1"),
+        ("histogram.bin_ct", "tail"),
+    ):
+        assert f"aten.{op}\n      in {path}\n" in caught.value.message
 
 
 def test_what_is_not_a_program_or_not_float32_is_refused():

@@ -1,4 +1,4 @@
-"""Grouped matmuls, histograms and triangular systems."""
+"""Grouped matmuls, histograms, distinct values and triangular systems."""
 
 import pytest
 import torch
@@ -55,6 +55,50 @@ def test_routing_by_weights_that_have_no_data_cannot_be_timed():
         model, operands = Routed(), (torch.empty(40, 16).bfloat16(), torch.empty(4, 16, 24).bfloat16())
     with pytest.raises(tw.TraceError, match="weights, such as sizes, that have only a shape"):
         tw.from_torch(export(model, *operands)).profile(*operands)
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.weights = torch.nn.Linear(64, 8), torch.nn.Parameter(torch.randn(8, 64, 64).bfloat16())
+
+    def forward(self, x):
+        experts, order = self.router(x).topk(2).indices.flatten().sort()
+        ends = experts.bincount(minlength=8).cumsum(0, dtype=torch.int32)
+        return F.grouped_mm(x.bfloat16()[order // 2], self.weights, offs=ends)
+
+
+def test_a_router_that_has_no_data_shares_the_tokens_out_evenly():
+    with torch.device("meta"):
+        exported = export(Experts(), torch.empty(6, 64), dynamic=[(0,)])
+    with pytest.warns(UserWarning, match="shares the tokens out evenly"):
+        program = tw.from_torch(exported)
+    one, two, four = (program.profile(torch.empty(tokens, 64, device="meta")).hbm_bytes for tokens in (1, 2, 4))
+    expert = 64 * 64 * 2
+    assert (round((two - one) / expert), round((four - two) / expert)) == (2, 4)
+
+
+def test_bincount_has_as_many_bins_as_minlength():
+    def counts(ids, weights):
+        return ids.bincount(minlength=7), ids.bincount(weights, minlength=6)
+
+    ids, weights = torch.tensor([1, 2, 2, 0, 5]), torch.randn(5)
+    program = check(counts, ids, weights)
+    for wrong, limits in ((ids + 2, "0 to 7"), (ids - 1, "-1 to 4")):
+        with pytest.raises(tw.ShapeError, match=f"values from {limits}, but only 7 bins"):
+            program(wrong, weights)
+    with pytest.raises(tw.UnsupportedError, match="pass a minlength above every value"):
+        tw.from_torch(export(torch.bincount, ids))
+
+
+def test_distinct_values_may_be_computed_with():
+    def function(x):
+        values, inverse, counts = x.unique(return_inverse=True, return_counts=True)
+        return values[inverse], inverse, counts[inverse], x.unique_consecutive().nansum()
+
+    check(function, torch.tensor([[3.0, 3.0, torch.nan, -0.0], [0.0, 1.0, 3.0, -2.0]]))
+    with pytest.raises(tw.UnsupportedError, match="unique: the shape of a result depends on data"):
+        tw.from_torch(export(torch.unique, torch.ones(3)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

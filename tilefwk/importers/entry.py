@@ -37,10 +37,12 @@ def from_torch(
     options = Options(target, backend, check, deterministic, propagate_nan)
     with needs_torch():
         from tilefwk.importers.exported import from_exported
+        from tilefwk.importers.garbage import rare_collections
 
-    program = from_exported(exported_program, options, weight_dtype)
-    if backend != "eager":
-        program.tiles  # noqa: B018 (what cannot be lowered raises now)
+    with rare_collections():
+        program = from_exported(exported_program, options, weight_dtype)
+        if backend != "eager":
+            program.tiles  # noqa: B018 (what cannot be lowered raises now)
     return program
 
 

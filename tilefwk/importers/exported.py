@@ -14,14 +14,17 @@ from torch.fx import Node
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.ops.core import as_tensor
 from tilefwk.frontend.trace.recorder import Trace, current_run
 from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.decompose import decomposed
+from tilefwk.importers.garbage import rare_collections
+from tilefwk.importers.guards import SizesOnly, trace_guard
 from tilefwk.importers.private import expr_of, guards_of, pytree
-from tilefwk.importers.sizes import Sizes, SizesOnly, check_guard, example_strides
+from tilefwk.importers.sizes import Sizes, example_strides
 from tilefwk.importers.translate import translate
 from tilefwk.importers.weights import constants
 from tilefwk.importers.writes import bound_to_their_layout, bound_to_their_offset, require_no_offset
@@ -66,10 +69,10 @@ class _Convention:
     inputs: pytree.TreeSpec
     leaves: Sequence[Buffer | Symbol | _Fixed]
     state: Sequence[torch.Tensor]  # The buffers that the module writes; they are the program's last parameters.
-    guards: Sequence[str]  # What tracing assumed of the sizes, as Python.
     outputs: pytree.TreeSpec
     layouts: Mapping[int, tuple[int, ...] | None]  # The `_layout` that some of `leaves` must keep, by their place.
     unshifted: Sequence[int]  # The places of those that must start where their memory does.
+    repeats: Mapping[int, int]  # For the place of a tensor that the example had twice, where it had it first.
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments as the example had them: each by position or by keyword."""
@@ -108,16 +111,21 @@ class _Convention:
                     "export with an example that is laid out like it"
                 )
 
-    def check_guards(self, values: Sequence[Any]) -> None:
-        flat = [
-            SizesOnly(tuple(value.shape)) if isinstance(leaf, Buffer) else value
-            for leaf, value in zip(self.leaves, values, strict=True)
-        ]
-        args, kwargs = pytree.tree_unflatten(flat, self.inputs)
-        named = dict(zip(self.names, args, strict=False)) | kwargs
-        shapes = [x.shape for x in flat if isinstance(x, SizesOnly)]
-        for guard in self.guards:
-            check_guard(guard, {"flat_args": flat, "args": args, "kwargs": kwargs, **named}, shapes)
+    def check_repeats(self, values: Sequence[Any]) -> None:
+        for place, first in self.repeats.items():
+            if values[place] is not values[first]:
+                raise tw.TraceError(_repeated(self.leaves[first].name, self.leaves[place].name))
+
+    def sources(self, values: Sequence[Any]) -> dict[str, Any]:
+        """A value for each of `leaves`, under the names by which torch's guards reach it."""
+        args, kwargs = pytree.tree_unflatten(values, self.inputs)
+        return {
+            "flat_args": values,
+            "args": args,
+            "kwargs": kwargs,
+            **dict(zip(self.names, args, strict=False)),
+            **kwargs,
+        }
 
 
 class ModuleProgram(tw.Program):
@@ -143,10 +151,10 @@ class ModuleProgram(tw.Program):
         values = [*passed, *convention.state]
         if current_run() is None:
             values += [fresh_seed()] if len(values) < len(self.signature.params) else []
-            self.binder.bind(values, needs_data=False)  # Its errors say more than a failed guard's.
+            self.binder.bind(values, needs_data=False)  # Its errors say more than those below.
         else:
             self._check_inside_a_kernel(passed)
-        convention.check_guards(leaves)
+        convention.check_repeats(leaves)
         convention.check_layouts(leaves)
         return values
 
@@ -165,7 +173,16 @@ class ModuleProgram(tw.Program):
                 check_declared(param.name, param.type.dtype, param.type.shape, as_tensor(value))
 
     def run(self, values: Sequence[Any]) -> Any:
-        return pytree.tree_unflatten(super().run(values), self._convention.outputs)
+        results = super().run(values)
+        for param, value in zip(self.signature.params, values, strict=True):
+            if param.name in self.signature.written and isinstance(value, torch.Tensor):
+                torch.autograd.graph.increment_version(value)  # A backward pass that saved it must raise.
+        return pytree.tree_unflatten(results, self._convention.outputs)
+
+    @entry_point
+    def profile(self, /, *args: Any, **kwargs: Any) -> Any:
+        with rare_collections():
+            return super().profile(*args, **kwargs)
 
     def _record(self, trace: Trace, values: Sequence[Any]) -> Any:
         """transformers' classes of results iterate over what is no torch tensor, so they are built around some."""
@@ -229,11 +246,12 @@ class _Importer:
             original.call_spec.in_spec,
             list(self.leaves.values()),
             [tensor for _, tensor in state.values()],
-            guards_of(original),
             original.call_spec.out_spec,
             {place: _layout(x) for place, x in _examples(original, bound_to_their_layout(original.graph)).items()},
             list(_examples(original, bound_to_their_offset(original.graph))),
+            _repeats(original),
         )
+        self.guards = guards_of(original)
 
     def _leaf(self, node: Node, argument: Any) -> Buffer | Symbol | _Fixed:
         example = node.meta.get("val")
@@ -255,6 +273,7 @@ class _Importer:
     def trace(self, arguments: list[Any]) -> list[Any]:
         inputs: dict[Node, Any] = {node: leaf.value for node, leaf in self.leaves.items() if isinstance(leaf, _Fixed)}
         inputs |= dict(zip(self.params, arguments[:-1], strict=True))
+        self._trace_guards([inputs[node] for node in self.leaves])
         outputs = translate(self.exported.graph_module, inputs, constants(self.weights, self.weight_dtype), self.draws)
         # Copies are free, and keep a view of an argument from seeing the writes below.
         outputs = [x.copy() if isinstance(x, tw.Tensor) else x for x in outputs]
@@ -266,12 +285,39 @@ class _Importer:
                 inputs[self.by_target[spec.target]][...] = output
         return results
 
+    def _trace_guards(self, values: Sequence[Any]) -> None:
+        sources = self.convention.sources([SizesOnly(x.shape) if isinstance(x, tw.Tensor) else x for x in values])
+        for guard in self.guards:
+            trace_guard(guard, sources, [x.shape for x in values if isinstance(x, tw.Tensor)])
+
+
+def _leaves(exported: ExportedProgram) -> list[Node]:
+    """The module's arguments, flattened."""
+    inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
+    return [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
+
 
 def _examples(exported: ExportedProgram, names: set[str]) -> dict[int, Any]:
     """Those of the module's arguments that have these names, by their place."""
-    inputs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
-    leaves = [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
-    return {place: node.meta["val"] for place, node in enumerate(leaves) if node.name in names}
+    return {place: node.meta["val"] for place, node in enumerate(_leaves(exported)) if node.name in names}
+
+
+def _repeats(exported: ExportedProgram) -> dict[int, int]:
+    """Given one tensor for two arguments, export reads only one of them, and records no guard."""
+    examples = exported.call_spec.in_spec.flatten_up_to(exported.example_inputs) if exported.example_inputs else ()
+    leaves, firsts, repeats = _leaves(exported), dict[int, int](), {}
+    for place, example in enumerate(examples):
+        if isinstance(example, torch.Tensor) and (first := firsts.setdefault(id(example), place)) != place:
+            warnings.warn(_repeated(leaves[first].name, leaves[place].name), stacklevel=5)
+            repeats[place] = first
+    return repeats
+
+
+def _repeated(first: str, second: str) -> str:
+    return (
+        f"the example had one tensor as both {first} and {second}, so export does not tell them apart, and each call "
+        "must pass one tensor too; to pass two, export with a clone"
+    )
 
 
 def _layout(x: Any) -> tuple[int, ...] | None:

@@ -13,14 +13,12 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_subclass_instance
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 __all__ = [
     "NN_FUNCTIONS",
-    "SYMPY_INTERP",
     "core_aten_decompositions",
     "decomposition_table",
     "is_subclass_instance",

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
-from tilefwk.frontend.control.recompile import convert
-from tilefwk.frontend.ops.core import as_expr, require
-from tilefwk.frontend.trace.recorder import current
-from tilefwk.frozen import frozen
-from tilefwk.importers.private import SYMPY_INTERP, example_of, expr_of
+from tilefwk.frontend.ops.core import as_expr
+from tilefwk.importers.private import example_of, expr_of
 from tilefwk.ir.common import Buffer, TensorType
 from tilefwk.names import Names
 from tilefwk.symbolic import Expr, Symbol, maximum, minimum, product
@@ -108,49 +102,3 @@ class Sizes:
         symbol = as_expr(tw.symbol(name, 1 if low == _TRACED_MINIMUM and not self._retraces else low, high))
         assert isinstance(symbol, Symbol)
         return symbol
-
-
-@frozen
-class SizesOnly:
-    """What a guard may ask of a tensor, which a program always has dense. Inside a kernel, sizes may be symbolic."""
-
-    shape: tuple[Any, ...]
-
-    def size(self) -> tuple[Any, ...]:
-        return self.shape
-
-    def stride(self) -> tuple[Any, ...]:
-        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
-
-    def storage_offset(self) -> int:
-        return 0
-
-
-def check_guard(guard: str, sources: Mapping[str, Any], shapes: Sequence[Sequence[Any]]) -> None:
-    """Insist on what export assumed. On symbolic sizes, that becomes a guard of the kernel being traced."""
-    sizes = [as_expr(size) for shape in shapes for size in shape]
-    names = {**SYMPY_INTERP, "inf": math.inf, "min": convert(min), "max": convert(max), "L": sources}
-    holds = eval(_compiled(guard, is_strict=current() is not None), names)
-    listed = ", ".join(f"[{', '.join(['{}'] * len(shape))}]" for shape in shapes)
-    message = f"export assumed {guard}, which is false for the shapes [{listed}]; export again with such inputs"
-    require(as_expr(holds), message, *sizes)
-
-
-@functools.lru_cache(1 << 10)
-def _compiled(guard: str, is_strict: bool) -> CodeType:
-    tree = ast.parse(guard, mode="eval")
-    return compile(ast.fix_missing_locations(_StrictLogic().visit(tree) if is_strict else tree), "<guard>", "eval")
-
-
-class _StrictLogic(ast.NodeTransformer):
-    """`a and not b` becomes `a & (b == 0)`, which asks no run-time value for its truth."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        op = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
-        joined: ast.expr = functools.reduce(lambda a, b: ast.BinOp(a, op, b), map(self.visit, node.values))
-        return joined
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        if not isinstance(node.op, ast.Not):
-            return self.generic_visit(node)
-        return ast.Compare(self.visit(node.operand), [ast.Eq()], [ast.Constant(0)])

@@ -7,7 +7,7 @@ import inspect
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.aten.scaled import is_float4_operand
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import example_of, schema_of
+from tilefwk.importers.routing import in_turn, routers_without_data
 from tilefwk.importers.weights import TRANSPOSES, constants
 from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows, memory_of
 from tilefwk.nn.common import is_static
@@ -45,7 +46,7 @@ def translate(
     """The graph's outputs, in the kernel being traced. Raises one error for all that is not supported."""
     for graph in _graphs(module):
         keep_gaps_between_windows(graph)
-    translator = _FxTranslator(constants, draws)
+    translator = _FxTranslator(constants, draws, routers_without_data(module.graph, constants))
     outputs = translator.run(module, {**inputs, **constants})
     translator.check_results(module.graph.output_node().all_input_nodes)
     if translator.refused:
@@ -76,8 +77,8 @@ def targets_without_rules(module: GraphModule) -> Iterator[Any]:
 
 
 class _FxTranslator:
-    def __init__(self, constants: Iterable[Node], draws: Draws) -> None:
-        self.draws = draws
+    def __init__(self, constants: Iterable[Node], draws: Draws, routers: Container[Node]) -> None:
+        self.draws, self.routers = draws, routers
         self.values: dict[Node, Any] = {}
         self.attention = AttentionFinder(self.values, constants)
         self.refused: defaultdict[str, list[Node]] = defaultdict(list)
@@ -157,6 +158,8 @@ class _FxTranslator:
         if rule.operands is Operands.IN_MEMORY:
             operands = [memory_of(node.args[0], self.values), *operands[1:]]
         result = _called(rule, operands, keywords)
+        if node in self.routers:
+            result = in_turn(result, *operands)
         if rule.has_axis:
             result = _without_added_axis(result, traced)
         if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.
@@ -235,7 +238,7 @@ def _conformed(result: Any, traced: Any) -> Any:
     if not isinstance(traced, torch.Tensor):
         return result
     if result is None:
-        raise tw.UnsupportedError("this result is only for a backward pass; run the model under torch.no_grad()")
+        raise tw.UnsupportedError("it has no gradient here; run the model under torch.no_grad()")
     pairs = zip(result.shape, traced.shape, strict=False)
     if result.ndim != traced.ndim or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
         raise tw.UnsupportedError(f"with these arguments torch gives {list(traced.shape)}, not {list(result.shape)}")
@@ -244,6 +247,8 @@ def _conformed(result: Any, traced: Any) -> Any:
 
 def _as_written(node: Node, with_part: bool = False) -> str:
     """The op as the model calls it. Decomposing may have made `node` a part of that."""
+    if node.target is operator.getitem:  # One of an op's results.
+        return _as_written(node.args[0], with_part)
     wrapped = {KERNEL_CALL: 0, "with_effects": 1}.get(name_of(node.target))
     op = node.target if wrapped is None else node.args[wrapped]
     if str(op).startswith("prims."):

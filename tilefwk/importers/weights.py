@@ -19,6 +19,7 @@ from tilefwk.frontend.trace.recorder import current
 from tilefwk.frontend.values.storage import LogicalTensor, static
 from tilefwk.importers.aten import name_of
 from tilefwk.importers.aten.layers import Joined
+from tilefwk.importers.routing import GROUPED_PRODUCTS
 from tilefwk.importers.sizes import storage_key
 from tilefwk.ir import nz
 from tilefwk.ir.common import TensorType
@@ -42,7 +43,7 @@ _USES = {
     **{(f"aten.{name}", 1): _Use.MATRIX for name in ("linear", "mm", "matmul")},
     **{(f"aten.{name}", 1): _Use.FILTER for name in ("convolution", "conv1d", "conv2d", "conv3d")},
     ("aten.addmm", 2): _Use.MATRIX,
-    **dict.fromkeys([("aten._grouped_mm", 1), ("transformers.grouped_mm_fallback", 1)], _Use.EXPERTS),
+    **{(name, 1): _Use.EXPERTS for name in GROUPED_PRODUCTS},
     ("aten.embedding", 0): _Use.TABLE,
 }
 

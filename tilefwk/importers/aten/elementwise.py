@@ -214,6 +214,7 @@ RULES = {
             "new_full": lambda _, size, value, *, dtype: filled(size, value, dtype),
             "scalar_tensor": lambda value, *, dtype: filled((), value, dtype),
             "empty_strided empty_permuted": _empty,
+            "new_empty_strided": lambda _, *arguments, dtype: _empty(*arguments, dtype=dtype),
             **{
                 form.format(name): function
                 for name, value in (("zeros", 0), ("ones", 1), ("empty", 0))

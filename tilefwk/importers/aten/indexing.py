@@ -101,7 +101,7 @@ def _true_places(mask: tw.Tensor, size: Any) -> tw.Tensor:
     return tw.scatter(tw.full(size + 1, -1, tw.int32), ranks, tw.arange(mask.numel()))[:size]
 
 
-def _all_true_places(mask: tw.Tensor) -> tw.Tensor:
+def all_true_places(mask: tw.Tensor) -> tw.Tensor:
     """Their number is data, so a program may compute with them, but not return them."""
     return _true_places(mask, mask.numel())[: tw.count_nonzero(mask).item()]
 
@@ -129,7 +129,7 @@ def _triangle_indices(part: Callable[..., tw.Tensor], rows: Any, columns: Any, o
 
 def _masked_select(x: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:
     x, mask = tw.broadcast_arrays(x, mask)
-    return tw.take(x, _all_true_places(mask))
+    return tw.take(x, all_true_places(mask))
 
 
 def _index(x: tw.Tensor, indices: Sequence[tw.Tensor | None]) -> tw.Tensor:
@@ -137,7 +137,7 @@ def _index(x: tw.Tensor, indices: Sequence[tw.Tensor | None]) -> tw.Tensor:
     key: list[tw.Tensor | None] = []
     for index in indices:
         if index is not None and index.dtype in _MASKS:
-            key += _unravelled(_all_true_places(index), index.shape)
+            key += _unravelled(all_true_places(index), index.shape)
         else:
             key.append(index)
     return x[_key(key)]
@@ -210,7 +210,7 @@ RULES = {
             "masked_scatter": _masked_scatter,
             "put": _put,
             "masked_select": _masked_select,
-            "nonzero": lambda x: _as_rows(_all_true_places(x), x.shape),
+            "nonzero": lambda x: _as_rows(all_true_places(x), x.shape),
             "nonzero_static": _nonzero_static,
             "tril_indices": partial(_triangle_indices, tw.tril),
             "triu_indices": partial(_triangle_indices, tw.triu),

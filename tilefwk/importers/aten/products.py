@@ -1,4 +1,4 @@
-"""Grouped matmuls, the histogram that sizes their groups, and triangular systems."""
+"""Grouped matmuls and triangular systems."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import tilefwk as tw
 from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
-from tilefwk.importers.aten.rule import Operands, is_constant, rules
+from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.common import TensorLike, to, wide
 from tilefwk.nn.experts.products import grouped_by_depth
 from tilefwk.nn.recurrent import unit_triangular_inverse
@@ -31,26 +31,6 @@ def _grouped_mm_backward(x: tw.Tensor, weights: tw.Tensor, ends: tw.Tensor, grad
     return _grouped_mm(gradient, weights.mT, ends), _grouped_mm(x.mT, gradient, ends)
 
 
-def _histc(x: tw.Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> tw.Tensor:
-    """Equal limits stand for the data's own. Each step rounds to the dtype of `x`, as eager's do."""
-    if is_constant(x.numel(), 0):
-        return tw.zeros(bins)
-    dtype, values = x.dtype if x.dtype.is_float else tw.float32, wide(x).reshape(x.numel())
-
-    def rounded(value: Any) -> tw.Tensor:
-        return wide(to(value, dtype))
-
-    if min == max:
-        low, high = tw.min(values), tw.max(values)
-        low, high = low - (low == high), high + (low == high)
-    else:
-        low, high = tw.full((), min, tw.float32), tw.full((), max, tw.float32)
-    low, high = rounded(low), rounded(high)
-    scaled = rounded(rounded(rounded(values - low) * bins) / rounded(high - low))
-    places = tw.where((low <= values) & (values <= high), tw.minimum(tw.floor(scaled), bins - 1), -1)
-    return tw.count_nonzero(places[:, None] == wide(tw.arange(bins)), axis=0)
-
-
 def _solve_triangular(
     a: tw.Tensor, b: tw.Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> tw.Tensor:
@@ -65,9 +45,7 @@ def _solve_triangular(
 
 
 RULES = {
-    **rules(
-        Operands.AS_GIVEN, {"_grouped_mm": _grouped_mm, "histc": _histc, "linalg_solve_triangular": _solve_triangular}
-    ),
+    **rules(Operands.AS_GIVEN, {"_grouped_mm": _grouped_mm, "linalg_solve_triangular": _solve_triangular}),
     # torch traces its own op only in bfloat16, so transformers puts these in its place for other dtypes.
     **rules(
         Operands.AS_GIVEN,

@@ -19,6 +19,7 @@ from tilefwk.importers.dynamo.attention import WithFusedAttention
 from tilefwk.importers.dynamo.compiled import CompiledSegment, Observer
 from tilefwk.importers.dynamo.segments import host_module, view_the_arguments
 from tilefwk.importers.dynamo.training import FOR_TRAINING
+from tilefwk.importers.garbage import rare_collections
 from tilefwk.runtime.program import Options
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -44,12 +45,13 @@ def backend(
         return backward(graph, inputs)
 
     table = decompositions(dict(private.core_aten_decompositions()) | FOR_TRAINING)
-    with WithFusedAttention(differentiates=True):
+    with WithFusedAttention(differentiates=True), rare_collections():
         return private.aot_autograd(module, example_inputs, forward, backward, table)
 
 
 def _compile(
     options: Options, on_call: Observer | None, module: GraphModule, _: Sequence[Any]
 ) -> Callable[[list[Any]], list[Any]]:
-    host = host_module(module, lambda segment: CompiledSegment(segment, options, on_call).run)
+    with rare_collections():  # torch compiles a backward graph later, when it first runs.
+        host = host_module(module, lambda segment: CompiledSegment(segment, options, on_call).run)
     return private.boxed(lambda arguments: list(host.forward(*arguments)))

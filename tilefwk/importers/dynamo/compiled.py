@@ -51,6 +51,8 @@ class CompiledSegment:
         with private.unset_fake_temporarily():
             graph, _ = trace_kernel(self._trace, signature, {}, (), None)
         self._program = tw.Program(self._draws.trimmed(graph), options)
+        if options.backend != "eager":
+            self._program.tiles  # noqa: B018 (what cannot be lowered raises now)
 
     def _parameter(self, node: Node) -> Buffer | Symbol | None:
         traced = node.meta["val"]

@@ -7,10 +7,11 @@ an op for each tensor.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 _MEAN = 1  # As a `reduction`.
 _SAME_NAME = (
@@ -70,8 +71,20 @@ def _nll_loss_backward(
     return torch.where(classes == labels, -share, 0)
 
 
+def _replication_pad_backward(grad: torch.Tensor, x: torch.Tensor, padding: Sequence[int]) -> torch.Tensor:
+    """An axis at a time, the last first, each margin's sum goes to its edge."""
+    for number, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        lines = grad.movedim(axis := -1 - number, -1).float()
+        head, tail = lines[..., : max(before, 0)], lines[..., lines.shape[-1] - max(after, 0) :]
+        places, total = torch.arange(x.shape[axis], dtype=torch.int32), functional.pad(lines, (-before, -after))
+        total = total + torch.where(places == 0, head.sum(-1, True), 0)
+        grad = (total + torch.where(places == x.shape[axis] - 1, tail.sum(-1, True), 0)).movedim(-1, axis)
+    return grad.to(x.dtype)
+
+
 FOR_TRAINING: dict[Any, Callable[..., Any]] = {
     **{op: functools.partial(_for_each, how) for name, how in _OF_ONE.items() for op in _overloads(name)},
     torch.ops.aten.nll_loss_backward.default: _nll_loss_backward,
     torch.ops.aten.nll_loss2d_backward.default: _nll_loss_backward,
+    **{getattr(torch.ops.aten, f"replication_pad{n}d_backward").default: _replication_pad_backward for n in (1, 2, 3)},
 }

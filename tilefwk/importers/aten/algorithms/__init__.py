@@ -2,6 +2,6 @@
 
 from __future__ import annotations
 
-from tilefwk.importers.aten.algorithms import bags, distances, ordering, sampling, special
+from tilefwk.importers.aten.algorithms import bags, counting, distances, ordering, sampling, special
 
-RULES = {**bags.RULES, **distances.RULES, **ordering.RULES, **sampling.RULES, **special.RULES}
+RULES = {**bags.RULES, **counting.RULES, **distances.RULES, **ordering.RULES, **sampling.RULES, **special.RULES}
