@@ -43,8 +43,12 @@ def test_one_compile_serves_every_size_and_sees_new_weights():
         assert_same(compiled(x := torch.randn(shape)), model(x))
         model.qkv.weight.mul_(0.5)
     assert counters["frames"]["ok"] == 1
-    model.scale = 0.1
-    assert_same(compiled(x), model(x))
+
+
+def test_a_new_float_compiles_again():
+    compiled = torch.compile(lambda x, scale: x * scale, backend="tilefwk", dynamic=True)
+    for scale in (0.35, 0.1):
+        assert_same(compiled(x := torch.randn(3), scale), x * scale)
 
 
 def test_results_are_laid_out_as_in_pytorch_and_writes_are_kept():
@@ -56,15 +60,6 @@ def test_results_are_laid_out_as_in_pytorch_and_writes_are_kept():
     results = torch.compile(function, backend="tilefwk", options={"backend": "eager"})(x, ours)
     assert_same((results, ours), (function(x, theirs), theirs))
     assert results[0].stride() == (1, 4)
-
-
-def test_gradients_of_an_mlp():
-    model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)), torch.randn(5, 8)
-    ours, theirs = (
-        torch.autograd.grad(form(x).square().sum(), list(model.parameters()))
-        for form in (torch.compile(model, backend="tilefwk"), model)
-    )
-    assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize(

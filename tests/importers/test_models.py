@@ -35,7 +35,7 @@ MIXTURES = {
 }
 
 
-def small(kind, attention="eager", layers=2):
+def small(kind, attention="eager", layers=1):
     torch.manual_seed(0)
     sizes = (SMALL | MIXTURES)[kind]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None}
@@ -51,6 +51,13 @@ def imported(model, **options):
 
 def check(program, model, inputs):
     assert models.error(program(**inputs), model, inputs) < 1e-5
+
+
+def imported_and_checked(model):
+    program = imported(model)
+    for shape in ((1, 1), (3, 37)):
+        check(program, model, models.text_inputs(*shape, VOCABULARY))
+    return program
 
 
 def real(key):
@@ -70,21 +77,14 @@ def test_minilm_with_its_real_weights():
     assert len(models.launches(program)) <= 12 * model.config.num_hidden_layers
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize(("kind", "attention"), [("gpt2", "eager"), ("gpt2", "sdpa"), ("llama", "sdpa")])
 def test_small_language_models(kind, attention):
-    model = small(kind, attention)
-    program = imported(model)
-    for shape in ((1, 1), (3, 37)):
-        check(program, model, models.text_inputs(*shape, VOCABULARY))
+    imported_and_checked(small(kind, attention))
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_mixtures_of_experts_as_they_load(kind):
-    model = small(kind, attention=None, layers=1)
-    program = imported(model)
-    for shape in ((1, 1), (3, 37)):
-        check(program, model, models.text_inputs(*shape, VOCABULARY))
+    program = imported_and_checked(small(kind, attention=None))
     assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
 
 
@@ -107,7 +107,7 @@ def test_qwen3_nexts_linear_attention(route):
 
 
 def test_a_layer_adds_few_launches_and_no_kernel():
-    short, long = (imported(small("llama", layers=layers)) for layers in (2, 3))
+    short, long = imported_and_checked(small("llama", layers=2)), imported(small("llama", layers=3))
     assert len(models.launches(long)) - len(models.launches(short)) <= 12
     assert len(long.tiles.kernels) == len(short.tiles.kernels)
 
@@ -120,16 +120,16 @@ def test_a_small_resnet():
         check(program, model, models.image_inputs(batch, 3, 40, 40))
 
 
-@pytest.mark.parametrize("kind", SMALL)
-def test_generation_with_a_cache(kind):
-    model, prompt = small(kind), torch.tensor([[5, 17, 3, 80]])
+@pytest.mark.parametrize(("kind", "layers"), [("gpt2", 2), ("llama", 1)])
+def test_generation_with_a_cache(kind, layers):
+    model, prompt = small(kind, layers=layers), torch.tensor([[5, 17, 3, 80]])
     expected = model.generate(prompt, do_sample=False, max_new_tokens=8)[0, 4:].tolist()
     assert len(set(expected)) > 2
     assert list(generate(compile_step(model), model.config, prompt, 8)) == expected
 
 
 def test_generate_with_a_static_cache_compiles_one_program_for_all_steps():
-    model, prompt = small("llama", attention=None, layers=1), {"input_ids": torch.tensor([[5, 17, 3, 80]])}
+    model, prompt = small("llama", attention=None), {"input_ids": torch.tensor([[5, 17, 3, 80]])}
     tokens, calls = generate_compiled.generate(model, prompt, 8)
     assert tokens == generate_compiled.greedily(model, prompt, 8)
     assert len(set(tokens[0])) > 2
@@ -141,7 +141,8 @@ def test_generate_with_a_static_cache_compiles_one_program_for_all_steps():
 @pytest.mark.download
 def test_the_vendors_headers_accept_distilgpt2_and_run_a_block_of_it():
     model = real("distilgpt2")
-    check_device_headers(imported(model).tiles)
     block = model.transformer
+    block.h, block.config.n_layer = block.h[:2], 2  # More layers add no kernel.
+    check_device_headers(imported(model).tiles)
     block.h, block.config.n_layer = block.h[:1], 1
     check(imported(block, backend="pto-cpu"), block, models.text_inputs(2, 7))

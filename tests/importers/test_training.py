@@ -63,7 +63,7 @@ def test_the_stock_encoder_layer_in_eval_mode():
 
 def test_the_stock_encoder_layer_in_train_mode():
     layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, activation="gelu")
-    calls = check_gradients(layer, [leaf(5, 3, 16)], [leaf(70, 2, 16)], backend="eager")
+    calls = check_gradients(layer, [leaf(5, 3, 16)], [leaf(70, 2, 16)])
     assert largest_argument(calls) < 70 * 70  # No scores are kept.
 
 
@@ -93,7 +93,7 @@ def test_gradients_of_grouped_causal_attention_under_a_mask():
         mask[1] = False
         return leaf(1, 4, queries, 8), leaf(1, 2, keys, 8), leaf(1, 2, keys, 8), mask
 
-    calls = check_gradients(attention, example(9, 11), example(150, 600), backend="eager")
+    calls = check_gradients(attention, example(9, 11), example(150, 600))
     assert largest_argument(calls) <= 150 * 600  # The mask, and no scores.
 
 
@@ -124,7 +124,19 @@ def test_a_checkpoint_does_not_draw_again():
 def test_gradients_of_a_convolutional_network_and_its_running_moments():
     layers = nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.GroupNorm(2, 4)
     model = nn.Sequential(*layers, nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1))
-    check_gradients(model, [leaf(2, 3, 20, 24)], [leaf(5, 3, 26, 30)], backend="eager")
+    check_gradients(model, [leaf(2, 3, 20, 24)], [leaf(5, 3, 26, 30)])
+
+
+def test_gradients_of_padding_by_edges_and_by_wrapping():
+    def padded(x):
+        return functional.pad(x, (2, -1, 0, 3), "replicate") * functional.pad(x, (0, 1, 2, 1), "circular")
+
+    check_gradients(padded, [leaf(1, 2, 3, 4)])
+
+
+def test_a_bag_of_embeddings_says_that_it_has_no_gradient():
+    with pytest.raises(Exception, match="embedding_bag: it has no gradient here"):
+        compiled(lambda ids, table: functional.embedding_bag(ids, table))[0](torch.tensor([[1, 2]]), leaf(3, 4))
 
 
 @pytest.mark.parametrize(
@@ -150,8 +162,8 @@ def test_the_gradient_of_a_filter(channels, groups, transposed):
     grad = torch.randn_like(functional.conv2d(x, weight, None, (2, 1), 1, (1, 2), groups))
     settings = None, [2, 1], [1, 1], [1, 2], transposed, [0, 0], groups, [False, True, False]
     operands = (x, grad, weight) if transposed else (grad, x, weight)
-    ours = gradients.convolution(*map(tw.from_dlpack, operands), *settings)[1]
-    assert_same(torch.from_dlpack(ours), torch.ops.aten.convolution_backward(*operands, *settings)[1])
+    kernel = tw.jit(lambda grad, x, weight: gradients.convolution(grad, x, weight, *settings)[1])
+    assert_same(kernel(*operands), torch.ops.aten.convolution_backward(*operands, *settings)[1])
 
 
 def test_the_gradient_of_max_pooling_is_no_scatter():
@@ -180,12 +192,12 @@ class Losses(nn.Module):
 
 
 def test_gradients_of_a_tied_embedding_norms_and_losses():
-    check_gradients(Losses(), *(torch.randint(11, (2, *shape)).unbind() for shape in ((3, 5), (4, 9))), backend="eager")
+    check_gradients(Losses(), *(torch.randint(11, (2, *shape)).unbind() for shape in ((3, 5), (4, 9))))
 
 
 def test_weights_are_neither_saved_nor_copied_for_the_backward_pass():
     model = nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 32))
-    (forward, _), (_, arguments) = check_gradients(model, [leaf(2, 32)], backend="eager")
+    (forward, _), (_, arguments) = check_gradients(model, [leaf(2, 32)])
     assert max(result.type.shape[0] for result in forward.signature.results) == 2
     assert all(x.is_contiguous() for x in arguments)
 
@@ -220,7 +232,7 @@ def test_clipping_the_norm_of_gradients():
     for a, b in zip(ours, theirs, strict=True):
         a.grad = torch.randn_like(a)
         b.grad = a.grad.clone()
-    clip, _ = compiled(nn.utils.clip_grad_norm_, backend="eager")
+    clip, _ = compiled(nn.utils.clip_grad_norm_)
     assert_same(clip(ours, 0.5, foreach=True), nn.utils.clip_grad_norm_(theirs, 0.5))
     assert_same([x.grad for x in ours], [x.grad for x in theirs])
 
