@@ -35,7 +35,10 @@ class Running(NamedTuple):
 
 def block_sizes(width: Any) -> tuple[int, int]:
     """The queries and the keys of a block, for values of this width. Fewer, if both products then stay on chip."""
-    queries = tw.product_width(width, QUERY_BLOCK)
+    queries = tw.product_width(max(width, QUERY_BLOCK), KEY_BLOCK)
+    if queries == KEY_BLOCK:  # The product with the values cannot, however few they are.
+        return QUERY_BLOCK, KEY_BLOCK
+    queries = min(queries, QUERY_BLOCK)
     return queries, tw.product_width(queries, KEY_BLOCK)
 
 

@@ -14,6 +14,7 @@ and the producer takes them back after the last.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -116,15 +117,21 @@ def _agents(buffer: str, ticks: s.Steps, direct: Mapping[str, Core]) -> tuple[Ag
         return None
     (producer, fills), (consumer, changes) = (each.pop() for each in uses)
     is_queue = fills and not changes and producer.core is not consumer.core and consumer.pipe is not Pipe.S
-    return (producer, consumer) if is_queue and _writes_are_apart(buffer, stages[0]) else None
+    return (producer, consumer) if is_queue and _most_writes(buffer, (stages[0],)) == 1 else None
 
 
-def _writes_are_apart(buffer: str, stage: s.Step) -> bool:
-    """Whether no element is written twice. Nothing would order the two, since a pipe may overlap its transfers."""
-    writers = [step for step in s.walk((stage,)) if buffer in s.buffers_written_in((step,))]
-    loops = (step for step in writers if isinstance(step, s.LoopStep))
-    is_one_stage = sum(isinstance(step, s.Stage) for step in writers) == 1
-    return is_one_stage and all(loop.independent or buffer in loop.partitioned for loop in loops)
+def _most_writes(buffer: str, steps: s.Steps) -> float:
+    """Of one element, on any path. Nothing would order two, since a pipe may overlap its transfers."""
+
+    def writes(step: s.Step) -> float:
+        if isinstance(step, s.BranchStep):
+            return max(_most_writes(buffer, step.then), _most_writes(buffer, step.otherwise))
+        if not isinstance(step, s.LoopStep):
+            return buffer in s.buffers_written_in((step,))
+        each_trip = _most_writes(buffer, step.body)
+        return each_trip if not each_trip or step.independent or buffer in step.partitioned else math.inf
+
+    return sum(map(writes, steps))
 
 
 def _with_flags(steps: s.Steps, ends: Sequence[_End]) -> s.Steps:
