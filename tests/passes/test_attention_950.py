@@ -52,10 +52,11 @@ def test_through_the_device_headers():
     check(1, [300], 64, (-1, 0), "pto-cpu")
 
 
-def test_it_keeps_up_with_the_vendors():
+def test_one_compile_for_every_length_keeps_up_with_the_vendors():
     """135.07 us is CANN Bench's time for npu_fused_infer_attention_score on a 950PR."""
     arguments = half(4, 32, 1024, 128), half(4, 8, 1024, 128), half(4, 8, 1024, 128)
-    assert tw.jit(causal, target="950PR").compile(*arguments).profile(*arguments).time_us < 1.15 * 135.07
+    program = tw.jit(causal, target="950PR").compile(*(half("B", x.shape[1], "S", 128) for x in arguments))
+    assert program.profile(*arguments).time_us < 1.15 * 135.07
 
 
 @pytest.mark.parametrize(("pipe", "space"), [(Pipe.V, "UB"), (Pipe.MTE1, "L1")], ids=str)

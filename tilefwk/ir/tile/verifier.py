@@ -359,6 +359,8 @@ def capacity_units(tile: Tile) -> tuple[int, int]:
         return 1, 2 * block if tile.space is Space.BIAS else block  # The bias table is read 64 bytes at a time.
     if tile.layout is Layout.DN:
         return block, 1
+    if tile.space is Space.UB:  # Fractals on their way to L1, whose strips may be any number of rows apart.
+        return 1, block
     # The transposing loads move squares, and float32 operands are laid out with k aligned to 16.
     return fractal_units(tile.dtype, tile.layout)
 

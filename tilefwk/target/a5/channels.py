@@ -16,7 +16,7 @@ from tilefwk.target.isa.rules import COLS, Operands, capacity_at_most, same_exte
 _NZ = (Layout.NZ,)
 _AS_THEY_ARE = tuple((dtype, dtype) for dtype in CUBE_INPUTS)
 # Rows are filled up to whole blocks with zeros, so that a matmul may end its K anywhere along them.
-FRACTALS = Parameter(Role.WRITE, (Space.UB,), Reach.DEPTH, _NZ, Grain.BLOCK)
+FRACTALS = Parameter(Role.WRITE, (Space.UB,), Reach.DEPTH, _NZ)
 
 
 def copy_with_zeros(dst: Array, src: Array) -> None:

@@ -131,7 +131,8 @@ class Transfers:
             return self._interleaved(run, tiles)
         (tile,) = tiles
         if access.buffer in self.builder.places:
-            capacity = align_up(tile.capacity[0], square_fractal(tile.dtype)), tile.capacity[1]
+            # The blocks of a row go to a strip each. An odd number of rows apart, those are in different banks.
+            capacity = tile.capacity[0] | 1, tile.capacity[1]
             fractals = self.builder.tile("fractals", Space.UB, tile.dtype, capacity, tile.valid, Layout.NZ)
             self.builder.emit("to_fractals", fractals, tile)
             return fractals
