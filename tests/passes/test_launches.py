@@ -134,3 +134,12 @@ def test_elements_that_every_row_shares_are_gathered_once():
     program = verified(same_sequence, ids, places)
     assert_array_equal(program(ids, places), ids[:, places][:, None, :] == ids[:, places[::-1]][:, :, None])
     assert program.profile(ids, places).time_us < 60
+
+
+def test_long_reductions_of_different_tensors_share_their_launches():
+    x, y = whole(300_001), whole(3, 70_000)
+    program = verified(tw.jit(lambda x, y: (tw.sum(x), tw.max(y, axis=1))), x, y)
+    assert len(launches(program)) <= 2
+    total, greatest = program(x, y)
+    assert_array_equal(total, x.sum())
+    assert_array_equal(greatest, y.max(axis=1))

@@ -6,6 +6,7 @@ for j in range(n): g(j)         =>          f(item) if item < m else g(item - m)
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ def _launch_to_join(stage: s.Stage, earlier: list[s.Step | list[s.Stage]], fetch
 
 
 def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
-    """The author's tiles, a kept operand and long rows each want a core's memory to themselves.
+    """The author's tiles, a kept operand and long rows that are read again each want a core's memory to themselves.
 
     What a scalar is read from stays apart too: a profile has to run that launch with its data.
     """
@@ -72,7 +73,9 @@ def _shares_well(stage: s.Stage, fetched: set[str]) -> bool:
     if isinstance(stage, s.CubeStage):
         return stage.tiling == Tiling() and not (stage.tiles and (stage.tiles.kept or stage.tiles.prefetched))
     if isinstance(stage, s.VectorStage):
-        return stage.tiling == Tiling() and bounds(product(stage.extents[axis] for axis in stage.inner))[1] <= _LONG_ROW
+        longest = bounds(product(stage.extents[axis] for axis in stage.inner))[1]
+        streams_once = max(stage.rounds) == 1 and all(access.constant_axes for access in stage.writes)
+        return stage.tiling == Tiling() and (longest <= _LONG_ROW or (streams_once and longest < math.inf))
     return False
 
 
