@@ -43,6 +43,12 @@ def test_what_is_read_again_or_in_short_runs_is_cached(function):
     assert bypassing(function, LARGE) == set()
 
 
+def test_short_runs_go_past_l2_if_they_are_whole_pieces():
+    rows = tw.Tensor(tw.float32, [SIDE * 64, 128])
+    assert bypassing(lambda x: x[:, :64] - x[:, 64:], rows) == {"x"}
+    assert bypassing(lambda x: x[:, 8:72] * 2, rows) == set()
+
+
 def test_a_small_call_and_the_authors_policy_are_left_alone():
     assert bypassing(lambda x: x * 2, tw.Tensor(tw.float32, [1024, SIDE])) == set()
     fetched = tw.Tensor(tw.float32, [SIDE, SIDE])

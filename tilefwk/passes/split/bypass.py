@@ -12,9 +12,10 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Buffer
 from tilefwk.ir.tile import Bypass
 from tilefwk.passes.plan.vector import orient
-from tilefwk.symbolic import Expr, all_of, bounds, less, less_equal, product, symbols_in
+from tilefwk.symbolic import Expr, all_of, any_of, bounds, divides, less, less_equal, product, symbols_in
 from tilefwk.target import L2_LINE_BYTES
 
+_PIECE_BYTES = L2_LINE_BYTES // 2  # The least that a read past L2 fetches.
 _LONG_RUN_BYTES = 4 * L2_LINE_BYTES  # Without L2, two runs that share a piece of HBM each fetch it.
 _ON_CHIP_ROW = 8192  # Elements. A longer row may be read again after it has been reduced.
 
@@ -41,7 +42,7 @@ def bypass_l2(schedule: s.Schedule) -> s.Schedule:
 
 
 def _streams(stage: s.VectorStage, buffer: Buffer) -> Expr:
-    """Whether the stage loads no element twice, and loads them in long runs."""
+    """Whether the stage loads no element twice, and loads them in long runs or in whole pieces."""
     axes = orient(stage, False)
     stage, reads = axes.stage, [access for access in axes.stage.reads if access.buffer == buffer.name]
     if axes.col is None or stage.is_stencil or axes.transposes or stage.inner - {axes.col} or stage.tiling.vec:
@@ -51,4 +52,7 @@ def _streams(stage: s.VectorStage, buffer: Buffer) -> Expr:
     row, itemsize = stage.extents[axes.col], buffer.type.dtype.itemsize
     is_once = less_equal(len(reads) * product(stage.extents) * itemsize, buffer.type.nbytes)
     stays_on_chip = not axes.rereads or bounds(row)[1] <= _ON_CHIP_ROW
-    return all_of(is_once, int(stays_on_chip), less_equal(_LONG_RUN_BYTES, row * itemsize))
+    edges = {row, *(step for access in reads for at, step in enumerate(access.strides) if at != axes.col)}
+    edges |= {access.offset for access in reads}
+    is_aligned = all(divides(_PIECE_BYTES, each * itemsize) for each in edges)
+    return all_of(is_once, int(stays_on_chip), any_of(int(is_aligned), less_equal(_LONG_RUN_BYTES, row * itemsize)))
