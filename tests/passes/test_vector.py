@@ -185,3 +185,8 @@ def test_many_updates_in_place_each_go_over_memory_once():
     assert (np.concatenate(weights) == 2.75).all()
     assert (np.concatenate(momenta) == 5).all()
     assert step.compile(*arguments).tiles.workspace_size == 0
+
+
+def test_a_large_transpose_of_int64():
+    x = np.random.default_rng(0).integers(-(2**62), 2**62, (530, 501))
+    assert_array_equal(tw.jit(lambda x: x.T)(x), x.T)

@@ -94,7 +94,7 @@ def _as_words(stage: VectorStage) -> VectorStage | None:
     if stage.inner or not all(isinstance(term, Load) and term.dtype is int64 for term in stage.terms):
         return None
     seen = [run for axis in range(len(stage.extents)) for runs in runs_along(stage, axis) for run in runs]
-    if any(run.step != 1 for run in seen):
+    if any(run.step != 1 for run in seen) or stage.is_large_transpose:
         return None
 
     def as_words(access: Access) -> Access:
