@@ -128,6 +128,8 @@ CASES = {
             torch.cat([x, y], -1),
             torch.cat([x, y[:, :2], x], 1),
             torch.stack([x, y], 2),
+            torch.stack([-y, x], -1).flatten(-2) * 2,
+            torch.stack([x > 0, y > 0], -1),
             x.repeat(2, 1, 1, 2),
         ),
         X,

@@ -81,9 +81,12 @@ def _by_channel(x: tw.Tensor, *vectors: TensorLike) -> list[Any]:
 
 
 def _group_norm(x: tw.Tensor, weight: Any, bias: Any, n: Any, c: int, area: Any, groups: int, eps: float) -> Any:
-    normal, mean, factor = _moments(x.reshape(n, groups, c // groups, area), [-2, -1], eps)
-    by_channel = (None if each is None else each.reshape(groups, c // groups, 1) for each in (weight, bias))
-    return _affine(normal, *by_channel).reshape(x.shape), mean[..., 0, 0], factor[..., 0, 0]
+    """As in torch, the moments join each channel's weight and bias, which leaves two ops for an element."""
+    grouped = x.reshape(n, groups, c // groups, area)
+    _, mean, factor = _moments(grouped, [-2, -1], eps)
+    weight, bias = (None if each is None else each.reshape(groups, c // groups, 1) for each in (weight, bias))
+    gain = _affine(factor, weight, None)
+    return _affine(wide(grouped), gain, _affine(-mean, gain, bias)).reshape(x.shape), mean[..., 0, 0], factor[..., 0, 0]
 
 
 def _batch_norm(x: tw.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:

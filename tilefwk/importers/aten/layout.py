@@ -71,6 +71,14 @@ def _cat(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
     return head if len(kept) == 1 else tw.concat(kept, dim)
 
 
+def _stack(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
+    head, tail = tensors[0], tensors[-1]
+    if len(tensors) == 2 and dim in (-1, head.ndim) and dims(head) == dims(tail):  # Pairs fuse as halves do.
+        pairs: tw.Tensor = tw.where(tw.arange(2) == 0, head[..., None], tail[..., None])
+        return pairs
+    return tw.stack(tensors, dim)
+
+
 def _pad(x: tw.Tensor, pad: Sequence[Any], value: Any = 0) -> tw.Tensor:
     """The widths come last axis first, and a negative one crops."""
     pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
@@ -223,7 +231,7 @@ RULES = {
         },
         has_axis=True,
     ),
-    **rules(Operands.CAST, {"cat": _cat, "stack": tw.stack}),
+    **rules(Operands.CAST, {"cat": _cat, "stack": _stack}),
     **rules(Operands.AS_GIVEN, {"unfold_scatter": unfold_scatter}, ""),
     **rules(Operands.WITH_COUNT, {"split.Tensor": _split}),
     **rules(Operands.AS_GIVEN, {"broadcast_in_dim": _broadcast_in_dim}, "prims."),
