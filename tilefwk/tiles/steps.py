@@ -173,12 +173,10 @@ class StepMaker:
         return (self._fetch(element, output, (0,) * len(output.shape), node.location),)
 
     def _fetch(self, variable: Symbol, source: Value, index: tuple[Expr, ...], where: Location | None) -> s.Fetch:
-        ones, view = (1,) * len(index), self._place(source, where)
+        view = self._place(source, where)
         if isinstance(view, Packed):
             raise view.refusal(where)
-        element = view.through(ops.Slice(index, ones, ones), ones)
-        assert element
-        return s.Fetch(variable, replace(element.access, strides=()), where)
+        return s.Fetch(variable, view.element(index), where)
 
     def _assign(self, variables: Sequence[g.Variable], values: Sequence[g.Operand], where: Location | None) -> s.Steps:
         """Set the scalars among `variables`, all as if at once."""

@@ -97,9 +97,7 @@ def lower_convolution(
 
 
 def _corner(view: View, shape: Dims) -> View:
-    part = view.through(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)), shape)
-    assert part is not None
-    return part
+    return view.part((0,) * len(shape), shape)
 
 
 def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:

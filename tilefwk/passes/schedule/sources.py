@@ -66,6 +66,15 @@ class View:
             indices.append(replace(index, source=source.access))
         return View(replace(access, indices=tuple(indices)) if indices else access, shape, False, box_axes)
 
+    def part(self, starts: Dims, shape: Dims) -> View:
+        view = self.through(ops.Slice(starts, shape, (1,) * len(shape)), shape)
+        assert view is not None  # Strides can describe any slice.
+        return view
+
+    def element(self, index: Dims) -> Access:
+        """For the scalar unit to read."""
+        return replace(self.part(index, (1,) * len(index)).access, strides=())
+
     def indexed(self, key: Sequence[View], location: Location | None) -> View:
         """The view `self[*key]`. An index in no buffer holds its own addresses, which are in range."""
         picked, rest, indices = key[0].shape, self.access.strides[len(key) :], []
@@ -179,6 +188,13 @@ class Recipe:
         )
         self.parts: frozenset[int] = frozenset([id(self)]).union(*parts)
 
+    @property
+    def is_widened_view(self) -> bool:
+        """Such a cast is better repeated than stored: its input is the smaller read."""
+        node = self.node
+        is_wider = isinstance(node.op, ops.Cast) and node.output.dtype.itemsize > node.inputs[0].dtype.itemsize
+        return is_wider and isinstance(self.inputs[0], View)
+
 
 Source: TypeAlias = View | Recipe
 
@@ -225,8 +241,7 @@ def inline(source: Source, terms: Terms) -> int:
         assert isinstance(view, View)
         axes = zip(view.box_axes, view.shape, shape, strict=False)
         view = View(view.access, view.shape, False, tuple(axis if old == new else None for axis, old, new in axes))
-        grown = view.through(ops.Slice(tuple(-n for n in op.before), shape, (1,) * len(shape)), shape)
-        assert grown is not None
+        grown = view.part(tuple(-n for n in op.before), shape)
         for axis, size in enumerate(view.shape):
             if size != shape[axis]:
                 counter = Access("", int32, -op.before[axis], with_axis((0,) * len(shape), axis, 1))

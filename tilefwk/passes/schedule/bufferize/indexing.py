@@ -52,10 +52,9 @@ def _key(table: View, indices: Sequence[Value], find: _Find, copy: _Copy) -> lis
         if isinstance(source, View):
             return copy(index) if source.access.buffer == table.access.buffer else source
         op, inputs = source.node.op, source.node.inputs
-        is_spread = isinstance(op, ops.Broadcast) and find(inputs[0]) is source.inputs[0]
-        return (isinstance(op, ops.IndexMap) and is_spread and stored(inputs[0]).through(op, source.shape)) or copy(
-            index
-        )
+        if isinstance(op, ops.Broadcast) and find(inputs[0]) is source.inputs[0]:
+            return stored(inputs[0]).through(op, source.shape) or copy(index)
+        return copy(index)
 
     def place(index: Value, size: Expr) -> View:
         return (isinstance(source := find(index), Recipe) and _counter(source, size)) or stored(index)
