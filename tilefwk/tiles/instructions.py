@@ -104,8 +104,8 @@ def _for_other_cores(recording: Recording, name: str, given: list[_Argument]) ->
 def _usages(name: str, *archs: Architecture) -> str:
     records = (record for arch in archs for record in arch.instructions.named(name))
     written = (_given(record)[max(0, sum(each.is_remote for each in record.parameters) - 1) :] for record in records)
-    forms = (f"({', '.join(map(str, each))})" for each in written)
-    return " or ".join(dict.fromkeys(forms))
+    usages = (f"({', '.join(map(str, each))})" for each in written)
+    return " or ".join(dict.fromkeys(usages))
 
 
 # Arguments
@@ -162,7 +162,7 @@ def _is_column(argument: _Argument) -> bool:
     )
 
 
-def _forms(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tuple[Record, list[_Argument]]]:
+def _overloads(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tuple[Record, list[_Argument]]]:
     """The records that take these from parameter `first` on, and the arguments as each would take them.
 
     A column has the bytes of a row, and passes for one where it must. A record that takes positions gets a corner.
@@ -170,13 +170,13 @@ def _forms(name: str, arguments: Sequence[_Argument], first: int) -> Iterator[tu
     as_rows = [each.T if isinstance(each, _Matrix) and _is_column(each) else each for each in arguments]
     for given in (list(arguments), as_rows):
         for record in chip().arch.instructions.named(name):
-            parameters, form = _given(record)[first:], given
+            parameters, taken = _given(record)[first:], given
             if record.indices and len(given) + 2 == len(parameters) and isinstance(last := given[-1], TileHandle):
-                form = [*given, *(last.corner or (0, 0))]
+                taken = [*given, *(last.corner or (0, 0))]
             elif any(isinstance(each, TileHandle) and each.corner for each in given):
                 continue
-            if len(form) == len(parameters) and all(map(Parameter.accepts, parameters, map(_operand, form))):
-                yield record, form
+            if len(taken) == len(parameters) and all(map(Parameter.accepts, parameters, map(_operand, taken))):
+                yield record, taken
 
 
 def _mismatch(name: str, arguments: Sequence[object]) -> UnsupportedError:
@@ -197,8 +197,8 @@ def _dtypes(arguments: Sequence[_Argument]) -> tuple[DataType, ...]:
 
 
 def _no_dtypes(name: str, found: Sequence[object], records: Sequence[Record]) -> DTypeError:
-    forms = dict.fromkeys(f"({', '.join(map(str, each))})" for record in records for each in record.dtypes)
-    return DTypeError(f"{name} has no form for ({', '.join(map(str, found))}); it takes {', '.join(forms)}")
+    rows = dict.fromkeys(f"({', '.join(map(str, each))})" for record in records for each in record.dtypes)
+    return DTypeError(f"{name} has no form for ({', '.join(map(str, found))}); it takes {', '.join(rows)}")
 
 
 def _agreements(record: Record) -> Iterator[tuple[tuple[int, int], tuple[int, int] | None]]:
@@ -211,32 +211,32 @@ def _agreements(record: Record) -> Iterator[tuple[tuple[int, int], tuple[int, in
 def _destination(
     recording: Recording, name: str, sources: list[_Argument], space: Space, dtype: DataType | None, copies: int | None
 ) -> TileHandle:
-    forms = [form for form in _forms(name, sources, 1) if space in form[0].parameters[0].spaces]
-    if not forms:
+    overloads = [each for each in _overloads(name, sources, 1) if space in each[0].parameters[0].spaces]
+    if not overloads:
         raise _mismatch(name, [f"<a new tile in {space}>", *sources])
     found = _dtypes(sources)
     options = [
-        (record, form, each[0])
-        for record, form in forms
+        (record, taken, each[0])
+        for record, taken in overloads
         for each in record.dtypes
         if each[1:] == found and dtype in (None, each[0])
     ]
     if not options:
-        raise _no_dtypes(name, [dtype or "any", *found], [record for record, _ in forms])
+        raise _no_dtypes(name, [dtype or "any", *found], [record for record, _ in overloads])
     if dtype is None and len(choices := dict.fromkeys(str(each[2]) for each in options if each[0].modes)) > 1:
         raise DTypeError(f"{name} cannot tell the dtype of its destination; give dtype=, one of {', '.join(choices)}")
     is_row = any(isinstance(each, _TensorOperand) and len(each.held.type.shape) == 1 for each in sources)
-    record, form, dtype = min(
+    record, taken, dtype = min(
         options, key=lambda each: (each[2] not in found, is_row and Layout.ND not in each[0].parameters[0].layouts)
     )
     if record.parameters[0].role is not Role.WRITE:
         raise UnsupportedError(f"{name} reads its destination, so it cannot make one; pass it first")
     if not found:
         raise ShapeError(f"{name} cannot tell the shape of its destination; make that with tiles.empty")
-    (rows, height), (cols, width) = (_extent_for(name, record, form, axis) for axis in (ROWS, COLS))
+    (rows, height), (cols, width) = (_extent_for(name, record, taken, axis) for axis in (ROWS, COLS))
     layout = record.parameters[0].layouts[0]
     made = make_tile(recording, (rows, cols), dtype, space, layout, (height, width), copies)
-    return made if form[0] is sources[0] else made.T
+    return made if taken[0] is sources[0] else made.T
 
 
 def _extent_for(name: str, record: Record, sources: list[_Argument], axis: int) -> tuple[Expr, int | None]:
@@ -259,12 +259,12 @@ def _extent_for(name: str, record: Record, sources: list[_Argument], axis: int) 
 
 def _issue(recording: Recording, name: str, given: list[_Argument], mode: str | None) -> None:
     given = _for_other_cores(recording, name, given)
-    forms = list(_forms(name, given, 0))
-    if not forms:
+    overloads = list(_overloads(name, given, 0))
+    if not overloads:
         raise _mismatch(name, given)
-    record, arguments = next((form for form in forms if _dtypes(given) in form[0].dtypes), forms[0])
+    record, arguments = next((each for each in overloads if _dtypes(given) in each[0].dtypes), overloads[0])
     if _dtypes(given) not in record.dtypes:
-        raise _no_dtypes(name, _dtypes(given), [each for each, _ in forms])
+        raise _no_dtypes(name, _dtypes(given), [each for each, _ in overloads])
     if mode is None:
         mode = Rounding.RINT.value if Rounding.RINT.value in (record.modes or ()) else ""
     operands = list(map(_operand, arguments))

@@ -238,6 +238,6 @@ def _weaves(axes: Orientation) -> Iterator[Weave]:
     for access in sorted(stores, key=lambda access: split_constant(access.offset)[1]):
         course = _course(axes, access, steps=True)
         if course and course.step > 1 and access.dtype.itemsize in (2, 4):
-            turns = [replace(access, offset=access.offset + turn) for turn in range(course.step)]
-            if all(each in stores for each in turns):
-                yield Weave(course, tuple(map(stores.pop, turns)))
+            phases = [replace(access, offset=access.offset + phase) for phase in range(course.step)]
+            if all(each in stores for each in phases):
+                yield Weave(course, tuple(map(stores.pop, phases)))

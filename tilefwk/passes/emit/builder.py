@@ -56,7 +56,7 @@ class Builder:
                 slot = self.slot(f"{entry.name}_kept", Space.UB, entry.ub_bytes * entry.copies, pinned=True)
                 self.on_chip[entry.name] = slot, entry.ub_bytes
         self.places = {place.name: place for place in places}
-        self._turns = {
+        self._phases = {
             each.name: Symbol(names.fresh(f"{each.name}_turn"), 0, each.copies - 1)
             for each in places
             if each.copies > 1 and not each.is_inserted
@@ -64,17 +64,19 @@ class Builder:
         self.slots += map(self._slot_of, places)
 
     def _slot_of(self, place: Place) -> Slot:
-        if (turn := self._turns.get(place.name)) is None:
+        if (phase := self._phases.get(place.name)) is None:
             return Slot(
                 place.name, place.space, place.nbytes, pinned=place.is_inserted, depth=0 if place.lasts else None
             )
-        return Slot(place.name, place.space, place.nbytes // place.copies, phase=turn, pinned=True, copies=place.copies)
+        return Slot(
+            place.name, place.space, place.nbytes // place.copies, phase=phase, pinned=True, copies=place.copies
+        )
 
     def take_next_copy(self, place: str) -> None:
         """Of a place that the cube is about to fill, if it has several."""
-        if (turn := self._turns.get(place)) is not None:
-            self._preamble.append(Assign(turn, 0))
-            self.add(Assign(turn, (turn + 1) % self.places[place].copies, self.location))
+        if (phase := self._phases.get(place)) is not None:
+            self._preamble.append(Assign(phase, 0))
+            self.add(Assign(phase, (phase + 1) % self.places[place].copies, self.location))
 
     def placed(self, access: Access, valid: tuple[Expr, Expr]) -> Tile | None:
         """The matrix that `access` names, if it has a place in one of the cube's memories."""

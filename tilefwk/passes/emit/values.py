@@ -360,9 +360,9 @@ class TileValues(TileFrame):
     def _may_overwrite(
         self, slot: str, dtype: DataType, varies: Varies, sources: _Sources, in_place: tuple[int, ...]
     ) -> bool:
-        form = dtype.itemsize, self.geometry(varies)[0]
+        layout = dtype.itemsize, self.geometry(varies)[0]
         return self.readers[slot] == 0 and all(
-            position in in_place and (tile.dtype.itemsize, tile.capacity) == form
+            position in in_place and (tile.dtype.itemsize, tile.capacity) == layout
             for position, tile in sources.items()
             if isinstance(tile, Tile) and tile.slot == slot
         )

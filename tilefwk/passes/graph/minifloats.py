@@ -53,12 +53,14 @@ class Codec:
             exponent = self.map("and", self.map("shift_left", words, FRACTION_WIDTH), INFINITY_BITS)
             power = self._float(self.map("maximum", exponent, _HALF))
             return self._nan_where_infinite(power, power)
-        form = _FORMATS[dtype]
-        placed = self.map("and", self.map("shift_left", words, form.dropped), _SIGN | form.sign - 1 << form.dropped)
+        fields = _FORMATS[dtype]
+        placed = self.map(
+            "and", self.map("shift_left", words, fields.dropped), _SIGN | fields.sign - 1 << fields.dropped
+        )
         if dtype is float8_e5m2:  # Its greatest exponent has to become float32's.
-            is_special = self.map("equal", self.map("and", words, form.overflow), form.overflow)
+            is_special = self.map("equal", self.map("and", words, fields.overflow), fields.overflow)
             placed = self._where(is_special, self.map("or", placed, INFINITY_BITS), placed)
-        value = self.map("multiply", self._float(placed), 2.0 ** (EXPONENT_BIAS - form.bias))
+        value = self.map("multiply", self._float(placed), 2.0 ** (EXPONENT_BIAS - fields.bias))
         if dtype is float8_e4m3fn:  # Its NaN reads as 480, and its greatest number is 448.
             return self._nan_where_infinite(value, self.map("multiply", value, 2.0**128 / 464))
         return value
@@ -67,19 +69,21 @@ class Codec:
         """The codes, in int32, of the nearest to each float32."""
         if dtype is float8_e8m0fnu:
             return self._exponents(value)
-        form, bits = _FORMATS[dtype], self._bits(value)
-        size = self.map("minimum", self.builder.apply(ops.Map("abs"), value), 2.0 ** (form.bias + 2))
+        fields, bits = _FORMATS[dtype], self._bits(value)
+        size = self.map("minimum", self.builder.apply(ops.Map("abs"), value), 2.0 ** (fields.bias + 2))
         # Adding a number whose last place is the format's rounds to that place.
         binade = self.map(
-            "maximum", self.map("and", self._bits(size), INFINITY_BITS), EXPONENT_BIAS + 1 - form.bias << FRACTION_WIDTH
+            "maximum",
+            self.map("and", self._bits(size), INFINITY_BITS),
+            EXPONENT_BIAS + 1 - fields.bias << FRACTION_WIDTH,
         )
-        large = self._float(self.map("add", binade, form.dropped << FRACTION_WIDTH))
+        large = self._float(self.map("add", binade, fields.dropped << FRACTION_WIDTH))
         rounded = self.map("subtract", self.map("add", size, large), large)
-        placed = self._bits(self.map("multiply", rounded, 2.0 ** (form.bias - EXPONENT_BIAS)))
-        code = self.map("minimum", self.map("shift_right", placed, form.dropped), form.overflow)
-        sign = self.map("and", self.map("shift_right", bits, 31), form.sign)
+        placed = self._bits(self.map("multiply", rounded, 2.0 ** (fields.bias - EXPONENT_BIAS)))
+        code = self.map("minimum", self.map("shift_right", placed, fields.dropped), fields.overflow)
+        sign = self.map("and", self.map("shift_right", bits, 31), fields.sign)
         # With no NaN of its own, a format gives the zero of the other sign.
-        nan = self.map("xor", sign, form.sign) if form.nan is None else self.map("or", sign, form.nan)
+        nan = self.map("xor", sign, fields.sign) if fields.nan is None else self.map("or", sign, fields.nan)
         return self._where(self.map("equal", value, value), self.map("or", code, sign), nan)
 
     def _exponents(self, value: Value) -> Value:

@@ -57,20 +57,20 @@ class Indices:
 
     def __init__(self, selection: Selection) -> None:
         self._selection, self._extents = selection, selection.extents
-        self._forms: list[_Index | None] = []
+        self._indices: list[_Index | None] = []
 
     def follow(self, term: Term) -> Selected | None:
         """Take the stage's next term, and select it if it compares two indices or shifts a ramp."""
-        args = [known for arg in args_of(term) if (known := self._forms[arg])]
+        args = [known for arg in args_of(term) if (known := self._indices[arg])]
         is_linear = len(args) == len(args_of(term))
-        self._forms.append(form := _held_in(term.dtype, self._form(term, args)) if is_linear else None)
+        self._indices.append(linear := _held_in(term.dtype, self._as_index(term, args)) if is_linear else None)
         if is_linear and isinstance(term, Compute) and isinstance(term.op, ops.Map) and term.dtype is bool_:
             return Selected(bool_, self._compare(term.op.function, *args))
-        if form and term.dtype is int32 and not form.wraps and [n for n in form.strides if n] == [1]:
-            return Selected(int32, self._selection.add(Ramp(form.offset, form.strides)))
+        if linear and term.dtype is int32 and not linear.wraps and [n for n in linear.strides if n] == [1]:
+            return Selected(int32, self._selection.add(Ramp(linear.offset, linear.strides)))
         return None
 
-    def _form(self, term: Term, args: list[_Index]) -> _Index | None:
+    def _as_index(self, term: Term, args: list[_Index]) -> _Index | None:
         if term.dtype not in (int32, int64):
             return None
         match term, args:
@@ -115,7 +115,11 @@ def _fits(low: float, high: float) -> bool:
     return low >= SIGN_BIT and high < -SIGN_BIT
 
 
-def _held_in(dtype: DataType, form: _Index | None) -> _Index | None:
-    if form is None or max(-form.low, form.high) > _MOST_VALUE or any(abs(n) > _MOST_STRIDE for n in form.strides):
+def _held_in(dtype: DataType, linear: _Index | None) -> _Index | None:
+    if (
+        linear is None
+        or max(-linear.low, linear.high) > _MOST_VALUE
+        or any(abs(n) > _MOST_STRIDE for n in linear.strides)
+    ):
         return None
-    return replace(form, wraps=dtype is int32 and not _fits(form.low, form.high))
+    return replace(linear, wraps=dtype is int32 and not _fits(linear.low, linear.high))

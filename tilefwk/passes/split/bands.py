@@ -49,9 +49,9 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
     options = [sizes for sizes in options if chain.private_bytes(sizes, additions) <= room]
 
     def guess(handover: int, sizes: tuple[int, ...]) -> float:
-        """One more turn than a block has bands fills and drains the pipeline."""
-        turns = math.ceil(math.prod(chain.counts(sizes)) / target.cube_cores) + 1
-        return turns * (chain.bytes_of_a_band(sizes) + handover)
+        """One more tick than a block has bands fills and drains the pipeline."""
+        ticks = math.ceil(math.prod(chain.counts(sizes)) / target.cube_cores) + 1
+        return ticks * (chain.bytes_of_a_band(sizes) + handover)
 
     best = (min(options, key=partial(guess, handover)) for handover in _HANDOVERS if options)
     return {f"one launch, in bands of {' x '.join(map(str, sizes))}": partial(chain.in_bands, sizes) for sizes in best}

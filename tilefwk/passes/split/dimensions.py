@@ -25,24 +25,25 @@ class Dimension(NamedTuple):
     size: int
 
     @property
-    def turn(self) -> int:
+    def period(self) -> int:
+        """The elements after which its index starts again."""
         return self.pitch * self.size
 
     def walked_by(self, stage: s.VectorStage, access: s.Access) -> tuple[int, int] | None:
         """The axis of the stage whose indices each keep to slices of their own, and how many slices that is."""
         (offset,), extents, strides = numbers((access.offset,)), numbers(stage.extents), numbers(access.strides)
-        moving = [axis for axis, stride in enumerate(strides) if stride % self.turn != 0]
+        moving = [axis for axis, stride in enumerate(strides) if stride % self.period != 0]
         if not moving or not access.is_plain or access.is_padded:
             return None
         axis = max(moving, key=strides.__getitem__)
-        reach = offset % self.turn + sum((extents[other] - 1) * strides[other] for other in moving if other != axis)
+        reach = offset % self.period + sum((extents[other] - 1) * strides[other] for other in moving if other != axis)
         step, last = strides[axis], reach + (extents[axis] - 1) * strides[axis]
-        is_apart = step % self.pitch == 0 and reach < step and last < self.turn
+        is_apart = step % self.pitch == 0 and reach < step and last < self.period
         return (axis, step // self.pitch) if is_apart and axis not in stage.inner else None
 
     def separating(self, stage: s.VectorStage, buffer: str) -> s.VectorStage:
         """The stage, with any axis that runs on from within a slice of the buffer, or from the last, split in two."""
-        for border in (self.pitch, self.turn):
+        for border in (self.pitch, self.period):
             strides = next(numbers(access.strides) for access in stage.footprints if access.buffer == buffer)
             for axis, (extent, stride) in enumerate(zip(numbers(stage.extents), strides, strict=True)):
                 if 0 < stride < border < stride * extent and border % stride == 0 == stride * extent % border:
@@ -68,8 +69,8 @@ class Excerpt(NamedTuple):
 
     def distance(self, elements: Expr) -> Expr:
         """What a stride or an offset becomes."""
-        for dimension, most, _ in sorted(self.kept, key=lambda each: each[0].turn, reverse=True):
-            elements = elements // dimension.turn * dimension.pitch * most + elements % dimension.turn
+        for dimension, most, _ in sorted(self.kept, key=lambda each: each[0].period, reverse=True):
+            elements = elements // dimension.period * dimension.pitch * most + elements % dimension.period
         return elements
 
     @property

@@ -196,15 +196,17 @@ class _Cutter:
         ]
 
     def _parts(self, access: s.Access, extents: Dims, axis: int, facts: Facts) -> object:
-        """If the other axes stay within a step of this one, or go in whole turns of it, an address tells its part."""
-        step, turn = access.strides[axis], access.strides[axis] * extents[axis]
+        """If the other axes stay within a step of this one, or go in whole periods of it, an address tells its part."""
+        step, period = access.strides[axis], access.strides[axis] * extents[axis]
         walked = access.moving_axes(extents)
         if step == 0 or len({stride for _, stride in walked}) < len(walked):  # As a sum over sliding windows has.
             return None
         if not access.is_plain or any(coordinate.strides[axis] != 0 for coordinate in access.coordinates):
             return None
-        start = sum(k * term for k, term in terms_of(access.offset) if k * term % turn != 0) if turn != 0 else 0
-        reach = sum((n - 1) * stride for n, stride in walked if stride != step and (turn == 0 or stride % turn != 0))
+        start = sum(k * term for k, term in terms_of(access.offset) if k * term % period != 0) if period != 0 else 0
+        reach = sum(
+            (n - 1) * stride for n, stride in walked if stride != step and (period == 0 or stride % period != 0)
+        )
         is_within_a_step = facts.at_most(0, start) and facts.at_most(start + reach + 1, step)
         if (is_within_a_step or _spans_an_axis(access, extents, axis)) and self.varying.isdisjoint(symbols_in(step)):
             return step, access.dtype

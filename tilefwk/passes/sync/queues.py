@@ -44,10 +44,10 @@ class CoreQueue:
     def between(users: Iterable[Iterable[Agent]], first_id: int, is_direct: bool = False) -> CoreQueue | None:
         """`users` are those of each step. They must be one pipe, and then one of the other kind of core."""
         placed = [(at, agent) for at, agents in enumerate(users) for agent in dict.fromkeys(agents)]
-        legs = [(agent, [at for at, _ in leg]) for agent, leg in groupby(placed, key=lambda user: user[1])]
-        if len(legs) != 2:
+        sides = [(agent, [at for at, _ in uses]) for agent, uses in groupby(placed, key=lambda user: user[1])]
+        if len(sides) != 2:
             return None
-        (producer, filling), (consumer, reading) = legs
+        (producer, filling), (consumer, reading) = sides
         if producer.core is consumer.core or filling[-1] >= reading[0]:
             return None
         spans = (filling[0], filling[-1]), (reading[0], reading[-1])

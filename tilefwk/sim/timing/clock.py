@@ -20,7 +20,7 @@ from tilefwk.ir.tile import Read
 from tilefwk.sim.steps import Memo, Processor, Step
 from tilefwk.sim.timing.memory import Bandwidth, MemorySystem, Route
 from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
-from tilefwk.sim.timing.sampling import LoopTraits, Sampler, Samples, Stretches
+from tilefwk.sim.timing.sampling import LoopTraits, Sampler, Samples, TripRanges
 from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
 from tilefwk.target import Core, Pipe
 
@@ -32,7 +32,7 @@ _WINDOWED = TRANSFER, READ
 Span: TypeAlias = tuple[Step, float, float]
 Runs: TypeAlias = Iterator[tuple[StraightRun, tuple[int, ...]]]
 # The runs of one core of one block, given what chooses its trips.
-CoreRuns: TypeAlias = Callable[[int, Processor, Callable[[LoopTraits, range], Stretches]], Runs]
+CoreRuns: TypeAlias = Callable[[int, Processor, Callable[[LoopTraits, range], TripRanges]], Runs]
 
 
 @dataclass

@@ -26,7 +26,7 @@ _LONG = 24  # An outermost loop with more trips has at least two strata, since L
 _MOST_STRATA = 16
 _LINE_TRIPS = 16  # A line of the scalar unit's cache holds this many int32 indices.
 
-Stretches: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
+TripRanges: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
 
 
 class Spread(enum.IntEnum):
@@ -112,7 +112,7 @@ class Sampler:
         """Around a sample. The trips that were skipped would have taken `repeats` times as long."""
         return nullcontext()
 
-    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+    def trips(self, traits: LoopTraits, trips: range) -> TripRanges:
         thinning = self._thinning * (1 if traits.shared else self._own_share)
         if thinning <= 1 or len(trips) <= 2 * _STRATUM:
             return ((_NO_TRIPS, trips),)
@@ -135,7 +135,7 @@ class Sampler:
 class Audit(Sampler):
     """Takes every trip whose length depends on data. It warms nothing, so three trips do for a short inner loop."""
 
-    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+    def trips(self, traits: LoopTraits, trips: range) -> TripRanges:
         if traits.uneven or len(trips) <= _STRATUM:
             return ((_NO_TRIPS, trips),)
         if self._thinning > 1 and len(trips) <= _LONG and traits.nested and traits.period == 1 and not traits.shared:
@@ -157,7 +157,7 @@ class Survey:
     def __init__(self, position: float) -> None:
         self.weight, self._position = 1, position
 
-    def trips(self, traits: LoopTraits, trips: range) -> Stretches:
+    def trips(self, traits: LoopTraits, trips: range) -> TripRanges:
         if traits.spread is Spread.SEARCH and len(trips) <= Spread.SEARCH:
             yield _NO_TRIPS, trips
             return

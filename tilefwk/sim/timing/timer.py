@@ -21,7 +21,7 @@ from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
 from tilefwk.sim.timing.records import Activity, CallSizes, Event, LaunchProfile, Passed, called_at, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
-from tilefwk.sim.timing.sampling import Audit, LoopTraits, Samples, Stretches, Survey
+from tilefwk.sim.timing.sampling import Audit, LoopTraits, Samples, Survey, TripRanges
 from tilefwk.sim.timing.steering import Steering, SteeringData
 from tilefwk.sim.timing.tally import tally
 from tilefwk.sim.translate import blame
@@ -249,7 +249,7 @@ class _Timer:
                 raise outside("scalar read", element_access(statement), buffer, offset, size, statement.location)
             return self._data.element(statement, buffer, offset * itemsize)
 
-        def runs(block: int, processor: Processor, trips: Callable[[LoopTraits, range], Stretches]) -> Runs:
+        def runs(block: int, processor: Processor, trips: Callable[[LoopTraits, range], TripRanges]) -> Runs:
             values = iter(() if seen is None else seen[block, processor])
             services = trips, read if seen is None else lambda *_: next(values)
             return kernel.cores[processor](*services, block, launch.blocks, processor.subblock, *launch.scalars)
@@ -260,8 +260,8 @@ class _Timer:
 def _survey(launch: Launched, runs: CoreRuns) -> tuple[Counter[Core], int]:
     """Estimates of the effort of timing a launch in full, by kind of core, and of its instructions."""
     efforts, instructions = Counter[Core](), 0
-    for turn in range(_SURVEYED_BLOCKS):
-        position = (turn + 0.5) / _SURVEYED_BLOCKS
+    for number in range(_SURVEYED_BLOCKS):
+        position = (number + 0.5) / _SURVEYED_BLOCKS
         for processor in launch.shape.processors:
             survey = Survey(position)
             for run, _ in runs(int(position * launch.blocks), processor, survey.trips):

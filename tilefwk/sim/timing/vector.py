@@ -101,7 +101,7 @@ def bank_stall(step: Step) -> float:
     alike = result.cols, result.dtype.itemsize, Layout.ND, False
     sources = [m.start for m in others if (m.cols, m.dtype.itemsize, m.layout, m.transposed) == alike]
     sources += [result.start] * (step.tiles[0].role is Role.UPDATE)
-    # A repeat covers half of the groups, so two reads miss each other only if they are exactly half a turn apart.
+    # A repeat covers half of the groups, so two reads miss each other only if they are exactly half of them apart.
     if any((a - b) % _GROUPS_BYTES != REPEAT_BYTES for a, b in combinations(sources, 2)):
         return min(step.record.cost.per_repeat, 2)
     # The hardware can delay a write by a whole repeat to dodge a read of its bank, but not by part of one.

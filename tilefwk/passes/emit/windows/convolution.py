@@ -53,7 +53,7 @@ def emit_convolution(builder: Builder, plan: ConvolutionPlan, workers: Workers) 
         dealt = builder.let("dealt", dealt + workers.count - product(counts) % workers.count)  # type: ignore[assignment]
 
 
-class _Stretch(NamedTuple):
+class _SlabAxis(NamedTuple):
     """What a slab holds of one axis: `length` pixels from `start`, `step` apart. img2col adds the zeros around them."""
 
     start: Expr
@@ -117,11 +117,11 @@ class _PhaseNest:
     ) -> None:
         builder, tiles, pixels = self.builder, self.tiles, total.valid[0]
         with builder.loop("tap", 0, math.prod(self.looped)) as tap:
-            stretches = [*map(self._stretch, range(3), places, unflatten(tap, self.looped))]
-            sweeps = [each for axis in (1, 2) for each in self._sweep(axis, stretches[axis])]
+            slab_axes = [*map(self._slab_axis, range(3), places, unflatten(tap, self.looped))]
+            sweeps = [each for axis in (1, 2) for each in self._sweep(axis, slab_axes[axis])]
             with builder.loop("chunk", 0, self.channels, tiles.lanes, tiles.lanes) as start:
                 lanes = builder.span("lane", start, self.channels, tiles.lanes)
-                slab = self._slab(image, stretches, groups, lanes)
+                slab = self._slab(image, slab_axes, groups, lanes)
                 done, depth = (tap * self.channels + lanes.start) * self.taps, lanes.length * self.taps
                 with builder.loop("member", 0, groups.length) as member:
                     group = 0 if self.shares_filters else groups.start + member
@@ -165,7 +165,7 @@ class _PhaseNest:
 
     # The image
 
-    def _stretch(self, axis: int, place: Span, tap: Expr) -> _Stretch:
+    def _slab_axis(self, axis: int, place: Span, tap: Expr) -> _SlabAxis:
         """Along an axis that img2col does not slide along, the load takes the stride."""
         let, slide = self.builder.let, self.phase[axis]
         step = 1 if self.tiles.slid[axis] else slide.stride
@@ -173,24 +173,24 @@ class _PhaseNest:
         start = let("first", stop * slide.stride + tap * slide.dilation - slide.before, -math.inf)
         wanted = let("span", self.tiles.span(self.phase, axis, place.length), 1)
         if slide.before <= 0 and slide.after <= 0:
-            return _Stretch(start, step, wanted)
+            return _SlabAxis(start, step, wanted)
         skipped = let("skipped", ceil_div(maximum(0, -start), step))
         inside = let("inside", minimum(wanted, ceil_div(maximum(0, slide.length - start), step)) - skipped, -math.inf)
         before, length = let("before", minimum(skipped, wanted - 1)), let("length", maximum(1, inside), 1)
         after = let("after", wanted - before - length)
-        return _Stretch(start + skipped * step, step, length, before, after, less(0, inside))
+        return _SlabAxis(start + skipped * step, step, length, before, after, less(0, inside))
 
-    def _sweep(self, axis: int, stretch: _Stretch) -> tuple[Expr, ...]:
+    def _sweep(self, axis: int, along: _SlabAxis) -> tuple[Expr, ...]:
         slide = self.phase[axis]
         window = (slide.size, slide.stride, slide.dilation) if self.tiles.slid[axis] else (1, 1, 1)
-        return stretch.length, stretch.before, stretch.after, *window
+        return along.length, along.before, along.after, *window
 
-    def _slab(self, image: Expr, stretches: list[_Stretch], groups: Span, lanes: Span) -> Tile:
-        builder, tiles, access, (_, down, across) = self.builder, self.tiles, self.stage.image, stretches
+    def _slab(self, image: Expr, slab_axes: list[_SlabAxis], groups: Span, lanes: Span) -> Tile:
+        builder, tiles, access, (_, down, across) = self.builder, self.tiles, self.stage.image, slab_axes
         pixels = builder.let("slab_pixels", down.length * across.length, 1, tiles.slab)
         capacity, valid = (tiles.slab, tiles.bundle * tiles.lanes), (pixels, groups.length * lanes.length)
         slab = builder.tile("slab", Space.L1, self.dtype, capacity, valid, Layout.NZ)
-        corner = _dot((image, groups.start, *(each.start for each in stretches), 0), access.strides)
+        corner = _dot((image, groups.start, *(each.start for each in slab_axes), 0), access.strides)
         with builder.block() as loading:
             (self._load_pixels if self.stage.strip == 0 else self._load_strips)(
                 slab, corner, down, across, groups, lanes
@@ -198,11 +198,11 @@ class _PhaseNest:
         with builder.block() as zeroing:
             builder.emit("fill", slab, 0)
         # As two arms of one branch, the loads need no barriers to wait for the fill.
-        builder.choose(all_of(less(0, self.stage.inputs), *(each.is_inside for each in stretches)), loading, zeroing)
+        builder.choose(all_of(less(0, self.stage.inputs), *(each.is_inside for each in slab_axes)), loading, zeroing)
         return slab
 
     def _load_pixels(
-        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span
+        self, slab: Tile, corner: Expr, down: _SlabAxis, across: _SlabAxis, groups: Span, lanes: Span
     ) -> None:
         builder, tiles, access, (pixels, channels) = self.builder, self.tiles, self.stage.image, slab.valid
         by_row, by_pixel = down.step * access.strides[3], across.step * access.strides[4]
@@ -224,7 +224,7 @@ class _PhaseNest:
             self._by_rows(load, down.length, across.length, equal(by_row, across.length * by_pixel))
 
     def _load_strips(
-        self, slab: Tile, corner: Expr, down: _Stretch, across: _Stretch, groups: Span, lanes: Span
+        self, slab: Tile, corner: Expr, down: _SlabAxis, across: _SlabAxis, groups: Span, lanes: Span
     ) -> None:
         """A strip is the same in GM as in L1, so neighbouring pixels are one run."""
         builder, access, width = self.builder, self.stage.image, block_elements(self.dtype)

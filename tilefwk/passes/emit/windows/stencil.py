@@ -303,13 +303,16 @@ class _StencilTile(TileValues):
     # Stores
 
     def _weave(self, weave: Weave) -> None:
-        """The turns become rows of one tile, and its transpose is stored."""
+        """The phases become rows of one tile, and its transpose is stored."""
         course, access = weave.course, weave.stores[0].access
         (most_lines, longest), (lines, length) = self._sides(course, self.full)
         runs = length * course.step
         woven = self._matrix("woven", access.dtype, ((longest + 1) * course.step, most_lines), (runs, lines))
-        for turn, store in enumerate(weave.stores):
-            value, rows = replace(self._stored(store).tile, dtype=access.dtype), _rows(woven, turn, length, course.step)
+        for phase, store in enumerate(weave.stores):
+            value, rows = (
+                replace(self._stored(store).tile, dtype=access.dtype),
+                _rows(woven, phase, length, course.step),
+            )
             if course.turned:
                 self.builder.emit("move", rows, value)
             else:

@@ -103,8 +103,8 @@ class _Picker:
         row_bytes = self.width * self.table.dtype.itemsize
         cores = self.around.cores_for(height * (_CYCLES_FOR_A_ROW + picks + row_bytes // _BYTES_A_CYCLE))
         fitting = maximum(1, minimum(_MAX_ROWS, _TABLE_BYTES // maximum(1, row_bytes)))
-        turns = maximum(1, ceil_div(height, cores * fitting))
-        rows = let("rows", maximum(1, minimum(fitting, ceil_div(height, cores * turns))))
+        waves = maximum(1, ceil_div(height, cores * fitting))
+        rows = let("rows", maximum(1, minimum(fitting, ceil_div(height, cores * waves))))
         bands = let("bands", ceil_div(height, rows))
         pieces = let("pieces", maximum(1, cores // maximum(1, bands)))
         cols = picks if pieces == 1 else let("cols", share_of(picks, pieces))
@@ -113,8 +113,8 @@ class _Picker:
         workers = let("workers", maximum(1, minimum(cores, bands * pieces)))
 
         def share(core: Expr, result: Value) -> Value:
-            def tile(turn: Expr, result: Value) -> Value:
-                number = core + turn * workers
+            def tile(wave: Expr, result: Value) -> Value:
+                number = core + wave * workers
                 top, left = let("top", number // pieces * rows), let("left", number % pieces * cols)
                 across = picks if pieces == 1 else maximum(0, minimum(cols, picks - left))
                 extents = let("rows", maximum(1, minimum(rows, height - top))), let("cols", across)

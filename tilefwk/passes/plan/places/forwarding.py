@@ -97,9 +97,9 @@ def _products_in(steps: s.Steps) -> Iterator[tuple[s.CubeStage, s.Steps]]:
 
 
 def _is_read_next(product: s.CubeStage, later: s.Steps, reads: int) -> bool:
-    """Whether all its other uses are as operands, with no turn of the vector cores before the last.
+    """Whether all its other uses are as operands, with no vector work before the last.
 
-    `skew` would put what follows such a turn a trip behind, and a place has no copy for each trip. But it leaves alone
+    `skew` would put what follows such work a trip behind, and a place has no copy for each trip. But it leaves alone
     a block that has a loop of both kinds of work.
     """
     variables = scalars_of((product.m, product.n, product.out))
@@ -108,8 +108,8 @@ def _is_read_next(product: s.CubeStage, later: s.Steps, reads: int) -> bool:
     for step in later:
         stages = list(s.stages_in((step,)))
         found = sum(operands_from(product, stage) for stage in stages if isinstance(stage, s.CubeStage))
-        is_turn = may_be_skewed and any(stage.core is Core.VECTOR for stage in stages)
-        if is_turn or not s.variables_set_in((step,)).isdisjoint(variables):
+        starts_a_stage = may_be_skewed and any(stage.core is Core.VECTOR for stage in stages)
+        if starts_a_stage or not s.variables_set_in((step,)).isdisjoint(variables):
             break
         if found and not (reads := reads - found):
             return True

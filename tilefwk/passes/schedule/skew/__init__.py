@@ -25,7 +25,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import renamed, substitute_all
 from tilefwk.passes.schedule.grid import with_own_loop
 from tilefwk.passes.schedule.skew.nests import skewed_nest
-from tilefwk.passes.schedule.skew.stages import in_turns, passes_scalars, pipeline_stages
+from tilefwk.passes.schedule.skew.stages import passes_scalars, pipeline_stages, stage_numbers
 from tilefwk.passes.schedule.skew.ticks import Skewer
 from tilefwk.symbolic import Symbol, all_of, bounds, less, less_equal
 from tilefwk.target import Target
@@ -49,13 +49,13 @@ def _pipelined(step: s.Step, skewer: Skewer) -> s.Steps:
     if not isinstance(step, s.LoopStep) or bounds(step.trips)[1] <= 1:
         return ()
     skewed = skewed_nest(step, skewer) or _skewed_loop(step, skewer)
-    if skewed or any(in_turns(step.body)):
+    if skewed or any(stage_numbers(step.body)):
         skewer.remarks.append(Remark(Reason.SKEWED if skewed else Reason.NOT_SKEWED, step.location))
     return skewed
 
 
 def _skewed_loop(loop: s.LoopStep, skewer: Skewer) -> s.Steps:
-    stages = pipeline_stages(loop.body, in_turns(loop.body))
+    stages = pipeline_stages(loop.body, stage_numbers(loop.body))
     if loop.condition != 1 or len(stages) < 2 or passes_scalars(loop):
         return ()
     if (pipeline := skewer.pipeline(loop, stages, loop.private, bounds(loop.trips)[1])) is None:

@@ -27,10 +27,10 @@ from tilefwk.ir.traversal import renamed, scalars_of, substitute_all
 from tilefwk.passes.schedule.skew.stages import (
     buffers_fetched,
     cores_of,
-    in_turns,
     map_work,
     passes_scalars,
     pipeline_stages,
+    stage_numbers,
     with_ends,
     work_in,
 )
@@ -54,7 +54,7 @@ class _Trips(NamedTuple):
     """The body of a loop over items, as one of `total` trips."""
 
     body: s.Steps
-    turns: list[int]
+    numbers: list[int]  # The pipeline stage of each piece of work in it.
     counting: s.Steps  # Its scalar work, which sets `total`.
     number: Symbol
     total: Expr
@@ -78,7 +78,7 @@ def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
     if trips is None or passes_scalars(replace(items, body=trips.body)):
         return ()
     body = (*_promises(outermost, items), *trips.body)
-    stages = pipeline_stages(body, trips.turns)
+    stages = pipeline_stages(body, trips.numbers)
     most = math.prod(bounds(loop.trips)[1] for loop in s.walk((outermost,)) if isinstance(loop, s.LoopStep))
     pipeline = skewer.pipeline(items, stages, trips.of_trip, most)
     return _Queue(path, trips, pipeline, skewer).steps() if pipeline else ()
@@ -97,7 +97,7 @@ def _is_mixed_loop(step: s.Step) -> bool:
 
 def _alone(items: s.LoopStep, skewer: Skewer) -> _Trips:
     counting, number = map_work(items.body, lambda _: ()), Symbol(skewer.names.fresh("trip"), 0)
-    return _Trips(items.body, in_turns(items.body), counting, number, 1, items.independent, items.private)
+    return _Trips(items.body, stage_numbers(items.body), counting, number, 1, items.independent, items.private)
 
 
 def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
@@ -106,7 +106,7 @@ def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
     at = next(at for at, step in enumerate(work) if _is_mixed_loop(step))
     before, loop, after = work[:at], work[at], work[at + 1 :]
     assert isinstance(loop, s.LoopStep)
-    if loop.carried or not in_turns(loop.body) or not _passes_forward(loop):
+    if loop.carried or not stage_numbers(loop.body) or not _passes_forward(loop):
         return None
     number, count = Symbol(names.fresh("trip"), 0), Symbol(names.fresh("inner_trips"), 1)
     once, counted = Assign(count, 1, where), Assign(count, maximum(1, loop.trips), where)
@@ -128,10 +128,10 @@ def _with_inner_loop(items: s.LoopStep, skewer: Skewer) -> _Trips | None:
     uses = Counter(name for part in (before, [loop], after) for name in _buffers_in(tuple(part)))
     kept = {place.name for place in skewer.task.places if uses[place.name] > 1}
     is_apart = not (first & middle or middle & last or first & last) and (loop.independent or not middle)
-    turns = with_ends(before, loop.body, after)
-    if kept and max(turns) < 2:
+    numbers = with_ends(before, loop.body, after)
+    if kept and max(numbers) < 2:
         return None  # A place has one copy, so the cube would have no other work while it is filled or drained.
-    return _Trips(body, turns, counting, number, count, items.independent and is_apart, loop.private, kept)
+    return _Trips(body, numbers, counting, number, count, items.independent and is_apart, loop.private, kept)
 
 
 def _buffers_in(steps: s.Steps) -> set[str]:
@@ -141,7 +141,7 @@ def _buffers_in(steps: s.Steps) -> set[str]:
 def _passes_forward(loop: s.LoopStep) -> bool:
     """Whether each buffer that it carries from trip to trip stays with one pipeline stage."""
     carried = s.buffers_written_in(loop.body) - set(loop.private)
-    used = [carried & _buffers_in(stage) for stage in pipeline_stages(loop.body, in_turns(loop.body))]
+    used = [carried & _buffers_in(stage) for stage in pipeline_stages(loop.body, stage_numbers(loop.body))]
     return sum(map(len, used)) == len(carried)
 
 

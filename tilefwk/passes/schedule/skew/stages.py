@@ -1,4 +1,4 @@
-"""Cut the body of a loop into pipeline stages, which take turns on the two kinds of core."""
+"""Cut the body of a loop into pipeline stages, which alternate between the two kinds of core."""
 
 from __future__ import annotations
 
@@ -35,23 +35,24 @@ def map_work(steps: s.Steps, change: Callable[[s.Step], s.Steps]) -> s.Steps:
     return tuple(found)
 
 
-def in_turns(body: s.Steps) -> list[int]:
+def stage_numbers(body: s.Steps) -> list[int]:
     """The pipeline stage of each piece of work, if every change of core starts one. None may need both kinds."""
-    kinds, turns = [cores_of(step) for step in work_in(body)], list[int]()
+    kinds, numbers = [cores_of(step) for step in work_in(body)], list[int]()
     if any(len(cores) > 1 for cores in kinds):
         return []
 
-    def last_turn(steps: s.Steps, now: int) -> int:
+    def last_number(steps: s.Steps, number: int) -> int:
         for step in steps:
             if isinstance(step, s.BranchStep):
-                now = max(last_turn(step.then, now), last_turn(step.otherwise, now))
+                number = max(last_number(step.then, number), last_number(step.otherwise, number))
             elif cores := cores_of(step):
-                now += (cores == kinds[0]) != (now % 2 == 0)  # The first kind of core has the even turns.
-                turns.append(now)
-        return now
+                if (cores == kinds[0]) != (number % 2 == 0):  # The first kind of core has the even numbers.
+                    number += 1
+                numbers.append(number)
+        return number
 
-    last_turn(body, 0)
-    return turns
+    last_number(body, 0)
+    return numbers
 
 
 def with_ends(before: Sequence[s.Step], body: s.Steps, after: Sequence[s.Step]) -> list[int]:
@@ -59,32 +60,34 @@ def with_ends(before: Sequence[s.Step], body: s.Steps, after: Sequence[s.Step]) 
 
     So an accumulator is set, added to and read in one pipeline stage, and needs one copy.
     """
-    placed = list(zip(work_in(body), in_turns(body), strict=True))
+    placed = list(zip(work_in(body), stage_numbers(body), strict=True))
 
-    def turn_for(step: s.Step, direction: int, default: int) -> int:
+    def number_for(step: s.Step, direction: int, default: int) -> int:
+        """The nearest on the step's own kind of core that is not past any work which it conflicts with."""
         own = [*s.walk((step,))]
-        bound = [turn for other, turn in placed if any(s.conflict(other, each) for each in own)] or [default]
-        turn = direction * max(direction * each for each in bound)
-        known, its_turn = placed[0]
-        return turn + direction * ((cores_of(step) == cores_of(known)) != ((turn - its_turn) % 2 == 0))
+        limits = [number for other, number in placed if any(s.conflict(other, each) for each in own)] or [default]
+        number = max(limits) if direction > 0 else min(limits)
+        known, its_number = placed[0]
+        is_on_its_kind = (cores_of(step) == cores_of(known)) == ((number - its_number) % 2 == 0)
+        return number if is_on_its_kind else number + direction
 
-    last = max(turn for _, turn in placed)
+    last = max(number for _, number in placed)
     for step in reversed(before):
-        placed.insert(0, (step, turn_for(step, -1, last)))
+        placed.insert(0, (step, number_for(step, -1, last)))
     for step in after:
-        placed.append((step, turn_for(step, 1, 0)))
-    first = min(turn for _, turn in placed)
-    return [turn - first for _, turn in placed]
+        placed.append((step, number_for(step, 1, 0)))
+    first = min(number for _, number in placed)
+    return [number - first for _, number in placed]
 
 
-def pipeline_stages(body: s.Steps, turns: Sequence[int]) -> list[s.Steps]:
-    """The body, once for each turn, with only that turn's work."""
+def pipeline_stages(body: s.Steps, numbers: Sequence[int]) -> list[s.Steps]:
+    """The body, once for each pipeline stage, with only its own work. `numbers` has the stage of each piece of work."""
 
-    def only(turn: int) -> s.Steps:
-        remaining = iter(turns)
-        return map_work(body, lambda step: (step,) * (next(remaining) == turn))
+    def only(number: int) -> s.Steps:
+        remaining = iter(numbers)
+        return map_work(body, lambda step: (step,) * (next(remaining) == number))
 
-    return [only(turn) for turn in range(max(turns, default=-1) + 1)]
+    return [only(number) for number in range(max(numbers, default=-1) + 1)]
 
 
 def passes_scalars(loop: s.LoopStep) -> bool:

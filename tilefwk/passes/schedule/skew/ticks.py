@@ -103,16 +103,16 @@ class Skewer:
         self.copies |= copies
         by_trip = {name: count for name, count in copies.items() if name in of_trip}
         by_item = {name: count for name, count in copies.items() if name not in of_trip}
-        by_lag = {slack * turn: stage for turn, stage in enumerate(stages)}
+        by_lag = {slack * number: stage for number, stage in enumerate(stages)}
         return Pipeline(by_lag, slack, by_trip, by_item, loop.location, self.target.arch.has_intra_flags)
 
 
 def _copies_passed(stages: Sequence[s.Steps]) -> dict[str, int]:
     """How many copies each buffer needs that passes between pipeline stages, for each tick of slack."""
     users: defaultdict[str, set[int]] = defaultdict(set)
-    for turn, stage in enumerate(stages):
+    for number, stage in enumerate(stages):
         for access in (access for step in s.walk(stage) for access in s.accesses_of(step)):
-            users[access.buffer].add(turn)
+            users[access.buffer].add(number)
     written = set[str]().union(*map(s.buffers_written_in, stages))
     spans = {name: (min(users[name]), max(users[name])) for name in written if len(users[name]) > 1}
     return {
