@@ -37,9 +37,10 @@ def quantize_mx(x: TensorLike, dtype: object = tw.float8_e4m3fn) -> tuple[tw.Ten
     if not source.ndim:
         raise tw.ShapeError(f"x needs an axis of whole blocks of {SCALED_BLOCK}, but has none")
     blocks, most = source.reshape(*source.shape[:-1], _blocks_in(source.shape[-1]), SCALED_BLOCK), tw.finfo(dtype).max
-    largest = tw.bitcast(tw.max(tw.abs(blocks), axis=-1, keepdims=True), tw.int32) >> _FRACTION_BITS & _NAN_EXPONENT
+    peaks = tw.max(tw.abs(blocks), axis=-1, keepdims=True)
+    largest = (tw.bitcast(peaks, tw.int32) >> _FRACTION_BITS) & _NAN_EXPONENT
     exponent = tw.maximum(largest - math.floor(math.log2(most)), 0)
-    inverse = tw.bitcast(_NAN_EXPONENT - 1 - exponent << _FRACTION_BITS, tw.float32)
+    inverse = tw.bitcast((_NAN_EXPONENT - 1 - exponent) << _FRACTION_BITS, tw.float32)
     elements = to(tw.clip(blocks * inverse, -most, most), dtype).reshape(source.shape)
     codes = to(tw.where(largest == _NAN_EXPONENT, largest, exponent), tw.uint8)
     return elements, tw.bitcast(codes[..., 0], tw.float8_e8m0fnu)

@@ -42,10 +42,8 @@ def gated_delta_rule(
     chunks = tw.ceil_div(length, _CHUNK)
     gates, strengths = tw.zeros((batch, chunks * _CHUNK, heads)), tw.empty((batch, heads, length))
     gates[:, :length], strengths[...] = tw.maximum(g, _LEAST_GATE), beta.mT
-    gates = tw.cumulative_sum(gates.mT.reshape(batch, heads, chunks, _CHUNK), axis=-1).reshape(
-        batch, heads, chunks * _CHUNK
-    )
-
+    by_chunk = gates.mT.reshape(batch, heads, chunks, _CHUNK)
+    gates = tw.cumulative_sum(by_chunk, axis=-1).reshape(batch, heads, chunks * _CHUNK)
     solved, reads = (tw.empty((batch, heads, length, _CHUNK), v.dtype) for _ in range(2))
     for b in tw.loop(batch):
         for top in tw.loop(0, length, _CHUNK):

@@ -257,10 +257,9 @@ class KernelShape:
         if record.meaning is meanings.extract:
             tiles[1] = _extracted(step, *step.arguments)
             step.meaning, step.arguments = meanings.copy, [tiles[0], tiles[1]]
-        for position in (
-            position for position in tiles if record.parameters[position].in_parts and record.indices and step.window
-        ):
-            tiles[position] = step.arguments[position] = _under_window(step, tiles[position], step.arguments.pop())
+        for position in tiles if record.indices and step.window else ():
+            if record.parameters[position].in_parts:
+                tiles[position] = step.arguments[position] = _under_window(step, tiles[position], step.arguments.pop())
         step.tiles = list(tiles.values())
         step.tiles += [spill for at, tile in tiles.items() if record.parameters[at].spills for spill in _spill(tile)]
 

@@ -73,7 +73,8 @@ def _check_independent(nest: list[s.LoopStep], body: s.Steps, outside: s.Steps, 
 def divergent_variables(steps: s.Steps) -> set[Symbol]:
     """Those whose values may differ between the two vector cores."""
     found, count = {SUBBLOCK}, 0
-    while count < (count := len(found)):
+    while count < len(found):  # Until a pass adds none.
+        count = len(found)
         for step in s.walk(steps):
             if diverges(step, found):
                 found |= s.variables_set_in((step,))

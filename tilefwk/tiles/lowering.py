@@ -44,7 +44,7 @@ def lower_explicit(graph: Graph, recording: Recording, location: Location | None
     host, steps = _host_part(maker.steps(graph.body), recording)
     remarks = tuple(_remarks(steps, recording, location))
     steps, trips = with_one_grid(steps, recording.tiles, trace.names)
-    written, cores = s.buffers_written_in(steps), _cores(steps, recording, location)
+    written, cores = s.buffers_written_in(steps), _cores(steps, recording)
     steps, tiles = arranged(steps, recording.tiles, cores, trace.names)
 
     results = {
@@ -116,7 +116,7 @@ def _host_part(steps: s.Steps, recording: Recording) -> tuple[Body, s.Steps]:
     return tuple(host), rewrite(tuple(rest), Formula, lambda expr: replace_parts(expr, passed))
 
 
-def _cores(steps: s.Steps, recording: Recording, location: Location | None) -> tuple[Core, ...]:
+def _cores(steps: s.Steps, recording: Recording) -> tuple[Core, ...]:
     issued = tuple(
         step for step in s.walk(steps) if isinstance(step, Issued | s.Fetch) and not isinstance(step, LagPoint)
     )

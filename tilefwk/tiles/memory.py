@@ -143,11 +143,9 @@ class _Arranger:
             return replace(part, offset=part.offset + self.starts.get(part.slot, 0))
         place = part.access if isinstance(part, s.Fetch) else part
         offset = place.offset + self.starts.get(place.buffer, 0) // place.dtype.itemsize
-        return (
-            replace(part, access=replace(part.access, offset=offset))
-            if isinstance(part, s.Fetch)
-            else replace(part, offset=offset)
-        )
+        if isinstance(part, s.Fetch):
+            return replace(part, access=replace(part.access, offset=offset))
+        return replace(part, offset=offset)
 
     # What is provably apart
 

@@ -250,9 +250,9 @@ class StepMaker:
 
 
 def _when(condition: Expr, then: Body, otherwise: Body, where: Location | None) -> Body:
-    return (
-        (then if condition else otherwise) if isinstance(condition, int) else (If(condition, then, otherwise, where),)
-    )
+    if isinstance(condition, int):
+        return then if condition else otherwise
+    return (If(condition, then, otherwise, where),)
 
 
 def _located(window: Window, view: View | Packed) -> tuple[Window, s.Access]:
@@ -261,8 +261,6 @@ def _located(window: Window, view: View | Packed) -> tuple[Window, s.Access]:
     matrix, width = view.matrix, block_elements(window.dtype)
     (line, along), access = matrix.origin[::-1] if matrix.transposed else matrix.origin, matrix.access
     stride = access.strides[-1 if matrix.transposed else -2]
-    offset, layout = (
-        access.offset + along // width * stride + line * width,
-        Layout.ZN if matrix.transposed else Layout.NZ,
-    )
+    offset = access.offset + along // width * stride + line * width
+    layout = Layout.ZN if matrix.transposed else Layout.NZ
     return replace(window, buffer=access.buffer, offset=offset, stride=stride, layout=layout), access

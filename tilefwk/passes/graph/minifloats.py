@@ -13,7 +13,8 @@ from tilefwk.ir.graph import Value, ops
 from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, INFINITY_BITS
 from tilefwk.passes.graph.builder import GraphBuilder
 
-_SIGN, _HALF = -(1 << 31), 1 << FRACTION_WIDTH - 1
+_SIGN = -(1 << 31)
+_HALF = 1 << (FRACTION_WIDTH - 1)  # The top bit of the fraction.
 
 
 class _Minifloat(NamedTuple):
@@ -24,11 +25,11 @@ class _Minifloat(NamedTuple):
 
     @property
     def bias(self) -> int:
-        return (1 << self.exponent_bits - 1) - 1
+        return (1 << (self.exponent_bits - 1)) - 1
 
     @property
     def sign(self) -> int:
-        return 1 << self.exponent_bits + self.fraction_bits
+        return 1 << (self.exponent_bits + self.fraction_bits)
 
     @property
     def dropped(self) -> int:
@@ -54,9 +55,8 @@ class Codec:
             power = self._float(self.map("maximum", exponent, _HALF))
             return self._nan_where_infinite(power, power)
         fields = _FORMATS[dtype]
-        placed = self.map(
-            "and", self.map("shift_left", words, fields.dropped), _SIGN | fields.sign - 1 << fields.dropped
-        )
+        own_bits = _SIGN | ((fields.sign - 1) << fields.dropped)
+        placed = self.map("and", self.map("shift_left", words, fields.dropped), own_bits)
         if dtype is float8_e5m2:  # Its greatest exponent has to become float32's.
             is_special = self.map("equal", self.map("and", words, fields.overflow), fields.overflow)
             placed = self._where(is_special, self.map("or", placed, INFINITY_BITS), placed)
@@ -72,11 +72,8 @@ class Codec:
         fields, bits = _FORMATS[dtype], self._bits(value)
         size = self.map("minimum", self.builder.apply(ops.Map("abs"), value), 2.0 ** (fields.bias + 2))
         # Adding a number whose last place is the format's rounds to that place.
-        binade = self.map(
-            "maximum",
-            self.map("and", self._bits(size), INFINITY_BITS),
-            EXPONENT_BIAS + 1 - fields.bias << FRACTION_WIDTH,
-        )
+        least_normal = (EXPONENT_BIAS + 1 - fields.bias) << FRACTION_WIDTH
+        binade = self.map("maximum", self.map("and", self._bits(size), INFINITY_BITS), least_normal)
         large = self._float(self.map("add", binade, fields.dropped << FRACTION_WIDTH))
         rounded = self.map("subtract", self.map("add", size, large), large)
         placed = self._bits(self.map("multiply", rounded, 2.0 ** (fields.bias - EXPONENT_BIAS)))

@@ -62,10 +62,8 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
         bank_period = arch.bank_period or alignment
         offsets = _pack(slots, lifetimes, alignment, shifted, bank_period)
         period = bank_period if not shifted.keys().isdisjoint(offsets) else alignment
-        base, size = (
-            align_up(ends[space], period),
-            align_up(max(offsets[slot.name] + slot.size for slot in slots), period),
-        )
+        base = align_up(ends[space], period)
+        size = align_up(max(offsets[slot.name] + slot.size for slot in slots), period)
         copies = slots[0].ring.copies if slots[0].ring else 1
         for slot in slots:
             placed[slot.name] = replace(

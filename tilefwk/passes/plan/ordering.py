@@ -9,7 +9,7 @@ from tilefwk.ir.schedule import Lanes, ScanStage, SortStage
 from tilefwk.ir.schedule.ordering_plans import SORTED_RUN, ScanPlan, SortPlan, pieces_of
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cores import cores_worth
-from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum, product
+from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, maximum, minimum, product
 from tilefwk.target import L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE, Target, block_elements
 
 _SORT_BYTES = 24  # For an item, beside its columns: two copies of its pair, and its key on the way there.
@@ -31,10 +31,10 @@ def _cores(cycles: Expr, budget: Budget) -> Expr:
 
 
 def _power_of_two_below(number: int) -> int:
-    return 1 << max(1, number).bit_length() - 1
+    return 1 << (max(1, number).bit_length() - 1)
 
 
-def plan_sort(stage: SortStage, facts: Facts, budget: Budget) -> SortPlan:
+def plan_sort(stage: SortStage, budget: Budget) -> SortPlan:
     """A segment has to fit whole, so a smaller budget gives fewer rows, and then smaller stores."""
     share = min(1, bounds(stage.count)[1] / stage.longest)
     loaded, stored = (sum(access.dtype.itemsize for access in each) for each in (stage.reads, stage.writes))
@@ -52,7 +52,7 @@ def plan_sort(stage: SortStage, facts: Facts, budget: Budget) -> SortPlan:
     return SortPlan(stage, int(bounds(step)[1]), pitch, step, pitch, cores)
 
 
-def plan_scan(stage: ScanStage, facts: Facts, budget: Budget) -> ScanPlan:
+def plan_scan(stage: ScanStage, budget: Budget) -> ScanPlan:
     outer, length, inner = stage.extents
     moved = stage.source.dtype.itemsize + (stage.result.dtype.itemsize if stage.result else 0)
     items = budget.ub_bytes // (_SCAN_BYTES * stage.words + budget.copies * moved)

@@ -43,13 +43,11 @@ def _plan_stage(stage: s.Step, facts: Facts, budget: Budget) -> Plan[Any]:
         case s.ConvolutionStage():
             from tilefwk.passes.plan.windows.convolution import plan_convolution
 
-            return plan_convolution(stage, facts, budget)
+            return plan_convolution(stage, budget)
         case s.SortStage() | s.ScanStage():
             from tilefwk.passes.plan.ordering import plan_scan, plan_sort
 
-            return (
-                plan_sort(stage, facts, budget) if isinstance(stage, s.SortStage) else plan_scan(stage, facts, budget)
-            )
+            return plan_sort(stage, budget) if isinstance(stage, s.SortStage) else plan_scan(stage, budget)
     assert isinstance(stage, s.Prefetch)
     return PrefetchPlan(stage, _PREFETCH_CHUNK)
 

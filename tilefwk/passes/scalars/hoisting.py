@@ -239,7 +239,8 @@ class Hoister:
         for term, coefficient in coefficients.items():
             sign = -1 if all(scale < 0 for scale, _ in terms_of(coefficient)) else 1
             if term == 1:
-                fixed_part = self._value(sign * coefficient, depth, role.replace("offset", "base") * ("offset" in role))
+                stem = role.replace("offset", "base") if "offset" in role else ""
+                fixed_part = self._value(sign * coefficient, depth, stem)
             else:
                 fixed_part = self._stride(sign * coefficient, depth, f"{_subject(term)}_stride")
             total += sign * fixed_part * product(self._value(atom, depth) for atom in factors_of(term))

@@ -38,8 +38,9 @@ def _shared(steps: s.Steps, contested: frozenset[str]) -> s.Steps:
     def change(step: s.Step) -> s.Step:
         if isinstance(step, s.VectorStage):
             return step if step.inner else _with_taps(step, contested | s.buffers_written_in((step,)))
-        is_promised = isinstance(step, s.LoopStep) and step.parallel
-        written = s.buffers_written_in(step.body) - set(step.private) if is_promised else ()  # type: ignore[union-attr]
+        written: set[str] = set()
+        if isinstance(step, s.LoopStep) and step.parallel:
+            written = s.buffers_written_in(step.body) - set(step.private)
         return s.map_bodies(step, lambda body: _shared(body, contested.union(written)))
 
     return tuple(map(change, steps))
@@ -87,10 +88,8 @@ def _as_taps(reads: Sequence[s.Access]) -> Iterator[s.Access]:
         coordinates = list(read.coordinates)
         for axis, (coordinate, least) in shifted.items():
             coordinates.append(replace(coordinate, offset=split_constant(box.starts[axis])[1] - least))
-            starts, spans = (
-                with_axis(box.starts, axis, around.starts[axis]),
-                with_axis(box.spans, axis, around.spans[axis]),
-            )
+            starts = with_axis(box.starts, axis, around.starts[axis])
+            spans = with_axis(box.spans, axis, around.spans[axis])
             box = s.Box(box.shape, starts, spans)
         yield replace(read, coordinates=tuple(coordinates), box=box)
 

@@ -96,11 +96,9 @@ class Wide:
 
 def choose(test: Test, then: Wide, otherwise: Wide) -> Wide:
     low = test.choose(then.low, otherwise.low)
-    return (
-        Wide.signed(low)
-        if then.is_narrow and otherwise.is_narrow
-        else Wide(low, test.choose(then.high, otherwise.high))
-    )
+    if then.is_narrow and otherwise.is_narrow:
+        return Wide.signed(low)
+    return Wide(low, test.choose(then.high, otherwise.high))
 
 
 def unsigned_bits(whole: Lane) -> Lane:

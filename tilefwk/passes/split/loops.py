@@ -110,11 +110,9 @@ def _dealt(
     grid: tuple[s.LoopStep, ...], prologue: s.Steps, inner: s.LoopStep, blocks: int, additions: Additions
 ) -> s.LoopStep:
     where, names = inner.location, additions.names
-    block, dealt, item = (
-        Symbol(names.fresh("place"), 0, blocks - 1),
-        Symbol(names.fresh("dealt"), 0, blocks - 1),
-        Symbol(names.fresh("own"), 0),
-    )
+    block = Symbol(names.fresh("place"), 0, blocks - 1)
+    dealt = Symbol(names.fresh("dealt"), 0, blocks - 1)
+    item = Symbol(names.fresh("own"), 0)
     start = Assign(inner.index, inner.start + item * inner.step, where)
     own = replace(inner, index=item, start=(block - dealt + blocks) % blocks, stop=inner.trips, step=blocks)
     own = replace(own, body=(start, *promise_of((*grid, inner)), *inner.body), parallel=None, independent=True)

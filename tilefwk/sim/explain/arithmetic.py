@@ -59,10 +59,8 @@ def _overheads(budget: TimeBudget, activities: list[Activity]) -> Finding:
     elif worst.pipe is not Pipe.V or max(each.usual.nbytes for each in activities) < _SMALL_TILE:
         title, why, remedy = "small tiles", "each instruction has a start-up", "work on more at a time"
     else:
-        title, why = (
-            "vector overheads",
-            "it pays to start, for each row or strip, and where operands meet in UB's banks",
-        )
+        title = "vector overheads"
+        why = "it pays to start, for each row or strip, and where operands meet in UB's banks"
         remedy = "use fewer such ops; reductions along rows, selects and casts pay most"
     topics = Topic.TILES, *[Topic.WIDTH] * (usual.cols < BLOCK_BYTES), Topic.ARITHMETIC
     found = _remedied(budget, f"{cause}, since {why}.", remedy, *topics)
@@ -98,10 +96,8 @@ def _vector_work(budget: TimeBudget, activities: list[Activity]) -> Finding:
 
 def _moves(budget: TimeBudget, activities: list[Activity]) -> Finding:
     worst = _on_costliest_line(activities, lambda each: each.least_us)
-    cause, time = (
-        f"Each `{worst.name}` of {shape(worst.usual)}",
-        budget.charged(sum(each.least_us for each in activities)),
-    )
+    cause = f"Each `{worst.name}` of {shape(worst.usual)}"
+    time = budget.charged(sum(each.least_us for each in activities))
     if worst.pipe is Pipe.V:
         remedy = "lay out the operands alike, so that nothing is transposed or picked apart"
         found = _remedied(budget, f"{cause} only rearranges elements.", remedy, Topic.ROWS)

@@ -61,11 +61,8 @@ def _too_few_blocks(budget: TimeBudget) -> Finding:
     loops = budget.remarks(Topic.DEPENDENCE)
     if why := next(iter(_limits_on_sharing(budget)), None):
         cause += f": {budget.says(why)}."
-        cause += (
-            f" The loop at {innermost(loops[0].location)} stays within a block: {budget.says(loops[0])}."
-            if loops
-            else ""
-        )
+        if loops:
+            cause += f" The loop at {innermost(loops[0].location)} stays within a block: {budget.says(loops[0])}."
     elif why := next(iter(loops), None):
         cause += f". The trips of this loop run in order because {budget.says(why)}."
     else:

@@ -143,11 +143,9 @@ def _groups(profile: Profile) -> Iterator[LaunchGroup]:
     groups: dict[Hashable, list[tuple[TimeBudget, list[LaunchProfile]]]] = defaultdict(list)
     plans: dict[Hashable, tuple[str, ...]] = {}
     for launches in repeats.values():
-        budget, kernel, path = (
-            TimeBudget(launches[0], profile, provenances),
-            launches[0].kernel,
-            authors_path(launches[0].location),
-        )
+        budget = TimeBudget(launches[0], profile, provenances)
+        kernel = launches[0].kernel
+        path = authors_path(launches[0].location)
         if (kernel, path) not in plans:
             plans[kernel, path] = tuple(_plan_of(budget)) or (kernel,)
         groups[path, plans[kernel, path]].append((budget, launches))
@@ -172,15 +170,10 @@ def _provenances(profile: Profile) -> dict[str, Provenance]:
 def _plan_of(budget: TimeBudget) -> list[str]:
     own = authors_path(budget.launch.location)
     remarks = budget.remarks(Topic.PLAN)
-    steps = (
-        budget.says(each)
-        + (
-            ""
-            if each.reason in (Reason.CHOSEN, Reason.PICKED) or authors_path(each.location) == own
-            else f" ({innermost(each.location)})"
-        )
-        for each in remarks
-    )
+    steps = []
+    for each in remarks:
+        is_elsewhere = each.reason not in (Reason.CHOSEN, Reason.PICKED) and authors_path(each.location) != own
+        steps.append(budget.says(each) + (f" ({innermost(each.location)})" if is_elsewhere else ""))
     return list(dict.fromkeys(steps))
 
 

@@ -92,9 +92,9 @@ def _badly_shaped(budget: TimeBudget, activity: Activity, moved: Moved, time: fl
     else:
         return None
     reasons = budget.remarks(Topic.ROWS, moved.buffer) or budget.remarks(Topic.ROWS, "")
-    if reasons := reasons or (
-        budget.remarks(Topic.TILES) + budget.remarks(Topic.WIDTH) if title != "unaligned rows" else []
-    ):
+    if not reasons and title != "unaligned rows":
+        reasons = budget.remarks(Topic.TILES) + budget.remarks(Topic.WIDTH)
+    if reasons:
         cause, remedy = f"{cause} {sentence(budget.says(reasons[0]))}", reasons[0].reason.remedy
     return Finding(title, time, activity.location, cause, sentence(remedy), moved.buffer)
 
@@ -131,7 +131,7 @@ def _why_moved(budget: TimeBudget, activity: Activity, moved: Moved, time: float
         yield _read_again(budget, replace(found, time_us=again), activity, read / passed.nbytes)
         found = replace(found, time_us=time - again, cause=f"It reads {amount(passed.nbytes)} of {name} once.")
     is_wide = activity.usual.dtype.itemsize > 2
-    if (why := why_in_gm(budget, buffer) or _why_copied(budget, buffer)) or passed.is_temporary:
+    if (why := why_in_gm(budget, buffer) or _why_copied(budget)) or passed.is_temporary:
         cause, remedy = why or ("", "")
         narrower = "Make it 16 bits wide if that is precise enough, or reduce" if is_wide else "Reduce"
         remedy = remedy or f"{narrower} it before it is handed on, so that there are fewer bytes."
@@ -141,7 +141,7 @@ def _why_moved(budget: TimeBudget, activity: Activity, moved: Moved, time: float
         yield replace(found, remedy=f"To move less takes {narrower}fewer elements.")
 
 
-def _why_copied(budget: TimeBudget, buffer: str) -> tuple[str, str] | None:
+def _why_copied(budget: TimeBudget) -> tuple[str, str] | None:
     """A launch that only makes a copy reads its source for the same reason."""
     written = {moved.buffer for _, moved in budget.transfers if moved.writes}
     is_copy = len(written) == 1 and not any(each.operations for each in budget.activities)

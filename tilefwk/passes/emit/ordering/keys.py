@@ -69,9 +69,8 @@ def ranks_of(builder: Builder, column: SortColumn, tile: Tile) -> Words:
         bits = Words(builder, converted(builder, tile, float32))
         signed = bits.at_least(0) - (bits + SIGN).at_least(0)  # From a sign and a magnitude, so both zeros give 0.
         # This takes -inf to the least int32. Negative NaNs wrap around, to join the others above +inf.
-        ranks = (signed + -LEAST_NORMAL_BITS).at_most(
-            INFINITY_BITS - LEAST_NORMAL_BITS + (1 << _significant(column).low)
-        )
+        least_nan = INFINITY_BITS - LEAST_NORMAL_BITS + (1 << _significant(column).low)
+        ranks = (signed + -LEAST_NORMAL_BITS).at_most(least_nan)
     return ~ranks if column.direction is Direction.RISING else ranks
 
 
@@ -79,9 +78,11 @@ def digit_key(parts: Iterator[tuple[BitField, Words]]) -> FloatKey:
     """Each part is taken as a signed number, which an arithmetic shift gives."""
     total, place = None, 0
     for (_, low, high), ranks in parts:
-        top = ranks if high == 32 else (ranks << 32 - high) + SIGN
-        part = top >> 32 - (high - low) << place
-        total, place = part if total is None else total + part, place + high - low
+        width = high - low
+        top = ranks if high == 32 else (ranks << (32 - high)) + SIGN
+        part = (top >> (32 - width)) << place
+        total = part if total is None else total + part
+        place += width
     assert total
     return FloatKey(total, _TWO)
 
@@ -111,7 +112,7 @@ def clamped_key(ranks: Words, clamping: Words) -> FloatKey:
     builder.emit("row_expand_max", shifted, ranks.seen_as(int32), _as_column((clamping + SIGN).tile))
     builder.emit("row_expand_sub", shifted, shifted, _as_column(clamping.tile))
     centred = Words(builder, shifted).at_most(~SIGN - _CLAMPED) + _CLAMPED // 2
-    return FloatKey(centred.at_least(~centred) + (centred >> 31 << 31), LEAST_NORMAL_BITS)
+    return FloatKey(centred.at_least(~centred) + ((centred >> 31) << 31), LEAST_NORMAL_BITS)
 
 
 def _as_column(row: Tile) -> Tile:

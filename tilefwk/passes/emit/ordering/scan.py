@@ -105,9 +105,8 @@ class _Scanner:
         window, down = self._window(access, along), int(self.stage.lanes is Lanes.COLUMNS)
         rows, cols = self.plan.steps[down : down + 2]
         capacity = rows, cols * access.dtype.itemsize // window.dtype.itemsize
-        self.builder.emit(
-            "load", tile := self.builder.tile("in", Space.UB, window.dtype, capacity, window.extents), window
-        )
+        tile = self.builder.tile("in", Space.UB, window.dtype, capacity, window.extents)
+        self.builder.emit("load", tile, window)
         return tile
 
     # Tiles

@@ -114,7 +114,7 @@ class _TileSorter:
         builder, order_used = self.builder, _cut(order, count)
         if column.source is None:
             places, shift = Words(builder, order_used), self.plan.cols.bit_length() - 1
-            within = places if self.plan.rows == 1 else places - (places >> shift << shift)
+            within = places if self.plan.rows == 1 else places - ((places >> shift) << shift)
             return within.apply("add", self.items.start).tile
         picked = tile_like(builder, "picked", order_used, column.source.dtype)
         into, indices = map(in_one_row, (picked, order)) if _is_dense(order) else (picked, order_used)

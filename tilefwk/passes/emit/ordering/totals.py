@@ -64,7 +64,12 @@ def _is_below(a: Words, b: Words, difference: Words) -> Words:
 
 def _halves(word: Words) -> tuple[Words, Words]:
     """The low and the high 16 bits, each from 0 up."""
-    return ((word << 16) + SIGN >> 16) + (1 << 15), (word + SIGN >> 16) + (1 << 15)
+
+    def top_half(bits: Words) -> Words:
+        """A shift keeps the sign. So the sign is flipped first, which takes 2**15 off the result."""
+        return ((bits + SIGN) >> 16) + (1 << 15)
+
+    return top_half(word << 16), top_half(word)
 
 
 class _TwoWords(OneWord):
@@ -109,21 +114,20 @@ class _TwoWords(OneWord):
             borrow = _is_below(a[0], b[0], a[0] - b[0])
             is_less = _is_below(b[1], a[1], a[1] - b[1] + borrow)  # For signed words, the two change places.
             then, otherwise = (b, a) if self.reduction is Reduction.MAX else (a, b)
-            low, high = (other + (one - other & is_less) for one, other in zip(then, otherwise, strict=True))
+            low, high = (other + ((one - other) & is_less) for one, other in zip(then, otherwise, strict=True))
         low.copy_to(into[0].tile)
         high.copy_to(into[1].tile)
 
 
 def _power_of_two(exponent: Words) -> Words:
-    return exponent + EXPONENT_BIAS << FRACTION_WIDTH
+    return (exponent + EXPONENT_BIAS) << FRACTION_WIDTH
 
 
 def _scaled(value: Words) -> tuple[Words, Words]:
     """A float over its own power of two, as far as that has an inverse, and the exponent."""
     biased = (value.apply("abs", dtype=float32) >> FRACTION_WIDTH).at_least(1).at_most(2 * EXPONENT_BIAS - 1)
-    return value.float_times(
-        biased * -(1 << FRACTION_WIDTH) + (2 * EXPONENT_BIAS << FRACTION_WIDTH)
-    ), biased + -EXPONENT_BIAS
+    inverse = biased * -(1 << FRACTION_WIDTH) + ((2 * EXPONENT_BIAS) << FRACTION_WIDTH)
+    return value.float_times(inverse), biased + -EXPONENT_BIAS
 
 
 class _ScaledProduct(OneWord):

@@ -192,9 +192,8 @@ class _PhaseNest:
         slab = builder.tile("slab", Space.L1, self.dtype, capacity, valid, Layout.NZ)
         corner = _dot((image, groups.start, *(each.start for each in slab_axes), 0), access.strides)
         with builder.block() as loading:
-            (self._load_pixels if self.stage.strip == 0 else self._load_strips)(
-                slab, corner, down, across, groups, lanes
-            )
+            load = self._load_pixels if self.stage.strip == 0 else self._load_strips
+            load(slab, corner, down, across, groups, lanes)
         with builder.block() as zeroing:
             builder.emit("fill", slab, 0)
         # As two arms of one branch, the loads need no barriers to wait for the fill.

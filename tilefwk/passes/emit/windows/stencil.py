@@ -66,6 +66,10 @@ def _rows(tile: Tile, start: Expr, count: Expr, step: int = 1) -> Tile:
     )
 
 
+def _has_a_load(statement: Statement) -> bool:
+    return any(isinstance(each, Instruction) and each.name == "load" for each in walk((statement,)))
+
+
 class _Deferred:
     """Statements that wait until the slot that they fill is first used, so that few tiles are alive at once."""
 
@@ -109,10 +113,8 @@ class _StencilTile(TileValues):
                 self._weave(weave)
         # Spreading numbers stops the scalar unit until the vector pipe has caught up. If that comes straight after the
         # loads, it can queue the next tile's while this one is computed.
-        loads = [
-            at for at, top in enumerate(statements) for each in walk((top,)) if getattr(each, "name", "") == "load"
-        ]
-        self.deferred.add(statements[: (after_loads := max(loads, default=-1) + 1)])
+        after_loads = max((at + 1 for at, statement in enumerate(statements) if _has_a_load(statement)), default=0)
+        self.deferred.add(statements[:after_loads])
         for slot in self.numbers:
             self.deferred.release(slot)
         self.deferred.add(statements[after_loads:])

@@ -36,11 +36,9 @@ def gather(around: Surroundings, source: Value, indices: Sequence[Value]) -> Val
     key.check_if_rows_are_empty()
     shape = (*key.shape, *source.shape[len(indices) :])
     width, itemsize = product(source.shape[number] for number in key.data), max(2, source.dtype.itemsize)
+    is_many = bounds(product(shape))[1] > (_FEW_IN_A_LOOP if around.loops else _FEW_PICKS)
     is_worth_loading = all_of(
-        int(
-            _picks_elements(key, source)
-            and bounds(product(shape))[1] > (_FEW_IN_A_LOOP if around.loops else _FEW_PICKS)
-        ),
+        int(is_many and _picks_elements(key, source)),
         less(0, width),
         less_equal(width, _MAX_TABLE_BYTES // itemsize),
         less(width * itemsize, _BYTES_FOR_A_PICK * key.count(key.picked)),
@@ -88,13 +86,8 @@ class _Picker:
     """Picks from each of the `height` rows of a flat table."""
 
     def __init__(self, key: IndexKey, table: Value, height: Expr) -> None:
-        self.key, self.around, self.builder, self.table, self.height = (
-            key,
-            key.around,
-            key.around.builder,
-            table,
-            height,
-        )
+        self.key, self.table, self.height = key, table, height
+        self.around, self.builder = key.around, key.around.builder
         self.lines = [key.lines(number) for number in key.data]
         self.width, self.picks = product(key.sizes[number] for number in key.data), key.count(key.picked)
 

@@ -103,7 +103,7 @@ class MarkedPicks(_Picks):
 
 def _place_of(bit: Expr) -> Expr:
     """Which mark a power of two is, a binary digit at a time."""
-    bits = [1 << half * 32 + place for half in range(2) for place in range(_HALF_WORD)]
+    bits = [1 << (half * 32 + place) for half in range(2) for place in range(_HALF_WORD)]
     digits = (1 << power for power in range((_WORD - 1).bit_length()))
     masks = {digit: sum(each for place, each in enumerate(bits) if place & digit) for digit in digits}
     return sum(digit * not_equal(intrinsic("and64", bit, mask), 0) for digit, mask in masks.items())

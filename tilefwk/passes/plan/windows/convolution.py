@@ -14,7 +14,7 @@ from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cube import SUM_BYTES
 from tilefwk.passes.plan.windows import Effort
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
-from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, maximum, minimum
+from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, maximum, minimum
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space, Target
 from tilefwk.target.architecture import Img2colLimits
 
@@ -29,7 +29,7 @@ _FILTERS_SHARE = 5 / 8  # Of L1, the most that they may take to be kept there.
 _OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
 
 
-def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> ConvolutionPlan:
+def plan_convolution(stage: ConvolutionStage, budget: Budget) -> ConvolutionPlan:
     counts = {name: _typical(getattr(stage, name)) for name in ("batch", "groups", "inputs", "outputs")}
     typical, chosen = replace(stage, **counts), {}  # type: ignore[arg-type]
     every_filter = sum(_filter_elements(stage, phase) for phase in stage.phases)
@@ -61,7 +61,7 @@ def plan_convolution(stage: ConvolutionStage, facts: Facts, budget: Budget) -> C
 def effort_per_image(stage: ConvolutionStage, target: Target, in_block: bool) -> Effort:
     """A share for each group of each image. Only their count may be unknown."""
     budget = Budget(target, in_block, in_block, 0, DEFAULT_COPIES, 0, target.memory(Space.L1).size)
-    plan = plan_convolution(replace(stage, has_fixed_filters=in_block), Facts(), budget)
+    plan = plan_convolution(replace(stage, has_fixed_filters=in_block), budget)
     batch, groups, efforts = _typical(stage.batch), _typical(stage.groups), []
     stage = replace(stage, batch=batch, groups=groups)
     for phase, tiles in zip(stage.phases, plan.tiles, strict=True):

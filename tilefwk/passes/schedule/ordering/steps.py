@@ -88,10 +88,8 @@ class StepWriter:
                 self.steps.append(Assign(variable, value, self.location))
 
         become(state)
-        index, steps = (
-            Symbol(self.names.fresh("trip"), 0, _MOST_TRIPS - 1),
-            self._block(lambda: become(body(*variables))),
-        )
+        index = Symbol(self.names.fresh("trip"), 0, _MOST_TRIPS - 1)
+        steps = self._block(lambda: become(body(*variables)))
         loop = s.LoopStep(index, 0, _MOST_TRIPS, 1, steps, tuple(carried), location=self.location, condition=again)
         self.steps.append(loop)
         return variables
