@@ -11,6 +11,7 @@ import numpy as np
 from tilefwk.dtypes import SCALED_BLOCK, Array, DataType, as_dtype, bool_, float4_e2m1fn
 
 # The fields of a float32, for work on its bits.
+SIGN_BIT = -(1 << 31)  # As an int32.
 FRACTION_WIDTH = 23
 EXPONENT_BIAS = 127
 LEAST_NORMAL_BITS = 1 << FRACTION_WIDTH

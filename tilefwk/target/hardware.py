@@ -13,6 +13,7 @@ MIB = 1 << 20
 BLOCK_BYTES = 32  # The unit of every on-chip address and of a plain tile's pitch.
 REPEAT_BYTES = 256  # What a vector instruction handles in one step.
 L2_LINE_BYTES = 512  # DMA runs fastest from whole lines.
+SECTOR_BYTES = 128  # A part of a line: the least that a transfer moves of a row.
 FRACTAL_ROWS = 16  # A fractal is 16 rows of one block.
 VECTORS_PER_CUBE = 2
 SCALES_PER_FRACTAL = 2  # A fractal of block scales is 16 rows of two, so the cube takes blocks in pairs.

@@ -57,5 +57,10 @@ def joined(operand: Operand) -> Operand:
         length = operand.extents[0] * operand.extents[1]
         return replace(operand, extents=(1, length), stride=length)
     assert isinstance(operand, Tile)
-    rows, cols = operand.capacity
-    return replace(operand, capacity=(1, rows * cols), valid=(1, operand.valid[0] * cols))
+    return in_one_row(operand)
+
+
+def in_one_row(tile: Tile) -> Tile:
+    """Its valid rows, each to the end of its capacity."""
+    (rows, cols), valid = tile.capacity, tile.valid[0]
+    return replace(tile, capacity=(1, rows * cols), valid=(1, valid * cols))

@@ -1,4 +1,4 @@
-"""Reduce a tile by folding it in half again and again.
+"""Reduce a tile as a tree. A *fold* combines its two halves, and is repeated on the result.
 
 The instructions for this go a row or a repeat at a time, and wait for each before the next. A fold is one instruction.
 """
@@ -11,8 +11,9 @@ from functools import partial
 
 from tilefwk.dtypes import float32
 from tilefwk.ir.graph.ops import Reduction
-from tilefwk.ir.tile import Layout, Tile
+from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder
+from tilefwk.passes.emit.frame import as_column
 from tilefwk.symbolic import Expr, align_up, bounds, less, maximum, minimum, select
 from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements, square_fractal
 from tilefwk.target.isa.record import Traversal
@@ -23,7 +24,9 @@ COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", 
 _WIDE = 18 * REPEAT_BYTES
 _NARROW = 6 * REPEAT_BYTES
 _MANY_ROWS = 32  # They share each wait.
-_TURNED = 4 * BLOCK_BYTES  # The least that a fold can reach: what it leaves over must be no wider than a half.
+_TRANSPOSED_BYTES = (
+    4 * BLOCK_BYTES
+)  # The least that a fold can reach: what it leaves over must be no wider than a half.
 
 
 def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
@@ -49,19 +52,24 @@ def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> No
 def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *, across: bool) -> None:
     """Reduce each row, or else each column. Either way `result` is a row."""
     name, combine, rows = kind.name.lower(), COMBINING[kind], source.valid[0]
-    column = replace(result, capacity=result.capacity[::-1], valid=result.valid[::-1], layout=Layout.DN)
+    column = as_column(result)
     if not across:
         if isinstance(rows, int) and rows > 1:
             _fold_rows(builder, combine, source, result)
         else:
             builder.emit(f"col_{name}", result, source)
     elif builder.arch.instructions.find(f"row_{name}", (column, source)).cost.traversal is Traversal.SCALAR:
-        # That instruction goes a block at a time. So the rows are folded to a few blocks, and turned into columns.
+        # That instruction goes a block at a time. So the rows are folded to a few blocks, and then transposed.
         def finish(narrow: Tile) -> None:
-            reduce_tile(builder, kind, _turned(builder, narrow), result, across=False)
+            reduce_tile(builder, kind, _transposed(builder, narrow), result, across=False)
 
         _fold_columns(
-            builder, combine, source, _TURNED, less(_TURNED // source.dtype.itemsize, source.valid[1]), finish
+            builder,
+            combine,
+            source,
+            _TRANSPOSED_BYTES,
+            less(_TRANSPOSED_BYTES // source.dtype.itemsize, source.valid[1]),
+            finish,
         )
     elif builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD:
         # The reduction joins the loop that makes its source.
@@ -74,10 +82,10 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
         _fold_columns(builder, combine, source, _NARROW, is_wide, partial(builder.emit, f"row_{name}", column))
 
 
-def _turned(builder: Builder, tile: Tile) -> Tile:
-    """The transpose of a tile whose rows have at most `_TURNED` bytes."""
+def _transposed(builder: Builder, tile: Tile) -> Tile:
+    """The transpose of a tile whose rows have at most `_TRANSPOSED_BYTES` bytes."""
     (rows, pitch), dtype, side = tile.capacity, tile.dtype, square_fractal(tile.dtype)
-    most = _TURNED // dtype.itemsize
+    most = _TRANSPOSED_BYTES // dtype.itemsize
     valid = tile.valid[0], builder.let("cols", minimum(most, tile.valid[1]), 1, most)
     tile = replace(tile, valid=valid)
     if pitch > most:  # Transposing needs scratch for the whole capacity.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import Flag, auto
 
 from tilefwk.dtypes import DataType
@@ -10,7 +11,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims
 from tilefwk.ir.schedule import Access
 from tilefwk.ir.schedule.plans import VectorPlan
-from tilefwk.ir.tile import Tile
+from tilefwk.ir.tile import Layout, Tile
 from tilefwk.passes.emit.builder import Builder, Span
 from tilefwk.symbolic import Expr
 from tilefwk.target import Space
@@ -29,6 +30,11 @@ class Varies(Flag):
 class Held:
     tile: Tile
     varies: Varies
+
+
+def as_column(row: Tile) -> Tile:
+    """The same bytes, as the instructions that take a number for each row want them."""
+    return replace(row, capacity=row.capacity[::-1], valid=row.valid[::-1], layout=Layout.DN)
 
 
 @frozen

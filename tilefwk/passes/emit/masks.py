@@ -17,8 +17,9 @@ from typing import TypeAlias
 from tilefwk.dtypes import int32, uint8
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Scalar
-from tilefwk.ir.tile import Layout, Tile
-from tilefwk.passes.emit.frame import TileFrame, Varies
+from tilefwk.ir.tile import Tile
+from tilefwk.passes.emit.dense import in_one_row
+from tilefwk.passes.emit.frame import TileFrame, Varies, as_column
 from tilefwk.passes.emit.half_planes import HalfPlane
 from tilefwk.symbolic import Expr, all_of, any_of, ceil_div, negate
 from tilefwk.target.isa.operands import mask_capacity, mask_valid
@@ -142,7 +143,7 @@ class Masks:
         words = self.frame.fresh("words", int32, bits.varies).tile
         self.builder.emit("fill", words, -1)
         self.builder.emit("selects", words, bits.tile, words, 0)
-        column = replace(words, capacity=words.capacity[::-1], valid=words.valid[::-1], layout=Layout.DN)
+        column = as_column(words)
         (rows, pitch), size = result.capacity, int32.itemsize
         valid = result.valid[0], ceil_div(result.valid[1], size)
         self.builder.emit(
@@ -195,7 +196,7 @@ class Masks:
         operands = result, self._tile(Mask(mask.source)), *sides
         # Between two tiles, each row waits for two barriers. Rows with no gaps can go as one.
         if result.valid[1] == result.capacity[1] == 8 * operands[1].capacity[1]:
-            return self.builder.emit("select", *map(_as_one_row, operands))
+            return self.builder.emit("select", *map(in_one_row, operands))
         return self.builder.emit("select", *operands)
 
 
@@ -215,8 +216,3 @@ def _leaves(mask: Mask) -> Iterator[Bits | HalfPlane]:
 def _is_level(leaf: Bits | HalfPlane) -> bool:
     """Whether it keeps or hides every tile whole."""
     return isinstance(leaf, HalfPlane) and leaf.varies is Varies.NOT and leaf.is_exact == 1
-
-
-def _as_one_row(tile: Tile) -> Tile:
-    rows, pitch = tile.capacity
-    return replace(tile, capacity=(1, rows * pitch), valid=(1, tile.valid[0] * pitch))

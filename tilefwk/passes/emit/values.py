@@ -11,12 +11,12 @@ from tilefwk.dtypes import DataType, bool_, float16
 from tilefwk.ir.common import Scalar
 from tilefwk.ir.schedule import Access, Literal, Load, Primitive, Ramp, ReduceTerm, Store, args_of
 from tilefwk.ir.schedule.plans import VectorPlan
-from tilefwk.ir.tile import Instruction, Layout, Tile
+from tilefwk.ir.tile import Instruction, Tile
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.dense import as_one_row, at_once_if_dense
 from tilefwk.passes.emit.folding import COMBINING, reduce_tile
-from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
+from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies, as_column
 from tilefwk.passes.emit.half_planes import HalfPlane
 from tilefwk.passes.emit.masks import Mask, Masks
 from tilefwk.passes.emit.transfers import Transfers
@@ -51,10 +51,6 @@ class TileValues(TileFrame):
         self.reduced = self.varies_with(
             tuple(int(axis not in self.stage.inner) for axis in range(len(self.stage.extents)))
         )
-
-    def _as_column(self, held: Held) -> Tile:
-        tile = held.tile
-        return replace(tile, capacity=tile.capacity[::-1], valid=tile.valid[::-1], layout=Layout.DN)
 
     # Terms
 
@@ -218,7 +214,7 @@ class TileValues(TileFrame):
         elif Varies.ACROSS in value.varies:
             self.builder.emit("col_expand", result.tile, value.tile)
         else:
-            self.builder.emit("row_expand", result.tile, self._as_column(value))
+            self.builder.emit("row_expand", result.tile, as_column(value.tile))
         return result
 
     def _convert(self, held: Held, dtype: DataType) -> Held:
@@ -311,7 +307,7 @@ class TileValues(TileFrame):
             name, right = f"col_expand_{name}", b.tile
         else:
             column = self.spread(b, Varies.DOWN if varies is Varies.BOTH else Varies.NOT)
-            name, right = f"row_expand_{name}", self._as_column(column)
+            name, right = f"row_expand_{name}", as_column(column.tile)
         return self._apply(name, left.dtype, varies, [left, right], home, is_stored)
 
     def _apply(

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from tilefwk.dtypes import DataType, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu, float32, int32
 from tilefwk.ir.graph import Value, ops
-from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, INFINITY_BITS
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, INFINITY_BITS, SIGN_BIT
 from tilefwk.passes.graph.builder import GraphBuilder
 
-_SIGN = -(1 << 31)
 _HALF = 1 << (FRACTION_WIDTH - 1)  # The top bit of the fraction.
 
 
@@ -55,7 +54,7 @@ class Codec:
             power = self._float(self.map("maximum", exponent, _HALF))
             return self._nan_where_infinite(power, power)
         fields = _FORMATS[dtype]
-        own_bits = _SIGN | ((fields.sign - 1) << fields.dropped)
+        own_bits = SIGN_BIT | ((fields.sign - 1) << fields.dropped)
         placed = self.map("and", self.map("shift_left", words, fields.dropped), own_bits)
         if dtype is float8_e5m2:  # Its greatest exponent has to become float32's.
             is_special = self.map("equal", self.map("and", words, fields.overflow), fields.overflow)

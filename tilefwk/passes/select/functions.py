@@ -11,9 +11,9 @@ from tilefwk.dtypes import DataType, bool_, float16, float32, int16, int32, uint
 from tilefwk.errors import UnsupportedError
 from tilefwk.ir.graph.ops import FUNCTIONS, Reduction
 from tilefwk.ir.schedule import ReduceTerm
-from tilefwk.numerics import Rounding
+from tilefwk.numerics import SIGN_BIT, Rounding
 from tilefwk.passes.select import wide
-from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Test
+from tilefwk.passes.select.lanes import Lane, Test
 from tilefwk.passes.select.values import Representation, Selected, from_stored, rounded, to_stored, wrapped
 from tilefwk.passes.select.wide import Wide
 from tilefwk.symbolic import product, static_upper

@@ -16,7 +16,8 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, FloatArg
 from tilefwk.ir.graph import ops
 from tilefwk.ir.schedule import Compute, Literal, Ramp, Term, args_of
-from tilefwk.passes.select.lanes import SIGN_BIT, Selection, Test
+from tilefwk.numerics import SIGN_BIT
+from tilefwk.passes.select.lanes import Selection, Test
 from tilefwk.passes.select.values import Selected
 from tilefwk.symbolic import Expr, bounds
 

@@ -10,11 +10,10 @@ from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, Scalar
 from tilefwk.ir.schedule import Literal, Primitive, Ramp, Term, Terms
-from tilefwk.numerics import Rounding
+from tilefwk.numerics import SIGN_BIT, Rounding
 from tilefwk.symbolic import Formula
 from tilefwk.target import Architecture
 
-SIGN_BIT = -(1 << 31)
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
 
 

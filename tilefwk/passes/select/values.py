@@ -24,8 +24,8 @@ from tilefwk.dtypes import (
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import FloatArg, Scalar
 from tilefwk.ir.schedule import Access, Load
-from tilefwk.numerics import Rounding, fill
-from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Selection, Test
+from tilefwk.numerics import SIGN_BIT, Rounding, fill
+from tilefwk.passes.select.lanes import Lane, Selection, Test
 from tilefwk.passes.select.wide import Wide, unsigned_bits
 from tilefwk.symbolic import Formula, bounds, truth
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tilefwk.dtypes import float32, int32
 from tilefwk.frozen import frozen
-from tilefwk.numerics import Rounding
-from tilefwk.passes.select.lanes import SIGN_BIT, Lane, Test
+from tilefwk.numerics import SIGN_BIT, Rounding
+from tilefwk.passes.select.lanes import Lane, Test
 
 _WORD = float(1 << 32)
 

@@ -21,8 +21,8 @@ import numpy as np
 from tilefwk.dtypes import Array
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo
+from tilefwk.target import SECTOR_BYTES
 
-SECTOR_BYTES = 128  # The least that moves, and the grain at which L2's contents are followed.
 _OWNER_BYTES = 4
 _NOTHING = 1e-6  # Of a sector: what rounding leaves.
 _UNPAGED_SECTORS = 1 << 23

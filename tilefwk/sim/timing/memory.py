@@ -12,9 +12,9 @@ from tilefwk.dtypes import CachePolicy
 from tilefwk.ir.common import Signature
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo, Step
-from tilefwk.sim.timing.cache import SECTOR_BYTES, Cache, Residence, Windows
+from tilefwk.sim.timing.cache import Cache, Residence, Windows
 from tilefwk.sim.walk import BufferRanges
-from tilefwk.target import Pipe, Space, Target
+from tilefwk.target import SECTOR_BYTES, Pipe, Space, Target
 from tilefwk.target.isa.record import Role
 
 _LARGEST_PIECE = 512

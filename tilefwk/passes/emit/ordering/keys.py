@@ -8,17 +8,17 @@ is written as the bits of a normal float.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from tilefwk.dtypes import float32, int32, uint32
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import Direction, SortColumn
-from tilefwk.ir.tile import Layout, Tile
-from tilefwk.numerics import INFINITY_BITS, LEAST_NORMAL_BITS
+from tilefwk.ir.tile import Tile
+from tilefwk.numerics import INFINITY_BITS, LEAST_NORMAL_BITS, SIGN_BIT
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.folding import reduce_tile
-from tilefwk.passes.emit.ordering.words import SIGN, Words, converted, tile_like
+from tilefwk.passes.emit.frame import as_column
+from tilefwk.passes.emit.ordering.words import Words, converted, tile_like
 from tilefwk.symbolic import Expr, align_up
 from tilefwk.target import Space
 
@@ -64,10 +64,10 @@ def digits_of(columns: Sequence[SortColumn]) -> Iterator[list[BitField]]:
 
 def ranks_of(builder: Builder, column: SortColumn, tile: Tile) -> Words:
     if tile.dtype in (int32, uint32):
-        ranks = Words(builder, tile) + (SIGN if tile.dtype is uint32 else 0)
+        ranks = Words(builder, tile) + (SIGN_BIT if tile.dtype is uint32 else 0)
     else:
         bits = Words(builder, converted(builder, tile, float32))
-        signed = bits.at_least(0) - (bits + SIGN).at_least(0)  # From a sign and a magnitude, so both zeros give 0.
+        signed = bits.at_least(0) - (bits + SIGN_BIT).at_least(0)  # From a sign and a magnitude, so both zeros give 0.
         # This takes -inf to the least int32. Negative NaNs wrap around, to join the others above +inf.
         least_nan = INFINITY_BITS - LEAST_NORMAL_BITS + (1 << _significant(column).low)
         ranks = (signed + -LEAST_NORMAL_BITS).at_most(least_nan)
@@ -79,7 +79,7 @@ def digit_key(parts: Iterator[tuple[BitField, Words]]) -> FloatKey:
     total, place = None, 0
     for (_, low, high), ranks in parts:
         width = high - low
-        top = ranks if high == 32 else (ranks << (32 - high)) + SIGN
+        top = ranks if high == 32 else (ranks << (32 - high)) + SIGN_BIT
         part = (top >> (32 - width)) << place
         total = part if total is None else total + part
         place += width
@@ -109,11 +109,7 @@ def other_end(clamping: Words) -> Words:
 def clamped_key(ranks: Words, clamping: Words) -> FloatKey:
     """Of each row, the least `clamping` ranks tie, and the greatest `_CLAMPED - clamping`."""
     builder, shifted = ranks.builder, tile_like(ranks.builder, "shifted", ranks.tile, int32)
-    builder.emit("row_expand_max", shifted, ranks.seen_as(int32), _as_column((clamping + SIGN).tile))
-    builder.emit("row_expand_sub", shifted, shifted, _as_column(clamping.tile))
-    centred = Words(builder, shifted).at_most(~SIGN - _CLAMPED) + _CLAMPED // 2
+    builder.emit("row_expand_max", shifted, ranks.seen_as(int32), as_column((clamping + SIGN_BIT).tile))
+    builder.emit("row_expand_sub", shifted, shifted, as_column(clamping.tile))
+    centred = Words(builder, shifted).at_most(~SIGN_BIT - _CLAMPED) + _CLAMPED // 2
     return FloatKey(centred.at_least(~centred) + ((centred >> 31) << 31), LEAST_NORMAL_BITS)
-
-
-def _as_column(row: Tile) -> Tile:
-    return replace(row, capacity=row.capacity[::-1], valid=row.valid[::-1], layout=Layout.DN)

@@ -21,9 +21,10 @@ from tilefwk.ir.schedule.ordering_plans import SORTED_RUN, SortPlan
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Tile, Window
 from tilefwk.passes.emit.builder import Builder, Span, Workers
+from tilefwk.passes.emit.dense import in_one_row
 from tilefwk.passes.emit.ordering import keys
 from tilefwk.passes.emit.ordering.keys import FloatKey
-from tilefwk.passes.emit.ordering.words import Words, in_one_row, tile_like
+from tilefwk.passes.emit.ordering.words import Words, tile_like
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, less, minimum, product
 from tilefwk.target import BLOCK_BYTES, Space
 

@@ -11,10 +11,11 @@ from tilefwk.dtypes import DataType, float16, float32, int16, int32, int64
 from tilefwk.ir.graph.ops import Reduction
 from tilefwk.ir.schedule import ScanStage
 from tilefwk.ir.tile import Tile
-from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH
+from tilefwk.numerics import EXPONENT_BIAS, FRACTION_WIDTH, SIGN_BIT
 from tilefwk.passes.emit.builder import Builder
+from tilefwk.passes.emit.dense import in_one_row
 from tilefwk.passes.emit.folding import COMBINING
-from tilefwk.passes.emit.ordering.words import SIGN, Words, converted, in_one_row, tile_like
+from tilefwk.passes.emit.ordering.words import Words, converted, tile_like
 from tilefwk.target import Space
 
 Totals: TypeAlias = tuple[Words, ...]  # A tile for each word.
@@ -67,7 +68,7 @@ def _halves(word: Words) -> tuple[Words, Words]:
 
     def top_half(bits: Words) -> Words:
         """A shift keeps the sign. So the sign is flipped first, which takes 2**15 off the result."""
-        return ((bits + SIGN) >> 16) + (1 << 15)
+        return ((bits + SIGN_BIT) >> 16) + (1 << 15)
 
     return top_half(word << 16), top_half(word)
 

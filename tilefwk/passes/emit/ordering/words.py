@@ -10,8 +10,6 @@ from tilefwk.passes.emit.builder import Builder
 from tilefwk.symbolic import Expr
 from tilefwk.target import Space
 
-SIGN = -(1 << 31)
-
 
 def tile_like(builder: Builder, stem: str, like: Tile, dtype: DataType | None = None) -> Tile:
     return builder.tile(stem, Space.UB, dtype or like.dtype, like.capacity, like.valid)
@@ -24,12 +22,6 @@ def converted(builder: Builder, tile: Tile, *dtypes: DataType) -> Tile:
             builder.emit("convert", result := tile_like(builder, "cast", tile, dtype), tile, mode="rint")
             tile = result
     return tile
-
-
-def in_one_row(tile: Tile) -> Tile:
-    """Its valid rows, each to the end of its capacity."""
-    (rows, cols), valid = tile.capacity, tile.valid[0]
-    return replace(tile, capacity=(1, rows * cols), valid=(1, valid * cols))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tilefwk.passes.plan.cube import SUM_BYTES
 from tilefwk.passes.plan.windows import Effort
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, maximum, minimum
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, Space, Target
+from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, SECTOR_BYTES, Space, Target
 from tilefwk.target.architecture import Img2colLimits
 
 _SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
@@ -23,7 +23,6 @@ _PARTS_OF_ROWS = 128, 80, 64, 48, 32
 _TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
 _MOST_DEPTH = 256  # Of a step.
 _MOST_SLAB = 4080  # Pixels. A strip of them is one transfer, of fewer than 65,536 elements.
-_SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 _RUN_CYCLES = 40  # The least for a transfer, with the scalar work of its loop.
 _FILTERS_SHARE = 5 / 8  # Of L1, the most that they may take to be kept there.
 _OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
@@ -90,7 +89,7 @@ def _filter_elements(stage: ConvolutionStage, phase: Slides) -> float:
 
 
 def _loading(stage: ConvolutionStage, rows: float, elements: int, target: Target) -> float:
-    size = max(_SECTOR_BYTES, elements * stage.image.dtype.itemsize)
+    size = max(SECTOR_BYTES, elements * stage.image.dtype.itemsize)
     return rows * (target.rates.row_cycles + size / target.rates.l1_fill_rate)
 
 
@@ -188,10 +187,10 @@ def _effort(stage: ConvolutionStage, phase: Slides, tiles: PhaseTiles, budget: B
     else:
         lanes = BLOCK_BYTES // itemsize if stage.strip != 0 else tiles.lanes
         runs = slabs * slab * tiles.bundle * tiles.lanes // lanes
-        loads, moved = loading(runs, lanes), runs * max(_SECTOR_BYTES, lanes * itemsize)
-    moved += rows * cols * max(_SECTOR_BYTES, tiles.bundle * tiles.outputs * stage.out.dtype.itemsize)
+        loads, moved = loading(runs, lanes), runs * max(SECTOR_BYTES, lanes * itemsize)
+    moved += rows * cols * max(SECTOR_BYTES, tiles.bundle * tiles.outputs * stage.out.dtype.itemsize)
     if tiles.piece:
-        moved += depth * max(_SECTOR_BYTES, tiles.outputs * itemsize)
+        moved += depth * max(SECTOR_BYTES, tiles.outputs * itemsize)
         is_aligned = tiles.outputs.bit_count() == 1 or tiles.outputs >= _typical(stage.outputs)
         loads += loading(depth, tiles.outputs + (not is_aligned) * L2_LINE_BYTES // itemsize)
         loads += (not stage.is_in_order(tiles.slid)) * depth * itemsize / BLOCK_BYTES * _RUN_CYCLES
