@@ -176,10 +176,7 @@ class _Arranger:
             if isinstance(step, LagPoint) and not is_body:
                 raise UnsupportedError("a lag stands in the body of a loop, and not under a branch", step.location)
             if isinstance(step, s.BranchStep):
-                then, otherwise = map(
-                    self._with_lags, (step.then, step.otherwise), (depth, depth), step.facts_inside(facts)
-                )
-                step = replace(step, then=then, otherwise=otherwise)
+                step = s.map_bodies_with_facts(step, facts, lambda body, known: self._with_lags(body, depth, known))
             elif isinstance(step, s.LoopStep):
                 apart = tuple(name for name in sorted(self.written) if self._is_apart(step, name, depth + 1, facts))
                 step = replace(

@@ -310,6 +310,16 @@ def map_bodies(step: Step, change: Callable[[Steps], Steps]) -> Step:
     return step
 
 
+def map_bodies_with_facts(step: Step, facts: Facts, change: Callable[[Steps, Facts], Steps]) -> Step:
+    """`facts` hold at the step. `change` also gets what holds inside each of its bodies."""
+    if isinstance(step, LoopStep):
+        return replace(step, body=change(step.body, step.facts_inside(facts)))
+    if isinstance(step, BranchStep):
+        then, otherwise = map(change, (step.then, step.otherwise), step.facts_inside(facts))
+        return replace(step, then=then, otherwise=otherwise)
+    return step
+
+
 def map_steps(steps: Steps, change: Callable[[Step], Step]) -> Steps:
     """With `change` applied to every step in order, but to a loop or a branch after the steps within it."""
     return tuple(change(map_bodies(step, lambda body: map_steps(body, change))) for step in steps)

@@ -69,13 +69,8 @@ def _with_empty_rows_apart(steps: s.Steps, facts: Facts) -> s.Steps:
     """Only a stage that streams can reduce nothing. With a branch of its own for that, short rows take one pass."""
 
     def change(step: s.Step) -> s.Step:
-        if isinstance(step, s.LoopStep):
-            return replace(step, body=_with_empty_rows_apart(step.body, step.facts_inside(facts)))
-        if isinstance(step, s.BranchStep):
-            then, otherwise = map(_with_empty_rows_apart, (step.then, step.otherwise), step.facts_inside(facts))
-            return replace(step, then=then, otherwise=otherwise)
         if not isinstance(step, s.VectorStage) or not any(access.constant_axes for access in step.writes):
-            return step
+            return s.map_bodies_with_facts(step, facts, _with_empty_rows_apart)
         reduced = [step.extents[axis] for axis in step.inner]
         doubts = [less(0, extent) for extent in reduced if not facts.proves(less(0, extent))]
         is_short = 0 < bounds(product(reduced))[1] <= _SHORT_ROW

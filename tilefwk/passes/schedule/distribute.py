@@ -57,16 +57,11 @@ class _Distributor:
         return self._call((), tuple(stages), stages[0].kind, stages[0].location)
 
     def _step(self, step: s.Step, facts: Facts) -> s.Step:
-        if isinstance(step, s.BranchStep):
-            then, otherwise = map(self.host, (step.then, step.otherwise), step.facts_inside(facts))
-            return replace(step, then=then, otherwise=otherwise)
-        if not isinstance(step, s.LoopStep):
-            return step
-        grid, body = grid_of(step, facts)
-        if grid:
-            body = with_partitions(body, reduce(lambda known, loop: loop.facts_inside(known), grid, facts))
-            return self._call(grid, (*promise_of(grid), *body), "loop", step.location)
-        return replace(step, body=self.host(step.body, step.facts_inside(facts)))
+        grid, body = grid_of(step, facts) if isinstance(step, s.LoopStep) else ((), ())
+        if not grid:
+            return s.map_bodies_with_facts(step, facts, self.host)
+        body = with_partitions(body, reduce(lambda known, loop: loop.facts_inside(known), grid, facts))
+        return self._call(grid, (*promise_of(grid), *body), "loop", step.location)
 
     def _call(self, grid: tuple[s.LoopStep, ...], body: s.Steps, kind: str, location: Location | None) -> s.TaskCall:
         accesses = (access for step in s.walk(body) for access in s.accesses_of(step))

@@ -138,11 +138,8 @@ def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
     """With each loop knowing the buffers that need no ordering between its trips."""
 
     def marked(step: s.Step) -> s.Step:
-        if isinstance(step, s.BranchStep):
-            then, otherwise = map(with_partitions, (step.then, step.otherwise), step.facts_inside(facts))
-            return replace(step, then=then, otherwise=otherwise)
         if not isinstance(step, s.LoopStep):
-            return step
+            return s.map_bodies_with_facts(step, facts, with_partitions)
         found = {} if step.carried else _which_are_partitioned(step, facts)
         names = tuple(name for name, is_partitioned in found.items() if is_partitioned or step.parallel)
         step = step if step.independent else with_dependence(step, facts, found)

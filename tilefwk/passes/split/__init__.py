@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
@@ -62,8 +63,7 @@ class _Splitter:
     def _step(self, step: s.Step, facts: Facts, scope: Collection[str]) -> tuple[s.Step, bool]:
         """Also whether it is work that has yet to be planned."""
         if isinstance(step, s.BranchStep):
-            then, otherwise = map(self.host, (step.then, step.otherwise), step.facts_inside(facts), (scope, scope))
-            return replace(step, then=then, otherwise=otherwise), False
+            return s.map_bodies_with_facts(step, facts, partial(self.host, scope=scope)), False
         if isinstance(step, s.LoopStep):
             grid, body = grid_of(step, facts)
             if not grid:

@@ -112,12 +112,7 @@ class _Placer:
     def _block(self, steps: s.Steps, facts: Facts) -> s.Steps:
         done: list[s.Step] = []
         for step in steps:
-            if isinstance(step, s.LoopStep):
-                step = replace(step, body=self._block(step.body, step.facts_inside(facts)))
-            elif isinstance(step, s.BranchStep):
-                then, otherwise = map(self._block, (step.then, step.otherwise), step.facts_inside(facts))
-                step = replace(step, then=then, otherwise=otherwise)
-            done += self._step(step, facts, done)
+            done += self._step(s.map_bodies_with_facts(step, facts, self._block), facts, done)
         return tuple(done)
 
     def _step(self, step: s.Step, facts: Facts, earlier: list[s.Step]) -> s.Steps:
