@@ -189,10 +189,15 @@ class _Pipeliner:
         for count, each in enumerate(scanned.transactions):
             inside = (inner for at, inner in nested if inner.pipes == each.pipes and each.first <= at <= each.last)
             each.height = max((inner.height + 1 for inner in inside), default=0)
-            while any(each.overlaps(other) and other.height == each.height for other in scanned.transactions[:count]):
+            rivals = [other for other in scanned.transactions[:count] if self._turns(other) == self._turns(each)]
+            while any(each.overlaps(other) and other.height == each.height for other in rivals):
                 each.height += 1
             self.transactions.setdefault(each.ring_key, []).append(each)
         return scanned, outer, [*scanned.transactions, *(transaction for _, transaction in nested)]
+
+    def _turns(self, transaction: _Transaction) -> bool:
+        """Whether its slots have phases of their own. Those get other rings anyway, so need not be above the rest."""
+        return self.slots[transaction.slots[0]].phase != 0
 
     def _make_rings(self, repeats: bool) -> dict[_RingKey, range]:
         """Gives each ring's flag ids."""
