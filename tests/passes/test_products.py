@@ -64,6 +64,20 @@ def test_a_product_that_is_needed_apart_or_whose_operand_changes_is_not_added_in
     assert_array_equal(twice(a, b, c), expected)
 
 
+def test_products_that_are_padded_or_seen_as_bits_are_not_added_in_l0c(small_is_large):
+    @tw.jit
+    def padded(a, b, c):
+        return tw.pad(a @ b, 1, constant_values=1.0) + tw.pad(b @ c, 1, constant_values=1.0)
+
+    @tw.jit
+    def as_bits(a, b, c):
+        return tw.bitcast(a @ b, tw.int16) + tw.bitcast(b @ c, tw.int16)
+
+    a, b, c = (abs(whole(40, 40, seed=seed)) for seed in range(3))
+    assert_array_equal(padded(a, b, c), np.pad(a @ b + b @ c, 1, constant_values=2))
+    assert_array_equal(as_bits(a, b, c), (a @ b).view(np.int16) + (b @ c).view(np.int16))
+
+
 @pytest.mark.parametrize(("tokens", "group", "is_copied"), [(130, 3, False), (2, 140, False), (20, 4, True)])
 def test_heads_that_are_folded_into_rows_are_not_copied(tokens, group, is_copied):
     def grouped(q, k, v, xp=tw):
@@ -87,3 +101,17 @@ def test_rows_are_still_copied_if_their_source_changes_before_the_matmul():
     q, k = whole(130, 2, 32), whole(32, 16)
     expected = q.transpose(1, 0, 2).reshape(-1, 32) @ k
     assert_array_equal(stale(q, k), expected)
+
+
+def test_one_matmul_does_not_write_early_what_another_reads_late():
+    @tw.jit
+    def crossing(q, a, w):
+        rows = tw.permute_dims(q, (1, 0, 2)).reshape(256, 32)
+        new, old = a @ w, rows @ w
+        q[...] = tw.permute_dims(new.reshape(2, 128, 32), (1, 0, 2))
+        return old
+
+    q, a, w = whole(128, 2, 32), whole(256, 32, seed=1), whole(32, 32)
+    expected = q.transpose(1, 0, 2).reshape(256, 32) @ w
+    assert_array_equal(crossing(q, a, w), expected)
+    assert_array_equal(q, (a @ w).reshape(2, 128, 32).transpose(1, 0, 2))

@@ -51,16 +51,15 @@ def _joined(
         places = sorted({made[each.buffer] for each in loads if each.buffer in passed and each.buffer in made})
         if len(places) < 2 or loads[0] != replace(loads[1], buffer=loads[0].buffer):
             continue
-        (first, *between, second), is_alone = (
-            earlier[places[0] : places[1] + 1],
-            _readers(stage, *term.args) == [position],
-        )
+        first, *between, second = earlier[places[0] : places[1] + 1]
         assert isinstance(first, s.CubeStage) and isinstance(second, s.CubeStage)
-        if not is_alone or not _can_wait(first, (*between, second)) or not (total := _sum_of(first, second)):
+        # Padding would be added once instead of twice, and another dtype sees only the bits of a sum.
+        if loads[0].is_padded or loads[0].dtype is not first.out.dtype or _readers(stage, *term.args) != [position]:
             continue
-        if bounds(product(total.result_extents))[0] < s.LARGE_RESULT and not any(
-            grid_of(each, Facts())[0] for each in loops
-        ):
+        if not _can_wait(first, (*between, second)) or not (total := _sum_of(first, second)):
+            continue
+        is_small = bounds(product(total.result_extents))[0] < s.LARGE_RESULT
+        if is_small and not any(grid_of(each, Facts())[0] for each in loops):
             continue
         match _readers(stage, position):
             case [int(at)] if isinstance(cast := stage.terms[at], s.Compute) and cast.op in _NARROWINGS:

@@ -33,14 +33,19 @@ def regroup_rows(schedule: s.Schedule) -> s.Schedule:
         copies = {at: step for at, step in done.items() if isinstance(step, s.VectorStage) and step.is_copy}
         writers = {copy.writes[0].buffer: at for at, copy in copies.items() if copy.writes[0].buffer in passed}
         readers = {copy.reads[0].buffer: at for at, copy in copies.items() if copy.reads[0].buffer in passed}
+
+        def between(start: int, stop: int) -> s.Steps:
+            """As they are now: an earlier matmul may have taken over a write from further on."""
+            return tuple(done[at] for at in range(start, stop) if at in done)
+
         for at, matmul in enumerate(steps):
             if not isinstance(matmul, s.CubeStage) or not _has_plain_rows(matmul):
                 continue
             first, last = writers.get(matmul.a.access.buffer, at), readers.get(matmul.out.buffer, at)
             ways = dict[s.CubeStage, int]()
-            if first < at and first in done and _can_wait(copies[first], steps[first + 1 : at + 1]):
+            if first < at and first in done and _can_wait(copies[first], between(first + 1, at + 1)):
                 ways |= dict.fromkeys(_reading_the_source(matmul, copies[first]), first)
-            if last > at and _can_go_first(copies[last], steps[at:last]):
+            if last > at and _can_go_first(copies[last], between(at, last)):
                 ways |= dict.fromkeys(_writing_the_destination(matmul, copies[last]), last)
             if best := next((way for way in ways if _has_good_rows(way, longest)), None):
                 done[at] = best
