@@ -92,7 +92,10 @@ def _group_norm(x: tw.Tensor, weight: Any, bias: Any, n: Any, c: int, area: Any,
 def _batch_norm(x: tw.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     factor = _affine(tw.rsqrt(variance + eps), weight, None)
-    return _affine(wide(x) - mean, factor, bias), tw.zeros(0), tw.zeros(0)
+    if x.dtype is tw.float32:
+        return _affine(x - mean, factor, bias), tw.zeros(0), tw.zeros(0)
+    # One step fewer for each element. What cancels is rounded in float32, far below the last place of `x`.
+    return wide(x) * factor + _affine(mean, -factor, bias), tw.zeros(0), tw.zeros(0)
 
 
 def _batch_norm_by_own_moments(

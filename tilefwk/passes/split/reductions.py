@@ -29,6 +29,8 @@ from tilefwk.passes.split.rewrite import Additions, StepBuilder
 from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
 
 _LOWEST = s.Literal(float(np.finfo(np.float32).min), float32)
+_LONG_ENOUGH = 1 << 17  # Elements of a row, for its last folds not to count.
+_MOST_UNEVEN = 0.06
 _EXTREMES = (Reduction.MAX, Reduction.MIN)
 
 
@@ -160,15 +162,31 @@ class ReductionSplit:
 
         part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
         count = self.most_parts if self.longest else useful_cores([part], additions.target, additions.let)
-        size = maximum(1, ceil_div(extent, count * self.unit)) * self.unit
+        rows, groups = (0, 1) if self.longest or shifted or searches else self._groups(count)
+        size = maximum(1, ceil_div(extent, count // groups * self.unit)) * self.unit
         size = additions.let("share", size, 1, self.longest or math.inf)
         parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, bounds(self.most_parts)[1])
         body = StepBuilder(additions, stage.location)
-        index = body.index("part", parts)
+        item = body.index("part", parts * groups)
+        index = body.let("number", item // groups, 0, bounds(parts)[1] - 1) if groups > 1 else item
         stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in partials)
-        loop = body.loop(index, parts, self._part(replace(part, stores=stores), body, index, parts, size))
+        part = replace(part, stores=stores)
+        if groups > 1:
+            part = part.part(
+                rows, *body.part(stage.extents[rows], ceil_div(stage.extents[rows], groups), item % groups)
+            )
+        loop = body.loop(item, parts * groups, self._part(part, body, index, parts, size))
         extents = with_axis(self.outer, axis, parts)
         return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
+
+    def _groups(self, cores: Expr) -> tuple[int, int]:
+        """An outer axis, and how many groups of cores share it. Each then has fewer rows to fold, and longer ones."""
+        length, sizes = self.stage.extents[self.axis], [bounds(extent)[0] for extent in self.outer]
+        axis = sizes.index(max(sizes))
+        if not (isinstance(cores, int) and isinstance(length, int) and isinstance(rows := self.outer[axis], int)):
+            return axis, 1
+        even = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and -rows % n <= rows * _MOST_UNEVEN)
+        return axis, max((n for n in even if self.unit > 1 and length * n // cores <= _LONG_ENOUGH), default=1)
 
     def _part(self, stage: s.VectorStage, body: StepBuilder, index: Expr, parts: Expr, size: Expr) -> s.Steps:
         """A row is folded only if it is known to be long. So rather than leave a short last part, all get shorter."""
