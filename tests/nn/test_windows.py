@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import tilefwk as tw
 from tests.passes.support import instructions, launches, with_choices
 from tilefwk import nn
-from tilefwk.passes import candidates
+from tilefwk.passes import candidates, text_after
 
 INDICES, CEIL = {"return_indices": True}, {"ceil_mode": True}
 
@@ -124,6 +124,21 @@ def test_a_depthwise_transpose_leaves_the_cube_alone(shape, filters, settings):
     expected = getattr(F, name)(x.double(), weight.double(), bias.double(), *settings)
     torch.testing.assert_close(program(x, weight, bias), expected.half(), rtol=0, atol=0)
     assert not any(kernel.cube for kernel in program.tiles.kernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "stride", "groups"), [("conv2d", 2, 2), ("conv_transpose2d", 1, 1), ("conv_transpose2d", 2, 2)]
+)
+def test_filters_with_their_outputs_last_are_read_in_place(name, stride, groups):
+    x, stored = (torch.randint(-2, 3, each).half() for each in ((2, 32 * groups, 7, 9), (32, 3, 2, 32)))
+    stored, axis = (stored.repeat(1, 1, 1, groups), 0) if name == "conv2d" else (stored.repeat(groups, 1, 1, 1), 1)
+
+    def layer(x, stored, xp=tw, module=nn):
+        return getattr(module, name)(x, xp.moveaxis(stored, -1, axis), None, stride, groups=groups)
+
+    program = tw.jit(lambda x, stored: layer(x, stored)).compile(x, stored)
+    assert torch.equal(program(x, stored), layer(x.double(), stored.double(), torch, F).half())
+    assert "* stored[" in text_after(program.graph, program.tiles.target, "fuse")
 
 
 def test_relu_leaves_the_cube_with_a_convolution_if_nan_may_become_zero():

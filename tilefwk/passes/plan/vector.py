@@ -113,7 +113,7 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
     in_block = budget.in_block
     axes = orient(stage, in_block)
     stage, elements = axes.stage, max(BLOCK_BYTES, budget.ub_bytes // bytes_per_element(axes, budget.copies))
-    if budget.favours_reductions and not stage.inner:
+    if budget.favours_reductions and not stage.inner and not axes.transposes:
         elements = min(elements, MODEST_TILE)
     halved = _halved_axis(axes) if budget.is_mixed else None
     most_rows, most_cols = (
@@ -210,7 +210,15 @@ def _halved_axis(axes: Orientation) -> int | None:
     if not spread or not set(spread) <= {axes.row, axes.col}:
         return None
     axis = axes.row if axes.row in spread else axes.col
+    if axes.transposes and len(spread) == 2 and _has_short_columns(axes):
+        axis = axes.col
     return axis if static_upper(axes.extent(axis)) is not None else None
+
+
+def _has_short_columns(axes: Orientation) -> bool:
+    """Whether half a column would be a burst of at most half a sector, while half a row would be long."""
+    rows, cols = (bounds(axes.extent(axis))[1] for axis in (axes.row, axes.col))
+    return rows <= _sector(axes.stage) <= cols / 4
 
 
 def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, budget: Budget) -> int:

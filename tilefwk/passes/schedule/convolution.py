@@ -23,11 +23,12 @@ from tilefwk.ir.graph import Apply, Node, Value, ops
 from tilefwk.ir.graph.uses import operands_of
 from tilefwk.ir.schedule.convolution import in_fractals
 from tilefwk.passes.schedule.sources import NeedsCopy, Recipe, Source, View, inline
-from tilefwk.symbolic import Expr, bounds, ceil_div, maximum
+from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, product
 from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
 
 _NARROW = 128  # Bytes of a pixel. A transfer costs about as much for a shorter row as for this.
 _SHORT_DRAIN = 64  # Channels. A drain takes as long for a row of twice as many.
+_FILTERS_IN_L1 = 320 << 10  # Bytes. Larger ones are loaded again for each tile, and are worth packing.
 _LOOK_AHEAD = 256  # Nodes, for the next product.
 
 Allocate = Callable[[TensorType], View]
@@ -63,7 +64,8 @@ def lower_convolution(
     grouped = layouts.reshaped(filters, dtype, (op.groups, first // op.groups, second, *sizes))
     if op.transposed:
         grouped = layouts.permuted(grouped, dtype, (0, 2, 1, *space))
-    weights, filter_strip = layouts.filters(grouped, dtype, width)
+    in_place = _filters_in_place(grouped, dtype) if width == outputs else None
+    weights, filter_strip = in_place or layouts.filters(grouped, dtype, width)
     row = None
     if bias:
         rows = layouts.padded(layouts.reshaped(bias[0], float32, (op.groups, outputs)), float32, (op.groups, width))
@@ -85,7 +87,7 @@ def lower_convolution(
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
     operands = by_pixel(pixels), weights, row, by_pixel(out), filter_strip, strip
     stage = s.ConvolutionStage(images, groups, inputs, width, slides, op.transposed, *operands, location=node.location)
-    add(replace(stage, relu=op.relu))
+    add(replace(stage, relu=op.relu, has_packed_filters=not in_place))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
     pools = _pools_of(node.output, nodes[1:_LOOK_AHEAD]) if view and width == outputs else []
@@ -94,6 +96,26 @@ def lower_convolution(
         write(View.whole(view.access.buffer, op.dtype, shape), result)
     order = (*range(2, len(image.shape)), 0, 1) if side_by_side else (0, *range(2, len(image.shape)), 1)
     return view, {pool: partial(layouts.by_way_of, pool.type, order) for pool in pools}
+
+
+def _filters_in_place(source: Source, dtype: DataType) -> tuple[s.Access, Expr] | None:
+    """Small ones whose outputs are contiguous, even if mirrored. They load a tap at a time, and need no launch."""
+    groups, _, channels, *window = source.shape
+    inline(source, terms := s.Terms())
+    is_small = bounds(product(source.shape))[1] * dtype.itemsize <= _FILTERS_IN_L1
+    match terms.items:
+        case [s.Load(access)] if is_small and not (access.coordinates or access.indices):
+            by_group, by_output, by_channel, *steps = access.strides
+            is_whole = channels == maximum(FRACTAL_ROWS, in_fractals(channels))
+            if (
+                is_whole
+                and by_output == 1
+                and bounds(by_channel - source.shape[1])[0] >= 0
+                and (groups == 1 or by_group != 0)
+            ):
+                strides = by_group * (groups != 1), *[0] * (3 - len(window)), *steps, by_channel, 1
+                return s.Access(access.buffer, dtype, access.offset, strides), by_channel * block_elements(dtype)
+    return None
 
 
 def _corner(view: View, shape: Dims) -> View:

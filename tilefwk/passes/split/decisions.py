@@ -182,7 +182,9 @@ class Decision:
         if self.forced:
             return [self.forced] if self.forced in general else [general[0], self.forced]
         has_loops = any(isinstance(step, s.LoopStep) for step in self.work.steps)
-        lead = 0 if self.work.is_one_stage else average(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN))
+        # Bands are costed as if each began with empty pipes, which is margin enough.
+        is_sure = self.work.is_one_stage or any(isinstance(step, s.ConvolutionStage) for step in self.work.steps)
+        lead = 0 if is_sure else average(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN))
         return variants_to_keep(self.costs_of, general, lead, may_vary=not has_loops)
 
     def remarks_on(self, work: Work, plans: Iterable[Candidate]) -> Iterator[Remark]:

@@ -107,6 +107,7 @@ class ConvolutionStage(Stage):
     location: Location | None = field(default=None, compare=False)
     has_fixed_filters: bool = False  # Whether they are the same each time that its kernel runs it.
     relu: bool = False
+    has_packed_filters: bool = True  # Whether they go by depth, strip, row, column and channel, with no gaps.
 
     kind = "convolution"
     core = Core.CUBE
@@ -146,7 +147,11 @@ class ConvolutionStage(Stage):
     def is_in_order(self, slid: tuple[bool, ...]) -> bool:
         """Whether the filters' rows lie in the order of K, if img2col slides along those axes."""
         sliding = zip(self.slides[1:], slid[1:], strict=True)
-        return not self.transposed and all(slides or slide.size == 1 for slide, slides in sliding)
+        return (
+            self.has_packed_filters
+            and not self.transposed
+            and all(slides or slide.size == 1 for slide, slides in sliding)
+        )
 
     @property
     def volumes(self) -> list[tuple[Access, Expr]]:

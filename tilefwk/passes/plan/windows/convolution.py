@@ -19,12 +19,13 @@ from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, SECTOR_BYTE
 from tilefwk.target.architecture import Img2colLimits
 
 _SIDES = 256, 128, 64, 32, 16  # No more pixels than img2col can pad, and no more columns than the bias table holds.
+_DEEPER = 192, 160, 144  # Pixels. Each leaves L0A room for a longer step than a tile of 256 does.
 _PARTS_OF_ROWS = 128, 80, 64, 48, 32
 _TYPICAL = 64  # What a size is taken to be, for comparing tiles, if it is not known.
 _MOST_DEPTH = 256  # Of a step.
 _MOST_SLAB = 4080  # Pixels. A strip of them is one transfer, of fewer than 65,536 elements.
 _RUN_CYCLES = 40  # The least for a transfer, with the scalar work of its loop.
-_FILTERS_SHARE = 5 / 8  # Of L1, the most that they may take to be kept there.
+_FILTERS_SHARE = 3 / 4  # Of L1, the most that they may take to be kept there.
 _OVERLAP = 0.1  # Pipes never overlap perfectly, so this much of the others' work counts too.
 
 
@@ -127,9 +128,9 @@ def _fitting(stage: ConvolutionStage, phase: Slides, filters: float, budget: Bud
         ]
     sliding = [(True, False) if _can_slide(slide, stage, target.arch.img2col) else (False,) for slide in phase[1:]]
     stops = bounds(phase[2].most)[1] + 1  # Another phase with these tiles may have one more.
-    for slid, side, (bundle, outputs) in product(product((False,), *sliding), _SIDES, shapes):
+    for slid, side, (bundle, outputs) in product(product((False,), *sliding), (*_SIDES, *_DEEPER), shapes):
         pixels = min(side, area // (bundle * outputs) // FRACTAL_ROWS * FRACTAL_ROWS)
-        if pixels <= side // 2:  # The next side has that.
+        if pixels <= side // 2 or (side in _DEEPER and pixels < side):  # Another side has that.
             continue
         fitting = target.memory(Space.L0A).size // 2 // (max(pixels, outputs) * itemsize)
         depth = min(_MOST_DEPTH, fitting // FRACTAL_ROWS * FRACTAL_ROWS)
@@ -141,7 +142,7 @@ def _fitting(stage: ConvolutionStage, phase: Slides, filters: float, budget: Bud
             is_addressed = bundle * lanes * tiles.taps(phase) <= target.arch.img2col.column
             if bounds(least)[1] <= slab and is_addressed:
                 yield tiles
-                if pixels >= _SIDES[1] and (budget.is_mixed or _is_wasteful(stops - 1, pixels)):
+                if side in _SIDES and pixels >= _SIDES[1] and (budget.is_mixed or _is_wasteful(stops - 1, pixels)):
                     yield from (replace(tiles, widest=side) for side in _PARTS_OF_ROWS if side < min(stops, pixels))
 
 

@@ -23,7 +23,16 @@ from tilefwk.passes.plan.windows import Effort
 from tilefwk.passes.select.stages import select_stage
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Facts, align_up, bounds
-from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE, Space, Target
+from tilefwk.target import (
+    BLOCK_BYTES,
+    FRACTAL_ROWS,
+    L2_LINE_BYTES,
+    REPEAT_BYTES,
+    VECTORS_PER_CUBE,
+    Space,
+    Target,
+    block_elements,
+)
 
 _TYPICAL_ELEMENTS = 1 << 22  # Sizes that are not known yet are taken to share these evenly.
 _LONGEST_RUN = 2032  # A transpose has at most 255 repeats.
@@ -253,6 +262,8 @@ class _Way:
         if across not in (0, 1):
             spent.scratch = max(spent.scratch, 2 * spent.transpose(lines, length, itemsize))
         spent.passing += lines * align_up(length * itemsize, BLOCK_BYTES)
+        if (down if across == 1 else across) == length == block_elements(access.dtype):  # A strip is one run.
+            lines, length = 1, lines * length
         if access in self.axes.stage.writes:
             self._storing(spent, access, lines, length)
         else:
