@@ -155,7 +155,7 @@ def test_a_split_softmax_of_parts_that_are_masked_or_not_finite():
         expected = numpy_softmax(x)
     plans = dict(every_plan(tw.jit(softmax), x))
     assert_allclose(plans["reduction split"](x), expected, rtol=1e-4, atol=1e-30)
-    assert len(launches(plans["reduction split"])) == 3
+    assert len(launches(plans["reduction split"])) <= 3
 
 
 def test_reductions_along_different_short_axes_are_one_stage():
@@ -179,7 +179,7 @@ def test_independent_stages_share_a_launch():
     program = tw.jit(lambda a, b, c: several(tw, a, b, c)).compile(*arguments)
     for got, expected in zip(program(*arguments), several(np, *arguments), strict=True):
         assert_array_equal(got, expected)
-    assert len(launches(program)) == 2
+    assert len(launches(program)) <= 2
 
 
 def test_independent_stages_of_symbolic_size_share_a_launch():

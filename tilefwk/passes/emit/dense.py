@@ -31,10 +31,8 @@ def at_once_if_dense(convert: Instruction) -> Statement:
     """Only the last tile of a row is narrow, so the others have no gaps, though that is known only at run time."""
     tiles = [operand for operand in convert.operands if isinstance(operand, Tile)]
     whole = tuple(map(whole_rows, tiles))
-    flat, has_no_gaps = (
-        as_one_row(convert.name, whole),
-        all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles)),
-    )
+    flat = as_one_row(convert.name, whole)
+    has_no_gaps = all_of(*(equal(tile.valid[1], tile.capacity[1]) for tile in tiles))
     if isinstance(has_no_gaps, int) or flat == whole:
         return convert
     return If(has_no_gaps, (replace(convert, operands=flat),), (convert,), convert.location)

@@ -24,9 +24,8 @@ COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", 
 _WIDE = 18 * REPEAT_BYTES
 _NARROW = 6 * REPEAT_BYTES
 _MANY_ROWS = 32  # They share each wait.
-_TRANSPOSED_BYTES = (
-    4 * BLOCK_BYTES
-)  # The least that a fold can reach: what it leaves over must be no wider than a half.
+# The least that a fold can reach: what it leaves over must be no wider than a half.
+_TRANSPOSED_BYTES = 4 * BLOCK_BYTES
 
 
 def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:

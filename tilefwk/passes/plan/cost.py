@@ -327,10 +327,8 @@ class StageCosts:
         length, pitch = length * itemsize, self.let("pitch", pitch) * itemsize
         touched = select(not_equal(pitch % sector, 0), length + sector, ceil_div(length, sector) * sector)
         moving = run.first.moving_axes(axes.stage.extents)
-        span, count = (
-            self._size(1 + sum((n - 1) * step for n, step in moving)),
-            self._size(product(n for n, _ in moving)),
-        )
+        span = self._size(1 + sum((n - 1) * step for n, step in moving))
+        count = self._size(product(n for n, _ in moving))
         shared = cold * length // touched * (8 * span // count) // 8
         return self.let("bytes", select(not_equal(pitch, length), minimum(cold, shared), cold))
 

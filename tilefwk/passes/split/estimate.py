@@ -163,10 +163,8 @@ class Estimate:
         return maximum(in_hbm, times(demand.moved * demand.items * cores // blocks, per_byte / rates.l2_read_gbps))
 
     def _across_the_chip(self, stage: s.Stage, cores: int, cold: Mapping[str, Amount]) -> Demand:
-        rates, started = (
-            self.target.rates,
-            self.let("cores", stage.cores) if isinstance(stage, s.VectorStage) else cores,
-        )
+        rates = self.target.rates
+        started = self.let("cores", stage.cores) if isinstance(stage, s.VectorStage) else cores
         demand = StageCosts(self.target, self.let, cold).of(stage, started)
         return demand._replace(latency=demand.latency + int(rates.hbm_latency + rates.l2_latency))
 

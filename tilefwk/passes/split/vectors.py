@@ -31,10 +31,8 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
         return found
     axes = orient(stage, False)
     if axes.row is not None and can_turn(axes) and axes.row not in axes.stage.inner:
-        is_short, is_tall = (
-            bounds(axes.extent(axes.col))[0] <= _SHORT_ROW,
-            bounds(axes.extent(axes.row))[1] > 2 * _SHORT_ROW,
-        )
+        is_short = bounds(axes.extent(axes.col))[0] <= _SHORT_ROW
+        is_tall = bounds(axes.extent(axes.row))[1] > 2 * _SHORT_ROW
         if is_short and is_tall and (axes.stage.inner or isinstance(axes.extent(axes.col), int)):
             found["short rows as columns"] = partial(_transposed, axes)
     if axes.stage.inner and bounds(product(axes.stage.extents[axis] for axis in axes.stage.inner))[1] > _SHORT_ROW:

@@ -80,10 +80,8 @@ def _in_pieces(producer: s.VectorStage, stage: s.CubeStage, k: _Side, n: _Side, 
         producer = producer.part(side.axis, start, length)
         matmul = matmul.part(axis, start * side.group, length * side.group)
 
-    piece, (store,) = (
-        additions.temporary("piece", stage.b.access.dtype, (_DEPTH, _WIDTH), _DEPTH * _WIDTH),
-        producer.stores,
-    )
+    piece = additions.temporary("piece", stage.b.access.dtype, (_DEPTH, _WIDTH), _DEPTH * _WIDTH)
+    (store,) = producer.stores
     strides = tuple(step // n.extent * _WIDTH + step % n.extent for step in store.access.strides)
     producer = replace(producer, stores=(replace(store, access=replace(piece, strides=strides)),))
     loop = body.loop(item, parts * columns, [producer, replace(matmul, b=s.Matrix(piece))], [piece.buffer])

@@ -311,10 +311,8 @@ class _StencilTile(TileValues):
         runs = length * course.step
         woven = self._matrix("woven", access.dtype, ((longest + 1) * course.step, most_lines), (runs, lines))
         for phase, store in enumerate(weave.stores):
-            value, rows = (
-                replace(self._stored(store).tile, dtype=access.dtype),
-                _rows(woven, phase, length, course.step),
-            )
+            value = replace(self._stored(store).tile, dtype=access.dtype)
+            rows = _rows(woven, phase, length, course.step)
             if course.turned:
                 self.builder.emit("move", rows, value)
             else:
