@@ -180,7 +180,8 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
         room //= 2
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
     n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
-    deepest = _MAX_DEPTH if budget.in_block else max(_MAX_DEPTH, _LONG_BURST // itemsize)
+    is_long = bounds(stage.k)[1] * itemsize > 2 * _LONG_BURST
+    deepest = max(_MAX_DEPTH, _LONG_BURST // itemsize if is_long else 0)
 
     def can_double(depth: int, needed: int) -> bool:
         """A load overlaps with the work on the chunk before, so a few chunks must not differ much in depth."""
