@@ -18,3 +18,4 @@ class Budget:
     placed: frozenset[str] = frozenset()  # The matrices that are on chip already.
     long_rows: bool = False  # Whether other variants take the reduced rows that fit on chip.
     favours_reductions: bool = False  # Whether elementwise stages make do with modest tiles.
+    has_residents: bool = True  # Whether temporaries may stay in UB, where each tile must start on a block.

@@ -93,13 +93,14 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
     l1_bytes = target.memory(Space.L1).size - int(kept) - s.bytes_placed(task.places, Space.L1)
     overflow, tried = Overflow(Space.UB, capacity + 1, capacity), None
     rooms = [capacity * 3 // 4] * (task.is_mixed and target.room_for_products > 0) + [capacity // 2]
-    for room in (*rooms, 0) if task.private else (0,):  # For the temporaries that stay in UB.
+    all_in_gm = _reduces_between_matmuls(task, target)
+    for room in (*rooms, 0) if task.private and not all_in_gm else (0,):  # For the temporaries that stay in UB.
         ub_bytes, favours = capacity - room // 4, False
         while ub_bytes >= _SMALLEST_BUDGET:
             budget = Budget(
                 target, bool(task.grid), task.is_mixed, matmuls, copies, ub_bytes, l1_bytes, placed, long_rows, favours
             )
-            plans = [_plan_stage(stage, facts, budget) for stage, facts in stages]
+            plans = [_plan_stage(stage, facts, replace(budget, has_residents=not all_in_gm)) for stage, facts in stages]
             if one_pass and any(isinstance(plan, VectorPlan) and plan.streams for plan in plans):
                 break
             private = with_residents(task, plans, room, target.arch)
@@ -120,6 +121,15 @@ def fit(task: s.Task, target: Target, copies: int, *, one_pass: bool = False, lo
             else:
                 return planned
     raise overflow
+
+
+def _reduces_between_matmuls(task: s.Task, target: Target) -> bool:
+    """Whether it has a reduction, and only temporaries that the cube uses in GM. Its tiles can then take all of UB."""
+    stages = list(s.stages_in(task.body))
+    on_cube = s.buffer_uses(tuple(stage for stage in stages if isinstance(stage, s.CubeStage)))
+    reduces = any(isinstance(stage, s.VectorStage) and stage.inner for stage in stages)
+    is_direct = target.room_for_products > 0
+    return task.is_mixed and reduces and not is_direct and all(entry.name in on_cube for entry in task.private)
 
 
 def _has_tiles_to_spare(plans: list[Plan[Any]], task: s.Task) -> bool:

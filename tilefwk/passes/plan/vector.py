@@ -131,6 +131,8 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
         rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
         if _only_columns_align(axes) and not in_block and rows < most_rows:
             rows = rows // _sector(stage) * _sector(stage) or rows
+        elif not budget.has_residents and most_rows < math.inf:
+            rows = _even_share(max(1, int(most_rows)), rows, 1)
         elif in_block and 8 < rows < most_rows:
             rows = 8 * (rows // 8) if math.isinf(most_rows) else _even_share(int(most_rows), rows // 8 * 8, 8)
     cols = align_up(cols, lanes)
