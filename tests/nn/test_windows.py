@@ -145,7 +145,7 @@ def test_relu_leaves_the_cube_with_a_convolution_if_nan_may_become_zero():
     x, weight = (torch.randint(-2, 3, each).half() for each in ((2, 16, 9, 11), (16, 16, 3, 3)))
 
     def twice(x, weight, relu=lambda y: tw.maximum(y, 0), module=nn):
-        return relu(module.conv_transpose2d(relu(module.conv2d(x, weight)), weight, None, 2))
+        return relu(module.conv_transpose2d(relu(module.conv2d(x, weight)), weight, weight[:, 0, 0, 0], 4))
 
     for propagate_nan in (True, False):
         program = tw.jit(lambda x, weight: twice(x, weight), propagate_nan=propagate_nan).compile(x, weight)

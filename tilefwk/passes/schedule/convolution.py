@@ -81,7 +81,7 @@ def lower_convolution(
     settings = zip(lengths, ops.numbers(tuple(sizes)), op.strides, op.dilations, op.before, op.after, strict=True)
     slides = (*[s.Slide(1)] * lacking, *(s.Slide(*each) for each in settings))
     if op.transposed and any(slide.leaves_gaps for slide in slides):
-        write(result, layouts.bias_alone(bias, shape))
+        write(result, layouts.bias_alone(bias, shape, op.relu))
     # The image comes last, so that its copy can share a launch with the convolution.
     pixels, strip = layouts.image(layouts.reshaped(image, dtype, (batch, op.groups, inputs, *lengths)), dtype)
     images, groups = (1, batch) if side_by_side else (batch, op.groups)
@@ -230,12 +230,15 @@ class _Layouts:
         margins = tuple(new - old for new, old in zip(shape, view.shape, strict=True))
         return self._applied(ops.Pad((0,) * len(shape), margins, 0.0), dtype, shape, view)
 
-    def bias_alone(self, bias: list[Source], shape: Dims) -> Source:
+    def bias_alone(self, bias: list[Source], shape: Dims, relu: bool) -> Source:
         """The result where no tap reaches."""
         dtype = self.node.output.dtype
         if not bias:
             return self._applied(ops.Full(dtype, shape, 0.0), dtype, shape)
         row = bias[0] if dtype is float32 else self._applied(ops.Cast(dtype), dtype, bias[0].shape, bias[0])
+        if relu:
+            zeros = self._applied(ops.Full(dtype, row.shape, 0.0), dtype, row.shape)
+            row = self._applied(ops.Map("maximum"), dtype, row.shape, row, zeros)
         column = self.reshaped(row, dtype, (*shape[1:3], *[1] * (len(shape) - 3)))
         return self._applied(ops.Broadcast(shape), dtype, shape, column)
 

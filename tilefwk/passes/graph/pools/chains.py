@@ -173,10 +173,10 @@ class Dataflow:
     def convolution_of(self, chain: PointwiseChain) -> Apply | None:
         """The one that it starts from, if nothing else needs that."""
         node = self.applies.get(chain.root)
+        if not node or not isinstance(node.op, ops.Convolve) or node.op.relu or chain.root.shape != chain.shape:
+            return None
         is_sole = self.uses[chain.root] == 1 or any(pool.source == chain.root for pool in self.pools.values())
-        return (
-            node if node and isinstance(node.op, ops.Convolve) and chain.root.shape == chain.shape and is_sole else None
-        )
+        return node if is_sole else None
 
     def _link(self, node: Apply | Call, area: Expr, linear: bool) -> Link | None:
         if not all(value.dtype.is_float and not value.dtype.is_storage for value in node.inputs):

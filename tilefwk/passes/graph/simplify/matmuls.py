@@ -172,21 +172,13 @@ def finish_on_the_way_out(simplifier: Simplifier, node: Apply, propagate_nan: bo
 
 
 def rectify_a_convolution(simplifier: Simplifier, node: Apply) -> Apply | None:
-    """Only where NaN may become 0. A transpose with a stride may leave results that the cube never stores."""
+    """Only where NaN may become 0."""
     step, value = as_pointwise(node, simplifier.number_in) or (None, node.output)
     maker = simplifier.definitions.get(value)
     if step != RELU or simplifier.graph.signature.propagate_nan or not maker or not isinstance(maker.op, ops.Convolve):
         return None
-    op, window = maker.op, maker.inputs[1].shape[2:]
-    is_covered = all(
-        n >= step and gap == 1 for n, step, gap in zip(ops.numbers(window), op.strides, op.dilations, strict=True)
-    )
     is_sole = simplifier.is_here(maker) and simplifier.uses[value] == 1
-    return (
-        replace(maker, op=replace(op, relu=True), output=node.output)
-        if is_sole and (is_covered or not op.transposed)
-        else None
-    )
+    return replace(maker, op=replace(maker.op, relu=True), output=node.output) if is_sole else None
 
 
 def bias_in_the_cube(simplifier: Simplifier, node: Apply) -> Apply | None:
