@@ -128,10 +128,6 @@ MODELS = {
 }
 
 
-def launches(program):
-    return [statement for statement in program.tiles.host if isinstance(statement, Launch)]
-
-
 def launches_at(sizes, host):
     """Those that a call makes, where the host picks among variants by its sizes."""
     for statement in host:

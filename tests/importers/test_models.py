@@ -73,8 +73,8 @@ def test_minilm_with_its_real_weights():
     model = real("MiniLM")
     program = imported(model)
     for shape in models.TEXT_SHAPES:
-        check(program, model, models.text_inputs(*shape))
-    assert len(models.launches(program)) <= 12 * model.config.num_hidden_layers
+        check(program, model, inputs := models.text_inputs(*shape))
+        assert program.profile(**inputs).launches <= 12 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(("kind", "attention"), [("gpt2", "eager"), ("gpt2", "sdpa"), ("llama", "sdpa")])
@@ -108,7 +108,8 @@ def test_qwen3_nexts_linear_attention(route):
 
 def test_a_layer_adds_few_launches_and_no_kernel():
     short, long = imported_and_checked(small("llama", layers=2)), imported(small("llama", layers=3))
-    assert len(models.launches(long)) - len(models.launches(short)) <= 12
+    for inputs in (models.text_inputs(*shape, VOCABULARY) for shape in models.TEXT_SHAPES):
+        assert long.profile(**inputs).launches - short.profile(**inputs).launches <= 12
     assert len(long.tiles.kernels) == len(short.tiles.kernels)
 
 
