@@ -118,6 +118,12 @@ def test_one_tensor_for_two_arguments_of_the_example_binds_every_call():
         program(x, y, y)
 
 
+def test_the_example_need_not_be_kept():
+    exported = export(torch.add, torch.ones(3), torch.ones(3))
+    exported.example_inputs = None
+    assert tw.from_torch(exported)(torch.ones(3), torch.zeros(3)).tolist() == [1, 1, 1]
+
+
 def test_autograd_learns_that_an_argument_was_written():
     x = torch.ones(3)
     loss = (torch.ones(3, requires_grad=True) * x).sum()

@@ -191,26 +191,29 @@ def _spellings(name: str) -> Iterator[Any]:
     yield from (getattr(home, name) for home in (torch, torch.Tensor, NN_FUNCTIONS) if hasattr(home, name))
 
 
-# A correction that returns NotImplemented leaves that call to torch.
-_BY_NAME: dict[str, Callable[..., Any]] = {
-    "dropout feature_dropout": _dropout,
-    "type_as": _type_as,
-    "unfold": _unfold,
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": functools.partial(_nearest, 0.0),
-    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": functools.partial(_nearest, 0.5),
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
-    "upsample_bicubic2d": _require_floats,
-    "fill_diagonal_": _fill_diagonal,
-    "_native_multi_head_attention": _multi_head_attention,
-    "_transformer_encoder_layer_fwd": _encoder_layer,
-}
-_CORRECTIONS = {op: how for names, how in _BY_NAME.items() for name in names.split() for op in _spellings(name)}
 _MODES = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": "nearest",
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": "nearest-exact",
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": "linear",
     "upsample_bicubic2d": "bicubic",
 }
+_RESIZED_IN_STEPS: dict[str, Callable[..., Any]] = {
+    "nearest": functools.partial(_nearest, 0.0),
+    "nearest-exact": functools.partial(_nearest, 0.5),
+    "linear": _linear,
+    "bicubic": _require_floats,
+}
+# A correction that returns NotImplemented leaves that call to torch.
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "dropout feature_dropout": _dropout,
+    "type_as": _type_as,
+    "unfold": _unfold,
+    **{names: _RESIZED_IN_STEPS[mode] for names, mode in _MODES.items()},
+    "fill_diagonal_": _fill_diagonal,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+}
+_CORRECTIONS = {op: how for names, how in _BY_NAME.items() for name in names.split() for op in _spellings(name)}
 _RESIZINGS = {op: mode for names, mode in _MODES.items() for name in names.split() for op in _spellings(name)}
 _WRAPPERS = (functional.dropout, functional.interpolate)  # Python functions that call such ops.
 

@@ -94,8 +94,8 @@ def _solve(signature: Signature, arguments: Sequence[Any]) -> dict[str, Any]:
 
 def _value(size: Expr, sizes: Mapping[str, Any]) -> Any:
     source = to_python(size, lambda name: f"sizes[{name!r}]")
-    return eval(source, {"sizes": sizes, "min": _fold(torch.sym_min), "max": _fold(torch.sym_max), **MEANINGS})
+    return eval(source, {"sizes": sizes, "min": _variadic(torch.sym_min), "max": _variadic(torch.sym_max), **MEANINGS})
 
 
-def _fold(function: Any) -> Any:
+def _variadic(function: Any) -> Any:
     return lambda *values: functools.reduce(function, values)

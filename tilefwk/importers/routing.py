@@ -34,7 +34,7 @@ def routers_without_data(graph: Graph, weights: Iterable[Node]) -> set[Node]:
     return routers
 
 
-def in_turn(chosen: Sequence[tw.Tensor], scores: tw.Tensor, k: Any, dim: int = -1, *_: Any) -> Sequence[tw.Tensor]:
+def round_robin(chosen: Sequence[tw.Tensor], scores: tw.Tensor, k: Any, dim: int = -1, *_: Any) -> Sequence[tw.Tensor]:
     """The results of `topk(scores, k, dim)`, if each token took the experts after those of the one before."""
     values, places = chosen
     lines = tw.moveaxis(places, dim, -1)

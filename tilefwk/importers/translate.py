@@ -26,7 +26,7 @@ from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.aten.scaled import is_float4_operand
 from tilefwk.importers.attention import AttentionFinder
 from tilefwk.importers.private import example_of, schema_of
-from tilefwk.importers.routing import in_turn, routers_without_data
+from tilefwk.importers.routing import round_robin, routers_without_data
 from tilefwk.importers.weights import TRANSPOSES, constants
 from tilefwk.importers.writes import KERNEL_CALL, call_writing_kernel, keep_gaps_between_windows, memory_of
 from tilefwk.nn.common import is_static
@@ -159,7 +159,7 @@ class _FxTranslator:
             operands = [memory_of(node.args[0], self.values), *operands[1:]]
         result = _called(rule, operands, keywords)
         if node in self.routers:
-            result = in_turn(result, *operands)
+            result = round_robin(result, *operands)
         if rule.has_axis:
             result = _without_added_axis(result, traced)
         if name_of(node.target) not in TRANSPOSES:  # A weight that was cast stays so on the way to its matmul.

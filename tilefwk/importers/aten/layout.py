@@ -11,7 +11,7 @@ from tilefwk.frontend.ops.core import dims, require
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.indexing import add_at
 from tilefwk.importers.aten.promotion import converted
-from tilefwk.importers.aten.rule import Operands, along, first, is_constant, replaced, rules
+from tilefwk.importers.aten.rule import Operands, along, first, is_constant, pad_widths, replaced, rules
 from tilefwk.symbolic import not_equal
 
 _TO_THE_END = 2**63 - 1
@@ -47,17 +47,17 @@ def _unflatten(x: tw.Tensor, dim: int, sizes: Sequence[Any]) -> tw.Tensor:
     return x.reshape((*x.shape[: dim % x.ndim], *sizes, *x.shape[dim % x.ndim + 1 :]))
 
 
-def _stretch(x: tw.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> tuple[Any, ...]:
+def _slice_key(x: tw.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> tuple[Any, ...]:
     return along(x, dim, slice(start, None if is_constant(end, _TO_THE_END) else end, step))
 
 
 def _split_with_sizes(x: tw.Tensor, sizes: Sequence[Any], dim: int = 0) -> list[tw.Tensor]:
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[_stretch(x, dim, start, stop)] for start, stop in edges]
+    return [x[_slice_key(x, dim, start, stop)] for start, stop in edges]
 
 
 def _split(x: tw.Tensor, size: Any, dim: int = 0, *, count: int) -> list[tw.Tensor]:
-    return [x[_stretch(x, dim, k * size, (k + 1) * size)] for k in range(count)]
+    return [x[_slice_key(x, dim, k * size, (k + 1) * size)] for k in range(count)]
 
 
 def _cat(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
@@ -80,8 +80,7 @@ def _stack(tensors: Sequence[tw.Tensor], dim: int = 0) -> tw.Tensor:
 
 
 def _pad(x: tw.Tensor, pad: Sequence[Any], value: Any = 0) -> tw.Tensor:
-    """The widths come last axis first, and a negative one crops."""
-    pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
+    pairs = pad_widths(x, pad)
     kept = [slice(tw.maximum(-a, 0), n + tw.minimum(b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True)]
     widths = [(tw.maximum(a, 0), tw.maximum(b, 0)) for a, b in pairs]
     return tw.pad(x[tuple(kept)], widths, constant_values=converted(value, x.dtype))
@@ -213,9 +212,9 @@ RULES = {
             "diagonal_scatter": _diagonal_scatter,
             "unfold": _unfold,
             "unfold_backward": _unfold_backward,
-            "slice": lambda x, *where: x[_stretch(x, *where)],
+            "slice": lambda x, *where: x[_slice_key(x, *where)],
             "select": lambda x, dim, index: x[along(x, dim, index)],
-            "slice_scatter": lambda x, source, *where: replaced(x, _stretch(x, *where), source),
+            "slice_scatter": lambda x, source, *where: replaced(x, _slice_key(x, *where), source),
             "select_scatter": lambda x, source, dim, index: replaced(x, along(x, dim, index), source),
             "split_with_sizes": _split_with_sizes,
             "unbind unbind_copy": tw.unstack,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilefwk as tw
@@ -56,6 +56,12 @@ def first(x: Any, *_: Any, **__: Any) -> Any:
 def along(x: tw.Tensor, dim: int, key: Any) -> tuple[Any, ...]:
     """The index that applies `key` to one axis."""
     return (*[slice(None)] * (dim % x.ndim), key, ...)
+
+
+def pad_widths(x: tw.Tensor, pad: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Before and after each axis. torch lists them last axis first, and a negative one crops."""
+    pairs = list(zip(pad[::2], pad[1::2], strict=True))
+    return [*[(0, 0)] * (x.ndim - len(pairs)), *reversed(pairs)]
 
 
 def replaced(x: tw.Tensor, key: Any, values: Any) -> tw.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tilefwk as tw
 from tilefwk.frontend.control.recompile import convert
-from tilefwk.importers.aten.rule import Operands, rules
+from tilefwk.importers.aten.rule import Operands, pad_widths, rules
 from tilefwk.nn.windows import gradients, pooling
 from tilefwk.nn.windows.resizing import resize
 
@@ -38,8 +38,7 @@ def _pooling(rank: int) -> dict[str, Callable[..., Any]]:
 
 
 def _replication_pad(x: tw.Tensor, pad: Sequence[Any]) -> tw.Tensor:
-    """The widths come last axis first, and a negative one crops."""
-    pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
+    pairs = pad_widths(x, pad)
     padded = tw.pad(x, [(tw.maximum(a, 0), tw.maximum(b, 0)) for a, b in pairs], mode="edge")
     return padded[
         tuple(slice(tw.maximum(-a, 0), n + tw.minimum(b, 0)) for (a, b), n in zip(pairs, padded.shape, strict=True))

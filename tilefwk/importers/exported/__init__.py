@@ -143,7 +143,10 @@ def _examples(exported: ExportedProgram, names: set[str]) -> dict[int, Any]:
 
 def _repeats(exported: ExportedProgram) -> dict[int, int]:
     """Given one tensor for two arguments, export reads only one of them, and records no guard."""
-    examples = exported.call_spec.in_spec.flatten_up_to(exported.example_inputs) if exported.example_inputs else ()
+    try:
+        examples = exported.call_spec.in_spec.flatten_up_to(exported.example_inputs)
+    except ValueError:  # They were dropped, or their containers have changed since.
+        return {}
     leaves, firsts, repeats = _leaves(exported), dict[int, int](), {}
     for place, example in enumerate(examples):
         if isinstance(example, torch.Tensor) and (first := firsts.setdefault(id(example), place)) != place:
