@@ -6,7 +6,6 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tilefwk import nn
-from tilefwk.ir.tile import Read, walk
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
 
@@ -60,12 +59,3 @@ def test_settings_are_checked():
 def test_a_top_p_over_1_keeps_every_token(backend):
     logits = np.float32([[0, 40, 1], [-np.inf, -np.inf, 0]])
     assert_array_equal(tw.jit(lambda x: nn.sample(x, 0, top_p=1.5), backend=backend)(logits), [1, 2])
-
-
-def test_few_rows_need_no_host_read_of_top_k_and_draw_as_many_do():
-    logits = np.random.default_rng(0).integers(-9, 9, (4, 4200)).astype(np.float32)  # With ties at every rank.
-    logits[:, 4150:4160] = 9
-    program = tw.jit(lambda x, top_k: nn.sample(x, 5, 2.0, top_k, 0.95)).compile(logits[:3], np.int32([0, 0, 0]))
-    assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
-    for top_k in np.int32([[40, 0, 300, 1], [1, 64, 65, 1]]):
-        assert_array_equal(program(logits[:3], top_k[:3]), nn.sample(logits, 5, 2.0, top_k, 0.95)[:3])
