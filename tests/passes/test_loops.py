@@ -302,3 +302,17 @@ def test_trips_marked_sequential_are_not_shared_out(is_product):
     assert "marked parallel=False" in " ".join(ordered.explain(x, False).split())
     assert {launch.blocks for launch in launches(ordered)} == {1}
     assert all(launch.blocks > 1 for launch in launches(free))
+
+
+def test_an_inner_loop_on_one_core_runs_in_order_whatever_it_promises():
+    def update(x, rows):
+        x = x.copy()
+        for b in tw.loop(x.shape[0]):
+            for _ in tw.loop(2, parallel=False):
+                for i in tw.loop(rows.shape[0], parallel=True):
+                    row = tw.get_tensor_data(rows, [i])
+                    x[b, row] = x[b, row] * 2 + 1
+        return x
+
+    expected = np.broadcast_to(np.float32([1, 127, 7, 1])[:, None], (3, 4, 64))
+    assert_array_equal(tw.jit(update)(np.ones((3, 4, 64), np.float32), np.int32([1, 1, 2, 1])), expected)

@@ -118,6 +118,7 @@ class Loop:
     location: Location | None = field(default=None, compare=False)
     condition: Expr = 1  # Or a scalar carry: the loop ends before the first trip on which that is 0.
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
+    proved: bool = False  # Whether `parallel` is the compiler's own finding, and not an author's promise.
 
 
 @frozen

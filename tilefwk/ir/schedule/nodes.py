@@ -54,6 +54,7 @@ class LoopStep:
     independent: bool = False  # Whether its trips are known to touch no element that another writes, `private` aside.
     partitioned: tuple[str, ...] = ()  # The buffers that it writes, of which each trip keeps to a part of its own.
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
+    proved: bool = False  # As in the graph. On one core, an author's `parallel=True` loop still runs in order.
 
     @property
     def trips(self) -> Expr:

@@ -122,7 +122,9 @@ class GraphBuilder:
         goes_on = 1 if until_zero is None else carries[until_zero]
         assert not isinstance(goes_on, Value)
         options = parallel, 1, self.location, goes_on, (Remark(Reason.INDEXING, self.location),)
-        self.nodes.append(Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, *options))
+        self.nodes.append(
+            Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, *options, proved=bool(parallel))
+        )
         return outputs
 
     def carry(

@@ -141,7 +141,7 @@ def with_partitions(steps: s.Steps, facts: Facts) -> s.Steps:
         if not isinstance(step, s.LoopStep):
             return s.map_bodies_with_facts(step, facts, with_partitions)
         found = {} if step.carried else _which_are_partitioned(step, facts)
-        names = tuple(name for name, is_partitioned in found.items() if is_partitioned or step.parallel)
+        names = tuple(name for name, is_partitioned in found.items() if is_partitioned or step.proved)
         step = step if step.independent else with_dependence(step, facts, found)
         return replace(step, body=with_partitions(step.body, step.facts_inside(facts)), partitioned=names)
 

@@ -323,6 +323,7 @@ class _Bufferizer:
                 location=loop.location,
                 condition=loop.condition,
                 remarks=loop.remarks,
+                proved=loop.proved,
             )
         )
         self._assign(loop.outputs, loop.carries)
