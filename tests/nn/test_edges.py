@@ -9,7 +9,6 @@ import tilefwk as tw
 from tests.nn import sequences as seq
 from tilefwk import nn
 from tilefwk.ir.tile import Read, walk
-from tilefwk.nn.attending import dense
 from tilefwk.testing import assert_close
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
@@ -40,16 +39,6 @@ def test_a_small_batch_is_decoded_in_as_many_parts_as_there_are_cores():
         torch.testing.assert_close(found[b], F.scaled_dot_product_attention(q[b], keys, keys[:, :32]))
     assert decode.compile(q, cache, table, lengths).profile(q, cache, table, lengths).launches == 2
     assert tw.parts_per_trip(4) == 1
-
-
-def test_attention_in_large_blocks(monkeypatch):
-    monkeypatch.setattr(dense, "_MANY_QUERIES", 0)
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, 2, rows, 128, generator=generator).half() for rows in (256, 2048, 2048))
-    attention = tw.jit(nn.attention)
-    assert "[256, 1024, 128]" in attention.compile(q, k, v).explain(q, k, v)
-    expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
-    torch.testing.assert_close(attention(q, k, v).float(), expected, atol=2e-4, rtol=1e-3)
 
 
 def test_one_compile_of_attention_serves_every_size():

@@ -8,12 +8,11 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend, block_sizes
+from tilefwk.nn.attending.running import QUERY_BLOCK, Running, Score, attend, block_sizes
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
-from tilefwk.nn.common import TensorLike, floats, is_static, shaped
+from tilefwk.nn.common import TensorLike, floats, shaped
 
-_FEW_QUERIES, _MANY_QUERIES = 16, 50_000
-_LARGE_BLOCK = 2 * QUERY_BLOCK, 2 * KEY_BLOCK
+_FEW_QUERIES = 16
 _ALIGNMENTS = ("upper_left", "lower_right")
 
 
@@ -114,10 +113,7 @@ def attend_in_blocks(
     if dropout is None and (length == 1 or (not edits and 0 < length <= _FEW_QUERIES)):
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
-    is_plain = not edits and dropout is None and scoring.only_scales
     height, step = block_sizes(v.shape[-1])
-    if is_plain and step == KEY_BLOCK and _suits_large_blocks(q, v):
-        height, step = _LARGE_BLOCK
     for b in tw.loop(batch):
         for top in tw.loop(0, length, height):  # Causal blocks grow downwards, so cores take equal ones together.
             for head in tw.loop(heads):
@@ -133,17 +129,6 @@ def attend_in_blocks(
                 running = attend(q[rows], thinned, start, stop, score, step)
                 out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
     return out, lse
-
-
-def _suits_large_blocks(q: tw.Tensor, v: tw.Tensor) -> bool:
-    """They load the keys and hand over the partial sums half as often, which is what bounds plain attention.
-
-    But they share out less evenly, a ragged one stalls the next, and the sums for wider values would not stay on chip.
-    """
-    (batch, heads, length, _), (*_, keys, width), (height, step) = q.shape, v.shape, _LARGE_BLOCK
-    if not all(map(is_static, (batch, heads, length, keys, width))) or length % height or keys % step:
-        return False
-    return bool(batch * heads * length >= _MANY_QUERIES and keys > step and width == QUERY_BLOCK)
 
 
 def _few_queries(

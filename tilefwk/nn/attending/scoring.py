@@ -22,10 +22,6 @@ class Scoring(NamedTuple):
     left: int | None = None
     right: int | None = None
 
-    @property
-    def only_scales(self) -> bool:
-        return self.softcap is None and self.left is None and self.right is None
-
     def visible(self, first: Any, count: Any, keys: Any) -> tuple[Any, Any]:
         """The range of the keys that any of `count` queries sees, from position `first` on."""
         start = 0 if self.left is None else max(first - self.left, 0)
