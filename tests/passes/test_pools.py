@@ -95,6 +95,6 @@ def test_a_pixel_that_no_tap_reads_may_be_infinite():
 def test_a_maximum_goes_ahead_of_steps_that_rise_or_fall_and_keeps_nan():
     x, weight, factors = whole_numbers((2, 16, 14, 15), (32, 16, 3, 3), (32, 1, 1))
     x[0, 0, 5, 5] = math.nan
-    program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * c, 2), x, weight, factors)
+    program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * c, 3), x, weight, factors)
     nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
-    assert {node.output.shape[2:] for node in nodes if node.op == ops.Map("multiply")} == {(6, 6)}
+    assert {node.output.shape[2:] for node in nodes if node.op == ops.Map("multiply")} == {(4, 4)}

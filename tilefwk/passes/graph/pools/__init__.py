@@ -23,7 +23,7 @@ from tilefwk.passes.graph.pools.chains import Dataflow, Pool
 from tilefwk.passes.graph.pools.convolutions import pooled_convolution, summed_convolution
 from tilefwk.symbolic import product
 
-_FEWEST_FOR_BOTH_ENDS = 4  # Elements for each window. With fewer, a second pool costs what the chain would save.
+_FEWEST_FOR_BOTH_ENDS = 8  # Elements for each window. With fewer, a second pool costs what the chain would save.
 
 
 def pool_early(graph: Graph) -> Graph:
