@@ -51,6 +51,35 @@ def test_products_that_are_added_in_a_loop_meet_in_l0c():
         assert_array_equal(program(x, h, w, u, bias), abs(3 * x.astype(F32) @ w + bias + h.astype(F32) @ u[:depth]))
 
 
+@pytest.mark.parametrize(("target", "depths"), [("910B2", (32, 96)), ("910B2", (96, 32)), ("950PR", (32, 96))])
+def test_any_product_of_a_sum_takes_an_operand_that_was_left_in_l1(target, depths):
+    @tw.jit(target=target)
+    def adapted(x, y, down, up, w):
+        out = tw.empty((3, 40, 80))
+        for b in tw.loop(3):
+            low = tw.matmul(x[b], down)
+            out[b] = tw.abs(tw.matmul(low, up, out_dtype=tw.float32) + tw.matmul(y[b], w, out_dtype=tw.float32))
+        return out
+
+    shapes = (3, 40, 16), (3, 40, depths[1]), (16, depths[0]), (depths[0], 80), (depths[1], 80)
+    arguments = [whole(*shape, dtype=F16) for shape in shapes]
+    x, y, down, up, w = (each.astype(F32) for each in arguments)
+    program = verified(adapted, *arguments)
+    assert kinds(program).count("matmul") == 2 and any(task.places for task in schedule_after(program, "place").tasks)
+    assert_array_equal(program(*arguments), abs(x @ down @ up + y @ w))
+
+
+def test_a_sum_of_products_is_not_written_over_the_operand_of_a_later_one(small_is_large):
+    @tw.jit
+    def update(x, w, state, u):
+        state[...] = x @ w + state @ u
+
+    x, w, state, u = whole(40, 320), whole(320, 300), whole(40, 300), whole(300, 300)
+    expected = x @ w + state @ u
+    update(x, w, state, u)
+    assert_array_equal(state, expected)
+
+
 def test_a_product_that_is_needed_apart_or_whose_operand_changes_is_not_added_in_l0c(small_is_large):
     @tw.jit
     def twice(a, b, c):

@@ -17,7 +17,6 @@ from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.ir.schedule.stages import CubeMove, CubeStage, CubeTiles, Prefetch, Stage, VectorStage
-from tilefwk.ir.schedule.stages.products import SumOfProducts
 from tilefwk.ir.schedule.terms import ReduceTerm, args_of
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, minimum, product
 from tilefwk.target import BLOCK_BYTES, VECTORS_PER_CUBE, Core
@@ -235,8 +234,7 @@ class CubePlan(Plan[CubeStage]):
     @property
     def others(self) -> list[CubePlan]:
         """For the later products of a sum. They go through L1 a step at a time, which there is always room for."""
-        later = self.stage.products[1:] if isinstance(self.stage, SumOfProducts) else []
-        return [replace(self, stage=each, a_depth=self.k_l0, b_depth=self.k_l0) for each in later]
+        return [replace(self, stage=each, a_depth=self.k_l0, b_depth=self.k_l0) for each in self.stage.products[1:]]
 
     @property
     def counts(self) -> Dims:

@@ -90,7 +90,7 @@ def _sum_of(first: s.CubeStage, second: s.CubeStage) -> s.SumOfProducts | None:
         return None
     if first.result_extents != second.result_extents or first.out != replace(second.out, buffer=first.out.buffer):
         return None
-    parts = [part for each in both for part in (each.products if isinstance(each, s.SumOfProducts) else [each])]
+    parts = [*first.products, *second.products]
     biases = [each.bias for each in parts if each.bias]
     if first.scales or second.scales or len(biases) > 1 or first.a.access.dtype is not second.a.access.dtype:
         return None

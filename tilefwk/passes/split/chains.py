@@ -176,7 +176,7 @@ def _aligned(stage: s.VectorStage, chain: list[s.NestStage]) -> s.VectorStage:
 
 def _operands(stage: s.CubeStage) -> Iterator[tuple[str, Dims]]:
     yield stage.out.buffer, stage.result_extents
-    for matrix, sides in ((stage.a, (stage.m, stage.k)), (stage.b, (stage.k, stage.n))):
+    for matrix, sides in stage.operands:
         batch = (n for n, stride in zip(stage.batch, matrix.access.strides, strict=False) if stride != 0)
         yield matrix.access.buffer, (*batch, *sides[:: -1 if matrix.transposed else 1])
 

@@ -93,7 +93,7 @@ def tile_counts(stage: s.CubeStage, m: Expr, n: Expr) -> list[Expr]:
 
 def _may_prefetch(stage: s.CubeStage, target: Target) -> Expr:
     """When the tiles are one band, and the operands stay in L2 but are large enough to repay starting more cores."""
-    is_one_product = not (stage.batch or stage.scales or isinstance(stage, s.SumOfProducts))
+    is_one_product = len(stage.products) == 1 and not (stage.batch or stage.scales)
     if not is_one_product or any(matrix.format is not TileOpFormat.ND for matrix in (stage.a, stage.b)):
         return 0
     size = (stage.m + stage.n) * stage.k * stage.a.access.dtype.itemsize

@@ -100,6 +100,16 @@ class CubeStage(NestStage):
         return tuple(1 if axis in self.summed else extent for axis, extent in enumerate(self.extents[:-1]))
 
     @property
+    def products(self) -> list[CubeStage]:
+        """What it adds up, each as a matmul of its own. `a`, `b` and `k` speak only of the first."""
+        return [self]
+
+    @property
+    def operands(self) -> list[tuple[Matrix, Dims]]:
+        """A and B of each product in turn, with their rows and columns."""
+        return [pair for each in self.products for pair in ((each.a, (self.m, each.k)), (each.b, (each.k, self.n)))]
+
+    @property
     def sum_dtype(self) -> DataType:
         return float32 if self.scales else accumulator_of(self.a.access.dtype)
 

@@ -29,7 +29,6 @@ class SumOfProducts(CubeStage):
 
     @property
     def products(self) -> list[CubeStage]:
-        """Each as a matmul of its own, from the first."""
         shared = self.batch, self.m, self.n
         first = CubeStage(*shared, self.k, self.a, self.b, self.bias, self.out, location=self.location)
         return [first, *(replace(first, a=each.a, b=each.b, k=each.k, bias=None) for each in self.others)]
@@ -59,5 +58,5 @@ class SumOfProducts(CubeStage):
 
     def problems(self) -> Iterator[str]:
         yield from (problem for each in self.products for problem in each.problems())
-        if self.summed:
-            yield "it sums along its batch too"
+        if self.summed or self.scales:
+            yield "a sum of products has no block scales, and is not summed along its batch"

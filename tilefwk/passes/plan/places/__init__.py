@@ -13,7 +13,7 @@ tiles, in what is left of those memories.
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, Require
@@ -83,10 +83,7 @@ def in_whole_steps(place: s.Place, body: s.Steps, target: Target) -> s.Place:
     for stage in s.stages_in(body):
         if isinstance(stage, s.CubeStage) and (tiles := stage.tiles):
             depth = step_depth(stage, tiles, target)
-            for matrix, extents, steps in (
-                (stage.a, (stage.m, stage.k), (tiles.m, depth)),
-                (stage.b, (stage.k, stage.n), (depth, tiles.n)),
-            ):
+            for (matrix, extents), steps in zip(stage.operands, cycle(((tiles.m, depth), (depth, tiles.n)))):
                 if matrix.access.buffer == place.name:
                     needed = (align_up(max(1, int(bounds(n)[1])), step) for n, step in zip(extents, steps, strict=True))
                     order = 1 if place.layout is matrix.staged_layout else -1
@@ -198,7 +195,7 @@ class _Placer:
                     continue
                 case s.BranchStep(condition=1):
                     step = replace(step, then=self._reading_from_l1(loop, step.then, moves))
-                case s.CubeStage(scales=None):
+                case s.CubeStage(scales=None):  # The later products of a sum are shallower, and stay in GM.
                     a, b = (
                         self._in_l1(step, matrix, extents, moves) if is_invariant(matrix, extents) else matrix
                         for matrix, extents in ((step.a, (step.m, step.k)), (step.b, (step.k, step.n)))

@@ -56,15 +56,16 @@ def home_in_l1(product: s.CubeStage, target: Target) -> s.Place | None:
 
 
 def operands_from(product: s.CubeStage, reader: s.CubeStage) -> int:
-    return whole_operands(reader, product.out, (product.m, product.n))
+    return sum(whole_operands(each, product.out, (product.m, product.n)) for each in reader.products)
 
 
 def whole_operands(reader: s.CubeStage, out: s.Access, written: tuple[Expr, Expr], pads_rows: bool = False) -> int:
-    """How many of the reader's operands are all of a matrix, or of its transpose, and could stay in L1.
+    """How many of the two operands of one product are all of a matrix, or of its transpose, and could stay in L1.
 
     K must be whole fractals. A write leaves junk in the rest of the last one, and L1 can only be zeroed by blocks.
     If the writer `pads_rows` with zeros, K may end anywhere along them, and the caller sees to it that K is not 0.
     """
+    assert len(reader.products) == 1
     is_in_fractals = bounds(reader.k)[0] >= 1 and reader.k % square_fractal(out.dtype) == 0
 
     def is_whole(matrix: s.Matrix, *extents: Expr) -> bool:

@@ -51,7 +51,12 @@ def _home(
     if not rows or not cols or not target.arch.instructions.takes("insert", (out.dtype, out.dtype)):
         return None
     pads = block_elements(out.dtype) == square_fractal(out.dtype)  # `to_fractals` fills the last block of a row.
-    streamed = ((each, facts) for each, facts in matmuls if not (each.tiles and _keeps(each, entry.name)))
+    streamed = (
+        (each, facts)
+        for stage, facts in matmuls
+        if not (stage.tiles and _keeps(stage, entry.name))
+        for each in stage.products
+    )
     found = (whole_operands(each, out, extents, pads and facts.proves(less(0, each.k))) for each, facts in streamed)
     if sum(found) != reads:
         return None
