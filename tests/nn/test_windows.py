@@ -153,16 +153,17 @@ def test_relu_leaves_the_cube_with_a_convolution_if_nan_may_become_zero():
         assert ("store_part" in {each.name for each in instructions(program)}) == propagate_nan
 
 
-def test_a_convolution_shares_a_launch_with_its_neighbours_for_any_batch():
+@pytest.mark.parametrize("rows", [12, 13], ids=["pooled whole", "a prime that the pool drops"])
+def test_a_convolution_shares_a_launch_with_its_neighbours_for_any_batch(rows):
     def layer(x, weight, module=nn):
         return module.max_pool2d(abs(module.conv2d(x, weight, None, 1, 1)), 2)
 
     weight = torch.randint(-2, 3, (32, 16, 3, 3)).half()
-    program = tw.jit(lambda x, weight: layer(x, weight)).compile(tw.Tensor(tw.float16, ["N", 16, 12, 22]), weight)
+    program = tw.jit(lambda x, weight: layer(x, weight)).compile(tw.Tensor(tw.float16, ["N", 16, rows, 22]), weight)
     work, names = max(candidates(program.graph, program.tiles.target).items(), key=lambda pair: len(pair[0]))
     assert "bands" in names[-1]
     for batch in (0, 1, 6):
-        x = torch.randint(-2, 3, (batch, 16, 12, 22)).half()
+        x = torch.randint(-2, 3, (batch, 16, rows, 22)).half()
         expected = layer(x.double(), weight.double(), F).half()
         assert torch.equal(with_choices(program, {work: names[-1]})(x, weight), expected)
 

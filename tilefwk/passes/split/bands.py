@@ -80,7 +80,7 @@ class _BandChain:
     def of(work: s.Steps, local: Container[str]) -> _BandChain | None:
         at, stage = next((at, step) for at, step in enumerate(work) if isinstance(step, s.ConvolutionStage))
         if isinstance(stage.image_count, Symbol):
-            return _BandChain._of_any_count(work, local, stage.image_count)
+            return _BandChain._of_any_count(work, local, stage, stage.image_count)
         vectors = [step for step in work if isinstance(step, s.VectorStage) and step.tiling == Tiling()]
         if len(vectors) < len(work) - 1 or scalars_of(work):
             return None
@@ -97,10 +97,16 @@ class _BandChain:
         return chain
 
     @staticmethod
-    def _of_any_count(work: s.Steps, local: Container[str], images: Symbol) -> _BandChain | None:
-        """The stand-in is a prime that divides no other size, so that only an axis of images can pass for one."""
+    def _of_any_count(
+        work: s.Steps, local: Container[str], stage: s.ConvolutionStage, images: Symbol
+    ) -> _BandChain | None:
+        """The stand-in is a prime that divides no other size, so that only an axis of images can pass for one.
+
+        Each stage then has one axis whose extent the prime divides, and it is that axis which the bands must cut.
+        """
         vectors = [step for step in work if isinstance(step, s.VectorStage)]
-        shares = [split_linear(product(step.extents), images) for step in vectors]
+        volumes = (*(product(step.extents) for step in vectors), *(count for _, count in stage.volumes))
+        shares = [split_linear(volume, images) for volume in volumes]
         accesses = [access for step in work for access in s.accesses_of(step)]
         counters = (term for step in vectors for term in step.terms if not isinstance(term, s.Load))
         if not all(isinstance(share, int) and rest == 0 for share, rest in shares) or scalars_of(tuple(counters)):
@@ -108,9 +114,14 @@ class _BandChain:
         if (prime := next((n for n in _STAND_INS if all(share % n != 0 for share, _ in shares)), None)) is None:
             return None
         unboxed = rewrite(work, s.Access, lambda access: replace(access, box=None))
-        if chain := _BandChain.of(substitute_all(unboxed, {images: prime}), local):
-            chain.images, chain.stand_ins = images, {images: prime}
-            chain.spread = {access.buffer for access in accesses if scalars_of(access)}
+        chain = _BandChain.of(substitute_all(unboxed, {images: prime}), local)
+        if chain is None or 0 not in chain.stage_axes:
+            return None
+        followed = zip((*chain.before, *chain.after), chain.stage_axes[0], strict=True)
+        if any(step.extents[axis] != rate * prime for step, (axis, rate) in followed):
+            return None
+        chain.images, chain.stand_ins = images, {images: prime}
+        chain.spread = {access.buffer for access in accesses if scalars_of(access)}
         return chain
 
     def _dimensions(self, access: s.Access, sizes: Sequence[int]) -> list[Dimension]:
