@@ -3,13 +3,16 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
 from tilefwk import nn
-from tilefwk.ir.graph import Apply, ops, walk
+from tilefwk.frontend.ops.core import call
+from tilefwk.ir.graph import Apply, Call, ops, walk
+from tilefwk.ir.text import parse_text
 from tilefwk.passes.graph.pools import pool_early
 
 
@@ -98,3 +101,41 @@ def test_a_maximum_goes_ahead_of_steps_that_rise_or_fall_and_keeps_nan():
     program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * c, 3), x, weight, factors)
     nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
     assert {node.output.shape[2:] for node in nodes if node.op == ops.Map("multiply")} == {(4, 4)}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda y: y * math.inf, lambda y: y / 0.0, lambda y: y * 1e6, lambda y: (y * 30000) * 1e-10],
+    ids=["infinity", "over zero", "infinity in float16", "zero in float16"],
+)
+@pytest.mark.parametrize("pool", [nn.max_pool2d, nn.avg_pool2d])
+def test_a_pool_stays_after_a_constant_that_makes_nan_of_some_elements(step, pool):
+    def layer(x, weight):
+        return pool(step(nn.conv2d(x, weight)), 3)
+
+    x, weight = (each.numpy() for each in whole_numbers((1, 16, 11, 11), (16, 16, 3, 3)))
+    expected = np.asarray(layer(x, weight))
+    assert np.isnan(expected).any()
+    np.testing.assert_array_equal(tw.jit(layer)(x, weight), expected)
+
+
+def test_a_sum_stays_after_a_cast_that_is_coarser_than_its_convolution():
+    x, weight = whole_numbers((1, 16, 66), (4, 16, 3), dtype=torch.float32)
+    total = tw.jit(lambda x, w: tw.sum(nn.conv1d(x, w).astype(tw.bfloat16).astype(tw.float32), 2))(x * 257, weight)
+    assert torch.equal(total, F.conv1d(x * 257, weight).bfloat16().float().sum(2))
+
+
+def test_a_call_rises_because_it_says_so_and_not_by_its_name():
+    def layer(x, weight):
+        return nn.max_pool1d(call("tanh", abs, nn.conv1d(x, weight)), 2)
+
+    x, weight = whole_numbers((1, 16, 66), (4, 16, 3))
+    assert torch.equal(tw.jit(layer)(x, weight), F.max_pool1d(F.conv1d(x.float(), weight.float()).abs(), 2).half())
+
+
+def test_a_call_still_rises_when_it_is_read_from_text():
+    graph = tw.jit(lambda x: tw.tanh(x)).compile(tw.Tensor(tw.float32, [8])).graph
+    assert [node.rises for node in parse_text(str(graph)).body.nodes if isinstance(node, Call)] == [True]
+    flipped = tw.jit(lambda x: call("flip", tw.flip, x, rises=True)).compile(tw.Tensor(tw.float32, [8])).graph
+    with pytest.raises(tw.Error, match="rises, so it must be elementwise"):
+        parse_text(str(flipped))

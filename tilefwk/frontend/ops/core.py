@@ -72,13 +72,13 @@ def apply(op: Op, *inputs: Tensor) -> Tensor:
     return Tensor.from_storage(storage.compute(op, *(tensor._held for tensor in inputs)))
 
 
-def call(name: str, body: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def call(name: str, body: Callable[..., Tensor], *inputs: Tensor, rises: bool = False) -> Tensor:
     """`body` of `inputs`, which a kernel records as one library op."""
 
     def on_storages(*storages: LogicalTensor) -> LogicalTensor:
         return body(*map(Tensor.from_storage, storages))._held
 
-    return Tensor.from_storage(storage.call(name, on_storages, *(tensor._held for tensor in inputs)))
+    return Tensor.from_storage(storage.call(name, on_storages, *(tensor._held for tensor in inputs), rises=rises))
 
 
 @provide

@@ -265,7 +265,7 @@ class Trace(Run):
         self.scope.nodes.append(Apply(op, inputs, output, self.tiling, self.location()))
         return output
 
-    def call(self, name: str, inputs: Sequence[Value], body: Callable[[Sequence[Value]], Value]) -> Value:
+    def call(self, name: str, inputs: Sequence[Value], body: Callable[[Sequence[Value]], Value], rises: bool) -> Value:
         """Record a Call. `body` traces its meaning, from its parameters."""
         parameters = tuple(Value(self.name("v"), value.type) for value in inputs)
         self.scopes.append(scope := Scope(self.scope.facts, began=self.tick()))
@@ -275,7 +275,7 @@ class Trace(Run):
             self.scopes.pop()
         output = Value(self.name("v"), result.type)
         region = Region(tuple(scope.nodes), (result,))
-        self.scope.nodes.append(Call(name, parameters, tuple(inputs), region, (output,), self.location()))
+        self.scope.nodes.append(Call(name, parameters, tuple(inputs), region, (output,), self.location(), rises))
         return output
 
     def sides_of(self, condition: Expr) -> tuple[Scope, Scope]:

@@ -196,7 +196,7 @@ def _compute(op: Op, inputs: tuple[LogicalTensor, ...]) -> LogicalTensor:
     return LogicalTensor(type_, array=result, unwritten=unwritten)
 
 
-def call(name: str, body: Callable[..., LogicalTensor], *inputs: LogicalTensor) -> LogicalTensor:
+def call(name: str, body: Callable[..., LogicalTensor], *inputs: LogicalTensor, rises: bool) -> LogicalTensor:
     """`body` of `inputs`, which a trace records as one library op. It reads nothing else, and gives a fresh storage."""
     if not (trace := current()):
         return body(*inputs)
@@ -207,7 +207,8 @@ def call(name: str, body: Callable[..., LogicalTensor], *inputs: LogicalTensor) 
         results.append(body(*(_holding(trace, value, like) for value, like in pairs)))
         return value_of(trace, results[0])
 
-    return _holding(trace, trace.call(name, [value_of(trace, each) for each in inputs], on_parameters), results[0])
+    output = trace.call(name, [value_of(trace, each) for each in inputs], on_parameters, rises)
+    return _holding(trace, output, results[0])
 
 
 def _holding(trace: Trace, value: Value, like: LogicalTensor) -> LogicalTensor:

@@ -222,7 +222,7 @@ def _leaky_relu(x: tw.Tensor, slope: float = 0.01) -> tw.Tensor:
         return to(tw.maximum(wide(source), wide(source) * slope), source.dtype)
 
     if isinstance(slope, float) and 2.0**-126 < slope <= 1:
-        return call("leaky_relu", rising, x)
+        return call("leaky_relu", rising, x, rises=True)
     return to(tw.where(x > 0, wide(x), wide(x) * slope), x.dtype)
 
 

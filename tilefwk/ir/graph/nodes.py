@@ -145,6 +145,7 @@ class Call:
     body: Region
     outputs: tuple[Value, ...]
     location: Location | None = field(default=None, compare=False)
+    rises: bool = False  # It is elementwise in one operand, and but for rounding never falls as that grows.
 
 
 class Callee:

@@ -25,7 +25,7 @@ from tilefwk.ir.graph import (
     Value,
     Variable,
 )
-from tilefwk.ir.graph.ops import Empty, Full, Iota, Op
+from tilefwk.ir.graph.ops import Bitcast, Cast, Empty, Full, Iota, Map, Op, Where
 from tilefwk.ir.graph.ops.base import surely_differ
 from tilefwk.ir.traversal import scalars_of, substitute_all
 from tilefwk.symbolic import Expr, Symbol, bounds, symbols_in
@@ -208,6 +208,10 @@ class _Verifier:
         self._define_outputs(node.outputs)
 
     def _call(self, call: Call) -> None:
+        if call.rises and not (
+            len(call.inputs) == len(call.outputs) == 1 and all(map(_is_elementwise, call.body.nodes))
+        ):
+            _broken("calls", f"{call.name} rises, so it must be elementwise ops on one operand")
         self._use(*call.inputs)
         self._flow("calls", call.inputs, call.parameters)
         tensors = {each for each in self.visible if isinstance(each, Value)}
@@ -249,3 +253,7 @@ def _check_tiling(tiling: Tiling) -> None:
     sizes: Sequence[Expr] = [*(tiling.vec or ()), *(tiling.cube or ()), 1 if tiling.buffers is None else tiling.buffers]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         _broken("tiling", f"the sizes in {tiling} must be positive ints")
+
+
+def _is_elementwise(node: Node) -> bool:
+    return isinstance(node, Apply) and isinstance(node.op, Map | Cast | Bitcast | Where | Full)

@@ -238,7 +238,8 @@ class _GraphPrinter(_Printer):
             case graph.Call():
                 pairs = zip(node.parameters, node.inputs, strict=False)
                 given = ", ".join(f"{self.declare(parameter)} = {self.term(value)}" for parameter, value in pairs)
-                with self.block(f"call {spell(node.name)}({given})", node.location, node.outputs):
+                options = self.options(node, "name", "parameters", "inputs", "body", "outputs")
+                with self.block(f"call {spell(node.name)}({given}){options}", node.location, node.outputs):
                     self.region(node.body)
             case graph.Invoke():
                 self._invoke(node)

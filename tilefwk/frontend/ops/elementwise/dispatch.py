@@ -29,6 +29,7 @@ class Composite:
 
     in_float32: Body
     for_16_bits: Body | None = None  # A shorter one, whose error is under half of float16's last place.
+    rises: bool = False  # Over all floats, so that a maximum may be taken before it.
 
     def __call__(self, *operands: Tensor) -> Tensor:
         body = self.in_float32 if operands[0].dtype is float32 else self.for_16_bits or self.in_float32
@@ -68,7 +69,7 @@ class Elementwise:
             if result is not None:
                 return convert(result, dtype)
         tensors = aligned(operands, [dtype] * len(operands))
-        return call(self.name, body, *tensors) if isinstance(body, Composite) else body(*tensors)
+        return call(self.name, body, *tensors, rises=body.rises) if isinstance(body, Composite) else body(*tensors)
 
     def _dtype_for(self, operands: list[Operand]) -> DataType:
         dtype = common_dtype(operands).widened

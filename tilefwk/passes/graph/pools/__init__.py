@@ -6,8 +6,8 @@
     y = convolve(x, w)                       y = convolve(x, w summed over the pool's taps, with its stride)
     z = sum_pool(y * c + d)          =>      z = y * c + d * taps
 
-The first is exact. The others change only the order of sums and where they are rounded. It runs before `inline`, while
-a call still has the name that says that it rises.
+The first is exact. The others change only the order of sums and where they are rounded. Both take `c` and `d` to be
+finite unless they are constants. It runs before `inline`, while there are still calls that say that they rise.
 """
 
 from __future__ import annotations

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from tilefwk.dtypes import float32
 from tilefwk.ir.common import Dims
 from tilefwk.ir.graph import Apply, Call, Region, Value, as_value, ops
+from tilefwk.numerics import fill
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.symbolic import Expr, product
 
 _POOLING = "add", "maximum", "minimum"
 _LINEAR = "add", "subtract", "multiply", "divide"
 _MONOTONIC = *_LINEAR, "maximum", "minimum", "exp"
-_RISING_CALLS = "tanh", "sigmoid", "erf", "leaky_relu"
 
 
 class Pool(NamedTuple):
@@ -58,11 +58,25 @@ class Link(NamedTuple):
         return self.node.op.function if isinstance(self.node, Apply) and isinstance(self.node.op, ops.Map) else None
 
     @property
+    def number(self) -> float | None:
+        """Its other operand as its dtype holds it, if that is a constant."""
+        match self.operand:
+            case Apply(ops.Full(dtype=dtype, value=int() | float() as value)):
+                return float(fill((), value, dtype))
+        return None
+
+    @property
     def rises(self) -> bool:
         if self.function not in ("multiply", "divide"):
             return (self.function, self.position) != ("subtract", 1)
-        op = self.operand and self.operand.op
-        return isinstance(op, ops.Full) and isinstance(op.value, int | float) and op.value > 0
+        return self.number is not None and self.number > 0
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether it is known to make NaN of some elements, which a pool before it would have dropped."""
+        if self.number is None or self.function not in _LINEAR:
+            return False
+        return not math.isfinite(self.number) or (self.number == 0 and self.function in ("multiply", "divide"))
 
 
 class PointwiseChain(NamedTuple):
@@ -171,18 +185,20 @@ class Dataflow:
         return PointwiseChain(root, tuple(links), end.shape, axis)
 
     def convolution_of(self, chain: PointwiseChain) -> Apply | None:
-        """The one that it starts from, if nothing else needs that."""
+        """The one that it starts from, if nothing else needs that, and no step rounds more coarsely than it does."""
         node = self.applies.get(chain.root)
-        if not node or not isinstance(node.op, ops.Convolve) or node.op.relu or chain.root.shape != chain.shape:
+        if not node or not isinstance(node.op, ops.Convolve) or chain.root.shape != chain.shape:
             return None
         is_sole = self.uses[chain.root] == 1 or any(pool.source == chain.root for pool in self.pools.values())
-        return node if is_sole else None
+        casts = (link.node.op for link in chain.links if isinstance(link.node, Apply))
+        dtypes = {op.dtype for op in casts if isinstance(op, ops.Cast)}
+        return node if is_sole and dtypes <= {float32, node.inputs[0].dtype} else None
 
     def _link(self, node: Apply | Call, area: Expr, linear: bool) -> Link | None:
         if not all(value.dtype.is_float and not value.dtype.is_storage for value in node.inputs):
             return None
         if isinstance(node, Call):
-            return Link(node) if node.name in _RISING_CALLS and not linear else None
+            return Link(node) if node.rises and not linear else None
         if isinstance(node.op, ops.Cast):
             return Link(node) if node.op == ops.Cast(node.op.dtype) and not node.op.dtype.is_storage else None
         if Link(node).function not in (_LINEAR if linear else _MONOTONIC):
@@ -192,7 +208,8 @@ class Dataflow:
         for position in (0,) if Link(node).function == "divide" else (0, 1):
             operand = self.applies.get(node.inputs[1 - position])
             if operand and (kept := _axes_before(operand, area)) is not None:
-                return Link(node, position, operand, kept)
+                link = Link(node, position, operand, kept)
+                return None if link.is_degenerate else link
         return None
 
 
