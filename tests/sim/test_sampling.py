@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tilefwk as tw
 from benchmarks import schedules
 from tests.sim.programs import INDEX, UB
-from tests.speed.cases import half, single
+from tests.speed.cases import half, shuffled, single, store_rows
 from tests.tools.assembly import Memory, op, program, tensor, window
 from tilefwk import nn, sim
 from tilefwk.dtypes import float32, int32
@@ -85,6 +85,15 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
     program = tw.jit(nn.paged_attention).compile(*arguments)
     bound = program.binder.bind(program.flatten(arguments, {}), needs_data=False)
     sampled, full = (sim.profile(program.tiles, bound.scalars, bound.arrays, effort=each) for each in (1, math.inf))
+    assert sampled.time_us != full.time_us
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
+def test_lists_whose_lengths_are_data_are_not_taken_for_a_search():
+    """A search keeps all its trips, which would leave too few for the lists within."""
+    slots = shuffled(50_000, 70_000)
+    tiles = tw.jit(store_rows).compile(half(70_000, 512), half(50_000, 512), slots).tiles
+    sampled, full = (sim.profile(tiles, {}, {"slots": slots}, **options) for options in ({}, {"effort": math.inf}))
     assert sampled.time_us != full.time_us
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 

@@ -161,9 +161,13 @@ def _period(loop: For) -> int:
 
 
 def _spread(loop: For, variables: Variables, depth: int) -> Spread:
-    """Of an uneven loop. If data sets its length, or that of a loop which each trip enters, few trips are empty."""
-    entered = [inner for inner in loop.body if isinstance(inner, For) and bounds(inner.stop - inner.start)[0] > 0]
-    if any(map(variables.follows_data, entered)):
+    """Of an uneven loop. Few trips are empty if data sets its length, or that of a loop which each trip enters.
+
+    A search sets the data against its own position. An inner loop that does not is only the list of the trip's items.
+    """
+    inner = [each for each in loop.body if isinstance(each, For)]
+    entered = [each for each in inner if bounds(each.stop - each.start)[0] > 0]
+    if any(map(variables.follows_data, entered)) or any(map(variables.follows_only_data, inner)):
         return Spread.RAGGED
     if variables.follows_data(loop):
         return Spread.EVEN

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tilefwk.ir.common import Require
 from tilefwk.ir.tile import (
+    BLOCK,
     Assign,
     Body,
     For,
@@ -78,6 +79,7 @@ class Variables:
         self.steering = self.sources(sizes + places)  # That, and where.
         self.used = self.sources(sizes + places + phases)
         self._read = {statement.variable.name for statement in walk(body) if isinstance(statement, Read)}
+        self._positions = {BLOCK.name, *(each.index.name for each in walk(body) if isinstance(each, For))}
         working = (each for each in walk(body) if any(isinstance(inner, Instruction) for inner in walk((each,))))
         # The values in GM that decide how much its pipes do. A loop of nothing but guards does not count.
         self.sizing_reads = self._read & self.sources(size for each in working for size in self._sizes(each))
@@ -87,6 +89,12 @@ class Variables:
 
     def follows_data(self, statement: Statement) -> bool:
         return not self._read.isdisjoint(self.sources(own_expressions(statement)))
+
+    def follows_only_data(self, statement: Statement) -> bool:
+        """Whether values from GM decide it, and are not set against a loop's index or the block's number."""
+        assigned = {name: inputs for name, inputs in self._inputs.items() if name not in self._read}
+        names = reachable(assigned, names_in(own_expressions(statement)))
+        return self.follows_data(statement) and names.isdisjoint(self._positions)
 
     def _find_guards(self, body: Body) -> None:
         guards: list[Expr] = []
