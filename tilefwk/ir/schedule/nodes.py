@@ -22,7 +22,7 @@ from tilefwk.ir.remarks import Remark
 from tilefwk.ir.schedule.access import Access, disjoint
 from tilefwk.ir.schedule.stages import Stage
 from tilefwk.ir.tile import Assign, Bypass, Print, Sync
-from tilefwk.ir.traversal import rewrite
+from tilefwk.ir.traversal import rewrite, scalars_of
 from tilefwk.symbolic import Expr, Facts, Symbol, all_of, ceil_div, less, less_equal, maximum, negate, substitute
 from tilefwk.target import Core, Layout, Space, Target
 
@@ -362,6 +362,12 @@ def buffer_uses(steps: Steps) -> Counter[str]:
 
 def buffers_written_in(steps: Steps) -> set[str]:
     return {access.buffer for step in walk(steps) for access in writes_of(step)}
+
+
+def inputs_outlast(stage: Stage, steps: Steps) -> bool:
+    """Whether `steps` leave the buffers and the variables that `stage` reads as they were."""
+    is_unwritten = buffers_written_in(steps).isdisjoint(access.buffer for access in stage.reads)
+    return is_unwritten and variables_set_in(steps).isdisjoint(scalars_of(stage))
 
 
 def conflict(first: Step, second: Step) -> bool:

@@ -12,7 +12,6 @@ from dataclasses import replace
 from tilefwk.dtypes import bfloat16, float16, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
-from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.schedule.independence import grid_of
 from tilefwk.symbolic import Facts, bounds, product
 
@@ -56,7 +55,7 @@ def _joined(
         # Padding would be added once instead of twice, and another dtype sees only the bits of a sum.
         if loads[0].is_padded or loads[0].dtype is not first.out.dtype or _readers(stage, *term.args) != [position]:
             continue
-        if not _can_wait(first, (*between, second)) or not (total := _sum_of(first, second)):
+        if not s.inputs_outlast(first, (*between, second)) or not (total := _sum_of(first, second)):
             continue
         is_small = bounds(product(total.result_extents))[0] < s.LARGE_RESULT
         if is_small and not any(grid_of(each, Facts())[0] for each in loops):
@@ -76,11 +75,6 @@ def _readers(stage: s.VectorStage, *positions: int) -> list[int | None]:
     """The terms that read any of these, and None for each store that does."""
     terms = (at for at, term in enumerate(stage.terms) if not set(positions).isdisjoint(s.args_of(term)))
     return [*terms, *(None for store in stage.stores if store.term in positions)]
-
-
-def _can_wait(matmul: s.CubeStage, steps: s.Steps) -> bool:
-    is_unwritten = s.buffers_written_in(steps).isdisjoint(access.buffer for access in matmul.reads)
-    return is_unwritten and s.variables_set_in(steps).isdisjoint(scalars_of(matmul))
 
 
 def _sum_of(first: s.CubeStage, second: s.CubeStage) -> s.SumOfProducts | None:

@@ -16,7 +16,6 @@ from tilefwk.dtypes import TileOpFormat
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, dense_strides
 from tilefwk.ir.graph import Tiling, ops
-from tilefwk.ir.traversal import scalars_of
 from tilefwk.symbolic import Expr, bounds, product
 
 _TALL = 128  # With fewer rows, tiles would be shorter, and each would load B again.
@@ -43,7 +42,7 @@ def regroup_rows(schedule: s.Schedule) -> s.Schedule:
                 continue
             first, last = writers.get(matmul.a.access.buffer, at), readers.get(matmul.out.buffer, at)
             ways = dict[s.CubeStage, int]()
-            if first < at and first in done and _can_wait(copies[first], between(first + 1, at + 1)):
+            if first < at and first in done and s.inputs_outlast(copies[first], between(first + 1, at + 1)):
                 ways |= dict.fromkeys(_reading_the_source(matmul, copies[first]), first)
             if last > at and _can_go_first(copies[last], between(at, last)):
                 ways |= dict.fromkeys(_writing_the_destination(matmul, copies[last]), last)
@@ -58,11 +57,6 @@ def regroup_rows(schedule: s.Schedule) -> s.Schedule:
 def _has_plain_rows(matmul: s.CubeStage) -> bool:
     is_free = matmul.tiling == Tiling() and not matmul.summed and not matmul.scales
     return is_free and matmul.a.format is TileOpFormat.ND and not matmul.a.transposed
-
-
-def _can_wait(copy: s.VectorStage, steps: s.Steps) -> bool:
-    is_unwritten = copy.reads[0].buffer not in s.buffers_written_in(steps)
-    return is_unwritten and s.variables_set_in(steps).isdisjoint(scalars_of(copy))
 
 
 def _can_go_first(copy: s.VectorStage, steps: s.Steps) -> bool:
