@@ -128,9 +128,9 @@ RECORDS = (
     ),
     *_conversions(),
     *_float8_conversions(),
-    _record("unpack_int4", "tw::unpack_int4({0}, {1})", ((float16, uint8),)),
+    _record("unpack_int4", "tw::unpack_nibbles({0}, {1})", ((float16, uint8),)),
     replace(
-        _record("unpack_int4", "tw::unpack_float4({0}, {1})", ((bfloat16, uint8),)),
+        _record("unpack_int4", "tw::unpack_nibbles({0}, {1})", ((bfloat16, uint8),)),
         name="unpack_float4",
         meaning=meanings.unpack_float4,
     ),

@@ -223,30 +223,30 @@ template <class Dst, class Src> TW_INLINE void to_fractals(Dst &dst, Src &src) {
     }
 }
 
-// PTO-ISA counts the float4 in a tile of bytes one by one.
-template <class Dst, class Src> TW_INLINE void unpack_float4(Dst &dst, Src &src) {
-    Vec<float4_e2m1x2_t, Src::Rows, 2 * Src::Cols> pairs(dst.GetValidRow(), dst.GetValidCol());
-    pairs.data() = (__ubuf__ float4_e2m1x2_t *)src.data();
-    TCVT(dst, pairs, RoundMode::CAST_RINT, SaturationMode::OFF);
-}
-
-// TCVT has no int4 here. Each byte is loaded into a word of its own, which then takes its two halves.
-template <class Dst, class Src> TW_INLINE void unpack_int4(Dst &dst, Src &src) {
-    __ubuf__ half *halves = dst.data();
+// Widens int4 to half, or float4 to bfloat16. Each byte is loaded into a word of its own, which then takes its two
+// halves. TCVT has no int4 here. For float4 its predicates advance half as fast as its addresses, so it overruns a row
+// of more than 256.
+template <class Dst, class Src> TW_INLINE void unpack_nibbles(Dst &dst, Src &src) {
+    using T = typename Dst::DType;
+    __ubuf__ T *elements = dst.data();
     __ubuf__ uint8_t *bytes = src.data();
     const uint32_t cols = dst.GetValidCol();
     const uint16_t rows = dst.GetValidRow(), registers = (cols + 127) / 128;
     __VEC_SCOPE__ {
         vector_u8 packed;
-        vector_f16 unpacked;
+        RegTensor<T> unpacked;
         MaskReg all = pset_b8(PAT_ALL);
         for (uint16_t row = 0; row < rows; ++row) {
             uint32_t left = cols;
             for (uint16_t i = 0; i < registers; ++i) {
                 MaskReg valid = CreatePredicate<half>(left);
                 vlds(packed, bytes, row * Src::Cols + i * 64, UNPK4_B8);
-                vcvt_s42f16(unpacked, (vector_s4x2 &)packed, all, PART_P0, MODE_ZEROING);
-                vsts(unpacked, halves, row * Dst::Cols + i * 128, NORM_B16, valid);
+                if constexpr (std::is_same_v<T, half>) {
+                    vcvt_s42f16(unpacked, (vector_s4x2 &)packed, all, PART_P0, MODE_ZEROING);
+                } else {
+                    vcvt(unpacked, (vector_f4e2m1x2 &)packed, all, PART_P0);
+                }
+                vsts(unpacked, elements, row * Dst::Cols + i * 128, NORM_B16, valid);
             }
         }
     }
