@@ -59,7 +59,7 @@ CASES = {
         (f32(1 << 19, 64),), "short rows", "`x` .* 64 elements apart", "this axis last", 5, (f32(64, 1 << 19),)
     ),
     "float32_product": Case(
-        (f32(2048, 2048), f32(2048, 2048)), "cube arithmetic", "float32, at a quarter", "float16", 1.5
+        (f32(2048, 2048), f32(2048, 2048)), "cube arithmetic", "float32, which take 4 times", "float16", 1.5
     ),
     "copied_to_write": Case(
         (f32(8192, 1024), f32(1024)), "through GM", "cannot be made in place", "before the write", 1.4
@@ -67,7 +67,7 @@ CASES = {
     "long_rows": Case((f32(48, 1 << 21),), "read again", "`x`.* do not fit in a tile", "share a pass", 1.5),
     "ordered_scatter": Case(
         (f32(256, 256), np.arange(2048, dtype=np.int32) % 256, f32(2048, 256)),
-        "scalar reads",
+        "small transfers",
         "deterministic scatter",
         "deterministic=False",
         1.5,
