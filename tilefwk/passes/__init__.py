@@ -10,22 +10,19 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tilefwk.errors import UnsupportedError
-from tilefwk.ir.graph import Apply, Graph, Value, ops, walk
-from tilefwk.ir.schedule import CubeStage, Schedule, Task, stages_in
+from tilefwk.ir import schedule as s
+from tilefwk.ir.graph import Apply, Graph, Invoke, Value, ops, walk
+from tilefwk.ir.schedule import Schedule, Task
 from tilefwk.ir.tile import Kernel, TileProgram
 from tilefwk.ir.traversal import find
 from tilefwk.passes.emit import in_registers
 from tilefwk.passes.emit.host import tile
-from tilefwk.passes.graph.callees import retargeted, tile_callees
-from tilefwk.passes.graph.expand import expand
 from tilefwk.passes.graph.inline import inline_calls
 from tilefwk.passes.graph.simplify import simplify
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.memory.slots import allocate_slots
 from tilefwk.passes.memory.workspace import allocate_workspace
 from tilefwk.passes.plan import plan_tasks
-from tilefwk.passes.plan.rows import with_row_work_apart
-from tilefwk.passes.plan.unpack import unpack_on_load
 from tilefwk.passes.scalars import optimise_scalars
 from tilefwk.passes.schedule.absorb import accumulate
 from tilefwk.passes.schedule.bufferize import bufferize
@@ -57,7 +54,12 @@ def _inline(graph: Graph, target: Target) -> Graph:
         from tilefwk.passes.graph.pools import pool_early
 
         graph = pool_early(graph)
-    return tile_callees(inline_calls(graph, target.arch), target, lambda callee: _after(callee, target, "tile"))
+    graph = inline_calls(graph, target.arch)
+    if not any(isinstance(node, Invoke) for node in walk(graph.body)):
+        return graph
+    from tilefwk.passes.graph.callees import tile_callees
+
+    return tile_callees(graph, target, lambda callee: _after(callee, target, "tile"))
 
 
 def _widen(graph: Graph, target: Target) -> Graph:
@@ -69,13 +71,43 @@ def _widen(graph: Graph, target: Target) -> Graph:
     return without_storage_dtypes(graph, target.arch)
 
 
+def _expand(graph: Graph, target: Target) -> Graph:
+    if not any(isinstance(node, Apply) and isinstance(node.op, ops.Gather | ops.Scatter) for node in walk(graph.body)):
+        return graph
+    from tilefwk.passes.graph.expand import expand
+
+    return expand(graph, target)
+
+
+def _has(schedule: Schedule, kind: type) -> bool:
+    return any(isinstance(step, kind) for step in s.walk(schedule.steps))
+
+
 def _accumulate(schedule: Schedule, _: Target) -> Schedule:
-    if not any(isinstance(stage, CubeStage) for stage in stages_in(schedule.steps)):
+    if not _has(schedule, s.CubeStage):
+        return schedule
+    if not (schedule := accumulate(schedule)).temporaries:
         return schedule
     from tilefwk.passes.schedule.products import join_products
     from tilefwk.passes.schedule.regroup import regroup_rows
 
-    return join_products(regroup_rows(accumulate(schedule)))
+    return join_products(regroup_rows(schedule))
+
+
+def _split(schedule: Schedule, _: Target) -> Schedule:
+    if not _has(schedule := split_stages(schedule), s.LoopStep):
+        return schedule
+    from tilefwk.passes.plan.rows import with_row_work_apart
+
+    return with_row_work_apart(schedule)
+
+
+def _unpack(schedule: Schedule, _: Target) -> Schedule:
+    if not _has(schedule, s.UnpackStage):
+        return schedule
+    from tilefwk.passes.plan.unpack import unpack_on_load
+
+    return unpack_on_load(schedule)
 
 
 def _place(task: Task, target: Target) -> Task:
@@ -102,14 +134,14 @@ _PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "inline": _inline,
     "widen": _widen,
     "simplify": lambda graph, _: simplify(graph),
-    "expand": expand,
+    "expand": _expand,
     "bufferize": bufferize,
     "accumulate": _accumulate,
     "fuse": lambda schedule, _: fuse(schedule),
     "halo": lambda schedule, _: share_halos(schedule),
     "bypass": lambda schedule, _: bypass_l2(schedule),
-    "split": lambda schedule, _: with_row_work_apart(split_stages(schedule)),
-    "unpack": lambda schedule, _: unpack_on_load(schedule),
+    "split": _split,
+    "unpack": _unpack,
     "distribute": lambda schedule, _: distribute(schedule),
     "place": lambda schedule, _: _each_task(schedule, _place),
     "skew": lambda schedule, _: _each_task(schedule, _skew),
@@ -145,6 +177,8 @@ def lower(graph: Graph, target: Target) -> TileProgram:
 @once_per_node
 def finish(program: TileProgram, target: Target) -> TileProgram:
     """The passes after `tile`, for the kernels that have not been through them."""
+    from tilefwk.passes.graph.callees import retargeted
+
     done: Any = retargeted(program, target)
     for name in PASSES[PASSES.index("tile") + 1 :]:
         done = _PASSES[name](done, target)

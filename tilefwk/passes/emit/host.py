@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Require
@@ -28,11 +29,13 @@ from tilefwk.ir.tile import (
     map_bodies,
     walk,
 )
-from tilefwk.ir.tile.linking import Linker
 from tilefwk.ir.traversal import scalars_of, substitute_all
 from tilefwk.names import Names
 from tilefwk.passes.emit.kernel import emit_kernel
 from tilefwk.symbolic import minimum, product, symbols_in
+
+if TYPE_CHECKING:
+    from tilefwk.ir.tile.linking import Linker
 
 
 def tile(schedule: s.Schedule) -> TileProgram:
@@ -42,7 +45,8 @@ def tile(schedule: s.Schedule) -> TileProgram:
     used = {name for step in walk(body) if isinstance(step, Launch) for name in step.buffers}
     used |= {step.buffer for step in walk(body) if isinstance(step, Read | Print)}
     temporaries = tuple(Temporary(name, 0, size) for name, size in host.sizes.items() if name in used)
-    kernels = (*host.kernels.values(), *host.linker.kernels.values())
+    has_callees = any(isinstance(step, s.Linked) for step in s.walk(schedule.steps))
+    kernels = (*host.kernels.values(), *(host.linker.kernels.values() if has_callees else ()))
     return TileProgram(schedule.target, schedule.signature, 0, temporaries, kernels, body, schedule.bypasses)
 
 
@@ -56,9 +60,10 @@ class _Host:
 
     @cached_property
     def linker(self) -> Linker:
-        signature, steps = self.schedule.signature, self.schedule.steps
-        is_used = any(isinstance(step, s.Linked) for step in s.walk(steps))
-        taken = (*signature.buffers, *signature.scalars, *(scalars_of(steps) if is_used else ()))
+        from tilefwk.ir.tile.linking import Linker
+
+        signature = self.schedule.signature
+        taken = (*signature.buffers, *signature.scalars, *scalars_of(self.schedule.steps))
         return Linker(Names(self.kernels), Names([*self.sizes, *(each.name for each in taken)]))
 
     def convert(self, steps: s.Steps) -> Body:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from tilefwk.errors import Location, UnsupportedError
-from tilefwk.ir.graph import Callee, Graph, Invoke, Node, Region, map_regions, walk
+from tilefwk.ir.graph import Callee, Graph, Invoke, Node, Region, map_regions
 from tilefwk.ir.tile import Body, Launch, TileProgram, map_bodies
 from tilefwk.symbolic import minimum
 from tilefwk.target import Target
@@ -15,8 +15,6 @@ from tilefwk.target import Target
 
 def tile_callees(graph: Graph, target: Target, tile: Callable[[Graph], TileProgram]) -> Graph:
     """`tile` takes a graph as far as the pass of that name."""
-    if not any(isinstance(node, Invoke) for node in walk(graph.body)):
-        return graph
 
     @cache
     def tiled(callee: Callee) -> Callee:

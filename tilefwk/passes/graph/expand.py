@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tilefwk.ir.graph import Apply, Graph, Loop, Node, Region, Value, map_regions, ops, walk
 from tilefwk.passes.graph.builder import Carried, GraphBuilder
+from tilefwk.passes.graph.indexing.gathers import gather
+from tilefwk.passes.graph.indexing.keys import Surroundings
+from tilefwk.passes.graph.indexing.scatters import scatter
 from tilefwk.passes.graph.simplify import simplify
 from tilefwk.target import Target
 
-if TYPE_CHECKING:
-    from tilefwk.passes.graph.indexing.keys import Surroundings
-
 
 def expand(graph: Graph, target: Target) -> Graph:
-    if not any(map(_is_compound, walk(graph.body))):
-        return graph
-    from tilefwk.passes.graph.indexing.keys import Surroundings
-
     builder = GraphBuilder.beside(graph)
     definitions = {node.output: node for node in walk(graph.body) if isinstance(node, Apply)}
 
@@ -44,9 +39,6 @@ def _is_compound(node: Node) -> bool:
 
 
 def _expanded(around: Surroundings, node: Apply) -> Value:
-    from tilefwk.passes.graph.indexing.gathers import gather
-    from tilefwk.passes.graph.indexing.scatters import scatter
-
     first, *rest = node.inputs
     if isinstance(node.op, ops.Scatter):
         return scatter(around, node.op, first, rest[0], rest[1:])

@@ -24,7 +24,7 @@ _LEAST_OPS = 3
 
 def with_row_work_apart(schedule: s.Schedule) -> s.Schedule:
     """On a chip with vector registers, such work joins the hardware loop before it instead."""
-    if schedule.target.arch.has_registers or not any(isinstance(step, s.LoopStep) for step in s.walk(schedule.steps)):
+    if schedule.target.arch.has_registers:
         return schedule
     signature, temporaries = schedule.signature, dict(schedule.temporaries)
     named = (*signature.buffers, *signature.scalars, *s.variables_set_in(schedule.steps))

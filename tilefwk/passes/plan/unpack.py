@@ -22,8 +22,6 @@ from tilefwk.symbolic import divides
 
 
 def unpack_on_load(schedule: s.Schedule) -> s.Schedule:
-    if not any(isinstance(step, s.UnpackStage) for step in s.walk(schedule.steps)):
-        return schedule
     steps = _forwarded(schedule.steps, {})
     read = {access.buffer for step in s.walk(steps) for access in s.reads_of(step)}
 

@@ -26,7 +26,6 @@ from tilefwk.ir.traversal import renamed
 from tilefwk.passes.schedule.bufferize.buffers import Buffers, sliced_extents
 from tilefwk.passes.schedule.bufferize.indexing import inputs_of, places_to_add_to
 from tilefwk.passes.schedule.bufferize.inlining import is_read_in_place, shared_values
-from tilefwk.passes.schedule.bufferize.invokes import lower_invoke
 from tilefwk.passes.schedule.bufferize.matmuls import lower_block_scaled_matmul, lower_matmul
 from tilefwk.passes.schedule.bufferize.regions import RegionState
 from tilefwk.passes.schedule.halos import has_taps
@@ -115,6 +114,8 @@ class _Bufferizer:
             elif isinstance(node, g.Branch):
                 self._branch(node)
             elif isinstance(node, g.Invoke):
+                from tilefwk.passes.schedule.bufferize.invokes import lower_invoke
+
                 lower_invoke(self.buffers, node)
             elif isinstance(node, g.ReadScalar):
                 element = self.buffers.view(node.source).element(node.index)
