@@ -360,6 +360,11 @@ def buffer_uses(steps: Steps) -> Counter[str]:
     return Counter(access.buffer for step in walk(steps) for access in accesses_of(step))
 
 
+def passed_once(schedule: Schedule) -> set[str]:
+    """The temporaries with just two uses: one to write them, and one to read."""
+    return {name for name, uses in buffer_uses(schedule.steps).items() if uses == 2 and name in schedule.temporaries}
+
+
 def buffers_written_in(steps: Steps) -> set[str]:
     return {access.buffer for step in walk(steps) for access in writes_of(step)}
 

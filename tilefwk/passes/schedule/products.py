@@ -19,9 +19,7 @@ _NARROWINGS = ops.Cast(float16), ops.Cast(bfloat16)
 
 
 def join_products(schedule: s.Schedule) -> s.Schedule:
-    passed = {
-        name for name, uses in s.buffer_uses(schedule.steps).items() if uses == 2 and name in schedule.temporaries
-    }
+    passed = s.passed_once(schedule)
 
     def block(steps: s.Steps, loops: tuple[s.LoopStep, ...]) -> s.Steps:
         done: list[s.Step] = []

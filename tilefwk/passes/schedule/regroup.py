@@ -22,9 +22,7 @@ _TALL = 128  # With fewer rows, tiles would be shorter, and each would load B ag
 
 
 def regroup_rows(schedule: s.Schedule) -> s.Schedule:
-    passed = {
-        name for name, uses in s.buffer_uses(schedule.steps).items() if uses == 2 and name in schedule.temporaries
-    }
+    passed = s.passed_once(schedule)
     longest = schedule.target.arch.max_matrix_stride
 
     def block(steps: s.Steps) -> s.Steps:
