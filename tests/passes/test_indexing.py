@@ -186,7 +186,7 @@ def test_the_later_of_two_rows_for_one_place_stays(size, count):
 def test_evenly_spaced_rows_are_shared_among_all_cores(stride):
     specs = tw.Tensor(F32, [2000 * stride, 9]), np.arange(2000, dtype=np.int32) * stride, tw.Tensor(F32, [2000, 9])
     profile = assign.compile().profile(*specs)
-    assert profile.timeline[-1].blocks >= 24
+    assert profile.timeline[-1].blocks >= 32
     assert profile.time_us < 20
 
 
