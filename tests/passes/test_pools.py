@@ -17,8 +17,8 @@ from tilefwk.passes.graph.pools import pool_early
 
 
 def stops_of(program):
-    """How many elements its convolutions give, once the pools have moved."""
-    nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
+    """How many elements its convolutions give, once the pools have moved, if none falls back."""
+    nodes = (node for node in pool_early(program.graph).body.nodes if isinstance(node, Apply))
     return sum(math.prod(node.output.shape) for node in nodes if isinstance(node.op, ops.Convolve))
 
 
@@ -96,9 +96,9 @@ def test_a_pixel_that_no_tap_reads_may_be_infinite():
 
 
 def test_a_maximum_goes_ahead_of_steps_that_rise_or_fall_and_keeps_nan():
-    x, weight, factors = whole_numbers((2, 16, 14, 15), (32, 16, 3, 3), (32, 1, 1))
+    x, weight, addends = whole_numbers((2, 16, 14, 15), (32, 16, 3, 3), (32, 1, 1))
     x[0, 0, 5, 5] = math.nan
-    program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * c, 3), x, weight, factors)
+    program = check(lambda xp, m, x, w, c: m.max_pool2d(xp.tanh(m.conv2d(x, w) / 32) * -2 + c, 3), x, weight, addends)
     nodes = (node for node in walk(pool_early(program.graph).body) if isinstance(node, Apply))
     assert {node.output.shape[2:] for node in nodes if node.op == ops.Map("multiply")} == {(4, 4)}
 
@@ -117,6 +117,46 @@ def test_a_pool_stays_after_a_constant_that_makes_nan_of_some_elements(step, poo
     expected = np.asarray(layer(x, weight))
     assert np.isnan(expected).any()
     np.testing.assert_array_equal(tw.jit(layer)(x, weight), expected)
+
+
+def normalised(y):
+    return y - tw.max(y, (2, 3), keepdims=True) + 20
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, c: nn.max_pool2d(tw.tanh(y * c), 3),
+        lambda y, c: nn.max_pool2d(y + c, 3),
+        lambda y, c: nn.max_pool2d(tw.tanh(normalised(y) * c), 3),
+        lambda y, c: nn.max_pool2d(normalised(y) / c, 3),
+        lambda y, c: nn.avg_pool2d(nn.avg_pool2d(y * c, 2), 2),
+        lambda y, c: tw.mean(y / c, (2, 3)),
+    ],
+    ids=["factor", "addend", "factor after a norm", "divisor after a norm", "average", "mean"],
+)
+def test_a_pool_gives_the_eager_answer_whatever_is_infinite(after):
+    def layer(x, weight, operand):
+        return after(nn.conv2d(x, weight), operand)
+
+    shapes = (2, 16, 14, 14), (16, 16, 3, 3), (16, 1, 1)
+    program = tw.jit(layer).compile(*whole_numbers(*shapes))
+    for odd in range(3):
+        x, weight, operand = arguments = [each.numpy() for each in whole_numbers(*shapes)]
+        operand[:] = 2
+        arguments[odd].reshape(-1)[[3, 4, 5]] = math.inf, -math.inf, 0
+        if odd == 2:  # For an infinite addend to meet.
+            x[1, 0, 6, 6], weight[:, 0] = -math.inf, np.eye(3)
+        expected = np.asarray(layer(x, weight, operand))
+        assert np.isnan(expected).any()
+        np.testing.assert_allclose(program(x, weight, operand), expected, rtol=2e-3, atol=2e-3)
+
+
+def test_only_data_that_are_not_finite_take_the_time_of_a_fallback():
+    x, weight = whole_numbers((1, 16, 66), (4, 16, 3))
+    program = tw.jit(lambda x, w: tw.sum(nn.conv1d(x, w), 2)).compile(x, weight)
+    blank = program.profile(tw.Tensor(tw.float16, x.shape), weight).time_us
+    assert program.profile(x, weight).time_us == blank < program.profile(x / 0, weight).time_us
 
 
 def test_a_sum_stays_after_a_cast_that_is_coarser_than_its_convolution():

@@ -67,6 +67,7 @@ class ReadScalar:
     source: Value
     index: Dims
     location: Location | None = field(default=None, compare=False)
+    if_finite: int | None = None  # What it is if the data behind it are finite. A profile that has no data takes this.
 
 
 @frozen

@@ -36,6 +36,7 @@ class Fetch:
     variable: Symbol
     access: Access
     location: Location | None = field(default=None, compare=False)
+    if_finite: int | None = None
 
 
 @frozen

@@ -169,6 +169,7 @@ class Read:
     offset: Expr
     refresh: bool = False
     location: Location | None = field(default=None, compare=False)
+    if_finite: int | None = None  # What it is if the data behind it are finite. A profile that has no data takes this.
 
 
 @frozen

@@ -91,7 +91,8 @@ class _Host:
                 step.condition, then, _with_remarks(self.convert(step.otherwise), step.remarks[1:]), step.location
             )
         if isinstance(step, s.Fetch):
-            return Read(step.variable, step.access.buffer, step.access.dtype, step.access.offset, False, step.location)
+            at = step.access
+            return Read(step.variable, at.buffer, at.dtype, at.offset, False, step.location, step.if_finite)
         assert isinstance(step, Assign | Require | Print)
         return step
 

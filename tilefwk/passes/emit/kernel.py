@@ -111,7 +111,7 @@ class _Part:
                 builder.add(replace(step.sync, location=step.location))
             case s.Fetch(variable, access):
                 offset, refresh = builder.offset(access, 0), access.buffer in self.written
-                builder.add(Read(variable, access.buffer, access.dtype, offset, refresh, step.location))
+                builder.add(Read(variable, access.buffer, access.dtype, offset, refresh, step.location, step.if_finite))
             case s.Promise():
                 shared = tuple(name for name in self.written if name not in builder.private.keys() | builder.places)
                 builder.add(Iteration(step.indices, shared, step.location))

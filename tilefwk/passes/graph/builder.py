@@ -82,10 +82,10 @@ class GraphBuilder:
         steps = tuple(step if position == axis % rank else 1 for position in range(rank))
         return self.apply(ops.Update(with_axis((0,) * rank, axis, start), steps), base, piece)
 
-    def read(self, source: Value, index: Dims) -> Symbol:
+    def read(self, source: Value, index: Dims, if_finite: int | None = None) -> Symbol:
         limits = np.iinfo((int32 if source.dtype is bool_ else source.dtype).numpy)
         symbol = Symbol(self.names.fresh("index"), *((int(limits.min), int(limits.max)) if limits.bits < 64 else ()))
-        self.nodes.append(ReadScalar(symbol, source, index, self.location))
+        self.nodes.append(ReadScalar(symbol, source, index, self.location, if_finite))
         return symbol
 
     def let(self, stem: str, value: Expr) -> Expr:
@@ -115,23 +115,31 @@ class GraphBuilder:
         body: Callable[..., Carried],
         parallel: bool | None = None,
         until_zero: int | None = None,
+        reason: Reason = Reason.INDEXING,
     ) -> Carried:
         """`body` takes the index, then the carries. The loop ends early once the carry numbered `until_zero` is 0."""
         index, carries = Symbol(self.names.fresh("at"), 0, max(0, bounds(trips)[1] - 1)), self._variables(initial)
         region, outputs = self.region(lambda: body(index, *carries)), self._variables(initial)
         goes_on = 1 if until_zero is None else carries[until_zero]
         assert not isinstance(goes_on, Value)
-        options = parallel, 1, self.location, goes_on, (Remark(Reason.INDEXING, self.location),)
+        options = parallel, 1, self.location, goes_on, (Remark(reason, self.location),)
         self.nodes.append(
             Loop(index, 0, trips, 1, carries, tuple(initial), region, outputs, *options, proved=bool(parallel))
         )
         return outputs
 
     def carry(
-        self, trips: Expr, initial: Value, body: Callable[[Expr, Value], Value], parallel: bool | None = None
+        self,
+        trips: Expr,
+        initial: Value,
+        body: Callable[[Expr, Value], Value],
+        parallel: bool | None = None,
+        reason: Reason = Reason.INDEXING,
     ) -> Value:
         """A loop that carries one tensor."""
-        return as_value(self.loop(trips, [initial], lambda index, value: [body(index, value)], parallel)[0])
+        return as_value(
+            self.loop(trips, [initial], lambda index, value: [body(index, value)], parallel, reason=reason)[0]
+        )
 
     def remark(self, reason: Reason) -> None:
         """On the loop that has just been built."""

@@ -155,6 +155,8 @@ class SteeringData(Execution):
 
     def element(self, statement: Read, buffer: str, offset: int) -> int:
         if buffer not in self._memory:
+            if statement.if_finite is not None:
+                return statement.if_finite
             behind = self._steering.behind(buffer) & self._lacking or self._steering.buffers & self._lacking
             if weights := behind - self._steering.given:
                 raise TraceError(

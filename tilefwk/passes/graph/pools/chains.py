@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.symbolic import Expr, product
 
 _POOLING = "add", "maximum", "minimum"
-_LINEAR = "add", "subtract", "multiply", "divide"
+_SCALING = "multiply", "divide"
+_LINEAR = "add", "subtract", *_SCALING
 _MONOTONIC = *_LINEAR, "maximum", "minimum", "exp"
 
 
@@ -66,17 +68,31 @@ class Link(NamedTuple):
         return None
 
     @property
-    def rises(self) -> bool:
-        if self.function not in ("multiply", "divide"):
-            return (self.function, self.position) != ("subtract", 1)
-        return self.number is not None and self.number > 0
+    def is_linear(self) -> bool:
+        """A rounding counts as linear."""
+        return self.is_monotonic and (self.function in _LINEAR if self.function else isinstance(self.node, Apply))
 
     @property
-    def is_degenerate(self) -> bool:
-        """Whether it is known to make NaN of some elements, which a pool before it would have dropped."""
-        if self.number is None or self.function not in _LINEAR:
+    def is_monotonic(self) -> bool:
+        """As far as can be known. A constant factor or divisor may be 0 or infinite."""
+        return self.keeps_ends or self.number is None
+
+    @property
+    def keeps_ends(self) -> bool:
+        """Whether its results, NaN included, lie between those of the least and the greatest element.
+
+        A factor may be infinite, or a divisor 0, unless it is a constant. Then a 0 between the ends would give NaN.
+        """
+        return self.function not in _SCALING or 0 < abs(self.number or 0) < math.inf
+
+    @property
+    def rises(self) -> bool:
+        """Whether one end is enough. An infinite addend makes NaN of the other end, if that is infinite too."""
+        if self.function not in _LINEAR:
+            return True
+        if self.number is None or not math.isfinite(self.number):
             return False
-        return not math.isfinite(self.number) or (self.number == 0 and self.function in ("multiply", "divide"))
+        return self.number > 0 if self.function in _SCALING else (self.function, self.position) != ("subtract", 1)
 
 
 class PointwiseChain(NamedTuple):
@@ -84,6 +100,7 @@ class PointwiseChain(NamedTuple):
     links: tuple[Link, ...]
     shape: Dims  # Of its result.
     axis: int  # From this one on, all the elements go through the same function.
+    is_shared: bool  # Whether anything else needs a value on the way.
 
     @property
     def rises(self) -> bool:
@@ -112,6 +129,19 @@ class PointwiseChain(NamedTuple):
                 numbers = builder.map("multiply", numbers, count)
             total = _combined(builder, link, total, numbers)
         return total
+
+    def unknown_factors(self, builder: GraphBuilder) -> list[Value]:
+        """What it multiplies by, where that may be infinite."""
+
+        def factor(link: Link) -> Value:
+            numbers = builder.apply(ops.Cast(float32), self._numbers(builder, link))
+            return (
+                builder.map("divide", builder.full(float32, numbers.shape, 1.0), numbers)
+                if link.function == "divide"
+                else numbers
+            )
+
+        return [factor(link) for link in self.links if not link.keeps_ends]
 
     def _numbers(self, builder: GraphBuilder, link: Link) -> Value:
         """A link's operand, without its repeats along `axis` and after."""
@@ -171,45 +201,43 @@ class Dataflow:
             node = self.applies.get(node.inputs[0])
         return found
 
-    def chain(self, end: Value, axis: int, linear: bool) -> PointwiseChain:
-        """The longest that is linear, or else monotonic. Only what costs nothing may have other users."""
+    def chain(self, end: Value, axis: int, admits: Callable[[Link], bool]) -> PointwiseChain:
+        """The longest of such links. Only what costs nothing may have other users."""
         root, links, is_shared = end, list[Link](), False
         while node := self.applies.get(root) or self.calls.get(root):
             is_reshape = isinstance(node, Apply) and isinstance(node.op, ops.Reshape)
-            link = Link(node) if is_reshape else self._link(node, product(end.shape[axis:]), linear)
+            link = Link(node) if is_reshape else self._link(node, product(end.shape[axis:]))
             is_free = is_reshape or (isinstance(node, Apply) and node.op == ops.Cast(float32))
-            if link is None or (is_shared and (linear or not is_free)):
+            if link is None or not admits(link) or (is_shared and not is_free):
                 break
             links, root = links if is_reshape else [link, *links], node.inputs[link.position]
             is_shared |= self.uses[root] > 1
-        return PointwiseChain(root, tuple(links), end.shape, axis)
+        return PointwiseChain(root, tuple(links), end.shape, axis, is_shared)
 
     def convolution_of(self, chain: PointwiseChain) -> Apply | None:
         """The one that it starts from, if nothing else needs that, and no step rounds more coarsely than it does."""
         node = self.applies.get(chain.root)
         if not node or not isinstance(node.op, ops.Convolve) or chain.root.shape != chain.shape:
             return None
-        is_sole = self.uses[chain.root] == 1 or any(pool.source == chain.root for pool in self.pools.values())
         casts = (link.node.op for link in chain.links if isinstance(link.node, Apply))
         dtypes = {op.dtype for op in casts if isinstance(op, ops.Cast)}
-        return node if is_sole and dtypes <= {float32, node.inputs[0].dtype} else None
+        return node if not chain.is_shared and dtypes <= {float32, node.inputs[0].dtype} else None
 
-    def _link(self, node: Apply | Call, area: Expr, linear: bool) -> Link | None:
+    def _link(self, node: Apply | Call, area: Expr) -> Link | None:
         if not all(value.dtype.is_float and not value.dtype.is_storage for value in node.inputs):
             return None
         if isinstance(node, Call):
-            return Link(node) if node.rises and not linear else None
+            return Link(node) if node.rises else None
         if isinstance(node.op, ops.Cast):
             return Link(node) if node.op == ops.Cast(node.op.dtype) and not node.op.dtype.is_storage else None
-        if Link(node).function not in (_LINEAR if linear else _MONOTONIC):
+        if Link(node).function not in _MONOTONIC:
             return None
         if len(node.inputs) == 1:
             return Link(node)
         for position in (0,) if Link(node).function == "divide" else (0, 1):
             operand = self.applies.get(node.inputs[1 - position])
             if operand and (kept := _axes_before(operand, area)) is not None:
-                link = Link(node, position, operand, kept)
-                return None if link.is_degenerate else link
+                return Link(node, position, operand, kept)
         return None
 
 

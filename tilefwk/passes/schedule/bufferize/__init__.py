@@ -119,7 +119,7 @@ class _Bufferizer:
                 lower_invoke(self.buffers, node)
             elif isinstance(node, g.ReadScalar):
                 element = self.buffers.view(node.source).element(node.index)
-                self.frame.steps.append(s.Fetch(node.symbol, element, node.location))
+                self.frame.steps.append(s.Fetch(node.symbol, element, node.location, node.if_finite))
             elif isinstance(node, g.Let):
                 self.frame.steps.append(Assign(node.symbol, node.value, node.location))
                 self.buffers.definitions[node.symbol] = node.value
