@@ -92,10 +92,10 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
 def test_lists_whose_lengths_are_data_are_not_taken_for_a_search():
     """A search keeps all its trips, which would leave too few for the lists within."""
     slots = shuffled(50_000, 70_000)
-    tiles = tw.jit(store_rows).compile(half(70_000, 512), half(50_000, 512), slots).tiles
+    tiles = tw.jit(store_rows).compile(half(70_000, 128), half(50_000, 128), slots).tiles
     sampled, full = (sim.profile(tiles, {}, {"slots": slots}, **options) for options in ({}, {"effort": math.inf}))
     assert sampled.time_us != full.time_us
-    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.02)
 
 
 def test_vector_work_that_has_lengths_of_its_own_is_counted():
@@ -174,6 +174,12 @@ def test_sorting_needs_no_data(function):
     x = single(4, 40)
     sorter = tw.jit(lambda x: function(x)).compile(x)
     assert sorter.profile(x).time_us == sorter.profile(np.ones(x.shape, np.float32)).time_us > 0
+
+
+def test_indices_that_are_made_up_find_no_row_in_l2():
+    rows, keys = half(1000, 512), single(1000)
+    profile = tw.jit(lambda rows, keys: rows[tw.argsort(keys)]).compile(rows, keys).profile(rows, keys)
+    assert profile.timeline[-1].hbm_bytes >= 1000 * 1024
 
 
 def test_only_indices_need_data():

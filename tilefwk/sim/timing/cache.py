@@ -206,10 +206,10 @@ def _sectors(phase: int, footprint: Footprint) -> Array | slice:
 def _tally(owners: bytes) -> list[tuple[int, int]]:
     """How often each int32 occurs. Most windows have one owner, but for the sectors at their ends."""
     values = memoryview(owners).cast("i")
+    if owners[_OWNER_BYTES:] == owners[:-_OWNER_BYTES]:
+        return [(values[0], len(values))]
     if owners[_OWNER_BYTES : -2 * _OWNER_BYTES] != owners[2 * _OWNER_BYTES : -_OWNER_BYTES] or len(values) < 3:
         return _tally_mixed(owners)
-    if values[0] == values[1] == values[-1]:
-        return [(values[0], len(values))]
     return [(values[0], 1), (values[1], len(values) - 2), (values[-1], 1)]
 
 

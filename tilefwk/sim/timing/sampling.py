@@ -24,6 +24,8 @@ _PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores 
 _STRATUM = 3  # The fewest trips of a sample, with its lead-in.
 _LONG = 24  # An outermost loop with more trips has at least two strata, since L2 may fill part of the way through.
 _MOST_STRATA = 16
+_SAVING = 1.25  # The least that sampling must save, for what it gets wrong.
+_SAVING_ON_LOOKUPS = 3  # Samples miss how far the scalar unit runs ahead, and which of its lines the next loop finds.
 _LINE_TRIPS = 16  # A line of the scalar unit's cache holds this many int32 indices.
 
 TripRanges: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
@@ -63,7 +65,7 @@ def samples(traits: LoopTraits, count: int, thinning: float, shift: int = 0) -> 
     middle = count - 2 * head - 1
     least = traits.spread or _STRATUM * (1 + (count > _LONG and not traits.nested))
     kept = max(least, int(count / thinning) - 2 * head - 1)
-    if middle < 1.25 * kept:
+    if middle < kept * (_SAVING_ON_LOOKUPS if traits.looks_up else _SAVING):
         return [Sample(0, count, 1)]
     strata = min(max(least // _STRATUM, math.isqrt(kept // 3)), kept // _STRATUM, _MOST_STRATA)
     length = max(2, kept // strata // 3 * 2)  # Even, since double buffers make trips alternate.

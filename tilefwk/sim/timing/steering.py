@@ -6,6 +6,8 @@ that the program computes, as a sort does, only says where: it is taken to be sc
 
 from __future__ import annotations
 
+import itertools
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +25,7 @@ from tilefwk.sim.walk import Block, BufferRanges, Launched, Transfer
 from tilefwk.target import Core
 from tilefwk.target.isa.record import Role
 
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fill an interval evenly, and never repeat.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fill an interval evenly.
 
 
 class Steering:
@@ -142,7 +144,7 @@ class SteeringData(Execution):
         """A profile prints nothing."""
 
     def read(self, statement: Read, buffer: str, offset: int, *, on_host: bool) -> int:
-        value = self.element(statement, buffer, offset)
+        value = int(self.elements(statement, buffer)[offset // statement.dtype.itemsize])
         if on_host:
             self.host_reads.append(statement.location)
         else:
@@ -153,10 +155,12 @@ class SteeringData(Execution):
         """Equal for buffers that hold the same bytes now."""
         return hash(self._memory[buffer].tobytes()) if buffer in self._memory else None
 
-    def element(self, statement: Read, buffer: str, offset: int) -> int:
+    def elements(self, statement: Read, buffer: str) -> Array:
+        """All that a statement could read of a buffer."""
+        count = self._extents.sizes[buffer] // statement.dtype.itemsize
         if buffer not in self._memory:
             if statement.if_finite is not None:
-                return statement.if_finite
+                return np.broadcast_to(statement.if_finite, count)
             behind = self._steering.behind(buffer) & self._lacking or self._steering.buffers & self._lacking
             if weights := behind - self._steering.given:
                 raise TraceError(
@@ -170,16 +174,22 @@ class SteeringData(Execution):
                 "other tensors need only a shape",
                 statement.location,
             )
-        return int(np.ndarray((), statement.dtype.numpy, self._memory[buffer], offset))
+        return np.frombuffer(self._memory[buffer], statement.dtype.numpy, count)
 
 
 class ScatteredIndex:
-    """Makes up an index for the element at an offset, from 0 to the last that its guard allows."""
+    """Makes up an index for the element at an offset, from 0 to the last that its guard allows.
+
+    None repeats before all have come up. A repeat would be a hit in L2 that the real indices may not give.
+    """
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count = self._stride = 0
 
     def __call__(self, offset: int, is_allowed: Callable[[int], object]) -> int:
         if not is_allowed(self._count - 1) or is_allowed(self._count):
-            self._count = bisect_left(range(1 << 40), True, key=lambda index: not is_allowed(index))
-        return int(offset * _GOLDEN_RATIO % 1 * self._count)
+            self._count = allowed = bisect_left(range(1 << 40), True, key=lambda index: not is_allowed(index))
+            strides = itertools.count(round(allowed * _GOLDEN_RATIO))
+            self._stride = next(stride for stride in strides if math.gcd(stride, allowed) == 1)
+        allowed = max(self._count, 1)
+        return (offset * self._stride + offset // allowed) % allowed

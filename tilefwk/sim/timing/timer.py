@@ -235,19 +235,16 @@ class _Timer:
         self, launch: Launched, kernel: TimedKernel, seen: Mapping[tuple[int, Processor], list[int]] | None
     ) -> CoreRuns:
         """A launch that has been computed may have overwritten what it read, so it is given the values that it saw."""
-        known: dict[tuple[int, int], int] = {}
+        views: dict[int, Array] = {}  # By the statement's id. The data stays as it is until the launch has been timed.
 
         def read(statement: Read, offset: int) -> int:
-            """The data stays as it is until the launch has been timed, and every core reads much the same."""
-            if (value := known.get((id(statement), offset))) is None:
-                value = known[id(statement), offset] = fetch(statement, offset)
-            return value
-
-        def fetch(statement: Read, offset: int) -> int:
-            buffer, itemsize = launch.buffers[statement.buffer], statement.dtype.itemsize
-            if not 0 <= offset < (size := self._extents.sizes[buffer]) // itemsize:
+            buffer = launch.buffers[statement.buffer]
+            if (elements := views.get(id(statement))) is None:
+                elements = views[id(statement)] = self._data.elements(statement, buffer)
+            if not 0 <= offset < len(elements):
+                size = self._extents.sizes[buffer]
                 raise outside("scalar read", element_access(statement), buffer, offset, size, statement.location)
-            return self._data.element(statement, buffer, offset * itemsize)
+            return int(elements.item(offset))
 
         def runs(block: int, processor: Processor, trips: Callable[[LoopTraits, range], TripRanges]) -> Runs:
             values = iter(() if seen is None else seen[block, processor])
