@@ -13,7 +13,7 @@ from tilefwk.ir.schedule.runs import DenseRun, runs_along
 from tilefwk.passes.memo import once_per_node
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.symbolic import Expr, Facts, align_up, bounds, ceil_div, less, maximum, minimum, product, static_upper
-from tilefwk.target import BLOCK_BYTES, L2_LINE_BYTES
+from tilefwk.target import BLOCK_BYTES, L2_LINE_BYTES, SECTOR_BYTES
 
 MAX_ROWS = 240  # One vector instruction takes at most 255 repeats, and a narrow tile spends one on each row.
 _WIDEST_LANES = BLOCK_BYTES  # Columns that make a whole block of any dtype.
@@ -22,7 +22,6 @@ _UNKNOWN_WIDTH = 1024  # Wide enough for efficient DMA, should the rows turn out
 _SHORT_ROW = 64  # Less than a repeat of float32.
 STREAMING_ROWS = 8
 _BURSTS_IN_A_TRANSFER = 16  # As many take as long as one that the scalar unit has to work out.
-_SECTOR_BYTES = 128  # The least that a transfer moves of a row.
 STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
 _LINES_OF_A_STRIP = 4
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
@@ -164,7 +163,7 @@ def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
         pieces = stage.cores * maximum(
             1, waves[0], 1 if axes.row in stage.inner else minimum(_OVERLAPPING_WAVES, waves[1])
         )
-        unit *= L2_LINE_BYTES // _SECTOR_BYTES if axis == axes.col and not stage.inner else 1
+        unit *= L2_LINE_BYTES // SECTOR_BYTES if axis == axes.col and not stage.inner else 1
         steps[axis] = minimum(steps[axis], maximum(1, ceil_div(extent, pieces * unit)) * unit)
     return tuple(steps.values())
 
@@ -185,7 +184,7 @@ def narrowest_strip(axes: Orientation) -> int:
 
 
 def _sector(stage: VectorStage) -> int:
-    return _SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in (*stage.loads, *stage.writes)))
+    return SECTOR_BYTES // min(4, *(access.dtype.itemsize for access in (*stage.loads, *stage.writes)))
 
 
 def _only_columns_align(axes: Orientation) -> bool:
