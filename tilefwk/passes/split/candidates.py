@@ -77,13 +77,15 @@ class Probes:
         return [_value(expr, {name: values[at] for name, values in columns.items()}) for at in range(_PROBES)]
 
     def _spread(self, symbol: Symbol) -> list[int]:
-        """Odd powers of two up to 131072, and at a third of the probes one more, so that rows are not aligned.
+        """Every power of two up to 262144, and at a third of the probes one more, so that rows are not aligned.
 
-        A symbol's step within its level comes from both other digits, so the least of one can meet the longest level.
+        Fewer would step over sizes at which one shape of tile saves a whole wave. A symbol's step within its level
+        comes from both other digits, so the least of one can meet the longest level.
         """
         digits = np.unravel_index(range(_USUAL_PROBES), (_LEVELS,) * 3)
         level, *others = np.roll(digits, -self.free, axis=0)
-        sizes = 2 ** (1 + 6 * level + 2 * (sum(others) % _LEVELS)) + (digits[1] == digits[2])
+        step, is_doubled = sum(others) % _LEVELS, (others[0] - others[1]) % _LEVELS == 1
+        sizes = 2 ** (1 + 6 * level + 2 * step + is_doubled) + (digits[1] == digits[2])
         sizes = np.append(sizes, [_LOPSIDED[place == self.free % 3] for place in range(3)])
         self.free += 1
         return [int(size) for size in np.clip(-(-sizes // symbol.multiple_of) * symbol.multiple_of, *bounds(symbol))]
