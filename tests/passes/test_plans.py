@@ -19,7 +19,7 @@ from tests.passes.support import (
     whole,
     with_choices,
 )
-from tilefwk.passes import candidates
+from tilefwk.passes import candidates, text_after
 from tilefwk.passes.split.decisions import Planner, Work
 
 F16, F32 = tw.float16, tw.float32
@@ -267,6 +267,15 @@ def test_prefetched_products_and_strips_at_ragged_sizes(is_transposed):
     assert "prefetch" in {instruction.name for instruction in instructions(program)}
     assert bool(schedule_after(program, "plan").tasks[0].body[0].strip) == is_transposed
     assert_array_equal(program(a, b), a.astype(np.float32) @ (b.T if is_transposed else b).astype(np.float32))
+
+
+def test_parts_of_a_long_k_go_in_strips():
+    a, b = half(40, 66_100), half(245, 66_100, seed=1)
+    program = tw.jit(lambda a, b: wide(a, b.T)).compile(a, b)
+    ((work, _),) = candidates(program.graph, program.tiles.target).items()
+    program = checked(with_choices(program, {work: "tiles of 48 x 256, K split over 24 cores"}))
+    assert "strips" in text_after(program.graph, program.tiles.target, "plan")
+    assert_array_equal(program(a, b), a.astype(np.float32) @ b.T.astype(np.float32))
 
 
 def test_many_long_rows_are_searched_in_parts_that_share_a_tile():

@@ -69,6 +69,8 @@ for m, n, k in [(1, 3584, 3584), (96, 160, 24000), (250, 2560, 2560), (1025, 102
     add("a @ b", lambda a, b: a @ b, half(m, k), half(k, n), symbolic=(half("M", "K"), half("K", "N")))
     add("a @ b.T", lambda a, b: a @ b.T, half(m, k), half(n, k))
 add("a @ b", lambda a, b: a @ b, half(2304, 640), half(640, 1792), target="910B4")
+add("a @ b.T", lambda a, b: a @ b.T, half(220, 90_112), half(190, 90_112))
+add("a @ b.T", lambda a, b: a @ b.T, half(800, 5120), half(600, 5120), symbolic=(half("M", 5120), half(600, 5120)))
 add("a.T @ b", lambda a, b: a.T @ b, half(3000, 700), half(3000, 900))
 add("float32 a @ b", lambda a, b: a @ b, single(900, 700), single(700, 1100))
 add("batched a @ b", lambda a, b: a @ b, half(60, 200, 72), half(60, 72, 200))
@@ -82,13 +84,9 @@ add("gelu(a @ b)", lambda a, b: nn.gelu(a @ b, "tanh"), half(2304, 640), half(64
 add("a @ b + residual", lambda a, b, r: a @ b + r, half(2304, 640), half(640, 1792), half(2304, 1792))
 add("(x @ a) @ b", lambda x, a, b: (x @ a) @ b, half(3000, 1024), half(1024, 16), half(16, 1024))
 add("a @ b in a loop over K", accumulated, half(1500, 1536), half(1536, 192))
-add(
-    "int8 scaled_matmul",
-    nn.scaled_matmul,
-    *(tw.Tensor(tw.int8, shape) for shape in [(1500, 2048), (2048, 1792)]),
-    single(1500),
-    single(1792),
-)
+for m, n, k in [(1500, 1792, 2048), (2900, 3840, 2304)]:
+    operands = tw.Tensor(tw.int8, [m, k]), tw.Tensor(tw.int8, [k, n])
+    add("int8 scaled_matmul", nn.scaled_matmul, *operands, single(m), single(n))
 
 # Elementwise work and reductions
 

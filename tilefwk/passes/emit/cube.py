@@ -198,7 +198,7 @@ class _OutputTile:
         depth = builder.let("depth", maximum(1, stage.k), 1)
         chunks = builder.let("chunks", tile_count(depth, plan.a_depth), 1)
         with builder.loop("chunk", 0, chunks) as chunk:
-            long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * plan.a_depth, depth, plan.a_depth)
+            long = builder.span("k", self._in_turn(chunk, chunks) * plan.a_depth, depth, plan.a_depth)
             staged = self._stage_operands(long, plan.a_depth, "a")
             with each_strip() as (strip, total):
                 staged |= strip._stage_operands(long, plan.b_depth, "b")
@@ -234,7 +234,7 @@ class _OutputTile:
         resident, longest = self._resident, max(plan.a_depth, plan.b_depth)
         chunks = builder.let("chunks", tile_count(along.length, longest), 1)
         with builder.loop("chunk", 0, chunks) as chunk:
-            long = builder.span("k", (chunk + self._head_start(chunks)) % chunks * longest, along.length, longest)
+            long = builder.span("k", self._in_turn(chunk, chunks) * longest, along.length, longest)
             long = replace(long, start=along.start + long.start)
             staged = self._stage_operands(long, longest)
             with builder.loop("part", 0, long.length, plan.shortest, plan.shortest) as within:
@@ -320,9 +320,18 @@ class _OutputTile:
         stage = self.plan.stage
         return all_of(*(self.builder.facts.simplify(less(0, stage.extents[axis])) for axis in sorted(stage.inner)))
 
-    def _head_start(self, chunks: Expr) -> Expr:
-        """Cores that share an operand start at different places along K, so that each fetches a part of it from HBM."""
-        return sum(index * ceil_div(chunks, minimum(count, self.plan.band)) for index, count in self.neighbours)
+    def _in_turn(self, chunk: Expr, chunks: Expr) -> Expr:
+        """Cores that share an operand take each group of chunks in different orders, so each fetches a part from HBM.
+
+        A group has a chunk for each of them. With longer ones all would miss at once, and later leave HBM idle.
+        """
+        let, sharers = self.builder.let, [(index, minimum(count, self.plan.band)) for index, count in self.neighbours]
+        most = maximum(1, *(count for _, count in sharers))
+        if most == 1:
+            return chunk
+        first = 0 if bounds(chunks)[1] <= bounds(most)[0] else let("group", chunk // most * most)
+        size = let("turns", minimum(most, chunks - first), 1)
+        return first + (chunk + sum(index * ceil_div(most, count) for index, count in sharers)) % size
 
     def _stage_operands(self, along: Span, size: int, names: str = "ab") -> dict[str, _InL1]:
         """Bring into L1 the operands that are staged `size` deep."""
@@ -385,9 +394,8 @@ def _batch_offset(batch: list[Expr], access: Access) -> Expr:
 
 
 def _load(builder: Builder, tile: Tile, matrix: Matrix, rows: Span, cols: Span, batch: list[Expr]) -> None:
-    access = matrix.access
+    access, stride = matrix.access, matrix.pitch
     line, along = matrix.origin[0] + rows.start, matrix.origin[1] + cols.start
-    stride = access.strides[-1 if matrix.transposed else -2]
     if matrix.transposed:
         line, along = along, line
 

@@ -39,8 +39,7 @@ def _pull(builder: Builder, matrix: Matrix, runs_along_k: bool, side: Span, k: E
     """Some rows of A or columns of B, from the start of K to its end."""
     access, order = matrix.access, 1 if runs_along_k else -1
     capacity = (_PIECE_ROWS, L2_LINE_BYTES // access.dtype.itemsize)
-    pitch = access.strides[-1 if matrix.transposed else -2]
-    width, depth = capacity[::order]
+    (width, depth), pitch = capacity[::order], matrix.pitch
     abreast = builder.let("pieces", maximum(1, ceil_div(side.length, width)), 1)
     with builder.loop(
         "piece", workers.index, ceil_div(side.length, width) * ceil_div(k, depth), workers.count

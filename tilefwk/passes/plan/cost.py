@@ -60,6 +60,7 @@ class _Transfer(NamedTuple):
     cycles: Amount
     fetched: Amount
     moved: Amount
+    least: Amount = 0  # Cycles, even with no miss.
 
 
 @frozen
@@ -182,7 +183,8 @@ class StageCosts:
     def _missing(self, transfer: _Transfer, fetched: Amount) -> Amount:
         """The cycles of a transfer into L1, if it fetches that many bytes instead."""
         rates, more = self.target.rates, minimum(transfer.moved, fetched) - transfer.fetched
-        return self.let("cycles", transfer.cycles + times(more, 1 / rates.miss_rate - 1 / rates.l1_fill_rate))
+        cycles = transfer.cycles + times(more, 1 / rates.miss_rate - 1 / rates.l1_fill_rate)
+        return self.let("cycles", maximum(cycles, transfer.least) if np.any(transfer.least != 0) else cycles)
 
     def _multiplying(self, plan: CubePlan, rows: Amount, cols: Amount, k: Amount) -> Amount:
         """What the cube takes over a tile, or what it takes to bring it the operands from L1."""
@@ -224,11 +226,13 @@ class StageCosts:
             return _Transfer(0, 0, 0)
         if matrix.format is TileOpFormat.NZ:
             return self._transfer(access, k, side, side, rate, cold)
-        pitch = access.strides[-1 if matrix.transposed else -2]
-        if not runs_along_k:
-            return self._transfer(access, k, side, pitch, rate, cold)
-        chunk = self.let("chunk", minimum(depth, k))
-        return self._transfer(access, side * k // chunk, chunk, pitch, rate, cold)
+        chunk = self.let("chunk", minimum(depth, k)) if runs_along_k else 1
+        runs, length = (side * k // chunk, chunk) if runs_along_k else (k, side)
+        is_far = less(
+            self.target.arch.max_matrix_stride, self.let("pitch", matrix.pitch)
+        )  # Each run is then a transfer.
+        least = is_far * times(runs, self.target.rates.transfer_cycles)
+        return self._transfer(access, runs, length, matrix.pitch, rate, cold)._replace(least=least)
 
     # The vector unit
 

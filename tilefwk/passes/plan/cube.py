@@ -9,7 +9,7 @@ from functools import partial
 
 from tilefwk.dtypes import TileOpFormat, float32
 from tilefwk.ir.graph import Tiling
-from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Step, SumOfProducts
+from tilefwk.ir.schedule import Access, CubeStage, CubeTiles, Matrix, Step, SumOfProducts
 from tilefwk.ir.schedule.plans import CubePlan, tile_count
 from tilefwk.ir.schedule.tiling import Namer
 from tilefwk.passes.plan.budget import Budget
@@ -63,18 +63,21 @@ def half_tile(stage: CubeStage, target: Target) -> tuple[int, int]:
 
 def even_tiles(stage: CubeStage, shape: tuple[int, int], cores: int, let: Namer) -> CubeTiles:
     """Tiles of `shape` take some number of waves. Make them as small as still takes no more, so that no core idles."""
-    (m, n), side = shape, square_fractal(stage.a.access.dtype)
+    (m, n), (m_unit, n_unit) = shape, step_units(stage)
     batch = maximum(1, product(stage.result_extents[:-2]))
     row_tiles, col_tiles = maximum(1, tile_count(stage.m, m)), maximum(1, tile_count(stage.n, n))
     places = let("places", ceil_div(batch * row_tiles * col_tiles, cores) * cores // batch)
-
-    # A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double.
-    line = L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
-    is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
-    n_step = let("tile_cols", even_step(stage.n, places // row_tiles, line if is_n_contiguous else side, n))
+    n_step = let("tile_cols", even_step(stage.n, places // row_tiles, n_unit, n))
     rows = places // maximum(1, tile_count(stage.n, n_step))
-    m_step = let("tile_rows", even_step(stage.m, rows, line if stage.a.transposed else side, m))
+    m_step = let("tile_rows", even_step(stage.m, rows, m_unit, m))
     return CubeTiles(int(bounds(m_step)[1]), int(bounds(n_step)[1]), m_step, n_step)
+
+
+def step_units(stage: CubeStage) -> tuple[int, int]:
+    """A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double."""
+    side, line = square_fractal(stage.a.access.dtype), L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
+    is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
+    return line if stage.a.transposed else side, line if is_n_contiguous else side
 
 
 def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
@@ -146,9 +149,10 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
 def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
     """If B runs along K, half its columns at a time leave room for longer rows. A then goes to L0A twice."""
     stage, tiles, side = plan.stage, plan.tiles, square_fractal(plan.stage.a.access.dtype)
-    is_plain = stage.tiling == Tiling() and not (budget.in_block or tiles.kept or stage.bias or stage.summed)
+    is_plain = stage.tiling == Tiling() and not (tiles.kept or stage.bias or stage.summed)
+    is_alone = not budget.in_block or (budget.matmuls == 1 and not (budget.is_mixed or budget.placed))
     strip = align_up(tiles.n // 2, side)
-    if is_plain and stage.b.transposed and stage.b.format is TileOpFormat.ND and side < strip:
+    if is_plain and is_alone and stage.b.transposed and stage.b.format is TileOpFormat.ND and side < strip:
         narrow = _with_chunks(replace(stage, tiles=replace(tiles, n=strip)), budget)
         fits = 2 * strip * tiles.m * SUM_BYTES <= budget.target.memory(Space.L0C).size
         if fits and narrow.shortest > plan.shortest and bounds(stage.k)[1] >= _FEWEST_CHUNKS * narrow.shortest:
@@ -159,11 +163,18 @@ def _cycles_for_a_step(plan: CubePlan, target: Target) -> float:
     """Of a tile's busiest pipe, for one element of K, with the operands in L2."""
     rates, (m, n), dtype = target.rates, (plan.tiles.m, plan.tiles.n), plan.stage.a.access.dtype
     strips, size = 2 if plan.strip else 1, dtype.itemsize
-    bursts = (1 if plan.stage.a.transposed else m / plan.a_depth) + n / plan.b_depth
-    loading = (m + n) * size / rates.l1_fill_rate + bursts * rates.row_cycles
+
+    def loading(matrix: Matrix, side: int, bursts: float) -> float:
+        is_far = bounds(matrix.pitch)[0] > target.arch.max_matrix_stride and matrix.format is TileOpFormat.ND
+        return max(
+            side * size / rates.l1_fill_rate + bursts * rates.row_cycles, is_far * bursts * rates.transfer_cycles
+        )
+
     extracting = strips * (m * size / rates.l0a_rate + 2 * rates.extract_cycles / plan.k_l0) + n * size / rates.l0b_rate
     fractals = m * n * size / (FRACTAL_ROWS**2 * BLOCK_BYTES) * (rates.float32_cube_cycles if dtype is float32 else 1)
-    return max(loading, extracting, fractals + strips * rates.matmul_cycles / plan.k_l0)
+    a, b = plan.stage.a, plan.stage.b
+    loads = loading(a, m, 1 if a.transposed else m / plan.a_depth) + loading(b, n, n / plan.b_depth)
+    return max(loads, extracting, fractals + strips * rates.matmul_cycles / plan.k_l0)
 
 
 def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
@@ -215,8 +226,8 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
 def _straddles_lines(stage: CubeStage, loads_a: bool, loads_b: bool) -> bool:
     """Whether it loads an operand whose rows run along K, and start inside half-lines of L2."""
     a, b = stage.a, stage.b
-    pitches = [a.access.strides[-2]] * (loads_a and not a.transposed and a.format is TileOpFormat.ND)
-    pitches += [b.access.strides[-1]] * (loads_b and b.transposed and b.format is TileOpFormat.ND)
+    pitches = [a.pitch] * (loads_a and not a.transposed and a.format is TileOpFormat.ND)
+    pitches += [b.pitch] * (loads_b and b.transposed and b.format is TileOpFormat.ND)
     return any(isinstance(pitch, int) and pitch * a.access.dtype.itemsize % (L2_LINE_BYTES // 2) for pitch in pitches)
 
 

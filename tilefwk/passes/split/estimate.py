@@ -11,6 +11,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, select, times
 from tilefwk.passes.plan.cost import Demand, StageCosts
+from tilefwk.passes.plan.cube import room_to_keep
 from tilefwk.symbolic import Expr, Symbol, bounds, product, substitute, symbols_in
 from tilefwk.target import VECTORS_PER_CUBE, Core, Space, Target
 
@@ -57,7 +58,7 @@ def _staying_in_l1(loop: s.LoopStep, target: Target) -> tuple[frozenset[str], di
     products = [stage for stage in stages if isinstance(stage, s.CubeStage)]
     on_vector_cores = {access.buffer for stage in stages if stage.core is Core.VECTOR for access in stage.reads}
     forwarded = {each.out.buffer for each in products if home_in_l1(each, target)} & set(loop.private) - on_vector_cores
-    shared, room = dict[str, float](), target.memory(Space.L1).size / 2
+    shared, room = dict[str, float](), room_to_keep(target) if len(products) == 1 else target.memory(Space.L1).size / 2
     for stage in products:
         for access, extents in ((stage.a.access, (stage.m, stage.k)), (stage.b.access, (stage.k, stage.n))):
             size = bounds(product(extents))[1] * access.dtype.itemsize
@@ -191,7 +192,10 @@ class Estimate:
             fetched += repeats * demand.items * demand.fetched
             moved += repeats * demand.items * demand.moved
             if len(launch.stages) == 1 and count == 1:
-                return Demand(trips, let("cycles", cycles), hidden + latency, fetched, moved)
+                # The parts of a split K keep in step, so HBM idles while they take what a sharer has fetched.
+                hits = maximum(0, minimum(fetched, moved - fetched)) if stage.core is Core.CUBE else 0
+                later = let("cycles", times(hits, 1 / rates.l1_fill_rate))
+                return Demand(trips, let("cycles", cycles - later), hidden + latency + later, fetched, moved)
             if launch.forwarded and not is_mixed:  # Nothing waits for GM, so the next iteration's loads run ahead.
                 hidden, latency = hidden + latency * 7 // 8, latency // 8
             elif is_mixed and launch.overlaps:  # The flags cross while both work, and each gets ahead with some loads.

@@ -24,6 +24,7 @@ from tilefwk.passes.plan.cube import (
     even_tiles,
     kept_bytes,
     room_to_keep,
+    step_units,
     tile_shapes,
 )
 from tilefwk.passes.split.candidates import Candidate, Candidates
@@ -158,9 +159,10 @@ def k_splits(stage: s.CubeStage, target: Target) -> Candidates:
     if isinstance(stage, s.SumOfProducts):
         return {}
     unit, shapes = L2_LINE_BYTES // stage.a.access.dtype.itemsize, tile_shapes(stage, target)
+    whole = [shape for shape in shapes if tile_counts(stage, *shape)[-2:] == [1, 1]]
     return {
         f"{_named(shape)}, K split over {cores} cores": partial(_k_split, stage, shape, cores)
-        for shape in dict.fromkeys((*shapes[:2], shapes[-1]))
+        for shape in dict.fromkeys((*shapes[:2], *whole, shapes[-1]))
         for cores in (target.cube_cores, *[target.cube_cores // 2] * (shape == shapes[-1]))
         if 2 * bounds(product(tile_counts(stage, *shape)))[0] <= cores and bounds(stage.k)[1] > 2 * unit
     }
@@ -170,8 +172,9 @@ def _k_split(stage: s.CubeStage, shape: Shape, cores: int, additions: Additions)
     """As many parts as there are cores for. They are always added in one order, so the result is deterministic."""
     let, extents = additions.let, stage.result_extents
     dtype, unit = stage.sum_dtype, L2_LINE_BYTES // stage.a.access.dtype.itemsize
-    *_, row_tiles, _ = counts = [let("tiles", count) for count in tile_counts(stage, *shape)]
+    *_, row_tiles, col_tiles = counts = [let("tiles", count) for count in tile_counts(stage, *shape)]
     m = let("tile_rows", even_step(stage.m, row_tiles, square_fractal(stage.a.access.dtype), shape[0]))
+    n = let("tile_cols", even_step(stage.n, col_tiles, step_units(stage)[1], shape[1]))
     tiles = let("tiles", product(counts))
     size = let("share", maximum(1, ceil_div(stage.k, maximum(1, cores // maximum(1, tiles)) * unit)) * unit)
     parts = let("parts", maximum(1, ceil_div(stage.k, size)), 1, cores)
@@ -184,7 +187,7 @@ def _k_split(stage: s.CubeStage, shape: Shape, cores: int, additions: Additions)
     number, tile = unflatten(index, [parts, tiles])
     summand = summing_to(stage, replace(partials, offset=number * partials.strides[0], strides=strides))
     part = body.split([summand], (len(extents),), size, number)
-    part = one_tile(part, body, tile, {axis: (axis,) for axis in range(len(extents))}, counts, (m, shape[1]))
+    part = one_tile(part, body, tile, {axis: (axis,) for axis in range(len(extents))}, counts, (m, n))
     applies = all_of(less_equal(2, parts), less(0, tiles))
     return Candidate((body.loop(index, parts * tiles, part), added_up(stage, partials, parts)), applies)
 

@@ -31,6 +31,11 @@ class Matrix:
     origin: tuple[Expr, Expr] = (0, 0)
 
     @property
+    def pitch(self) -> Expr:
+        """The stride that is not 1."""
+        return self.access.strides[-1 if self.transposed else -2]
+
+    @property
     def staged_layout(self) -> Layout:
         """How it lies in L1."""
         return Layout.ZN if self.transposed else Layout.NZ

@@ -95,10 +95,11 @@ def in_whole_steps(place: s.Place, body: s.Steps, target: Target) -> s.Place:
 class _Placer:
     def __init__(self, task: s.Task, target: Target, matmuls: int) -> None:
         self.task, self.target, self.names, self.places = task, target, Names(task.names), list[s.Place]()
-        # Half is left for what passes through, but nothing does through L0C if the only matmul stays there.
+        # Half is left for what passes through. Of a lone matmul, that is one operand in L1, and nothing in L0C.
         self.room = {space: target.memory(space).size // 2 for space in (Space.L1, Space.L0C)}
+        if matmuls == 1:
+            self.room = {Space.L1: room_to_keep(target), Space.L0C: target.memory(Space.L0C).size}
         self.room[Space.L1] -= s.bytes_placed(task.places, Space.L1)
-        self.room[Space.L0C] *= 2 if matmuls == 1 else 1
         self.remarks: dict[str, Remark] = {}  # On each matrix that was to have a place.
 
     def placed(self) -> s.Task:
