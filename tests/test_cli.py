@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
+from tests.passes.support import eager_and_sim
 from tilefwk.cli import main
 from tilefwk.passes import PASSES
 
@@ -62,7 +63,7 @@ def cli(tmp_path, monkeypatch, capsys):
     sys.modules.pop("kernels", None)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4")], ids=["plain", "fortran", "big-endian"])
 def test_run_on_a_file(cli, saved, backend):
     np.save("x.npy", saved)

@@ -9,17 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import normal, whole
-from tests.vendor.support import needs_toolchain
+from tests.vendor.support import sim_and_emulator
 from tilefwk import nn
 
 F32, I32 = tw.float32, tw.int32
 
 
-@pytest.fixture(params=["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
-def backend(request):
-    return request.param
-
-
+@sim_and_emulator
 def test_run_time_integers_divide_as_in_python(backend):
     @tw.jit(backend=backend)
     def arithmetic(given: tw.Tensor[I32, 4], out: tw.Tensor[I32, 6]):
@@ -34,6 +30,7 @@ def test_run_time_integers_divide_as_in_python(backend):
     assert out.tolist() == [-3, 2, -2, 16, 1, 1]
 
 
+@sim_and_emulator
 def test_a_read_past_31_bits_reaches_its_row(backend):
     @tw.jit(backend=backend, check=False)
     def pick(table: tw.Tensor[tw.int8, "R", 102400], row: tw.Tensor[I32, 1]):

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import whole
+from tests.passes.support import eager_and_sim, whole
 from tilefwk.frontend.trace import recorder as trace
 
 F32 = tw.float32
@@ -175,7 +175,7 @@ def test_an_endless_python_loop_is_refused(step, monkeypatch):
         tw.jit(kernel, backend="eager").compile()
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize(
     "body",
     [

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
+from examples.ragged_sum import ragged_sum
 from tests.frontend.harness import F32, I32, Matrix, Vector, check, every_way, graph_of, nodes_of, numbers, runner
 from tilefwk.ir.common import Require
 from tilefwk.ir.graph import Apply, Branch, Loop, Tiling
@@ -18,25 +19,15 @@ ROWS = [(numbers(trips, 8),) for trips in (0, 1, 2, 5)]
 COUNTS = [(numbers(6), n) for n in (-3, 0, 1, 2, 3, 7)]
 
 
-def ragged_sum(x: tw.Tensor[F32, "B", "S", 64], lens: tw.Tensor[I32, "B"], out: tw.Tensor[F32, "B", 64]):
-    for b in tw.loop(x.shape[0]):
-        n = tw.get_tensor_data(lens, [b])
-        acc = tw.zeros([64], dtype=F32)
-        for s in tw.loop(0, n, 128):
-            acc = acc + tw.sum(x[b, s : min(s + 128, n)], axis=0)
-        if n > 0:
-            out[b] = acc
-
-
 @every_way
 def test_ragged_sum(way):
     x, lens, out = numbers(4, 300, 64), np.array([300, 0, 129, -1], np.int32), np.full((4, 64), 7, np.float32)
-    runner(ragged_sum, way)(x, lens, out)
+    runner(ragged_sum.__wrapped__, way)(x, lens, out)
     np.testing.assert_array_equal(out, [x[0].sum(0), np.full(64, 7), x[2, :129].sum(0), np.full(64, 7)])
 
 
 def test_the_graph_is_plain_enough_to_prove_independence():
-    graph = graph_of(ragged_sum)
+    graph = graph_of(ragged_sum.__wrapped__)
     outer, inner = nodes_of(graph, Loop)
     (update,) = nodes_of(graph, Update)
     assert len(outer.carries) == len(inner.carries) == 1

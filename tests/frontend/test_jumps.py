@@ -23,6 +23,7 @@ from tests.frontend.harness import (
     runner,
 )
 from tests.passes.support import verified
+from tests.vendor.support import sim_and_emulator
 
 COUNTS = [(numbers(6), n) for n in (-1, 0, 1, 2, 3, 7)]
 
@@ -390,7 +391,7 @@ def ragged_power(x: tw.Tensor[F32, "B", 16, 16], w: tw.Tensor[F32, 16, 16], lens
             j += 1
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=pytest.mark.toolchain)])
+@sim_and_emulator
 def test_cube_and_vector_cores_leave_a_loop_together(backend):
     program = verified(tw.jit(ragged_power)).with_options(backend=backend)
     assert [kernel.cube is not None for kernel in program.tiles.kernels] == [True]

@@ -36,7 +36,7 @@ class NumPy:
     def matmul(self, a, b, out_dtype=None):
         return a @ b
 
-    def loop(self, *bounds, unroll=1):
+    def loop(self, *bounds, unroll=1, parallel=None):
         return range(*bounds)
 
     def tiling(self, **sizes):

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 import tilefwk as tw
 from tests.importers.support import Function, assert_same, check, export
+from tests.passes.support import eager_and_sim
 from tilefwk.cli import main
 from tilefwk.importers import private
 
@@ -140,7 +141,7 @@ def test_the_collector_is_left_as_it_was():
     assert gc.get_threshold() == before
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_a_kernel_calls_it_like_the_module(backend):
     def halves(x, pair):
         is_short = (x.shape[0] % 3 == 1) | (x.shape[0] < 3)

@@ -11,8 +11,8 @@ import tilefwk as tw
 from benchmarks import models
 from examples import generate_compiled
 from examples.generate import compile_step, generate
+from tests.passes.support import reads_on_the_host
 from tests.vendor.support import check_device_headers, needs_toolchain, skip_unless
-from tilefwk.ir.tile import Read, walk
 
 VOCABULARY = 96
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
@@ -85,7 +85,7 @@ def test_small_language_models(kind, attention):
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_mixtures_of_experts_as_they_load(kind):
     program = imported_and_checked(small(kind, attention=None))
-    assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
+    assert not reads_on_the_host(program)
 
 
 @pytest.mark.parametrize("route", ["as it loads", "on the library's kernel"])

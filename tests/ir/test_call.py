@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.passes.support import normal, verified
+from tests.passes.support import eager_and_sim, normal, verified
 from tilefwk.ir.graph import Call, walk
 from tilefwk.passes import run_passes, text_after
 from tilefwk.target import get_target
@@ -55,7 +55,7 @@ def test_the_text_after_a_pass_reads_back(name):
     assert str(program.graph if text.startswith("tilefwk graph") else program.tiles) == text
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_a_call_means_its_body(backend):
     x, y = np.arange(40, dtype=np.float32).reshape(5, 8), normal(5, 8)
     first, second = tw.parse(TEXT, backend=backend)(x, y)

@@ -7,11 +7,9 @@ import torch.nn.functional as F
 
 import tilefwk as tw
 from tests.nn import sequences as seq
+from tests.passes.support import eager_and_sim, reads_on_the_host
 from tilefwk import nn
-from tilefwk.ir.tile import Read, walk
 from tilefwk.testing import assert_close
-
-BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
 
 
 def ones(*shape):
@@ -64,7 +62,7 @@ def test_symbolic_head_counts_are_checked_at_the_call():
         causal_attention(ones(1, 3, 4, 16), ones(1, 2, 4, 16), ones(1, 2, 4, 16))
 
 
-@BACKENDS
+@eager_and_sim
 def test_a_masked_key_has_no_effect_even_if_it_is_nan(backend):
     k, v = ones(1, 1, 3, 8), np.arange(24, dtype=np.float32).reshape(1, 1, 3, 8)
     k[0, 0, 1] = np.nan
@@ -138,7 +136,7 @@ def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
         assert_close(program(x, weight, scale), expected, rtol=1e-5, atol=1e-4)
 
 
-@BACKENDS
+@eager_and_sim
 def test_quantized_linear_keeps_nan_to_its_row(backend):
     x = ones(3, 128)
     x[1, 7] = np.nan
@@ -146,7 +144,7 @@ def test_quantized_linear_keeps_nan_to_its_row(backend):
     assert_close(out, x @ ones(128, 5))
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("sizes", [[], [0, 0], [600, 0, 1]])
 def test_rows_of_no_group_are_zeros(sizes, backend):
     out = tw.jit(nn.grouped_matmul, backend=backend)(ones(1100, 4), ones(len(sizes), 4, 3), np.int32(sizes))
@@ -176,19 +174,19 @@ def test_256_quantised_experts_take_six_launches_and_no_host_read():
     weights = torch.randn(256) / 10, w1, w2, torch.rand(256, 48) / 400, torch.rand(256, 41) / 400
     arguments = torch.randn(3, 41), torch.randn(3, 256), *weights
     program = tw.jit(layer).compile(*arguments)
-    assert not any(isinstance(statement, Read) for statement in walk(program.tiles.host))
+    assert not reads_on_the_host(program)
     assert_close(program(*arguments), layer(*arguments), atol=1e-3)
     assert program.profile(*arguments).launches <= 6
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("sizes", [[3, 3], [-1, 2]])
 def test_groups_that_do_not_fit_the_rows_raise(sizes, backend):
     with pytest.raises(tw.BoundsError, match="but x has 5"):
         tw.jit(nn.grouped_matmul, backend=backend)(ones(5, 4), ones(2, 4, 4), np.int32(sizes))
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize(
     "table, length, words", [([[0, 2]], 17, "index 2 is out of range"), ([[0, 1]], 33, "33 tokens.*room for 32")]
 )
@@ -230,7 +228,7 @@ def test_refusals(call, error, words):
         call()
 
 
-@BACKENDS
+@eager_and_sim
 def test_padding_slots_are_skipped(backend):
     Cache, New = tw.Tensor[tw.float32, "pages", 4, 2, 8], tw.Tensor[tw.float32, "tokens", 2, 8]
 
@@ -289,14 +287,14 @@ def test_the_backward_pass_takes_symbolic_sizes_and_masks():
     assert kernel.compile_count == 1
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("bounds", [[0, 4, 3, 5], [1, 5, 5, 5], [0, 2, 3, 4], [0, 2, 6, 5]])
 def test_packed_sequences_must_cover_the_tokens_in_order(bounds, backend):
     with pytest.raises(tw.BoundsError, match="cu_seqlens_q must rise from 0 to 5"):
         tw.jit(nn.varlen_attention, backend=backend)(*ones(3, 5, 1, 8), np.int32(bounds), np.int32([0, 1, 2, 5]))
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("side", [2**31 - 1, 2**63 - 1])
 def test_the_widest_window_hides_nothing(side, backend):
     torch.manual_seed(0)

@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
+from tests.passes.support import eager_and_sim, reads_on_the_host
 from tilefwk import nn
-from tilefwk.ir.tile import Read, walk
 from tilefwk.testing import assert_close
-
-BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
 
 
 def test_one_compile_serves_every_size():
@@ -24,10 +22,10 @@ def test_one_compile_serves_every_size():
         for ignored in (-100, 0):
             assert_close(loss(x, labels, ignored), F.cross_entropy(x.double(), labels, ignore_index=ignored))
     assert loss.compile_count == 1
-    assert not any(isinstance(statement, Read) for statement in walk(loss.compile().tiles.host))
+    assert not reads_on_the_host(loss.compile())
 
 
-@BACKENDS
+@eager_and_sim
 def test_a_hidden_class_and_an_ignored_row_have_no_effect(backend):
     x, labels = torch.arange(20.0).reshape(4, 5).sin(), torch.tensor([1, -100, 3, 0])
     x[:, 3], x[1], x[3, 4] = -torch.inf, torch.nan, torch.nan
@@ -35,7 +33,7 @@ def test_a_hidden_class_and_an_ignored_row_have_no_effect(backend):
     assert_close(losses, F.cross_entropy(x.double(), labels, reduction="none"))
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("label", [-1, 5, 2**32 + 1])
 def test_a_label_that_is_no_class_raises(label, backend):
     with pytest.raises(tw.BoundsError, match=f"target {label} is none of the 5 classes"):

@@ -5,9 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
+from tests.passes.support import eager_and_sim
 from tilefwk import nn
-
-BACKENDS = pytest.mark.parametrize("backend", ["eager", "sim"])
 
 
 def odds_of(logits, temperature, top_k, top_p):
@@ -38,7 +37,7 @@ def test_one_compile_serves_every_size_and_setting():
         assert_array_equal(kernel(logits, *settings), nn.sample(logits, *settings))
 
 
-@BACKENDS
+@eager_and_sim
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_greedy_rows_and_rows_with_no_softmax(top_k, backend):
     inf, nan = np.inf, np.nan
@@ -55,7 +54,7 @@ def test_settings_are_checked():
         nn.sample(logits, 0, top_k=0.9)
 
 
-@BACKENDS
+@eager_and_sim
 def test_a_top_p_over_1_keeps_every_token(backend):
     logits = np.float32([[0, 40, 1], [-np.inf, -np.inf, 0]])
     assert_array_equal(tw.jit(lambda x: nn.sample(x, 0, top_p=1.5), backend=backend)(logits), [1, 2])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tilefwk as tw
-from tests.passes.support import instructions, launches, with_choices
+from tests.passes.support import instruction_names, launches, with_choices
 from tilefwk import nn
 from tilefwk.passes import candidates, text_after
 
@@ -150,7 +150,7 @@ def test_relu_leaves_the_cube_with_a_convolution_if_nan_may_become_zero():
     for propagate_nan in (True, False):
         program = tw.jit(lambda x, weight: twice(x, weight), propagate_nan=propagate_nan).compile(x, weight)
         assert torch.equal(program(x, weight), twice(x.double(), weight.double(), F.relu, F).half())
-        assert ("store_part" in {each.name for each in instructions(program)}) == propagate_nan
+        assert ("store_part" in instruction_names(program)) == propagate_nan
 
 
 @pytest.mark.parametrize("rows", [12, 13], ids=["pooled whole", "a prime that the pool drops"])

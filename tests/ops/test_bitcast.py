@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import launches, verified, whole
+from tests.passes.support import eager_and_sim, launches, verified, whole
 
 BYTES = np.random.default_rng(0).integers(0, 256, (5, 43), np.uint8)
 
@@ -63,7 +63,7 @@ def test_unpacking_is_no_stage_of_its_own():
     assert len(launches(program)) == 1
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_a_row_must_make_whole_elements(backend):
     @tw.jit(backend=backend)
     def words(x: tw.Tensor[tw.uint8, "M", "N"]):

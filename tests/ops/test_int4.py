@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import instructions, launches, verified, whole
-from tests.vendor.support import needs_toolchain
+from tests.vendor.support import sim_and_emulator
 
 INT4 = tw.int4.numpy
 
@@ -127,7 +127,7 @@ def test_bitcast_puts_the_first_element_in_the_low_bits():
     agree(kernel, lambda *_: wanted, np.int32([[0x78543210]]), np.array([[0, 2, -1, -8, 3]]).astype(INT4))
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@sim_and_emulator
 def test_a_stage_loads_the_packed_bytes_itself_at_any_size(backend):
     specs = tw.Tensor(tw.int4, ["K", "N"]), tw.Tensor(tw.float16, ["N"])
     program = verified(tw.jit(lambda w, scale: w[1:] * scale, backend=backend), *specs)

@@ -8,6 +8,7 @@ import torch
 
 import tilefwk as tw
 from tests.ops.table import ALL, ELEMENTWISE, ROWS, as_tuple
+from tests.passes.support import eager_and_sim
 from tilefwk.testing import assert_close
 
 CUBE = np.random.default_rng(0).standard_normal((3, 4, 5)).astype(np.float32)
@@ -109,21 +110,21 @@ SAME_AS_NUMPY = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize("name", SAME_AS_NUMPY)
 def test_other_ranks_and_arguments(name, backend):
     call = SAME_AS_NUMPY[name]
     assert_close(tw.jit(lambda x, i: call(tw, x, i), backend=backend)(CUBE, PICKS), call(np, CUBE, PICKS))
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_float16_statistics_do_not_overflow(backend):
     x = np.tile(np.float16([60000, 59808]), 500)
     mean, variance = tw.jit(lambda x: (tw.mean(x), tw.var(x)), backend=backend)(x)
     assert (mean, variance) == (59904, 96**2)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_a_running_product_overflows_only_where_its_value_does(backend):
     rows = [[1e-30, 1e30, 1e30, 1e-35, 1e-35, 1e38], [0, 1e30, 1e30, -1e30, 1e30, 1], [2, 1e38, 9, 1, 0, 1]]
     x = np.float32([*rows, [1e-44, 1e38, 1e38, -np.inf, 1e-30, np.nan]])
@@ -132,7 +133,7 @@ def test_a_running_product_overflows_only_where_its_value_does(backend):
     assert_close(tw.jit(lambda x: tw.cumulative_prod(x, axis=1), backend=backend)(x), expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_roundings_to_float16(backend):
     x = np.float32([1 + 2**-11, -1 - 2**-11, 1 + 2**-10 + 2**-12])
     steps = dict(rint=[0, 0, 1], round=[1, 1, 1], floor=[0, 1, 1], ceil=[1, 0, 2], trunc=[0, 0, 1], odd=[1, 1, 1])  # noqa: C408
@@ -141,7 +142,7 @@ def test_roundings_to_float16(backend):
         assert_close(result, np.sign(x) * (1 + np.array(expected) / 1024), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize("op", [tw.take, tw.take_along_axis, lambda x, i: tw.scatter(x, i, 0)])
 @pytest.mark.parametrize("index", [4, -5])
 def test_an_index_out_of_range_raises(index, op, backend):
@@ -149,7 +150,7 @@ def test_an_index_out_of_range_raises(index, op, backend):
         tw.jit(lambda x, i: op(x, i), backend=backend)(np.zeros(4, np.float32), np.int32([0, index]))
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_an_integer_to_a_negative_number_raises(backend):
     @tw.jit(backend=backend)
     def power(x, n: int):

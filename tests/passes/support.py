@@ -1,13 +1,18 @@
+"""Inputs, references and questions about a compiled program, for the tests of any area."""
+
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import tilefwk as tw
 from tilefwk.ir.graph import Choice
-from tilefwk.ir.tile import Instruction, Launch, walk
+from tilefwk.ir.tile import Instruction, Launch, Read, walk
 from tilefwk.ir.verifier import verify
 from tilefwk.passes import candidates, run_passes
 from tilefwk.target import get_target
+
+eager_and_sim = pytest.mark.parametrize("backend", ["eager", "sim"])
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -17,6 +22,19 @@ def normal(*shape, dtype=np.float32, seed=0):
 def whole(*shape, dtype=np.float32, seed=0):
     """Small whole numbers, whose sums and products are exact."""
     return np.asarray(np.random.default_rng([seed, *shape]).integers(-3, 4, shape)).astype(dtype)
+
+
+def awkward(dtype, *shape):
+    """Ties, neighbours, both ends of the range, and for floats zeros and NaNs of either sign. Rows differ in mix."""
+    rng, dtype = np.random.default_rng(shape), np.dtype(dtype.numpy)
+    if dtype == np.bool_:
+        return rng.random(shape) < 0.3
+    bits = np.dtype(f"u{dtype.itemsize}")
+    marks = np.array([0] if dtype.kind in "iu" else [0, 1, np.inf]).astype(dtype).view(bits)
+    marks = np.concatenate([marks, marks + bits.type(1 << 8 * dtype.itemsize - 1)])
+    near = rng.choice(marks, shape) + rng.integers(-2, 3, shape).astype(bits)
+    anything = rng.integers(0, np.iinfo(bits).max, shape, bits, endpoint=True)
+    return np.where(rng.random(shape) < rng.random((*shape[:-1], 1)) ** 3, near, anything).view(dtype)
 
 
 def verified(kernel, *specs):
@@ -58,6 +76,15 @@ def launches(program):
 def instructions(program):
     parts = (body for kernel in program.tiles.kernels for body in kernel.parts.values())
     return [statement for body in parts for statement in walk(body) if isinstance(statement, Instruction)]
+
+
+def instruction_names(program):
+    return {instruction.name for instruction in instructions(program)}
+
+
+def reads_on_the_host(program):
+    """Whether the host waits for the device, to read a value."""
+    return any(isinstance(statement, Read) for statement in walk(program.tiles.host))
 
 
 def softmax(x, axis=-1):

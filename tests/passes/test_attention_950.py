@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, normal, numpy_softmax, verified, whole
+from tests.passes.support import instruction_names, instructions, normal, numpy_softmax, verified, whole
 from tests.speed.cases import half
 from tests.vendor.support import needs_toolchain
 from tilefwk import nn
@@ -35,7 +35,7 @@ def check(heads, lengths, dim, window, backend="sim"):
     for length in lengths:
         arguments = [normal(1, n, length, dim, dtype=np.float16, seed=at) for at, n in enumerate((heads, 1, 1))]
         assert_allclose(program(*arguments), reference(*arguments, *window), atol=3e-3)
-    assert {"insert", "drain_halves"} <= {each.name for each in instructions(program)}
+    assert {"insert", "drain_halves"} <= instruction_names(program)
 
 
 @pytest.mark.parametrize(

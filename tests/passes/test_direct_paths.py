@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, verified, whole
+from tests.passes.support import instruction_names, verified, whole
 from tilefwk import sim
 from tilefwk.ir.tile import Instruction, SetCrossFlag, map_bodies, map_parts
 from tilefwk.ir.tile.verifier import verify_tiles
@@ -30,14 +30,10 @@ def compiled(depth, width, target="950PR", dtype=tw.float16):
     return verified(tw.jit(between_matmul, target=target), *specs)
 
 
-def names(program):
-    return {each.name for each in instructions(program)}
-
-
 @pytest.mark.parametrize("dtype", [tw.float16, tw.bfloat16, tw.float32], ids=str)
 def test_an_operand_goes_to_l1_and_a_product_to_ub(dtype):
     program = compiled(64, 75, dtype=dtype)
-    assert {"insert", "drain_out"} <= names(program)
+    assert {"insert", "drain_out"} <= instruction_names(program)
     for rows in (1, 57, 6531):  # One core has no rows, a few, and each block has several trips.
         x, w = whole(rows, 64, dtype=dtype.numpy), whole(64, 75, dtype=dtype.numpy)
         assert_array_equal(program(x, w), expected(x, w))
@@ -54,7 +50,7 @@ def test_only_the_arguments_and_the_result_move_through_gm():
 def test_an_operand_whose_depth_ends_inside_a_fractal(dtype):
     """The last block of a row is filled with zeros. That is enough unless a fractal is two blocks deep."""
     program, x, w = compiled(70, 64, dtype=dtype), whole(300, 70, dtype=dtype.numpy), whole(70, 64, dtype=dtype.numpy)
-    assert ("insert" in names(program)) == (dtype is tw.float16)
+    assert ("insert" in instruction_names(program)) == (dtype is tw.float16)
     assert_array_equal(program(x, w), expected(x, w))
 
 
@@ -73,7 +69,7 @@ def test_an_inserted_operand_has_room(rows, depth, width):
     specs = tw.Tensor(tw.float16, ["B", rows, depth]), tw.Tensor(tw.float16, ["B", depth, width])
     program = verified(tw.jit(batched, target="950PR"), *specs)
     x, w = whole(3, rows, depth, dtype=np.float16), whole(3, depth, width, dtype=np.float16)
-    assert "insert" in names(program)
+    assert "insert" in instruction_names(program)
     assert_array_equal(program(x, w), np.float32(x) @ np.float32(w) * 2)
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instructions, launches, normal, verified, whole
+from tests.passes.support import every_plan, instruction_names, launches, normal, verified, whole
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import nn
 
@@ -15,10 +15,6 @@ F32, I32 = tw.float32, tw.int32
 def ids(size, *shape, dtype=np.int32):
     """Half of them negative, and with repeats."""
     return np.random.default_rng([size, *shape]).integers(-size, size, shape).astype(dtype)
-
-
-def names(program):
-    return {instruction.name for instruction in instructions(program)}
 
 
 def combined(ufunc, x, index, values):
@@ -33,7 +29,7 @@ def combined(ufunc, x, index, values):
 @pytest.mark.parametrize("step", [2, 3, 4, 16, -1, -3])
 def test_a_step_is_picked_from_dense_rows(step):
     program = verified(tw.jit(lambda x: x[:, 1:][:, ::step] * 2), tw.Tensor(F32, ["M", "N"]))
-    assert "transpose" not in names(program)
+    assert "transpose" not in instruction_names(program)
     for x in (normal(37, 301), normal(3, 9001), normal(2, 2), normal(0, 5)):
         assert_array_equal(program(x), x[:, 1:][:, ::step] * 2)
 
@@ -198,7 +194,7 @@ def test_many_picks_are_sorted_and_still_combined_in_order():
 
     x, index, values, count = normal(300), ids(300, 610, dtype=np.int64), normal(610), np.int32([577])
     program = verified(added, x, index, values, count)
-    assert "sort_runs" in names(program)
+    assert "sort_runs" in instruction_names(program)
     assert_array_equal(program(x, index, values, count), combined(np.add, x, index[:577], values[:577]))
     index[400] = 300
     with pytest.raises(tw.BoundsError, match="index 300 is out of range for an axis of size 300"):
@@ -236,13 +232,13 @@ def test_an_unknown_way_to_combine_is_refused():
 def test_floats_are_added_atomically_only_if_the_author_allows_it():
     x, index, values = normal(20, 5), ids(20, 150), normal(150, 5)
     exact = tw.jit(lambda x, i, v: tw.scatter_add(x, i[:, None], v, 0))
-    assert "store_add" in names(exact.compile(x.astype(np.int32), index, values.astype(np.int32)))
+    assert "store_add" in instruction_names(exact.compile(x.astype(np.int32), index, values.astype(np.int32)))
     program = exact.compile(x, index, values)
     loose = exact.with_options(deterministic=False).compile(x, index, values)
     for each in (loose, program.with_options(deterministic=False), tw.parse(str(loose.graph))):
-        assert "store_add" in names(each)
+        assert "store_add" in instruction_names(each)
         assert_allclose(each(x, index, values), combined(np.add, x, index, values), atol=1e-5)
-    assert "store_add" not in names(program) | names(loose.with_options(deterministic=True))
+    assert "store_add" not in instruction_names(program) | instruction_names(loose.with_options(deterministic=True))
 
 
 def test_every_addend_counts_where_one_index_is_broadcast():

@@ -5,9 +5,18 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import checked, every_plan, instructions, launches, normal, verified, whole, with_choices
+from tests.passes.support import (
+    checked,
+    every_plan,
+    instructions,
+    launches,
+    normal,
+    reads_on_the_host,
+    verified,
+    whole,
+    with_choices,
+)
 from tilefwk import nn
-from tilefwk.ir.tile import Read, walk
 from tilefwk.passes import candidates
 
 
@@ -84,7 +93,7 @@ def test_writes_at_one_position_share_the_launch_of_what_makes_them(batch):
     program(kv, turn, keys, values, at)
     assert_allclose((keys, values), expected, rtol=1e-5)
     assert len(launches(program)) == 1
-    assert not any(isinstance(step, Read) for step in walk(program.tiles.host))
+    assert not reads_on_the_host(program)
     with pytest.raises(tw.BoundsError):
         program(kv, turn, keys, values, np.array([5]))
 

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
+from examples.ragged_sum import ragged_sum
 from tests.passes.support import launches, launches_run, normal, numpy_softmax, schedule_after, verified, whole
 from tilefwk.ir.schedule import stages_in
 from tilefwk.ir.tile import For
@@ -89,16 +90,6 @@ def test_a_quotient_keeps_a_limit_that_a_guard_implies():
 
 
 def test_ragged_rows_with_lengths_read_at_run_time():
-    @tw.jit
-    def ragged_sum(x: tw.Tensor[F32, "B", "S", 64], lens: tw.Tensor[tw.int32, "B"], out: tw.Tensor[F32, "B", 64]):
-        for b in tw.loop(x.shape[0]):
-            n = tw.get_tensor_data(lens, [b])
-            acc = tw.zeros([64], dtype=F32)
-            for s in tw.loop(0, n, 128):
-                acc = acc + tw.sum(x[b, s : min(s + 128, n)], axis=0)
-            if n > 0:
-                out[b] = acc
-
     x, lens = whole(60, 300, 64), np.arange(60, dtype=np.int32) * 5
     out = np.full((60, 64), 7, np.float32)
     ragged_sum(x, lens, out)

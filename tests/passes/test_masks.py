@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, normal, verified, whole
+from tests.passes.support import instruction_names, normal, verified, whole
 from tests.vendor.support import needs_toolchain
 
 LARGEST = 2**31 - 1
@@ -44,10 +44,6 @@ def kernel_of(names, **options):
 
 def with_nan(*shape, dtype=np.float32):
     return np.where(whole(*shape) == 3, np.nan, normal(*shape)).astype(dtype)
-
-
-def names_in(program):
-    return [instruction.name for instruction in instructions(program)]
 
 
 def test_comparisons_of_indices_wrap_around_and_hide_nan():
@@ -92,7 +88,7 @@ def test_masks_of_rows_columns_and_single_elements_combine(dtype):
 
 def test_logic_makes_no_tile_of_flags_and_a_scalar_fills_none():
     program = tw.jit(lambda x: tw.where((x > 0) & ~(x > 1) | (x < -2), x, -np.inf)).compile(normal(8, 64))
-    assert {*names_in(program)} <= {"load", "compares", "and", "or", "not", "selects", "store"}
+    assert instruction_names(program) <= {"load", "compares", "and", "or", "not", "selects", "store"}
 
 
 def test_tiles_that_a_mask_keeps_or_hides_cost_no_more_than_a_copy():
@@ -134,7 +130,7 @@ def test_indices_in_int64_are_decided_by_tile_too():
         return xp.where(xp.arange(40, dtype=np.int64) - 2 <= xp.arange(9, dtype=np.int64)[:, None], x, 0)
 
     program = verified(tw.jit(lambda x: lower(tw, x)), x := normal(9, 40))
-    assert "compare" not in names_in(program)
+    assert "compare" not in instruction_names(program)
     assert_array_equal(program(x), lower(np, x))
 
 
@@ -150,4 +146,4 @@ def test_rows_are_zeroed_by_data_with_no_select_between_tiles(dtype):
     program, keeps, zero = verified(tw.jit(kernel), x, keys), keys[:, None] > 0, dtype.numpy.type(0)
     for ours, expected in zip(program(x, keys), (np.where(keeps, x, zero), np.where(keeps, zero, x * x)), strict=True):
         assert np.asarray(ours).tobytes() == expected.tobytes()
-    assert "select" not in {each.name for each in instructions(program)}
+    assert "select" not in instruction_names(program)

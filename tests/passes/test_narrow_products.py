@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instructions, launches, verified, whole
-from tests.vendor.support import needs_toolchain
+from tests.passes.support import every_plan, instruction_names, instructions, launches, verified, whole
+from tests.vendor.support import sim_and_emulator
 from tilefwk import nn, sim, tiles
 from tilefwk.target import Space
 
@@ -49,7 +49,7 @@ def test_a_product_is_narrowed_by_the_vector_unit():
     a = whole(40, 64, dtype=E4M3.numpy)
     program = verified(tw.jit(lambda a: (a @ a.T).astype(E5M2), target="950PR"), a)
     assert_array_equal(np.float32(program(a)), np.float32((np.float32(a) @ np.float32(a).T).astype(E5M2.numpy)))
-    assert {each.name for each in instructions(program)}.isdisjoint({"shrs", "shls", "and"})
+    assert instruction_names(program).isdisjoint({"shrs", "shls", "and"})
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_cube_scales_operands_of_one_size(dtypes, product):
     assert product[0] == "matmul" or len(launches(program)) == 1
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@sim_and_emulator
 def test_one_program_serves_every_size(backend):
     """K may end inside a pair of blocks, have more scales than L1 holds at once, or be 0."""
     specs = (tw.Tensor(dtype, [rows, cols]) for rows in "MN" for dtype, cols in ((E4M3, "K"), (SCALE, "S")))

@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
+from tests.fuzz.compare import NumPy
 from tests.passes.support import instructions, schedule_after, verified, whole
-from tests.vendor.support import needs_toolchain
+from tests.vendor.support import sim_and_emulator
 from tilefwk.ir import schedule as s
 from tilefwk.passes.plan import places
 from tilefwk.target import Space
@@ -16,18 +17,10 @@ from tilefwk.target import Space
 F32 = tw.float32
 
 
-class NumPy:
-    loop = staticmethod(lambda *bounds, parallel=None: range(*bounds))
-    get_tensor_data = staticmethod(lambda tensor, index: int(tensor[tuple(index)]))
-
-    def __getattr__(self, name):
-        return getattr(np, name)
-
-
 def check(function, *arguments, specs=None):
     """The tasks of `function(tw, ...)`, once it has been seen to agree with `function(NumPy, ...)`."""
     program = verified(tw.jit(lambda *args: function(tw, *args)), *(specs or arguments))
-    assert_array_equal(program(*arguments), function(NumPy(), *arguments))
+    assert_array_equal(program(*arguments), function(NumPy(in_float64=False), *arguments))
     return schedule_after(program, "skew").tasks
 
 
@@ -211,7 +204,7 @@ def test_an_infinite_product_meets_no_padding():
     assert drains(looped(left, x, a, b)) == 1
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@sim_and_emulator
 def test_the_planners_own_chain_stays_on_the_core_for_any_rows(backend):
     a, b = halves((24, 48), (48, 40))
     program = verified(tw.jit(lambda x, a, b: x @ a @ b, backend=backend), tw.Tensor(tw.float16, ["M", 24]), a, b)

@@ -8,6 +8,7 @@ import tilefwk as tw
 from tests.passes.support import (
     checked,
     every_plan,
+    instruction_names,
     instructions,
     launches,
     launches_run,
@@ -264,7 +265,7 @@ def test_prefetched_products_and_strips_at_ragged_sizes(is_transposed):
     program = tw.jit(lambda a, b: wide(a, b.T if is_transposed else b)).compile(a, b)
     ((work, _),) = candidates(program.graph, program.tiles.target).items()
     program = checked(with_choices(program, {work: "tiles of 128 x 256, prefetched"}))
-    assert "prefetch" in {instruction.name for instruction in instructions(program)}
+    assert "prefetch" in instruction_names(program)
     assert bool(schedule_after(program, "plan").tasks[0].body[0].strip) == is_transposed
     assert_array_equal(program(a, b), a.astype(np.float32) @ (b.T if is_transposed else b).astype(np.float32))
 

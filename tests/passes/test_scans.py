@@ -3,8 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import launches_run, normal, verified, whole
-from tests.passes.test_sorts import awkward
+from tests.passes.support import awkward, launches_run, normal, verified, whole
 from tests.vendor.support import needs_toolchain
 
 F32 = tw.float32

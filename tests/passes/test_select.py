@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, verified
-from tests.vendor.support import needs_toolchain
+from tests.passes.support import instruction_names, instructions, verified
+from tests.vendor.support import sim_and_emulator
 
 BFLOAT16 = tw.bfloat16.numpy
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64]
@@ -60,7 +60,7 @@ def test_floats_truncate_and_saturate(dtype):
     assert tw.jit(lambda x: x.astype(dtype))(x).tolist() == expected
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@sim_and_emulator
 def test_floats_are_stored_as_narrow_integers_with_no_clamp(backend):
     edges = np.array([0, 127, 128, 255, 256, 2049, 32767, 32768, 70000, np.inf, np.nan])[:, None]
     x = (np.concatenate([edges, -edges]) + np.array([-0.501, -0.5, -0.499, 0, 0.499, 0.5, 0.501])).astype(np.float32)
@@ -68,7 +68,7 @@ def test_floats_are_stored_as_narrow_integers_with_no_clamp(backend):
         sources = x, x.astype(np.float16), x.astype(BFLOAT16)
     ways = list(itertools.product(range(3), INTEGERS[:3], [np.rint, np.floor, np.trunc]))
     kernel = tw.jit(lambda xs: [xs[k].astype(to, rounding=how.__name__) for k, to, how in ways], backend=backend)
-    assert {each.name for each in instructions(kernel.compile(sources))} == {"load", "convert", "store"}
+    assert instruction_names(kernel.compile(sources)) == {"load", "convert", "store"}
     for (k, to, how), result in zip(ways, kernel(sources), strict=True):
         whole = np.nan_to_num(how(sources[k].astype(np.float64)))
         assert_array_equal(result, whole.clip(np.iinfo(to).min, np.iinfo(to).max).astype(to), strict=True)
@@ -110,7 +110,7 @@ def test_a_16_bit_sum_is_rounded_before_it_is_used():
 def test_float16_arithmetic_needs_no_conversions():
     x = np.float16([3, 0.1, -7])
     program = verified(tw.jit(lambda x: tw.maximum(x * x - 0.3, abs(x))), x)
-    assert "convert" not in {instruction.name for instruction in instructions(program)}
+    assert "convert" not in instruction_names(program)
     assert_array_equal(program(x), np.maximum(x * x - 0.3, abs(x)))
 
 

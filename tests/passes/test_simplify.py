@@ -5,14 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, launches_run, verified, whole
+from tests.passes.support import instruction_names, instructions, launches_run, verified, whole
 from tilefwk.passes import text_after
 
 AWKWARD = np.float32([-1e9, -300, -128.5, -127.5, -2.5, -0.5, -0.0, 0.5, 1.5, 126.5, 127.5, 255.5, 300, np.inf, np.nan])
-
-
-def names(program):
-    return [each.name for each in instructions(program)]
 
 
 @pytest.mark.parametrize("rounding", ["round", "floor", "ceil", "trunc"])
@@ -26,7 +22,7 @@ def test_a_cast_does_its_own_rounding_and_clamping(rounding, low, high, dtype):
     expected = np.nan_to_num(np.clip(getattr(np, rounding)(AWKWARD), low, high)).astype(np.int32).astype(dtype)
     assert_array_equal(program(AWKWARD), expected)
     if (low, high) == (np.iinfo(dtype).min, np.iinfo(dtype).max):
-        assert set(names(program)) == {"load", "convert", "store"}
+        assert instruction_names(program) == {"load", "convert", "store"}
 
 
 @pytest.mark.parametrize(
@@ -48,7 +44,7 @@ def test_a_fill_that_is_wholly_overwritten_is_dropped(pieces, is_covered):
 
     program = verified(tw.jit(lambda x: assembled(tw, x)), x := whole(30, 40))
     assert_array_equal(program(x), assembled(np, x))
-    assert ("fill" not in names(program)) == is_covered
+    assert ("fill" not in instruction_names(program)) == is_covered
 
 
 def test_widened_int8_is_multiplied_as_it_is():
@@ -73,7 +69,7 @@ def test_a_choice_between_two_halves_selects_nothing(reduces):
 
     program = verified(tw.jit(lambda x: turned(tw, x)), x := whole(37, 40))
     assert_array_equal(program(x), turned(np, x))
-    assert not {"select", "selects", "compare", "compares", "iota"} & set(names(program))
+    assert not {"select", "selects", "compare", "compares", "iota"} & instruction_names(program)
 
 
 def test_a_permuted_product_is_narrowed_on_its_way_out():

@@ -3,24 +3,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import launches_run, normal, verified
+from tests.passes.support import awkward, launches_run, normal, verified
 from tests.vendor.support import needs_toolchain
 from tilefwk.passes.schedule.ordering import sorts
 
 F32 = tw.float32
-
-
-def awkward(dtype, *shape):
-    """Ties, neighbours, both ends of the range, and for floats zeros and NaNs of either sign. Rows differ in mix."""
-    rng, dtype = np.random.default_rng(shape), np.dtype(dtype.numpy)
-    if dtype == np.bool_:
-        return rng.random(shape) < 0.3
-    bits = np.dtype(f"u{dtype.itemsize}")
-    marks = np.array([0] if dtype.kind in "iu" else [0, 1, np.inf]).astype(dtype).view(bits)
-    marks = np.concatenate([marks, marks + bits.type(1 << 8 * dtype.itemsize - 1)])
-    near = rng.choice(marks, shape) + rng.integers(-2, 3, shape).astype(bits)
-    anything = rng.integers(0, np.iinfo(bits).max, shape, bits, endpoint=True)
-    return np.where(rng.random(shape) < rng.random((*shape[:-1], 1)) ** 3, near, anything).view(dtype)
 
 
 def expected(x, count, descending, axis=-1):

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import launches, normal, numpy_softmax, softmax, verified, whole
-from tests.vendor.support import needs_toolchain
+from tests.vendor.support import sim_and_emulator
 
 F32 = tw.float32
 
@@ -151,7 +151,7 @@ def test_a_symbol_may_have_a_name_that_kernels_reserve():
     assert_array_equal(doubled(whole(70, 90)), whole(70, 90) * 2)
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("pto-cpu", marks=needs_toolchain)])
+@sim_and_emulator
 @pytest.mark.parametrize("dtype", [tw.float32, tw.int32])
 @pytest.mark.parametrize(
     ("spec", "axis", "shapes"),

@@ -7,14 +7,10 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
+from tests.passes.support import softmax
 from tests.sim.programs import call, random, statements, without
 from tilefwk.ir.tile import PipeBarrier, SetCrossFlag, SetFlag, WaitCrossFlag, WaitFlag
 from tilefwk.sim.walk import Observer, Walker
-
-
-def softmax(x):
-    e = tw.exp(x - tw.max(x, axis=-1, keepdims=True))
-    return e / tw.sum(e, axis=-1, keepdims=True)
 
 
 def product(a, b):

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from tests.sim.programs import exp_of_square
+from tests.vendor.support import skip_unless
 from tilefwk import sim
 from tilefwk.errors import Location
 from tilefwk.ir.remarks import Reason, Remark
@@ -82,8 +82,7 @@ def test_thousands_of_launches_make_a_small_report_with_the_costliest_first(prof
 
 def test_the_report_in_a_browser(profile, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if browser is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    skip_unless(browser, "chromium is not on PATH")
     source = tmp_path / "<b>kernel.py"
     source.write_text(f"# {MARKUP}\n")
     location, (launch,) = Location(str(source), 1), profile.timeline

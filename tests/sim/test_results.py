@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.passes.support import numpy_softmax
 from tests.sim.programs import INDEX, UB, call, exp_of_square, matmul, random, softmax
 from tests.tools.assembly import MTE2, MTE3, Memory, V, launch, op, program, sync, tensor, window
 from tilefwk.dtypes import bfloat16, float16, float32, int8, int32
@@ -14,17 +15,12 @@ from tilefwk.ir.tile import Assign, For, If, Print, Read
 from tilefwk.symbolic import Symbol, less
 
 
-def reference_softmax(x):
-    e = np.exp(x - x.max(axis=1, keepdims=True))
-    return e / e.sum(axis=1, keepdims=True)
-
-
 @pytest.mark.parametrize("check", [True, False])
 def test_one_program_serves_every_size_and_every_call(check):
     tiles = softmax()
     for rows, cols in [(0, 5), (1, 1), (37, 61), (80, 64), (37, 61)] * 2:
         x = np.random.default_rng().standard_normal((rows, cols), np.float32)
-        np.testing.assert_allclose(call(tiles, x, rows=rows, cols=cols, check=check), reference_softmax(x), rtol=1e-5)
+        np.testing.assert_allclose(call(tiles, x, rows=rows, cols=cols, check=check), numpy_softmax(x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -116,7 +112,7 @@ def test_threads_do_not_share_buffers():
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda x: call(tiles, x, rows=400, cols=64), inputs))
     for x, y in zip(inputs, outputs, strict=True):
-        np.testing.assert_allclose(y, reference_softmax(x), rtol=1e-5)
+        np.testing.assert_allclose(y, numpy_softmax(x), rtol=1e-5)
 
 
 def test_running_a_program_does_not_keep_it_alive():

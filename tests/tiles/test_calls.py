@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.passes.support import launches, normal, verified, whole
+from tests.passes.support import eager_and_sim, launches, normal, verified, whole
 from tests.vendor.support import needs_toolchain
 from tilefwk import tiles
 
@@ -55,7 +55,7 @@ def check_outer(outer, sizes=(1, 37)):
         np.testing.assert_array_equal(out, expected)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize("origin", ["compile", "graph text", "tile text", "export"])
 def test_a_program_from_anywhere(origin, backend, tmp_path):
     callee = inner.compile()
@@ -82,7 +82,7 @@ def test_the_caller_through_the_device_headers():
     check_outer(outer_of(inner.compile()).with_options(backend="pto-cpu"))
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_views_are_passed_and_written_back(backend):
     def views(x: Rows, wide: tw.Tensor[tw.float32, "M", 48], turned: tw.Tensor[tw.float32, 24, "M"]):
         before = wide + 0
@@ -206,7 +206,7 @@ def test_a_write_spares_what_was_read_before():
     np.testing.assert_array_equal(tw.jit(reads_first)(x), [2 * x + 2, 4 * x + 3])
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 def test_a_callee_with_a_captured_array_fills_an_empty_tensor(backend):
     @tiles.kernel
     def shift(x: Rows, out: Rows):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilefwk as tw
-from tests.passes.support import normal, verified, whole
+from tests.passes.support import eager_and_sim, normal, verified, whole
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import tiles
 from tilefwk.ir.tile import PipeBarrier, SetCrossFlag, walk
@@ -23,7 +23,7 @@ def halve(x: Rows, out: Rows):
         tiles.store(out[i : i + 128], a)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sim"])
+@eager_and_sim
 @pytest.mark.parametrize("rows", [0, 1, 129, 13000])
 def test_a_tile_is_changed_in_place(rows, backend):
     x, out = normal(rows, 64), np.ones((rows, 64), np.float32)
