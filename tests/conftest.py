@@ -1,4 +1,5 @@
 import gc
+import sys
 from dataclasses import replace
 
 import pytest
@@ -17,7 +18,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """Torch's modules and the tests themselves live to the end. Searching them for garbage took a sixth of the run."""
+    """Torch's modules and the tests themselves live to the end. Searching them for garbage costs a sixth more."""
     gc.freeze()
 
 
@@ -25,3 +26,10 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("toolchain"):
         require_toolchain()
+
+
+@pytest.fixture(autouse=True)
+def torch_is_seeded():
+    """So that a test's data do not depend on which tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)

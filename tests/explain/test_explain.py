@@ -140,7 +140,7 @@ def test_a_call_that_launches_nothing():
 
 
 def test_an_imported_models_layers_are_grouped_under_its_own_lines():
-    torch = pytest.importorskip("torch")
+    import torch
 
     class Layer(torch.nn.Module):
         def forward(self, x):

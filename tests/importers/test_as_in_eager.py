@@ -18,7 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8"
 
 @pytest.fixture(autouse=True)
 def inference():
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

@@ -18,7 +18,6 @@ from tests.importers.support import assert_same, export
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
-    torch.manual_seed(0)
     torch._dynamo.reset()
     counters.clear()
 

@@ -254,7 +254,6 @@ class Tied(nn.Module):
 
 @pytest.mark.parametrize("dtype", [tw.float32, tw.float16, tw.bfloat16])
 def test_weights_are_named_stored_once_cast_and_packed(dtype):
-    torch.manual_seed(0)
     tolerance = {tw.float32: 2e-5, tw.float16: 5e-3, tw.bfloat16: 4e-2}[dtype]
     program = check(Tied(), torch.tensor([[3, 49, 0]]), weight_dtype=dtype, tolerance=tolerance)
     assert {name: (kind.dtype, kind.format.name) for name, kind in stored(program).items()} == {

@@ -114,7 +114,6 @@ def test_a_layer_adds_few_launches_and_no_kernel():
 
 
 def test_a_small_resnet():
-    torch.manual_seed(0)
     model = models.ResNet18(width=4, classes=10).eval()
     program = tw.from_torch(models.export(model, models.image_inputs(2, 3, 40, 40)))
     for batch in (1, 3):

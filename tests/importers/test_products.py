@@ -106,7 +106,6 @@ def test_histc(dtype):
     def histograms(x, ids, same):
         return x.histc(7), x.histc(10, -1, 0.7), ids.histc(60, 0, 59), same.histc(4)
 
-    torch.manual_seed(0)
     ids = torch.cat([torch.arange(-1.0, 62), torch.tensor([torch.nan, torch.inf])])
     check(histograms, torch.randn(3, 50).to(dtype), ids.to(dtype), torch.full((5,), 3.0, dtype=dtype), tolerance=0)
 
@@ -122,7 +121,6 @@ def test_triangular_systems_read_only_their_triangle():
     def system(rows):
         return torch.randn(2, rows, rows) / 3 + 2 * torch.eye(rows), torch.randn(rows, 3)
 
-    torch.manual_seed(0)
     check(solutions, *system(11))
     program = tw.from_torch(export(solutions, *system(5), dynamic=[(1, 2), (0,)]))
     for rows in (2, 9):

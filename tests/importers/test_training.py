@@ -16,11 +16,6 @@ from tests.importers.support import assert_same, compiled
 from tilefwk.nn.windows import gradients
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 

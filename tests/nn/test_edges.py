@@ -40,7 +40,6 @@ def test_a_small_batch_is_decoded_in_as_many_parts_as_there_are_cores():
 
 
 def test_one_compile_of_attention_serves_every_size():
-    torch.manual_seed(0)
     sizes = [
         (1, 1, 1, 1, 1),
         (2, 4, 1, 129, 129),
@@ -169,7 +168,6 @@ def test_256_quantised_experts_take_six_launches_and_no_host_read():
         routes = nn.moe_route(logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4, scale=2.5)
         return nn.fused_experts(x, w1, w2, *routes, w1_scale, w2_scale)
 
-    torch.manual_seed(0)
     w1, w2 = (torch.randint(-128, 128, (256, *shape), dtype=torch.int8) for shape in ((48, 41), (41, 24)))
     weights = torch.randn(256) / 10, w1, w2, torch.rand(256, 48) / 400, torch.rand(256, 41) / 400
     arguments = torch.randn(3, 41), torch.randn(3, 256), *weights
@@ -255,7 +253,6 @@ DELTA_RULE = tw.jit(lambda q, k, v, g, beta, state: nn.gated_delta_rule(q, k, v,
 
 @pytest.mark.parametrize("length", [0, 1, 64, 67])
 def test_the_delta_rule_takes_any_length(length):
-    torch.manual_seed(0)
     *sequences, state = arguments = seq.delta_inputs(lambda *shape: torch.randn(shape), 1, length)
     program = DELTA_RULE.compile(*(sized(x, "B", "T") for x in sequences), sized(state, "B"))
     expected = seq.delta_steps(*(x.double() for x in arguments)) if length else (sequences[2], state)
@@ -265,7 +262,6 @@ def test_the_delta_rule_takes_any_length(length):
 
 @pytest.mark.parametrize("gate", [-1e6, -np.inf])
 def test_a_closed_gate_clears_the_state(gate):
-    torch.manual_seed(0)
     *sequences, state = arguments = seq.delta_inputs(lambda *shape: torch.randn(shape), 1, 67)
     sequences[3][:, 5] = gate
     program = DELTA_RULE.compile(*(sized(x, "B", "T") for x in sequences), sized(state, "B"))
@@ -274,7 +270,6 @@ def test_a_closed_gate_clears_the_state(gate):
 
 
 def test_the_backward_pass_takes_symbolic_sizes_and_masks():
-    torch.manual_seed(0)
     kernel = tw.jit(lambda dout, q, k, v, out, lse, mask: nn.attention_backward(dout, q, k, v, out, lse, mask=mask))
     for queries, keys in ((1, 1), (130, 7), (5, 520)):
         mask = torch.rand(queries, keys) < 0.6
@@ -297,7 +292,6 @@ def test_packed_sequences_must_cover_the_tokens_in_order(bounds, backend):
 @eager_and_sim
 @pytest.mark.parametrize("side", [2**31 - 1, 2**63 - 1])
 def test_the_widest_window_hides_nothing(side, backend):
-    torch.manual_seed(0)
     q, (k, v) = torch.randn(1, 1, 20, 8), torch.randn(2, 1, 1, 7, 8)
     kernel = tw.jit(lambda *qkv: nn.attention(*qkv, window_size=(side, side), align="lower_right"), backend=backend)
     assert_close(kernel(q, k, v), F.scaled_dot_product_attention(q.double(), k.double(), v.double()))

@@ -16,7 +16,6 @@ def test_one_compile_serves_every_size():
     def loss(x: tw.Tensor[tw.float32, "M", "N"], labels: tw.Tensor[tw.int64, "T"], ignored: int):
         return nn.cross_entropy(x, labels, ignore_index=ignored)
 
-    torch.manual_seed(0)
     for rows, classes in [(0, 5), (1, 1), (2, 1), (300, 7), (3, 70001)]:
         x, labels = torch.randn(rows, classes) * 5 + 1000, torch.randint(classes, [rows])
         for ignored in (-100, 0):

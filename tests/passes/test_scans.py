@@ -40,10 +40,12 @@ def test_int64_is_exact(scan):
 def test_floats(shape):
     x, kernel = normal(*shape), tw.jit(lambda x, y: [scan(y if k == 1 else x, axis=1) for k, scan in enumerate(SCANS)])
     x[0, :2], x[-1, -9] = -0.0, np.nan
-    y = 1 + x / 64
-    y[:, 5:45], y[:, 45:85] = 2.0**100, 2.0**-100
+    factors, exponents = 1 + x / 64, np.zeros(shape, np.int32)
+    exponents[:, 5:45], exponents[:, 45:85] = 100, -100  # Far past the range of float64, and back.
+    factors[exponents != 0] = 1
+    y = np.ldexp(factors, exponents)
     with np.errstate(all="ignore"):
-        products = y.astype(np.longdouble).cumprod(1).astype(np.float32)
+        products = np.ldexp(factors.cumprod(1, np.float64), exponents.cumsum(1)).astype(np.float32)
     sums, found, greatest, least = verified(kernel, x, y)(x, y)
     assert_allclose(sums, x.cumsum(1, np.float64), atol=2e-4)
     assert np.signbit(np.asarray(sums)[0, :2]).all()

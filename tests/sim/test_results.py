@@ -17,9 +17,9 @@ from tilefwk.symbolic import Symbol, less
 
 @pytest.mark.parametrize("check", [True, False])
 def test_one_program_serves_every_size_and_every_call(check):
-    tiles = softmax()
+    tiles, rng = softmax(), np.random.default_rng(0)
     for rows, cols in [(0, 5), (1, 1), (37, 61), (80, 64), (37, 61)] * 2:
-        x = np.random.default_rng().standard_normal((rows, cols), np.float32)
+        x = rng.standard_normal((rows, cols), np.float32)
         np.testing.assert_allclose(call(tiles, x, rows=rows, cols=cols, check=check), numpy_softmax(x), rtol=1e-5)
 
 

@@ -176,13 +176,14 @@ def test_a_wrong_call_names_its_line(call, error, message):
 
 
 def test_an_explicit_kernel_is_a_torch_op():
-    torch = pytest.importorskip("torch")
+    import torch
+
     x = torch.from_numpy(whole(19, 24))
     assert torch.equal(tw.torch_op("tiles_test::scale", scale)(x, 3.0), x * 3)
 
 
 def test_a_caller_is_a_torch_op():
-    torch = pytest.importorskip("torch")
+    import torch
 
     @tw.jit
     def caller(x: Rows, out: Rows):
