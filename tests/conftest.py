@@ -18,7 +18,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """Torch's modules and the tests themselves live to the end. Searching them for garbage costs a sixth more."""
+    """Torch's modules and the tests themselves live to the end. Searching them for garbage takes a sixth of a run."""
     gc.freeze()
 
 

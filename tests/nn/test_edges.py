@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import tilefwk as tw
 from tests.nn import sequences as seq
+from tests.nn.experts import mixed_experts, routed_by_groups
 from tests.passes.support import eager_and_sim, reads_on_the_host
 from tilefwk import nn
 from tilefwk.testing import assert_close
@@ -173,7 +174,11 @@ def test_256_quantised_experts_take_six_launches_and_no_host_read():
     arguments = torch.randn(3, 41), torch.randn(3, 256), *weights
     program = tw.jit(layer).compile(*arguments)
     assert not reads_on_the_host(program)
-    assert_close(program(*arguments), layer(*arguments), atol=1e-3)
+    x, logits, bias, *_, w1_scale, w2_scale = arguments
+    routes = routed_by_groups(logits.double(), bias, k=8, groups=8)
+    assert_close(
+        program(*arguments), mixed_experts(x.double(), w1, w2, *routes, w1_scale.double(), w2_scale.double()), atol=1e-3
+    )
     assert program.profile(*arguments).launches <= 6
 
 

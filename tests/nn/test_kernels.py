@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import tilefwk as tw
 from tests.nn import sequences as seq
+from tests.nn.experts import dispatched, grouped, mixed_experts, quantized, routed, routed_by_groups
 from tests.nn.sequences import rotated
 from tests.nn.test_windows import CASES as POOLS_AND_RESIZES
 from tests.vendor.support import check_device_headers, needs_toolchain
@@ -82,11 +83,6 @@ def with_slots(cache_, new, slots):
     return cache_.flatten(0, 1).index_put((slots,), new).view_as(cache_)
 
 
-def quantized(x):
-    scale = (x.float().abs().amax(-1) / 127).clamp(min=2.0**-126)
-    return (x.float() / scale[:, None]).round().to(torch.int8), scale
-
-
 def addends(normal):
     """Eighths, so that their sums are exact in every dtype. One row adds up to 0."""
     x, residual = ((normal(7, 513) * 8).round() / 8 for _ in range(2))
@@ -121,21 +117,6 @@ def with_int4(x, weight, *others):
     return nn.quantized_linear(x, tw.astype(weight, tw.int4), *others)
 
 
-def routed(logits, normalize):
-    weights, experts = (each[:, :3] for each in logits.softmax(-1).sort(descending=True, stable=True))
-    return weights / weights.sum(-1, keepdim=True) if normalize else weights, experts
-
-
-def routed_by_groups(logits, bias=None):
-    """Three experts from the best two of four groups: as in DeepSeek-V3 with a bias, and as in DeepSeek-V2 without."""
-    scores = logits.softmax(-1) if bias is None else logits.sigmoid()
-    keys = (scores if bias is None else scores + bias).unflatten(-1, (4, -1))
-    merits = keys.topk(1 if bias is None else 2).values.sum(-1)
-    losers = merits.sort(descending=True, stable=True).indices[..., 2:, None].expand(*keys.shape[:-2], 2, 6)
-    experts = keys.scatter(-2, losers, -torch.inf).flatten(-2).sort(descending=True, stable=True).indices[..., :3]
-    return 2.5 * F.normalize(scores.gather(-1, experts), p=1, dim=-1), experts
-
-
 def route_by_groups(logits, bias=None):
     scoring = "softmax" if bias is None else "sigmoid"
     return nn.moe_route(logits, 3, scoring=scoring, bias=bias, groups=4, top_groups=2, scale=2.5)
@@ -149,29 +130,6 @@ def layer_of_experts(normal, quantized):
         return normal(131, 70), *(normal(*shape) / 12 for shape in shapes), mixing, experts
     weights = (ints(128, *shape, low=-128, dtype=torch.int8) for shape in shapes)
     return normal(131, 70), *weights, mixing, experts, *((normal(*shape[:2]) / 9).float() / 100 for shape in shapes)
-
-
-def mixed_experts(x, w1, w2, mixing, experts, w1_scale=None, w2_scale=None):
-    def product(rows, weight, scale):
-        if scale is None:
-            return torch.einsum("tki,tkoi->tko", rows, weight[experts])
-        values, by_token = quantized(rows.flatten(0, 1))
-        restored = (values * by_token[:, None].double()).view_as(rows)
-        return torch.einsum("tki,tkoi->tko", restored, (weight * scale[..., None])[experts])
-
-    gate, up = product(x[:, None].expand(-1, experts.shape[1], -1), w1, w1_scale).chunk(2, -1)
-    return torch.einsum("tko,tk->to", product(F.silu(gate) * up, w2, w2_scale), mixing)
-
-
-def dispatched(x, experts):
-    order = experts.flatten().argsort(stable=True)
-    return x[order // 2], experts.flatten().bincount(minlength=6), order.argsort().view_as(experts)
-
-
-def grouped(x, weights, sizes, bias=None):
-    products = [rows @ weight for rows, weight in zip(x[: sizes.sum()].split(sizes.tolist()), weights, strict=True)]
-    total = torch.cat(products) + (0 if bias is None else bias.repeat_interleave(sizes, 0))
-    return F.pad(total, (0, 0, 0, len(x) - sizes.sum()))
 
 
 def sampling(normal):

@@ -26,9 +26,10 @@ def residual(x, w):
 
 
 @pytest.mark.parametrize("dtype", [tw.float16, tw.bfloat16, tw.float32])
-def test_a_residual_that_the_cube_adds_has_the_eager_bits(dtype):
+def test_a_residual_that_the_cube_adds_has_numpys_bits(dtype):
     x, w = normal(3, 7, 600, dtype=dtype.numpy), whole(600, 600, dtype=dtype.numpy) * dtype.numpy.type(37)
-    expected = np.asarray(residual(tw.asarray(x), tw.asarray(w)))
+    h = x * dtype.numpy.type(0.3)
+    expected = h + (np.float32(h > 0) @ np.float32(w)).astype(dtype.numpy)
     program = tw.jit(residual).compile(x, w)
     plans = candidates(program.graph, program.tiles.target).items()
     choice = next({work: name} for work, names in plans for name in names if name.endswith("added as it is stored"))
@@ -64,7 +65,7 @@ def test_a_product_is_not_its_own_residual(view):
     assert_array_equal(verified(tw.jit(kernel), x, w)(x, w), kernel(x, w))
 
 
-def test_a_decoding_mlp_is_three_launches():
+def test_a_decoding_mlp_takes_at_most_three_launches():
     @tw.jit
     def mlp(x, y, gate, up, down):
         h = x + y
@@ -80,22 +81,23 @@ def test_a_decoding_mlp_is_three_launches():
 @pytest.mark.parametrize("batch", [1, 9, "B"])
 def test_writes_at_one_position_share_the_launch_of_what_makes_them(batch):
     @tw.jit
-    def step(kv, turn, keys, values, at):
-        keys[:, :, at] = nn.rms_norm(kv[:, :3, None], turn)
+    def step(kv, gain, keys, values, at):
+        keys[:, :, at] = nn.rms_norm(kv[:, :3, None], gain)
         values[:, :, at] = kv[:, 3:, None]
 
     size = 9 if batch == "B" else batch
-    kv, turn, keys, values = normal(size, 6, 128), normal(128), normal(size, 3, 5, 128), normal(size, 3, 5, 128, seed=1)
+    kv, gain, keys, values = normal(size, 6, 128), normal(128), normal(size, 3, 5, 128), normal(size, 3, 5, 128, seed=1)
     specs = [tw.Tensor(tw.float32, [batch, *each.shape[1:]]) for each in (kv, keys, values)]
-    program = verified(step, specs[0], turn, *specs[1:], at := np.array([-2]))
+    program = verified(step, specs[0], gain, *specs[1:], at := np.array([-2]))
     expected = keys.copy(), values.copy()
-    expected[0][:, :, -2], expected[1][:, :, -2] = np.asarray(nn.rms_norm(kv[:, :3], turn)), kv[:, 3:]
-    program(kv, turn, keys, values, at)
+    normed = kv / np.sqrt(np.mean(kv * kv, axis=-1, keepdims=True) + 2.0**-23) * gain
+    expected[0][:, :, -2], expected[1][:, :, -2] = normed[:, :3], kv[:, 3:]
+    program(kv, gain, keys, values, at)
     assert_allclose((keys, values), expected, rtol=1e-5)
     assert len(launches(program)) == 1
     assert not reads_on_the_host(program)
     with pytest.raises(tw.BoundsError):
-        program(kv, turn, keys, values, np.array([5]))
+        program(kv, gain, keys, values, np.array([5]))
 
 
 @pytest.mark.parametrize(("overlap", "most"), [(0, 1), (3, 4)])

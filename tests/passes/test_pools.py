@@ -16,7 +16,7 @@ from tilefwk.ir.text import parse_text
 from tilefwk.passes.graph.pools import pool_early
 
 
-def stops_of(program):
+def convolved_elements(program):
     """How many elements its convolutions give, once the pools have moved, if none falls back."""
     nodes = (node for node in pool_early(program.graph).body.nodes if isinstance(node, Apply))
     return sum(math.prod(node.output.shape) for node in nodes if isinstance(node.op, ops.Convolve))
@@ -31,6 +31,17 @@ def check(function, *arguments, compiled_for=None, tolerance=1e-3):
     expected = function(torch, F, *(each.double() for each in arguments)).to(arguments[0].dtype)
     torch.testing.assert_close(program(*arguments), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     return program
+
+
+class TorchOnArrays:
+    """`nn` for NumPy's float16 arrays. Between these calls, numbers are promoted by NumPy's rules, which are ours."""
+
+    def __getattr__(self, name):
+        def function(*arguments):
+            wide = (torch.from_numpy(x).double() if isinstance(x, np.ndarray) else x for x in arguments)
+            return getattr(F, name)(*wide).half().numpy()
+
+        return function
 
 
 def random_case(seed):
@@ -64,15 +75,15 @@ def test_random_convolutions_and_pools(seed):
 
 
 @pytest.mark.parametrize(
-    "function, stops",
+    "function, pixels",
     [
         (lambda _, m, x, w: m.avg_pool2d(m.avg_pool2d(m.conv_transpose2d(x, w, None, 2, 1) * 3, 2), 2), 9 * 10),
         (lambda xp, m, x, w: xp.mean(m.conv2d(x, w, None, 1, 1) - 1, (2, 3)), 1),
     ],
 )
-def test_only_what_is_left_after_a_linear_pool_is_computed(function, stops):
+def test_only_what_is_left_after_a_linear_pool_is_computed(function, pixels):
     x, weight = whole_numbers((2, 16, 20, 21), (16, 16, 3, 3))
-    assert stops_of(check(function, x, weight)) == 2 * 16 * stops
+    assert convolved_elements(check(function, x, weight)) == 2 * 16 * pixels
     check(function, x, weight, compiled_for=(tw.Tensor(tw.float16, ["N", 16, "H", "W"]), weight))
 
 
@@ -81,7 +92,7 @@ def test_a_convolution_that_is_needed_whole_is_not_computed_again_for_its_sum():
         y = module.conv1d(x, weight) * 2
         return y - xp.mean(y, (2,))[..., None]
 
-    assert stops_of(check(centred, *whole_numbers((1, 16, 66), (4, 16, 3)))) == 4 * 64
+    assert convolved_elements(check(centred, *whole_numbers((1, 16, 66), (4, 16, 3)))) == 4 * 64
 
 
 def test_weights_whose_sum_is_past_float16_are_scaled():
@@ -108,46 +119,48 @@ def test_a_maximum_goes_ahead_of_steps_that_rise_or_fall_and_keeps_nan():
     [lambda y: y * math.inf, lambda y: y / 0.0, lambda y: y * 1e6, lambda y: (y * 30000) * 1e-10],
     ids=["infinity", "over zero", "infinity in float16", "zero in float16"],
 )
-@pytest.mark.parametrize("pool", [nn.max_pool2d, nn.avg_pool2d])
+@pytest.mark.parametrize("pool", ["max_pool2d", "avg_pool2d"])
+@np.errstate(all="ignore")
 def test_a_pool_stays_after_a_constant_that_makes_nan_of_some_elements(step, pool):
-    def layer(x, weight):
-        return pool(step(nn.conv2d(x, weight)), 3)
+    def layer(module, x, weight):
+        return getattr(module, pool)(step(module.conv2d(x, weight)), 3)
 
     x, weight = (each.numpy() for each in whole_numbers((1, 16, 11, 11), (16, 16, 3, 3)))
-    expected = np.asarray(layer(x, weight))
+    expected = layer(TorchOnArrays(), x, weight)
     assert np.isnan(expected).any()
-    np.testing.assert_array_equal(tw.jit(layer)(x, weight), expected)
+    np.testing.assert_array_equal(tw.jit(lambda x, weight: layer(nn, x, weight))(x, weight), expected)
 
 
 def normalised(y):
-    return y - tw.max(y, (2, 3), keepdims=True) + 20
+    return y - y.max((2, 3), keepdims=True) + 20
 
 
 @pytest.mark.parametrize(
     "after",
     [
-        lambda y, c: nn.max_pool2d(tw.tanh(y * c), 3),
-        lambda y, c: nn.max_pool2d(y + c, 3),
-        lambda y, c: nn.max_pool2d(tw.tanh(normalised(y) * c), 3),
-        lambda y, c: nn.max_pool2d(normalised(y) / c, 3),
-        lambda y, c: nn.avg_pool2d(nn.avg_pool2d(y * c, 2), 2),
-        lambda y, c: tw.mean(y / c, (2, 3)),
+        lambda xp, m, y, c: m.max_pool2d(xp.tanh(y * c), 3),
+        lambda xp, m, y, c: m.max_pool2d(y + c, 3),
+        lambda xp, m, y, c: m.max_pool2d(xp.tanh(normalised(y) * c), 3),
+        lambda xp, m, y, c: m.max_pool2d(normalised(y) / c, 3),
+        lambda xp, m, y, c: m.avg_pool2d(m.avg_pool2d(y * c, 2), 2),
+        lambda xp, m, y, c: xp.mean(y / c, (2, 3)),
     ],
     ids=["factor", "addend", "factor after a norm", "divisor after a norm", "average", "mean"],
 )
-def test_a_pool_gives_the_eager_answer_whatever_is_infinite(after):
-    def layer(x, weight, operand):
-        return after(nn.conv2d(x, weight), operand)
+@np.errstate(all="ignore")
+def test_a_pool_gives_the_same_answer_whatever_is_infinite(after):
+    def layer(xp, module, x, weight, operand):
+        return after(xp, module, module.conv2d(x, weight), operand)
 
     shapes = (2, 16, 14, 14), (16, 16, 3, 3), (16, 1, 1)
-    program = tw.jit(layer).compile(*whole_numbers(*shapes))
+    program = tw.jit(lambda *operands: layer(tw, nn, *operands)).compile(*whole_numbers(*shapes))
     for odd in range(3):
         x, weight, operand = arguments = [each.numpy() for each in whole_numbers(*shapes)]
         operand[:] = 2
         arguments[odd].reshape(-1)[[3, 4, 5]] = math.inf, -math.inf, 0
         if odd == 2:  # For an infinite addend to meet.
             x[1, 0, 6, 6], weight[:, 0] = -math.inf, np.eye(3)
-        expected = np.asarray(layer(x, weight, operand))
+        expected = layer(np, TorchOnArrays(), x, weight, operand)
         assert np.isnan(expected).any()
         np.testing.assert_allclose(program(x, weight, operand), expected, rtol=2e-3, atol=2e-3)
 

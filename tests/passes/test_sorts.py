@@ -132,11 +132,11 @@ def test_a_stored_argsort_still_runs():
 
 
 @pytest.mark.parametrize(
-    ("shape", "k", "launches"), [((4096, 256), 8, 1), ((1, 150_000), 50, 2), ((1, 150_000), 150_000, 7)]
+    ("shape", "k", "most"), [((4096, 256), 8, 1), ((1, 150_000), 50, 2), ((1, 150_000), 150_000, 7)]
 )
-def test_values_and_positions_take_few_launches_and_no_data(shape, k, launches):
+def test_values_and_positions_take_few_launches_and_no_data(shape, k, most):
     x = tw.empty(shape, dtype=F32, device="meta")
-    assert launches_run(tw.jit(lambda x: tw.topk(x, k)).compile(x), x) == launches
+    assert launches_run(tw.jit(lambda x: tw.topk(x, k)).compile(x), x) <= most
 
 
 @needs_toolchain

@@ -67,8 +67,8 @@ def test_a_slot_may_outlast_the_trips_of_its_loop():
 def test_rings_that_share_two_pipes_do_not_share_flags():
     program = finished(LOAD_A, f"muls {A}, {A}, 0.5", f"adds {B}, {A}, 1.0", STORE_A, STORE_B)
     sets = [each for each in walk(program.tiles.kernels[0].vector) if isinstance(each, SetFlag)]
-    ids = {each.id for each in sets if each.source is Pipe.V}
-    assert sorted(map(bounds, ids)) == [(1, 2), (3, 4)]
+    first, second = sorted(map(bounds, {each.id for each in sets if each.source is Pipe.V}))
+    assert 0 < first[0] < first[1] < second[0] < second[1] <= 4  # A flag for each copy. Flag 0 is the rendezvous's.
 
 
 def test_running_out_of_flags_is_an_error():

@@ -7,6 +7,7 @@ import pytest
 import threadpoolctl
 
 import tilefwk as tw
+from tests.passes.support import whole
 from tests.sim.programs import random
 from tilefwk import nn
 from tilefwk.dtypes import float16
@@ -51,11 +52,13 @@ def test_overflow_on_another_thread_does_not_warn(players, recwarn):
 
 def test_vector_work_stays_on_one_thread(players):
     square, x = tw.jit(lambda x: x * x), random(2048, 2048)
-    np.testing.assert_array_equal(square(x), square(x))
+    for _ in range(2):  # Only a later call may use threads.
+        np.testing.assert_array_equal(square(x), x * x)
     assert len(players) == 1
 
 
 def test_a_light_launch_stays_on_one_thread(players):
-    product, x = tw.jit(lambda x: x @ x), random(100, 100, dtype=float16)
-    np.testing.assert_array_equal(product(x), product(x))
+    product, x = tw.jit(lambda x: x @ x), whole(100, 100, dtype=np.float16)
+    for _ in range(2):
+        np.testing.assert_array_equal(product(x), x @ x)
     assert len(players) == 1
