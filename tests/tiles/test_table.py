@@ -5,7 +5,8 @@ import keyword
 import pytest
 
 import tilefwk as tw
-from tests.vendor.cases import FAMILIES, SIZES, family
+from tests.vendor.cases import FAMILIES, family
+from tests.vendor.cases.operands import SIZES
 from tilefwk import tiles
 from tilefwk.ir.tile import Instruction, Layout, Tile, Window, walk
 from tilefwk.ir.tile.instructions import record_for
