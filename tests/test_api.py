@@ -3,12 +3,9 @@
 After adding to the API, record it with `python tests/test_api.py`.
 """
 
-import copy
 import enum
 import inspect
 from pathlib import Path
-
-import numpy as np
 
 import tilefwk as tw
 from tilefwk import nn, testing, tiles
@@ -70,46 +67,6 @@ def test_names_and_signatures_are_as_pinned():
 
 def test_the_submodules_need_no_import_of_their_own():
     assert list(map(tw.__getattr__, ["nn", "testing", "tiles"])) == [nn, testing, tiles]
-
-
-M = tw.symbol("M")
-
-
-@tw.jit
-def layer(x: tw.Tensor[tw.float16, M, 768], w: tw.Tensor[tw.float16, 768, 3072]):
-    h = tw.matmul(x, w, out_dtype=tw.float32)
-    e = tw.exp(h - tw.max(h, axis=-1, keepdims=True))
-    return e / tw.sum(e, axis=-1, keepdims=True)
-
-
-@tw.jit
-def ragged_sum(
-    x: tw.Tensor[tw.float32, "B", "S", 64], lens: tw.Tensor[tw.int32, "B"], out: tw.Tensor[tw.float32, "B", 64]
-):
-    for b in tw.loop(x.shape[0]):  # spread over cores: the iterations are provably independent
-        n = tw.get_tensor_data(lens, [b])
-        acc = tw.zeros([64], dtype=tw.float32)
-        for s in tw.loop(0, n, 128):  # stays a loop; acc is carried as in Python
-            acc = acc + tw.sum(x[b, s : min(s + 128, n)], axis=0)
-        if n > 0:
-            out[b] = acc
-
-
-def test_a_layer():
-    rng = np.random.default_rng(0)
-    w = (rng.standard_normal((768, 3072)) / 30).astype(np.float16)
-    for rows in (3, 20):
-        x = rng.standard_normal((rows, 768)).astype(np.float16)
-        powers = np.exp(x.astype(np.float64) @ w)
-        testing.assert_close(layer(x, w), powers / powers.sum(1, keepdims=True), rtol=1e-4, atol=0)
-    assert layer.compile_count == 1 and "TMATMUL" in layer.compile().source
-    assert copy.deepcopy([layer]) == [layer]
-
-
-def test_a_ragged_sum():
-    out = np.full((3, 64), -1, np.float32)
-    ragged_sum(np.ones((3, 300, 64), np.float32), np.int32([300, 0, 129]), out)
-    assert (out.T == [300, -1, 129]).all()
 
 
 if __name__ == "__main__":

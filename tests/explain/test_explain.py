@@ -49,6 +49,15 @@ def test_a_helpers_time_is_under_each_line_that_calls_it():
     assert nesting[nesting.index((0, "b = activated(y)")) + 1] == (1, "return tw.tanh(x)")
 
 
+def test_a_profile_charges_a_library_kernel_to_the_line_that_calls_it():
+    def kernel(x):
+        return tw.nn.softmax(x)
+
+    x = np.ones((8, 64), np.float32)
+    lines = tw.jit(kernel).compile(x).profile(x).lines
+    assert {location.text for location, _ in lines} == {"return tw.nn.softmax(x)"}
+
+
 def test_launches_that_share_a_kernel_keep_their_own_lines():
     @tw.jit
     def kernel(a, b):

@@ -1,14 +1,11 @@
 """Integers, loop bounds and special values, where C++ or the hardware would answer otherwise than Python."""
 
-import cProfile
-import pstats
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import normal, whole
+from tests.passes.support import whole
 from tests.vendor.support import sim_and_emulator
 from tilefwk import nn
 
@@ -101,28 +98,6 @@ def test_a_length_that_is_only_a_bound_compiles_once():
     for length in (112, 148, 205, 311):
         assert_array_equal(rope(x, cos, sin, length), expected[:length])
     assert rope.compile_count == 1
-
-
-def test_scalars_carried_through_branches_compile_in_near_linear_work():
-    def steps(x, n: int, branches):
-        a, b = n, 1
-        for i in tw.loop(n):
-            for k in range(branches):
-                if (a + i) % (k + 2) == 0:
-                    a, b = (a + b) % 101, a
-                else:
-                    b = (b * 3 + k) % 103
-        return x * (a - b)
-
-    def calls(branches):
-        kernel, x = tw.jit(steps), normal(8)
-        with cProfile.Profile() as profile:
-            assert kernel.compile(x, 3, branches).source
-        assert_array_equal(kernel(x, 3, branches), steps(x, 3, branches))
-        return pstats.Stats(profile).total_calls
-
-    calls(1)  # Loads the compiler.
-    assert 6 * calls(20) > calls(80)
 
 
 @pytest.mark.parametrize("source", [np.array(True), np.float32(3), np.arange(8, dtype=np.int32)[::-1]], ids=repr)

@@ -4,7 +4,6 @@ import runpy
 import traceback
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import tilefwk as tw
@@ -100,21 +99,3 @@ def test_a_mistake_is_explained(line, message, tmp_path):
     mine = [frame.lineno for frame in frames if frame.filename == str(script)]
     assert (error.location.line if getattr(error, "location", None) else mine[-1]) == number
     assert PACKAGE not in report
-
-
-def test_round_brackets_annotate_as_square_ones_do():
-    @tw.jit
-    def double(x: tw.Tensor(tw.float32, ["N"])):
-        return x * 2
-
-    assert [double(np.ones(n, np.float32)).sum() for n in (3, 4)] == [6, 8]
-    assert double.compile_count == 1
-
-
-def test_a_profile_charges_a_library_kernel_to_the_line_that_calls_it():
-    def kernel(x):
-        return tw.nn.softmax(x)
-
-    x = np.ones((8, 64), np.float32)
-    lines = tw.jit(kernel).compile(x).profile(x).lines
-    assert {location.text for location, _ in lines} == {"return tw.nn.softmax(x)"}

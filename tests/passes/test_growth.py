@@ -3,17 +3,24 @@
 import cProfile
 
 import pytest
+from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from benchmarks.peers.growth import branched, fused, staged
 from benchmarks.peers.on_tilefwk import attention, matmul, softmax
+from tests.passes.support import normal
+
+
+def calls_in(compile_program):
+    with cProfile.Profile() as profile:
+        assert compile_program().source
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 def calls_to_compile(kernel, *arguments):
+    """After tracing."""
     traced = tw.jit(kernel, backend="eager").compile(*arguments)
-    with cProfile.Profile() as profile:
-        assert traced.source
-    return sum(entry.callcount for entry in profile.getstats())
+    return calls_in(lambda: traced)
 
 
 @pytest.mark.parametrize(("family", "length"), [(fused, 100), (staged, 250), (branched, 8)])
@@ -42,13 +49,32 @@ def row_updates(rows):
 @pytest.mark.parametrize(("family", "length"), [(recurrence, 12), (row_updates, 64)])  # 64 rows fill a stage.
 def test_unrolled_python_compiles_in_near_linear_work(family, length):
     def calls(steps):
-        with cProfile.Profile() as profile:
-            assert tw.jit(family(steps)).compile().source
-        return sum(entry.callcount for entry in profile.getstats())
+        return calls_in(tw.jit(family(steps)).compile)
 
     calls(2)
     short = calls(length)
     assert calls(4 * length) < 5.5 * short
+
+
+def test_scalars_carried_through_branches_compile_in_near_linear_work():
+    def steps(x, n: int, branches):
+        a, b = n, 1
+        for i in tw.loop(n):
+            for k in range(branches):
+                if (a + i) % (k + 2) == 0:
+                    a, b = (a + b) % 101, a
+                else:
+                    b = (b * 3 + k) % 103
+        return x * (a - b)
+
+    def calls(branches):
+        kernel, x = tw.jit(steps), normal(8)
+        count = calls_in(lambda: kernel.compile(x, 3, branches))
+        assert_array_equal(kernel(x, 3, branches), steps(x, 3, branches))
+        return count
+
+    calls(1)  # Loads the compiler.
+    assert 6 * calls(20) > calls(80)
 
 
 @pytest.mark.parametrize(("kernel", "operands", "rank"), [(softmax, 1, 2), (matmul, 2, 2), (attention, 3, 3)])

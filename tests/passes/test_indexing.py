@@ -288,3 +288,15 @@ def test_elements_that_many_rows_share_are_gathered_once():
     groups, order = np.arange(500, dtype=np.int32) // 7, np.arange(500, dtype=np.int32)[::-1].copy()
     np.testing.assert_array_equal(same_group(groups, order), groups[order][None, :] == groups[order][:, None])
     assert same_group.compile(groups, order).profile(groups, order).time_us < 15
+
+
+def test_elements_that_every_row_of_a_batch_shares_are_gathered_once():
+    @tw.jit
+    def same_group(groups, places):
+        batch = tw.arange(2)[:, None, None]
+        return groups[batch, places[None, None, :]] == groups[batch, places[None, ::-1, None]]
+
+    groups, places = whole(2, 300, dtype=np.int32), np.random.default_rng(0).permutation(300)
+    program = verified(same_group, groups, places)
+    assert_array_equal(program(groups, places), groups[:, places][:, None, :] == groups[:, places[::-1]][:, :, None])
+    assert program.profile(groups, places).time_us < 60

@@ -135,18 +135,6 @@ def test_few_float32_rows_meet_every_bit_of_a_widened_weight(dtype, value):
     assert_array_equal(tw.jit(lambda x, w: x @ w.astype(tw.float32))(x, w), x @ np.float32(w))
 
 
-def test_elements_that_every_row_shares_are_gathered_once():
-    @tw.jit
-    def same_sequence(ids, places):
-        batch = tw.arange(2)[:, None, None]
-        return ids[batch, places[None, None, :]] == ids[batch, places[None, ::-1, None]]
-
-    ids, places = whole(2, 300, dtype=np.int32), np.random.default_rng(0).permutation(300)
-    program = verified(same_sequence, ids, places)
-    assert_array_equal(program(ids, places), ids[:, places][:, None, :] == ids[:, places[::-1]][:, :, None])
-    assert program.profile(ids, places).time_us < 60
-
-
 def test_long_reductions_of_different_tensors_share_their_launches():
     x, y = whole(300_001), whole(3, 70_000)
     program = verified(tw.jit(lambda x, y: (tw.sum(x), tw.max(y, axis=1))), x, y)
