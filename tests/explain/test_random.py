@@ -10,8 +10,9 @@ from tilefwk.sim.explain.explanation import Explanation
 from tilefwk.sim.explain.text import explain
 
 
-def check(family, seed):
-    program = FAMILIES[family](seed)
+@pytest.mark.parametrize("family", ["loops and branches", "mixed", "ordering", "indexing", "convolutions"])
+def test_a_random_program(family):
+    program = FAMILIES[family](1)
     kernel, sizes = tw.jit(define(program, tw), target=program.target), program.sizes[-1]
     given = *arguments(program, sizes, exact=False), *(sizes[name] for name in program.scalars)
     profile = kernel.compile(*given).profile(*given)
@@ -20,9 +21,5 @@ def check(family, seed):
     assert sum(each.time_us for each in costs) == pytest.approx(profile.time_us, rel=0.01)
     assert all(each.cause.endswith(".") and len(each.remedy) > 10 for each in costs)
     assert all(group.floor_us <= group.time_us for group in found.groups)
-    assert explain(profile).count("Remedy:") >= len(found.groups) <= profile._repr_html_().count("<summary")
-
-
-@pytest.mark.parametrize("family", ["loops and branches", "mixed", "ordering", "indexing", "convolutions"])
-def test_a_random_program(family):
-    check(family, 1)
+    assert explain(profile).count("Remedy:") >= len(found.groups)
+    assert profile._repr_html_().count("<summary") >= len(found.groups)

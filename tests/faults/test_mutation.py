@@ -22,6 +22,7 @@ def test_the_audit_clears_nothing_that_races_or_goes_wrong(mutation):
             if tw.Program(mutant.tiles)(*mutant.subject.arguments).tobytes() != mutant.subject.result.tobytes():
                 harmful.append(mutant)
         except tw.HazardError as error:
-            harmful += [mutant] * error.message.startswith("race")
+            if error.message.startswith("race"):
+                harmful.append(mutant)
     assert harmful
     assert all(audit.races or audit.lost for audit in (Audit(mutant.tiles) for mutant in harmful))

@@ -32,17 +32,15 @@ def main():
     tallies = defaultdict(Counter)
     for seed in range(options.first, options.first + options.count):
         on_cpu = options.cpu_every and seed % options.cpu_every == 0
-        backends = ("eager", "sim", "pto-cpu") if on_cpu else ("eager", "sim")
-        backends = backends[options.random_plans or bool(options.target) :]
+        backends = ["sim"] if options.random_plans or options.target else ["eager", "sim"]
+        if on_cpu:
+            backends.append("pto-cpu")
         family, began = options.family or family_of(seed), time.process_time()
         program = FAMILIES[family](seed)
         program.target = options.target or program.target
         try:
-            verdict = (
-                "agreed"
-                if check(program, backends, seed % options.verify_every == 0, options.random_plans)
-                else "invalid in NumPy"
-            )
+            accepted = check(program, backends, seed % options.verify_every == 0, options.random_plans)
+            verdict = "agreed" if accepted else "invalid in NumPy"
         except Exception as error:
             verdict = "refused" if isinstance(error, REFUSALS) else "FAILED"
             message = " ".join(str(error).split())[:230]
@@ -51,7 +49,9 @@ def main():
                 small = shrink(program, backends, options.random_plans)
                 print(small.sizes, small.source, sep="\n")
                 traceback.print_exception(failure_of(small, backends, options.random_plans), limit=-6, file=sys.stdout)
-        tallies[family].update([verdict, *(["also on pto-cpu"] if on_cpu and verdict == "agreed" else [])])
+        tallies[family][verdict] += 1
+        if on_cpu and verdict == "agreed":
+            tallies[family]["also on pto-cpu"] += 1
         tallies[family]["seconds"] += time.process_time() - began
         linecache.clearcache()
     print(f"| Family | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")

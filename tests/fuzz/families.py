@@ -33,8 +33,9 @@ FAMILIES = {
     "convolutions": convolutions.generate,
     "bands": convolutions.in_bands,
 }
-_SHARES = dict(zip(FAMILIES, (2, 2, 7, 1, 3, 4, 1, 1, 1, 1, 1, 1, 1, 1), strict=True))
-_CYCLE = [name for name, share in _SHARES.items() for _ in range(share)]
+# How many seeds of each cycle a family has, where that is more than one.
+_SHARES = {"op graphs": 2, "loops and branches": 2, "python": 7, "aliasing": 3, "edges": 4}
+_CYCLE = [name for name in FAMILIES for _ in range(_SHARES.get(name, 1))]
 
 
 def family_of(seed):

@@ -27,9 +27,9 @@ class Narrow(Writer):
 
     def matrix(self, name, dtype, shape, made="{}"):
         """An argument or its transpose, and what `made` makes of it."""
-        is_turned = self.chance(0.5)
-        self.arguments.append(Variable(name, shape[:: -1 if is_turned else 1], dtype))
-        self.body.append(f"{name}_ = {made.format(name)}{'.mT' * is_turned}")
+        is_transposed = self.chance(0.5)
+        self.arguments.append(Variable(name, shape[:: -1 if is_transposed else 1], dtype))
+        self.body.append(f"{name}_ = {made.format(name)}{'.mT' * is_transposed}")
         return f"{name}_"
 
     def elements(self, name, dtype, shape):

@@ -4,6 +4,7 @@ Every value is a small whole number, which each dtype holds exactly. So NumPy ca
 results must be equal, not just close.
 """
 
+import math
 from dataclasses import dataclass
 
 from tests.fuzz.programs import Program, Variable, Writer
@@ -83,10 +84,7 @@ class Generator(Writer):
         return dim if isinstance(dim, int) else max(1, *(sizes[dim] for sizes in self.program.sizes))
 
     def elements(self, shape):
-        total = 1
-        for dim in shape:
-            total *= self.most(dim)
-        return total
+        return math.prod(map(self.most, shape))
 
     def dim(self, beside=(), share=1):
         dim = self.pick(*SYMBOLS, *SYMBOLS, *self.windows, 1, 2, 3, 8, 16, 24, 33, 100, 257)
@@ -94,11 +92,8 @@ class Generator(Writer):
             dim = Joined(self.pick("+", "*"), dim, self.pick(2, 3, *SYMBOLS))
         elif self.chance(0.1):
             dim = Part(dim, self.slice_key())
-        return (
-            dim
-            if self.elements((*beside, dim)) <= self.max_elements * share
-            else 1 + (self.elements((*beside, 2)) <= self.max_elements * share)
-        )
+        most = self.max_elements * share
+        return next((each for each in (dim, 2) if self.elements((*beside, each)) <= most), 1)
 
     def shape(self):
         shape = ()
@@ -218,7 +213,7 @@ class Generator(Writer):
         return self.clipped(f"xp.{self.pick('sum', 'sum', 'max', 'min')}({source}, axis={tuple(axes)})", dtype)
 
     def normalised(self, shape, dtype, depth):
-        """A value less a fold of itself, as in a softmax."""
+        """A value less a reduction of itself, as in a softmax."""
         source = self.expression(shape, self.pick(*FLOATS, "int32"), depth)
         axis = self.pick(-1, -1, self.random.randrange(len(shape)))
         return self.clipped(f"centred(xp, {source}, {axis}, {self.pick(1, 2)})", dtype)

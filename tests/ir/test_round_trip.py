@@ -46,8 +46,8 @@ def test_compiled_programs_round_trip(function):
         assert parsed == ir and str(parsed) == str(ir)
 
 
-def test_random_programs_round_trip(seeds=range(12)):
-    for seed in seeds:
+def test_random_programs_round_trip():
+    for seed in range(12):
         source = generate(seed, control_flow=seed % 2 == 1)
         sizes = source.sizes[0]
         program = tw.jit(define(source, tw)).compile(*arguments(source, sizes, exact=False), sizes["n"])

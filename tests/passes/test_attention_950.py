@@ -89,7 +89,8 @@ def test_the_width_of_a_product_follows_the_chip():
     def width(target, rows, most):
         found = []
         kernel = tw.jit(lambda x: found.append(tw.product_width(x.shape[0], most)) or x + 1, target=target)
-        return kernel.compile(half(rows, 8)) and found[0]
+        kernel.compile(half(rows, 8))
+        return found[0]
 
     assert [width("950PR", rows, 512) for rows in (16, 64, 128)] == [512, 256, 128]
     # With no path, no bound on the rows, or no width that fits, there is nothing to gain.

@@ -36,7 +36,7 @@ def test_many_rows_of_tiles():
 
 
 @pytest.mark.parametrize("k", [0, 70])
-def test_a_bias_and_a_cast_ride_on_the_cube(k):
+def test_a_bias_and_a_cast_are_done_by_the_cube(k):
     @tw.jit
     def linear(x: tw.Tensor[F16, "B", "S", "K"], w: tw.Tensor[F16, "K", 300], bias: tw.Tensor[F16, 300]):
         return (tw.matmul(x, w, out_dtype=F32) + bias.astype(F32)).astype(F16)

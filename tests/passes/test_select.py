@@ -17,9 +17,8 @@ INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64]
 
 def patterns(dtype, seed=0, count=600):
     rng, limits = np.random.default_rng(seed), np.iinfo(dtype)
-    values = rng.integers(limits.min, limits.max, count, dtype, endpoint=True) >> rng.integers(
-        0, limits.bits, count, dtype
-    )
+    values = rng.integers(limits.min, limits.max, count, dtype, endpoint=True)
+    values >>= rng.integers(0, limits.bits, count, dtype)
     values[:4] = np.roll([limits.min, limits.max, 0, 1], seed)
     return values
 

@@ -54,7 +54,7 @@ def test_widened_int8_is_multiplied_as_it_is():
     assert {each.operands[1].dtype for each in instructions(program) if each.name == "matmul"} == {tw.int8}
 
 
-def test_a_bias_of_one_row_rides_on_the_cube():
+def test_a_bias_of_one_row_is_added_by_the_cube():
     x, w, bias = whole(37, 20), whole(20, 50), whole(1, 50)
     program = verified(tw.jit(lambda x, w, bias: x @ w + bias), x, w, bias)
     assert_array_equal(program(x, w, bias), x @ w + bias)

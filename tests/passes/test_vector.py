@@ -162,7 +162,7 @@ def test_a_symbol_may_have_a_name_that_kernels_reserve():
         ([23, 70], 0, [(23, 70)]),
     ],
 )
-def test_a_fold_leaves_out_no_element(spec, axis, shapes, dtype, backend):
+def test_a_reduction_leaves_out_no_element(spec, axis, shapes, dtype, backend):
     extremes = tw.jit(lambda x: (tw.sum(x, axis=axis), tw.max(x, axis=axis)), backend=backend)
     program = verified(extremes, tw.Tensor(dtype, spec))
     for shape in shapes:

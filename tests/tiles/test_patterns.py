@@ -114,6 +114,7 @@ def check(seed, folder):
     try:
         program = module["kernel"].compile()
     except (tw.UnsupportedError, tw.CapacityError) as error:
+        # The writer does not count flags, or work out whether a lag changes the result.
         assert " lag" in error.message or "with 3 copies" in error.message
         return
     for blocks, n in ((50, 1), (2, 0), (2, 4)):

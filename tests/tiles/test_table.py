@@ -8,7 +8,7 @@ import tilefwk as tw
 from tests.vendor.cases import FAMILIES, family
 from tests.vendor.cases.operands import SIZES
 from tilefwk import tiles
-from tilefwk.ir.tile import Instruction, Layout, Tile, Window, walk
+from tilefwk.ir.tile import Instruction, Layout, Tile, Window
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.symbolic import Formula, evaluate
 from tilefwk.target.a2 import A2
@@ -16,8 +16,7 @@ from tilefwk.target.isa.record import Role
 
 
 def instructions_of(program):
-    bodies = (body for kernel in program.kernels for body in kernel.parts.values())
-    return [each for body in bodies for each in walk(body) if isinstance(each, Instruction)]
+    return [each for kernel in program.kernels for each in kernel.statements() if isinstance(each, Instruction)]
 
 
 def number(value):
@@ -26,12 +25,9 @@ def number(value):
 
 def tensor_for(window):
     rows, cols = map(number, window.extents)
-    tensor = tw.Tensor(window.dtype, [rows, cols] if window.layout in (Layout.ND, Layout.NZ) else [cols, rows])
-    return (
-        tw.Tensor(window.dtype, tensor.shape, format=tw.TileOpFormat.NZ)
-        if window.layout in (Layout.NZ, Layout.ZN)
-        else tensor
-    )
+    shape = [rows, cols] if window.layout in (Layout.ND, Layout.NZ) else [cols, rows]
+    is_packed = window.layout in (Layout.NZ, Layout.ZN)
+    return tw.Tensor(window.dtype, shape, format=tw.TileOpFormat.NZ if is_packed else tw.TileOpFormat.ND)
 
 
 def argument_for(operand, tensor):
