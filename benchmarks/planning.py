@@ -71,10 +71,8 @@ def main() -> None:
         ratios.append(chosen / min([chosen, *each.values()]))
         if ratios[-1] > CLOSE:
             given = ", ".join(f"{argument.dtype}{list(argument.shape)}" for argument in arguments)
-            print(
-                f"{name} of {given}: {chosen:.1f} us, {ratios[-1]:.2f} times {min(each, key=each.__getitem__)}",
-                flush=True,
-            )
+            best = min(each, key=each.__getitem__)
+            print(f"{name} of {given}: {chosen:.1f} us, {ratios[-1]:.2f} times {best}", flush=True)
     close = sum(ratio <= CLOSE for ratio in ratios)
     print(f"| Problems | Within {CLOSE} times the best candidate | Worst, over the best |\n|--:|--:|--:|")
     print(f"| {len(ratios)} | {close} | {max(ratios):.2f} |")

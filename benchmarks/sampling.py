@@ -9,7 +9,7 @@ import sys
 import time
 
 import tilefwk as tw
-from tests.speed.cases import half, shuffled, single, store_rows
+from benchmarks.common import half, shuffled, single, store_rows
 from tilefwk import nn, sim
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilefwk as tw
+from benchmarks.common import half, single
 from tilefwk import nn
 
 _DIM, _PAGE = 128, 128
@@ -36,16 +37,8 @@ class Row(NamedTuple):
         return tw.jit(kernel, target=self.chip).compile(*arguments).profile(*arguments)
 
 
-def half(*shape: int) -> tw.Tensor:
-    return tw.Tensor(tw.float16, shape)
-
-
 def bfloat(*shape: int, format: tw.TileOpFormat = tw.TileOpFormat.ND) -> tw.Tensor:
     return tw.Tensor(tw.bfloat16, shape, format=format)
-
-
-def single(*shape: int) -> tw.Tensor:
-    return tw.Tensor(tw.float32, shape)
 
 
 def _shuffled(count: int) -> np.ndarray:

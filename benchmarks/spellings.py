@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import tilefwk as tw
+from benchmarks.common import accumulated, by_segments, half, row_by_row, single, store_rows
 from tilefwk import nn
 
 _BYTES_PER_US, _FLOPS_PER_US, _LAUNCH_US = 1.45e6, 353.9e6, 3  # Of a 910B2.
@@ -33,14 +34,6 @@ def within(limit: float) -> Callable[[Case], Case]:
         return case
 
     return register
-
-
-def half(*shape: int | str) -> tw.Tensor:
-    return tw.Tensor(tw.float16, shape)
-
-
-def single(*shape: int | str) -> tw.Tensor:
-    return tw.Tensor(tw.float32, shape)
 
 
 def time_us(function: Callable[..., Any], *arguments: Any, compiled_for: tuple[tw.Tensor, ...] = ()) -> float:
@@ -60,19 +53,19 @@ def _stream(function: Callable[..., Any], x: tw.Tensor, passes: float) -> tuple[
     return time_us(function, x), _floor(passes * math.prod(x.shape) * x.dtype.itemsize)
 
 
-def _in(unit: int, vary: Vary) -> Vary:
+def _multiples_of(unit: int, vary: Vary) -> Vary:
     """For the sizes of weights, which are round."""
     return lambda size: max(unit, round(vary(size) / unit) * unit)
 
 
 @within(1.4)
 def long_k(vary: Vary) -> tuple[float, float]:
-    return _product(vary(128), vary(128), _in(256, vary)(65536))
+    return _product(vary(128), vary(128), _multiples_of(256, vary)(65536))
 
 
 @within(1.5)
 def few_rows(vary: Vary) -> tuple[float, float]:
-    return _product(vary(333), *map(_in(256, vary), (5120, 5120)))
+    return _product(vary(333), *map(_multiples_of(256, vary), (5120, 5120)))
 
 
 @within(1.6)
@@ -82,7 +75,7 @@ def unaligned_product(vary: Vary) -> tuple[float, float]:
 
 @within(1.4)
 def vocabulary(vary: Vary) -> tuple[float, float]:
-    return _product(vary(2048), *map(_in(128, vary), (151936, 896)))
+    return _product(vary(2048), *map(_multiples_of(128, vary), (151936, 896)))
 
 
 @within(1.1)
@@ -94,54 +87,33 @@ def all_sizes_symbolic(vary: Vary) -> tuple[float, float]:
 
 @within(1.2)
 def epilogue(vary: Vary) -> tuple[float, float]:
-    m, (n, k) = vary(4096), map(_in(256, vary), (4096, 1024))
+    m, (n, k) = vary(4096), map(_multiples_of(256, vary), (4096, 1024))
     arguments = half(m, k), half(k, n)
     return time_us(lambda a, b: nn.gelu(a @ b, "tanh"), *arguments), time_us(tw.matmul, *arguments)
 
 
 @within(1.1)
 def dequantise(vary: Vary) -> tuple[float, float]:
-    m, (n, k) = vary(4096), map(_in(256, vary), (4096, 4096))
+    m, (n, k) = vary(4096), map(_multiples_of(256, vary), (4096, 4096))
     operands = tw.Tensor(tw.int8, [m, k]), tw.Tensor(tw.int8, [k, n])
     return time_us(nn.scaled_matmul, *operands, single(m), single(n)), time_us(tw.matmul, *operands)
 
 
 @within(1.15)
 def accumulate(vary: Vary) -> tuple[float, float]:
-    def in_tiles(x: tw.Tensor, w: tw.Tensor) -> tw.Tensor:
-        out = tw.empty((x.shape[0], w.shape[1]))
-        for top in tw.loop(0, x.shape[0], 128):
-            band = x[top : top + 128]
-            total = tw.zeros((band.shape[0], w.shape[1]))
-            for k in tw.loop(0, w.shape[0], 128):
-                total = total + tw.matmul(band[:, k : k + 128], w[k : k + 128], out_dtype=tw.float32)
-            out[top : top + 128] = total
-        return out
-
-    depth = _in(128, vary)(4096)
-    arguments = half(vary(3072), depth), half(depth, _in(64, vary)(256))
-    return time_us(in_tiles, *arguments), time_us(lambda x, w: tw.matmul(x, w, out_dtype=tw.float32), *arguments)
+    depth = _multiples_of(128, vary)(4096)
+    arguments = half(vary(3072), depth), half(depth, _multiples_of(64, vary)(256))
+    return time_us(accumulated, *arguments), time_us(lambda x, w: tw.matmul(x, w, out_dtype=tw.float32), *arguments)
 
 
 @within(1.25)
 def short_symbolic_loop(vary: Vary) -> tuple[float, float]:
-    def by_rows(x: tw.Tensor) -> tw.Tensor:
-        out = tw.empty_like(x)
-        for row in tw.loop(x.shape[0]):
-            out[row] = tw.exp(x[row])
-        return out
-
     x = single(vary(2), width := vary(2_000_000))
-    return time_us(by_rows, x, compiled_for=(single("B", width),)), time_us(tw.exp, x)
+    return time_us(row_by_row, x, compiled_for=(single("B", width),)), time_us(tw.exp, x)
 
 
 @within(2)
 def ragged_segments(vary: Vary) -> tuple[float, float]:
-    def by_segments(x: tw.Tensor, starts: tw.Tensor, out: tw.Tensor) -> None:
-        for segment in tw.loop(starts.shape[0] - 1, parallel=True):
-            low, high = (tw.get_tensor_data(starts, [segment + end]) for end in (0, 1))
-            out[low:high] = nn.softmax(x[low:high])
-
     starts = np.cumsum([0, *map(vary, (2000, 7, 0, 41))]).astype(np.int32)
     shape = int(starts[-1]), vary(1024)
     return time_us(by_segments, single(*shape), starts, single(*shape)), time_us(nn.softmax, single(*shape))
@@ -233,7 +205,7 @@ def requantise(vary: Vary) -> tuple[float, float]:
     def layer(x: tw.Tensor, w: tw.Tensor, bias: tw.Tensor) -> tw.Tensor:
         return tw.clip(tw.round(tw.maximum(x @ w + bias, 0) * (3 / 1024)), -128, 127).astype(tw.int8)
 
-    m, (n, k) = vary(1024), map(_in(256, vary), (2048, 1024))
+    m, (n, k) = vary(1024), map(_multiples_of(256, vary), (2048, 1024))
     operands = tw.Tensor(tw.int8, [m, k]), tw.Tensor(tw.int8, [k, n]), tw.Tensor(tw.int32, [n])
     return time_us(layer, *operands), time_us(lambda x, w, bias: x @ w + bias, *operands)
 
@@ -242,7 +214,7 @@ def _weights_only(
     vary: Vary, rows: int, dtype: tw.DataType, group: int = 0, outputs: int = 14336
 ) -> tuple[float, float]:
     """Against the same layer in float16."""
-    n, k = map(_in(512, vary), (outputs, 4096))
+    n, k = map(_multiples_of(512, vary), (outputs, 4096))
     x, weight, scale = half(max(1, vary(rows)), k), tw.Tensor(dtype, [n, k]), half(n, k // (group or k))
     return time_us(nn.quantized_linear, x, weight, scale), time_us(nn.linear, x, half(n, k))
 
@@ -272,7 +244,7 @@ def int4_weights_widened_by_hand(vary: Vary) -> tuple[float, float]:
     def layer(x: tw.Tensor, w: tw.Tensor, scale: tw.Tensor) -> tw.Tensor:
         return x @ (w.reshape(-1, 128, n).astype(tw.float16) * scale[:, None]).reshape(k, n)
 
-    n, k = map(_in(512, vary), (4096, 14336))
+    n, k = map(_multiples_of(512, vary), (4096, 14336))
     x = half(vary(16), k)
     return time_us(layer, x, tw.Tensor(tw.int4, [k, n]), half(k // 128, n)), time_us(tw.matmul, x, half(k, n))
 
@@ -296,13 +268,10 @@ def interleaved_rope(vary: Vary) -> tuple[float, float]:
 
 @within(3)
 def scatter_rows(vary: Vary) -> tuple[float, float]:
-    def store(cache: tw.Tensor, rows: tw.Tensor, slots: tw.Tensor) -> None:
-        cache[slots] = rows
-
     count, width = vary(4096), vary(1024)
     cache, rows = (tw.Tensor(tw.bfloat16, [height, width]) for height in (16 * count, count))
     slots = np.random.default_rng(0).permutation(16 * count)[:count].astype(np.int32)
-    return time_us(store, cache, rows, slots), _floor(4 * count * width)
+    return time_us(store_rows, cache, rows, slots), _floor(4 * count * width)
 
 
 @within(3)
@@ -315,11 +284,14 @@ def gather_elements(vary: Vary) -> tuple[float, float]:
 def _images(vary: Vary, *shape: int) -> tw.Tensor:
     """Channels come in whole fractals, and the other sizes are ragged."""
     batch, channels, *space = shape
-    return tw.Tensor(tw.bfloat16, [vary(batch), _in(16, vary)(channels), *map(vary, space)])
+    return tw.Tensor(tw.bfloat16, [vary(batch), _multiples_of(16, vary)(channels), *map(vary, space)])
 
 
 def _convolution(vary: Vary, is_depthwise: bool, published_us: float) -> tuple[float, float]:
-    """The vendor's time for 2 x 256 x 128 x 128 is scaled by the number of products."""
+    """The vendor's time for 2 x 256 x 128 x 128 is scaled by the number of products.
+
+    It is for a 910B2: case 3 of conv_2d or depthwise_conv_2d in hicann/cann-bench, tasks/metadata/910b2.json.
+    """
     x = _images(vary, 2, 256, 128, 128)
     channels = x.shape[1]
     groups, share = (channels, 1) if is_depthwise else (1, channels / 256)
@@ -340,12 +312,9 @@ def window_depthwise(vary: Vary) -> tuple[float, float]:
 
 @within(4)
 def window_transposed(vary: Vary) -> tuple[float, float]:
-    x, outputs = _images(vary, 8, 128, 64, 64), _in(16, vary)(128)
-    weight, bias, count = (
-        tw.Tensor(x.dtype, [x.shape[1], outputs, 4, 4]),
-        tw.Tensor(x.dtype, [outputs]),
-        math.prod(x.shape),
-    )
+    x, outputs = _images(vary, 8, 128, 64, 64), _multiples_of(16, vary)(128)
+    weight, bias = tw.Tensor(x.dtype, [x.shape[1], outputs, 4, 4]), tw.Tensor(x.dtype, [outputs])
+    count = math.prod(x.shape)
     floor = max(_floor(2 * count * (1 + 4 * outputs / x.shape[1])), 32 * count * outputs / _FLOPS_PER_US + _LAUNCH_US)
     return time_us(lambda x, weight, bias: nn.conv_transpose2d(x, weight, bias, 2, 1), x, weight, bias), floor
 
@@ -392,7 +361,7 @@ def sample_top_p(vary: Vary) -> tuple[float, float]:
 @within(1.2)
 def ragged_groups(vary: Vary) -> tuple[float, float]:
     sizes = np.array([vary(512) for _ in range(8)], np.int32)
-    rows, (n, k) = int(sizes.sum()), map(_in(256, vary), (2048, 1024))
+    rows, (n, k) = int(sizes.sum()), map(_multiples_of(256, vary), (2048, 1024))
     twin = time_us(tw.matmul, half(8, -(-rows // 8), k), half(8, k, n))
     return time_us(nn.grouped_matmul, half(rows, k), half(8, k, n), sizes), twin
 
@@ -409,7 +378,7 @@ def quantised_experts(vary: Vary) -> tuple[float, float]:
     ) -> tw.Tensor:
         return nn.fused_experts(x, w1, w2, *route(logits, bias), *scales)
 
-    tokens, width, inner = vary(64), _in(512, vary)(7168), _in(64, vary)(256)
+    tokens, width, inner = vary(64), _multiples_of(512, vary)(7168), _multiples_of(64, vary)(256)
     routing = np.random.default_rng(0).standard_normal((tokens, 256), np.float32), np.zeros(256, np.float32)
     weights = tw.Tensor(tw.int8, [256, 2 * inner, width]), tw.Tensor(tw.int8, [256, width, inner])
     ours = time_us(layer, half(tokens, width), *routing, *weights, single(256, 2 * inner), single(256, width))

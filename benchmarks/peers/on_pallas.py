@@ -48,10 +48,8 @@ def _blocks(kind, shape):
 
 
 def simulate(kind, shape, calls, detect_races=False):
-    kernel, arrays = (
-        {kernel.__name__: kernel for kernel in (add, softmax, matmul, attention)}[kind],
-        inputs(kind, shape),
-    )
+    kernel = {kernel.__name__: kernel for kernel in (add, softmax, matmul, attention)}[kind]
+    arrays = inputs(kind, shape)
     options = {"interpret": True}
     if detect_races:
         grid, in_specs, out_specs = _blocks(kind, shape)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
+from benchmarks.common import half
 from tests.passes.support import instruction_names, instructions, normal, numpy_softmax, verified, whole
-from tests.speed.cases import half
 from tests.vendor.support import needs_toolchain
 from tilefwk import nn
 from tilefwk.ir.tile import WaitCrossFlag

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import tilefwk as tw
 from benchmarks import schedules
+from benchmarks.common import half, shuffled, single, store_rows
 from tests.sim.programs import INDEX, UB
-from tests.speed.cases import half, shuffled, single, store_rows
 from tests.tools.assembly import Memory, op, program, tensor, window
 from tilefwk import nn, sim
 from tilefwk.dtypes import float32, int32

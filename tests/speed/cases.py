@@ -11,6 +11,7 @@ import numpy as np
 
 import tilefwk as tw
 from benchmarks import serving
+from benchmarks.common import accumulated, by_segments, half, row_by_row, shuffled, single, store_rows
 from tilefwk import nn
 
 
@@ -37,31 +38,7 @@ def add(spelling, function, *arguments, symbolic=None, target="910B2"):
     CASES[" ".join([spelling, shapes, *notes])] = Case(function, arguments, symbolic or arguments, target)
 
 
-def half(*shape):
-    return tw.Tensor(tw.float16, shape)
-
-
-def single(*shape):
-    return tw.Tensor(tw.float32, shape)
-
-
-def shuffled(count, among):
-    """Distinct scattered positions, the same with every NumPy."""
-    return (np.arange(count) * 7919 % among).astype(np.int32)
-
-
 # Products
-
-
-def accumulated(x, w):
-    out = tw.empty((x.shape[0], w.shape[1]))
-    for i in tw.loop(0, x.shape[0], 128):
-        rows = x[i : i + 128]
-        total = tw.zeros((rows.shape[0], w.shape[1]))
-        for k in tw.loop(0, w.shape[0], 128):
-            total = total + tw.matmul(rows[:, k : k + 128], w[k : k + 128], out_dtype=tw.float32)
-        out[i : i + 128] = total
-    return out
 
 
 for m, n, k in [(1, 3584, 3584), (96, 160, 24000), (250, 2560, 2560), (1025, 1025, 1025), (2304, 1792, 640)]:
@@ -91,19 +68,6 @@ for m, n, k in [(1500, 1792, 2048), (2900, 3840, 2304)]:
 # Elementwise work and reductions
 
 
-def row_by_row(x):
-    out = tw.empty_like(x)
-    for row in tw.loop(x.shape[0]):
-        out[row] = tw.exp(x[row])
-    return out
-
-
-def by_segments(x, starts, out):
-    for segment in tw.loop(starts.shape[0] - 1, parallel=True):
-        low, high = (tw.get_tensor_data(starts, [segment + end]) for end in (0, 1))
-        out[low:high] = nn.softmax(x[low:high])
-
-
 def windowed(x):
     back = tw.arange(x.shape[0])[:, None] - tw.arange(x.shape[1])
     return tw.where((back >= 0) & (back < 77), x, -math.inf)
@@ -130,10 +94,6 @@ add("softmax by segments", by_segments, single(640, 768), np.int32([0, 500, 503,
 add("window mask", windowed, single(1500, 700))
 
 # Sorting, scans and indexing
-
-
-def store_rows(cache, rows, slots):
-    cache[slots] = rows
 
 
 add("argmax", lambda x: tw.argmax(x, axis=-1), single(24, 50257))
