@@ -7,19 +7,22 @@
 
 Each instruction is a loop that loads and stores every register, and takes 55 cycles to start. A function pays once.
 
-The scalar unit skips a mask on the tiles that it keeps whole. So that this branch does not cut a function in three, the
-instructions on either side of it are first copied into both of its ways.
+The scalar unit skips a mask on the tiles that it keeps whole, and fills a running total only on a loop's first trip. So
+that such a branch does not cut a function in three, the instructions on either side of it are first copied into both
+of its ways.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from tilefwk.dtypes import bfloat16, float16, float32
 from tilefwk.ir.tile import (
+    Assign,
     Body,
     If,
     Instruction,
@@ -33,17 +36,20 @@ from tilefwk.ir.tile import (
     map_parts,
     walk,
 )
+from tilefwk.ir.tile.expressions import variable_reader
 from tilefwk.ir.tile.instructions import effects_of, record_for
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.dense import is_dense, joined
 from tilefwk.passes.memo import once_per_node
+from tilefwk.symbolic import Symbol
 from tilefwk.target import Architecture, Space, Target
 from tilefwk.target.isa import functions
 from tilefwk.target.isa.functions import LaneStep
 from tilefwk.target.isa.record import FUSED, Role
 
 _MOST_STEPS = 24  # A core has 32 registers, and each total of a row takes four.
-_MOST_MASKS = 2  # That share a function. Each doubles its copies.
+_MOST_BRANCHES = 2  # That share a function. Each doubles its copies.
+_SKIPPED = ("select_plane", "fill")
 _PLAIN = (*functions.UNARY, *functions.BINARY, *functions.WITH_SCALAR, *functions.REDUCING, "select_plane")
 _SPREAD = {
     f"{prefix}_expand_{name}": (name, shape)
@@ -53,17 +59,19 @@ _SPREAD = {
 
 _Value: TypeAlias = Operand | str  # An operand as it is before the function, or the name of a step's result.
 _Computed: TypeAlias = tuple[str, tuple[_Value, ...]]
+_Reader: TypeAlias = Callable[[Statement], frozenset[Symbol]]
 
 
 @once_per_node
 def fuse_in_registers(kernel: Kernel, target: Target) -> Kernel:
-    return map_parts(map_parts(kernel, _around_masks), lambda body: _Fuser(kernel, target.arch, body).block(body))
+    branched = map_parts(kernel, partial(_around_branches, variable_reader(kernel.slots)))
+    return map_parts(branched, lambda body: _Fuser(kernel, target.arch, body).block(body))
 
 
-def _masked(statement: Statement) -> Tile | None:
-    """The tile that a branch may mask."""
+def _skipped(statement: Statement) -> Tile | None:
+    """The tile that a branch may mask or fill."""
     inner = walk((statement,)) if isinstance(statement, If) and _is_among_steps(statement) else ()
-    return next((_whole(each) for each in inner if isinstance(each, Instruction) and each.name == "select_plane"), None)
+    return next((_whole(each) for each in inner if isinstance(each, Instruction) and each.name in _SKIPPED), None)
 
 
 def _is_among_steps(branch: If) -> bool:
@@ -75,21 +83,41 @@ def _is_among_steps(branch: If) -> bool:
     return any(body and is_plain(body) for body in (branch.then, branch.otherwise))
 
 
-def _around_masks(body: Body) -> Body:
-    at, tile = next(((at, tile) for at, each in enumerate(body) if (tile := _masked(each))), (len(body), None))
+def _closed_up(reads: _Reader, body: Body) -> Body:
+    """With such a branch after the assignments that follow it, and as one with the next if that has its condition."""
+    done = list[Statement]()
+    for each in body:
+        last = done[-1] if done and _skipped(done[-1]) else None
+        if not isinstance(last, If) or not all(isinstance(x, If | Instruction) for x in walk((last,))):
+            done.append(each)
+        elif isinstance(each, Assign) and not any(each.variable in reads(x) for x in walk((last,))):
+            done.insert(-1, each)
+        elif isinstance(each, If) and _skipped(each) and each.condition == last.condition:
+            done[-1] = replace(last, then=last.then + each.then, otherwise=last.otherwise + each.otherwise)
+        else:
+            done.append(each)
+    return tuple(done)
+
+
+def _around_branches(reads: _Reader, body: Body) -> Body:
+    body, again = _closed_up(reads, body), partial(_around_branches, reads)
+    at, tile = next(((at, tile) for at, each in enumerate(body) if (tile := _skipped(each))), (len(body), None))
     if tile is None:
-        return tuple(map_bodies(each, _around_masks) for each in body)
+        return tuple(map_bodies(each, again) for each in body)
 
     def is_step(statement: Statement) -> bool:
-        return isinstance(statement, Instruction) and (own := _whole(statement)) is not None and own.valid == tile.valid
+        own = _whole(statement) if isinstance(statement, Instruction) else _skipped(statement)
+        return own is not None and own.valid == tile.valid
 
-    first, end, masks = at, at + 1, 1
+    first, end, branches = at, at + 1, 1
     while first and is_step(body[first - 1]):
         first -= 1
-    while end < len(body) and (is_step(body[end]) or (_masked(body[end]) and (masks := masks + 1) <= _MOST_MASKS)):
+    while (
+        end < len(body) and is_step(body[end]) and (branches := branches + isinstance(body[end], If)) <= _MOST_BRANCHES
+    ):
         end += 1
-    joined_in = map_bodies(body[at], lambda way: _around_masks((*body[first:at], *way, *body[at + 1 : end])))
-    return *_around_masks(body[:first]), joined_in, *_around_masks(body[end:])
+    joined_in = map_bodies(body[at], lambda way: again((*body[first:at], *way, *body[at + 1 : end])))
+    return *again(body[:first]), joined_in, *again(body[end:])
 
 
 def _tiles(statement: Statement) -> Iterator[Tile]:
