@@ -8,7 +8,8 @@ import tilefwk as tw
 from tests.passes.support import instructions, normal, numpy_softmax, verified, whole
 from tests.speed.cases import half
 from tests.vendor.support import check_device_headers, needs_toolchain
-from tilefwk import nn
+from tilefwk import nn, tiles
+from tilefwk.target.isa.functions import has_short_rows
 
 
 def on_950(function, *specs, **options):
@@ -61,6 +62,51 @@ def test_a_softmax_is_three_loops():
 def test_a_total_that_a_loop_carries_is_stored():
     x = whole(3, 150_000)
     assert_array_equal(on_950(lambda x: tw.sum(x * x + 1, axis=1), x)(x), np.sum(x * x + 1, axis=1))
+
+
+@needs_toolchain
+def test_totals_of_short_rows_through_the_device_headers():
+    """Rows that fill their registers are joined with no mask, and the others merge their last."""
+
+    def totals(xp, full, ragged):
+        return [total for x in (full, ragged) for total in (xp.max(-1 - abs(x), axis=1), xp.sum(x + 1, axis=1))]
+
+    arguments = whole(300, 128), whole(200, 150)
+    program = on_950(lambda full, ragged: totals(tw, full, ragged), *arguments, backend="pto-cpu")
+    assert all(has_short_rows(each.operands) for each in instructions(program) if "row_" in each.mode)
+    for pair in zip(program(*arguments), totals(np, *arguments), strict=True):
+        assert_array_equal(*pair)
+
+
+def test_a_ragged_row_pays_to_merge_its_last_register():
+    def busy_us(cols):
+        @tiles.kernel(target="950PR")
+        def sums(x: tw.Tensor[tw.float32, 64, cols]):
+            out = tw.empty((64, 1), tw.float32)
+            tiles.store(out, tiles.row_sum(tiles.load(x, "UB"), "UB"))
+            return out
+
+        profile = sums.compile().profile(tw.Tensor(tw.float32, (64, cols)))
+        return sum(us for (_, pipe), us in profile.lines.items() if pipe == "V")
+
+    assert busy_us(248) > 1.05 * busy_us(256)
+
+
+def test_a_fill_in_a_branch_joins_the_steps_after_it():
+    @tiles.kernel(target="950PR")
+    def restarted(x: tw.Tensor[tw.float32, 6, 8, 64]):
+        out, total = tw.empty(x.shape, tw.float32), tiles.empty((8, 64), tw.float32, copies=1)
+        for i in tw.loop(6):
+            part = tiles.load(x[i], "UB")
+            if i % 3 == 0:
+                tiles.fill(total, 5.0)
+            tiles.store(out[i], tiles.muls(tiles.add(total, total, part), 2.0, "UB"))
+        return out
+
+    x = whole(6, 8, 64)
+    sums = x.reshape(2, 3, 8, 64).cumsum(axis=1) + 5
+    assert_array_equal(restarted(x), 2 * sums.reshape(x.shape))
+    assert "fill" not in {each.name for each in instructions(restarted.compile())}
 
 
 def test_rms_norm_keeps_up_with_the_vendors():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import calibration, schedules
+from benchmarks import calibration, schedules, vector_loops
 from tests.sim.programs import INDEX, UB, matmul, softmax
 from tests.tools.assembly import MTE2, MTE3, Memory, S, V, launch, op, program, sync, tensor, window
 from tests.tools.limits import assert_possible
@@ -114,6 +114,11 @@ def test_the_cache_follows_bytes_across_different_tilings(size):
 def test_the_halves_of_the_calibration():
     rows = calibration.published()
     assert [row.half for row in rows] == ["fit", "held out"] * (len(rows) // 2)
+
+
+@pytest.mark.parametrize("row", vector_loops.ROWS, ids=lambda row: row.what.partition(",")[0])
+def test_the_vendors_vector_functions_are_modelled_no_faster_than_published(row):
+    assert 0 <= row.error < 0.3
 
 
 def test_the_model_is_close_to_the_held_out_half():

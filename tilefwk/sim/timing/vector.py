@@ -14,7 +14,7 @@ from tilefwk.ir.tile import Instruction, Layout
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Step
 from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Rates
-from tilefwk.target.isa.functions import has_short_rows
+from tilefwk.target.isa.functions import LANES, short_row_registers
 from tilefwk.target.isa.record import Role, Traversal
 
 _MAX_REPEATS = 255  # Also the most blocks from one repeat to the next.
@@ -80,8 +80,10 @@ def expand(step: Step) -> Expansion:
 def vector_cycles(step: Step, rates: Rates) -> float:
     assert step.record
     cost, issued = step.record.cost, expand(step)
-    if cost.short_row and isinstance(step.statement, Instruction) and has_short_rows(step.statement.operands):
-        return cost.startup + issued.rows * cost.short_row(issued.repeats // issued.rows)
+    operands = step.statement.operands if isinstance(step.statement, Instruction) else ()
+    if cost.short_row and (room := short_row_registers(operands)):
+        is_ragged = max(matrix.cols for matrix in matrices(step) if not matrix.transposed) < room * LANES
+        return cost.startup + issued.rows * cost.short_row(issued.repeats // issued.rows, is_ragged)
     if cost.traversal in _IN_REGISTERS:  # The fits include UB's conflicts.
         per_register = max(cost.per_repeat, _REGISTER_IN_A_ROW if issued.rows else 0)
         return cost.startup + per_register * issued.repeats + cost.per_row * issued.rows

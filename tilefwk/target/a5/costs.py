@@ -28,7 +28,8 @@ _OTHERS = {
 }
 _REDUCING_A_ROW = Cost(7, _STARTUP, _PER_ROW + 4, Traversal.REGISTER_ROWS)  # Each addition waits for the last.
 
-# In a vector function. A step takes half its interval, since there are two issue ports. Most have an interval of 2.
+# In a vector function. The unit issues two instructions a cycle at best. Only those with a scalar are priced so, and
+# the rest at one a cycle or less, since the vendor's loops reach 1.0 to 1.5.
 _ISSUE = (
     dict.fromkeys((*_SLOW, *ROUNDING, EXP_OF_SUB, HALF_PLANE), 2.0)
     | dict.fromkeys(WITH_SCALAR, 0.5)
@@ -37,6 +38,9 @@ _ISSUE = (
 _ACCESS = 1.87 / 3  # To load or store a register, as in the vendor's fit of TADD over rows.
 _STRIDED_STORE = 2  # Of a register whose blocks go to different strips.
 _ROW_TOTAL = 9  # To start four partial totals, join them, and reduce across the register.
+_MERGE = 0.5  # Adding to a total under a mask takes a second instruction, which keeps the other lanes.
+# The last row's wait, beyond that of the addition in the start-up: from the fit of TEXP, and the latency of VCADD.
+_SLOW_LATENCY, _REDUCING_LATENCY = 63 - _STARTUP, 22 - 7
 
 
 def cost_of(name: str, dtypes: tuple[DataType, ...]) -> Cost:
@@ -59,15 +63,19 @@ def cost_of_function(steps: Sequence[str], moved: Sequence[DataType | None]) -> 
     reductions, columns = sum(step in REDUCING for step in steps), steps.count("column")
     computing = sum(_ISSUE.get(step, 1) for step in steps) + sum(dtype is not float32 for dtype in moved)
 
-    def short_row(registers: int) -> float:
-        """There is one loop, as in the vendor's flat fits, which have no cost for a row.
+    def short_row(registers: int, is_ragged: bool) -> float:
+        """There is one loop, and its trips cost only their instructions. benchmarks/vector_loops.py has the evidence.
 
         A total takes one instruction for each register: all but one are joined, and the last reduces across its lanes.
         Fractals take a cast for each register, and then each pair is packed into one and stored.
         """
         pairs = steps.count(FRACTALS) * -(-registers // 2)
+        merges = reductions * (is_ragged and registers > 1)
         accesses = registers * len(moved) + reductions + columns
-        return max(registers * computing + pairs, accesses * _ACCESS + pairs * _STRIDED_STORE)
+        return max(registers * computing + pairs + merges * _MERGE, accesses * _ACCESS + pairs * _STRIDED_STORE)
 
+    is_slow = any(step in (*_SLOW, EXP_OF_SUB) for step in steps)
+    startup = _STARTUP + is_slow * _SLOW_LATENCY + bool(reductions) * _REDUCING_LATENCY
+    per_register = max(computing + reductions * _MERGE, _ACCESS * len(moved))
     per_row = _PER_ROW + reductions * _ROW_TOTAL + columns * _ACCESS
-    return Cost(max(computing, _ACCESS * len(moved)), _STARTUP, per_row, Traversal.LANES, short_row=short_row)
+    return Cost(per_register, startup, per_row, Traversal.LANES, short_row=short_row)

@@ -170,7 +170,7 @@ def _cpp(
                 f"tw::lanes::round<{'half' if step.name == 'float16' else 'bfloat16_t'}>({step.result}, {listed}, on);"
             )
         if step.name in functions.REDUCING:
-            return f"{step.result}.add({listed}, each, on);"
+            return f"{step.result}.add({listed}, each, tw_ragged && each + 1 == tw_registers, on);"
         if step.name == functions.FRACTALS:
             return f"{step.result}.add({listed}, each, tw_registers, on);"
         if step.name == functions.HALF_PLANE:

@@ -68,9 +68,15 @@ def parse_function(text: str, operands: int) -> tuple[LaneStep, ...]:
     return tuple(found)
 
 
-def has_short_rows(operands: Sequence[object]) -> bool:
+def short_row_registers(operands: Sequence[object]) -> int:
+    """The most in a row of these tiles, if they have several rows that are short. Otherwise 0."""
     shapes = [each.capacity for each in operands if isinstance(each, Tile) and each.layout is not Layout.DN]
-    return max(rows for rows, _ in shapes) > 1 and max(cols for _, cols in shapes) <= SHORT_ROW
+    rows, cols = map(max, zip(*shapes, strict=True))
+    return -(-cols // LANES) if rows > 1 and cols <= SHORT_ROW else 0
+
+
+def has_short_rows(operands: Sequence[object]) -> bool:
+    return short_row_registers(operands) > 0
 
 
 def _is_well_formed(step: LaneStep, defined: set[str]) -> bool:

@@ -112,7 +112,8 @@ class Cost:
     per_row: float = 0
     traversal: Traversal = Traversal.FLAT
     slowdown: Callable[..., float] | None = None  # Of a move to L0, from its scalars.
-    short_row: Callable[[int], float] | None = None  # Of a vector function: the cycles of a row of so many registers.
+    # Of a vector function: the cycles of a row of so many registers, and whether the last may be partly masked.
+    short_row: Callable[[int, bool], float] | None = None
 
 
 # A rule gets the operands and says what is wrong with them, if anything. The verifier applies `rules`; the simulator

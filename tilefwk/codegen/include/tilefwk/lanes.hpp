@@ -7,20 +7,25 @@
 #define TW_UNROLL(times) TW_PRAGMA(unroll(times))
 
 // A function's loops, with `tw_registers` as the length of a row. Where rows are short, there is a copy for each length
-// that the tiles allow, so the inner loop is unrolled and leaves one loop over the rows.
-#define TW_ROWS_OF(count, ...)                                                                          \
-    if constexpr (count <= tw_short) {                                                                  \
-        if ((tw_cols + 63) / 64 == count) {                                                             \
+// that the tiles allow, so the inner loop is unrolled and leaves one loop over the rows. One more is for rows that fill
+// every lane of the longest. The others are `tw_ragged`: their last register may be partly masked.
+#define TW_ROWS_OF(count, is_ragged, ...)                                                               \
+    if constexpr (0 < count && count <= tw_short) {                                                     \
+        if (is_ragged ? (tw_cols + 63) / 64 == count && tw_cols < 64 * tw_short : tw_cols == 64 * count) { \
             constexpr uint16_t tw_registers = count;                                                    \
+            constexpr bool tw_ragged = is_ragged;                                                       \
             __VA_ARGS__                                                                                 \
         }                                                                                               \
     }
 #define TW_SHORT_ROWS(...)                                                                              \
-    TW_ROWS_OF(1, __VA_ARGS__) TW_ROWS_OF(2, __VA_ARGS__) TW_ROWS_OF(3, __VA_ARGS__) TW_ROWS_OF(4, __VA_ARGS__)
+    TW_ROWS_OF(tw_short, false, __VA_ARGS__)                                                            \
+    TW_ROWS_OF(1, true, __VA_ARGS__) TW_ROWS_OF(2, true, __VA_ARGS__)                                   \
+    TW_ROWS_OF(3, true, __VA_ARGS__) TW_ROWS_OF(4, true, __VA_ARGS__)
 #define TW_ANY_ROWS(...)                                                                                \
     TW_SHORT_ROWS(__VA_ARGS__)                                                                          \
     if constexpr (!tw_short) {                                                                          \
         const uint16_t tw_registers = (tw_cols + 63) / 64;                                              \
+        constexpr bool tw_ragged = true;                                                                \
         __VA_ARGS__                                                                                     \
     }
 
@@ -112,10 +117,17 @@ private:
 
 enum Reduction { SUM, MAX, MIN };
 
-template <Reduction Kind> PTO_INTERNAL void combine(Floats &total, Floats &value, vector_bool &on) {
-    if constexpr (Kind == SUM) vadd(total, total, value, on, MODE_MERGING);
-    else if constexpr (Kind == MAX) vmax(total, total, value, on, MODE_MERGING);
-    else vmin(total, total, value, on, MODE_MERGING);
+template <Reduction Kind> PTO_INTERNAL void combine(Floats &to, Floats &total, Floats &value, vector_bool &on) {
+    if constexpr (Kind == SUM) vadd(to, total, value, on, MODE_ZEROING);
+    else if constexpr (Kind == MAX) vmax(to, total, value, on, MODE_ZEROING);
+    else vmin(to, total, value, on, MODE_ZEROING);
+}
+
+// Keeping the total in the lanes that are off takes a second instruction, as it does in the vendor's merging mode.
+template <Reduction Kind> PTO_INTERNAL void merge(Floats &total, Floats &value, vector_bool &on) {
+    Floats combined;
+    combine<Kind>(combined, total, value, on);
+    vsel(total, combined, total, on);
 }
 
 template <Reduction Kind> PTO_INTERNAL void reduce(Floats &total, __ubuf__ float *column, uint32_t row, vector_bool &on) {
@@ -135,15 +147,15 @@ public:
         b_ = c_ = d_ = a_;
     }
 
-    PTO_INTERNAL void add(Floats &value, uint16_t, vector_bool &on) {
-        combine<Kind>(a_, value, on);
+    PTO_INTERNAL void add(Floats &value, uint16_t, bool, vector_bool &on) {
+        merge<Kind>(a_, value, on);
         const Floats latest = a_;
         a_ = b_, b_ = c_, c_ = d_, d_ = latest;
     }
 
     PTO_INTERNAL void store(__ubuf__ float *column, uint32_t row) {
         vector_bool all = pset_b32(PAT_ALL);
-        combine<Kind>(a_, b_, all), combine<Kind>(c_, d_, all), combine<Kind>(a_, c_, all);
+        combine<Kind>(a_, a_, b_, all), combine<Kind>(c_, c_, d_, all), combine<Kind>(a_, a_, c_, all);
         reduce<Kind>(a_, column, row, all);
     }
 
@@ -154,9 +166,10 @@ private:
 // A short row's starts from its first register. The next rows' instructions fill the waits.
 template <Reduction Kind> class Total<Kind, true> {
 public:
-    PTO_INTERNAL void add(Floats &value, uint16_t each, vector_bool &on) {
+    PTO_INTERNAL void add(Floats &value, uint16_t each, bool is_partial, vector_bool &on) {
         if (each == 0) total_ = value, lanes_ = on;
-        else combine<Kind>(total_, value, on);
+        else if (is_partial) merge<Kind>(total_, value, on);
+        else combine<Kind>(total_, total_, value, on);
     }
 
     PTO_INTERNAL void store(__ubuf__ float *column, uint32_t row) { reduce<Kind>(total_, column, row, lanes_); }
