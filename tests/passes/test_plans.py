@@ -1,5 +1,7 @@
 """Every candidate that the planner has for some work gives NumPy's answer, and it picks them where they should pay."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -157,6 +159,19 @@ def test_a_split_softmax_of_parts_that_are_masked_or_not_finite():
     plans = dict(every_plan(tw.jit(softmax), x))
     assert_allclose(plans["reduction split"](x), expected, rtol=1e-4, atol=1e-30)
     assert len(launches(plans["reduction split"])) <= 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "declared", "axis"),
+    [((3, 40_001), (3, 40_001), 1), ((2, 30_011), ("M", "N"), 1), ((3001, 5, 3), (3001, 5, "K"), (0, 2))],
+)
+def test_a_split_variance_shares_the_round_of_its_mean_and_nothing_cancels(shape, declared, axis):
+    x = 3000 + normal(*shape) + np.linspace(0, 5, math.prod(shape), dtype=np.float32).reshape(shape)
+    plans = dict(every_plan(tw.jit(lambda x: tw.var(x, axis=axis)), tw.Tensor(F32, declared)))
+    assert "reduction split" in plans
+    for name, program in plans.items():
+        assert_allclose(program(x), x.astype(np.float64).var(axis), rtol=2e-4, err_msg=name)
+        assert program.profile(x).launches <= 2
 
 
 def test_reductions_along_different_short_axes_are_one_stage():

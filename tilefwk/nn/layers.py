@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import tilefwk as tw
-from tilefwk.nn.common import TensorLike, floats, is_static, shaped, to, wide
+from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 
-_LONGEST_ON_CHIP = 1 << 15  # Elements of a row.
-_SAMPLED = 64  # One element in so many.
 _FLOAT32_EPSILON = 2.0**-23
 _SMALLEST_NORMAL = 2.0**-126
 _INT8_MAX = 127
@@ -25,20 +22,10 @@ def _affine(x: tw.Tensor, weight: TensorLike, bias: TensorLike) -> tw.Tensor:
 
 
 def moments(x: tw.Tensor, axes: Sequence[int]) -> tuple[tw.Tensor, tw.Tensor, tw.Tensor]:
-    """`x` less its mean, that mean, and its variance, in float32.
-
-    Rows too long to stay on chip are read once for both, as distances from the mean of a sample. The mean of a kth of
-    the elements is within sqrt(k) deviations of that of all, so at most log2(k) bits cancel. Halves can spare those.
-    """
-    values, sizes = wide(x), [x.shape[axis] for axis in axes]
-    if x.dtype is tw.float32 or not all(map(is_static, sizes)) or math.prod(sizes) <= _LONGEST_ON_CHIP:
-        centred = values - (mean := tw.mean(values, axes, keepdims=True))
-        return centred, mean, tw.mean(centred * centred, axes, keepdims=True)
-    longest = max(axes, key=x.shape.__getitem__) % x.ndim
-    sample = x[(*[slice(None)] * longest, slice(tw.ceil_div(x.shape[longest], _SAMPLED)))]
-    distances = values - (pivot := tw.mean(wide(sample), axes, keepdims=True))
-    shift, power = (tw.mean(each, axes, keepdims=True) for each in (distances, distances * distances))
-    return values - (pivot + shift), pivot + shift, tw.maximum(power - shift * shift, 0)
+    """`x` less its mean, that mean, and its variance, in float32."""
+    values = wide(x)
+    centred = values - (mean := tw.mean(values, axes, keepdims=True))
+    return centred, mean, tw.mean(centred * centred, axes, keepdims=True)
 
 
 def layer_norm(x: TensorLike, weight: TensorLike = None, bias: TensorLike = None, eps: float = 1e-5) -> tw.Tensor:

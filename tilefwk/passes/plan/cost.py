@@ -7,9 +7,11 @@ is a formula that the host works out for each call. Nothing here is shared with 
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -299,15 +301,14 @@ class StageCosts:
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
         kinds = _issued(axes, self.target)
-        elementwise, reducing, queueing = (self._computing(kind, repeats, lines, tiles) for kind in kinds)
-        elementwise = maximum(elementwise, queueing)  # The scalar unit runs ahead of the vector unit.
+        elementwise, again, reducing, queueing = (self._computing(kind, repeats, lines, tiles) for kind in kinds)
+        # The scalar unit runs ahead of the vector unit.
+        elementwise = maximum(elementwise + less(1, passes) * again, queueing)
         if axes.col in stage.inner:  # Rows go a strip at a time, with a barrier after each, unless they are folded.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
             reducing += times(minimum(repeats // rows, tiles * _MOST_WAITS), reductions * rates.barrier_cycles)
-        # Streaming computes some values again in each pass, and reduces only the totals.
-        computing = elementwise * (passes + 1) // 2 + reducing // ceil_div(
-            reduced, cols if axes.col in stage.inner else rows
-        )
+        # Streaming reduces only the totals.
+        computing = elementwise + reducing // ceil_div(reduced, cols if axes.col in stage.inner else rows)
         pipes = [let("cycles", each) for each in (loading, computing, merging + sum(each.cycles for each in stores))]
         # A copy of a tile is taken from its load until its last use, and there are only so many.
         waiting = (pipes[0] + pipes[1] + times(tiles, rates.l2_latency)) // DEFAULT_COPIES
@@ -349,8 +350,11 @@ class StageCosts:
         return repeating + times(tiles, sum(c.startup for c in costs)) + times(lines, sum(c.per_row for c in costs))
 
 
-def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost], list[Cost]]:
-    """The costs of the instructions that every tile takes, of those that reduce one, and of queueing them by rows."""
+def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], ...]:
+    """The costs of the instructions that every tile takes, and of those that streaming repeats in later passes.
+
+    Then those of the instructions that reduce a tile, and of queueing them by rows.
+    """
     stage, table, rates, varying = axes.stage, target.arch.instructions, target.rates, axes.stage.varying
     spanned = {axis for axis in (axes.row, axes.col) if axis is not None}
 
@@ -367,8 +371,9 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost], 
             is_pattern = is_loaded and run.step in PATTERN_STEPS
             each = replace(cost(f"pick_of_{run.step}" if is_pattern else "gather", run.first.dtype), per_row=0)
             elementwise += [each] * (len(run.accesses) if is_loaded else run.width)
-    reducing, queueing = [], []
-    for term, varies in zip(stage.terms, varying, strict=True):
+    again, reducing, queueing, passes = [], [], [], _passes_needing(stage)
+    for position, (term, varies) in enumerate(zip(stage.terms, varying, strict=True)):
+        before = len(elementwise)
         if isinstance(term, s.ReduceTerm):
             is_across = axes.col in stage.inner
             reduction = cost(f"row_{term.kind.name.lower()}" if is_across else "add", term.dtype)
@@ -388,7 +393,17 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], list[Cost], 
                 queueing.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
             if {axes.row} in sides and f"row_expand_{term.name}" not in table:
                 elementwise.append(cost("row_expand"))
-    return elementwise, reducing, queueing
+        again += elementwise[before:] * (passes[position] - 1)
+    return elementwise, again, reducing, queueing
+
+
+def _passes_needing(stage: s.VectorStage) -> Counter[int]:
+    """For each term along the inner axes, how many of the passes over streamed rows compute it."""
+    roots, varying = defaultdict(list, {0: [store.term for store in stage.stores]}), stage.varying
+    for term, number in zip(stage.terms, stage.rounds, strict=True):
+        roots[number] += term.args if isinstance(term, s.ReduceTerm) else ()
+    needed = (stage.needed_by(each, lambda term: varying[term].isdisjoint(stage.inner)) for each in roots.values())
+    return Counter(chain.from_iterable(needed))
 
 
 @lru_cache(256)

@@ -8,8 +8,9 @@ Each round of reductions takes two launches. The parts are always added in one o
 
 `sum(exp(x - max(x)))` needs no round of its own. A part shifts by its own maximum, and its sum is rescaled by
 `exp(own maximum - maximum)` as the parts are added. Nor does an argmax. A part finds the first of its own maxima, and
-that counts only if those are the maxima of the whole. Either way a part goes over its elements twice, so parts that
-are short enough to stay on chip halve the loads, however many rows there are.
+that counts only if those are the maxima of the whole. Nor does a variance. A part sums the squares about its own mean,
+and `count * (own mean - mean) ** 2` is added to that, so nothing cancels. In each case a part goes over its elements
+twice, so parts that are short enough to stay on chip halve the loads, however many rows there are.
 """
 
 from __future__ import annotations
@@ -24,14 +25,17 @@ from tilefwk.dtypes import DataType, bool_, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, with_axis
 from tilefwk.ir.graph.ops import Map, Reduction, Where
+from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
-from tilefwk.symbolic import Expr, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
+from tilefwk.symbolic import Expr, Symbol, all_of, bounds, ceil_div, less, less_equal, maximum, minimum, product
 
 _LOWEST = s.Literal(float(np.finfo(np.float32).min), float32)
+_COUNT = Symbol("count of a part", 1)  # Stands for that until the parts are cut.
 _LONG_ENOUGH = 1 << 17  # Elements of a row, for its last folds not to count.
 _MOST_UNEVEN = 0.06
 _EXTREMES = (Reduction.MAX, Reduction.MIN)
+_Links = dict[int, int]  # From each reduction to the one whose round it shares.
 
 
 def outer_extents(stage: s.VectorStage) -> Dims:
@@ -55,8 +59,8 @@ class ReductionSplit:
 
     @property
     def applies(self) -> Expr:
-        results, extent = product(self.outer), self.stage.extents[self.axis]
-        return all_of(less(0, results), less_equal(results * self.most_parts, self.most_partials), less(0, extent))
+        results, reduced = product(self.outer), (less(0, self.stage.extents[axis]) for axis in sorted(self.stage.inner))
+        return all_of(less(0, results), less_equal(results * self.most_parts, self.most_partials), *reduced)
 
     def steps(self) -> s.Steps:
         stage, steps = self.stage, list[s.Step]()
@@ -64,7 +68,8 @@ class ReductionSplit:
             ready = [position for position in waiting if self._needs_none_of(position, waiting)]
             shifted = {position: shift for position in waiting if (shift := self._shift_of(position)) in ready}
             searches = {position: best for position in waiting if (best := self._sought_by(position, waiting)) in ready}
-            steps += self._round(ready, shifted, searches)
+            centred = {position: total for position in waiting if (total := self._centre_of(position)) in ready}
+            steps += self._round(ready, shifted, searches, centred)
         # A store along the inner axes can overwrite nothing that the others need.
         for is_outer in (False, True):
             if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
@@ -87,6 +92,20 @@ class ReductionSplit:
         match terms[s.args_of(power)[0]]:
             case s.Compute(Map("subtract"), (x, shift)) if terms[shift] == s.ReduceTerm(Reduction.MAX, (x,), float32):
                 return shift
+        return None
+
+    def _centre_of(self, position: int) -> int | None:
+        """If the term is `sum((x - sum(x) / count) ** 2)` in float32, where `sum(x)` is."""
+        terms, total = self.stage.terms, self.reductions[position]
+        match terms[total.args[0]]:
+            case s.Compute(Map("multiply"), (a, b)) if a == b and _function(terms[a]) == "subtract":
+                x, mean = s.args_of(terms[a])
+            case _:
+                return None
+        match terms[mean]:
+            case s.Compute(Map("divide" | "multiply"), (whole, count)) if isinstance(terms[count], s.Literal):
+                is_sum = terms[whole] == replace(total, args=(x,)) == s.ReduceTerm(Reduction.SUM, (x,), float32)
+                return whole if is_sum else None
         return None
 
     def _sought_by(self, position: int, waiting: list[int]) -> int | None:
@@ -129,24 +148,34 @@ class ReductionSplit:
         strides = tuple(0 if axis in self.stage.inner else stride for axis, stride in enumerate(access.strides))
         return replace(access, strides=strides)
 
-    def _round(self, ready: list[int], shifted: dict[int, int], searches: dict[int, int]) -> s.Steps:
+    def _by_part(self, partial: s.Access) -> s.Load:
+        return s.Load(replace(partial, strides=with_axis(partial.strides, self.axis, product(self.outer))))
+
+    def _round(self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links) -> s.Steps:
         """A loop in which each part reduces its own elements, and a stage that combines the parts."""
         stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
         found = {position: s.args_of(stage.terms[self.reductions[position].args[0]])[1] for position in searches}
         within, moved = self._terms([*(self.reductions[position].args[0] for position in ready), *found.values()])
         across, own, loaded, whole = s.Terms(), dict[int, int](), dict[int, int](), dict[int, int]()
         partials, totals = list[s.Store](), list[s.Store]()
-        for position in (*ready, *shifted, *searches):
+        for position in (*ready, *shifted, *searches, *centred):
             term = self.reductions[position]
             wide, shift = term.summed_as, shifted.get(position)
             partial = self._temporary("partial", wide, self.most_parts)
-            loaded[position] = addend = across.add(
-                s.Load(replace(partial, strides=with_axis(partial.strides, axis, pitch)))
-            )
+            loaded[position] = addend = across.add(self._by_part(partial))
             if (best := searches.get(position)) is not None:
                 source = self._copy(term.args[0], within, moved | {best: own[best]})
                 by_part = {self.reductions[best].args[0]: loaded[best], best: whole[best], found[position]: addend}
                 addend = self._copy(term.args[0], across, by_part)
+            elif (total := centred.get(position)) is not None:
+                x, mean = s.args_of(stage.terms[s.args_of(stage.terms[term.args[0]])[0]])
+                counts = self._temporary("count", float32, self.most_parts)
+                own_count, count = within.add(s.Literal(_COUNT, float32)), across.add(self._by_part(counts))
+                partials.append(s.Store(counts, own_count, term.location))
+                source = self._copy(term.args[0], within, moved | {mean: _map(within, "divide", own[total], own_count)})
+                by_part = {x: _map(across, "divide", loaded[total], count), total: whole[total]}
+                apart = self._copy(term.args[0], across, by_part)
+                addend = _map(across, "add", addend, _map(across, "multiply", count, apart))
             elif shift is None:
                 source = within.cast(moved[term.args[0]], wide)
             else:  # A part that is all -inf must add 0, and not NaN.
@@ -162,7 +191,7 @@ class ReductionSplit:
 
         part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
         count = self.most_parts if self.longest else useful_cores([part], additions.target, additions.let)
-        rows, groups = (0, 1) if self.longest or shifted or searches else self._groups(count)
+        rows, groups = (0, 1) if self.longest or shifted or searches or centred else self._groups(count)
         size = maximum(1, ceil_div(extent, count // groups * self.unit)) * self.unit
         size = additions.let("share", size, 1, self.longest or math.inf)
         parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, bounds(self.most_parts)[1])
@@ -175,7 +204,9 @@ class ReductionSplit:
             part = part.part(
                 rows, *body.part(stage.extents[rows], ceil_div(stage.extents[rows], groups), item % groups)
             )
-        loop = body.loop(item, parts * groups, self._part(part, body, index, parts, size))
+        part = self._part(part, body, index, parts, size)
+        elements = product(part.extents[each] for each in part.inner)
+        loop = body.loop(item, parts * groups, [substitute_all(part, {_COUNT: elements}) if centred else part])
         extents = with_axis(self.outer, axis, parts)
         return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
 
@@ -188,15 +219,15 @@ class ReductionSplit:
         even = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and -rows % n <= rows * _MOST_UNEVEN)
         return axis, max((n for n in even if self.unit > 1 and length * n // cores <= _LONG_ENOUGH), default=1)
 
-    def _part(self, stage: s.VectorStage, body: StepBuilder, index: Expr, parts: Expr, size: Expr) -> s.Steps:
+    def _part(self, stage: s.VectorStage, body: StepBuilder, index: Expr, parts: Expr, size: Expr) -> s.VectorStage:
         """A row is folded only if it is known to be long. So rather than leave a short last part, all get shorter."""
         extent, unit = stage.extents[self.axis], self.unit
         if not (isinstance(extent, int) and isinstance(size, int) and unit > 1 and 0 < extent % size < size // 2):
-            return tuple(body.split([stage], (self.axis,), size, index))
+            return stage.part(self.axis, *body.part(extent, size, index))
         units = ceil_div(extent, unit)
         start, end = (ceil_div(number * units, parts) * unit for number in (index, index + 1))
         start, least = body.let("start", start, 0), bounds((units // parts - 1) * unit + 1)[0]
-        return (stage.part(self.axis, start, body.let("length", minimum(extent, end) - start, least, size)),)
+        return stage.part(self.axis, start, body.let("length", minimum(extent, end) - start, least, size))
 
 
 def _function(term: s.Term) -> str | None:
