@@ -13,7 +13,7 @@ from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, needs_patches, ori
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions
-from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, negate, product
+from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, product
 from tilefwk.target import L2_LINE_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
@@ -37,7 +37,7 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
             found["short rows as columns"] = partial(_transposed, axes)
     if axes.stage.inner and bounds(product(axes.stage.extents[axis] for axis in axes.stage.inner))[1] > _SHORT_ROW:
         most = target.vector_cores * (1 if axes.col in axes.stage.inner else STRIP_WIDTH)
-        if bounds(product(outer_extents(axes.stage)))[0] <= 2 * most:
+        if bounds(product(outer_extents(axes.stage)))[0] <= 2 * most and not _leaves_one_row(axes, target):
             found["reduction split"] = partial(_shared_out, axes, None, 2 * most * target.vector_cores)
     if _is_read_twice(axes) and bounds(axes.extent(axes.col))[1] > _LONG_ROW:
         found["reduction split to stay on chip"] = partial(_shared_out, axes, _ON_CHIP_PART, _MOST_PARTIALS)
@@ -68,17 +68,14 @@ def _shared_out(axes: Orientation, longest: int | None, most_partials: int, addi
     axis = max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], -axis))
     unit = 1 if axis != axes.col else _FEW_PICKS // 2 if _picks_elements(stage) else L2_LINE_BYTES // 2
     split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
-    if longest or not _is_read_twice(axes):
-        return Candidate(split.steps(), split.applies)
-    # A tile would hold one row of a longer part, and pay for every instruction's start on each.
-    extent, cores = stage.extents[axis], additions.target.vector_cores
-    rows = product(outer_extents(stage))
-    others_do_better = all_of(
-        less(cores * _ON_CHIP_PART, extent),
-        less(_FEW_ROWS, rows),
-        less(2 * rows * extent, _ON_CHIP_PART * _MOST_PARTIALS),
-    )
-    return Candidate(split.steps(), all_of(split.applies, negate(others_do_better)))
+    return Candidate(split.steps(), split.applies)
+
+
+def _leaves_one_row(axes: Orientation, target: Target) -> bool:
+    """Whether a tile would hold only one row of a core's part, and one too short to repay each instruction's start."""
+    (low, high), rows = bounds(axes.extent(axes.col)), bounds(product(outer_extents(axes.stage)))[0]
+    on_chip = target.vector_cores * _ON_CHIP_PART
+    return _is_read_twice(axes) and on_chip < low <= high <= 2 * on_chip and rows > _FEW_ROWS
 
 
 def _is_read_twice(axes: Orientation) -> bool:
