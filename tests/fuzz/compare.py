@@ -95,7 +95,10 @@ def _widened(array, program):
 @np.errstate(all="ignore")
 def with_random_plans(kernel, seed):
     """Its program, with a candidate picked at random for most of the work that has several."""
-    program, picker = kernel.with_options(backend="eager").compile(), random.Random(seed)
+    try:
+        program, picker = kernel.with_options(backend="eager").compile(), random.Random(seed)
+    except tw.ShapeError:  # NumPy may reject it too. If not, the call raises this again.
+        return kernel
     found = candidates(program.graph, get_target(program.options.target))
     choices = {work: picker.choice(names) for work, names in found.items() if picker.random() < 0.8}
     return with_choices(program, choices).with_options(backend=kernel.options.backend)
