@@ -170,12 +170,12 @@ class ReductionSplit:
             elif (total := centred.get(position)) is not None:
                 x, mean = s.args_of(stage.terms[s.args_of(stage.terms[term.args[0]])[0]])
                 counts = self._temporary("count", float32, self.most_parts)
-                own_count, count = within.add(s.Literal(_COUNT, float32)), across.add(self._by_part(counts))
+                own_count, weight = within.add(s.Literal(_COUNT, float32)), across.add(self._by_part(counts))
                 partials.append(s.Store(counts, own_count, term.location))
                 source = self._copy(term.args[0], within, moved | {mean: _map(within, "divide", own[total], own_count)})
-                by_part = {x: _map(across, "divide", loaded[total], count), total: whole[total]}
+                by_part = {x: _map(across, "divide", loaded[total], weight), total: whole[total]}
                 apart = self._copy(term.args[0], across, by_part)
-                addend = _map(across, "add", addend, _map(across, "multiply", count, apart))
+                addend = _map(across, "add", addend, _map(across, "multiply", weight, apart))
             elif shift is None:
                 source = within.cast(moved[term.args[0]], wide)
             else:  # A part that is all -inf must add 0, and not NaN.
