@@ -1,6 +1,7 @@
 """On the 950, what passes between the cube and the vector cores of a block stays on chip."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ def expected(x, w):
     return np.abs(2 * np.float32(x) @ np.float32(w)) + 1
 
 
+@cache
 def compiled(depth, width, target="950PR", dtype=tw.float16):
     specs = tw.Tensor(dtype, ["M", depth]), tw.Tensor(dtype, [depth, width])
     return verified(tw.jit(between_matmul, target=target), *specs)

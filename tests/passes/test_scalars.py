@@ -1,6 +1,7 @@
 """Scalar arithmetic leaves the loops and the device, and still gives the same numbers."""
 
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ KERNELS = {
 }
 
 
+@cache
 def compiled(name):
     function, *specs = KERNELS[name]
     return verified(tw.jit(function), *specs)

@@ -17,10 +17,14 @@ SCANS = {
 SHAPES = [(37, 300, 1), (3, 4500, 1), (1, 17_000, 1), (2, 70, 131), (1, 3300, 5)]
 
 
-def test_one_compile_scans_any_length():
-    program = verified(tw.jit(lambda x: tw.cumulative_sum(x, axis=1)), tw.Tensor(F32, ["M", "N"]))
+@pytest.fixture(scope="module")
+def sums_of_rows():
+    return verified(tw.jit(lambda x: tw.cumulative_sum(x, axis=1)), tw.Tensor(F32, ["M", "N"]))
+
+
+def test_one_compile_scans_any_length(sums_of_rows):
     for shape in [(3, 0), (0, 9), (0, 20_000), (3, 1), (70, 3), (17, 257), (2, 1025), (3, 8192), (2, 16_385)]:
-        assert_array_equal(program(x := whole(*shape)), x.cumsum(1))
+        assert_array_equal(sums_of_rows(x := whole(*shape)), x.cumsum(1))
 
 
 def test_one_compile_scans_any_middle_axis():
@@ -95,17 +99,15 @@ def test_through_the_device_headers():
         assert_array_equal(found, x.cumsum(1))
 
 
-def test_many_rows_cost_no_more_for_being_just_too_long_to_count_as_short():
-    program = tw.jit(lambda x: tw.cumulative_sum(x, axis=1)).compile(tw.Tensor(F32, ["M", "N"]))
-    short, longer = (program.profile(tw.Tensor(F32, [800, n])).time_us for n in (1000, 1100))
+def test_many_rows_cost_no_more_for_being_just_too_long_to_count_as_short(sums_of_rows):
+    short, longer = (sums_of_rows.profile(tw.Tensor(F32, [800, n])).time_us for n in (1000, 1100))
     assert longer <= 1.3 * short
-    assert_array_equal(program(x := whole(120, 1100)), x.cumsum(1))
+    assert_array_equal(sums_of_rows(x := whole(120, 1100)), x.cumsum(1))
 
 
-def test_many_rows_fill_wide_tiles_and_are_scanned_in_place():
-    program = verified(tw.jit(lambda x: tw.cumulative_sum(x, axis=1)), tw.Tensor(F32, ["M", "N"]))
+def test_many_rows_fill_wide_tiles_and_are_scanned_in_place(sums_of_rows):
     for shape in [(900, 1), (900, 23), (800, 64)]:
-        assert_array_equal(program(x := whole(*shape)), x.cumsum(1))
+        assert_array_equal(sums_of_rows(x := whole(*shape)), x.cumsum(1))
     x = whole(3100, 131)
     assert_array_equal(verified(tw.jit(lambda x: tw.cumulative_max(x, axis=1)), x)(x), np.maximum.accumulate(x, 1))
 
