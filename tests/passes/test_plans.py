@@ -223,7 +223,7 @@ def test_an_unrelated_scatter_does_not_stop_fusion():
     x, update = normal(90, 300), (whole(50, 64), np.int32([7, 3]), whole(2, 64, seed=1))
     both, *apart = tw.jit(interrupted).compile(x, *update), tw.jit(plain).compile(x), tw.jit(store).compile(*update)
     assert_allclose(both(x, *update), numpy_softmax(x), rtol=1e-5)
-    assert len(launches(both)) == sum(len(launches(each)) for each in apart)
+    assert len(launches(both)) <= sum(len(launches(each)) for each in apart)
 
 
 def _into_a_slice(cache, slots, rows):

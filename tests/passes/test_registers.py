@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
+from benchmarks.common import half
 from tests.passes.support import instructions, normal, numpy_softmax, verified, whole
-from tests.speed.cases import half
 from tests.vendor.support import check_device_headers, needs_toolchain
 from tilefwk import nn, tiles
 from tilefwk.target.isa.functions import has_short_rows
@@ -52,7 +52,7 @@ def test_every_step_through_the_device_headers(dtype):
     check_device_headers(check_every_step(dtype, [(1, 1), (37, 203)], backend="pto-cpu").tiles)
 
 
-def test_a_softmax_is_three_loops():
+def test_a_softmax_is_a_few_vector_functions():
     x = normal(300, 1000, dtype=np.float16)
     program = on_950(nn.softmax, x)
     assert sum(each.name not in ("load", "store") for each in instructions(program)) <= 4
