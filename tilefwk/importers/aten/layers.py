@@ -19,9 +19,10 @@ from tilefwk.nn.attending.dense import attend_in_blocks, edits_of, reach_of
 from tilefwk.nn.attending.keys import Dropout
 from tilefwk.nn.attending.running import KEY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
-from tilefwk.nn.common import TensorLike, to, wide
+from tilefwk.nn.common import TensorLike, is_static, to, wide
 from tilefwk.nn.layers import moments
 
+_LARGE_IMAGE, _LARGE_GROUP = 1 << 12, 1 << 15  # Elements: a long row, and more than stay on chip.
 _RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
 
 
@@ -82,11 +83,22 @@ def _by_channel(x: tw.Tensor, *vectors: TensorLike) -> list[Any]:
 
 def _group_norm(x: tw.Tensor, weight: Any, bias: Any, n: Any, c: int, area: Any, groups: int, eps: float) -> Any:
     """As in torch, the moments join each channel's weight and bias, which leaves two ops for an element."""
-    grouped = x.reshape(n, groups, c // groups, area)
-    _, mean, factor = _moments(grouped, [-2, -1], eps)
-    weight, bias = (None if each is None else each.reshape(groups, c // groups, 1) for each in (weight, bias))
+    shape = n, groups, (members := c // groups)
+    weight, bias = (None if each is None else each.reshape(groups, members, 1) for each in (weight, bias))
+    if is_static(area) and area >= _LARGE_IMAGE and area * members > _LARGE_GROUP:
+        # It is read again anyway. Each channel's moments come first, so that `x` may have any layout, and any reader.
+        means, variances = (each.reshape(*shape, 1) for each in moments(x.reshape(n, c, area), [-1])[1:])
+        _, mean, between = moments(means, [-2])
+        factor = tw.rsqrt(tw.mean(variances, -2, keepdims=True) + between + eps)
+        source, by_channel = x, (n, c, *[1] * (x.ndim - 2))
+    else:
+        _, mean, factor = _moments(source := x.reshape(*shape, area), [-2, -1], eps)
+        by_channel = *shape, 1
     gain = _affine(factor, weight, None)
-    return _affine(wide(grouped), gain, _affine(-mean, gain, bias)).reshape(x.shape), mean[..., 0, 0], factor[..., 0, 0]
+    gain, shift = (
+        tw.broadcast_to(each, (*shape, 1)).reshape(by_channel) for each in (gain, _affine(-mean, gain, bias))
+    )
+    return _affine(wide(source), gain, shift).reshape(x.shape), mean[..., 0, 0], factor[..., 0, 0]
 
 
 def _batch_norm(x: tw.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:

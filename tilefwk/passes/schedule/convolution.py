@@ -6,8 +6,7 @@
                                   vector: y[n, o, h, w] = out[n, h, w, o]
 
 That image is in strips, as it will be in L1, so that it loads in long runs however few its channels are. One that has
-its channels last already stays so. A result on its way to another product is left as a view of `out`. So is one
-that is only pooled: whole pixels are combined as they lie, and only what is left of them is transposed.
+its channels last already stays so. The result is left as a view of `out` where `channels_last` allows.
 """
 
 from __future__ import annotations
@@ -20,8 +19,8 @@ from tilefwk.dtypes import DataType, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims, TensorType, with_axis
 from tilefwk.ir.graph import Apply, Node, Value, ops
-from tilefwk.ir.graph.uses import operands_of
 from tilefwk.ir.schedule.convolution import in_fractals
+from tilefwk.passes.schedule.channels_last import feeds_a_product, followers_of
 from tilefwk.passes.schedule.sources import NeedsCopy, Recipe, Source, View, inline
 from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, product
 from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, block_elements
@@ -37,8 +36,11 @@ Write = Callable[[View, Source], None]
 
 def lower_convolution(
     nodes: Sequence[Node], sources: list[Source], allocate: Allocate, write: Write, add: Callable[[s.Step], None]
-) -> tuple[View, dict[Value, Callable[[Source], View]]]:
-    """The first of `nodes`. `write` and `add` make its stages. Also how to store each pool of the result."""
+) -> tuple[View, dict[Value, Callable[[], View]], list[Value]]:
+    """The first of `nodes`. `write` and `add` make its stages.
+
+    Also how to allocate the later values that keep their channels last, and which of them need a dense copy.
+    """
     node, (image, filters, *bias) = nodes[0], sources
     assert isinstance(node, Apply)
     op = node.op
@@ -52,7 +54,7 @@ def lower_convolution(
     # those of all the images lie side by side, as those of groups do, for one drain to take several.
     is_narrow = bounds(outputs)[1] * op.dtype.itemsize < _NARROW
     width = in_fractals(outputs) if is_narrow else outputs
-    is_fed = not is_narrow and _feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
+    is_fed = not is_narrow and feeds_a_product(node.output, nodes[1:_LOOK_AHEAD])
     drains_slowly = is_narrow or (not is_fed and bounds(outputs)[1] <= _SHORT_DRAIN and outputs == in_fractals(outputs))
     side_by_side = op.groups == 1 and batch != 1 and (drains_slowly or op.transposed)
 
@@ -90,12 +92,17 @@ def lower_convolution(
     add(replace(stage, relu=op.relu, has_packed_filters=not in_place))
 
     view = result.through(ops.Reshape(node.output.shape), node.output.shape)
-    pools = _pools_of(node.output, nodes[1:_LOOK_AHEAD]) if view and width == outputs else []
-    if view is None or not (is_fed or pools):
+    followers = followers_of(node.output, nodes[1:_LOOK_AHEAD], side_by_side) if view and width == outputs else None
+    if view is None or not (is_fed or followers):
         view = allocate(node.output.type)
         write(View.whole(view.access.buffer, op.dtype, shape), result)
-    order = (*range(2, len(image.shape)), 0, 1) if side_by_side else (0, *range(2, len(image.shape)), 1)
-    return view, {pool: partial(layouts.by_way_of, pool.type, order) for pool in pools}
+
+    def like_the_result(value: Value) -> View:
+        pixels = range(2, len(value.shape))
+        return layouts.allocated(value.shape, value.dtype, (*pixels, 0, 1) if side_by_side else (0, *pixels, 1))
+
+    whole, pooled = followers or ((), [])
+    return view, {value: partial(like_the_result, value) for value in (*whole, *pooled)}, pooled
 
 
 def _filters_in_place(source: Source, dtype: DataType) -> tuple[s.Access, Expr] | None:
@@ -120,37 +127,6 @@ def _filters_in_place(source: Source, dtype: DataType) -> tuple[s.Access, Expr] 
 
 def _corner(view: View, shape: Dims) -> View:
     return view.part((0,) * len(shape), shape)
-
-
-def _feeds_a_product(value: Value, later: Sequence[Node]) -> bool:
-    """Whether it gets to a convolution or a matmul by way of elementwise work, views and padding alone."""
-    reached = {value}
-    for node in later:
-        if isinstance(node, Apply) and not reached.isdisjoint(node.inputs):
-            if isinstance(node.op, ops.Convolve | ops.Matmul | ops.BlockScaledMatmul):
-                return True
-            if isinstance(node.op, ops.Map | ops.Where | ops.Cast | ops.IndexMap | ops.Pad):
-                reached.add(node.output)
-    return False
-
-
-def _pools_of(value: Value, later: Sequence[Node]) -> list[Value]:
-    """What is made of its taps alone, if nothing else reads it."""
-    taps, pools = {value}, list[Value]()
-    for node in later:
-        if not (read := [each for each in operands_of(node) if each in taps]):
-            continue
-        match node:
-            case Apply(ops.Slice(steps=steps)) if read[0] not in pools and (read != [value] or max(steps[2:]) > 1):
-                taps.add(node.output)
-            case Apply(ops.Cast()) if read[0] not in (value, *pools):
-                taps.add(node.output)
-            case Apply(ops.Map()) if len(read) == 2 and value not in read:
-                taps.add(node.output)
-                pools = [*(each for each in pools if each not in read), node.output]
-            case _ if not set(read) <= set(pools):
-                return []
-    return pools
 
 
 class _Layouts:
@@ -198,11 +174,6 @@ class _Layouts:
         view = dense.through(ops.Permute(tuple(map(order.index, range(len(order))))), shape)
         assert view is not None
         return view
-
-    def by_way_of(self, tensor: TensorType, order: tuple[int, ...], source: Source) -> View:
-        """A dense copy, of one that has its axes in that order in memory."""
-        self.write(view := self.allocated(tensor.shape, tensor.dtype, order), source)
-        return self._copy(view, tensor.dtype)
 
     def in_order(self, source: Source, dtype: DataType, order: tuple[int, ...]) -> View:
         """A copy with its axes in that order in memory, unless the last of them is contiguous as it is."""

@@ -215,7 +215,9 @@ class _Merger:
 
     def _would_repeat(self, first: VectorStage, second: VectorStage) -> bool:
         """A norm of long rows goes over them two or three times, and computes anew whatever it was fused with."""
-        if first.inner or bounds(product(second.extents[axis] for axis in second.inner))[0] <= _LONGEST_ON_CHIP:
+        is_by_columns = bool(second.contiguous_axes) and second.inner.isdisjoint(second.contiguous_axes)
+        longest = _LONGEST_ON_CHIP // (_WIDE_ROW if is_by_columns else 1)
+        if first.inner or bounds(product(second.extents[axis] for axis in second.inner))[0] <= longest:
             return False
         kinds = {term.kind for term in second.terms if isinstance(term, s.ReduceTerm)}
         rereads = max(second.rounds) > 1 or any(not access.constant_axes for access in second.writes)

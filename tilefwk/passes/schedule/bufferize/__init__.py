@@ -62,7 +62,8 @@ class _Bufferizer:
         self.buffers = Buffers(graph)
         self.regions, self.uses = self.buffers.regions, self.buffers.uses
         self.products: set[Value] = set()  # What the cube has written, and so already rounded.
-        self.pools: dict[Value, Callable[[Source], View]] = {}  # Of convolutions, which say how to store them.
+        self.layouts: dict[Value, Callable[[], View]] = {}  # For what keeps a convolution's order of axes,
+        self.pooled: set[Value] = set()  # as far as these, which are stored and then transposed.
 
     @property
     def frame(self) -> RegionState:
@@ -166,8 +167,10 @@ class _Bufferizer:
             from tilefwk.passes.schedule.convolution import lower_convolution
 
             nodes, sources = self.frame.region.nodes[self.frame.position :], [*map(buffers.source, node.inputs)]
-            view, pools = lower_convolution(nodes, sources, buffers.allocate, buffers.write, self.frame.steps.append)
-            self.pools |= pools
+            add = self.frame.steps.append
+            view, layouts, pooled = lower_convolution(nodes, sources, buffers.allocate, buffers.write, add)
+            self.layouts |= layouts
+            self.pooled.update(pooled)
             return view
         if isinstance(op, ops.Scan | ops.Sort | ops.Argsort):
             return self.frame.sources.get(node.output) or self._in_order(node)
@@ -176,14 +179,20 @@ class _Bufferizer:
         recipe = Recipe(node, inputs_of(node, buffers.source, buffers.copy))
         if isinstance(op, ops.Cast) and node.inputs[0] in self.products and node.inputs[0].dtype is op.dtype:
             return recipe.inputs[0]
-        if store := self.pools.get(node.output):
-            return store(recipe)
         is_cheap = recipe.is_widened_view if recipe.buffers else len(recipe.parts) <= _CHEAP_GENERATOR
-        if len(recipe.parts) <= _MAX_RECIPE and (is_cheap or not is_shared):
+        if len(recipe.parts) <= _MAX_RECIPE and (is_cheap or not is_shared) and node.output not in self.pooled:
             return recipe
-        view = buffers.allocate(node.output.type)
-        buffers.write(view, recipe)
-        return view
+        buffers.write(view := self._allocate(node.output), recipe)
+        return self._for_its_users(node.output, view)
+
+    def _allocate(self, value: Value) -> View:
+        return self.layouts[value]() if value in self.layouts else self.buffers.allocate(value.type)
+
+    def _for_its_users(self, value: Value, view: View) -> View:
+        if value not in self.pooled:
+            return view
+        self.buffers.write(dense := self.buffers.allocate(value.type), view)
+        return dense
 
     def _index_map(self, op: ops.IndexMap, node: g.Apply) -> Source | Packed:
         source, shape = self.regions.lookup(node.inputs[0]), node.output.shape
@@ -249,7 +258,7 @@ class _Bufferizer:
 
     def _reduce(self, op: ops.Reduce, node: g.Apply) -> View:
         buffers = self.buffers
-        (value,), view, terms = node.inputs, buffers.allocate(node.output.type), s.Terms()
+        (value,), view, terms = node.inputs, self._allocate(node.output), s.Terms()
         source = buffers.source(value)
         term = inline(buffers.copy(value) if _is_stencil(source) else source, terms)
         term = terms.add(s.ReduceTerm(op.kind, (term,), value.dtype, buffers.location))
@@ -257,7 +266,7 @@ class _Bufferizer:
         store = s.Store(replace(view.access, strides=strides), term, buffers.location)
         stage = s.VectorStage(value.shape, frozenset(op.axes), tuple(terms.items), (store,), buffers.tiling)
         buffers.emit(stage.squeezed())
-        return view
+        return self._for_its_users(node.output, view)
 
     def _in_order(self, node: g.Apply) -> View:
         """A sort may give the values of later nodes too."""
