@@ -89,13 +89,15 @@ def in_bands(seed):
     body, pool = [f"y = {writer.convolved(image, groups, inputs, outputs)}"], f"max_pool{writer.rank}d"
     writer.names.add(pool)
     for _ in range(writer.pick(0, 1, 1, 2, 3)):
-        axis = writer.pick(0, 1, 1, 2, -1)
+        axis, pixels = writer.pick(0, 1, 1, 2, -1), tuple(range(writer.pick(1, 2, 2), 2 + writer.rank))
         ending = writer.pick(
             "xp.where(y > 0, y, -2 * y)",
             f"y - xp.max(y, axis={axis}, keepdims=True)",
             f"xp.min(y, axis={axis}, keepdims=True)",
             f"{pool}(y, {writer.each(1, 2, 2, 3)})",
             f"{pool}(y, 2, {writer.each(1, 2, 3)}, {writer.pick(0, 0, 1)})",
+            f"xp.max(abs(y), axis={pixels}, keepdims=True)",
+            f"xp.sum(abs(xp.astype(y, xp.float32)), axis={pixels}, keepdims=True)",
             "y[:, :, 1:] * 1",
             "y[..., ::2] - 1",
             "xp.reshape(xp.maximum(xp.reshape(y, (y.shape[0], -1)), -1), y.shape)",

@@ -1,6 +1,7 @@
 """Convolution, pooling and resizing against PyTorch. The fuzzer has many more convolutions."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 import tilefwk as tw
 from tests.passes.support import instruction_names, launches, with_choices
 from tilefwk import nn
-from tilefwk.passes import candidates, text_after
+from tilefwk.ir.schedule import VectorStage
+from tilefwk.passes import candidates, run_passes, text_after
 
 INDICES, CEIL = {"return_indices": True}, {"ceil_mode": True}
 
@@ -166,6 +168,34 @@ def test_a_convolution_shares_a_launch_with_its_neighbours_for_any_batch(rows):
         x = torch.randint(-2, 3, (batch, 16, rows, 22)).half()
         expected = layer(x.double(), weight.double(), F).half()
         assert torch.equal(with_choices(program, {work: names[-1]})(x, weight), expected)
+
+
+@pytest.mark.parametrize("batch", [9, "N"])
+def test_bands_take_in_both_copies_of_a_thin_image_and_a_reduction_over_its_pixels(batch):
+    def layer(x, weight, xp=tw, module=nn):
+        return xp.mean(abs(module.conv2d(x, weight)), (2, 3))
+
+    x, weight = (torch.randint(1, 3, each).half() for each in ((9, 3, 13, 20), (16, 3, 3, 3)))
+    x[4, 2, 12, 5] = math.inf  # In the last lane that is used, which the idle ones must not repeat.
+    program = tw.jit(lambda x, w: layer(x, w)).compile(tw.Tensor(tw.float16, [batch, *x.shape[1:]]), weight)
+    found = candidates(program.graph, program.tiles.target)
+    work = next(each for each in found if re.fullmatch("map.*, map.*, convolution.*, reduce.*", each))
+    for name in found[work][1:]:
+        expected = layer(x.double(), weight.double(), torch, F).half()
+        torch.testing.assert_close(with_choices(program, {work: name})(x, weight), expected)
+
+
+def test_channels_stay_last_through_a_norm_and_a_pool():
+    def layer(x, weight, module=nn):
+        y = module.conv2d(x, weight)
+        return module.avg_pool2d(nn.layer_norm(y) if module is nn else F.layer_norm(y, y.shape[-1:]), 2)
+
+    x, weight = (torch.randint(-2, 3, each).half() for each in ((2, 16, 10, 22), (64, 16, 3, 3)))
+    program = tw.jit(lambda x, weight: layer(x, weight)).compile(x, weight)
+    torch.testing.assert_close(program(x, weight), layer(x.double(), weight.double(), F).half(), rtol=2e-3, atol=2e-3)
+    schedule = dict(run_passes(program.graph, program.tiles.target))["fuse"]
+    transposing = (each for each in schedule.steps if isinstance(each, VectorStage) and not each.contiguous_axes)
+    assert max(math.prod(each.extents) for each in transposing) < 2 * 64 * 8 * 20
 
 
 @pytest.mark.parametrize(

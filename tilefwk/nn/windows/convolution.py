@@ -195,12 +195,11 @@ def _computed(op: Convolve, images: tw.Tensor, filters: tw.Tensor, bias: list[tw
 
 def _as_ordinary(op: Convolve, filters: tw.Tensor) -> tuple[Convolve, tw.Tensor]:
     """With no stride, a transpose slides the mirrored filters over the image, as far as any tap meets it."""
-    channels, outputs, *window = filters.shape
-    grouped = filters.reshape(op.groups, channels // op.groups, outputs, math.prod(window))
-    mirrored = tw.moveaxis(tw.flip(grouped, axis=-1), 2, 1).reshape(op.groups * outputs, channels // op.groups, *window)
-    halos = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
+    for step in op.mirroring(dims(filters)):
+        filters = apply(step, filters)
+    halos = [(size - 1) * dilation for size, dilation in zip(filters.shape[2:], op.dilations, strict=True)]
     before, after = (tuple(map(operator.sub, halos, cut)) for cut in (op.before, op.after))
-    return replace(op, before=before, after=after, transposed=False), mirrored
+    return replace(op, before=before, after=after, transposed=False), filters
 
 
 def _pointwise(images: tw.Tensor, matrix: tw.Tensor, bias: list[tw.Tensor], dtype: DataType) -> tw.Tensor:

@@ -265,7 +265,8 @@ class StageCosts:
         total = self._size(product(stage.extents))
         reduced = self._size(product(stage.extents[axis] for axis in stage.inner))
         rows, cols, fitting = self._tile(axes)
-        whole = reduced * (1 if axes.col in stage.inner else cols) if stage.inner else minimum(cols, STRIP_WIDTH)
+        strip = ceil_div(cols, cores) if self.in_block else cols  # The cores of a block halve the columns.
+        whole = reduced * (1 if axes.col in stage.inner else strip) if stage.inner else minimum(cols, STRIP_WIDTH)
         units = let("units", maximum(1, total // whole))  # That cores can share.
         items = let("items", minimum(cores, units))
         lines = let("lines", maximum(1, total // units * ceil_div(units, cores) // cols))

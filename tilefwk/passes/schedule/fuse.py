@@ -288,7 +288,7 @@ def _is_better_than_a_copy(stage: VectorStage) -> bool:
 def _narrows_a_pool(first: VectorStage, merged: VectorStage) -> bool:
     """Whether a large stage that makes one tile of many would have to make do with the tiles of a transpose."""
     loads = Counter(access.buffer for access in first.reads if not access.constant_axes)
-    is_pool = max(loads.values(), default=0) >= _FEWEST_POOLED and not first.is_stencil
+    is_pool = bool(first.inner) or (max(loads.values(), default=0) >= _FEWEST_POOLED and not first.is_stencil)
     is_large = bounds(product(first.extents))[1] >= _LARGE_STAGE
     return is_pool and is_large and bool(first.contiguous_axes) and not merged.contiguous_axes
 

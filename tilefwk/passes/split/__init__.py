@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 
 from tilefwk.ir import schedule as s
@@ -55,7 +55,7 @@ class _Splitter:
         for is_work, group in groupby((self._step(step, facts, scope) for step in steps), key=itemgetter(1)):
             run = tuple(step for step, _ in group)
             if is_work:
-                pieces = self.planner.pieces(Work(run, scope))
+                pieces = self.planner.pieces(Work(_with_images_last(run), scope))
                 run = tuple(step for piece in pieces for step in self._chosen(piece, facts))
             done += run
         return tuple(done)
@@ -146,6 +146,21 @@ def _may_go_in_bands(step: s.Step) -> bool:
     if step.transposed and any(slide.leaves_gaps for slide in step.slides):
         return False
     return all(count != 0 for _, count in step.volumes)
+
+
+def _with_images_last(run: s.Steps) -> s.Steps:
+    """An image may be copied twice, with the filters' copies between. Both can join the bands only as neighbours."""
+    steps = list(run)
+    for at, (copy, step) in enumerate(pairwise(run)):
+        if isinstance(step, s.ConvolutionStage) and s.buffers_written_in((copy,)) == {step.image.buffer}:
+            source = next((each for each in reversed(range(at)) if s.conflict(steps[each], copy)), at)
+            if (
+                source < at
+                and isinstance(steps[source], s.VectorStage)
+                and not any(s.conflict(steps[source], other) for other in steps[source + 1 : at])
+            ):
+                steps.insert(at - 1, steps.pop(source))
+    return tuple(steps)
 
 
 def _as_one_stage(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts) -> s.Step | None:

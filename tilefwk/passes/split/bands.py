@@ -8,28 +8,31 @@
 What passes between them is then a block's own, and small enough to stay in L2, and the two kinds of core overlap.
 A band is a range along each of four axes: the images, and the depth, the rows and the columns of the result.
 
-The count of images may be unknown. The stages are then followed at a stand-in count, and a band takes as few images as
-it can, so that no stride of its own temporaries depends on the real one.
+If the last stage reduces all the pixels, each band reduces its own, and a stage after the loop combines them.
+
+The count of images may be unknown. A band then takes as few as it can, so its own temporaries have static strides.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 
 from tilefwk.ir import schedule as s
+from tilefwk.ir.common import dense_strides
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.graph.ops import numbers
 from tilefwk.ir.schedule.tiling import unflatten
-from tilefwk.ir.traversal import rewrite, scalars_of, substitute_all
+from tilefwk.ir.traversal import rewrite, scalars_of
 from tilefwk.passes.plan.vector import collapse
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.dimensions import Dimension, Excerpt
+from tilefwk.passes.split.reductions import outer_extents, with_partials
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
-from tilefwk.symbolic import Expr, Symbol, bounds, ceil_div, maximum, minimum, product, split_linear, substitute
+from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, minimum, product, substitute, symbols_in
 
 _AXES = range(4)
 _RUN = 256  # Pixels. A row is cut into whole tiles of the cube's.
@@ -37,7 +40,9 @@ _DRAINED_ROW = 128  # Channels that a drain takes at full speed. Images that lie
 _HANDOVERS = 1 << 14, 1 << 17, 1 << 19  # What a band may be taken to cost beyond its own bytes.
 _COPIES = 3  # Of a band's temporaries, while it is on its way through the stages.
 _SHARE_OF_L2 = 0.75
-_STAND_INS = 11, 13, 17, 19, 23, 29  # For an unknown count of images. Each is more than a bundle.
+_TYPICAL_IMAGES = 16  # What an unknown count is taken to be, for comparing the sizes of bands.
+
+_Trail = tuple[int, Fraction]  # An axis of a stage, and its indices for each stop of the convolution.
 
 
 def band_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
@@ -50,7 +55,7 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
 
     def guess(handover: int, sizes: tuple[int, ...]) -> float:
         """One more tick than a block has bands fills and drains the pipeline."""
-        ticks = math.ceil(math.prod(chain.counts(sizes)) / target.cube_cores) + 1
+        ticks = math.ceil(chain.typical(product(chain.counts(sizes))) / target.cube_cores) + 1
         return ticks * (chain.bytes_of_a_band(sizes) + handover)
 
     best = (min(options, key=partial(guess, handover)) for handover in _HANDOVERS if options)
@@ -58,134 +63,129 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
 
 
 class _BandChain:
-    """Perhaps the stage that makes an image, its convolution, and stages that go on from the result."""
+    """Perhaps the stages that make an image, its convolution, and stages that go on from the result."""
 
     def __init__(
         self, before: list[s.VectorStage], stage: s.ConvolutionStage, after: list[s.VectorStage], local: Container[str]
     ) -> None:
         self.before, self.stage, self.after, self.local = before, stage, after, local
         self.slides = [s.Slide(stage.image_count), *stage.slides]
-        self.images = stage.image_count  # The real count,
-        self.stand_ins: dict[Symbol, Expr] = {}  # and what the stages have for it,
-        self.spread: set[str] = set()  # as they do in their addresses in these buffers.
         self.steps = [1, *(slide.stride if stage.transposed else 1 for slide in stage.slides)]  # Results for a stop.
-        lengths = numbers((self.slides[0].length, *stage.result_lengths))
-        self.extents = [math.ceil(length / step) for length, step in zip(lengths, self.steps, strict=True)]
-        self.image = self._dimensions(stage.image, numbers(tuple(slide.length for slide in self.slides)))
+        lengths = stage.image_count, *stage.result_lengths
+        self.extents = [*map(ceil_div, lengths, self.steps)]
+        self.image = self._dimensions(stage.image, [slide.length for slide in self.slides])
         self.out = self._dimensions(stage.out, lengths)
-        self.stage_axes: dict[int, list[tuple[int, Fraction]]] = {}  # For each axis that can be cut.
+        self.stage_axes: dict[int, list[_Trail]] = {}  # For each axis that can be cut.
+        self.source_axes: dict[int, dict[str, Dimension]] = {}
         self.buffer_axes: dict[int, dict[str, tuple[Dimension, Fraction]]] = {}
 
     @staticmethod
     def of(work: s.Steps, local: Container[str]) -> _BandChain | None:
         at, stage = next((at, step) for at, step in enumerate(work) if isinstance(step, s.ConvolutionStage))
-        if isinstance(stage.image_count, Symbol):
-            return _BandChain._of_any_count(work, local, stage, stage.image_count)
         vectors = [step for step in work if isinstance(step, s.VectorStage) and step.tiling == Tiling()]
-        if len(vectors) < len(work) - 1 or scalars_of(work):
+        if len(vectors) < len(work) - 1 or any(each != stage.image_count for each in scalars_of(work)):
             return None
         before, after = vectors[:at], vectors[at:]
-        passed = [stage.image.buffer] * len(before) + [stage.out.buffer] * bool(after)
-        makes_image = all([access.buffer for access in each.writes] == [stage.image.buffer] for each in before)
-        if not (makes_image and all(name in local for name in passed) and _only_pass_forward([*before, stage, *after])):
+        passed = [*s.buffers_written_in(tuple(before)), *[stage.out.buffer] * bool(after)]
+        if any(len(each.writes) > len(s.buffers_written_in((each,))) for each in after):
+            return None
+        if not (all(name in local for name in passed) and _only_pass_forward([*before, stage, *after])):
+            return None
+        if not _lead_to(
+            before, stage.image.buffer, [stage.filters, stage.bias, *(a for each in after for a in each.reads)]
+        ):
             return None
         chain = _BandChain(before, stage, after, local)
         for axis in (*_AXES, *_AXES):  # Following one may split the axes of a stage, which moves the others.
             chain.stage_axes.pop(axis, None)
-            if chain.extents[axis] > 1:
+            if chain.extents[axis] != 1:
                 chain._follow(axis)
-        return chain
+        return chain if isinstance(stage.image_count, int) or 0 in chain.stage_axes else None
 
-    @staticmethod
-    def _of_any_count(
-        work: s.Steps, local: Container[str], stage: s.ConvolutionStage, images: Symbol
-    ) -> _BandChain | None:
-        """The stand-in is a prime that divides no other size, so that only an axis of images can pass for one.
+    def typical(self, size: Expr) -> int:
+        return int(bounds(substitute(size, dict.fromkeys(symbols_in(size), _TYPICAL_IMAGES)))[1])
 
-        Each stage then has one axis whose extent the prime divides, and it is that axis which the bands must cut.
-        """
-        vectors = [step for step in work if isinstance(step, s.VectorStage)]
-        volumes = (*(product(step.extents) for step in vectors), *(count for _, count in stage.volumes))
-        shares = [split_linear(volume, images) for volume in volumes]
-        accesses = [access for step in work for access in s.accesses_of(step)]
-        counters = (term for step in vectors for term in step.terms if not isinstance(term, s.Load))
-        if not all(isinstance(share, int) and rest == 0 for share, rest in shares) or scalars_of(tuple(counters)):
-            return None
-        if (prime := next((n for n in _STAND_INS if all(share % n != 0 for share, _ in shares)), None)) is None:
-            return None
-        unboxed = rewrite(work, s.Access, lambda access: replace(access, box=None))
-        chain = _BandChain.of(substitute_all(unboxed, {images: prime}), local)
-        if chain is None or 0 not in chain.stage_axes:
-            return None
-        followed = zip((*chain.before, *chain.after), chain.stage_axes[0], strict=True)
-        if any(step.extents[axis] != rate * prime for step, (axis, rate) in followed):
-            return None
-        chain.images, chain.stand_ins = images, {images: prime}
-        chain.spread = {access.buffer for access in accesses if scalars_of(access)}
-        return chain
-
-    def _dimensions(self, access: s.Access, sizes: Sequence[int]) -> list[Dimension]:
-        pitches = numbers((access.strides[self.stage.shares_filters], *access.strides[2:5]))
-        return list(map(Dimension, pitches, sizes))
+    def _dimensions(self, access: s.Access, sizes: Sequence[Expr]) -> list[Dimension]:
+        return list(map(Dimension, (access.strides[self.stage.shares_filters], *access.strides[2:5]), sizes))
 
     def _follow(self, axis: int) -> None:
         """Records the axis of each stage, and the dimension of each buffer, unless some stage mixes the bands."""
-        buffers = {self.stage.out.buffer: (self.out[axis], Fraction(self.steps[axis]))}
-        stages: list[tuple[int, Fraction]] = []
-        for at, stage in enumerate(self.before):
-            dimension = self.image[axis]
-            self.before[at] = stage = dimension.separating(stage, self.stage.image.buffer)
-            found = dimension.walked_by(stage, stage.writes[0])
-            if not found or stage.extents[found[0]] != dimension.size or self.stage.image.offset != 0:
-                return
-            stages.append((found[0], Fraction(1)))
-        for at, stage in enumerate(self.after):
-            for name in buffers.keys() & {access.buffer for access in stage.reads}:
-                self.after[at] = stage = buffers[name][0].separating(stage, name)
-            trails = set()
-            for access in stage.reads:
-                if access.buffer in buffers:
-                    dimension, rate = buffers[access.buffer]
-                    found = dimension.walked_by(stage, access)
-                    trails.add(found and (found[0], rate / found[1]))
-            if len(trails) != 1 or (trail := trails.pop()) is None:
-                return
-            stages.append(trail)
-            for access in stage.writes:
-                dimension = Dimension(*numbers((access.strides[trail[0]], stage.extents[trail[0]])))
-                if dimension.pitch > 0 and dimension.walked_by(stage, access) == (trail[0], 1):
-                    buffers[access.buffer] = dimension, trail[1]
-                elif any(access.buffer == read.buffer for later in self.after for read in later.reads):
-                    return
-        self.stage_axes[axis], self.buffer_axes[axis] = stages, buffers
+        sources = {self.stage.image.buffer: self.image[axis]}
+        results = {self.stage.out.buffer: (self.out[axis], Fraction(self.steps[axis]))}
+        stages = [self._follow_back(at, sources) for at in reversed(range(len(self.before)))][::-1]
+        stages += (self._follow_on(at, results) for at in range(len(self.after)))
+        if None not in stages and (not self.before or self.stage.image.offset == 0):
+            self.stage_axes[axis] = [*filter(None, stages)]
+            self.source_axes[axis], self.buffer_axes[axis] = sources if self.before else {}, results
+
+    def _follow_back(self, at: int, sources: dict[str, Dimension]) -> _Trail | None:
+        """Each index of the stage has to make one slice of its buffer, from one slice of the buffer before."""
+        if (dimension := sources.get(name := self.before[at].writes[0].buffer)) is None:
+            return None
+        self.before[at] = stage = dimension.separating(self.before[at], name)
+        found, *others = {dimension.walked_by(stage, access) for access in stage.writes}
+        if others or not found or stage.extents[axis := found[0]] != dimension.size or axis in stage.inner:
+            return None
+        for access in stage.reads:
+            if at and access.buffer == self.before[at - 1].writes[0].buffer:
+                own = sources.setdefault(access.buffer, Dimension(access.strides[axis], dimension.size))
+                if own.walked_by(stage, access) != (axis, 1):
+                    return None
+        return axis, Fraction(1)
+
+    def _follow_on(self, at: int, results: dict[str, tuple[Dimension, Fraction]]) -> _Trail | None:
+        stage, trails = self.after[at], set[_Trail | None]()
+        for name in results.keys() & {access.buffer for access in stage.reads}:
+            self.after[at] = stage = results[name][0].separating(stage, name)
+        for access in stage.reads:
+            if access.buffer in results:
+                dimension, rate = results[access.buffer]
+                found = None if access.is_padded else dimension.walked_by(stage, access)
+                trails.add(found and (found[0], rate / found[1]))
+        if len(trails) != 1 or (trail := trails.pop()) is None:
+            return None
+        if trail[0] in stage.inner:
+            return trail if at == len(self.after) - 1 and self._reduces_every_pixel(stage) else None
+        for access in stage.writes:
+            dimension = Dimension(access.strides[trail[0]], stage.extents[trail[0]])
+            if dimension.walked_by(stage, access) == (trail[0], 1):
+                results[access.buffer] = dimension, trail[1]
+            elif any(access.buffer == read.buffer for later in self.after for read in later.reads):
+                return None
+        return trail
+
+    def _reduces_every_pixel(self, stage: s.VectorStage) -> bool:
+        """In one round, and with nothing else to store. A band's own results are then few."""
+        planes = self.typical(self.stage.batch * self.stage.groups * self.stage.outputs)
+        is_few = self.typical(product(outer_extents(stage))) <= planes
+        is_known = all(isinstance(stage.extents[axis], int) for axis in stage.inner)
+        return is_few and is_known and max(stage.rounds) == 1 and all(each.constant_axes for each in stage.writes)
 
     # The sizes of a band
 
     def _unit(self, axis: int) -> int:
         """What a band's size must be a multiple of."""
         if axis not in self.stage_axes:
-            return self.extents[axis]
+            return self.typical(self.extents[axis])
         (width,) = numbers((self.stage.outputs,))
         least = {0: max(1, _DRAINED_ROW // width) if self.stage.shares_filters else 1, 3: _RUN}.get(axis, 1)
-        return min(self.extents[axis], math.lcm(least, *(rate.denominator for _, rate in self.stage_axes[axis])))
+        unit = math.lcm(least, *(rate.denominator for _, rate in self.stage_axes[axis]))
+        return int(min(bounds(self.extents[axis])[1], unit))
 
     def band_sizes(self) -> Iterator[tuple[int, ...]]:
         """As little as can be of the outer axes, an even share of one, and all of the inner ones."""
-        units = [*map(self._unit, _AXES)]
-        for axis, (extent, unit) in enumerate(zip(self.extents, units, strict=True)):
+        units, extents = [*map(self._unit, _AXES)], [*map(self.typical, self.extents)]
+        for axis, (extent, unit) in enumerate(zip(extents, units, strict=True)):
             steps = math.ceil(extent / unit)
-            for size in {math.ceil(steps / count) * unit for count in range(2, steps + 1)}:
-                sizes = *units[:axis], size, *self.extents[axis + 1 :]
-                if not self.stand_ins or (
-                    sizes[0] == units[0] < self.extents[0] and self.spread <= self._kept(sizes).keys()
-                ):
-                    yield sizes
+            even = {math.ceil(steps / count) * unit for count in range(2, steps + 1)}
+            for size in even if isinstance(self.extents[axis], int) else [unit]:
+                yield *units[:axis], size, *extents[axis + 1 :]
 
-    def counts(self, sizes: Sequence[int]) -> list[int]:
-        return [math.ceil(extent / size) for extent, size in zip(self.extents, sizes, strict=True)]
+    def counts(self, sizes: Sequence[int]) -> list[Expr]:
+        return [*map(ceil_div, self.extents, sizes)]
 
     def _cut_axes(self, sizes: Sequence[int]) -> list[int]:
-        return [axis for axis in _AXES if sizes[axis] < self.extents[axis]]
+        return [axis for axis, extent in enumerate(self.extents) if not isinstance(extent, int) or sizes[axis] < extent]
 
     def _under(self, axis: int, size: int) -> tuple[int, int, int]:
         """Of the image under a band: how far it moves for each stop, where it begins in the first, and its length."""
@@ -201,33 +201,35 @@ class _BandChain:
             if name in self.local and all(name in self.buffer_axes[axis] for axis in axes):
                 trails = ((*self.buffer_axes[axis][name], sizes[axis]) for axis in axes)
                 found[name] = [(dimension, int(rate * size)) for dimension, rate, size in trails]
-        if self.before:
-            found[self.stage.image.buffer] = [(self.image[axis], self._under(axis, sizes[axis])[2]) for axis in axes]
-        return {name: [(each, min(most, each.size)) for each, most in kept] for name, kept in found.items()}
+        for name in self.source_axes[axes[0]]:
+            found[name] = [(self.source_axes[axis][name], self._under(axis, sizes[axis])[2]) for axis in axes]
+        return {
+            name: [(each, int(min(most, bounds(each.size)[1]))) for each, most in kept] for name, kept in found.items()
+        }
 
     def bytes_of_a_band(self, sizes: Sequence[int]) -> float:
         """Of the result, and of the image under it."""
         spans = (self._under(axis, size)[2] for axis, size in enumerate(sizes))
         shares = (
-            math.prod(min(1, span / each.size) for span, each in zip(spans, self.image, strict=True)),
-            math.prod(sizes) / math.prod(self.extents),
+            math.prod(min(1, span / self.typical(each.size)) for span, each in zip(spans, self.image, strict=True)),
+            math.prod(sizes) / self.typical(product(self.extents)),
         )
         pairs = zip(self.stage.volumes, shares, strict=True)
-        return sum(bounds(count)[1] * access.dtype.itemsize * share for (access, count), share in pairs)
+        return sum(self.typical(count) * access.dtype.itemsize * share for (access, count), share in pairs)
 
     def private_bytes(self, sizes: Sequence[int], additions: Additions) -> int:
         return sum(self._bytes_kept(name, kept, additions) for name, kept in self._kept(sizes).items())
 
     def _bytes_kept(self, name: str, kept: Sequence[tuple[Dimension, int]], additions: Additions) -> int:
-        whole = bounds(substitute(additions.temporaries[name], self.stand_ins))[1]
-        return math.ceil(int(whole) * math.prod(Fraction(most, dimension.size) for dimension, most in kept))
+        """The whole and its count of images are in proportion, so any count gives the same."""
+        share = math.prod(Fraction(most, self.typical(dimension.size)) for dimension, most in kept)
+        return math.ceil(self.typical(additions.temporaries[name]) * share)
 
     # The loop
 
     def in_bands(self, sizes: Sequence[int], additions: Additions) -> Candidate:
         body, axes = StepBuilder(additions, self.stage.location), self._cut_axes(sizes)
-        counts = ceil_div(self.images, sizes[0]), *self.counts(sizes)[1:]
-        index = body.index("band", product(counts))
+        index = body.index("band", product(counts := self.counts(sizes)))
         places = [
             body.let("number", place, 0, max(0, bounds(count)[1] - 1))
             for place, count in zip(unflatten(index, counts), counts, strict=True)
@@ -236,7 +238,7 @@ class _BandChain:
 
         homes: dict[str, Excerpt] = {}
         for name, kept in self._kept(sizes).items():
-            is_image = name == self.stage.image.buffer
+            is_image = name in self.source_axes[axes[0]]
             slices = (
                 (dimension, most, under[axis][0] if is_image else places[axis] * most)
                 for axis, (dimension, most) in zip(axes, kept, strict=True)
@@ -247,30 +249,36 @@ class _BandChain:
         def moved(access: s.Access) -> s.Access:
             return homes[access.buffer].holding(access) if access.buffer in homes else access
 
-        vectors, stage = list(rewrite((*self.before, *self.after), s.Access, moved)), self.stage
+        vectors, stage, later = list(rewrite((*self.before, *self.after), s.Access, moved)), self.stage, []
+        if reduced := [axis for axis in axes if self.after and self.stage_axes[axis][-1][0] in vectors[-1].inner]:
+            parts = tuple(counts[axis] for axis in reduced)
+            own, combined = with_partials(vectors[-1], product(parts), additions)
+            start = sum(places[axis] * step for axis, step in zip(reduced, dense_strides(parts), strict=True))
+            start *= product(outer_extents(own))
+            stores = tuple(replace(store, access=replace(store.access, offset=start)) for store in own.stores)
+            vectors[-1], later = replace(own, stores=stores), [combined]
         strip = homes[stage.image.buffer].distance(stage.strip) if self.before else stage.strip
         stage = replace(rewrite(stage, s.Access, moved), strip=strip)
         for axis in axes:
             first, length = places[axis] * sizes[axis], sizes[axis]
             stage = (
-                stage.band(axis - 1, first, length) if axis else stage.images(*_part(body, self.images, length, first))
+                stage.band(axis - 1, first, length)
+                if axis
+                else stage.images(*_part(body, self.extents[0], length, first))
             )
-            for at, (own, rate) in enumerate(self.stage_axes[axis]):
-                extent, size = self._real(axis, vectors[at].extents[own]), int(rate * length)
+            for at, (along, rate) in enumerate(self.stage_axes[axis]):
+                extent, size = vectors[at].extents[along], int(rate * length)
                 part = under[axis] if at < len(self.before) else _part(body, extent, size, places[axis] * size)
-                vectors[at] = vectors[at].part(own, *part)
+                vectors[at] = vectors[at].part(along, *part)
         steps: list[s.Step] = [collapse(each.squeezed(), False) for each in vectors]
         steps.insert(len(self.before), stage)
-        return Candidate((body.loop(index, product(counts), steps, [home.name for home in homes.values()]),))
-
-    def _real(self, axis: int, extent: Expr) -> Expr:
-        return extent // self.extents[0] * self.images if axis == 0 and self.stand_ins else extent
+        return Candidate((body.loop(index, product(counts), steps, [home.name for home in homes.values()]), *later))
 
     def _image_part(self, body: StepBuilder, axis: int, size: int, number: Expr) -> tuple[Expr, Expr]:
         stride, start, span = self._under(axis, size)
         begin = number * size * stride + start
         first = begin if start >= 0 else body.let("first", maximum(0, begin), 0)
-        length = maximum(0, minimum(self._real(axis, self.image[axis].size), begin + span) - first)
+        length = maximum(0, minimum(self.image[axis].size, begin + span) - first)
         return first, body.let("length", length, 0, span)
 
 
@@ -280,12 +288,21 @@ def _part(body: StepBuilder, extent: Expr, size: int, start: Expr) -> tuple[Expr
 
 
 def _only_pass_forward(stages: Sequence[s.Stage]) -> bool:
-    """Whether each buffer that they write has one store, before any load of it."""
+    """Whether each buffer that they write is written by one of them, before any load of it."""
     used: set[str] = set()
     for stage in stages:
         used.update(access.buffer for access in stage.reads)
-        for access in stage.writes:
-            if access.buffer in used or not access.is_plain:
-                return False
-            used.add(access.buffer)
+        if any(access.buffer in used or not access.is_plain for access in stage.writes):
+            return False
+        used.update(access.buffer for access in stage.writes)
     return True
+
+
+def _lead_to(stages: Sequence[s.VectorStage], image: str, others: Iterable[s.Access | None]) -> bool:
+    """Whether each writes one buffer, which only the next reads, and the last the image. No other is among those."""
+    names, elsewhere = [stage.writes[0].buffer for stage in stages], {each.buffer for each in others if each}
+    for at, stage in enumerate(stages):
+        passed = {access.buffer for access in stage.reads}.intersection(names)
+        if {access.buffer for access in stage.writes} != {names[at]} or passed != set(names[max(0, at - 1) : at]):
+            return False
+    return names[-1:] in ([], [image]) and elsewhere.isdisjoint(names)

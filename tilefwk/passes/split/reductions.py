@@ -42,6 +42,31 @@ def outer_extents(stage: s.VectorStage) -> Dims:
     return tuple(1 if axis in stage.inner else extent for axis, extent in enumerate(stage.extents))
 
 
+def with_partials(stage: s.VectorStage, count: Expr, additions: Additions) -> tuple[s.VectorStage, s.VectorStage]:
+    """A stage of one round as two: what each of `count` parts does for itself, and what combines them.
+
+    The first stores where the first part's results go. Those of each later part follow them.
+    """
+    outer, axis, partials = outer_extents(stage), min(stage.inner), list[s.Store]()
+    within, across, own, whole = s.Terms(), s.Terms(), dict[int, int](), dict[int, int]()
+    for position, term in enumerate(stage.terms):
+        own[position], whole[position] = within.copy(term, own), across.copy(term, whole)
+        if isinstance(term, s.ReduceTerm):
+            wide = term.summed_as
+            partial = _reduced(stage, additions.temporary("partial", wide, outer, product(outer) * count))
+            result = within.add(replace(term, args=(within.cast(own[term.args[0]], wide),), dtype=wide))
+            partials.append(s.Store(partial, result, term.location))
+            parts = across.add(s.Load(replace(partial, strides=with_axis(partial.strides, axis, product(outer)))))
+            whole[position] = across.cast(across.add(replace(term, args=(parts,), dtype=wide)), term.dtype)
+    stores = tuple(replace(store, term=whole[store.term]) for store in stage.stores)
+    last = replace(stage, extents=with_axis(outer, axis, count), terms=tuple(across.items), stores=stores)
+    return replace(stage, terms=tuple(within.items), stores=tuple(partials)).pruned(), last.pruned().squeezed()
+
+
+def _reduced(stage: s.VectorStage, access: s.Access) -> s.Access:
+    return replace(access, strides=tuple(0 if axis in stage.inner else n for axis, n in enumerate(access.strides)))
+
+
 class ReductionSplit:
     """Along `axis`, in parts of whole `unit`s. There is room for `most_partials` of each reduction.
 
@@ -144,9 +169,7 @@ class ReductionSplit:
 
     def _temporary(self, stem: str, dtype: DataType, copies: Expr) -> s.Access:
         size = self.additions.at_most(product(self.outer) * copies, self.most_partials)
-        access = self.additions.temporary(stem, dtype, self.outer, size)
-        strides = tuple(0 if axis in self.stage.inner else stride for axis, stride in enumerate(access.strides))
-        return replace(access, strides=strides)
+        return _reduced(self.stage, self.additions.temporary(stem, dtype, self.outer, size))
 
     def _by_part(self, partial: s.Access) -> s.Load:
         return s.Load(replace(partial, strides=with_axis(partial.strides, self.axis, product(self.outer))))

@@ -9,7 +9,8 @@ from tilefwk.errors import ShapeError
 from tilefwk.frozen import frozen
 from tilefwk.ir.common import Dims, TensorType
 from tilefwk.ir.graph.ops.base import FLOATS, Op, check_dtype, check_shapes, numbers
-from tilefwk.symbolic import maximum
+from tilefwk.ir.graph.ops.index_maps import Flip, IndexMap, Permute, Reshape
+from tilefwk.symbolic import maximum, product
 
 
 @frozen
@@ -39,6 +40,12 @@ class Convolve(Op):
             (length - 1) * stride + span if self.transposed else (length - span) // stride + 1
             for length, stride, span in zip(image, self.strides, spans, strict=True)
         )
+
+    def mirroring(self, filters: Dims) -> list[IndexMap]:
+        """What makes the filters of a transpose, which have that shape, into those of an ordinary convolution."""
+        (channels, outputs, *window), groups = filters, self.groups
+        grouped, joined = (groups, channels // groups, outputs, product(window)), (groups * outputs, channels // groups)
+        return [Reshape(grouped), Flip((3,)), Permute((0, 2, 1, 3)), Reshape((*joined, *window))]
 
     def infer(self, *inputs: TensorType) -> TensorType:
         image, filters, *bias = inputs

@@ -45,7 +45,8 @@ def pooled_convolution(builder: GraphBuilder, node: Apply, pool: Pool) -> Value 
             *(divmod(n - 1 - cut, t) for n, cut, t in zip(window, before, spacings, strict=True)), strict=True
         )
         after = tuple((n - 1 - cut) // t for n, cut, t in zip(window, after, spacings, strict=True))
-        filters = _mirrored(builder, filters, op.groups)
+        for step in op.mirroring(filters.shape):
+            filters = builder.apply(step, filters)
 
     def moved(shift: tuple[int, ...]) -> Value:
         rest = (size - own - by for size, own, by in zip(sizes, window, shift, strict=True))
@@ -69,14 +70,6 @@ def _fill_a_box(shifts: Sequence[tuple[int, ...]], window: Sequence[int]) -> boo
         for along, size in zip(places, window, strict=True)
     )
     return are_close and len(set(shifts)) == math.prod(map(len, places))
-
-
-def _mirrored(builder: GraphBuilder, filters: Value, groups: int) -> Value:
-    """A transpose's filters, as an ordinary convolution takes them."""
-    channels, outputs, *window = filters.shape
-    grouped = builder.reshape(filters, groups, channels // groups, outputs, product(window))
-    turned = builder.apply(ops.Permute((0, 2, 1, 3)), builder.apply(ops.Flip((3,)), grouped))
-    return builder.reshape(turned, groups * outputs, channels // groups, *window)
 
 
 def _in_range(builder: GraphBuilder, op: ops.Convolve, image: Value, filters: Value) -> Value:
