@@ -98,6 +98,17 @@ def test_an_int64_sum_of_a_known_length_carries_far_enough(cols):
     assert_array_equal(tw.jit(lambda x: tw.sum(x, axis=1, dtype=tw.int64))(x), x.sum(axis=1, dtype=np.int64))
 
 
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float16])
+def test_a_fold_takes_each_column_once_at_any_width(dtype):
+    kernel = tw.jit(lambda x: (tw.sum(x, axis=1), tw.max(x, axis=1)))
+    program = verified(kernel, tw.Tensor(dtype, [200, tw.symbol("N", 1, 3000)]))
+    assert any(slot.overhang for each in program.tiles.kernels for slot in each.slots)
+    for cols in 448, 449, 575, 705, 768, 897, 1024, 1151, 1537, 2239, 3000:
+        x = whole(200, cols, dtype=dtype.numpy)
+        x[np.arange(200), np.linspace(0, cols - 1, 200).astype(int)] = 9
+        assert_array_equal(program(x), (x.sum(axis=1), x.max(axis=1)))
+
+
 @needs_toolchain
 def test_the_device_headers_reduce_alike():
     x, y = extreme_integers(19, 333, np.int32), with_ties(5, 2777, np.float32)

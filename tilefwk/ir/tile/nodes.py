@@ -55,7 +55,7 @@ class Slot:
     """`size` bytes of an on-chip buffer. A multi-buffered slot has several addresses, and `phase` picks one.
 
     `phase` is evaluated at each instruction. Slots have no addresses until they are allocated, unless an author gives
-    them some. The fields after `phase` tell the last passes what the slot needs, and are gone from a finished program.
+    them some. From `ring` to `copies`, fields tell the last passes what it needs, and a finished program has none.
     """
 
     name: str
@@ -69,6 +69,9 @@ class Slot:
     # that. With None, it is made in the innermost block that holds all its uses.
     depth: int | None = None
     copies: int | None = None  # As many as its ring is to have.
+    # Rows keep their pitch, so the capacity of some of a tile's columns ends past the tile. It may by this many bytes,
+    # which no instruction touches through this slot, and other slots may have.
+    overhang: int = 0
 
     def outlasts(self, depth: int) -> bool:
         """Whether its contents last across the trips of a loop, whose body is inside `depth` loops."""

@@ -93,15 +93,15 @@ def _verify_kernel(kernel: Kernel, target: Target) -> None:
 
 
 def _verify_slot(slot: Slot, target: Target, location: Location | None) -> None:
-    memory = target.memory(slot.space)
+    memory, reach = target.memory(slot.space), slot.size + slot.overhang
     for address in slot.addresses or (0,):
         if address % memory.alignment:
             message = (
                 f"slot {slot.name} is at {address}, but {slot.space} addresses are multiples of {memory.alignment}"
             )
             raise UnsupportedError(message, location)
-        if address < 0 or slot.size < 0 or address + slot.size > memory.size:
-            message = f"slot {slot.name} needs {slot.size} bytes at {address}, but {slot.space} has {memory.size}"
+        if min(address, slot.size, slot.overhang) < 0 or address + reach > memory.size:
+            message = f"slot {slot.name} needs {reach} bytes at {address}, but {slot.space} has {memory.size}"
             raise CapacityError(f"{message}; use smaller tiles", location)
 
 
@@ -328,7 +328,7 @@ class _PartChecker:
         if isinstance(tile.offset, int) and tile.offset % alignment:
             self.fail(UnsupportedError, f"offset {tile.offset} into {slot.name} is not a multiple of {alignment}")
         low, high = bounds(tile.offset)
-        if high < 0 or max(low, 0) + tile.nbytes > slot.size:
+        if high < 0 or max(low, 0) + tile.nbytes > slot.size + slot.overhang:
             self.fail(CapacityError, f"{tile.nbytes} bytes at {tile.offset} leave the {slot.size} of slot {slot.name}")
 
     def scratch(self, instruction: Instruction, record: Record) -> None:

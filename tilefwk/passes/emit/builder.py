@@ -95,6 +95,13 @@ class Builder:
     def lengthen(self, slot: str, size: int) -> None:
         self.slots = [replace(each, size=max(size, each.size)) if each.name == slot else each for each in self.slots]
 
+    def let_overhang(self, slot: str, end: int) -> None:
+        """Let a tile's capacity end so far into the slot, though its elements are within the slot's size."""
+        self.slots = [
+            replace(each, overhang=max(end - each.size, each.overhang)) if each.name == slot else each
+            for each in self.slots
+        ]
+
     def tile(
         self,
         stem: str,

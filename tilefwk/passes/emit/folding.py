@@ -1,6 +1,6 @@
-"""Reduce a tile as a tree. A *fold* combines its two halves, and is repeated on the result.
+"""Reduce a tile as a tree. A *fold* combines its halves or its thirds, and is repeated on the result.
 
-The instructions for this go a row or a repeat at a time, and wait for each before the next. A fold is one instruction.
+The instructions for this go a row or a repeat at a time, and wait for each before the next. A fold waits once a piece.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilefwk.dtypes import float32
 from tilefwk.ir.graph.ops import Reduction
@@ -20,12 +21,27 @@ from tilefwk.target.isa.record import Traversal
 
 COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
-# A fold takes about as long to start as three of those waits.
-_WIDE = 18 * REPEAT_BYTES
-_NARROW = 6 * REPEAT_BYTES
 _MANY_ROWS = 32  # They share each wait.
 # The least that a fold can reach: what it leaves over must be no wider than a half.
 _TRANSPOSED_BYTES = 4 * BLOCK_BYTES
+
+
+class _Cut(NamedTuple):
+    """How a fold cuts a row into pieces. `unit` and `narrow` are in bytes."""
+
+    unit: int
+    units: Callable[[Expr], Expr]  # Of a piece, from the whole units of the row.
+    most_pieces: int
+    narrow: int  # Rows up to this wide are not folded again.
+
+    def piece(self, width: Expr, tile: Tile) -> Expr:
+        unit = self.unit // tile.dtype.itemsize
+        return self.units(width // unit) * unit
+
+
+_HALVES = _Cut(BLOCK_BYTES, lambda blocks: maximum(1, blocks // 2), 3, _TRANSPOSED_BYTES)
+# Two sources are read at full speed only if they are an odd number of repeats apart, which halves seldom are.
+_THIRDS = _Cut(REPEAT_BYTES, lambda repeats: repeats // 6 * 2 + 1, 4, 7 * REPEAT_BYTES)
 
 
 def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
@@ -62,23 +78,16 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
         def finish(narrow: Tile) -> None:
             reduce_tile(builder, kind, _transposed(builder, narrow), result, across=False)
 
-        _fold_columns(
-            builder,
-            combine,
-            source,
-            _TRANSPOSED_BYTES,
-            less(_TRANSPOSED_BYTES // source.dtype.itemsize, source.valid[1]),
-            finish,
-        )
+        is_wide = less(_HALVES.narrow // source.dtype.itemsize, source.valid[1])
+        _fold_columns(builder, combine, source, _HALVES, is_wide, finish)
     elif builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD:
         # The reduction joins the loop that makes its source.
         builder.emit(f"row_{name}", column, source)
     else:
-        is_wide = less(_WIDE // source.dtype.itemsize, source.valid[1])
-        # A fold takes room, which would cost a tile some of its rows even at the widths that it does not pay at.
-        if source.offset != 0 or source.capacity[0] > (_MANY_ROWS if is_wide == 1 else 1):
-            is_wide = 0
-        _fold_columns(builder, combine, source, _NARROW, is_wide, partial(builder.emit, f"row_{name}", column))
+        enough = _THIRDS.narrow // source.dtype.itemsize
+        may_pay = source.offset == 0 and source.capacity[0] <= _MANY_ROWS and source.capacity[1] > enough
+        is_wide = less(enough, source.valid[1]) if may_pay else 0
+        _fold_columns(builder, combine, source, _THIRDS, is_wide, partial(builder.emit, f"row_{name}", column))
 
 
 def _transposed(builder: Builder, tile: Tile) -> Tile:
@@ -98,22 +107,22 @@ def _transposed(builder: Builder, tile: Tile) -> Tile:
 
 
 def _fold_columns(
-    builder: Builder, combine: str, source: Tile, narrow_bytes: int, is_wide: Expr, finish: Callable[[Tile], None]
+    builder: Builder, combine: str, source: Tile, cut: _Cut, is_wide: Expr, finish: Callable[[Tile], None]
 ) -> None:
-    """Have `finish` reduce the rows of `source`, or, if it `is_wide`, those of a tile of at most `narrow_bytes`."""
-    (rows, width), enough = source.valid, narrow_bytes // source.dtype.itemsize
+    """Have `finish` reduce the rows of `source`, or, if it `is_wide`, those of a tile that `cut` leaves narrow."""
+    (rows, width), enough = source.valid, cut.narrow // source.dtype.itemsize
     with builder.block() as folding:
         if is_wide != 0:
-            capacity = source.capacity[0], align_up(source.capacity[1] // 2, block_elements(source.dtype))
+            capacity = source.capacity[0], int(bounds(cut.piece(source.capacity[1], source))[1])
             folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
-            width = _fold_once(builder, combine, source, folded, width)
+            width = _fold_once(builder, combine, cut, source, folded, width)
             while (most := int(bounds(width)[1])) > enough:
                 with builder.block() as again:
-                    _fold_once(builder, combine, folded, folded, width)
+                    _fold_once(builder, combine, cut, folded, folded, width)
                 goes_on = less(enough, width)
                 builder.choose(goes_on, again, ())
-                narrower = select(goes_on, _half_of(width, source), width)
-                width = builder.let("cols", minimum(narrower, max(most // 2, enough)), 1)
+                narrower = select(goes_on, cut.piece(width, source), width)
+                width = builder.let("cols", minimum(narrower, maximum(cut.piece(most, source), enough)), 1)
             narrow = capacity
             if capacity[0] == 1:
                 narrow = 1, align_up(int(bounds(width)[1]), block_elements(source.dtype))
@@ -124,14 +133,10 @@ def _fold_columns(
     builder.choose(is_wide, folding, at_once)
 
 
-def _half_of(width: Expr, tile: Tile) -> Expr:
-    return maximum(1, width // (2 * block_elements(tile.dtype))) * block_elements(tile.dtype)
-
-
-def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: Expr) -> Expr:
-    """Gives the new width. Halves are whole blocks, and what they leave over joins the start of their sum."""
+def _fold_once(builder: Builder, combine: str, cut: _Cut, source: Tile, into: Tile, width: Expr) -> Expr:
+    """Gives the new width. What two pieces leave over joins the start of their sum."""
     rows, unit, itemsize = source.valid[0], block_elements(source.dtype), source.dtype.itemsize
-    half = builder.let("half", _half_of(width, source), 1, multiple_of=unit)
+    piece = builder.let("piece", cut.piece(width, source), 1, multiple_of=unit)
 
     def part(tile: Tile, first: Expr, count: Expr) -> Tile:
         """With several rows it keeps the pitch of its tile, so by its capacity it ends past the tile."""
@@ -142,12 +147,13 @@ def _fold_once(builder: Builder, combine: str, source: Tile, into: Tile, width: 
             valid=(1 if capacity[0] == 1 else rows, count),
             offset=tile.offset + first * itemsize,
         )
-        builder.lengthen(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
+        builder.let_overhang(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
         return found
 
-    builder.emit(combine, part(into, 0, half), part(source, 0, half), part(source, half, half))
-    if (rest := width % (2 * unit)) != 0:
-        with builder.when(less(0, rest)):
-            count = builder.let("rest", maximum(1, rest))
-            builder.emit(combine, part(into, 0, count), part(into, 0, count), part(source, 2 * half, count))
-    return half
+    builder.emit(combine, part(into, 0, piece), part(source, 0, piece), part(source, piece, piece))
+    for first in (number * piece for number in range(2, cut.most_pieces)):
+        if (is_left := less(first, width)) != 0:
+            with builder.when(is_left):
+                count = builder.let("rest", maximum(1, minimum(piece, width - first)))
+                builder.emit(combine, part(into, 0, count), part(into, 0, count), part(source, first, count))
+    return piece

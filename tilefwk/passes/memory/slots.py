@@ -70,6 +70,8 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
                 slot, addresses=tuple(base + k * size + offsets[slot.name] for k in range(copies))
             )
         ends[space] = base + copies * size
+    for slot in placed.values():
+        ends[slot.space] = max(ends[slot.space], max(slot.addresses) + slot.size + slot.overhang)
     for space, end in ends.items():
         if end > target.memory(space).size:
             raise Overflow(space, end, target.memory(space).size)
@@ -108,6 +110,7 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
     shifted: dict[str, bool] = {}
     if arch.bank_period is None:
         return shifted
+    sizes = {slot.name: slot.size for slot in kernel.slots}  # The smaller moves, since it may do so within a ring.
     for statement in walk(kernel.vector or ()):
         if isinstance(statement, Instruction) and (record := record_for(statement, arch)).pipe is Pipe.V:
             sources = [
@@ -118,7 +121,7 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
                 and operand.nbytes > arch.bank_period
             ]
             if len(sources) >= 2 and sources[-2] != sources[-1]:
-                a, b = sorted(sources[-2:], key=lambda name: name not in shifted)
+                a, b = sorted(sources[-2:], key=lambda name: (name not in shifted, -sizes[name]))
                 shifted.setdefault(b, not shifted.setdefault(a, False))
     return shifted
 
