@@ -49,6 +49,21 @@ def test_an_operand_that_every_trip_reads_stays_in_l1(trips, depth):
     assert spaces(check(scores, whole(2, 37, depth), whole(2, trips, depth, 50), specs=specs)) == [Space.L1.name]
 
 
+@pytest.mark.parametrize("keys", [333, 700])
+def test_rows_that_pass_between_the_cores_start_on_lines(keys):
+    def mixed(xp, q, k):
+        out = xp.zeros(q.shape)
+        for b in xp.loop(q.shape[0], parallel=True):
+            for first in xp.loop(0, k.shape[0], 512):
+                some = k[first : first + 512]
+                out[b] += xp.maximum(q[b] @ some.T, 1) @ some
+        return out
+
+    (*_, task) = check(mixed, whole(2, 37, 16), whole(keys, 16))
+    products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage)]
+    assert {products[0].out.strides[-2] % 128, products[-1].a.access.strides[-2] % 128} == {0}
+
+
 def test_a_weight_that_every_iteration_reads_is_loaded_once_for_each_block():
     def each(xp, x, w):
         out = xp.zeros((x.shape[0], 20, 30))

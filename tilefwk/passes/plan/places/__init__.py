@@ -23,6 +23,7 @@ from tilefwk.ir.traversal import scalars_of
 from tilefwk.names import Names
 from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, room_to_keep, step_depth, with_batch_as_rows
 from tilefwk.passes.plan.places.forwarding import with_products_in_l1
+from tilefwk.passes.plan.places.pitches import with_rows_on_lines
 from tilefwk.passes.plan.places.sums import SumTiles
 from tilefwk.passes.schedule.absorb import clears, is_summed_into
 from tilefwk.passes.schedule.grid import with_own_loop
@@ -35,6 +36,12 @@ _LONGEST_SIDE = 512  # Of a result in L0C, if L0A and L0B are to hold two steps 
 
 
 def place(task: s.Task, target: Target) -> s.Task:
+    task = _on_chip(task, target)
+    # A chip with direct paths takes only dense matrices along them.
+    return with_rows_on_lines(task) if task.is_mixed and not target.room_for_products else task
+
+
+def _on_chip(task: s.Task, target: Target) -> s.Task:
     products = [stage for stage in s.stages_in(task.body) if isinstance(stage, s.CubeStage | s.ConvolutionStage)]
     if not products:
         return task
