@@ -10,6 +10,7 @@ from tests.nn import sequences as seq
 from tests.nn.experts import mixed_experts, routed_by_groups
 from tests.passes.support import eager_and_sim, reads_on_the_host
 from tilefwk import nn
+from tilefwk.nn.attending import dense
 from tilefwk.testing import assert_close
 
 
@@ -38,6 +39,28 @@ def test_a_small_batch_is_decoded_in_as_many_parts_as_there_are_cores():
         torch.testing.assert_close(found[b], F.scaled_dot_product_attention(q[b], keys, keys[:, :32]))
     assert decode.compile(q, cache, table, lengths).profile(q, cache, table, lengths).launches == 2
     assert tw.parts_per_trip(4) == 1
+
+
+def test_the_sequences_of_a_last_wave_are_split_over_its_idle_cores():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(13, heads, keys, 16, generator=generator) for heads, keys in ((4, 1), (2, 1100), (2, 1100)))
+    assert_close(tw.jit(nn.attention)(q, k, v), F.scaled_dot_product_attention(q, k, v, enable_gqa=True))
+
+    cache, table = torch.randn(40, 128, 48, generator=generator), torch.randint(40, (27, 9), generator=generator).int()
+    q, lengths = torch.randn(27, 8, 48, generator=generator), torch.tensor([70] * 23 + [1152, 1152, 1, 600]).int()
+    found = tw.jit(lambda *arguments: nn.mla_decode(*arguments, 32))(q, cache, table, lengths)
+    for b, length in enumerate(lengths):
+        keys = cache[table[b]].flatten(0, 1)[:length]
+        torch.testing.assert_close(found[b], F.scaled_dot_product_attention(q[b], keys, keys[:, :32]))
+
+
+def test_large_blocks_are_as_accurate_as_torch(monkeypatch):
+    monkeypatch.setattr(dense, "cheapest_blocks", lambda *_: (208, 1024))  # The sizes that take them are slow to run.
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (2 * torch.randn(1, 2, rows, 128, generator=generator).half() for rows in (301, 2500, 2500))
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    ours, theirs = tw.jit(nn.attention)(q, k, v), F.scaled_dot_product_attention(q, k, v)
+    assert (ours - exact).norm() <= 1.05 * (theirs - exact).norm()
 
 
 def test_one_compile_of_attention_serves_every_size():

@@ -125,6 +125,8 @@ for interleaved in (False, True):
 
 for queries, keys in [((1, 6, 1000, 128), (1, 2, 1000, 128)), ((10, 14, 1, 64), (10, 2, 1500, 64))]:
     add("attention", nn.attention, half(*queries), half(*keys), half(*keys))
+add("attention", nn.attention, *[half(1, 10, 3000, 128)] * 3)
+add("attention", nn.attention, half(26, 64, 1, 576), half(26, 1, 1800, 576), half(26, 1, 1800, 512))
 add("causal attention", lambda q, k, v: nn.attention(q, k, v, causal=True), *[half(1, 6, 1000, 128)] * 3)
 for lengths in [(6000,), (700, 30, 1200, 1, 900, 450)]:
     add(

@@ -8,9 +8,9 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
-from tilefwk.nn.attending.running import QUERY_BLOCK, Running, Score, attend, block_sizes
+from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend, block_sizes, cheapest_blocks
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
-from tilefwk.nn.common import TensorLike, floats, shaped
+from tilefwk.nn.common import TensorLike, floats, is_static, shaped
 
 _FEW_QUERIES = 16
 _ALIGNMENTS = ("upper_left", "lower_right")
@@ -114,6 +114,11 @@ def attend_in_blocks(
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
     height, step = block_sizes(v.shape[-1])
+    # Masks, wide values and float32 weights each take the room that the sums of more queries would need.
+    is_plain = not edits and dropout is None and scoring[1:] == (None, None, None) and v.dtype.itemsize == 2
+    sizes = batch * heads, length, *k.shape[2:], v.shape[-1]
+    if is_plain and step == KEY_BLOCK and all(map(is_static, sizes)) and v.shape[-1] <= QUERY_BLOCK:
+        height, step = cheapest_blocks(*sizes)
     for b in tw.loop(batch):
         for top in tw.loop(0, length, height):  # Causal blocks grow downwards, so cores take equal ones together.
             for head in tw.loop(heads):

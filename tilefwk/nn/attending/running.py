@@ -11,6 +11,9 @@ from tilefwk.nn.attending.keys import Keys
 
 QUERY_BLOCK = 128
 KEY_BLOCK = 512
+_ROW_UNIT = 16
+_FILLING_STEPS = 3  # Scores, weights and sums are a step apart.
+_LEAST_GAIN = 0.96  # Large blocks have fewer copies in flight, so less of their work overlaps.
 _LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose keys so far are all masked.
 
 # From the products of the queries with a block of keys, and the position of its first key, to their scores.
@@ -40,6 +43,31 @@ def block_sizes(width: Any) -> tuple[int, int]:
         return QUERY_BLOCK, KEY_BLOCK
     queries = min(queries, QUERY_BLOCK)
     return queries, tw.product_width(queries, KEY_BLOCK)
+
+
+def waves(trips: Any) -> Any:
+    """How many turns the cores take over so many trips of a loop that multiplies."""
+    return tw.ceil_div(trips, tw.parts_per_trip(1))
+
+
+def cheapest_blocks(heads: int, queries: int, keys: int, dim: int, width: int) -> tuple[int, int]:
+    """The queries and the keys of a block, where 16-bit queries see all the keys and their products go through GM.
+
+    Its bandwidth is then the bound. A taller block reads the keys less often, and a longer one hands over fewer sums,
+    but large blocks fill the last wave less evenly and the pipeline more slowly.
+    """
+
+    def moved(height: int, step: int) -> int:
+        # Bytes: float32 scores and 16-bit weights are written and read, as the sums are.
+        scores, operands, sums = 12 * height * step, 2 * step * (dim + width), 8 * height * width
+        steps = waves(heads * tw.ceil_div(queries, height)) * tw.ceil_div(keys, step)
+        return int((steps + _FILLING_STEPS) * (scores + operands + sums))
+
+    fewest, step = tw.ceil_div(queries, 2 * QUERY_BLOCK), 2 * KEY_BLOCK
+    even = (tw.ceil_div(queries, count * _ROW_UNIT) * _ROW_UNIT for count in range(fewest, 2 * fewest))
+    height = min([QUERY_BLOCK, *(each for each in even if each > QUERY_BLOCK)], key=lambda each: moved(each, step))
+    is_better = moved(height, step) < _LEAST_GAIN * moved(QUERY_BLOCK, KEY_BLOCK)
+    return (height, step) if is_better else (QUERY_BLOCK, KEY_BLOCK)
 
 
 def attend(queries: tw.Tensor, keys: Keys, start: Any, stop: Any, score: Score, step: Any = KEY_BLOCK) -> Running:
