@@ -17,6 +17,7 @@ from tilefwk.dtypes import float32, int32
 from tilefwk.errors import BoundsError, TraceError
 from tilefwk.ir.tile import Assign, For, If, Read
 from tilefwk.sim.timing.sampling import LoopTraits, Spread, samples
+from tilefwk.sim.timing.steering import Steering
 from tilefwk.symbolic import Symbol, equal
 
 
@@ -188,6 +189,21 @@ def test_only_indices_need_data():
     assert lookup.profile(ids, table).gm_bytes == ids.nbytes + 2 * 3 * 2048
     with pytest.raises(TraceError, match="values in 'ids', so"):
         lookup.profile(tw.Tensor(tw.int32, [3]), table)
+
+
+def test_the_fallback_of_a_pool_asks_for_no_data_and_finite_data_are_not_convolved():
+    def kernel(x, weight, mask, out):
+        for row in tw.loop(tw.get_tensor_data(tw.sum(mask, axis=0, keepdims=True), [0])):
+            out[row] += 1
+        return tw.sum(nn.conv1d(x, weight), 2)
+
+    x, weight = np.ones((1, 16, 66), np.float16), np.ones((4, 16, 3), np.float16)
+    rest = np.int32([1, 0, 1]), single(8, 64)
+    pooled = tw.jit(kernel).compile(x, weight, *rest)
+    assert pooled.profile(half(*x.shape), half(*weight.shape), *rest) == pooled.profile(x, weight, *rest)
+    arrays = {"x": x, "weight": weight, "mask": rest[0]}
+    assert "x" not in Steering(pooled.tiles, arrays).buffers
+    assert "x" in Steering(pooled.tiles, arrays | {"weight": weight * np.inf}).buffers
 
 
 def test_only_what_steers_is_computed():

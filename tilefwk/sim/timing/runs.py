@@ -161,9 +161,13 @@ def _period(loop: For) -> int:
 
 
 def _spread(loop: For, variables: Variables, depth: int) -> Spread:
-    """Of an uneven loop. Few trips are empty if data sets its length, or that of a loop which each trip enters.
+    """How the work of a loop lies among its trips, given that they read how much of it there is.
 
-    A search sets the data against its own position. An inner loop that does not is only the list of the trip's items.
+        for row in rows:           for at in range(count):        for group in groups:
+            for at in range(n):        if keep: ...                   for tile in range(block - first, n, blocks):
+        RAGGED: lists              EVEN: one list                 SEARCH: a block has work in few trips
+
+    Here `n`, `count` and `keep` are read from GM. An outermost loop is never a search: it deals out the work.
     """
     inner = [each for each in loop.body if isinstance(each, For)]
     entered = [each for each in inner if bounds(each.stop - each.start)[0] > 0]

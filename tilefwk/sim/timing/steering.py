@@ -2,6 +2,9 @@
 
 A read needs its true value if that decides how much work there is, or is an index that the caller supplies. An index
 that the program computes, as a sort does, only says where: it is taken to be scattered over the range of its guard.
+
+A test for numbers that are not finite depends on all the work before it, which would take a whole simulation. So it is
+computed only if the caller's data hold such a number.
 """
 
 from __future__ import annotations
@@ -29,9 +32,9 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fill an interval evenly.
 
 
 class Steering:
-    """What flows into the reads of one program. A slot is named with the number of the launch that it is in."""
+    """What flows into the reads of one call. A slot is named with the number of the launch that it is in."""
 
-    def __init__(self, program: TileProgram) -> None:
+    def __init__(self, program: TileProgram, arrays: Mapping[str, Array]) -> None:
         signature, kernels = program.signature, {kernel.name: kernel for kernel in program.kernels}
         self._arch = program.target.arch
         self._shapes = Memo[str, KernelShape](lambda name: KernelShape(kernels[name], program.target))
@@ -43,18 +46,21 @@ class Steering:
         temporaries = {temporary.name for temporary in program.temporaries}
         self.computed = {*signature.written, *(result.name for result in signature.results), *temporaries}
         launches = [statement for statement in walk(program.host) if isinstance(statement, Launch)]
-        roots = {statement.buffer for statement in walk(program.host) if isinstance(statement, Read)}
         reads = [list(self._reads(launch)) for launch in launches]
-        roots.update(
-            buffer for found in reads for read, buffer, variables in found if self.is_true(read, buffer, variables)
-        )
+        true_reads = [(read, read.buffer) for read in walk(program.host) if isinstance(read, Read)]
+        true_reads += [
+            (read, buffer) for found in reads for read, buffer, its in found if self.is_true(read, buffer, its)
+        ]
+        roots = {buffer for read, buffer in true_reads if read.if_finite is None}
+        finite_tests = {buffer for read, buffer in true_reads if read.if_finite is not None}
         self._inputs: dict[str, set[str]] = defaultdict(set)
         writers: list[tuple[Launch, Instruction, set[str]]] = []
-        for launch, found in zip(launches, reads, strict=True) if roots & self.computed else ():
+        for launch, found in zip(launches, reads, strict=True) if (roots | finite_tests) & self.computed else ():
             for instruction, written, used in self._flows(launch):
                 writers.append((launch, instruction, written))
                 for name in written:
                     self._inputs[name] |= used | {buffer for _, buffer, _ in found}
+        roots |= {buffer for buffer in finite_tests if self._may_fail(buffer, arrays)}
         needed = reachable(self._inputs, roots)
         self.buffers = needed & {*temporaries, *(buffer.name for buffer in signature.buffers)}
         self.instructions: dict[int, set[int]] = {}  # By id: those of each launch that have to be run.
@@ -69,6 +75,13 @@ class Steering:
 
     def behind(self, buffer: str) -> set[str]:
         return reachable(self._inputs, [buffer])
+
+    def _may_fail(self, finite_test: str, arrays: Mapping[str, Array]) -> bool:
+        """Whether all the data behind a test are at hand, and some are not finite."""
+        inputs = {**self.constants, **{name: arrays.get(name) for name in self.given}}
+        behind = [inputs[name] for name in self.behind(finite_test) & inputs.keys()]
+        at_hand = [data for data in behind if data is not None]
+        return len(at_hand) == len(behind) and not all(np.isfinite(data).all() for data in at_hand)
 
     def _reads(self, launch: Launch) -> Iterator[tuple[Read, str, Variables]]:
         kernel = self._shapes[launch.kernel].kernel

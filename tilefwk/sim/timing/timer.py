@@ -84,7 +84,7 @@ class _Timer:
         self._walker, self._target, self._effort = machine.walker, program.target, effort
         self._values = self._walker.values(scalars)
         self._extents = self._walker.extents(self._values)
-        self._steering = Steering(program)
+        self._steering = Steering(program, arrays)
         self._data = SteeringData(self._steering, machine, self._extents, arrays)
         self._memory = MemorySystem(program.target, program.signature, self._extents)
         self._kernels: dict[tuple[str, frozenset[int]], TimedKernel] = {}
