@@ -82,6 +82,7 @@ for shape in [(3, 300_000), (37, 5000), (3000, 1000), (90_000, 12)]:
 add("sum of all", lambda x: tw.sum(x), single(3000, 1000))
 add("softmax of columns", lambda x: nn.softmax(x, axis=0), half(1500, 1500))
 add("layer_norm", nn.layer_norm, half(3000, 1280), half(1280), half(1280))
+add("layer_norm", nn.layer_norm, half(1900, 4000), half(4000), half(4000))
 add("rms_norm", nn.rms_norm, half(700, 5120), half(5120))
 add("add_rms_norm_quantize", nn.add_rms_norm_quantize, half(700, 5120), half(700, 5120), half(5120))
 add("cross_entropy", nn.cross_entropy, half(300, 32003), shuffled(300, 32003))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from tilefwk.dtypes import float32
 from tilefwk.frozen import frozen
 from tilefwk.ir import schedule as s
 from tilefwk.ir.remarks import Reason, Remark
@@ -18,6 +19,7 @@ from tilefwk.names import Names
 from tilefwk.passes.memory.slots import Overflow
 from tilefwk.passes.plan.task import copies_asked, fit, plan_task
 from tilefwk.passes.plan.vector import bytes_per_element, orient
+from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
 from tilefwk.symbolic import Expr, Symbol, all_of, bounds, less, less_equal
 from tilefwk.target import Space, Target
 
@@ -47,7 +49,7 @@ def variants_of(task: s.Task, target: Target) -> list[Variant]:
 def _one_pass_variants(task: s.Task, target: Target, axes: Orientation) -> list[Variant]:
     if axes.stage.inner != {axes.col} or not axes.rereads or axes.stage.tiling.vec:
         return []
-    (low, high), copies = bounds(axes.extent(axes.col)), copies_asked(task)
+    (low, high), copies = bounds(axes.extent(axes.col)), _copies_needed(task, target, axes)
     variants, covered = [], max(low - 1, 0)
     for width in _NARROW_WIDTHS:
         if low <= width < high:
@@ -68,9 +70,25 @@ def _one_pass_variants(task: s.Task, target: Target, axes: Orientation) -> list[
     return variants
 
 
+def _copies_needed(task: s.Task, target: Target, axes: Orientation) -> int:
+    """A tile that is widened first and narrowed last has a second copy already: the wide one, which the work is on.
+
+    A third is better given up for more rows, which share each instruction's start. Registers make no wide copy.
+    """
+    stage = axes.stage
+    if stage.tiling.buffers or target.arch.has_registers:
+        return copies_asked(task)
+    loads, stores = ([run.first for run in runs if 0 not in axes.steps(run.strides)] for runs in axes.loads_and_stores)
+    if len(loads) != 1 or len(stores) != 1 or any(each.dtype.itemsize != 2 for each in (*loads, *stores)):
+        return DEFAULT_COPIES
+    readers = [term for term in stage.terms if any(stage.terms[arg] == s.Load(loads[0]) for arg in s.args_of(term))]
+    widened = [term for term in readers if not isinstance(term, s.ReduceTerm)]
+    return 1 if [term.dtype for term in widened] == [float32] else DEFAULT_COPIES
+
+
 def _one_pass(task: s.Task, target: Target, axes: Orientation, most: int, copies: int) -> Variant:
     width = axes.extent(axes.col)
-    if copies < copies_asked(task):
+    if copies < _copies_needed(task, target, axes):
         task = replace(task, remarks=(*task.remarks, Remark(Reason.ROW_FILLS_UB, task.location, (most,))))
     if isinstance(width, int):
         return Variant(fit(task, target, copies, one_pass=True))
