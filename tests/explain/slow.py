@@ -99,10 +99,10 @@ def copied_to_write(cache, row, fast):
 
 @tw.jit
 def long_rows(x, fast):
-    mean = tw.mean(x, axis=1, keepdims=True)
+    peak = tw.max(x, axis=1, keepdims=True)
     if fast:
-        return tw.mean(x * x, axis=1, keepdims=True) - mean * mean
-    return tw.mean((x - mean) ** 2, axis=1, keepdims=True)  # slow
+        return tw.mean(x * x, axis=1, keepdims=True) / (peak * peak)
+    return tw.mean((x / peak) ** 2, axis=1, keepdims=True)  # slow
 
 
 @tw.jit
