@@ -109,6 +109,17 @@ def test_a_branch_that_export_took_is_guarded_in_the_ir(holds):
             form(torch.ones(6))
 
 
+def test_a_branch_on_size_1_is_guarded_where_export_records_it():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        plain = export(lambda x: x + 1, torch.ones(4), dynamic=[(0,)])
+        branching = export(lambda x: x - 1 if x.shape[0] == 1 else x + 1, torch.ones(4), dynamic=[(0,)])
+    assert_same(tw.from_torch(plain)(torch.ones(1)), torch.full((1,), 2.0))
+    program = tw.from_torch(branching)
+    assert_same(program(torch.ones(2)), torch.full((2,), 2.0))
+    with pytest.raises(tw.ShapeError, match=r"export assumed .* != 1"):
+        program(torch.ones(1))
+
+
 def test_one_tensor_for_two_arguments_of_the_example_binds_every_call():
     x, y = torch.randn(2, 3)
     with pytest.warns(UserWarning, match="one tensor as both args_0 and args_2") as caught:
