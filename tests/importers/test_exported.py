@@ -246,6 +246,16 @@ def test_one_error_lists_all_that_is_unsupported():
         assert f"aten.{op}\n      in {path}\n" in caught.value.message
 
 
+def test_a_result_whose_shape_is_data_names_the_models_line():
+    class Distinct(torch.nn.Module):
+        def forward(self, x):
+            return torch.unique(x, return_inverse=True)
+
+    line = Distinct.forward.__code__.co_firstlineno + 1
+    with pytest.raises(tw.UnsupportedError, match=rf"test_exported.py:{line}: .*\n.*unique: the shape"):
+        tw.from_torch(export(Distinct(), torch.ones(4)))
+
+
 def test_what_is_not_a_program_or_not_float32_is_refused():
     with pytest.raises(tw.DTypeError, match=r"torch\.export\.export"):
         tw.from_torch(mlp())

@@ -36,6 +36,7 @@ _IGNORED_KEYWORDS = ("dtype", "device", "layout", "memory_format", "pin_memory",
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 _GENERATED = "<eval_with_key>"  # The Python that torch writes for a graph.
+_INSERTED = "torch/fx/passes/runtime_assert.py"  # The made-up frame of nodes that export adds for sizes from data.
 _SHOWN_PATHS = 4
 _MISSING = object()  # The value of a node that could not be translated, or that needs one.
 
@@ -272,6 +273,8 @@ def _module_path(node: Node) -> str:
 def _location(node: Node) -> Location | None:
     """The innermost line of the model's own source, or else of torch's."""
     frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    if any(frame.file == _INSERTED for frame in frames):
+        return next(filter(None, map(_location, node.all_input_nodes)), None)
     frames = [frame for frame in frames if not frame.file.startswith(_GENERATED)]
     own = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
     return (own or frames)[-1].called_from(*own[:-1]) if frames else None
