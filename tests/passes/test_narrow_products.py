@@ -87,6 +87,20 @@ def test_every_plan_gives_the_same():
         assert_array_equal(program(*arguments), expected, name)
 
 
+def test_a_core_takes_several_tiles_that_start_on_any_fractal():
+    """They are 240 x 112, and each loads its own scales."""
+    arguments, expected = operands(1300, 1830, 160, (E5M2, E4M3))
+    assert_array_equal(tw.jit(linear, target="950PR")(*arguments), expected)
+
+
+def test_two_products_in_one_launch_keep_their_own_scales():
+    (first, expected), (second, other) = operands(40, 70, 1088), operands(300, 20, 192)
+    program = verified(tw.jit(lambda *x: (linear(*x[:4]), linear(*x[4:])), target="950PR"), *first, *second)
+    for pair in zip(program(*first, *second), (expected, other), strict=True):
+        assert_array_equal(*pair)
+    assert len(launches(program)) == 1
+
+
 def test_a_nan_scale_spoils_only_its_own_row():
     (a, a_scale, w, w_scale), expected = operands(4, 5, 96)
     a_scale[2, 0], expected[2] = np.nan, np.nan

@@ -226,6 +226,7 @@ class CubePlan(Plan[CubeStage]):
     band: int  # Tiles go down a band of this many rows before moving across, so that its part of A stays in L2.
     scale_depth: int = 0  # How much of K the block scales in L1 are for.
     strip: int = 0  # If not 0, L1 and L0B hold B for only this many columns at a time: half a tile.
+    late_scales: bool = False  # Whether block scales load after the first chunk that needs them, and not before it.
 
     @property
     def shortest(self) -> int:

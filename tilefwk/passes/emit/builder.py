@@ -88,8 +88,13 @@ class Builder:
     def add(self, *statements: Statement) -> None:
         self._statements += statements
 
-    def slot(self, stem: str, space: Space, size: int, pinned: bool = False, copies: int | None = None) -> str:
-        self.slots.append(Slot(self.names.fresh(stem), space, size, pinned=pinned, copies=copies))
+    def slot(
+        self, stem: str, space: Space, size: int, pinned: bool = False, copies: int | None = None, lasts: bool = False
+    ) -> str:
+        """If it `lasts`, one trip of a loop may fill it for later ones."""
+        self.slots.append(
+            Slot(self.names.fresh(stem), space, size, pinned=pinned, depth=0 if lasts else None, copies=copies)
+        )
         return self.slots[-1].name
 
     def lengthen(self, slot: str, size: int) -> None:

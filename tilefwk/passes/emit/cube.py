@@ -38,9 +38,8 @@ from tilefwk.target.isa.rules import COLS, ROWS
 def emit_cube(builder: Builder, plan: CubePlan, workers: Workers) -> None:
     stage, tiles = plan.stage, plan.tiles
     builder.location = stage.location
-    side = square_fractal(stage.a.access.dtype)
-    steps = (("tile_rows", tiles.m_step), ("tile_cols", tiles.n_step))
-    m_step, n_step = (builder.let(stem, step, multiple_of=side) for stem, step in steps)
+    steps = zip(("tile_rows", "tile_cols"), (tiles.m_step, tiles.n_step), stage.tile_units, strict=True)
+    m_step, n_step = (builder.let(stem, step, multiple_of=unit) for stem, step, unit in steps)
     plan = replace(plan, tiles=replace(tiles, m_step=m_step, n_step=n_step))
     counts = [builder.let("tiles", count) for count in plan.counts]
     (_by_lines if tiles.kept else _by_bands)(builder, plan, counts, workers)
@@ -226,7 +225,7 @@ class _OutputTile:
             return
         with builder.loop("scales", 0, depth, plan.scale_depth, plan.scale_depth) as start:
             along = builder.span("k", start, depth, plan.scale_depth)
-            self._chunks(total, bias, along, along.start, self._stage_scales(along))
+            self._chunks(total, bias, along, along.start, {} if plan.late_scales else self._stage_scales(along))
 
     def _chunks(self, total: Tile, bias: Tile | None, along: Span, done: Expr, scales: Mapping[str, _InL1]) -> None:
         """Add the products of a part of K. `done` is 0 if they are the first."""
@@ -241,6 +240,9 @@ class _OutputTile:
                 part = builder.span("part", within, long.length, plan.shortest)
                 if plan.shortest < longest:
                     staged |= self._stage_operands(Span(long.start + part.start, part.length), plan.shortest)
+                if plan.late_scales:
+                    with builder.when(equal(chunk + part.start, 0)):
+                        scales = self._stage_scales(along)
                 k = Span(long.start + part.start, part.length)
                 self._steps(total, bias, k, {**resident, **staged, **scales}, done + chunk + part.start)
 
@@ -284,7 +286,7 @@ class _OutputTile:
         return made
 
     def _stage_scales(self, k: Span) -> dict[str, _InL1]:
-        """Bring into L1 the block scales for a part of K."""
+        """Bring into L1 the block scales for a part of K. They share a slot, since the operands leave only one flag."""
         builder, stage, tiles = self.builder, self.plan.stage, self.plan.tiles
         assert stage.scales
         along = Span(k.start // stage.block, _padded(k.length, stage.k_unit) // stage.block)
@@ -293,10 +295,11 @@ class _OutputTile:
             "a_scales": (left, (tiles.m, room), self.rows, along, Layout.ZZ, Layout.ND),
             "b_scales": (right, (room, tiles.n), along, self.cols, Layout.NN, Layout.DN),
         }
-        staged = {}
+        slot = builder.slot("scales_l1", Space.L1, (tiles.m + tiles.n) * room, copies=1, lasts=self.plan.late_scales)
+        staged: dict[str, _InL1] = {}
         for name, (access, capacity, rows, cols, layout, plain) in sides.items():
             (down, across), valid = access.strides, (rows.length, cols.length)
-            tile = builder.tile(f"{name}_l1", Space.L1, access.dtype, capacity, valid, layout)
+            tile = Tile(slot, Space.L1, access.dtype, capacity, valid, layout, len(staged) * tiles.m * room)
             corner, pitch = rows.start * down + cols.start * across, down if plain is Layout.ND else across
             builder.emit("load", tile, builder.window(access, corner, valid, pitch, plain))
             staged[name] = _InL1(tile, rows.start, cols.start)

@@ -70,14 +70,15 @@ def even_tiles(stage: CubeStage, shape: tuple[int, int], cores: int, let: Namer)
     n_step = let("tile_cols", even_step(stage.n, places // row_tiles, n_unit, n))
     rows = places // maximum(1, tile_count(stage.n, n_step))
     m_step = let("tile_rows", even_step(stage.m, rows, m_unit, m))
-    return CubeTiles(int(bounds(m_step)[1]), int(bounds(n_step)[1]), m_step, n_step)
+    m, n = (align_up(int(bounds(step)[1]), square_fractal(stage.a.access.dtype)) for step in (m_step, n_step))
+    return CubeTiles(m, n, m_step, n_step)
 
 
 def step_units(stage: CubeStage) -> tuple[int, int]:
     """A transfer moves aligned pieces of half an L2 line or a whole one, so rows that straddle them cost double."""
-    side, line = square_fractal(stage.a.access.dtype), L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
+    (m_unit, n_unit), line = stage.tile_units, L2_LINE_BYTES // 2 // stage.a.access.dtype.itemsize
     is_n_contiguous = stage.b.format is TileOpFormat.ND and not stage.b.transposed
-    return line if stage.a.transposed else side, line if is_n_contiguous else side
+    return line if stage.a.transposed else m_unit, line if is_n_contiguous else n_unit
 
 
 def even_step(extent: Expr, pieces: Expr, unit: int, most: int) -> Expr:
@@ -143,7 +144,9 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
         return min([plan, *_in_strips(plan, budget)], key=partial(_cycles_for_a_step, target=budget.target))
     longest = max(plan.a_depth, plan.b_depth)
     depth = _at_most(max(longest, _SCALES_IN_A_ROW * stage.block), stage.k, longest)
-    return replace(plan, scale_depth=depth)
+    # Scales have one copy, so their load waits for the cube to finish with the last, and holds up the loads behind it.
+    # Late ones keep their place in L1 for the whole of a kernel's loop, which a block's other stages cannot afford.
+    return replace(plan, scale_depth=depth, late_scales=not budget.in_block)
 
 
 def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:

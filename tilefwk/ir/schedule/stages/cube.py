@@ -15,7 +15,7 @@ from tilefwk.ir.graph.ops import BlockScaledMatmul
 from tilefwk.ir.schedule.access import Access, listed
 from tilefwk.ir.schedule.stages.base import NestStage, Stage, wrong_ranks
 from tilefwk.symbolic import Expr, ceil_div, maximum
-from tilefwk.target import SCALES_PER_FRACTAL, Core, Layout, square_fractal
+from tilefwk.target import FRACTAL_ROWS, SCALES_PER_FRACTAL, Core, Layout, square_fractal
 
 
 @frozen
@@ -127,6 +127,17 @@ class CubeStage(NestStage):
     def k_unit(self) -> int:
         """What the cube takes K in whole multiples of."""
         return SCALES_PER_FRACTAL * self.block if self.scales else square_fractal(self.a.access.dtype)
+
+    @property
+    def tile_units(self) -> tuple[int, int]:
+        """What its tiles' rows and columns start on. Narrow floats that run along K need no square fractals."""
+        dtype = self.a.access.dtype
+        is_narrow = bool(self.scales) or dtype in FLOAT8
+        m, n = (
+            FRACTAL_ROWS if is_narrow and along_k and matrix.format is TileOpFormat.ND else square_fractal(dtype)
+            for matrix, along_k in ((self.a, not self.a.transposed), (self.b, self.b.transposed))
+        )
+        return m, n
 
     @property
     def gives_sums(self) -> bool:
