@@ -138,3 +138,12 @@ def test_a_few_huge_rows_are_shared_out_though_no_size_is_known(dtype, rows):
     x = np.zeros([1, 2, 300_001][-len(rows) - 1 :], dtype.numpy)
     x[..., ::1000] = 1
     np.testing.assert_array_equal(program(x), x.sum(-1))
+
+
+def test_only_a_huge_row_that_nothing_reads_again_is_folded_in_place():
+    def kernel(xp, x):
+        doubled = x * 2
+        return doubled - xp.sum(doubled, axis=1, keepdims=True) + xp.max(doubled * doubled, axis=1, keepdims=True)
+
+    x = whole(3, 8101)
+    assert_array_equal(checked(tw.jit(lambda x: kernel(tw, x)).compile(x))(x), kernel(np, x))

@@ -16,12 +16,14 @@ from tilefwk.ir.tile import Tile
 from tilefwk.passes.emit.builder import Builder
 from tilefwk.passes.emit.frame import as_column
 from tilefwk.symbolic import Expr, align_up, bounds, less, maximum, minimum, select
-from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Space, block_elements, square_fractal
+from tilefwk.target import BLOCK_BYTES, KIB, REPEAT_BYTES, Space, block_elements, square_fractal
 from tilefwk.target.isa.record import Traversal
 
 COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 _MANY_ROWS = 32  # They share each wait.
+# Bytes. UB has room for so few of these that one is folded in place, though its last piece then meets a busy bank.
+_HUGE_ROW = 30 * KIB
 # The least that a fold can reach: what it leaves over must be no wider than a half.
 _TRANSPOSED_BYTES = 4 * BLOCK_BYTES
 
@@ -64,8 +66,10 @@ def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> No
         source, rows = into, half
 
 
-def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *, across: bool) -> None:
-    """Reduce each row, or else each column. Either way `result` is a row."""
+def reduce_tile(
+    builder: Builder, kind: Reduction, source: Tile, result: Tile, *, across: bool, is_spent: bool = False
+) -> None:
+    """Reduce each row, or else each column. Either way `result` is a row. A source that `is_spent` may change."""
     name, combine, rows = kind.name.lower(), COMBINING[kind], source.valid[0]
     column = as_column(result)
     if not across:
@@ -79,7 +83,7 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
             reduce_tile(builder, kind, _transposed(builder, narrow), result, across=False)
 
         is_wide = less(_HALVES.narrow // source.dtype.itemsize, source.valid[1])
-        _fold_columns(builder, combine, source, _HALVES, is_wide, finish)
+        _fold_columns(builder, combine, source, _HALVES, is_wide, finish, is_spent)
     elif builder.arch.has_registers and source.dtype is float32 and kind is not Reduction.PROD:
         # The reduction joins the loop that makes its source.
         builder.emit(f"row_{name}", column, source)
@@ -87,7 +91,9 @@ def reduce_tile(builder: Builder, kind: Reduction, source: Tile, result: Tile, *
         enough = _THIRDS.narrow // source.dtype.itemsize
         may_pay = source.offset == 0 and source.capacity[0] <= _MANY_ROWS and source.capacity[1] > enough
         is_wide = less(enough, source.valid[1]) if may_pay else 0
-        _fold_columns(builder, combine, source, _THIRDS, is_wide, partial(builder.emit, f"row_{name}", column))
+        _fold_columns(
+            builder, combine, source, _THIRDS, is_wide, partial(builder.emit, f"row_{name}", column), is_spent
+        )
 
 
 def _transposed(builder: Builder, tile: Tile) -> Tile:
@@ -107,14 +113,23 @@ def _transposed(builder: Builder, tile: Tile) -> Tile:
 
 
 def _fold_columns(
-    builder: Builder, combine: str, source: Tile, cut: _Cut, is_wide: Expr, finish: Callable[[Tile], None]
+    builder: Builder,
+    combine: str,
+    source: Tile,
+    cut: _Cut,
+    is_wide: Expr,
+    finish: Callable[[Tile], None],
+    is_spent: bool,
 ) -> None:
     """Have `finish` reduce the rows of `source`, or, if it `is_wide`, those of a tile that `cut` leaves narrow."""
     (rows, width), enough = source.valid, cut.narrow // source.dtype.itemsize
     with builder.block() as folding:
         if is_wide != 0:
             capacity = source.capacity[0], int(bounds(cut.piece(source.capacity[1], source))[1])
-            folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
+            if is_spent and capacity[0] == 1 and source.nbytes > _HUGE_ROW:
+                folded = replace(source, capacity=capacity)
+            else:
+                folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
             width = _fold_once(builder, combine, cut, source, folded, width)
             while (most := int(bounds(width)[1])) > enough:
                 with builder.block() as again:

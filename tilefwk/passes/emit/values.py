@@ -175,7 +175,9 @@ class TileValues(TileFrame):
             return source
         is_free = home and home.varies == self.reduced and self.readers[home.tile.slot] == 0
         result = home if home and is_free else self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced)
-        reduce_tile(self.builder, reduction.kind, source.tile, result.tile, across=self.axes.col in self.stage.inner)
+        is_spent = self._is_spare(source.tile.slot, True) and self.readers[source.tile.slot] == 0
+        across = self.axes.col in self.stage.inner
+        reduce_tile(self.builder, reduction.kind, source.tile, result.tile, across=across, is_spent=is_spent)
         return result
 
     # A streamed reduction's total is a whole tile, since adding tiles is cheaper than reducing each.
