@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import tilefwk as tw
 from benchmarks import schedules
 from benchmarks.common import half, shuffled, single, store_rows
+from examples import explicit_attention
 from tests.sim.programs import INDEX, UB
 from tests.tools.assembly import Memory, op, program, tensor, window
 from tilefwk import nn, sim
@@ -26,7 +27,9 @@ def both(tiles, effort):
 
 
 @given(
-    st.builds(LoopTraits, *[st.booleans()] * 4, st.sampled_from(Spread), st.integers(1, 9)),
+    st.builds(
+        LoopTraits, st.booleans(), st.integers(1, 9), *[st.booleans()] * 2, st.sampled_from(Spread), st.integers(1, 9)
+    ),
     st.integers(1, 10**7),
     st.floats(1, 1e6),
 )
@@ -144,6 +147,14 @@ def test_sampled_lookups_stall_as_often_as_all_do_and_outlast_the_work_that_hide
 
 def test_flags_placed_by_hand_survive_sampling():
     sampled, full = both(schedules.attention(128, 16384, "910B2"), effort=1000)
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
+def test_a_loop_with_a_long_lag_is_sampled():
+    """If a trip that fills the pipeline were skipped, the cores would deadlock, and every trip would be timed."""
+    tiles = explicit_attention.attention.compile().tiles
+    sampled, full = (sim.profile(tiles, {"H": 1, "S": 128, "T": 32768}, effort=each) for each in (5000, math.inf))
+    assert len(sampled.timeline[0].events) < len(full.timeline[0].events) / 2
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 

@@ -45,11 +45,11 @@ from tilefwk.ir.tile import (
 from tilefwk.ir.tile.instructions import record_for
 from tilefwk.sim.steps import KernelShape, Kind, Memo, Processor, Queued, Step
 from tilefwk.sim.timing.costs import arithmetic_cycles, burst_cycles, cycles, issue_cycles
-from tilefwk.sim.timing.sampling import LoopTraits, Spread
+from tilefwk.sim.timing.sampling import PIPELINE_TRIPS, LoopTraits, Spread
 from tilefwk.sim.timing.steering import ScatteredIndex
 from tilefwk.sim.timing.variables import Variables, effect_on, names_in, own_expressions
 from tilefwk.sim.translate import Line, Translator
-from tilefwk.symbolic import Expr, Formula, as_division, bounds, parts_of
+from tilefwk.symbolic import Expr, Formula, as_division, bounds, parts_of, substitute
 from tilefwk.target import Core, Pipe, Rates
 from tilefwk.target.isa.record import Traversal
 
@@ -68,6 +68,7 @@ _CODES = {
 _CROSS_EFFORTS = {CROSS_SET: 5, CROSS_WAIT: 15}
 _WINDOW_EFFORTS = {Core.CUBE: 18, Core.VECTOR: 45}
 _BYTES_PER_EFFORT = 10_000
+_LONGEST_LAG = 32
 _PATH, _OFFSETS = "<path>", "<offsets>"  # Variables of the generated code.
 
 # A code, the lane, the scalar unit's cycles up to its issue, the lane's cycles, and the step. Work also has the least
@@ -160,6 +161,20 @@ def _period(loop: For) -> int:
     return math.lcm(*(n // math.gcd(n, step) for test in tests for n in _moduli(test, loop.index.name)))
 
 
+def _lag(loop: For, stage: If) -> int:
+    """How many trips pass before a stage first runs. Skipping one of them would part a flag's wait from its set."""
+    at_trip = (substitute(stage.condition, {loop.index: loop.start + n * loop.step}) for n in range(_LONGEST_LAG + 1))
+    return next((trip for trip, condition in enumerate(at_trip) if condition != 0), 0)
+
+
+def _head(loop: For) -> int:
+    """Of a loop in which cores signal each other."""
+    branches = [each for each in loop.body if isinstance(each, If)]
+    if not any(isinstance(each, Instruction) for branch in branches for each in walk(branch.then)):
+        return 1
+    return max([PIPELINE_TRIPS, *(_lag(loop, branch) for branch in branches if _has_cross_flags(branch.then))])
+
+
 def _spread(loop: For, variables: Variables, depth: int) -> Spread:
     """How the work of a loop lies among its trips, given that they read how much of it there is.
 
@@ -194,14 +209,13 @@ def _loop_traits(shape: KernelShape, variables: dict[Core, Variables]) -> dict[i
     traits: dict[int, LoopTraits] = {}
     for (depth, alone), loops in kin.items():
         shared = alone is None
-        branches = [s for loop, _ in loops for s in loop.body if isinstance(s, If)]
-        pipelined = shared and any(isinstance(s, Instruction) for branch in branches for s in walk(branch.then))
+        head = max(_head(loop) for loop, _ in loops) if shared else 1
         uneven = any(
             isinstance(s, Read) and s.variable.name in its.sizing for loop, its in loops for s in walk(loop.body)
         )
         spread = min(_spread(loop, its, depth) for loop, its in loops) if uneven else Spread.EVEN
         period = math.lcm(*(_period(loop) for loop, _ in loops))
-        found = LoopTraits(shared, pipelined, uneven, depth > 0, spread, period)
+        found = LoopTraits(shared, head, uneven, depth > 0, spread, period)
         traits |= {id(loop): found._replace(looks_up=not shared and _looks_up(loop)) for loop, _ in loops}
     return traits
 

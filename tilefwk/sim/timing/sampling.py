@@ -20,7 +20,7 @@ from itertools import cycle
 from typing import NamedTuple, TypeAlias
 
 _NO_TRIPS = range(0)
-_PIPELINE_TRIPS = 3  # What a loop that is skewed between cube and vector cores takes to fill.
+PIPELINE_TRIPS = 3  # The least that a loop which is skewed between cube and vector cores is given to fill.
 _STRATUM = 3  # The fewest trips of a sample, with its lead-in.
 _LONG = 24  # An outermost loop with more trips has at least two strata, since L2 may fill part of the way through.
 _MOST_STRATA = 16
@@ -41,7 +41,7 @@ class Spread(enum.IntEnum):
 
 class LoopTraits(NamedTuple):
     shared: bool  # The cores of a block signal each other in it.
-    pipelined: bool  # And some of its trips leave out stages.
+    head: int  # The trips at each end that are never skipped. A pipeline leaves out stages in them.
     uneven: bool  # Data decides how long each trip is.
     nested: bool = False
     spread: Spread = Spread.EVEN
@@ -61,13 +61,14 @@ def samples(traits: LoopTraits, count: int, thinning: float, shift: int = 0) -> 
         *found, last = samples(traits._replace(period=1), count // period, thinning)
         found = [Sample(start * period, stop * period, weight) for start, stop, weight in found]
         return [*found, Sample(last.start * period, count, 1)]
-    head = _PIPELINE_TRIPS if traits.pipelined else 1
+    head = traits.head
     middle = count - 2 * head - 1
-    least = traits.spread or _STRATUM * (1 + (count > _LONG and not traits.nested))
-    kept = max(least, int(count / thinning) - 2 * head - 1)
+    shortest = _STRATUM * (head if head > PIPELINE_TRIPS else 1)  # With a long lag, cores advance in bursts of trips.
+    least = traits.spread or shortest * (1 + (count > _LONG and not traits.nested))
+    kept = max(least, shortest, int(count / thinning) - 2 * head - 1)
     if middle < kept * (_SAVING_ON_LOOKUPS if traits.looks_up else _SAVING):
         return [Sample(0, count, 1)]
-    strata = min(max(least // _STRATUM, math.isqrt(kept // 3)), kept // _STRATUM, _MOST_STRATA)
+    strata = min(max(least // shortest, math.isqrt(kept // 3)), kept // shortest, _MOST_STRATA)
     length = max(2, kept // strata // 3 * 2)  # Even, since double buffers make trips alternate.
     lead = kept // strata - length
     found = [Sample(0, head, 1)]
