@@ -144,6 +144,14 @@ add("grouped_matmul", nn.grouped_matmul, half(1200, 768), half(5, 768, 1024), np
 # Convolutions
 
 add("conv2d", lambda x, w: nn.conv2d(x, w, padding=1), half(3, 48, 150, 170), half(96, 48, 3, 3))
+add("depthwise conv2d", lambda x, w: nn.conv2d(x, w, padding=2, groups=200), half(2, 200, 90, 75), half(200, 1, 5, 5))
+add("bilinear", lambda x: nn.interpolate(x, scale_factor=2, mode="bilinear"), half(2, 24, 150, 70))
+add(
+    "mean(gelu(conv2d))",
+    lambda x, w: tw.mean(nn.gelu(nn.conv2d(x, w)), (2, 3)),
+    half(6, 16, 130, 150),
+    half(64, 16, 3, 3),
+)
 add("conv_transpose1d", nn.conv_transpose1d, half(10, 80, 3000), half(80, 96, 5))
 add(
     "max_pool2d(silu(conv2d))",

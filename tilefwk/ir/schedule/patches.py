@@ -99,6 +99,15 @@ class Traffic:
     weaves: tuple[Weave, ...]
     others: tuple[Access, ...]  # These move as in any vector stage.
 
+    def fills_rows(self, axes: Orientation) -> bool:
+        """Whether tiles compute to the ends of their rows, on padding. With no gaps, no row ends in an idle repeat."""
+        if axes.row is None or axes.col is None or not isinstance(axes.extent(axes.col), int):
+            return False
+        loads = (access for access in self.others if access not in axes.stage.writes)
+        patches = (patch for patch in self.patches if patch.access.strides[axes.col] != 0)
+        is_padded = all(patch.is_padded_along(axes.col) for patch in patches)
+        return is_padded and all(access.strides[axes.col] == 0 and access.is_plain for access in loads)
+
 
 @frozen
 class StencilPlan(Plan[VectorStage]):

@@ -105,9 +105,10 @@ def _scaled_slots(kernel: Kernel, arch: Architecture) -> dict[str, str]:
 def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
     """For the slots that are read side by side, whether each sits half a bank period along.
 
-    Two sources at the same place in that period are in the same banks, which halves an instruction's rate.
+    Two sources at the same place in that period are in the same banks, which halves an instruction's rate. So does a
+    source that is part of a repeat away from the result, so what such a slot is made from starts a period too.
     """
-    shifted: dict[str, bool] = {}
+    shifted, made_from = dict[str, bool](), list[tuple[str, ...]]()
     if arch.bank_period is None:
         return shifted
     sizes = {slot.name: slot.size for slot in kernel.slots}  # The smaller moves, since it may do so within a ring.
@@ -123,7 +124,9 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
             if len(sources) >= 2 and sources[-2] != sources[-1]:
                 a, b = sorted(sources[-2:], key=lambda name: (name not in shifted, -sizes[name]))
                 shifted.setdefault(b, not shifted.setdefault(a, False))
-    return shifted
+            elif len(sources) == 1 and statement.name.startswith("row_expand_"):
+                made_from += [(result.slot, *sources) for result in statement.operands[:1] if isinstance(result, Tile)]
+    return {source: False for result, source in made_from if result in shifted} | shifted
 
 
 def _pack(

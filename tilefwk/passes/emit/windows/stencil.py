@@ -15,14 +15,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilefwk.dtypes import DataType
-from tilefwk.ir.schedule import Coordinate, Primitive
+from tilefwk.ir.schedule import Coordinate, Primitive, Store
 from tilefwk.ir.schedule.patches import Course, HaloPatch, StencilPlan, Weave, widenings
 from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.ir.tile import Instruction, Layout, Statement, Tile, walk
 from tilefwk.passes.emit.builder import Builder, Span, Workers
-from tilefwk.passes.emit.dense import at_once_if_dense, whole_rows
-from tilefwk.passes.emit.frame import Held, Position, Varies
+from tilefwk.passes.emit.dense import at_once_if_dense, is_dense, joined, whole_rows
+from tilefwk.passes.emit.frame import Held, Position, TileFrame, Varies
+from tilefwk.passes.emit.transfers import Transfers
 from tilefwk.passes.emit.transfers.orders import Orders
 from tilefwk.passes.emit.values import TileValues
 from tilefwk.symbolic import (
@@ -40,6 +41,8 @@ from tilefwk.symbolic import (
     select,
 )
 from tilefwk.target import FRACTAL_ROWS, Space
+
+_ELEMENTWISE = frozenset(["add", "sub", "mul", "max", "min", "adds", "muls", "axpy"])
 
 
 def emit_stencil(builder: Builder, plan: StencilPlan, workers: Workers) -> None:
@@ -99,7 +102,12 @@ class _Deferred:
 
 class _StencilTile(TileValues):
     def __init__(self, builder: Builder, plan: StencilPlan, position: Position) -> None:
-        super().__init__(builder, plan.tiles, position, {}, Orders(builder, plan.tiles, False))
+        tiles, orders = plan.tiles, Orders(builder, plan.tiles, False)
+        self.inside = TileFrame(builder, tiles, position)  # What is stored, of what is computed.
+        if tiles.col is not None and plan.traffic.fills_rows(tiles.axes):
+            position = Position({}, {**position.spans, tiles.col: Span(position.spans[tiles.col].start, tiles.cols)})
+        super().__init__(builder, tiles, position, {}, orders)
+        self.inside.own, self.transfers = self.own, Transfers(self.inside, orders)
         self.traffic, self.widenings, self.deferred = plan.traffic, widenings(plan.stage), _Deferred(builder)
         self.numbers: list[str] = []
 
@@ -111,6 +119,8 @@ class _StencilTile(TileValues):
             self.compute([store.term for store in woven], [each for each in self.stage.stores if each not in woven])
             for weave in self.traffic.weaves:
                 self._weave(weave)
+        if not self.builder.arch.has_registers:
+            statements = [*map(self._in_one_row, statements)]
         # Spreading numbers stops the scalar unit until the vector pipe has caught up. If that comes straight after the
         # loads, it can queue the next tile's while this one is computed.
         after_loads = max((at + 1 for at, statement in enumerate(statements) if _has_a_load(statement)), default=0)
@@ -119,16 +129,39 @@ class _StencilTile(TileValues):
             self.deferred.release(slot)
         self.deferred.add(statements[after_loads:])
 
+    def _stored(self, store: Store) -> Held:
+        held = super()._stored(store)
+        return replace(held, tile=replace(held.tile, valid=self.inside.geometry(held.varies)[1]))
+
+    def _in_one_row(self, statement: Statement) -> Statement:
+        """The headers spend a whole repeat on each short row, and go down strips to multiply by a column."""
+        if not isinstance(statement, Instruction):
+            return statement
+        is_by_column = statement.name.startswith("row_expand_")
+        match statement.operands:
+            case (result, source, Tile() as column, scratch) if is_by_column and column.slot in self.numbers:
+                tiles, rest = [result, source], [replace(column, valid=(1, 1)), scratch]
+            case operands if statement.name in _ELEMENTWISE:
+                tiles = [each for each in operands if isinstance(each, Tile)]
+                rest = [*operands[len(tiles) :]]
+            case _:
+                return statement
+        if not all(isinstance(each, Tile) and is_dense(each) for each in tiles):
+            return statement
+        return replace(statement, operands=(*map(joined, tiles), *rest))
+
     def _matrix(self, stem: str, dtype: DataType, most: tuple[Expr, Expr], valid: tuple[Expr, Expr]) -> Tile:
         """The transposing instruction is a scalar loop unless rows are whole fractals long."""
         rows, cols = (int(bounds(extent)[1]) for extent in most)
         return self.builder.tile(stem, Space.UB, dtype, (rows, align_up(cols, FRACTAL_ROWS)), valid)
 
-    def _sides(self, course: Course, varies: Varies) -> tuple[tuple[int, int], tuple[Expr, Expr]]:
+    def _sides(
+        self, course: Course, varies: Varies, frame: TileFrame | None = None
+    ) -> tuple[tuple[int, int], tuple[Expr, Expr]]:
         """The capacity and the valid extents of a tap, as lines by elements."""
         if varies is Varies.NOT:
             return (1, 1), (1, 1)
-        capacity, valid = self.geometry(varies)
+        capacity, valid = (frame or self).geometry(varies)
         return (capacity[::-1], valid[::-1]) if course.turned else (capacity, valid)
 
     def _transpose(self, result: Tile, source: Tile) -> None:
@@ -307,7 +340,7 @@ class _StencilTile(TileValues):
     def _weave(self, weave: Weave) -> None:
         """The phases become rows of one tile, and its transpose is stored."""
         course, access = weave.course, weave.stores[0].access
-        (most_lines, longest), (lines, length) = self._sides(course, self.full)
+        (most_lines, longest), (lines, length) = self._sides(course, self.full, self.inside)
         runs = length * course.step
         woven = self._matrix("woven", access.dtype, ((longest + 1) * course.step, most_lines), (runs, lines))
         for phase, store in enumerate(weave.stores):

@@ -106,7 +106,7 @@ class _Spent:
 
     def instruction(self, rows: int, cols: int, itemsize: int, by_rows: bool = False) -> None:
         strips = -(-cols * itemsize // REPEAT_BYTES)
-        is_flat = cols % FRACTAL_ROWS == 0 and strips > 1 and not by_rows
+        is_flat = cols % FRACTAL_ROWS == 0 and not by_rows
         self.computing += _STARTUP + rows * (cols * itemsize / REPEAT_BYTES if is_flat else strips)
         self.issuing += 9 * (rows if by_rows else 2)
 
@@ -138,6 +138,7 @@ class _Way:
                 term.name == "convert",
             )
             self.work[kind] += 1
+        self.fills_rows = traffic.fills_rows(axes)
         self.live = _most_alive(stage, full)
 
     def shapes(self, cores: int) -> Iterator[tuple[int, int]]:
@@ -174,17 +175,20 @@ class _Way:
     def spent(self, rows: int, cols: int, cores: int) -> _Spent:
         spent = _Spent()
         valid = {self.axes.row: min(rows, self.height), self.axes.col: min(cols, self.width), None: 1}
+        computed = valid | {self.axes.col: cols} if self.fills_rows else valid
         for patch in self.traffic.patches:
-            self._patch(spent, patch, valid)
+            self._patch(spent, patch, computed)
         for weave in self.traffic.weaves:
             self._weave(spent, weave.course, weave.stores[0].access, valid)
         for access in self.traffic.others:
             self._other(spent, access, valid)
         # If the tiles of a row divide the cores, some core gets only those at its ragged end.
-        is_ragged = self.width % cols > 0 and cores % -(-self.width // cols) == 0
+        is_ragged = not self.fills_rows and self.width % cols > 0 and cores % -(-self.width // cols) == 0
         for (itemsize, by_rows, converts), count in self.work.items():
             one = _Spent()
-            one.instruction(valid[self.axes.row], valid[self.axes.col], itemsize, by_rows or (converts and is_ragged))
+            one.instruction(
+                valid[self.axes.row], computed[self.axes.col], itemsize, by_rows or (converts and is_ragged)
+            )
             spent.computing, spent.issuing = (
                 spent.computing + count * one.computing,
                 spent.issuing + count * one.issuing,
@@ -238,6 +242,9 @@ class _Way:
             if taps[0][0] in self.widened:
                 spent.instruction(rows, cols, 4, by_rows=cols % FRACTAL_ROWS != 0)
                 size = 4
+            # A tap that starts part of a repeat into its sheet meets its result in the banks of UB.
+            pitch = align_up(cols, FRACTAL_ROWS) * (size or itemsize)
+            spent.computing += sum(row * pitch % REPEAT_BYTES != 0 for _, row in taps) * rows * pitch / REPEAT_BYTES
             sheet = max(sheet, size * rows * align_up(cols, FRACTAL_ROWS))
         spent.kept += transposed * (len(patch.sheets) > 1 or not sheet)
         spent.scratch = max(spent.scratch, 2 * transposed)
