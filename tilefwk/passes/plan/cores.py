@@ -25,8 +25,9 @@ LINE_CYCLES = 60  # For the scalar unit to read an index, check it, and start a 
 _PICKING_CYCLES = 6 / 64  # For an element of a run: between a gather by pattern and one by offsets.
 
 
-def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer) -> Expr:
-    work = let("work", sum(_cycles_on_one_core(stage, target) for stage in stages))
+def useful_cores(stages: Iterable[s.VectorStage], target: Target, let: Namer, parts: int = 1) -> Expr:
+    """What they reduce may be cut into that many `parts`."""
+    work = let("work", sum(_cycles_on_one_core(stage, target, parts) for stage in stages))
     return let("cores", cores_worth(work, target))
 
 
@@ -50,7 +51,7 @@ def on_useful_cores(stage: s.VectorStage, target: Target, let: Namer) -> s.Vecto
     return replace(stage, cores=cores)
 
 
-def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
+def _cycles_on_one_core(stage: s.VectorStage, target: Target, parts: int) -> Expr:
     axes, rates = orient(stage, False), target.rates
     stage, ops = axes.stage, sum(isinstance(term, s.Compute | s.ReduceTerm) for term in stage.terms)
     loaded, stored = (
@@ -65,7 +66,8 @@ def _cycles_on_one_core(stage: s.VectorStage, target: Target) -> Expr:
     moving = max(loaded / rates.miss_rate, stored / rates.ub_drain_rate) + gapped / height
     reduced = bounds(product(stage.extents[axis] for axis in stage.inner))[0]
     if reduced * (STRIP_WIDTH if axes.row in stage.inner else 1) > _LONGEST_TILE:  # It streams, pipes overlapped.
-        element = max(moving, (ops + 1) * _OP_CYCLES + picking) * (max(stage.rounds) + 1 if axes.rereads else 1)
+        passes = max(stage.rounds) + 1 if axes.rereads and reduced > parts * _LONGEST_TILE else 1
+        element = max(moving, (ops + 1) * _OP_CYCLES + picking) * passes
     else:
         element = moving + picking + ops * _OP_CYCLES + reductions * _REDUCING_CYCLES
     lines = product(n for axis, n in enumerate(stage.extents) if axis != axes.col)

@@ -213,7 +213,8 @@ class ReductionSplit:
             totals.append(s.Store(self.results[position], across.cast(whole[position], term.dtype), term.location))
 
         part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
-        count = self.most_parts if self.longest else useful_cores([part], additions.target, additions.let)
+        target = additions.target
+        count = self.most_parts if self.longest else useful_cores([part], target, additions.let, target.vector_cores)
         rows, groups = (0, 1) if self.longest or shifted or searches or centred else self._groups(count)
         size = maximum(1, ceil_div(extent, count // groups * self.unit)) * self.unit
         size = additions.let("share", size, 1, self.longest or math.inf)
