@@ -7,6 +7,7 @@ from tests.fuzz.programs import Program, Variable, Writer
 
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
 _DTYPES = ("float32", "float32", "float16", "bfloat16", "int32", "int64", "int16", "int8")
+_SORTED = 1237  # So many picks of a scatter are sorted by their owners first.
 
 
 def _scatter(x, indices, values, axis, reduce):
@@ -57,9 +58,8 @@ class Indexing(Writer):
     def picks(self, shape, axis):
         """As many as keep the result small."""
         others = np.prod([self.sizes.get(n, n) for at, n in enumerate(shape) if at != axis])
-        return self.size(
-            self.pick(*(count for count in (0, 1, 1, 5, 30, 30, 100, 500) if count * others < 9000 or count < 2))
-        )
+        counts = 0, 1, 1, 5, 30, 30, 100, 500, _SORTED
+        return self.size(self.pick(*(count for count in counts if count * others < 9000 or count < 2)))
 
     def stepped(self, shape):
         steps = ("", "", "::-1", "::2", "1::2", "::3", "2::4", "::-2", "1::5", "::17", "1:", "-2::-1")
@@ -108,7 +108,7 @@ class Indexing(Writer):
                 reduce = "max" if reduce == "add" and self.dtype in ("int8", "bfloat16") else reduce
                 return [], f"scatter({x}, {indices}, {values}, {axis}, {reduce!r})"
             case "both" if len(shape) > 1:
-                count = self.size(self.pick(3, 40, 200))
+                count = self.size(self.pick(3, 40, 200, _SORTED))
                 key = ", ".join(self.places([count], f"{x}.shape[{axis}]") for axis in (-2, -1))
                 return (
                     ([], f"{x}[..., {key}]")

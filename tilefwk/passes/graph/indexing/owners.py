@@ -26,7 +26,7 @@ _WORD = 2 * _HALF_WORD
 _MOST_WORDS = 128  # That are made at a time.
 
 _LONGEST_SEGMENT = 2048
-_PICKS_FOR_A_SEGMENT = 100  # One more segment costs the owners what sorting this many picks does.
+_PICKS_FOR_A_SEGMENT = 70  # One more segment costs the owners what sorting this many picks does.
 
 # From a pick, its indices and the table, to the table.
 Move: TypeAlias = Callable[[Expr, Sequence[Expr], Value], Value]
