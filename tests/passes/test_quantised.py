@@ -153,3 +153,16 @@ def test_a_quantised_layer_may_have_symbolic_inputs_and_groups(dtype):
         x, weight, scale = whole(rows, inputs), whole(5, inputs), whole(5, groups) / 8
         expected = x @ (weight * scale.repeat(inputs // groups, 1)).T
         np.testing.assert_allclose(program(x, weight.astype(np.int8).astype(dtype.numpy), scale), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [tw.int8, tw.int4])
+def test_each_part_widens_its_own_few_columns(dtype):
+    def kernel(xp, x, w, scale):
+        return x @ (single(xp, w.reshape(900, 2, 64)) * scale[..., None]).reshape(900, 128).T
+
+    arrays = whole(3, 128), integers(900, 128, high=8, dtype=dtype.numpy), whole(900, 2)
+    program = tw.jit(lambda *args: kernel(tw, *args)).compile(*arrays)
+    found, name = candidates(program.graph, get_target(program.options.target)), "one launch, in parts of 32"
+    program = checked(with_choices(program, {work: name for work, names in found.items() if name in names}))
+    assert program.profile(*arrays).launches == 1
+    assert_array_equal(program(*arrays), kernel(np, *arrays), strict=True)

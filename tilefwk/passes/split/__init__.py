@@ -95,9 +95,9 @@ class _Splitter:
         last, *picks = (Remark(Reason.PICKED, where, (name, len(decision.names))) for name in decision.variants)
         if decision.forced:
             return (s.BranchStep(others[0].applies, others[0].steps, general.steps, where, remarks=(*picks, last)),)
-        from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+        from tilefwk.passes.split.estimate import launches_of
 
-        estimate = Estimate(additions.target, additions.let, bytes_touched(work.steps), self.schedule.temporaries)
+        estimate = self.planner.estimate(work, additions.let)
         steps, least = general.steps, estimate.cycles(launches_of(general.costed, additions.target))
         for plan, pick in zip(others, picks, strict=True):
             cycles = estimate.cycles(launches_of(plan.costed, additions.target))

@@ -50,6 +50,7 @@ _MOST_ACCESSES = 24  # A stage with more fills UB by itself, and finding a cut c
 _PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
 _TILES_IN_A_PART = 2  # One drains while the other fills, and the cores exchange flags half as often.
 _SMALL_SHAPE = 64, 64  # More parts let more of the two kinds of work overlap.
+_NARROW_SHAPE = 64, 32  # Where each part makes its own columns of B, which have all of K.
 
 
 def chain_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
@@ -109,6 +110,8 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     shapes = tile_shapes(matmul, additions.target)
     is_cut_both_ways = {len(matmul.batch), len(matmul.batch) + 1} <= chain.cuts.keys()
     shapes += [] if is_cut_both_ways else [_SMALL_SHAPE]
+    if matmul.b.access.buffer in written and len(matmul.batch) + 1 in chain.cuts and not is_cut_both_ways:
+        shapes.append(_NARROW_SHAPE)
     sides = {
         " x ".join(str(side) for axis, side in enumerate(shape, len(matmul.batch)) if axis in chain.cuts): shape
         for shape in reversed(shapes)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,10 @@ from tilefwk.passes.split.candidates import (
     variants_to_keep,
 )
 from tilefwk.passes.split.rewrite import Additions
+
+if TYPE_CHECKING:
+    from tilefwk.passes.plan.amounts import Reader
+    from tilefwk.passes.split.estimate import Estimate
 
 APART = "a launch for each stage"
 _SHORT_CHAIN = 4  # Every chain up to this long is tried. Longer ones are made of those.
@@ -72,6 +76,16 @@ class Planner:
         self.decisions: dict[object, Decision] = {}
         self.remarks: list[Remark] = []
         self._uses = s.buffer_uses(schedule.steps)
+        unpackings = (step for step in s.walk(schedule.steps) if isinstance(step, s.UnpackStage))
+        self._per_byte = {step.out.buffer: step.dtype.per_byte for step in unpackings}
+        self._made = schedule.temporaries.keys() - self._per_byte.keys()
+
+    def estimate(self, work: Work, let: Reader) -> Estimate:
+        """An unpacked copy is seldom made: its readers will load the packed bytes, which are fewer and not in L2."""
+        from tilefwk.passes.split.estimate import Estimate, bytes_touched
+
+        sizes = {name: size // self._per_byte.get(name, 1) for name, size in bytes_touched(work.steps).items()}
+        return Estimate(self.schedule.target, let, sizes, self._made)
 
     def candidates(self, work: Work, additions: Additions) -> Candidates:
         """Work that is more than one stage can also be done `APART`."""
@@ -106,7 +120,7 @@ class Planner:
         names, local = {name: str(place) for place, name in enumerate(s.buffer_uses(work.steps))}, self._local(work)
         key = (
             s.rename_buffers(work.steps, names),
-            *((name in self.schedule.temporaries, name in local) for name in names),
+            *((name in self._made, name in local, self._per_byte.get(name)) for name in names),
         )
         if (decision := self.decisions.get(key)) is None:
             decision = self.decisions[key] = Decision(self, work)
@@ -216,10 +230,10 @@ class Decision:
 
     @cached_property
     def costs_of(self) -> dict[str, Costs]:
-        from tilefwk.passes.split.estimate import Estimate, bytes_touched, launches_of
+        from tilefwk.passes.split.estimate import launches_of
 
         schedule, read = self.planner.schedule, self.planner.probes.read
-        estimate = Estimate(schedule.target, read, bytes_touched(self.work.steps), schedule.temporaries)
+        estimate = self.planner.estimate(self.work, read)
         by_plan = {
             plan: at_every_probe(
                 np.where(

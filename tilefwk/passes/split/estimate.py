@@ -117,7 +117,7 @@ def _bytes_of(access: s.Access, stage: s.NestStage) -> Expr:
 class Estimate:
     target: Target
     let: Reader
-    sizes: Mapping[str, Expr]  # How much of each buffer the work touches. Those that a split adds stay in L2.
+    sizes: Mapping[str, Expr]  # How much of each buffer the work touches, but for those that a split adds.
     temporaries: Container[str]
 
     def cycles(self, launches: list[LaunchWork | Either], seen: frozenset[str] = frozenset()) -> Amount:
@@ -145,6 +145,7 @@ class Estimate:
         blocks = let("blocks", minimum(cores, demand.items))
         dirty = [*written, *(name for name in cold if name in self.temporaries)]
         in_memory = self._in_memory(demand, cores, blocks, [name for name in dirty if name in self.sizes])
+        in_memory += self._spilling(launch, demand, cores) if launch.overlaps and len(kinds) > 1 else 0
         busiest = maximum(ceil_div(demand.items, cores) * demand.cycles, in_memory)
         return let("cycles", self._starting(kinds, blocks) + demand.latency + busiest)
 
@@ -162,6 +163,20 @@ class Estimate:
         evicted = maximum(0, minimum(stored, fetched + stored - self.target.l2_bytes))
         in_hbm = times(fetched, per_byte / rates.hbm_read_gbps) + times(evicted, per_byte / rates.hbm_write_gbps)
         return maximum(in_hbm, times(demand.moved * demand.items * cores // blocks, per_byte / rates.l2_read_gbps))
+
+    def _spilling(self, launch: LaunchWork, demand: Demand, cores: int) -> Amount:
+        """Each block has two parts in flight. If they outgrow L2, what passes between their stages goes through HBM."""
+        passed = (
+            _bytes_of(access, stage)
+            for stage, _ in launch.stages
+            if isinstance(stage, s.NestStage)
+            for access in stage.footprints[len(stage.reads) :]
+            if access.buffer not in self.sizes
+        )
+        part, rates = self.let("bytes", sum(passed)), self.target.rates
+        spills = less(self.target.l2_bytes, (part + demand.fetched) * minimum(demand.items, 2 * cores))
+        per_byte = (1 / rates.hbm_read_gbps + 1 / rates.hbm_write_gbps) * self.target.clock_mhz / 1000
+        return spills * times(part * demand.items, per_byte)
 
     def _across_the_chip(self, stage: s.Stage, cores: int, cold: Mapping[str, Amount]) -> Demand:
         rates = self.target.rates
