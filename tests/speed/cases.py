@@ -88,6 +88,7 @@ add("rms_norm", nn.rms_norm, half(700, 5120), half(5120))
 add("add_rms_norm_quantize", nn.add_rms_norm_quantize, half(700, 5120), half(700, 5120), half(5120))
 add("cross_entropy", nn.cross_entropy, half(300, 32003), shuffled(300, 32003))
 add("swiglu", nn.swiglu, half(700, 5120), half(700, 5120))
+add("quantized_linear", nn.quantized_linear, half(2, 5120), tw.Tensor(tw.int4, [3584, 5120]), half(3584, 40))
 add("sin", lambda x: tw.sin(x), single(500, 1000))
 add("transpose", lambda x: x.T.copy(), half(1500, 1100))
 add("exp in a loop over rows", row_by_row, single(3, 300_000), symbolic=(single("B", 300_000),))
@@ -98,7 +99,8 @@ add("window mask", windowed, single(1500, 700))
 # Sorting, scans and indexing
 
 
-add("argmax", lambda x: tw.argmax(x, axis=-1), single(24, 50257))
+for shape in (24, 50257), (3, 128256):
+    add("argmax", lambda x: tw.argmax(x, axis=-1), single(*shape))
 add("argmax", lambda x: tw.argmax(x, axis=-1), single(56, 128256), symbolic=(single("M", 128256),))
 add("int32 argmax of columns", lambda x: tw.argmax(x, axis=0), tw.Tensor(tw.int32, [1500, 1100]))
 add("top 8", lambda x: tw.topk(x, 8), single(200, 160))

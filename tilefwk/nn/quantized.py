@@ -20,7 +20,8 @@ _LONGEST_SUM = 1 << 17  # Of products of int8 that an int32 holds.
 _SHORT_GROUP = 256  # Up to here, two digits lose less than rounding the weights to 16 bits does.
 _RUN = 512  # Weights of one row that are read together.
 _FEW_ROWS = 48  # With more, it is the products that take the time, and digits multiply those.
-_MORE_IF_WIDE = 16  # Making the digits is then less of the whole.
+_MORE_IF_LARGE = 16  # Making the digits is then less of the whole.
+_LARGE_LAYER = 28 << 20  # Weights. With short groups, so many of int4 repay the launches for one row's digits.
 
 
 def quantized_linear(
@@ -44,10 +45,7 @@ def quantized_linear(
     if bias is not None:
         bias = shaped("bias", bias, outputs=outputs)
 
-    # For each row and group, digits cost some sums in int32, where widening costs the group's weights in 16 bits.
-    size = inputs // groups
-    most = _FEW_ROWS + _MORE_IF_WIDE * (outputs >= 2 * inputs)
-    few = min(most, size // (32 if weight.dtype is tw.int8 else 64)) if size < _LONGEST_SUM else 0
+    few = _most_rows_for_digits(weight, inputs // groups)
     out = tw.empty((rows.shape[0], outputs), rows.dtype)
     if 0 < rows.shape[0] <= few:
         total = _by_digits(rows[:few], weight, scale, zero_point)  # The slice bounds the workspace.
@@ -55,6 +53,19 @@ def quantized_linear(
     else:
         out[...] = linear(rows, _dequantized(weight, scale, zero_point, rows.dtype), bias)
     return out.reshape((*batch, outputs))
+
+
+def _most_rows_for_digits(weight: tw.Tensor, size: int) -> int:
+    """For each row and group, digits cost some sums in int32, where widening costs the group's weights in 16 bits."""
+    weights, is_packed = weight.shape.numel(), weight.dtype is tw.int4  # Digits gain less if they need it unpacked.
+    most = _FEW_ROWS + _MORE_IF_LARGE * (0 if is_packed else weights >= _LARGE_LAYER)
+    if _is_short(size):
+        most = min(most, weights * (1 if is_packed else 4) // _LARGE_LAYER)
+    return min(most, size // (64 if is_packed else 32)) if size < _LONGEST_SUM else 0
+
+
+def _is_short(size: int) -> bool:
+    return is_static(size) and size <= _SHORT_GROUP
 
 
 def _by_group(x: TensorLike) -> tw.Tensor:
@@ -77,7 +88,7 @@ def _by_digits(rows: tw.Tensor, weight: tw.Tensor, scale: tw.Tensor, zero_point:
     values = wide(rows.reshape(count, groups, size))
     first, unit = quantize(values)
     digits, rest = [first], values / unit[..., None]
-    for _ in range(1 if is_static(size) and size <= _SHORT_GROUP and rows.dtype is not tw.float32 else 2):
+    for _ in range(1 if _is_short(size) and rows.dtype is not tw.float32 else 2):
         rest = (rest - wide(digits[-1])) * _BASE
         digits.append(tw.astype(rest, tw.int8, rounding="rint"))
 
