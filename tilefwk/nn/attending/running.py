@@ -11,7 +11,8 @@ from tilefwk.nn.attending.keys import Keys
 
 QUERY_BLOCK = 128
 KEY_BLOCK = 512
-_ROW_UNIT = 16
+_ROW_UNIT, _KEY_UNIT = 16, 128
+_NARROW_HEAD = 80  # Its keys and sums are so few bytes that the vector cores are the bound.
 _FILLING_STEPS = 3  # Scores, weights and sums are a step apart.
 _LEAST_GAIN = 0.96  # Large blocks have fewer copies in flight, so less of their work overlaps.
 _LOWEST = -3.4028234663852886e38  # A peak of -inf would make NaN of a row whose keys so far are all masked.
@@ -63,7 +64,11 @@ def cheapest_blocks(heads: int, queries: int, keys: int, dim: int, width: int) -
         steps = waves(heads * tw.ceil_div(queries, height)) * tw.ceil_div(keys, step)
         return int((steps + _FILLING_STEPS) * (scores + operands + sums))
 
-    fewest, step = tw.ceil_div(queries, 2 * QUERY_BLOCK), 2 * KEY_BLOCK
+    if keys <= 3 * KEY_BLOCK or max(dim, width) <= _NARROW_HEAD:
+        return QUERY_BLOCK, KEY_BLOCK
+    # The cube and the vector cores keep pace step by step, so a short last step would take nearly a whole one's time.
+    step = tw.ceil_div(keys, tw.ceil_div(keys, 2 * KEY_BLOCK) * _KEY_UNIT) * _KEY_UNIT
+    fewest = tw.ceil_div(queries, 2 * QUERY_BLOCK)
     even = (tw.ceil_div(queries, count * _ROW_UNIT) * _ROW_UNIT for count in range(fewest, 2 * fewest))
     height = min([QUERY_BLOCK, *(each for each in even if each > QUERY_BLOCK)], key=lambda each: moved(each, step))
     is_better = moved(height, step) < _LEAST_GAIN * moved(QUERY_BLOCK, KEY_BLOCK)
