@@ -400,6 +400,14 @@ def test_keys_that_a_constant_mask_hides_are_skipped(function):
     assert profile.gm_bytes < 0.7 * all_scores
 
 
+def test_attention_is_cut_up_for_the_chip_as_in_a_kernel():
+    from tilefwk.nn import attention
+
+    inputs = [torch.zeros(1, 3, 2048, 128).half() for _ in "qkv"]
+    imported = tw.from_torch(export(Function(F.scaled_dot_product_attention), *inputs))
+    assert imported.profile(*inputs).time_us <= 1.02 * tw.jit(attention).compile(*inputs).profile(*inputs).time_us
+
+
 def test_what_only_resembles_attention_keeps_its_meaning():
     def function(q, k, v, m):
         scores = q @ k.transpose(2, 3)

@@ -16,7 +16,7 @@ from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.control.recompile import convert, remember_source, rewritten_in_place, uses_invert
 from tilefwk.frontend.control.snapshot import Snapshot
 from tilefwk.frontend.location import entry_point
-from tilefwk.frontend.trace.recorder import current_run, traced_target
+from tilefwk.frontend.trace.recorder import current_run, tracing_for
 from tilefwk.frontend.values.tensor import Tensor
 from tilefwk.ir.common import Signature
 from tilefwk.ir.graph import Graph
@@ -167,11 +167,8 @@ class Kernel:
         return autotune(self.compile(*args, **kwargs), args, kwargs, executor)
 
     def _trace(self, *how: Any) -> tuple[Graph, list[Array]]:
-        token = traced_target.set(self.options.target)
-        try:
+        with tracing_for(self.options.target):
             return trace_kernel(*how)
-        finally:
-            traced_target.reset(token)
 
     def _specialize(self, values: Sequence[Any], key: Key) -> _Specialization:
         """The one for `key`, made anew if the Python state that it saw may have changed."""

@@ -55,6 +55,15 @@ CAUGHT = "an error was caught outside the run-time loop or branch that raised it
 traced_target: ContextVar[str | None] = ContextVar("traced_target", default=None)  # The chip that a trace is for.
 
 
+@contextmanager
+def tracing_for(target: str) -> Iterator[None]:
+    token = traced_target.set(target)
+    try:
+        yield
+    finally:
+        traced_target.reset(token)
+
+
 @frozen
 class TripRange:
     """The trips of a loop: `range(start, stop, step)` with a positive step."""

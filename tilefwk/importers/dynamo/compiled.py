@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 import tilefwk as tw
 from tilefwk.frontend.capture import trace_kernel
 from tilefwk.frontend.ops.core import from_expr
+from tilefwk.frontend.trace.recorder import tracing_for
 from tilefwk.importers import private
 from tilefwk.importers.aten.random import Draws, fresh_seed
 from tilefwk.importers.aten.rule import is_constant
@@ -48,7 +49,7 @@ class CompiledSegment:
         self._params = {node: param for node in self._inputs if (param := self._parameter(node)) is not None}
         self._draws = Draws(names.fresh("seed"))
         signature = Signature("graph", (*self._params.values(), self._draws.seed), self._sizes.implied)
-        with private.unset_fake_temporarily():
+        with private.unset_fake_temporarily(), tracing_for(options.target):
             graph, _ = trace_kernel(self._trace, signature, {}, (), None)
         self._program = tw.Program(self._draws.trimmed(graph), options)
         if options.backend != "eager":

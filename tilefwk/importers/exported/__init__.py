@@ -14,6 +14,7 @@ from torch.fx import Node
 import tilefwk as tw
 from tilefwk.dtypes import as_dtype
 from tilefwk.frontend.capture import trace_kernel
+from tilefwk.frontend.trace.recorder import tracing_for
 from tilefwk.importers.aten.random import Draws
 from tilefwk.importers.decompose import decomposed
 from tilefwk.importers.exported.guards import SizesOnly, trace_guard
@@ -40,7 +41,8 @@ def from_exported(exported: ExportedProgram, options: Options, weight_dtype: obj
     if dtype and not dtype.is_float:
         raise tw.DTypeError(f"weight_dtype is float16, bfloat16 or float32, not {dtype}")
     importer = _Importer(exported, dtype)
-    graph, _ = trace_kernel(importer.trace, importer.signature, {}, (), None)
+    with tracing_for(options.target):
+        graph, _ = trace_kernel(importer.trace, importer.signature, {}, (), None)
     return ModuleProgram(importer.draws.trimmed(graph), options, importer.convention)
 
 

@@ -12,6 +12,7 @@ from tilefwk.nn.common import is_static
 
 _MOST_PARTS = 32
 _MANY_WAVES = 12  # With more, a fuller last one would gain little more than its merge costs.
+_FEW_WAVES = 5  # The same for few rows. They wait on HBM, of which a part of the cores can draw more than its share.
 _FEW_ROWS = 32
 _MERGED_ROWS = 8
 
@@ -37,7 +38,7 @@ def decode(
     most = max(1, min(most_keys // shortest, _MOST_PARTS))
     whole, filling = batch, most  # The sequences from `whole` on have up to `filling` parts.
     if all(map(is_static, (batch, blocks, most_keys, unit, grain))) and batch * blocks and most_keys >= 2 * unit:
-        whole, filling = _last_wave(batch, blocks, most, most_keys // grain)
+        whole, filling = _last_wave(batch, blocks, most, most_keys // grain, rows)
     is_uneven = is_static(filling) and filling > most
     step = unit if is_uneven and not whole else 2 * unit  # If each core gets one part, only its steps can overlap.
     first_split = whole if is_static(most) and most == 1 else 0
@@ -79,10 +80,11 @@ def _part_size(keys: Any, parts: Any, least: Any, unit: Any) -> Any:
     return max(least, tw.ceil_div(keys, parts * unit) * unit)
 
 
-def _last_wave(batch: int, blocks: int, parts: int, most: int) -> tuple[int, int]:
+def _last_wave(batch: int, blocks: int, parts: int, most: int, rows: Any) -> tuple[int, int]:
     """How many sequences fill whole waves of cores, and the parts that the others need to fill theirs."""
     wave, items = tw.parts_per_trip(1), blocks * parts
     whole = batch * items // wave * wave // items
     filling = min(wave // (blocks * max(1, batch - whole)), most)
-    is_worth_it = whole < batch and filling > parts and batch * items < _MANY_WAVES * wave
+    most_waves = _FEW_WAVES if is_static(rows) and rows <= _FEW_ROWS else _MANY_WAVES
+    is_worth_it = whole < batch and filling > parts and batch * items < most_waves * wave
     return (whole, filling) if is_worth_it else (batch, parts)
