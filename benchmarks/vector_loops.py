@@ -48,13 +48,16 @@ ROWS = (
         + unrolled("muls exp_sub add cast pack", [float32] * 2, 32, 4)
         + unrolled("column multiply_add", [float32] * 3, 64, 2),
     ),
-    # rms_norm_quant_story, step 5: a core takes 16 tiles, and its vector pipe is busy for 82.9% of the time.
+    # rms_norm_quant_story, step 5: a core takes 64 rows, 10 at a time, and its vector pipe is 82.9% busy.
     Row(
-        "RMS norm to int8, 4 x 8192: two nested loops",
+        "RMS norm to int8, 64 x 8192 in 7 tiles: two nested loops",
         "a device",
-        49.0 * 0.829 * _CYCLES_IN_A_US / 16,
-        nested("mul add", [float16], 4, 128)
-        + nested("column div mul muls adds cast", [float16, float32, float16], 4, 128),
+        49.0 * 0.829 * _CYCLES_IN_A_US,
+        sum(
+            nested("mul add", [float16], rows, 128)
+            + nested("column div mul muls adds cast", [float16, float32, float16], rows, 128)
+            for rows in (*[10] * 6, 4)
+        ),
     ),
     # simd_vf_story: reduce_sum_ar_binary and elemwise_axpy_baseline.
     Row("Sums of 78 rows of 250, unrolled", "the vendor's simulator", 384, unrolled("row_sum", [float32], 78, 4, True)),

@@ -109,6 +109,24 @@ def test_a_fill_in_a_branch_joins_the_steps_after_it():
     assert "fill" not in {each.name for each in instructions(restarted.compile())}
 
 
+@needs_toolchain
+def test_short_rows_of_every_length_through_the_device_headers():
+    """One program, so each length takes another copy of the loop. The longest come first, and leave junk behind."""
+
+    @tiles.kernel(target="950PR", backend="pto-cpu")
+    def kernel(x: tw.Tensor[tw.float32, 5, "N"]):
+        out, sums = tw.empty((5, 256), tw.float32), tw.empty((5, 1), tw.float32)
+        shifted = tiles.adds(tiles.load(x[:, :256], "UB"), 1.0, "UB")
+        tiles.store(sums, tiles.row_sum(shifted, "UB"))
+        tiles.store(out[:, : min(256, x.shape[1])], shifted)
+        return out, sums
+
+    for cols in (256, 255, 193, 192, 129, 128, 65, 64, 63, 1):
+        out, sums = kernel(x := whole(5, cols))
+        assert_array_equal(out[:, :cols], x + 1)
+        assert_array_equal(sums[:, 0], np.sum(x + 1, axis=1))
+
+
 def test_rms_norm_keeps_up_with_the_vendors():
     """30.04 us is CANN Bench's time for npu_rms_norm on a 950PR."""
     arguments = half(4096, 4096), half(4096)

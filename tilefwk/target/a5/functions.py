@@ -170,7 +170,7 @@ def _cpp(
                 f"tw::lanes::round<{'half' if step.name == 'float16' else 'bfloat16_t'}>({step.result}, {listed}, on);"
             )
         if step.name in functions.REDUCING:
-            return f"{step.result}.add({listed}, each, tw_ragged && each + 1 == tw_registers, on);"
+            return f"{step.result}.add({listed}, each, is_partial, on);"
         if step.name == functions.FRACTALS:
             return f"{step.result}.add({listed}, each, tw_registers, on);"
         if step.name == functions.HALF_PLANE:
@@ -205,6 +205,9 @@ def _cpp(
     yield f"    {'TW_SHORT_ROWS' if fractals else 'TW_ANY_ROWS'}(__VEC_SCOPE__ {{{{"
     yield f"        tw::lanes::Floats {', '.join([*loads, *temporaries])};"
     yield from (f"        tw::lanes::Plane {step.result}_plane({scalars(step)});" for step in planes)
+    # A short row's masks are made once, as in the vendor's loops that its price is checked against.
+    yield "        uint32_t rest = (tw_cols + 63) % 64 + 1;"
+    yield "        vector_bool all = pset_b32(PAT_ALL), last = plt_b32(rest, POST_UPDATE);"
     yield "        for (uint16_t row = 0; row < tw_rows; ++row) {{"
     yield "            uint32_t left = tw_cols;"
     yield from (f"            vlds({step.result}, tw_{step.arguments[0]}, row, BRC_B32);" for step in columns)
@@ -218,7 +221,9 @@ def _cpp(
     yield f"            TW_UNROLL({'4' if sums else 'tw_short ? 4 : 1'})"
     yield "            for (uint16_t each = 0; each < tw_registers; ++each) {{"
     yield "                const uint32_t col = each * 64;"
-    yield "                vector_bool on = plt_b32(left, POST_UPDATE);"
+    yield "                const bool is_partial = tw_ragged && each + 1 == tw_registers;"
+    yield "                vector_bool on = all;"
+    yield "                if constexpr (!tw_short) on = plt_b32(left, POST_UPDATE); else if (is_partial) on = last;"
     yield from (f"                tw::lanes::load({name}, {place(name)}, on);" for name in loads)
     yield from (f"                {computed(step)}" for step in steps if step.name not in functions.SPREADING)
     yield "            }}"
