@@ -47,6 +47,14 @@ def test_it_gives_numpys_numbers(heads, lengths, dim, window):
     check(heads, lengths, dim, window)
 
 
+def test_every_other_sequence_takes_its_blocks_upwards():
+    program = tw.jit(causal, target="950PR").compile(*(half("B", heads, "S", 64) for heads in (2, 1, 1)))
+    for batch, length in ((3, 265), (2, 100), (2, 0)):
+        arguments = [normal(batch, n, length, 64, dtype=np.float16, seed=at) for at, n in enumerate((2, 1, 1))]
+        expected = reference(*arguments, -1, 0) if length else arguments[0]
+        assert_allclose(program(*arguments), expected, atol=3e-3)
+
+
 @needs_toolchain
 def test_through_the_device_headers():
     check(1, [300], 64, (-1, 0), "pto-cpu")

@@ -171,6 +171,7 @@ for spelling, name in {
     "rms_norm": "a5x-13",
 }.items():
     add(spelling, *serving.ROWS[name].work(), target="950PR")
+add("causal attention", *serving.tokens_first(half, 3, 1500, 1500, 24), target="950PR")
 add("float8 block_scaled_matmul", *serving.block_scaled(1700, 2900, 2400), target="950PR")
 add("float4 block_scaled_matmul", *serving.block_scaled(1500, 3584, 5120, tw.float4_e2m1fn), target="950PR")
 add(

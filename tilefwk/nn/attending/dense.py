@@ -8,7 +8,16 @@ from typing import Any
 import tilefwk as tw
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, Score, attend, block_sizes, cheapest_blocks
+from tilefwk.nn.attending.running import (
+    KEY_BLOCK,
+    QUERY_BLOCK,
+    Running,
+    Score,
+    attend,
+    block_sizes,
+    cheapest_blocks,
+    has_short_steps,
+)
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
 from tilefwk.nn.common import TensorLike, floats, is_static, shaped
 
@@ -119,21 +128,31 @@ def attend_in_blocks(
     sizes = batch * heads, length, *k.shape[2:], v.shape[-1]
     if is_plain and step == KEY_BLOCK and all(map(is_static, sizes)) and v.shape[-1] <= QUERY_BLOCK:
         height, step = cheapest_blocks(*sizes)
-    for b in tw.loop(batch):
-        for top in tw.loop(0, length, height):  # Causal blocks grow downwards, so cores take equal ones together.
-            for head in tw.loop(heads):
-                rows, keys = (b, head, slice(top, top + height)), KeyRows(k[b, head // group], v[b, head // group])
+    # Causal blocks grow downwards, so cores take equal ones together. Where a wave has blocks of several sizes, its
+    # last cores get the longest. Going upwards in every other sequence gives those to the first.
+    alternates = has_short_steps() and scoring.right is not None and not (is_static(batch) and batch == 1)
+    promise = alternates or None  # The compiler cannot prove that blocks in that order are apart.
+    for b in tw.loop(batch, parallel=promise):
+        for top in tw.loop(0, length, height, parallel=promise):
+            for head in tw.loop(heads, parallel=promise):
+                row = _there_and_back(top // height, tw.ceil_div(length, height), b) * height if alternates else top
+                rows, keys = (b, head, slice(row, row + height)), KeyRows(k[b, head // group], v[b, head // group])
                 count = q[rows].shape[0]
                 own = [(edit, operand[rows]) for edit, operand in edits]
-                score = score_by(scoring, tw.arange(count) + (first + top), own)
-                start, stop = scoring.visible(first + top, count, k.shape[2])
+                score = score_by(scoring, tw.arange(count) + (first + row), own)
+                start, stop = scoring.visible(first + row, count, k.shape[2])
                 if reach is not None:
-                    start = max(start, tw.get_tensor_data(reach, [0, top // QUERY_BLOCK]))
-                    stop = min(stop, tw.get_tensor_data(reach, [1, top // QUERY_BLOCK]))
+                    start = max(start, tw.get_tensor_data(reach, [0, row // QUERY_BLOCK]))
+                    stop = min(stop, tw.get_tensor_data(reach, [1, row // QUERY_BLOCK]))
                 thinned = keys if dropout is None else DroppedKeys(keys, dropout.part(rows))
                 running = attend(q[rows], thinned, start, stop, score, step)
                 out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
     return out, lse
+
+
+def _there_and_back(index: Any, count: Any, lap: Any) -> Any:
+    """`index`, counted from the end on odd laps. The clamp only tells the compiler its range."""
+    return max(0, min(count - 1, index + lap % 2 * (count - 1 - 2 * index)))
 
 
 def _few_queries(

@@ -31,10 +31,15 @@ class Running(NamedTuple):
     def result(self, least_total: Any = 1.0) -> tw.Tensor:
         """The peak weighs 1, so a total is less only if it is 0. That query gives 0 / `least_total`."""
         divisor: tw.Tensor = tw.maximum(self.total, least_total)
-        return self.mixed / divisor
+        return self.mixed * (1 / divisor) if has_short_steps() else self.mixed / divisor
 
     def log_sum_exp(self) -> tw.Tensor:
         return (self.peak + tw.log(self.total))[..., 0]
+
+
+def has_short_steps() -> bool:
+    """Whether products stay on chip, a few keys at a time. The vector unit is then the bound, and not memory."""
+    return tw.product_width(QUERY_BLOCK, KEY_BLOCK) < KEY_BLOCK
 
 
 def block_sizes(width: Any) -> tuple[int, int]:
@@ -79,14 +84,19 @@ def attend(queries: tw.Tensor, keys: Keys, start: Any, stop: Any, score: Score, 
     """A block of queries against the keys from `start` to `stop`."""
     rows = queries.shape[0]
     peak, total, mixed = tw.full((rows, 1), _LOWEST), tw.zeros((rows, 1)), tw.zeros((rows, keys.width))
+    # A step's sums can wait for the next step's work on columns, and so need no vector function of their own.
+    defers, waiting = has_short_steps(), total
     for first in tw.loop(start, stop, step):
         block = keys.block(first, min(step, max(stop - first, 0)))
         scores = score(block.products(queries), first)
         higher = tw.maximum(peak, tw.max(scores, axis=-1, keepdims=True, initial=-math.inf))
         weights, decay = tw.exp(scores - higher), tw.exp(peak - higher)
-        peak, total = higher, total * decay + tw.sum(weights, axis=-1, keepdims=True)
+        if defers:
+            peak, total, waiting = higher, (total + waiting) * decay, tw.sum(weights, axis=-1, keepdims=True)
+        else:
+            peak, total = higher, total * decay + tw.sum(weights, axis=-1, keepdims=True)
         mixed = mixed * decay + block.mixed(weights)
-    return Running(peak, total, mixed)
+    return Running(peak, total + waiting if defers else total, mixed)
 
 
 def merged(parts: Running) -> Running:

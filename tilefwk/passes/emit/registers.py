@@ -153,7 +153,24 @@ class _Fuser:
             function = gains and _function(group, self._needed(group, done, later, local))
             done.append(function or rest[0])
             rest = later if function else rest[1:]
+            if function and rest and (direct := self._without_move(function, rest[0])):
+                done[-1], rest = direct, rest[1:]
         return tuple(done)
+
+    def _without_move(self, function: Instruction, move: Statement) -> Instruction | None:
+        """With its rows' totals stored where `move` takes them as one row, if nothing else reads them."""
+        if not isinstance(move, Instruction) or move.name != "move":
+            return None
+        (result, source), tiles = _tiles(move), list(_tiles(function))
+        totals = next((each for each in tiles if each.slot == source.slot), None)
+        is_private = self.uses[source.slot] == 2 and source.slot not in self.pinned
+        if not (totals and is_private) or result.space is not Space.UB or result.slot in {each.slot for each in tiles}:
+            return None
+        as_row = replace(totals, capacity=totals.capacity[::-1], valid=totals.valid[::-1], layout=Layout.ND)
+        if totals.layout is not Layout.DN or source != as_row or result.capacity != source.capacity:
+            return None
+        placed = replace(totals, slot=result.slot, offset=result.offset)
+        return replace(function, operands=tuple(placed if each is totals else each for each in function.operands))
 
     def _gathered(self, statements: Sequence[Statement]) -> tuple[list[Instruction], list[Statement]]:
         """Those that can join the first, and the others. One may pass any instructions that it does not depend on."""
@@ -221,6 +238,10 @@ def _function(group: Sequence[Instruction], results: Sequence[Tile]) -> Instruct
     held: dict[Operand, _Value] = {}  # What each tile has been given, and before any rounding to its dtype.
 
     def step(name: str, *arguments: _Value) -> str:
+        if name in ("add", "mul"):  # With a tile that was just filled, the unit can take the scalar itself.
+            for filled, other in (arguments, arguments[::-1]):
+                if isinstance(filled, str) and steps[int(filled[1:])][0] == "fill":
+                    return step(f"{name}s", other, *steps[int(filled[1:])][1])
         if (name, arguments) not in steps or name in functions.SCALARS:  # 0.0 equals -0.0.
             steps.append((name, arguments))
         return f"t{len(steps) - 1 - steps[::-1].index((name, arguments))}"
