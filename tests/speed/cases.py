@@ -81,6 +81,7 @@ for shape in [(3, 300_000), (37, 5000), (3000, 1000), (90_000, 12)]:
     add("sum of columns", lambda x: tw.sum(x, axis=0), single(*shape))
 add("sum of all", lambda x: tw.sum(x), single(3000, 1000))
 add("softmax of columns", lambda x: nn.softmax(x, axis=0), half(1500, 1500))
+add("softmax down columns", lambda x: nn.softmax(x, axis=0), half(2500, 2700))
 add("layer_norm", nn.layer_norm, half(3000, 1280), half(1280), half(1280))
 add("layer_norm", nn.layer_norm, half(1900, 4000), half(4000), half(4000))
 add("layer_norm", nn.layer_norm, half(900, 8100), half(8100), half(8100))

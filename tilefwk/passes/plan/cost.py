@@ -302,9 +302,10 @@ class StageCosts:
         loading = sum(each.cycles for each in loads) + times((passes - 1) * moved, 1 / rates.ub_fill_rate)
         repeats = let("repeats", lines * ceil_div(cols * float32.itemsize, REPEAT_BYTES))
         kinds = _issued(axes, self.target)
-        elementwise, again, reducing, queueing = (self._computing(kind, repeats, lines, tiles) for kind in kinds)
+        reducing, first, again, queueing, requeueing = (self._computing(kind, repeats, lines, tiles) for kind in kinds)
+        streams = less(1, passes)
         # The scalar unit runs ahead of the vector unit.
-        elementwise = maximum(elementwise + less(1, passes) * again, queueing)
+        elementwise = maximum(first + streams * again, queueing + streams * requeueing)
         if axes.col in stage.inner:  # Rows go a strip at a time, with a barrier after each, unless they are folded.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
             reducing += times(minimum(repeats // rows, tiles * _MOST_WAITS), reductions * rates.barrier_cycles)
@@ -352,9 +353,9 @@ class StageCosts:
 
 
 def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], ...]:
-    """The costs of the instructions that every tile takes, and of those that streaming repeats in later passes.
+    """The costs of the instructions that reduce a tile, and of the others, with what streaming repeats of those.
 
-    Then those of the instructions that reduce a tile, and of queueing them by rows.
+    The last two follow again, as the costs of queueing them by rows.
     """
     stage, table, rates, varying = axes.stage, target.arch.instructions, target.rates, axes.stage.varying
     spanned = {axis for axis in (axes.row, axes.col) if axis is not None}
@@ -372,7 +373,8 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], ...]:
             is_pattern = is_loaded and run.step in PATTERN_STEPS
             each = replace(cost(f"pick_of_{run.step}" if is_pattern else "gather", run.first.dtype), per_row=0)
             elementwise += [each] * (len(run.accesses) if is_loaded else run.width)
-    again, reducing, queueing, passes = [], [], [], _passes_needing(stage)
+    again, reducing, queueing, requeueing, passes = [], [], [], [], _passes_needing(stage)
+    by_rows = Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles)
     for position, (term, varies) in enumerate(zip(stage.terms, varying, strict=True)):
         before = len(elementwise)
         if isinstance(term, s.ReduceTerm):
@@ -389,13 +391,14 @@ def _issued(axes: Orientation, target: Target) -> tuple[list[Cost], ...]:
             elementwise += (cost(name, term.dtype, spanned <= varies) for name in names)
         if isinstance(term, s.Primitive) and term.name != "half_plane" and axes.row in varies and spanned <= varies:
             sides = {varying[arg] & spanned for arg in term.args}
-            if {axes.col} in sides:
-                # A header issues an instruction for each row to combine a tile with a row.
-                queueing.append(Cost(per_row=rates.issue_cycles + rates.add_cycles + rates.branch_cycles))
+            # A header issues an instruction for each row to combine a tile with a row, or to cast a strip of columns.
+            if {axes.col} in sides or (term.name == "convert" and axes.row in stage.inner and not axes.transposes):
+                queueing.append(by_rows)
+                requeueing += [by_rows] * (passes[position] - 1)
             if {axes.row} in sides and f"row_expand_{term.name}" not in table:
                 elementwise.append(cost("row_expand"))
         again += elementwise[before:] * (passes[position] - 1)
-    return elementwise, again, reducing, queueing
+    return reducing, elementwise, again, queueing, requeueing
 
 
 def _passes_needing(stage: s.VectorStage) -> Counter[int]:
