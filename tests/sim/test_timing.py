@@ -111,6 +111,21 @@ def test_the_cache_follows_bytes_across_different_tilings(size):
     assert touch(rows, 0)[1] == pytest.approx(0.25)
 
 
+def test_skipped_trips_do_not_push_out_a_buffer_that_each_of_them_writes():
+    cache, ring, stream = Cache(16384, {"ring": 4096, "x": 1 << 20}), Residence(32), Residence(1 << 13)
+    slot, rows = (Windows(name, Footprint.of(0, 1, 4096, 4096)) for name in ("ring", "x"))
+
+    def missing_after_a_sample(start):
+        cache.touch(slot, 0, ring)
+        cache.touch(rows, start, stream, weight=10)
+        return cache.touch(slot, 0, ring)[1]
+
+    cache.renew(ring)
+    assert missing_after_a_sample(0) == 0
+    cache.end_launch()
+    assert missing_after_a_sample(4096) == 1
+
+
 def test_the_halves_of_the_calibration():
     rows = calibration.published()
     assert [row.half for row in rows] == ["fit", "held out"] * (len(rows) // 2)

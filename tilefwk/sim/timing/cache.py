@@ -3,7 +3,8 @@
 Each sector of GM belongs to the group of the last window that used it, and the groups queue for eviction.
 
 A window that stands for several, in a sampled loop, takes up the room of them all. Which sectors the others would have
-brought in is not known, but how many is: once a whole buffer is accounted for, any window of it is a hit.
+brought in is not known, but how many is: once a whole buffer is accounted for, any window of it is a hit. That room
+must not push out a buffer which each trip writes anew, since the skipped trips would have kept it young.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from tilefwk.target import SECTOR_BYTES
 
 _OWNER_BYTES = 4
 _NOTHING = 1e-6  # Of a sector: what rounding leaves.
+_RENEWED_SHARE = 0.75
 _UNPAGED_SECTORS = 1 << 23
 _PAGE_SECTORS = 1 << 12
 
@@ -60,12 +62,16 @@ class Owners:
         return before
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Residence:
     """How much of one buffer is in L2."""
 
-    absent: float  # Sectors.
+    size: int  # Sectors.
+    absent: float = field(init=False)
     groups: deque[Group] = field(default_factory=deque)  # Oldest first. Some may have no room left.
+
+    def __post_init__(self) -> None:
+        self.absent = self.size
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +108,9 @@ class Cache:
 
     def __init__(self, capacity: int, sizes: Mapping[str | None, int]) -> None:
         self._owners = Memo[str | None, Owners](lambda name: Owners(sizes[name]))
-        self._free: float = capacity // SECTOR_BYTES
+        self._capacity = capacity // SECTOR_BYTES
+        self._free: float = self._capacity
+        self._renewed: set[Residence] = set()
         self._queue: OrderedDict[int, Group] = OrderedDict()
         self._accesses = count(1)
         self._evicted = 0  # The `used` of the last group to lose sectors. Any later group still has all of its own.
@@ -134,7 +142,16 @@ class Cache:
         written_back = self._evict() if self._free < -_NOTHING else 0
         return group, missing / weight / group.size, written_back / weight * SECTOR_BYTES
 
-    def settle(self) -> None:
+    def renew(self, buffer: Residence) -> None:
+        """Keeps a buffer until the launch ends, if that leaves room for what streams past it."""
+        if sum(each.size for each in self._renewed | {buffer}) < _RENEWED_SHARE * self._capacity:
+            self._renewed.add(buffer)
+
+    def end_launch(self) -> None:
+        self._renewed.clear()
+        self._settle()
+
+    def _settle(self) -> None:
         """Gives each sector to the window that used it last."""
         for group in sorted(self._owed, key=attrgetter("used")):
             is_written = group.dirty == 1
@@ -180,7 +197,11 @@ class Cache:
         while self._free < -_NOTHING:
             oldest = next(iter(self._queue.values()))
             if oldest.used >= self._owed_since:
-                self.settle()
+                self._settle()
+            if oldest.buffer in self._renewed and oldest.room > _NOTHING:
+                oldest.used = next(self._accesses)
+                self._queue.move_to_end(oldest.number)
+                continue
             room = min(-self._free, oldest.room)
             oldest.kept *= 1 - room / (oldest.room or 1)
             oldest.room -= room

@@ -60,6 +60,7 @@ class LaunchClock:
         self.routes = Memo[Step, Route](lambda step: memory.route(step, launch.buffers))
         self.spans: list[list[Span]] = []
         self.effort = 0
+        self.left_out: dict[Core, float] = defaultdict(float)  # By each kind of core, in the blocks that have ended.
         processors = launch.shape.processors
         self.sets = Memo[Step, list[Channel]](lambda step: channels_of_set(step, processors))
         self.waits = Memo[Step, list[list[Channel]]](lambda step: choices_of_wait(step, processors))
@@ -104,7 +105,7 @@ def _outside(step: Step, route: Route, offset: int) -> Error:
 
 class _BlockClock:
     def __init__(self, clock: LaunchClock, index: int, seat: Seat) -> None:
-        self.index, self.seat = index, seat
+        self._clock, self.index, self.seat = clock, index, seat
         seat.blocks.append(index)
         self.signals: dict[Channel, deque[tuple[float, float]]] = defaultdict(deque)  # When, and the sender's lag.
         self.stuck: dict[_CoreClock, Step] = {}
@@ -113,8 +114,19 @@ class _BlockClock:
             clock.schedule(_CoreClock(clock, self, processor, seat.end, seat.left_out), seat.end)
 
     def true_end(self) -> float:
-        """Each core has its own estimate of the trips that all of them skipped. The greatest would be the noisiest."""
-        return max(core.elapsed() - core.left_out for core in self.ended) + fmean(core.left_out for core in self.ended)
+        """Each core has its own estimate of the trips that all of them skipped, and the slower kind sets the pace.
+
+        The faster may still be working off a backlog in a sample. Which is slower is judged over the whole launch,
+        since the greatest of one block's estimates would be the noisiest.
+        """
+        estimates: dict[Core, list[float]] = defaultdict(list)
+        for core in self.ended:
+            estimates[core.kind].append(core.left_out)
+        totals = self._clock.left_out
+        for kind, cycles in estimates.items():
+            totals[kind] += fmean(cycles)
+        slower = max(estimates, key=totals.__getitem__)
+        return max(core.elapsed() - core.left_out for core in self.ended) + fmean(estimates[slower])
 
 
 class _CoreClock(Sampler):
@@ -122,7 +134,7 @@ class _CoreClock(Sampler):
         self, clock: LaunchClock, block: _BlockClock, processor: Processor, start: float, left_out: float
     ) -> None:
         super().__init__(clock.thinning, clock.samples, clock.cube_share if processor.core is Core.CUBE else 1)
-        self.block, self._clock, self._processor = block, clock, processor
+        self.block, self.kind, self._clock, self._processor = block, processor.core, clock, processor
         self._free = [start] * clock.launch.shape.lanes  # When each lane can start something new,
         self._landed = self._free.copy()  # and when its transfers have arrived.
         self._flags: dict[float, float] = defaultdict(float)  # When each was last set.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
@@ -69,6 +69,7 @@ class Route:
     moved: Memo[int, int]  # Bytes, by where the window starts within a piece.
     distinct: int  # The most that HBM sends: short bursts that lie close together share pieces.
     byte_cycles: float  # Of the core's pipe, on a hit.
+    written: set[int] = field(default_factory=set)  # Where the samples' windows have started.
     busy: float = 0  # The cycles that they have taken so far,
     moved_bytes: float = 0  # what they have moved,
     fetched_bytes: float = 0  # and how much of that came from HBM.
@@ -154,6 +155,9 @@ class MemorySystem:
         landed = free + (rates.hbm_latency if fetched else rates.l2_latency)
         if not route.reads:
             group.dirty = 1
+            if weight > 1 and start in route.written:
+                self.cache.renew(route.residence)
+            route.written.add(start)
         elif group.ready > landed:  # Another core's miss is still on its way.
             landed = group.ready
         elif fetched:

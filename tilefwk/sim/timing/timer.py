@@ -185,7 +185,7 @@ class _Timer:
         seats = clock.time(begin + overhead_us * mhz, width, traced)
         self._clock = max(ends := [seat.end for seat in seats])
         self._effort -= clock.effort
-        memory.cache.settle()
+        memory.cache.end_launch()
         runs, scale = clock.counts, 1.0  # The work that there is, over the work that the samples stand for.
         if any(seat.skipped_work for seat in seats):
             ends, runs = _extrapolate(clock, seats, vectors_follow_cube=pending.vectors_follow_cube)
