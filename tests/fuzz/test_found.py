@@ -56,3 +56,10 @@ def test_a_run_time_count_from_an_axis_that_is_always_empty():
         return tw.topk(x, min(n, x.shape[1]), 1, largest=False)[0]
 
     assert least(np.zeros((17, 0, 2), np.int32), 3).shape == (17, 0, 2)
+
+
+def test_pieces_of_int64_that_share_a_launch_stay_provably_apart():
+    x, y = (whole(8, rows, 2, seed=rows).astype(np.int64) << 33 for rows in (7, 17))
+    specs = (tw.Tensor(tw.int64, [8, rows, 2]) for rows in "AB")
+    program = verified(tw.jit(lambda x, y: tw.concat([x + 1, y - 1], axis=1)), *specs)
+    assert_array_equal(program(x, y), np.concatenate([x + 1, y - 1], axis=1))

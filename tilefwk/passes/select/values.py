@@ -66,7 +66,9 @@ def accesses_for(access: Access) -> list[Access]:
         return [replace(access, dtype=_moved_as(access.dtype))]
     strides = tuple(2 * stride for stride in access.strides)
     indices = tuple(replace(index, stride=2 * index.stride) for index in access.indices)
-    words = replace(access, dtype=int32, strides=strides, indices=indices, box=None)  # The box counted whole elements.
+    if box := access.box:  # It is the proof that stages which share a launch are apart, so it gains an axis of words.
+        box = replace(box, shape=(*box.shape, 2), starts=(*box.starts, 0), spans=(*box.spans, 2))
+    words = replace(access, dtype=int32, strides=strides, indices=indices, box=box)
     return [replace(words, offset=2 * access.offset + word) for word in (0, 1)]
 
 
