@@ -55,7 +55,7 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
 
     def guess(handover: int, sizes: tuple[int, ...]) -> float:
         """One more tick than a block has bands fills and drains the pipeline."""
-        ticks = math.ceil(chain.typical(product(chain.counts(sizes))) / target.cube_cores) + 1
+        ticks = math.ceil(_typical(product(chain.counts(sizes))) / target.cube_cores) + 1
         return ticks * (chain.bytes_of_a_band(sizes) + handover)
 
     best = (min(options, key=partial(guess, handover)) for handover in _HANDOVERS if options)
@@ -76,8 +76,8 @@ class _BandChain:
         self.image = self._dimensions(stage.image, [slide.length for slide in self.slides])
         self.out = self._dimensions(stage.out, lengths)
         self.stage_axes: dict[int, list[_Trail]] = {}  # For each axis that can be cut.
-        self.source_axes: dict[int, dict[str, Dimension]] = {}
-        self.buffer_axes: dict[int, dict[str, tuple[Dimension, Fraction]]] = {}
+        self.source_axes: dict[int, dict[str, Dimension]] = {}  # Of the buffers before the convolution,
+        self.buffer_axes: dict[int, dict[str, tuple[Dimension, Fraction]]] = {}  # and of those after it.
 
     @staticmethod
     def of(work: s.Steps, local: Container[str]) -> _BandChain | None:
@@ -87,13 +87,11 @@ class _BandChain:
             return None
         before, after = vectors[:at], vectors[at:]
         passed = [*s.buffers_written_in(tuple(before)), *[stage.out.buffer] * bool(after)]
-        if any(len(each.writes) > len(s.buffers_written_in((each,))) for each in after):
-            return None
         if not (all(name in local for name in passed) and _only_pass_forward([*before, stage, *after])):
             return None
-        if not _lead_to(
-            before, stage.image.buffer, [stage.filters, stage.bias, *(a for each in after for a in each.reads)]
-        ):
+        others = stage.filters, stage.bias, *(access for each in after for access in each.reads)
+        has_one_store_each = all(len(each.writes) == len(s.buffers_written_in((each,))) for each in after)
+        if not (has_one_store_each and _lead_to(before, stage.image.buffer, others)):
             return None
         chain = _BandChain(before, stage, after, local)
         for axis in (*_AXES, *_AXES):  # Following one may split the axes of a stage, which moves the others.
@@ -101,9 +99,6 @@ class _BandChain:
             if chain.extents[axis] != 1:
                 chain._follow(axis)
         return chain if isinstance(stage.image_count, int) or 0 in chain.stage_axes else None
-
-    def typical(self, size: Expr) -> int:
-        return int(bounds(substitute(size, dict.fromkeys(symbols_in(size), _TYPICAL_IMAGES)))[1])
 
     def _dimensions(self, access: s.Access, sizes: Sequence[Expr]) -> list[Dimension]:
         return list(map(Dimension, (access.strides[self.stage.shares_filters], *access.strides[2:5]), sizes))
@@ -156,8 +151,8 @@ class _BandChain:
 
     def _reduces_every_pixel(self, stage: s.VectorStage) -> bool:
         """In one round, and with nothing else to store. A band's own results are then few."""
-        planes = self.typical(self.stage.batch * self.stage.groups * self.stage.outputs)
-        is_few = self.typical(product(outer_extents(stage))) <= planes
+        planes = _typical(self.stage.batch * self.stage.groups * self.stage.outputs)
+        is_few = _typical(product(outer_extents(stage))) <= planes
         is_known = all(isinstance(stage.extents[axis], int) for axis in stage.inner)
         return is_few and is_known and max(stage.rounds) == 1 and all(each.constant_axes for each in stage.writes)
 
@@ -166,15 +161,15 @@ class _BandChain:
     def _unit(self, axis: int) -> int:
         """What a band's size must be a multiple of."""
         if axis not in self.stage_axes:
-            return self.typical(self.extents[axis])
+            return _typical(self.extents[axis])
         (width,) = numbers((self.stage.outputs,))
         least = {0: max(1, _DRAINED_ROW // width) if self.stage.shares_filters else 1, 3: _RUN}.get(axis, 1)
         unit = math.lcm(least, *(rate.denominator for _, rate in self.stage_axes[axis]))
-        return int(min(bounds(self.extents[axis])[1], unit))
+        return min(extent, unit) if isinstance(extent := self.extents[axis], int) else unit
 
     def band_sizes(self) -> Iterator[tuple[int, ...]]:
         """As little as can be of the outer axes, an even share of one, and all of the inner ones."""
-        units, extents = [*map(self._unit, _AXES)], [*map(self.typical, self.extents)]
+        units, extents = [*map(self._unit, _AXES)], [*map(_typical, self.extents)]
         for axis, (extent, unit) in enumerate(zip(extents, units, strict=True)):
             steps = math.ceil(extent / unit)
             even = {math.ceil(steps / count) * unit for count in range(2, steps + 1)}
@@ -211,19 +206,19 @@ class _BandChain:
         """Of the result, and of the image under it."""
         spans = (self._under(axis, size)[2] for axis, size in enumerate(sizes))
         shares = (
-            math.prod(min(1, span / self.typical(each.size)) for span, each in zip(spans, self.image, strict=True)),
-            math.prod(sizes) / self.typical(product(self.extents)),
+            math.prod(min(1, span / _typical(each.size)) for span, each in zip(spans, self.image, strict=True)),
+            math.prod(sizes) / _typical(product(self.extents)),
         )
         pairs = zip(self.stage.volumes, shares, strict=True)
-        return sum(self.typical(count) * access.dtype.itemsize * share for (access, count), share in pairs)
+        return sum(_typical(count) * access.dtype.itemsize * share for (access, count), share in pairs)
 
     def private_bytes(self, sizes: Sequence[int], additions: Additions) -> int:
         return sum(self._bytes_kept(name, kept, additions) for name, kept in self._kept(sizes).items())
 
     def _bytes_kept(self, name: str, kept: Sequence[tuple[Dimension, int]], additions: Additions) -> int:
         """The whole and its count of images are in proportion, so any count gives the same."""
-        share = math.prod(Fraction(most, self.typical(dimension.size)) for dimension, most in kept)
-        return math.ceil(self.typical(additions.temporaries[name]) * share)
+        share = math.prod(Fraction(most, _typical(dimension.size)) for dimension, most in kept)
+        return math.ceil(_typical(additions.temporaries[name]) * share)
 
     # The loop
 
@@ -280,6 +275,10 @@ class _BandChain:
         first = begin if start >= 0 else body.let("first", maximum(0, begin), 0)
         length = maximum(0, minimum(self.image[axis].size, begin + span) - first)
         return first, body.let("length", length, 0, span)
+
+
+def _typical(size: Expr) -> int:
+    return int(bounds(substitute(size, dict.fromkeys(symbols_in(size), _TYPICAL_IMAGES)))[1])
 
 
 def _part(body: StepBuilder, extent: Expr, size: int, start: Expr) -> tuple[Expr, Expr]:

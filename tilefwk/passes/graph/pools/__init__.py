@@ -15,9 +15,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 
+from tilefwk.dtypes import float32
 from tilefwk.ir.graph import Apply, Graph, Node, Region, Value, map_regions, ops
 from tilefwk.ir.graph.dead_code import without_dead_code
 from tilefwk.ir.graph.uses import every_use
@@ -65,22 +65,23 @@ def _moved_extreme(builder: GraphBuilder, node: Apply, flow: Dataflow) -> Value 
     """A monotonic function is greatest at one end of a window's range."""
     if (pool := flow.pools.get(node.output)) is None or pool.function == "add" or pool.shrinkage < 2:
         return None
-    follow = partial(flow.chain, pool.source, pool.first_axis)
-    if pool.shrinkage < _FEWEST_FOR_BOTH_ENDS:
-        chain = follow(attrgetter("rises"))
-    elif not (chain := follow(attrgetter("is_monotonic"))).is_shared:
-        chain = follow(attrgetter("keeps_ends"))  # A fallback would keep the root from staying within a band.
-    if not chain.does_work:
+    admits = attrgetter("rises" if pool.shrinkage < _FEWEST_FOR_BOTH_ENDS else "is_monotonic")
+    if not (chain := flow.chain(pool.source, pool.first_axis, admits)).does_work:
         return None
     root = builder.reshape(chain.root, *pool.source.shape)
     functions = [pool.function] if chain.rises else ["maximum", "minimum"]
     first, *others = (chain.applied(builder, pool.applied(builder, root, each)) for each in functions)
     moved = builder.map(pool.function, first, *others) if others else first
-    if not (factors := chain.unknown_factors(builder)):
-        return moved
-    return or_as_written(
-        builder, moved, factors, lambda: pool.applied(builder, chain.applied(builder, root), pool.function)
-    )
+
+    def as_written() -> Value:
+        """It convolves again, so that the other result can stay within a band. A wider result keeps the two apart."""
+        source = root
+        if (maker := flow.convolution_of(chain)) and isinstance(maker.op, ops.Convolve):
+            wide = builder.apply(replace(maker.op, dtype=float32), *maker.inputs)
+            source = builder.apply(ops.Cast(root.dtype), wide)
+        return pool.applied(builder, chain.applied(builder, source), pool.function)
+
+    return or_as_written(builder, moved, factors, as_written) if (factors := chain.unknown_factors(builder)) else moved
 
 
 def _moved_sum(builder: GraphBuilder, node: Apply, flow: Dataflow) -> Value | None:
