@@ -162,11 +162,15 @@ def test_a_split_softmax_of_parts_that_are_masked_or_not_finite():
 
 
 @pytest.mark.parametrize(
-    ("shape", "declared", "axis"),
-    [((3, 40_001), (3, 40_001), 1), ((2, 30_011), ("M", "N"), 1), ((3001, 5, 3), (3001, 5, "K"), (0, 2))],
+    ("shape", "declared", "axis", "mean"),
+    [
+        ((3, 40_001), (3, 40_001), 1, 100_000),
+        ((2, 30_011), ("M", "N"), 1, 100_000),
+        ((3001, 5, 3), (3001, 5, "K"), (0, 2), 3000),  # Its rows are added one after another, which rounds more.
+    ],
 )
-def test_a_split_variance_shares_the_round_of_its_mean_and_nothing_cancels(shape, declared, axis):
-    x = 3000 + normal(*shape) + np.linspace(0, 5, math.prod(shape), dtype=np.float32).reshape(shape)
+def test_a_split_variance_shares_the_round_of_its_mean_and_nothing_cancels(shape, declared, axis, mean):
+    x = mean + normal(*shape) + np.linspace(0, 5, math.prod(shape), dtype=np.float32).reshape(shape)
     plans = dict(every_plan(tw.jit(lambda x: tw.var(x, axis=axis)), tw.Tensor(F32, declared)))
     assert "reduction split" in plans
     for name, program in plans.items():

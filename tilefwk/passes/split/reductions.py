@@ -9,8 +9,9 @@ Each round of reductions takes two launches. The parts are always added in one o
 `sum(exp(x - max(x)))` needs no round of its own. A part shifts by its own maximum, and its sum is rescaled by
 `exp(own maximum - maximum)` as the parts are added. Nor does an argmax. A part finds the first of its own maxima, and
 that counts only if those are the maxima of the whole. Nor does a variance. A part sums the squares about its own mean,
-and `count * (own mean - mean) ** 2` is added to that, so nothing cancels. In each case a part goes over its elements
-twice, so parts that are short enough to stay on chip halve the loads, however many rows there are.
+and with `apart = own mean - mean`, `(count * apart + 2 * residual) * apart` is added to that. The *residual* is the
+part's `sum(x - own mean)`, which is what rounding its mean lost. In each case a part goes over its elements twice, so
+parts that are short enough to stay on chip halve the loads, however many rows there are.
 """
 
 from __future__ import annotations
@@ -133,6 +134,11 @@ class ReductionSplit:
                 return whole if is_sum else None
         return None
 
+    def _has_many_bits(self, position: int) -> bool:
+        """Whether a residual is worth its sum. Inputs of 16 bits are rounded far more coarsely than their mean is."""
+        terms = (self.stage.terms[each] for each in self.stage.needed_by([position], self.results.__contains__))
+        return any(isinstance(term, s.Load) and term.dtype.itemsize > 2 for term in terms)
+
     def _sought_by(self, position: int, waiting: list[int]) -> int | None:
         """If the term reduces some values only where `x == max(x)`, or `min(x)`, or `x != x`: where that extreme is."""
         terms, search = self.stage.terms, self.reductions[position]
@@ -181,6 +187,11 @@ class ReductionSplit:
         within, moved = self._terms([*(self.reductions[position].args[0] for position in ready), *found.values()])
         across, own, loaded, whole = s.Terms(), dict[int, int](), dict[int, int](), dict[int, int]()
         partials, totals = list[s.Store](), list[s.Store]()
+
+        def passed_on(stem: str, value: int, term: s.ReduceTerm) -> int:
+            partials.append(s.Store(home := self._temporary(stem, float32, self.most_parts), value, term.location))
+            return across.add(self._by_part(home))
+
         for position in (*ready, *shifted, *searches, *centred):
             term = self.reductions[position]
             wide, shift = term.summed_as, shifted.get(position)
@@ -191,14 +202,18 @@ class ReductionSplit:
                 by_part = {self.reductions[best].args[0]: loaded[best], best: whole[best], found[position]: addend}
                 addend = self._copy(term.args[0], across, by_part)
             elif (total := centred.get(position)) is not None:
-                x, mean = s.args_of(stage.terms[s.args_of(stage.terms[term.args[0]])[0]])
-                counts = self._temporary("count", float32, self.most_parts)
-                own_count, weight = within.add(s.Literal(_COUNT, float32)), across.add(self._by_part(counts))
-                partials.append(s.Store(counts, own_count, term.location))
-                source = self._copy(term.args[0], within, moved | {mean: _map(within, "divide", own[total], own_count)})
+                distance = s.args_of(stage.terms[term.args[0]])[0]
+                x, mean = s.args_of(stage.terms[distance])
+                own_count = within.add(s.Literal(_COUNT, float32))
+                weight = passed_on("count", own_count, term)
+                near = self._copy(distance, within, moved | {mean: _map(within, "divide", own[total], own_count)})
                 by_part = {x: _map(across, "divide", loaded[total], weight), total: whole[total]}
-                apart = self._copy(term.args[0], across, by_part)
-                addend = _map(across, "add", addend, _map(across, "multiply", weight, apart))
+                apart = self._copy(distance, across, by_part)
+                source, factor = _map(within, "multiply", near, near), _map(across, "multiply", weight, apart)
+                if self._has_many_bits(x):
+                    residual = passed_on("residual", within.add(replace(term, args=(near,))), term)
+                    factor = _map(across, "add", factor, _map(across, "add", residual, residual))
+                addend = _map(across, "add", addend, _map(across, "multiply", factor, apart))
             elif shift is None:
                 source = within.cast(moved[term.args[0]], wide)
             else:  # A part that is all -inf must add 0, and not NaN.
