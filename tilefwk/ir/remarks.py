@@ -53,7 +53,7 @@ class Reason(enum.Enum):
     KEPT = Topic.PLAN, "{0} stays in {1}"
     SKEWED = Topic.PLAN, "the cube and the vector cores work on different trips at once"
     INDEXING = Topic.PLAN, "a gather or a scatter runs as a loop over its indices"
-    FALLBACK = Topic.PLAN, "a sum that moved into its convolution is worked out again as written, if it is not finite"
+    FALLBACK = Topic.PLAN, "a pool that moved is worked out again as written, if it meets an infinity or a NaN"
     EXPLICIT = Topic.PLAN, "explicit tiles"
 
     # These two apply to the kernel's instructions, and to the remarks before them.

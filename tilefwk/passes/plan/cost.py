@@ -230,10 +230,8 @@ class StageCosts:
             return self._transfer(access, k, side, side, rate, cold)
         chunk = self.let("chunk", minimum(depth, k)) if runs_along_k else 1
         runs, length = (side * k // chunk, chunk) if runs_along_k else (k, side)
-        is_far = less(
-            self.target.arch.max_matrix_stride, self.let("pitch", matrix.pitch)
-        )  # Each run is then a transfer.
-        least = is_far * times(runs, self.target.rates.transfer_cycles)
+        is_far = less(self.target.arch.max_matrix_stride, self.let("pitch", matrix.pitch))
+        least = is_far * times(runs, self.target.rates.transfer_cycles)  # Each run is then a transfer.
         return self._transfer(access, runs, length, matrix.pitch, rate, cold)._replace(least=least)
 
     # The vector unit
