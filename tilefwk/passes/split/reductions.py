@@ -210,10 +210,12 @@ class ReductionSplit:
                 by_part = {x: _map(across, "divide", loaded[total], weight), total: whole[total]}
                 apart = self._copy(distance, across, by_part)
                 source, factor = _map(within, "multiply", near, near), _map(across, "multiply", weight, apart)
-                if self._has_many_bits(x):
+                if has_residual := self._has_many_bits(x):
                     residual = passed_on("residual", within.add(replace(term, args=(near,))), term)
                     factor = _map(across, "add", factor, _map(across, "add", residual, residual))
                 addend = _map(across, "add", addend, _map(across, "multiply", factor, apart))
+                if has_residual:  # Of equal elements those cancel, and a rounding below 0 would have no square root.
+                    addend = _map(across, "maximum", addend, across.add(s.Literal(0.0, float32)))
             elif shift is None:
                 source = within.cast(moved[term.args[0]], wide)
             else:  # A part that is all -inf must add 0, and not NaN.
