@@ -16,7 +16,6 @@ quick: lint
 models: .venv/.dev
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.large_model
-	$(BIN)/python -m benchmarks.mamba2
 	$(BIN)/python examples/generate.py
 	$(BIN)/python examples/generate_compiled.py
 

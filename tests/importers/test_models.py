@@ -19,6 +19,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 SMALL = {
     "gpt2": {"n_embd": 32, "n_head": 4},
     "llama": {**SIZES, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "mamba2": {"hidden_size": 32, "state_size": 16, "num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 16},
 }
 EXPERTS = {**SIZES, "num_key_value_heads": 4, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -104,6 +105,16 @@ def test_qwen3_nexts_linear_attention(route):
     for shape in shapes:
         tokens = torch.randint(VOCABULARY, shape)
         torch.testing.assert_close(ours(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_mamba_2_as_it_loads_serves_any_count_of_chunks():
+    model = small("mamba2", attention=None).requires_grad_(False)
+    # The model branches on whether it pads its last chunk, and torch on whether there are several. Here both hold.
+    example, dynamic = torch.zeros(2, 37, dtype=torch.int64), dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    program = tw.from_torch(torch.export.export(model, (example,), dynamic_shapes=(dynamic,)))
+    for shape in ((1, 19), (3, 70), (2, 201)):
+        tokens = torch.randint(VOCABULARY, shape)
+        torch.testing.assert_close(program(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_a_layer_adds_few_launches_and_no_kernel():
