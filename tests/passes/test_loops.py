@@ -307,3 +307,20 @@ def test_an_inner_loop_on_one_core_runs_in_order_whatever_it_promises():
 
     expected = np.broadcast_to(np.float32([1, 127, 7, 1])[:, None], (3, 4, 64))
     assert_array_equal(tw.jit(update)(np.ones((3, 4, 64), np.float32), np.int32([1, 1, 2, 1])), expected)
+
+
+def test_a_limit_that_the_loop_implies_still_sizes_its_temporaries():
+    def sum_of_a_stretch(x, ends):
+        start, stop, total = max(0, tw.get_tensor_data(ends, [0])), tw.get_tensor_data(ends, [1]), tw.zeros(())
+        stop = min(stop, start + 20)
+        for first in tw.loop(start, stop, 50):
+            some = tw.empty(min(50, stop - first))
+            for at in tw.loop(some.shape[0]):
+                some[at] = x[first + at]
+            total = total + tw.sum(some)
+        return total
+
+    x, ends = np.arange(100, dtype=np.float32), np.array([7, 90], np.int32)
+    program = tw.jit(sum_of_a_stretch).compile(x, ends)
+    assert program.tiles.workspace_size < 2**16
+    assert program(x, ends) == x[7:27].sum()

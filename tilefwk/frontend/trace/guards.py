@@ -52,20 +52,16 @@ def shortened(expr: Expr) -> Expr:
 
 
 def simplified_within_bounds(expr: Expr) -> Expr:
-    """Passes size their tiles by a limit even if the guards imply it. So a quotient keeps its limit, under a name.
+    """Passes size tiles and buffers by a limit even if the guards imply it, so one that they would lose gets a name.
 
-    Nothing more could be proved about a quotient of two variables, which is all that a name hides.
+    A name hides its expression from proofs. So it is kept for a quotient of two variables, about which nothing more
+    could be proved, and for a limit that `upper_bound` could not find again.
     """
     simpler, trace = simplify(expr), current()
-    is_looser = bounds(simpler)[1] > bounds(expr)[1]
-    if (
-        trace
-        and is_looser
-        and isinstance(simpler, Formula)
-        and divides_by_a_variable(simpler)
-        and trace.is_visible(expr)
-    ):
-        return trace.named(expr)
+    if trace and isinstance(simpler, Formula) and bounds(simpler)[1] > (limit := bounds(expr)[1]):
+        found = None if divides_by_a_variable(simpler) else facts().upper_bound(simpler, ())
+        if (found is None or bounds(found)[1] > limit) and trace.is_visible(expr):
+            return trace.named(expr)
     return shortened(simpler)
 
 
