@@ -1,5 +1,7 @@
 """Symbolic and empty sizes, hidden values and refusals."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,41 @@ def test_the_sequences_of_a_last_wave_are_split_over_its_idle_cores():
     for b, length in enumerate(lengths):
         keys = cache[table[b]].flatten(0, 1)[:length]
         torch.testing.assert_close(found[b], F.scaled_dot_product_attention(q[b], keys, keys[:, :32]))
+
+
+def test_a_window_over_pages_in_a_small_batch_takes_little_workspace():
+    generator = torch.Generator().manual_seed(0)
+    q, cache = torch.randn(2, 3, 16, generator=generator), torch.randn(30, 128, 1, 16, generator=generator)
+    table, lengths = torch.randint(30, (2, 17), generator=generator).int(), torch.tensor([2100, 333]).int()
+    arguments = q, cache, cache, table, lengths
+    program = tw.jit(partial(nn.paged_attention, window_size=(700, 0))).compile(*arguments)
+    assert program.tiles.workspace_size < 2**21
+    assert_close(program(*arguments), seq.decoded(*arguments, window=(700, 0))[0].float())
+
+
+def test_a_soft_cap_may_be_a_run_time_float():
+    def both_ways(q, k, v, gradient, cap: float):
+        out, lse = nn.attention(q, k, v, softcap=cap, return_lse=True)
+        return out, *nn.attention_backward(gradient, q, k, v, out, lse, softcap=cap)
+
+    *inputs, gradient = torch.randn(4, 1, 2, 37, 16, generator=torch.Generator().manual_seed(0))
+    kernel, (q, k, v) = tw.jit(both_ways), (each.clone().requires_grad_() for each in inputs)
+    for cap in 1.5, 0.0:
+        scores = q @ k.mT / 4
+        out = (torch.tanh(scores / cap) * cap if cap else scores).softmax(-1) @ v
+        expected = out.detach(), *torch.autograd.grad(out, (q, k, v), gradient)
+        torch.testing.assert_close(kernel(*inputs, gradient, cap), expected)
+    with pytest.raises(tw.ShapeError, match="softcap is the greatest score"):
+        kernel(*inputs, gradient, -1.0)
+
+
+@pytest.mark.parametrize(("topk", "launches"), [(197, 3), (198, 4)])
+def test_the_indexer_marks_hidden_keys_only_if_it_may_choose_them(topk, launches):
+    q, k, weights = torch.ones(1, 4, 2, 16), torch.ones(1, 200, 16), torch.full((1, 4, 2), -torch.inf)
+    program = tw.jit(partial(nn.topk_indexer, topk=topk)).compile(q, k, weights)
+    order = torch.arange(topk, dtype=torch.int32)  # Every score is -inf, as those of the hidden keys are.
+    assert torch.equal(program(q, k, weights)[0], torch.where(order < torch.arange(197, 201)[:, None], order, -1))
+    assert program.profile(q, k, weights).launches <= launches
 
 
 def test_large_blocks_are_as_accurate_as_torch(monkeypatch):

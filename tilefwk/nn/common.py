@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, SupportsIndex, TypeAlias
 
 import tilefwk as tw
-from tilefwk.frontend.values.scalar import as_expr
+from tilefwk.frontend.values.scalar import RunTimeNumber, as_expr
 
 TensorLike: TypeAlias = Any  # A Tensor, or an array of any library.
 Constant: TypeAlias = SupportsIndex  # An int known at compile time. `jit` takes the annotation `int` to mean run time.
@@ -14,6 +14,11 @@ Constant: TypeAlias = SupportsIndex  # An int known at compile time. `jit` takes
 def is_static(size: Any) -> bool:
     """Whether it is known at compile time. `isinstance` would take a run-time size for an int too."""
     return isinstance(as_expr(size), int)
+
+
+def is_off(option: float | None) -> bool:
+    """Whether it is known at compile time to be None or 0."""
+    return not isinstance(option, RunTimeNumber) and not option
 
 
 def floats(x: TensorLike) -> tw.Tensor:

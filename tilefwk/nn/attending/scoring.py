@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import tilefwk as tw
+from tilefwk.nn.common import is_off
 
 # An elementwise function of the scores and of an operand, such as a mask, that has their shape.
 Edit: TypeAlias = tuple[Callable[[tw.Tensor, tw.Tensor], tw.Tensor], tw.Tensor]
@@ -18,7 +19,7 @@ class Scoring(NamedTuple):
     """The query at position p sees the keys from p - `left` to p + `right`. None is no limit."""
 
     scale: Any
-    softcap: float | None = None
+    softcap: float | None = None  # At run time it may be 0, which is none too.
     left: int | None = None
     right: int | None = None
 
@@ -33,12 +34,12 @@ class Scoring(NamedTuple):
 
     def scaled(self, products: tw.Tensor) -> tw.Tensor:
         cap = self.softcap
-        scores: tw.Tensor = products * self.scale if cap is None else tw.tanh(products * (self.scale / cap)) * cap
+        scores: tw.Tensor = tw.tanh(products * (self.scale / cap)) * cap if cap else products * self.scale
         return scores
 
     def through_cap(self, gradient: tw.Tensor, products: tw.Tensor) -> tw.Tensor:
         """From the gradient of the scores to that of the scaled products."""
-        if self.softcap is not None:
+        if self.softcap:
             gradient = gradient * (1 - tw.square(self.scaled(products) / self.softcap))
         return gradient
 
@@ -62,7 +63,7 @@ def scoring_of(dim: Any, scale: Any, causal: object, window_size: tuple[int, int
         raise tw.ShapeError(f"softcap is the greatest score, or 0 for none, so it cannot be {softcap}")
     left, right = (None if side == -1 else min(side, _WIDEST) for side in window_size)
     factor = tw.maximum(dim, 1) ** -0.5 if scale is None else scale
-    return Scoring(factor, softcap or None, left, 0 if causal else right)
+    return Scoring(factor, None if is_off(softcap) else softcap, left, 0 if causal else right)
 
 
 def masked(scores: tw.Tensor, mask: tw.Tensor) -> tw.Tensor:

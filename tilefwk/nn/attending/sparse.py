@@ -10,9 +10,9 @@ from tilefwk.nn.attending.keys import ChosenKeys
 from tilefwk.nn.attending.latent import values_of
 from tilefwk.nn.attending.running import QUERY_BLOCK, Running, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, masked, scoring_of
-from tilefwk.nn.common import Constant, TensorLike, floats, shaped, wide
+from tilefwk.nn.common import Constant, TensorLike, floats, is_static, shaped, wide
 
-_INDEXED_QUERIES, _INDEXED_KEYS = 8, 256
+_INDEXED_QUERIES, _INDEXED_KEYS = 8, 128
 
 
 def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Constant, causal: bool = True) -> tw.Tensor:
@@ -27,17 +27,22 @@ def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Consta
     weights, keys = shaped("weights", weights, batch=batch, seq=length, heads=heads), k.shape[1]
 
     seen = tw.arange(length)[:, None] + (keys - length + 1) if causal else tw.full((length, 1), keys, tw.int32)
-    scores = tw.empty((batch, length, keys))
+    # Small blocks share out evenly and fill the pipeline soon. With few rows, more keys make up a block's work.
+    is_short = is_static(length * heads) and length * heads <= QUERY_BLOCK
+    scores, step = tw.empty((batch, length, keys)), 2 * _INDEXED_KEYS if is_short else _INDEXED_KEYS
     for b in tw.loop(batch):
         for top in tw.loop(0, length, _INDEXED_QUERIES):
-            for first in tw.loop(0, keys, _INDEXED_KEYS):
-                rows, columns = slice(top, top + _INDEXED_QUERIES), slice(first, first + _INDEXED_KEYS)
+            for first in tw.loop(0, keys, step):
+                rows, columns = slice(top, top + _INDEXED_QUERIES), slice(first, first + step)
                 queries, some = q[b, rows], k[b, columns]
                 products = tw.matmul(queries.reshape(queries.shape[0] * heads, dim), some.mT, out_dtype=tw.float32)
                 by_head = tw.maximum(products.reshape(queries.shape[0], heads, some.shape[0]), 0)
                 total = tw.sum(by_head * wide(weights[b, rows, :, None]), axis=1)
                 scores[b, rows, columns] = masked(total, tw.arange(some.shape[0]) + first < seen[rows])
 
+    fewest = keys - length + 1 if causal else keys
+    if is_static(fewest) and fewest >= int(topk):  # Hidden keys come last, and so lose even a tie at -inf.
+        return tw.topk(scores, int(topk))[1]
     chosen = tw.full((batch, length, int(topk)), -1, tw.int32)
     found = min(chosen.shape[-1], keys)
     _, best = tw.topk(scores, found)
