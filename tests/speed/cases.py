@@ -82,6 +82,8 @@ for shape in [(3, 300_000), (37, 5000), (3000, 1000), (90_000, 12)]:
 add("sum of all", lambda x: tw.sum(x), single(3000, 1000))
 add("softmax of columns", lambda x: nn.softmax(x, axis=0), half(1500, 1500))
 add("softmax down columns", lambda x: nn.softmax(x, axis=0), half(2500, 2700))
+add("softmax of costly columns", lambda x: nn.softmax(nn.gelu(x), axis=1), half(12, 50, 9000))
+add("outer product", lambda a, b: a * b, single(60_000, 1), single(64))
 add("layer_norm", nn.layer_norm, half(3000, 1280), half(1280), half(1280))
 add("layer_norm", nn.layer_norm, half(1900, 4000), half(4000), half(4000))
 add("layer_norm", nn.layer_norm, half(900, 8100), half(8100), half(8100))

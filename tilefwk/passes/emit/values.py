@@ -295,6 +295,8 @@ class TileValues(TileFrame):
         varies = _union([a, b])
         if name in _COMMUTATIVE and isinstance(b, Held) and (isinstance(a, Literal) or b.varies == varies != a.varies):
             a, b = b, a
+        elif name in _COMMUTATIVE and (_union([a]), _union([b])) == (Varies.DOWN, Varies.ACROSS):
+            a, b = b, a  # A row is spread by a copy, but a column by way of the scalar unit.
         left = self.spread(a, varies).tile
         right: Tile | Scalar
         if isinstance(b, Literal) and f"{name}s" in self.builder.arch.instructions:

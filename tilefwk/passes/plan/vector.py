@@ -6,7 +6,7 @@ import math
 from itertools import permutations
 
 from tilefwk.ir.common import Dims
-from tilefwk.ir.schedule import Load, Ramp, VectorStage
+from tilefwk.ir.schedule import Compute, Load, Primitive, Ramp, VectorStage
 from tilefwk.ir.schedule.patches import has_weaves
 from tilefwk.ir.schedule.plans import Orientation, VectorPlan, half_of, tile_count
 from tilefwk.ir.schedule.runs import DenseRun, runs_along
@@ -24,6 +24,7 @@ STREAMING_ROWS = 8
 _BURSTS_IN_A_TRANSFER = 16  # As many take as long as one that the scalar unit has to work out.
 STRIP_WIDTH = 256  # The least for a tile that holds whole columns. Longer ones are streamed, in wide tiles.
 _LINES_OF_A_STRIP = 4
+_COSTLY_OPS = 12  # On each element. They hide the loads of even the narrowest strips.
 # Nothing overlaps with a core's first load or last store, so it takes a few tiles, as long as they are not small.
 _OVERLAPPING_WAVES = 4
 _OVERLAPPING_TILE = 8192
@@ -56,7 +57,11 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
 
     def cost(axis: int) -> tuple[int, bool, int]:
         gaps = sum(_gap_cost(run, axis) for run in runs[axis])
-        return gaps, all(run.strides[axis] != 1 for run in runs[axis]), -axis
+        return (
+            gaps + (gaps and _short_rows_repeated(stage, axis)),
+            all(run.strides[axis] != 1 for run in runs[axis]),
+            -axis,
+        )
 
     col = min(axes, key=cost)
     gapped = [run.strides for run in runs[col] if run.strides[col] not in (0, 1)]
@@ -72,6 +77,16 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
 def _gap_cost(run: DenseRun, axis: int) -> int:
     """A gap takes a burst for each element, and an uneven one a whole transfer."""
     return 0 if run.strides[axis] in (0, 1) else _BURSTS_IN_A_TRANSFER if axis in run.first.uneven_axes else 1
+
+
+def _short_rows_repeated(stage: VectorStage, col: int) -> int:
+    """Each takes an instruction for each row of a tile. If a tile is transposed anyway, it had better be a column."""
+    pixels = [axis for axis, extent in enumerate(stage.extents) if axis != col and bounds(extent)[1] > _SHORT_ROW]
+    if bounds(stage.extents[col])[1] > _SHORT_ROW or not any(
+        each.strides[a] == 1 for each in stage.writes for a in pixels
+    ):
+        return 0
+    return sum(each.strides[col] == 1 and not each.constant_axes.isdisjoint(pixels) for each in stage.loads)
 
 
 def can_turn(axes: Orientation) -> bool:
@@ -176,11 +191,21 @@ def streamed_rows(axes: Orientation, elements: int) -> int:
 
 
 def narrowest_strip(axes: Orientation) -> int:
-    """For a tile to hold whole columns. A row that starts within a line of L2 moves one more, so it should be long."""
+    """For a tile to hold whole columns. A row that starts within a line of L2 moves one more, so it should be long.
+
+    But the shortest that fills a repeat is better than streaming, if each pass would do costly work again.
+    """
+    if axes.rereads and _ops_before_reducing(axes.stage) >= _COSTLY_OPS:
+        return _SHORT_ROW
     pitches = ((axes.steps(access.strides)[0], access.dtype.itemsize) for access in axes.stage.loads)
     odd = [size for pitch, size in pitches if isinstance(pitch, int) and pitch * size % L2_LINE_BYTES]
     is_wide = bounds(axes.extent(axes.col))[0] > STRIP_WIDTH
     return _LINES_OF_A_STRIP * L2_LINE_BYTES // min(odd) if odd and is_wide and not axes.rereads else STRIP_WIDTH
+
+
+def _ops_before_reducing(stage: VectorStage) -> int:
+    first = (term for term, number in zip(stage.terms, stage.rounds, strict=True) if number == 0)
+    return sum(isinstance(term, Compute | Primitive) for term in first)
 
 
 def _sector(stage: VectorStage) -> int:
