@@ -144,8 +144,9 @@ def normalised(y):
         lambda xp, m, y, c: m.max_pool2d(normalised(y) / c, 3),
         lambda xp, m, y, c: m.avg_pool2d(m.avg_pool2d(y * c, 2), 2),
         lambda xp, m, y, c: xp.mean(y / c, (2, 3)),
+        lambda xp, m, y, c: (m.avg_pool2d(y * c, 2) - c) * c + 1,
     ],
-    ids=["factor", "addend", "factor after a norm", "divisor after a norm", "average", "mean"],
+    ids=["factor", "addend", "factor after a norm", "divisor after a norm", "average", "mean", "steps after"],
 )
 @np.errstate(all="ignore")
 def test_a_pool_gives_the_same_answer_whatever_is_infinite(after):

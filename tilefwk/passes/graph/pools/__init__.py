@@ -23,11 +23,12 @@ from tilefwk.ir.graph.dead_code import without_dead_code
 from tilefwk.ir.graph.uses import every_use
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.passes.graph.pools.chains import Dataflow
-from tilefwk.passes.graph.pools.convolutions import pooled_convolution, summed_convolution
+from tilefwk.passes.graph.pools.convolutions import in_whole_fractals, pooled_convolution, summed_convolution
 from tilefwk.passes.graph.pools.fallback import is_fallback, or_as_written, with_fallbacks
-from tilefwk.symbolic import product
+from tilefwk.symbolic import bounds, product
 
 _FEWEST_FOR_BOTH_ENDS = 8  # Elements for each window. With fewer, a second pool costs what the chain would save.
+_FEWEST_REDUCED = 4  # Pixels for each result. With fewer, the idle channels cost what the transpose would.
 
 _Rule = Callable[[GraphBuilder, Apply, Dataflow], Value | None]
 
@@ -36,7 +37,7 @@ def pool_early(graph: Graph) -> Graph:
     builder, written = GraphBuilder.beside(graph), without_dead_code(graph.body)
     body, sums = _settled(written, builder, _moved_sum)
     body, _ = _settled(with_fallbacks(body, sums, written, builder), builder, _moved_extreme)
-    return replace(graph, body=body)
+    return replace(graph, body=_settled(body, builder, _reduced_in_fractals)[0])
 
 
 def _settled(body: Region, builder: GraphBuilder, rule: _Rule) -> tuple[Region, set[Value]]:
@@ -105,3 +106,17 @@ def _summed(builder: GraphBuilder, source: Value, axes: tuple[int, ...], flow: D
         return None
     total = chain.applied_to_sum(builder, total, product(source.shape[axis] for axis in spatial))
     return builder.apply(ops.Reduce(ops.Reduction.SUM, axes), total)
+
+
+def _reduced_in_fractals(builder: GraphBuilder, node: Apply, flow: Dataflow) -> Value | None:
+    """A narrow result's idle channels are dropped after a reduction over pixels, which then has no gaps to skip."""
+    if not isinstance(node.op, ops.Reduce) or min(node.op.axes, default=0) < 2 or flow.uses[node.inputs[0]] > 1:
+        return None
+    (source,), shape = node.inputs, node.output.shape
+    if bounds(product(source.shape[axis] for axis in node.op.axes))[0] < _FEWEST_REDUCED:
+        return None
+    convolution = flow.convolution_of(chain := flow.chain(source, 0, lambda _: True))
+    if not convolution or not (wider := in_whole_fractals(builder, convolution)):
+        return None
+    reduced = builder.apply(node.op, chain.applied(builder, wider))
+    return builder.apply(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)), reduced)

@@ -1,4 +1,4 @@
-"""Sums of a convolution's results, as smaller convolutions. Each gives float32."""
+"""Convolutions that suit what follows them. Sums of their results become smaller ones, which give float32."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from tilefwk.ir.graph import Apply, Value, ops
 from tilefwk.passes.graph.builder import GraphBuilder
 from tilefwk.passes.graph.pools.chains import Pool
 from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, minimum, product
+from tilefwk.target import FRACTAL_ROWS
 
 _FEWEST_SUMMED = 16  # Stops. The cube takes four times as long in float32, and the image is read once for each tap.
 _LARGEST_WEIGHT = 2.0**15  # Of a sum of float16 weights. A filter with a larger one is scaled down.
+_WIDE_PIXEL = 64  # Channels. A drain pads fewer to whole fractals, and lays those of the images side by side.
 
 
 def pooled_convolution(builder: GraphBuilder, node: Apply, pool: Pool) -> Value | None:
@@ -104,6 +106,22 @@ def summed_convolution(builder: GraphBuilder, node: Apply, axes: Sequence[int]) 
         changed = {name: with_axis(getattr(op, name), axis - 2, value) for name, value in settings.items()}
         image, op = sums, replace(op, dtype=float32, **changed)  # type: ignore[arg-type]
     return _with_bias(builder, builder.apply(op, image, builder.apply(ops.Cast(float32), filters)), bias, count)
+
+
+def in_whole_fractals(builder: GraphBuilder, node: Apply) -> Value | None:
+    """With filters of zeros for the channels that the cube would drain anyway, if there are any."""
+    op, (image, filters, *bias), (images, outputs) = node.op, node.inputs, node.output.shape[:2]
+    assert isinstance(op, ops.Convolve)
+    if op.groups != 1 or not isinstance(outputs, int) or not (idle := -outputs % FRACTAL_ROWS):
+        return None
+    if not outputs < _WIDE_PIXEL <= bounds(images * (outputs + idle))[1]:
+        return None
+
+    def padded(value: Value, axis: int) -> Value:
+        margins = tuple(idle * (at == axis) for at in range(len(value.shape)))
+        return builder.apply(ops.Pad((0,) * len(margins), margins, 0.0), value)
+
+    return builder.apply(op, image, padded(filters, int(op.transposed)), *(padded(row, 0) for row in bias))
 
 
 def _met_by(tap: int, op: ops.Convolve, axis: int, image: Value, results: Expr) -> ops.Slice:

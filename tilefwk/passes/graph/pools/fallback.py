@@ -11,7 +11,8 @@ The block reads that flag itself, so the host waits for nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
 
@@ -20,7 +21,9 @@ from tilefwk.ir.graph import Apply, Loop, Node, Region, Value, map_regions, ops,
 from tilefwk.ir.graph.uses import every_use
 from tilefwk.ir.remarks import Reason
 from tilefwk.passes.graph.builder import GraphBuilder
-from tilefwk.symbolic import not_equal
+from tilefwk.symbolic import bounds, not_equal, product
+
+_LARGE_PLANE = 256  # Pixels. Sums of fewer would each pay for a short row.
 
 
 def or_as_written(
@@ -40,10 +43,24 @@ def is_fallback(node: Node) -> bool:
     return isinstance(node, Loop) and any(remark.reason is Reason.FALLBACK for remark in node.remarks)
 
 
-def with_fallbacks(body: Region, sums: Container[Value], written: Region, builder: GraphBuilder) -> Region:
+def with_fallbacks(body: Region, sums: Iterable[Value], written: Region, builder: GraphBuilder) -> Region:
     """`written` is the body before those sums moved. Where one has moved through another, only the last is left."""
     makers = {node.output: node for node in walk(written) if isinstance(node, Apply)}
-    at_hand = set(every_use(body))
+    uses, unchecked, witnesses = Counter(every_use(body)), set[Value](), set(sums)
+
+    def follow(region: Region) -> Region:
+        """The check waits for the steps that keep a witness one, so that they join its stage."""
+        own = {node.output for node in region.nodes if isinstance(node, Apply) and node.output in makers}
+        for node in region.nodes:
+            map_regions(node, follow)
+            if isinstance(node, Apply) and node.output in own:
+                passed = {each for each in _passed_on(node) if each in witnesses and each in own and uses[each] == 1}
+                witnesses.update([node.output] * bool(passed))
+                unchecked.update(passed)
+        return region
+
+    follow(body)
+    at_hand = uses.keys() - unchecked
 
     def as_written(node: Apply) -> Value:
         @cache
@@ -63,15 +80,28 @@ def with_fallbacks(body: Region, sums: Container[Value], written: Region, builde
         nodes = list[Node]()
         for node in region.nodes:
             builder.nodes, builder.location = nodes, node.location
-            is_moved = isinstance(node, Apply) and node.output in sums and node.output in makers
+            is_moved = isinstance(node, Apply) and node.output in makers and node.output in witnesses - unchecked
             nodes.append(checked(node) if isinstance(node, Apply) and is_moved else map_regions(node, guarded))
         return Region(tuple(nodes), region.results)
 
     return guarded(body)
 
 
+def _passed_on(node: Apply) -> Sequence[Value]:
+    """The operands that make its result infinite or NaN wherever they are."""
+    match node.op:
+        case ops.Map("add" | "subtract" | "multiply") | ops.Reshape():
+            return node.inputs
+        case ops.Map("divide"):
+            return node.inputs[:1]
+        case ops.Cast(dtype) if node.op == ops.Cast(dtype) and dtype.is_float and not dtype.is_storage:
+            return node.inputs
+    return ()
+
+
 def _total(builder: GraphBuilder, value: Value) -> Value:
-    every_axis = tuple(range(len(value.shape)))
-    return builder.reshape(
-        builder.apply(ops.Reduce(ops.Reduction.SUM, every_axis), builder.apply(ops.Cast(float32), value))
-    )
+    """Large planes are summed first, which the stage that stores them can do on its way."""
+    every_axis, total = tuple(range(len(value.shape))), builder.apply(ops.Cast(float32), value)
+    if bounds(product(value.shape[2:]))[0] >= _LARGE_PLANE:
+        total = builder.apply(ops.Reduce(ops.Reduction.SUM, every_axis[2:]), total)
+    return builder.reshape(builder.apply(ops.Reduce(ops.Reduction.SUM, every_axis), total))
