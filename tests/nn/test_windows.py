@@ -185,6 +185,39 @@ def test_bands_take_in_both_copies_of_a_thin_image_and_a_reduction_over_its_pixe
         torch.testing.assert_close(with_choices(program, {work: name})(x, weight), expected)
 
 
+@pytest.mark.parametrize(("batch", "shape"), [(101, (101, 16, 7, 7)), ("N", (9, 16, 29, 8))])
+def test_bands_take_the_moments_of_a_result_that_is_stored_for_the_rest_of_a_norm(batch, shape):
+    """The first has more bands than blocks, so they are pipelined. Those of the second are of uneven sizes."""
+
+    def layer(x, weight):
+        y = nn.conv2d(x, weight)
+        wide = y.reshape(y.shape[0], 64, -1).astype(tw.float32)
+        centred = wide - (mean := tw.mean(wide, 2, keepdims=True))
+        return nn.max_pool2d(y, 2), mean[..., 0], tw.mean(centred * centred, 2)
+
+    x, weight = (torch.randint(0, 3, each).half() for each in (shape, (64, 16, 3, 3)))
+    y = F.conv2d(x.double(), weight.double())
+    expected = F.max_pool2d(y, 2).half(), y.mean((2, 3)).float(), y.var((2, 3), correction=0).float()
+    program = tw.jit(layer).compile(tw.Tensor(tw.float16, [batch, *x.shape[1:]]), weight)
+    found = candidates(program.graph, program.tiles.target)
+    work = next(each for each in found if re.fullmatch(r"map [^]]*], convolution [^]]*], reduce [^]]*]", each))
+    for name in found[work][1:]:
+        torch.testing.assert_close(tuple(with_choices(program, {work: name})(x, weight)), expected)
+
+
+@pytest.mark.parametrize(("name", "filters"), [("conv2d", (24, 5, 3, 3)), ("conv_transpose2d", (5, 24, 3, 3))])
+def test_a_ragged_count_of_channels_is_not_transposed_before_a_reduction_over_pixels(name, filters):
+    x, weight, bias = (torch.randint(-2, 3, each).half() for each in ((3, 5, 14, 11), filters, (24,)))
+    x[1, 2, 3, 4] = math.inf  # The idle channels make NaN of it.
+    weight[weight == 0] = 1
+    program = tw.jit(lambda *args: tw.min(getattr(nn, name)(*args) * 2, 2)).compile(x, weight, bias)
+    expected = (getattr(F, name)(x.double(), weight.double(), bias.double()) * 2).amin(2).half()
+    torch.testing.assert_close(program(x, weight, bias), expected)
+    schedule = dict(run_passes(program.graph, program.tiles.target))["fuse"]
+    stages = (each for each in schedule.steps if isinstance(each, VectorStage) and not each.inner)
+    assert max(math.prod(each.extents) for each in stages) < expected.numel() * 12
+
+
 def test_channels_stay_last_through_a_norm_and_a_pool():
     def layer(x, weight, module=nn):
         y = module.conv2d(x, weight)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilefwk.errors import HazardError
 from tilefwk.ir import schedule as s
 from tilefwk.ir.remarks import Reason, Remark
-from tilefwk.ir.tile import Print
+from tilefwk.ir.tile import Assign, Print
 from tilefwk.ir.traversal import find
 from tilefwk.symbolic import (
     Expr,
@@ -23,6 +23,7 @@ from tilefwk.symbolic import (
     symbols_in,
     terms_of,
 )
+from tilefwk.target import Core, Target
 
 
 def grid_of(loop: s.LoopStep, facts: Facts) -> tuple[tuple[s.LoopStep, ...], s.Steps]:
@@ -182,3 +183,21 @@ def _each_has_its_own(loop: s.LoopStep, accesses: list[tuple[s.Access, Facts]]) 
 
 def _without(expr: Expr, symbols: set[Symbol]) -> Expr:
     return sum(coefficient * term for coefficient, term in terms_of(expr) if symbols.isdisjoint(symbols_in(term)))
+
+
+def results_passed(body: s.Steps, target: Target) -> frozenset[str]:
+    """The results of convolutions that only the vector stages after them use, in the flat body of a grid.
+
+    Each trip has its own elements of those, so they can pass between pipeline stages and still outlive the loop.
+    Queues, which replace the exchanges where there are flags for them, cannot pass them.
+    """
+    if target.arch.has_intra_flags or not all(isinstance(step, s.Stage | Assign) for step in body):
+        return frozenset()
+    return frozenset(
+        step.out.buffer
+        for at, step in enumerate(body)
+        if isinstance(step, s.ConvolutionStage)
+        and {stage.core for stage in s.stages_in(body[at + 1 :])} == {Core.VECTOR}
+        and step.out.buffer not in s.buffers_written_in(body[at + 1 :])
+        and step.out.buffer not in {*s.buffer_uses(body[:at]), *(access.buffer for access in step.reads)}
+    )

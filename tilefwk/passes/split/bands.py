@@ -9,6 +9,7 @@ What passes between them is then a block's own, and small enough to stay in L2, 
 A band is a range along each of four axes: the images, and the depth, the rows and the columns of the result.
 
 If the last stage reduces all the pixels, each band reduces its own, and a stage after the loop combines them.
+A mean and a variance are taken so too, while the result is stored whole for the rest of a norm.
 
 The count of images may be unknown. A band then takes as few as it can, so its own temporaries have static strides.
 """
@@ -30,13 +31,14 @@ from tilefwk.ir.traversal import rewrite, scalars_of
 from tilefwk.passes.plan.vector import collapse
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.dimensions import Dimension, Excerpt
-from tilefwk.passes.split.reductions import outer_extents, with_partials
+from tilefwk.passes.split.reductions import counted, outer_extents, takes_one_round, with_partials
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
 from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, minimum, product, substitute, symbols_in
 
 _AXES = range(4)
 _RUN = 256  # Pixels. A row is cut into whole tiles of the cube's.
 _DRAINED_ROW = 128  # Channels that a drain takes at full speed. Images that lie side by side go in such bundles.
+_REREAD_ROW = 256  # To subtract a mean from a tile takes an instruction for each row, so those must be longer.
 _HANDOVERS = 1 << 14, 1 << 17, 1 << 19  # What a band may be taken to cost beyond its own bytes.
 _COPIES = 3  # Of a band's temporaries, while it is on its way through the stages.
 _SHARE_OF_L2 = 0.75
@@ -47,7 +49,7 @@ _Trail = tuple[int, Fraction]  # An axis of a stage, and its indices for each st
 
 def band_candidates(work: s.Steps, local: Container[str], additions: Additions) -> Candidates:
     """`local` are the temporaries that nothing else uses."""
-    if (chain := _BandChain.of(work, local)) is None:
+    if (chain := _BandChain.of(work, local, additions)) is None:
         return {}
     target, options = additions.target, [*chain.band_sizes()]
     room = target.l2_bytes * _SHARE_OF_L2 / _COPIES / target.cube_cores
@@ -69,6 +71,7 @@ class _BandChain:
         self, before: list[s.VectorStage], stage: s.ConvolutionStage, after: list[s.VectorStage], local: Container[str]
     ) -> None:
         self.before, self.stage, self.after, self.local = before, stage, after, local
+        self.ends_in_one_round = False  # Of reductions, as `takes_one_round` counts them.
         self.slides = [s.Slide(stage.image_count), *stage.slides]
         self.steps = [1, *(slide.stride if stage.transposed else 1 for slide in stage.slides)]  # Results for a stop.
         lengths = stage.image_count, *stage.result_lengths
@@ -80,13 +83,14 @@ class _BandChain:
         self.buffer_axes: dict[int, dict[str, tuple[Dimension, Fraction]]] = {}  # and of those after it.
 
     @staticmethod
-    def of(work: s.Steps, local: Container[str]) -> _BandChain | None:
+    def of(work: s.Steps, local: Container[str], additions: Additions) -> _BandChain | None:
         at, stage = next((at, step) for at, step in enumerate(work) if isinstance(step, s.ConvolutionStage))
         vectors = [step for step in work if isinstance(step, s.VectorStage) and step.tiling == Tiling()]
         if len(vectors) < len(work) - 1 or any(each != stage.image_count for each in scalars_of(work)):
             return None
         before, after = vectors[:at], vectors[at:]
-        passed = [*s.buffers_written_in(tuple(before)), *[stage.out.buffer] * bool(after)]
+        is_summary = bool(after) and bool(after[-1].inner) and takes_one_round(after[-1], additions)
+        passed = [*s.buffers_written_in(tuple(before)), *[stage.out.buffer] * (len(after) > is_summary)]
         if not (all(name in local for name in passed) and _only_pass_forward([*before, stage, *after])):
             return None
         others = stage.filters, stage.bias, *(access for each in after for access in each.reads)
@@ -94,6 +98,7 @@ class _BandChain:
         if not (has_one_store_each and _lead_to(before, stage.image.buffer, others)):
             return None
         chain = _BandChain(before, stage, after, local)
+        chain.ends_in_one_round = is_summary
         for axis in (*_AXES, *_AXES):  # Following one may split the axes of a stage, which moves the others.
             chain.stage_axes.pop(axis, None)
             if chain.extents[axis] != 1:
@@ -108,7 +113,7 @@ class _BandChain:
         sources = {self.stage.image.buffer: self.image[axis]}
         results = {self.stage.out.buffer: (self.out[axis], Fraction(self.steps[axis]))}
         stages = [self._follow_back(at, sources) for at in reversed(range(len(self.before)))][::-1]
-        stages += (self._follow_on(at, results) for at in range(len(self.after)))
+        stages += (self._follow_on(at, results, self.extents[axis]) for at in range(len(self.after)))
         if None not in stages and (not self.before or self.stage.image.offset == 0):
             self.stage_axes[axis] = [*filter(None, stages)]
             self.source_axes[axis], self.buffer_axes[axis] = sources if self.before else {}, results
@@ -128,7 +133,7 @@ class _BandChain:
                     return None
         return axis, Fraction(1)
 
-    def _follow_on(self, at: int, results: dict[str, tuple[Dimension, Fraction]]) -> _Trail | None:
+    def _follow_on(self, at: int, results: dict[str, tuple[Dimension, Fraction]], stops: Expr) -> _Trail | None:
         stage, trails = self.after[at], set[_Trail | None]()
         for name in results.keys() & {access.buffer for access in stage.reads}:
             self.after[at] = stage = results[name][0].separating(stage, name)
@@ -140,7 +145,9 @@ class _BandChain:
         if len(trails) != 1 or (trail := trails.pop()) is None:
             return None
         if trail[0] in stage.inner:
-            return trail if at == len(self.after) - 1 and self._reduces_every_pixel(stage) else None
+            may_be_empty = bounds(stage.extents[trail[0]])[0] <= (bounds(stops)[1] - 1) * trail[1]
+            is_defined = max(stage.rounds) == 1 or not may_be_empty  # The mean of an empty band is NaN.
+            return trail if at == len(self.after) - 1 and is_defined and self._reduces_every_pixel(stage) else None
         for access in stage.writes:
             dimension = Dimension(access.strides[trail[0]], stage.extents[trail[0]])
             if dimension.walked_by(stage, access) == (trail[0], 1):
@@ -154,7 +161,7 @@ class _BandChain:
         planes = _typical(self.stage.batch * self.stage.groups * self.stage.outputs)
         is_few = _typical(product(outer_extents(stage))) <= planes
         is_known = all(isinstance(stage.extents[axis], int) for axis in stage.inner)
-        return is_few and is_known and max(stage.rounds) == 1 and all(each.constant_axes for each in stage.writes)
+        return is_few and is_known and self.ends_in_one_round and all(each.constant_axes for each in stage.writes)
 
     # The sizes of a band
 
@@ -163,7 +170,8 @@ class _BandChain:
         if axis not in self.stage_axes:
             return _typical(self.extents[axis])
         (width,) = numbers((self.stage.outputs,))
-        least = {0: max(1, _DRAINED_ROW // width) if self.stage.shares_filters else 1, 3: _RUN}.get(axis, 1)
+        row = _REREAD_ROW if self.ends_in_one_round and _rereads_columns(self.after[-1]) else _DRAINED_ROW
+        least = {0: max(1, row // width) if self.stage.shares_filters else 1, 3: _RUN}.get(axis, 1)
         unit = math.lcm(least, *(rate.denominator for _, rate in self.stage_axes[axis]))
         return min(extent, unit) if isinstance(extent := self.extents[axis], int) else unit
 
@@ -244,14 +252,15 @@ class _BandChain:
         def moved(access: s.Access) -> s.Access:
             return homes[access.buffer].holding(access) if access.buffer in homes else access
 
-        vectors, stage, later = list(rewrite((*self.before, *self.after), s.Access, moved)), self.stage, []
+        vectors, stage = list(rewrite((*self.before, *self.after), s.Access, moved)), self.stage
+        later: s.Steps = ()
         if reduced := [axis for axis in axes if self.after and self.stage_axes[axis][-1][0] in vectors[-1].inner]:
             parts = tuple(counts[axis] for axis in reduced)
-            own, combined = with_partials(vectors[-1], product(parts), additions)
+            own, later = with_partials(vectors[-1], product(parts), additions)
             start = sum(places[axis] * step for axis, step in zip(reduced, dense_strides(parts), strict=True))
             start *= product(outer_extents(own))
             stores = tuple(replace(store, access=replace(store.access, offset=start)) for store in own.stores)
-            vectors[-1], later = replace(own, stores=stores), [combined]
+            vectors[-1] = replace(own, stores=stores)
         strip = homes[stage.image.buffer].distance(stage.strip) if self.before else stage.strip
         stage = replace(rewrite(stage, s.Access, moved), strip=strip)
         for axis in axes:
@@ -265,7 +274,7 @@ class _BandChain:
                 extent, size = vectors[at].extents[along], int(rate * length)
                 part = under[axis] if at < len(self.before) else _part(body, extent, size, places[axis] * size)
                 vectors[at] = vectors[at].part(along, *part)
-        steps: list[s.Step] = [collapse(each.squeezed(), False) for each in vectors]
+        steps: list[s.Step] = [collapse(counted(each).squeezed(), False) for each in vectors]
         steps.insert(len(self.before), stage)
         return Candidate((body.loop(index, product(counts), steps, [home.name for home in homes.values()]), *later))
 
@@ -275,6 +284,12 @@ class _BandChain:
         first = begin if start >= 0 else body.let("first", maximum(0, begin), 0)
         length = maximum(0, minimum(self.image[axis].size, begin + span) - first)
         return first, body.let("length", length, 0, span)
+
+
+def _rereads_columns(stage: s.VectorStage) -> bool:
+    """For its moments alone."""
+    is_by_columns = bool(stage.contiguous_axes) and stage.inner.isdisjoint(stage.contiguous_axes)
+    return is_by_columns and max(stage.rounds) > 1 and all(each.constant_axes for each in stage.writes)
 
 
 def _typical(size: Expr) -> int:

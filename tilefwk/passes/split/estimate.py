@@ -12,6 +12,7 @@ from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, select, times
 from tilefwk.passes.plan.cost import Demand, StageCosts
 from tilefwk.passes.plan.cube import room_to_keep
+from tilefwk.passes.schedule.independence import results_passed
 from tilefwk.symbolic import Expr, Symbol, bounds, product, substitute, symbols_in
 from tilefwk.target import VECTORS_PER_CUBE, Core, Space, Target
 
@@ -46,7 +47,8 @@ def launches_of(steps: s.Steps, target: Target) -> list[LaunchWork | Either]:
                 {a.buffer for each, _ in stages if each.core is core for a in s.accesses_of(each)} for core in Core
             ]
             passed = s.buffers_written_in(step.body).intersection(*touched)
-            found.append(LaunchWork(stages, step.trips, passed <= set(step.private), *_staying_in_l1(step, target)))
+            overlaps = passed <= results_passed(step.body, target).union(step.private)
+            found.append(LaunchWork(stages, step.trips, overlaps, *_staying_in_l1(step, target)))
     return found
 
 

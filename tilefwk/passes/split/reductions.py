@@ -43,25 +43,25 @@ def outer_extents(stage: s.VectorStage) -> Dims:
     return tuple(1 if axis in stage.inner else extent for axis, extent in enumerate(stage.extents))
 
 
-def with_partials(stage: s.VectorStage, count: Expr, additions: Additions) -> tuple[s.VectorStage, s.VectorStage]:
-    """A stage of one round as two: what each of `count` parts does for itself, and what combines them.
+def takes_one_round(stage: s.VectorStage, additions: Additions) -> bool:
+    """Whether a part can do its share of every reduction with no word from the others."""
+    split = _InParts(stage, 1, additions)
+    return sum(map(len, split.next_round())) == len(split.reductions)
 
-    The first stores where the first part's results go. Those of each later part follow them.
+
+def with_partials(stage: s.VectorStage, count: Expr, additions: Additions) -> tuple[s.VectorStage, s.Steps]:
+    """A stage of one round as what each of `count` parts does for itself, and what combines them.
+
+    The first stores where the first part's results go. Those of each later part follow them. Once cut, it is `counted`.
     """
-    outer, axis, partials = outer_extents(stage), min(stage.inner), list[s.Store]()
-    within, across, own, whole = s.Terms(), s.Terms(), dict[int, int](), dict[int, int]()
-    for position, term in enumerate(stage.terms):
-        own[position], whole[position] = within.copy(term, own), across.copy(term, whole)
-        if isinstance(term, s.ReduceTerm):
-            wide = term.summed_as
-            partial = _reduced(stage, additions.temporary("partial", wide, outer, product(outer) * count))
-            result = within.add(replace(term, args=(within.cast(own[term.args[0]], wide),), dtype=wide))
-            partials.append(s.Store(partial, result, term.location))
-            parts = across.add(s.Load(replace(partial, strides=with_axis(partial.strides, axis, product(outer)))))
-            whole[position] = across.cast(across.add(replace(term, args=(parts,), dtype=wide)), term.dtype)
-    stores = tuple(replace(store, term=whole[store.term]) for store in stage.stores)
-    last = replace(stage, extents=with_axis(outer, axis, count), terms=tuple(across.items), stores=stores)
-    return replace(stage, terms=tuple(within.items), stores=tuple(partials)).pruned(), last.pruned().squeezed()
+    split = _InParts(stage, count, additions)
+    own, combining = split.halves(*split.next_round())
+    return own.pruned(), split.finished([combining.squeezed()])
+
+
+def counted(part: s.VectorStage) -> s.VectorStage:
+    """A variance needs to know how many elements its part has."""
+    return substitute_all(part, {_COUNT: product(part.extents[axis] for axis in part.inner)})
 
 
 def _reduced(stage: s.VectorStage, access: s.Access) -> s.Access:
@@ -89,13 +89,23 @@ class ReductionSplit:
         return all_of(less(0, results), less_equal(results * self.most_parts, self.most_partials), *reduced)
 
     def steps(self) -> s.Steps:
-        stage, steps = self.stage, list[s.Step]()
-        while waiting := [position for position in self.reductions if position not in self.results]:
-            ready = [position for position in waiting if self._needs_none_of(position, waiting)]
-            shifted = {position: shift for position in waiting if (shift := self._shift_of(position)) in ready}
-            searches = {position: best for position in waiting if (best := self._sought_by(position, waiting)) in ready}
-            centred = {position: total for position in waiting if (total := self._centre_of(position)) in ready}
-            steps += self._round(ready, shifted, searches, centred)
+        steps = list[s.Step]()
+        while len(self.results) < len(self.reductions):
+            steps += self._round(*self.next_round())
+        return self.finished(steps)
+
+    def next_round(self) -> tuple[list[int], _Links, _Links, _Links]:
+        """The reductions that wait for no other, and the three kinds that may share their round."""
+        waiting = [position for position in self.reductions if position not in self.results]
+        ready = [position for position in waiting if self._needs_none_of(position, waiting)]
+        shifted = {position: shift for position in waiting if (shift := self._shift_of(position)) in ready}
+        searches = {position: best for position in waiting if (best := self._sought_by(position, waiting)) in ready}
+        centred = {position: total for position in waiting if (total := self._centre_of(position)) in ready}
+        return ready, shifted, searches, centred
+
+    def finished(self, steps: list[s.Step]) -> s.Steps:
+        """The steps of all the rounds, and then the stage's own stores."""
+        stage = self.stage
         # A store along the inner axes can overwrite nothing that the others need.
         for is_outer in (False, True):
             if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
@@ -180,9 +190,11 @@ class ReductionSplit:
     def _by_part(self, partial: s.Access) -> s.Load:
         return s.Load(replace(partial, strides=with_axis(partial.strides, self.axis, product(self.outer))))
 
-    def _round(self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links) -> s.Steps:
-        """A loop in which each part reduces its own elements, and a stage that combines the parts."""
-        stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
+    def halves(
+        self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links
+    ) -> tuple[s.VectorStage, s.VectorStage]:
+        """Of a round: the stage that is to be cut into parts, and the one that combines as many as there may be."""
+        stage = self.stage
         found = {position: s.args_of(stage.terms[self.reductions[position].args[0]])[1] for position in searches}
         within, moved = self._terms([*(self.reductions[position].args[0] for position in ready), *found.values()])
         across, own, loaded, whole = s.Terms(), dict[int, int](), dict[int, int](), dict[int, int]()
@@ -229,8 +241,15 @@ class ReductionSplit:
             partials.append(s.Store(partial, own[position], term.location))
             totals.append(s.Store(self.results[position], across.cast(whole[position], term.dtype), term.location))
 
-        part, extent = replace(stage, terms=tuple(within.items), stores=tuple(partials)), stage.extents[axis]
-        target = additions.target
+        extents = with_axis(self.outer, self.axis, self.most_parts)
+        combining = replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals))
+        return replace(stage, terms=tuple(within.items), stores=tuple(partials)), combining
+
+    def _round(self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links) -> s.Steps:
+        """A loop in which each part reduces its own elements, and a stage that combines the parts."""
+        stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
+        part, combining = self.halves(ready, shifted, searches, centred)
+        extent, target = stage.extents[axis], additions.target
         count = self.most_parts if self.longest else useful_cores([part], target, additions.let, target.vector_cores)
         rows, groups = (0, 1) if self.longest or shifted or searches or centred else self._groups(count)
         size = maximum(1, ceil_div(extent, count // groups * self.unit)) * self.unit
@@ -239,17 +258,14 @@ class ReductionSplit:
         body = StepBuilder(additions, stage.location)
         item = body.index("part", parts * groups)
         index = body.let("number", item // groups, 0, bounds(parts)[1] - 1) if groups > 1 else item
-        stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in partials)
+        stores = tuple(replace(store, access=replace(store.access, offset=index * pitch)) for store in part.stores)
         part = replace(part, stores=stores)
         if groups > 1:
             part = part.part(
                 rows, *body.part(stage.extents[rows], ceil_div(stage.extents[rows], groups), item % groups)
             )
-        part = self._part(part, body, index, parts, size)
-        elements = product(part.extents[each] for each in part.inner)
-        loop = body.loop(item, parts * groups, [substitute_all(part, {_COUNT: elements}) if centred else part])
-        extents = with_axis(self.outer, axis, parts)
-        return loop, replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals)).squeezed()
+        loop = body.loop(item, parts * groups, [counted(self._part(part, body, index, parts, size))])
+        return loop, replace(combining, extents=with_axis(self.outer, axis, parts)).squeezed()
 
     def _groups(self, cores: Expr) -> tuple[int, int]:
         """An outer axis, and how many groups of cores share it. Each then has fewer rows to fold, and longer ones."""
@@ -269,6 +285,17 @@ class ReductionSplit:
         start, end = (ceil_div(number * units, parts) * unit for number in (index, index + 1))
         start, least = body.let("start", start, 0), bounds((units // parts - 1) * unit + 1)[0]
         return stage.part(self.axis, start, body.let("length", minimum(extent, end) - start, least, size))
+
+
+class _InParts(ReductionSplit):
+    """Into `count` parts that the caller cuts, along any of the inner axes."""
+
+    def __init__(self, stage: s.VectorStage, count: Expr, additions: Additions) -> None:
+        super().__init__(stage, min(stage.inner), 1, None, 0, additions)
+        self.most_parts = count
+
+    def _temporary(self, stem: str, dtype: DataType, copies: Expr) -> s.Access:
+        return _reduced(self.stage, self.additions.temporary(stem, dtype, self.outer, product(self.outer) * copies))
 
 
 def _function(term: s.Term) -> str | None:

@@ -114,8 +114,9 @@ def _without(pending: _Pending, buffers: Collection[str]) -> _Pending:
 
 
 def insert_handoffs(task: s.Task, target: Target, queued: frozenset[str] = frozenset()) -> s.Task:
-    """The buffers that are `queued` have their flags already."""
+    """The buffers that are `queued` have their flags already. So have the results that a pipeline passes on."""
     private = {entry.name for entry in task.private}
+    queued |= {name for step in s.walk(task.body) if isinstance(step, s.Await) for name in step.rotating} - private
 
     def across_iterations(loop: s.LoopStep | None, pending: _Pending) -> _Pending:
         apart = set(task.buffers) - private if loop is None or loop.independent else loop.partitioned

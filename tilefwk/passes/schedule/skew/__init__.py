@@ -24,6 +24,7 @@ from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import renamed, substitute_all
 from tilefwk.passes.schedule.grid import with_own_loop
+from tilefwk.passes.schedule.independence import results_passed
 from tilefwk.passes.schedule.skew.nests import skewed_nest
 from tilefwk.passes.schedule.skew.stages import passes_scalars, pipeline_stages, stage_numbers
 from tilefwk.passes.schedule.skew.ticks import Skewer
@@ -33,7 +34,7 @@ from tilefwk.target import Target
 
 def skew(task: s.Task, target: Target) -> s.Task:
     if (looped := with_own_loop(task, target)) is not task:
-        (own,), skewer = looped.body, Skewer(looped, target)
+        (own,), skewer = looped.body, Skewer(looped, target, results_passed(task.body, target))
         if skewed := _pipelined(own, skewer):
             return skewer.task_with(skewed)
     skewer = Skewer(task, target)

@@ -67,10 +67,10 @@ class Pipeline:
 
 
 class Skewer:
-    """What the pipelines of one task share."""
+    """What the pipelines of one task share. They may pass on `results`, which need no copies."""
 
-    def __init__(self, task: s.Task, target: Target) -> None:
-        self.task, self.target, self.names = task, target, Names(task.names)
+    def __init__(self, task: s.Task, target: Target, results: Collection[str] = ()) -> None:
+        self.task, self.target, self.results, self.names = task, target, results, Names(task.names)
         self.copies: dict[str, int] = {}
         self.places, self.remarks = list(task.places), list(task.remarks)
 
@@ -91,6 +91,7 @@ class Skewer:
     ) -> Pipeline | None:
         """None if the stages pass on anything but the temporaries of `loop`. Those `of_trip` change at each tick."""
         passed, sizes = _copies_passed(stages), {entry.name: entry.size for entry in self.task.private}
+        lasting = {name: passed.pop(name) for name in sorted(self.results) if name in passed and name not in sizes}
         if not passed.keys() <= set(loop.private):
             return None
         taken = self.target.cube_cores * sum(bounds(sizes[name])[1] * count for name, count in passed.items())
@@ -99,9 +100,11 @@ class Skewer:
         drained = sum(bounds(sizes[name])[1] * count for name, count in passed.items() if name in products)
         if drained <= self.target.room_for_products < slack * drained:  # Better in UB, with a queue each.
             slack = 1
+        if lasting:  # Only half exchanges signal from every pipe, whatever it is known to have touched.
+            slack = 2
         copies = {name: slack * count for name, count in sorted(passed.items())}
         self.copies |= copies
-        by_trip = {name: count for name, count in copies.items() if name in of_trip}
+        by_trip = {name: count for name, count in copies.items() if name in of_trip} | dict.fromkeys(lasting, 1)
         by_item = {name: count for name, count in copies.items() if name not in of_trip}
         by_lag = {slack * number: stage for number, stage in enumerate(stages)}
         return Pipeline(by_lag, slack, by_trip, by_item, loop.location, self.target.arch.has_intra_flags)
