@@ -16,6 +16,12 @@ REFUSALS = (tw.TraceError, tw.UnsupportedError, tw.CapacityError, tw.ShapeError,
 COLUMNS = ("agreed", "also on pto-cpu", "invalid in NumPy", "refused", "FAILED", "seconds")
 
 
+def is_refusal(error):
+    """What a verifier rejects was made by the compiler, whatever the error's type."""
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    return isinstance(error, REFUSALS) and not raised_in.endswith("verifier.py")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
@@ -42,7 +48,7 @@ def main():
             accepted = check(program, backends, seed % options.verify_every == 0, options.random_plans)
             verdict = "agreed" if accepted else "invalid in NumPy"
         except Exception as error:
-            verdict = "refused" if isinstance(error, REFUSALS) else "FAILED"
+            verdict = "refused" if is_refusal(error) else "FAILED"
             message = " ".join(str(error).split())[:230]
             print(f"seed {seed} ({family}) {verdict}: {type(error).__name__}: {message}", flush=True)
             if options.shrink:

@@ -97,8 +97,16 @@ def random_body(rng, visible, depth, counter):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_arithmetic_keeps_its_value(seed):
+    check_arithmetic(random_body(random.Random(seed), ["n", "m", "state"], 3, iter(range(1000))))
+
+
+def test_a_variable_that_is_set_early_as_a_stride_is_not_set_again():
+    loop = ["for i: int in range(0, 5, 1) {", "let total: int = total + i * n * 2", "}"]
+    check_arithmetic([*loop, "let width: int[0..] = n * 2", "let total: int = total * width"])
+
+
+def check_arithmetic(body):
     """The expected values are those of the same text, run as it is written."""
-    body = random_body(random.Random(seed), ["n", "m", "state"], 3, iter(range(1000)))
     tile, scalars = "UB(a, int32[1, 8])", "n: int[0..], m: int[0..]"
     lines = [
         *("tilefwk tiles 1", 'target "910B2"', "program p", "param n: int[0..]", "param m: int[0..]"),

@@ -159,6 +159,8 @@ class Hoister:
 
     def _let(self, let: Assign, here: int) -> None:
         variable, value = let.variable, let.value
+        if self._known(value, here) == variable:  # It was set where its value was first needed.
+            return
         is_elsewhere = _is_trivial(value) or self._known(value, here) is not None or self._home(value, here) < here
         if _can_move(let) and self._known(value, here) is None and not _is_copy(value):
             value = self._define(value, self._home(value, here), variable.name)
