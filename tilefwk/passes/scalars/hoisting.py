@@ -159,10 +159,10 @@ class Hoister:
 
     def _let(self, let: Assign, here: int) -> None:
         variable, value = let.variable, let.value
-        if self._known(value, here) == variable:  # It was set where its value was first needed.
+        if (known := self._known(value, here)) == variable:  # It was set where its value was first needed.
             return
-        is_elsewhere = _is_trivial(value) or self._known(value, here) is not None or self._home(value, here) < here
-        if _can_move(let) and self._known(value, here) is None and not _is_copy(value):
+        is_elsewhere = _is_trivial(value) or known is not None or self._home(value, here) < here
+        if _can_move(let) and known is None and not _is_copy(value):
             value = self._define(value, self._home(value, here), variable.name)
         elif is_elsewhere:
             value = self._value(value, here, variable.name)

@@ -144,7 +144,9 @@ class Cache:
 
     def renew(self, buffer: Residence) -> None:
         """Keeps a buffer until the launch ends, if that leaves room for what streams past it."""
-        if sum(each.size for each in self._renewed | {buffer}) < _RENEWED_SHARE * self._capacity:
+        if buffer in self._renewed:
+            return
+        if buffer.size + sum(each.size for each in self._renewed) < _RENEWED_SHARE * self._capacity:
             self._renewed.add(buffer)
 
     def end_launch(self) -> None:
