@@ -26,7 +26,7 @@ def functions_of(xp):
 class Ordering(Writer):
     def length(self):
         usual = self.pick(0, 1, 2, 31, 32, 33, 64, 100, 129, 256, 300, 513, 1025, 2049)
-        return self.pick(4096, 4097, 5000, 17_000) if self.chance(0.15) else usual
+        return self.pick(4096, 4097, 6145, 8192, 17_000) if self.chance(0.15) else usual
 
     def work(self, x, dtype, axis):
         """An expression with the shape of `x` but along `axis`, and whether it has its dtype and all its shape."""
@@ -34,7 +34,7 @@ class Ordering(Writer):
             is_exact = dtype in ("int32", "int64")
             return f"running_{self.pick('max', 'min', *['sum', 'sum', 'prod'] * is_exact)}({x}, axis={axis})", True
         length = f"{x}.shape[{axis}]"
-        count = self.pick(length, f"min(n, {length})", f"min({self.pick(1, 8, 50, 600)}, {length})")
+        count = self.pick(length, f"min(n, {length})", f"min({self.pick(1, 8, 50, 600, 2500)}, {length})")
         text = f"top({x}, {count}, {axis}, largest={self.chance(0.5)})"
         part = self.pick("[0]", "[1]", "")
         return text + part if part else f"*{text}", (part, count) == ("[0]", length)

@@ -65,7 +65,7 @@ def test_the_cut_may_fall_among_the_outermost_values(dtype, largest):
 
 def test_one_compile_sorts_any_length():
     program = verified(tw.jit(both), tw.Tensor(F32, ["M", "N"]))
-    for shape in [(3, 0), (0, 300), (0, 5000), (2, 1), (70, 33), (5, 512), (2, 513), (1, 4096), (1, 4097), (2, 9001)]:
+    for shape in [(3, 0), (0, 300), (0, 5000), (2, 1), (70, 33), (5, 512), (2, 513), (1, 4096), (1, 6144), (2, 6145)]:
         check(program(x := awkward(F32, *shape)), x, shape[1], False)
 
 
@@ -74,7 +74,7 @@ def test_one_compile_takes_any_number_from_any_length():
     def top(x: tw.Tensor[tw.float16, "M", "N"], k: int):
         return tw.topk(x, k)
 
-    for *shape, k in [(3, 0, 0), (2, 5000, 0), (1, 4097, 2048), (2, 4100, 7), (1, 20_000, 1500), (1, 5000, 2049)]:
+    for *shape, k in [(3, 0, 0), (2, 5000, 0), (1, 4097, 2048), (2, 4100, 7), (1, 20_000, 1500), (1, 9000, 4097)]:
         check(top(x := awkward(tw.float16, *shape), k), x, k, True)
 
 
@@ -88,6 +88,26 @@ def test_a_few_of_each_row(shape):
 def test_merges_keep_only_the_head_of_each_run(shape, k):
     x = awkward(F32, *shape)
     check(verified(tw.jit(lambda x: tw.topk(x, k)), x)(x), x, k, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "k", "largest", "launches"),
+    [
+        (F32, (2, 8192), 2048, True, 1),
+        (F32, (49, 6145), 9, False, 1),
+        (tw.int32, (1, 8161), 4096, False, 1),
+        (tw.bfloat16, (2, 8191), 8191, True, 1),
+        (F32, (1, 6001), 6001, False, 1),
+        (F32, (2, 16_400), 2048, True, 2),
+        (F32, (1, 25_000), 3072, False, 4),
+    ],
+    ids=str,
+)
+def test_a_sort_may_fill_ub(dtype, shape, k, largest, launches):
+    x = awkward(dtype, *shape)
+    program = verified(tw.jit(lambda x: tw.topk(x, k, largest=largest)), x)
+    check(program(x), x, k, largest)
+    assert launches_run(program, x) <= launches
 
 
 @pytest.mark.parametrize(("dtype", "descending"), [(F32, True), (tw.int64, False), (tw.bfloat16, False)], ids=str)
@@ -142,7 +162,8 @@ def test_values_and_positions_take_few_launches_and_no_data(shape, k, most):
 @needs_toolchain
 def test_through_the_device_headers():
     """Their emulator refuses NaN and -0.0 as keys."""
-    short, long = awkward(F32, 30, 200), awkward(F32, 1, 5000)
-    found = tw.jit(lambda a, b: (tw.topk(a, 8), both(b)), backend="pto-cpu")(short, long)
+    short, long = awkward(F32, 30, 200), awkward(F32, 1, 7000)
+    found = tw.jit(lambda a, b: (tw.topk(a, 8), both(b), tw.topk(b, 2000)), backend="pto-cpu")(short, long)
     check(found[0], short, 8, True)
-    check(found[1], long, 5000, False)
+    check(found[1], long, 7000, False)
+    check(found[2], long, 2000, True)

@@ -9,6 +9,8 @@ from tilefwk.ir.schedule.stages import Lanes, ScanStage, SortStage
 from tilefwk.symbolic import Expr, maximum, minimum, product
 
 SORTED_RUN = 32  # What the first instruction of a sort orders at a time.
+LONGEST_RUN = 2048  # That a merge takes, four at a time.
+SORT_CYCLES = 3  # For an item, roughly.
 
 
 def pieces_of(extent: Expr, step: Expr) -> Expr:

@@ -29,7 +29,7 @@ def topk_indexer(q: TensorLike, k: TensorLike, weights: TensorLike, topk: Consta
     seen = tw.arange(length)[:, None] + (keys - length + 1) if causal else tw.full((length, 1), keys, tw.int32)
     # Small blocks share out evenly and fill the pipeline soon. With few rows, more keys make up a block's work.
     is_short = is_static(length * heads) and length * heads <= QUERY_BLOCK
-    scores, step = tw.empty((batch, length, keys)), 2 * _INDEXED_KEYS if is_short else _INDEXED_KEYS
+    scores, step = tw.empty((batch, length, keys)), 4 * _INDEXED_KEYS if is_short else _INDEXED_KEYS
     for b in tw.loop(batch):
         for top in tw.loop(0, length, _INDEXED_QUERIES):
             for first in tw.loop(0, keys, step):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from tilefwk.errors import CapacityError, UnsupportedError
 from tilefwk.ir.tile import (
@@ -21,6 +23,8 @@ from tilefwk.symbolic import align_up
 from tilefwk.target import SCALE_ADDRESS_RATIO, Architecture, Pipe, Space, Target
 from tilefwk.target.isa.record import Role
 
+_Order: TypeAlias = Iterator[tuple[Slot, list[Slot]]]  # Each slot, with those before it that are live when it is.
+
 
 class Overflow(CapacityError):
     """A kernel's slots do not fit in one of the on-chip buffers."""
@@ -33,6 +37,15 @@ class Overflow(CapacityError):
 @once_per_node
 def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
     """Each ring gets a range of its own for each copy, and so does a pinned slot. The rest of a pipe share one."""
+    try:
+        return _allocated(kernel, target, _by_birth)
+    except Overflow:
+        if any(slot.ring and slot.ring.copies > 1 for slot in kernel.slots):
+            raise  # Smaller tiles cost such a kernel little. One with single buffers has tiles that cannot shrink.
+    return _allocated(kernel, target, _by_size)
+
+
+def _allocated(kernel: Kernel, target: Target, order: Callable[..., _Order]) -> Kernel:
     arch, by_name, pipes = target.arch, {slot.name: slot for slot in kernel.slots}, dict[str, Pipe]()
 
     scaled = _scaled_slots(kernel, arch)
@@ -60,7 +73,14 @@ def allocate_slots(kernel: Kernel, target: Target) -> Kernel:
         alignments = (target.memory(each.space).alignment * SCALE_ADDRESS_RATIO for each in scales)
         alignment = max(alignments, default=target.memory(space).alignment)
         bank_period = arch.bank_period or alignment
-        offsets = _pack(slots, lifetimes, alignment, shifted, bank_period)
+        offsets = dict[str, int]()
+        for slot, neighbours in order(slots, lifetimes):
+            taken = [(offsets[other.name], other.size) for other in neighbours]
+            period, shift = (
+                bank_period if slot.name in shifted else alignment,
+                bank_period // 2 * shifted.get(slot.name, 0),
+            )
+            offsets[slot.name] = _first_fit(slot.size, taken, period, shift)
         period = bank_period if not shifted.keys().isdisjoint(offsets) else alignment
         base = align_up(ends[space], period)
         size = align_up(max(offsets[slot.name] + slot.size for slot in slots), period)
@@ -129,20 +149,26 @@ def _shifted_slots(kernel: Kernel, arch: Architecture) -> dict[str, bool]:
     return {source: False for result, source in made_from if result in shifted} | shifted
 
 
-def _pack(
-    slots: list[Slot], lifetimes: dict[str, Lifetime], alignment: int, shifted: dict[str, bool], bank_period: int
-) -> dict[str, int]:
-    """First fit, in order of birth."""
-    offsets: dict[str, int] = {}
+def _by_birth(slots: list[Slot], lifetimes: dict[str, Lifetime]) -> _Order:
     live: list[Slot] = []
     for slot in sorted(slots, key=lambda slot: (lifetimes[slot.name][0], -slot.size)):
         live = [other for other in live if overlap(lifetimes[other.name], lifetimes[slot.name])]
-        period = bank_period if slot.name in shifted else alignment
-        offset = shift = bank_period // 2 if shifted.get(slot.name) else 0
-        for other in sorted(live, key=lambda other: offsets[other.name]):
-            if offset + slot.size <= offsets[other.name]:
-                break
-            offset = max(offset, align_up(offsets[other.name] + other.size - shift, period) + shift)
-        offsets[slot.name] = offset
+        yield slot, live
         live.append(slot)
-    return offsets
+
+
+def _by_size(slots: list[Slot], lifetimes: dict[str, Lifetime]) -> _Order:
+    """It takes quadratic time, but small slots leave no holes that are too small for large ones."""
+    ordered = sorted(slots, key=lambda slot: (-slot.size, lifetimes[slot.name][0]))
+    for at, slot in enumerate(ordered):
+        yield slot, [other for other in ordered[:at] if overlap(lifetimes[other.name], lifetimes[slot.name])]
+
+
+def _first_fit(size: int, taken: list[tuple[int, int]], period: int, shift: int) -> int:
+    """The least offset, `shift` into a period, that is clear of the ranges with those starts and sizes."""
+    offset = shift
+    for start, length in sorted(taken):
+        if offset + size <= start:
+            break
+        offset = max(offset, align_up(start + length - shift, period) + shift)
+    return offset

@@ -6,14 +6,13 @@ import math
 
 from tilefwk.dtypes import int32
 from tilefwk.ir.schedule import Lanes, ScanStage, SortStage
-from tilefwk.ir.schedule.ordering_plans import SORTED_RUN, ScanPlan, SortPlan, pieces_of
+from tilefwk.ir.schedule.ordering_plans import LONGEST_RUN, SORT_CYCLES, SORTED_RUN, ScanPlan, SortPlan, pieces_of
 from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cores import cores_worth
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, maximum, minimum, product
 from tilefwk.target import L2_LINE_BYTES, REPEAT_BYTES, VECTORS_PER_CUBE, Target, block_elements
 
 _SORT_BYTES = 24  # For an item, beside its columns: two copies of its pair, and its key on the way there.
-_SORT_CYCLES = 3  # For an item, roughly.
 _MOST_SORTED = 4096
 _MOST_ROWS = 128
 _SCAN_BYTES = 16  # For a word, in the tiles between a load and a store.
@@ -41,10 +40,11 @@ def plan_sort(stage: SortStage, budget: Budget) -> SortPlan:
     items = min(_MOST_SORTED, int(budget.ub_bytes / (_SORT_BYTES + budget.copies * (loaded + share * stored))))
     pitch = max(SORTED_RUN, _power_of_two_below(2 * stage.longest - 1))
     segments = pieces_of(stage.kept, stage.count)
-    cores = _cores(_SORT_CYCLES * stage.rows * maximum(SORTED_RUN, stage.length), budget)
+    cores = _cores(SORT_CYCLES * stage.rows * maximum(SORTED_RUN, stage.length), budget)
     rows = int(max(1, min(items // pitch, _MOST_ROWS, bounds(stage.rows)[1])))
     if rows == 1:
-        cols = align_up(stage.longest, SORTED_RUN)
+        # Merges read whole runs. Where UB is nearly full, every tile has room for those, to fit where another was.
+        cols = align_up(stage.longest, LONGEST_RUN if stage.longest > _MOST_SORTED else SORTED_RUN)
         return SortPlan(stage, 1, cols, 1, max(SORTED_RUN, _power_of_two_below(items // 2)), cores)
     sharing = maximum(1, cores // maximum(1, segments))
     waves = maximum(1, ceil_div(stage.rows, sharing * rows))

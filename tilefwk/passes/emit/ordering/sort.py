@@ -27,6 +27,7 @@ from tilefwk.passes.emit.ordering.keys import FloatKey
 from tilefwk.passes.emit.ordering.words import Words, tile_like
 from tilefwk.symbolic import Expr, align_up, bounds, ceil_div, less, minimum, product
 from tilefwk.target import BLOCK_BYTES, Space
+from tilefwk.target.isa.rules import MAX_REPEATS
 
 _LISTS = 4  # That one instruction merges.
 _PAIR_BYTES = 8
@@ -39,7 +40,7 @@ def emit_sort(builder: Builder, plan: SortPlan, workers: Workers) -> None:
     step = builder.let("stride", plan.step, 1)
     counts = [builder.let("tiles", count) for count in plan.counts]
     with builder.loop("tile", workers.index, product(counts), workers.count) as flat:
-        band, number = unflatten(flat, counts)
+        number, band = unflatten(flat, counts[::-1])  # Short last segments come last, and so fill the last wave.
         if stage.count == stage.kept:
             number = 0
         rows = builder.span("row", band * step, stage.rows, step)
@@ -65,6 +66,10 @@ def _is_dense(*tiles: Tile) -> bool:
 
 def _cut(tile: Tile, cols: Expr) -> Tile:
     return replace(tile, valid=(tile.valid[0], cols))
+
+
+def _columns(row: Tile, start: Expr, count: Expr, most: int) -> Tile:
+    return replace(row, capacity=(1, most), valid=(1, count), offset=start * row.dtype.itemsize)
 
 
 class _TileSorter:
@@ -151,7 +156,17 @@ class _TileSorter:
         (height, pitch), (rows, length) = floats.capacity, floats.valid
         pairs = self.builder.tile("pairs", Space.UB, float32, (height, 2 * pitch), (rows, 2 * length))
         operands = pairs, floats, order
-        self.builder.emit("sort_runs", *(map(in_one_row, operands) if _is_dense(*operands) else operands))
+        if pitch <= SORTED_RUN * MAX_REPEATS:
+            self.builder.emit("sort_runs", *(map(in_one_row, operands) if _is_dense(*operands) else operands))
+            return pairs
+        half = pitch // 2  # Of the one row.
+        with self.builder.loop("half", 0, length, half, half) as start:
+            count = self.builder.let("sorted", minimum(half, length - start), SORTED_RUN, half, multiple_of=SORTED_RUN)
+            self.builder.emit(
+                "sort_runs",
+                _columns(pairs, 2 * start, 2 * count, 2 * half),
+                *(_columns(tile, start, count, half) for tile in (floats, order)),
+            )
         return pairs
 
     def _words(self, pairs: Tile, which: str, width: int, count: Expr) -> Tile:
@@ -202,9 +217,8 @@ class _TileSorter:
             return
         with builder.loop("piece", 0, results.length, piece, piece) as start:
             count = builder.span("piece", start, results.length, piece).length
-            part = replace(order, capacity=(1, piece), valid=(1, count), offset=start * int32.itemsize)
             builder.lengthen(order.slot, align_up(order.capacity[1], piece) * int32.itemsize)
-            self._store_part(part, Span(results.start + start, count))
+            self._store_part(_columns(order, start, count, piece), Span(results.start + start, count))
 
     def _store_part(self, order: Tile, cols: Span) -> None:
         ready = [(each.result, self._picked(each, order, cols.length)) for each in self.stage.columns if each.result]

@@ -274,8 +274,9 @@ class _Bufferizer:
 
         buffers = self.buffers
         frame, sources = self.frame, [*map(buffers.source, node.inputs)]
+        in_loop = any(each.repeats for each in self.regions.open)
         out = ordering.StepWriter(
-            self.target, buffers.names, frame.facts, buffers.allocate, buffers.largest, node, frame.steps
+            self.target, buffers.names, frame.facts, buffers.allocate, buffers.largest, node, frame.steps, in_loop
         )
         views = ordering.lower(out, frame.region.nodes[frame.position :], sources, buffers.copy)
         for value, view in views.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count as counting
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,10 +19,14 @@ import numpy as np
 from tilefwk.dtypes import int32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
+from tilefwk.ir.schedule.ordering_plans import LONGEST_RUN, SORT_CYCLES
 from tilefwk.passes.schedule.ordering.steps import StepWriter
 from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, minimum
+from tilefwk.target import KIB, Space
 
-_LONGEST = {1: 4096, 2: 2048}  # What fits on chip with its positions, by the number of keys.
+_LONGEST = {1: 4096, 2: 2048}  # What fits on chip with its positions and beside other work, by the number of keys.
+_PAIRS_BYTES = 16  # For an item: a merge goes from one copy of its key and place to another.
+_SPARE_BYTES = 8 * KIB  # For results on their way out, and scratch.
 _SHORT_ROWS = 128, 512  # Where the length is not known, rows up to these get kernels that take several at a time.
 _VERY_FEW = 64  # Where the count is not known, those up to this get kernels that merge only so many of each run.
 _LEAST_SEGMENT = 1024
@@ -73,6 +78,7 @@ class _Sorter:
 
     def write(self) -> None:
         out, length, count = self.out, self.length, self.count
+        few = self._room(0, loads_positions=True) // 2
 
         def whole(longest: int) -> Callable[[], None]:
             return lambda: self._add(self.columns, self.rows, length, length, count, count, longest)
@@ -85,14 +91,15 @@ class _Sorter:
             )
 
         def in_segments() -> None:
-            is_few = 0 if count == length else less_equal(2 * count, self.longest)
-            out.branch(is_few, first_few, self._columnsort)
+            out.branch(0 if count == length else less_equal(count, few), first_few, all_of_them)
+
+        def all_of_them() -> None:
+            room = self._room(count)
+            out.branch(less_equal(length, room) if room > self.longest else 0, whole(room), self._columnsort)
 
         def first_few() -> None:
             is_very_few = 0 if isinstance(count, int) else less_equal(count, _VERY_FEW)
-            out.branch(
-                is_very_few, lambda: self._tournament(minimum(count, _VERY_FEW)), lambda: self._tournament(count)
-            )
+            out.branch(is_very_few, *(partial(self._first, minimum(count, most)) for most in (_VERY_FEW, few)))
 
         out.branch(less_equal(length, self.longest), on_chip, in_segments)
 
@@ -108,7 +115,18 @@ class _Sorter:
     ) -> None:
         if 0 not in (rows, kept):
             most = int(max(1, min(longest or self.longest, bounds(segment)[1])))
-            self.out.add(s.SortStage(rows, length, segment, count, kept, most, tuple(columns)))
+            stage = s.SortStage(rows, length, segment, count, kept, most, tuple(columns))
+            self.out.add(stage, buffers=1 if most > self.longest else None)
+
+    def _room(self, count: Expr, loads_positions: bool = False) -> int:
+        """The longest segment, for a sort that has all of UB and a single buffer. Merges make no more than 8192."""
+        sources = [column.source for column in self.columns]
+        if not self.out.has_ub_to_itself or len(list(filter(None, sources))) > 1:
+            return self.longest
+        loaded = sum(source.dtype.itemsize if source else int32.itemsize * loads_positions for source in sources)
+        between_passes = int32.itemsize * (bounds(count)[1] > self.longest)  # The order of them all.
+        items = (self.out.target.memory(Space.UB).size - _SPARE_BYTES) // (_PAIRS_BYTES + loaded + between_passes)
+        return min(2 * self.longest, items // LONGEST_RUN * LONGEST_RUN)
 
     def _with(self, sources: Table | None, results: Table | None) -> list[s.SortColumn]:
         """The columns, from and to other places than their own."""
@@ -130,34 +148,61 @@ class _Sorter:
 
     # The first few
 
+    def _first(self, count: Expr) -> None:
+        room, length = self._room(count), self.length
+        at_once = partial(self._add, self.columns, self.rows, length, length, count, count, room)
+        self.out.branch(self._needs_heats(length, count, room), lambda: self._tournament(count), at_once)
+
+    def _needs_heats(self, length: Expr, count: Expr, room: int) -> Expr:
+        """Whether rows of that length do not fit, or idle cores would save more than their launch takes."""
+        if room == self.longest:
+            return less(room, length)
+        target, rows = self.out.target, maximum(1, self.rows)
+        parts = maximum(1, minimum(target.vector_cores // rows, length // maximum(_LEAST_SEGMENT, 4 * count)))
+        saved = SORT_CYCLES * (length - length // parts - (parts + 1) * count)
+        launch, each = (round(us * target.clock_mhz) for us in (target.rates.launch_us, target.rates.dispatch_us))
+        pays = all_of(less(self.longest, length), less(launch + each * rows * parts, saved))
+        return any_of(less(room, length), pays)
+
     def _tournament(self, count: Expr) -> None:
         """Winners stay in the order of their segments, so the rounds are as stable as one sort."""
-        out, rows, longest = self.out, self.rows, self.longest
-        segment, pitch = self._heats(self.length, count)
+        out, rows = self.out, self.rows
+        first, later = (
+            self._room(count, loads) if self._repays_waiting(count) else self.longest for loads in (False, True)
+        )
+        segment, pitch = self._heats(self.length, count, first)
         most, most_count = self._most_length(), out.largest(count)
         if most_count is not None:
             most = pitch if isinstance(pitch, int) else minimum(most, ceil_div(most, _LEAST_SEGMENT) * most_count)
-        table = self._table((1 if less_equal(pitch, longest) == 1 else 2, rows, most), pitch)
+        table = self._table((1 if less_equal(pitch, self.longest) == 1 else 2, rows, most), pitch)
 
         def half(which: Expr) -> Table:
             return [replace(access, offset=which * rows * pitch) for access in table]
 
         def play(length: Expr, which: Expr) -> tuple[Expr, Expr]:
-            segment, winners = self._heats(length, count)
-            self._add(self._with(half(which), half((which + 1) % 2)), rows, length, segment, count, winners)
+            segment, winners = self._heats(length, count, later)
+            self._add(self._with(half(which), half((which + 1) % 2)), rows, length, segment, count, winners, later)
             return winners, (which + 1) % 2
 
-        self._add(self._with(None, half(0)), rows, self.length, segment, count, pitch)
-        finalists, which = out.repeat((pitch, 0), lambda length, _: less(longest, length), play)
-        self._add(self._with(half(which), None), rows, finalists, finalists, count, count)
+        self._add(self._with(None, half(0)), rows, self.length, segment, count, pitch, first)
+        finalists, which = out.repeat((pitch, 0), lambda length, _: self._needs_heats(length, count, later), play)
+        self._add(self._with(half(which), None), rows, finalists, finalists, count, count, later)
 
-    def _heats(self, length: Expr, count: Expr) -> tuple[Expr, Expr]:
+    def _repays_waiting(self, count: Expr) -> bool:
+        """Segments twice as long have half the winners to pick and sort again, but no load overlaps their sorting."""
+        loading = (
+            sum(each.source.dtype.itemsize for each in self.columns if each.source) / self.out.target.rates.miss_rate
+        )
+        return SORT_CYCLES * bounds(count)[1] / self.longest > loading
+
+    def _heats(self, length: Expr, count: Expr, room: int) -> tuple[Expr, Expr]:
         """A segment's length, and how many win in all. Idle cores get segments, while one more round can finish."""
         out, cores, rows = self.out, self.out.target.vector_cores, maximum(1, self.rows)
-        fewest = out.let("fewest", maximum(1, ceil_div(length, self.longest)), 1)
+        in_one_wave = minimum(ceil_div(length, self.longest), cores // rows) if room > self.longest else 1
+        fewest = out.let("fewest", maximum(1, ceil_div(length, room), in_one_wave), 1)
         filling = minimum(ceil_div(rows * fewest, cores) * cores // rows, self.longest // maximum(1, count))
         even = ceil_div(length, maximum(fewest, filling) * _LINE) * _LINE
-        segment = out.let("segment", minimum(self.longest, maximum(_LEAST_SEGMENT, 4 * count, even)), 1)
+        segment = out.let("segment", minimum(room, maximum(_LEAST_SEGMENT, 4 * count, even)), 1)
         return segment, out.let("winners", length // segment * count + minimum(length % segment, count))
 
     # All of them

@@ -29,15 +29,23 @@ class StepWriter:
     largest: Callable[[Expr], Expr | None]  # A bound that is known at the call.
     node: Apply
     steps: list[s.Step]
+    in_loop: bool
+
+    @property
+    def has_ub_to_itself(self) -> bool:
+        """Whether a stage may fill it. A loop's stages may share a block, and the author may ask for buffers."""
+        return not self.in_loop and not self.node.tiling.buffers
 
     @property
     def location(self) -> Location | None:
         return self.node.location
 
-    def add(self, stage: s.SortStage | s.ScanStage | s.VectorStage) -> None:
+    def add(self, stage: s.SortStage | s.ScanStage | s.VectorStage, buffers: int | None = None) -> None:
         if isinstance(stage, s.SortStage):
             stage = self._with_short_sizes(stage)
-        self.steps.append(replace(stage, tiling=Tiling(buffers=self.node.tiling.buffers), location=self.location))
+        self.steps.append(
+            replace(stage, tiling=Tiling(buffers=buffers or self.node.tiling.buffers), location=self.location)
+        )
 
     def _with_short_sizes(self, stage: s.SortStage) -> s.SortStage:
         """Its plan shares rows among cores by a formula that has each size hundreds of times. Long ones get names."""
