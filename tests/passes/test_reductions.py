@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tilefwk as tw
 from tests.passes.support import checked, every_plan, instructions, launches_run, normal, verified, whole, with_choices
 from tests.vendor.support import needs_toolchain
+from tilefwk import nn
 from tilefwk.passes import candidates
 
 
@@ -147,3 +148,24 @@ def test_only_a_huge_row_that_nothing_reads_again_is_folded_in_place():
 
     x = whole(3, 8101)
     assert_array_equal(checked(tw.jit(lambda x: kernel(tw, x)).compile(x))(x), kernel(np, x))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [(("M", "N"), 1), ((9001, 8), 0)])
+def test_equal_elements_have_no_variance_however_large_and_an_overflow_is_not_nan(shape, axis):
+    x = np.repeat(np.float32([1e30, 3e30, 1.1e30, 1e25, 1e10, 3e38, 1e35, 1])[:, None], 9001, 1)
+    x[6, ::2], x[7, 5000] = 2e35, np.inf
+    x = x if axis else x.T.copy()
+    for name, program in every_plan(tw.jit(lambda x: tw.var(x, axis)), tw.Tensor(tw.float32, shape)):
+        assert_array_equal(program(x), [*[0] * 6, np.inf, np.nan], name)
+
+
+def test_a_split_norm_of_huge_equal_elements_is_zero():
+    x = np.repeat(np.float32([1e30, 3e30, 1.1e30, -7e29])[:, None], 30_000, 1)
+    for name, program in every_plan(tw.jit(nn.layer_norm), x):
+        assert_array_equal(program(x), 0, name)
+
+
+def test_no_group_of_cores_is_left_without_a_row():
+    x = whole(23, 150_000)  # 24 groups would share these most evenly.
+    for name, program in every_plan(tw.jit(lambda x: tw.sum(x, axis=1)), x):
+        assert_array_equal(program(x), x.sum(axis=1), name)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from tilefwk.dtypes import DataType, as_dtype, bool_, float32, int32, int64, uint32
+from tilefwk.dtypes import DataType, as_dtype, bfloat16, bool_, float32, int32, int64, uint32
 from tilefwk.errors import DTypeError, ShapeError
 from tilefwk.frontend.hints import along_axis
 from tilefwk.frontend.ops.choosing import where
@@ -107,16 +107,25 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
     return sum(convert(as_tensor(x), bool_), axis, keepdims=keepdims)
 
 
-def _average(x: Tensor, axes: tuple[int, ...], correction: Number = 0) -> Tensor:
+def _per_element(total: Tensor, x: Tensor, axes: tuple[int, ...], correction: Number = 0) -> Tensor:
     count = from_expr(product(dims(x)[axis] for axis in axes))
     divisor: Number = scalar.maximum(count - correction, 0)
-    return _reduce(Reduction.SUM, x, axes) / divisor
+    return total / divisor
+
+
+def _average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return _per_element(_reduce(Reduction.SUM, x, axes), x, axes)
 
 
 def _variance(x: Tensor, axes: tuple[int, ...], correction: Number) -> Tensor:
     wide = convert(x, float32)
     deviation = wide - _average(wide, axes)  # The mean of squares less the squared mean would cancel.
-    return _average(deviation * deviation, axes, correction)
+    squares = _reduce(Reduction.SUM, deviation * deviation, axes)
+    if x.dtype is bfloat16 or x.dtype.itemsize > 2:
+        # The mean of equal elements can be off in its last place, and from 1e26 on the square of that overflows.
+        highest, lowest = (_reduce(kind, wide, axes) for kind in _EXTREMES)
+        squares = where(highest - lowest == 0, 0.0, squares)
+    return _per_element(squares, x, axes, correction)
 
 
 def _statistic(result: Tensor, source: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:

@@ -219,13 +219,14 @@ class ReductionSplit:
                 own_count = within.add(s.Literal(_COUNT, float32))
                 weight = passed_on("count", own_count, term)
                 near = self._copy(distance, within, moved | {mean: _map(within, "divide", own[total], own_count)})
-                by_part = {x: _map(across, "divide", loaded[total], weight), total: whole[total]}
+                some = _map(across, "maximum", weight, across.add(s.Literal(1.0, float32)))  # A band may be empty.
+                by_part = {x: _map(across, "divide", loaded[total], some), total: whole[total]}
                 apart = self._copy(distance, across, by_part)
                 source, factor = _map(within, "multiply", near, near), _map(across, "multiply", weight, apart)
                 if has_residual := self._has_many_bits(x):
                     residual = passed_on("residual", within.add(replace(term, args=(near,))), term)
                     factor = _map(across, "add", factor, _map(across, "add", residual, residual))
-                addend = _map(across, "add", addend, _map(across, "multiply", factor, apart))
+                addend = _map(across, "add", addend, _or_infinity(across, _map(across, "multiply", factor, apart)))
                 if has_residual:  # Of equal elements those cancel, and a rounding below 0 would have no square root.
                     addend = _map(across, "maximum", addend, across.add(s.Literal(0.0, float32)))
             elif shift is None:
@@ -273,7 +274,8 @@ class ReductionSplit:
         axis = sizes.index(max(sizes))
         if not (isinstance(cores, int) and isinstance(length, int) and isinstance(rows := self.outer[axis], int)):
             return axis, 1
-        even = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and -rows % n <= rows * _MOST_UNEVEN)
+        filled = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and (n - 1) * ceil_div(rows, n) < rows)
+        even = (n for n in filled if -rows % n <= rows * _MOST_UNEVEN)
         return axis, max((n for n in even if self.unit > 1 and length * n // cores <= _LONG_ENOUGH), default=1)
 
     def _part(self, stage: s.VectorStage, body: StepBuilder, index: Expr, parts: Expr, size: Expr) -> s.VectorStage:
@@ -304,3 +306,13 @@ def _function(term: s.Term) -> str | None:
 
 def _map(terms: s.Terms, function: str, *args: int) -> int:
     return terms.add(s.Compute(Map(function), args, float32))
+
+
+def _or_infinity(terms: s.Terms, correction: int) -> int:
+    """A part's correction is -inf or NaN only after an overflow, which makes a sum of squares +inf.
+
+    An element that is not finite still gives NaN, by way of its part's own squares.
+    """
+    low, high = (terms.add(s.Literal(value, float32)) for value in (-math.inf, math.inf))
+    is_sound = terms.add(s.Compute(Map("less"), (low, correction), bool_))
+    return terms.add(s.Compute(Where(), (is_sound, correction, high), float32))
