@@ -274,7 +274,7 @@ class ReductionSplit:
         axis = sizes.index(max(sizes))
         if not (isinstance(cores, int) and isinstance(length, int) and isinstance(rows := self.outer[axis], int)):
             return axis, 1
-        filled = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and (n - 1) * ceil_div(rows, n) < rows)
+        filled = (n for n in range(2, cores // 2 + 1) if cores % n == 0 and (n - 1) * math.ceil(rows / n) < rows)
         even = (n for n in filled if -rows % n <= rows * _MOST_UNEVEN)
         return axis, max((n for n in even if self.unit > 1 and length * n // cores <= _LONG_ENOUGH), default=1)
 
