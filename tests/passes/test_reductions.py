@@ -169,3 +169,36 @@ def test_no_group_of_cores_is_left_without_a_row():
     x = whole(23, 150_000)  # 24 groups would share these most evenly.
     for name, program in every_plan(tw.jit(lambda x: tw.sum(x, axis=1)), x):
         assert_array_equal(program(x), x.sum(axis=1), name)
+
+
+def moments_and_peaks(xp, x, axes):
+    centred = x - xp.mean(x, axis=axes, keepdims=True)
+    return centred * xp.max(x, axis=axes, keepdims=True), xp.sum(centred * centred, axis=axes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "declared", "axes"),
+    [((701, 5, 3), (701, 5, 3), 1), ((701, 5, 3), ("A", 5, "C"), (0, 2)), ((3, 301, 2, 7), (3, "B", 2, 7), (1, 3))],
+)
+def test_narrow_tiles_may_go_down_any_axis(shape, declared, axes):
+    x = normal(*shape)
+    plans = dict(every_plan(tw.jit(lambda x: moments_and_peaks(tw, x, axes)), tw.Tensor(tw.float32, declared)))
+    assert any("narrow tiles down" in name for name in plans)
+    for name, program in plans.items():
+        for found, expected in zip(program(x), moments_and_peaks(np, x.astype(np.float64), axes), strict=True):
+            assert_allclose(found, expected, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (0, 2)])
+def test_short_last_axes_stay_within_ten_times_a_launch(axes):
+    x, kernel = tw.Tensor(tw.float32, [30_011, 4, 3]), tw.jit(lambda x: tw.mean(x, axis=axes))
+    for declared in x, tw.Tensor(tw.float32, ["A", "B", "C"]):
+        assert kernel.compile(declared).profile(x).time_us <= 10 * 3
+
+
+def test_columns_of_a_height_known_at_run_time_take_each_row_once():
+    kernel = tw.jit(lambda x: (tw.sum(x, axis=0), tw.min(x, axis=0)))
+    program = verified(kernel, tw.Tensor(tw.int32, [tw.symbol("M", 1, 37), 41]))
+    for rows in range(1, 38):
+        x = np.random.default_rng(rows).integers(1, 1 << 20, (rows, 41), np.int32)
+        assert_array_equal(program(x), (x.sum(axis=0), x.min(axis=0)))

@@ -106,6 +106,11 @@ class Orientation:
         return 0 if self.row is None else strides[self.row], 0 if self.col is None else strides[self.col]
 
     @property
+    def reduces_columns(self) -> bool:
+        """Whether a tile is reduced to a row."""
+        return self.row in self.stage.inner and self.col not in self.stage.inner
+
+    @property
     def lanes(self) -> int:
         """What a tile's width must be a multiple of."""
         return BLOCK_BYTES // min(4, *(term.dtype.itemsize for term in self.stage.terms if term.dtype is not bool_))

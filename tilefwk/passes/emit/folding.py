@@ -46,24 +46,53 @@ _HALVES = _Cut(BLOCK_BYTES, lambda blocks: maximum(1, blocks // 2), 3, _TRANSPOS
 _THIRDS = _Cut(REPEAT_BYTES, lambda repeats: repeats // 6 * 2 + 1, 4, 7 * REPEAT_BYTES)
 
 
+def _rows_of(tile: Tile, first: Expr, count: Expr) -> Tile:
+    pitch = tile.capacity[1]
+    offset = tile.offset + first * pitch * tile.dtype.itemsize
+    return replace(tile, capacity=(int(bounds(count)[1]), pitch), valid=(count, tile.valid[1]), offset=offset)
+
+
 def _fold_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
     """Into one row. Their number is a constant, and at least 2."""
     (rows, cols), pitch = source.valid, source.capacity[1]
     assert isinstance(rows, int)
-
-    def part(tile: Tile, first: int, count: int) -> Tile:
-        offset = tile.offset + first * pitch * tile.dtype.itemsize
-        return replace(tile, capacity=(count, pitch), valid=(count, cols), offset=offset)
-
     folded = result
     if rows > 3:
         folded = builder.tile("folded", Space.UB, source.dtype, (rows // 2, pitch), (rows // 2, cols))
     while half := rows // 2:
-        into = part(folded, 0, half) if half > 1 else result
-        builder.emit(combine, into, part(source, 0, half), part(source, half, half))
+        into = _rows_of(folded, 0, half) if half > 1 else result
+        builder.emit(combine, into, _rows_of(source, 0, half), _rows_of(source, half, half))
         if rows % 2:
-            builder.emit(combine, part(into, 0, 1), part(into, 0, 1), part(source, rows - 1, 1))
+            builder.emit(combine, _rows_of(into, 0, 1), _rows_of(into, 0, 1), _rows_of(source, rows - 1, 1))
         source, rows = into, half
+
+
+def _fold_any_rows(builder: Builder, combine: str, source: Tile, result: Tile) -> None:
+    """Into one row, however many the tile has at run time. After the first fold, those past each power of two move."""
+    (rows, cols), (most, pitch) = source.valid, source.capacity
+    folded = builder.tile("folded", Space.UB, source.dtype, (most // 2, pitch), (most // 2, cols))
+    with builder.block() as folding:
+        half = builder.let("half", maximum(1, minimum(most // 2, rows // 2)))
+        builder.emit(combine, _rows_of(folded, 0, half), _rows_of(source, 0, half), _rows_of(source, half, half))
+        for first in (1 << power for power in reversed(range((int(bounds(half)[1]) - 1).bit_length()))):
+            with builder.when(less(first, half)):
+                count = builder.let("rest", maximum(1, minimum(first, half - first)))
+                builder.emit(combine, into := _rows_of(folded, 0, count), into, _rows_of(folded, first, count))
+        with builder.block() as odd:
+            builder.emit(combine, result, _rows_of(folded, 0, 1), _rows_of(source, minimum(most, rows) - 1, 1))
+        with builder.block() as even:
+            builder.emit("move", result, _rows_of(folded, 0, 1))
+        builder.choose(rows % 2, odd, even)
+    with builder.block() as alone:
+        builder.emit("move", result, _rows_of(source, 0, 1))
+    builder.choose(less(1, rows), folding, alone)
+
+
+def _is_worth_folding(builder: Builder, name: str, source: Tile, result: Tile) -> bool:
+    """Whether the start of each fold, with its mask, costs less than going a row at a time."""
+    most, find = int(min(source.capacity[0], bounds(source.valid[0])[1])), builder.arch.instructions.find
+    by_rows, fold = find(f"col_{name}", (result, source)).cost, find("add", (source, source, source)).cost
+    return not builder.arch.has_registers and 2 * fold.startup * most.bit_length() < by_rows.per_row * most
 
 
 def reduce_tile(
@@ -75,6 +104,8 @@ def reduce_tile(
     if not across:
         if isinstance(rows, int) and rows > 1:
             _fold_rows(builder, combine, source, result)
+        elif _is_worth_folding(builder, name, source, result):
+            _fold_any_rows(builder, combine, source, result)
         else:
             builder.emit(f"col_{name}", result, source)
     elif builder.arch.instructions.find(f"row_{name}", (column, source)).cost.traversal is Traversal.SCALAR:

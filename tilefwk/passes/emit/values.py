@@ -176,8 +176,11 @@ class TileValues(TileFrame):
         is_free = home and home.varies == self.reduced and self.readers[home.tile.slot] == 0
         result = home if home and is_free else self.fresh(reduction.kind.name.lower(), reduction.dtype, self.reduced)
         is_spent = self._is_spare(source.tile.slot, True) and self.readers[source.tile.slot] == 0
-        across = self.axes.col in self.stage.inner
-        reduce_tile(self.builder, reduction.kind, source.tile, result.tile, across=across, is_spent=is_spent)
+        across, tile = self.axes.col in self.stage.inner, source.tile
+        if across and self.axes.row in self.stage.inner:
+            tile = self.new("columns", tile.dtype, (1, tile.capacity[1]), (1, tile.valid[1]))
+            reduce_tile(self.builder, reduction.kind, source.tile, tile, across=False)
+        reduce_tile(self.builder, reduction.kind, tile, result.tile, across=across, is_spent=is_spent)
         return result
 
     # A streamed reduction's total is a whole tile, since adding tiles is cheaper than reducing each.

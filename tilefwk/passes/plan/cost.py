@@ -240,7 +240,7 @@ class StageCosts:
         """Its rows and columns, and the most elements that are reduced in one pass."""
         inner, (width, height) = axes.stage.inner, (self._size(axes.extent(axis)) for axis in (axes.col, axes.row))
         room = self.target.memory(Space.UB).size // bytes_per_element(axes, DEFAULT_COPIES)
-        if axes.row in inner:
+        if axes.reduces_columns:
             widest = select(less(room, height * narrowest_strip(axes)), room // STREAMING_ROWS, room // height)
             widest = minimum(widest, self._size(strip_width(axes)))
         elif axes.transposes:
@@ -254,6 +254,9 @@ class StageCosts:
             cols, pitch, fitting = self.let("cols", minimum(width, widest)), widest, 0
         else:
             cols = pitch = self.let("cols", select(less(fitting, width), widest, width))
+        has_variants = inner == {axes.col} and axes.rereads
+        if inner and not has_variants and not isinstance(extent := axes.extent(axes.col), int):  # One tile serves all.
+            pitch = maximum(pitch, int(min(bounds(extent)[1], room // STREAMING_ROWS)))
         rows = self.let("rows", maximum(1, minimum(height, MAX_ROWS, room // pitch)))
         return rows, cols, fitting if axes.col in inner else rows * cols
 
@@ -269,6 +272,9 @@ class StageCosts:
         items = let("items", minimum(cores, units))
         lines = let("lines", maximum(1, total // units * ceil_div(units, cores) // cols))
         tiles = let("tiles", ceil_div(lines, rows))
+        if axes.row not in stage.inner and stage.inner - {axes.col}:  # A core may have too few rows to fill a tile.
+            others = self._size(product(stage.extents[axis] for axis in stage.inner - {axes.col}))
+            tiles = let("tiles", others * ceil_div(lines, others * rows))
 
         rounds = max(stage.rounds) + any(not store.access.constant_axes for store in stage.stores)
         passes = let("passes", select(less(fitting, whole), rounds, 1)) if axes.rereads else 1
@@ -291,7 +297,7 @@ class StageCosts:
 
         loaded, stored = axes.loads_and_stores
         cold = {run: self.cold.get(run.first.buffer, 0) // items for run in loaded}
-        if axes.transposes:
+        if axes.transposes or stage.down is not None:
             cold = {run: self._unshared(axes, run, rows, cols, size) for run, size in cold.items()}
         loads = [transfer(run, rates.ub_fill_rate, cold[run]) for run in loaded]
         stores = [transfer(run, rates.ub_drain_rate, 0) for run in stored]
@@ -307,8 +313,12 @@ class StageCosts:
         if axes.col in stage.inner:  # Rows go a strip at a time, with a barrier after each, unless they are folded.
             reductions = sum(isinstance(term, s.ReduceTerm) for term in stage.terms)
             reducing += times(minimum(repeats // rows, tiles * _MOST_WAITS), reductions * rates.barrier_cycles)
+        if axes.row in stage.inner:  # Each fold halves the rows.
+            folds = sum(less(1 << power, rows) for power in range(MAX_ROWS.bit_length()))
+            reducing += times(tiles * folds, sum(each.startup + rates.mask_cycles for each in kinds[0]))
         # Streaming reduces only the totals.
-        computing = elementwise + reducing // ceil_div(reduced, cols if axes.col in stage.inner else rows)
+        at_once = (cols if axes.col in stage.inner else 1) * (rows if axes.row in stage.inner else 1)
+        computing = elementwise + reducing // ceil_div(reduced, at_once)
         pipes = [let("cycles", each) for each in (loading, computing, merging + sum(each.cycles for each in stores))]
         # A copy of a tile is taken from its load until its last use, and there are only so many.
         waiting = (pipes[0] + pipes[1] + times(tiles, rates.l2_latency)) // DEFAULT_COPIES
@@ -324,7 +334,7 @@ class StageCosts:
         )
 
     def _unshared(self, axes: Orientation, run: DenseRun, rows: Amount, cols: Amount, cold: Amount) -> Amount:
-        """A transpose's short runs end inside sectors of L2. If other tiles use the rest, HBM sends those only once."""
+        """Short runs with gaps end inside sectors of L2. If other tiles use the rest, HBM sends those only once."""
         (down, across), sector = axes.steps(run.strides), L2_LINE_BYTES // 4
         if 1 not in (down, across) or 0 in (down, across) or not run.first.is_plain:
             return cold
@@ -340,6 +350,7 @@ class StageCosts:
     def _merging(self, axes: Orientation, run: DenseRun, rows: Amount, cols: Amount, lines: Amount) -> Amount:
         """What a store pays on top, if its runs end inside a block."""
         (_, across), rates = axes.steps(run.strides), self.target.rates
+        lines //= self._size(product(axes.stage.extents[axis] for axis in run.first.constant_axes - {axes.col}))
         runs, length = (lines, cols) if across == 1 else (lines * cols // rows, rows) if across != 0 else (0, 0)
         is_ragged = not_equal(length * run.width * run.first.dtype.itemsize % BLOCK_BYTES, 0)
         return is_ragged * times(runs, rates.ragged_store_cycles - rates.row_cycles)

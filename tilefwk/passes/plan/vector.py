@@ -66,7 +66,9 @@ def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     col = min(axes, key=cost)
     gapped = [run.strides for run in runs[col] if run.strides[col] not in (0, 1)]
     candidates = [axis for axis in axes if axis != col and all(strides[axis] in (0, 1) for strides in gapped)]
-    if stage.inner:  # A tile is reduced across or down, not both.
+    if stage.down in candidates:
+        candidates = [stage.down]
+    elif stage.inner:  # A tile is best reduced across or down, and not both ways or neither.
         candidates = [axis for axis in candidates if (axis in stage.inner) != (col in stage.inner)]
     row = max(candidates, key=lambda axis: (min(bounds(stage.extents[axis])[1], MAX_ROWS), axis), default=None)
     if stage.transposed and row is not None and can_turn(Orientation(stage, row, col)):
@@ -140,7 +142,7 @@ def plan_vector(stage: VectorStage, facts: Facts, budget: Budget) -> VectorPlan:
         rows, cols = stage.tiling.vec if axes.row is not None else (1, stage.tiling.vec[1])
     else:
         cols = _width(axes, elements, most_rows, most_cols, lanes, budget)
-        if axes.row in stage.inner and not in_block:
+        if axes.reduces_columns and not in_block:
             cols = int(min(cols, bounds(strip_width(axes))[1]))
         rows = int(max(1, min(elements // align_up(cols, lanes), most_rows, MAX_ROWS)))
         if _only_columns_align(axes) and not in_block and rows < most_rows:
@@ -170,7 +172,7 @@ def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
     steps |= {axis: step for axis, step in ((axes.row, rows), (axes.col, cols)) if axis is not None}
     spread = [axis for axis in steps if axis not in stage.inner and tile_count(stage.extents[axis], steps[axis]) != 1]
     spread = spread or [axis for axis in (axes.row, axes.col) if axis is not None and axis not in stage.inner][:1]
-    if may_shrink and axes.col is not None and axes.row in stage.inner and spread != [axes.col]:
+    if may_shrink and axes.col is not None and axes.reduces_columns and spread != [axes.col]:
         steps[axes.col] = minimum(cols, strip_width(axes))
     elif may_shrink and len(spread) == 1 and (axis := spread[0]) in (axes.row, axes.col):
         extent, (other, unit) = stage.extents[axis], (cols, 1) if axis == axes.row else (rows, _sector(stage))
@@ -252,7 +254,7 @@ def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float,
     if axes.transposes:
         tallest = max(1, min(most_rows, _sector(axes.stage)) if _only_columns_align(axes) else most_rows)
         widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / tallest))
-    elif axes.row in inner:
+    elif axes.reduces_columns:
         widest = elements / (STREAMING_ROWS if most_rows * narrowest_strip(axes) > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
         widest = elements

@@ -17,11 +17,12 @@ from tilefwk.symbolic import Expr, Formula, Symbol, bounds, evaluate, symbols_in
 
 _LEVELS = 3
 _USUAL_PROBES = _LEVELS**3
-_PROBES = _USUAL_PROBES + 3
+_LOPSIDED_PROBES = 4
+_PROBES = _USUAL_PROBES + _LOPSIDED_PROBES
 _LOPSIDED = 2, 1 << 23
 _HUGE = 1 << 62
 TIE = 0.01
-_MOST_VARIANTS = 3
+USUAL_VARIANTS = 3
 _LEAST_GAIN = 0.08  # At some size, for one more variant to be worth its kernels.
 _LEAST_LOPSIDED_GAIN = 0.6
 
@@ -54,7 +55,7 @@ def built(build: Builder, additions: Additions) -> Candidate:
 class Probes:
     """Sizes at which to compare candidates: small, middling and large, in every combination for three symbols.
 
-    Three *lopsided* probes follow, where one symbol is huge and the others tiny. They count in no average, and only
+    Four *lopsided* probes follow, where one symbol is huge and the others tiny. They count in no average, and only
     keep a variant without which such a call would be several times slower.
     """
 
@@ -86,7 +87,9 @@ class Probes:
         level, *others = np.roll(digits, -self.free, axis=0)
         step, is_doubled = sum(others) % _LEVELS, (others[0] - others[1]) % _LEVELS == 1
         sizes = 2 ** (1 + 6 * level + 2 * step + is_doubled) + (digits[1] == digits[2])
-        sizes = np.append(sizes, [_LOPSIDED[place == self.free % 3] for place in range(3)])
+        sizes = np.append(
+            sizes, [_LOPSIDED[place == self.free % _LOPSIDED_PROBES] for place in range(_LOPSIDED_PROBES)]
+        )
         self.free += 1
         return [int(size) for size in np.clip(-(-sizes // symbol.multiple_of) * symbol.multiple_of, *bounds(symbol))]
 
@@ -108,10 +111,11 @@ def average(values: NDArray[Any]) -> float:
     return float(values[:_USUAL_PROBES].mean())
 
 
-def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: float, may_vary: bool) -> list[str]:
+def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: float, most: int) -> list[str]:
     """The best on average of the `general` ones, which apply at any size, and then those that gain most on it.
 
     Of those that tie, the earlier one is taken, which is the simpler. The very first has to be beaten by `lead` more.
+    Up to `most` stay, but past the usual number only those without which some call would be several times slower.
     """
 
     def score(*names: str) -> float:
@@ -119,9 +123,9 @@ def variants_to_keep(costs: Mapping[str, Costs], general: Sequence[str], lead: f
 
     scores = {name: score(name) - lead * (name == general[0]) for name in general}
     kept = [next(name for name in general if scores[name] <= min(scores.values()) + TIE)]
-    least_gain = np.where(np.arange(_PROBES) < _USUAL_PROBES, _LEAST_GAIN, _LEAST_LOPSIDED_GAIN)
-    while may_vary and len(kept) < _MOST_VARIANTS:
-        to_beat = cheapest(costs, kept) * (1 - least_gain)
+    while len(kept) < most:
+        is_usual = (np.arange(_PROBES) < _USUAL_PROBES) & (len(kept) < USUAL_VARIANTS)
+        to_beat = cheapest(costs, kept) * (1 - np.where(is_usual, _LEAST_GAIN, _LEAST_LOPSIDED_GAIN))
         if not (gaining := [name for name, each in costs.items() if (each < to_beat).any()]):
             break
         kept.append(min(gaining, key=lambda name: score(*kept, name)))

@@ -18,6 +18,7 @@ from tilefwk.ir.schedule.access import listed
 from tilefwk.ir.tile import Assign
 from tilefwk.passes.split.candidates import (
     TIE,
+    USUAL_VARIANTS,
     Candidate,
     Candidates,
     Costs,
@@ -199,7 +200,10 @@ class Decision:
         # Bands are costed as if each began with empty pipes, which is margin enough.
         is_sure = self.work.is_one_stage or any(isinstance(step, s.ConvolutionStage) for step in self.work.steps)
         lead = 0 if is_sure else average(np.where(self._has_brief_vector_work, -TIE, _CHAIN_MARGIN))
-        return variants_to_keep(self.costs_of, general, lead, may_vary=not has_loops)
+        # Any of a reduction's axes may turn out to be the long one, and no tile suits them all.
+        is_vector_stage = self.work.is_one_stage and isinstance(self.work.steps[0], s.VectorStage)
+        most = 1 if has_loops else len(self.names) if is_vector_stage else USUAL_VARIANTS
+        return variants_to_keep(self.costs_of, general, lead, most)
 
     def remarks_on(self, work: Work, plans: Iterable[Candidate]) -> Iterator[Remark]:
         """On the temporaries that each variant's plan adds, and on its stages if the host has nothing to pick."""

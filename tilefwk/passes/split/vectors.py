@@ -1,7 +1,8 @@
-"""The ways to run a vector stage: as it is, with short rows as columns, or with a long reduction shared out."""
+"""The ways to run a vector stage: as it is, with short rows as columns or in tall tiles, or with a reduction split."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,20 +10,23 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.common import with_axis
 from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import Orientation
-from tilefwk.passes.plan.vector import STRIP_WIDTH, can_turn, needs_patches, orient
+from tilefwk.passes.plan.vector import MAX_ROWS, STRIP_WIDTH, can_turn, needs_patches, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
 from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
 from tilefwk.passes.split.rewrite import Additions
 from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, product
-from tilefwk.target import L2_LINE_BYTES, Target
+from tilefwk.target import L2_LINE_BYTES, REPEAT_BYTES, Target
 
 _SMALL_STAGE = 2048  # Elements. One core does these in the time that another launch would take.
 _FEW_PICKS = 64  # The same, for elements that take a transfer each.
-_SHORT_ROW = 32  # Half of what the vector unit takes at once, in float32.
+_REPEAT = REPEAT_BYTES // 4  # What the vector unit takes at once, in float32.
+_SHORT_ROW = _REPEAT // 2
 _ON_CHIP_PART = 4096  # A tile has room for a few rows of this many elements.
 _FEW_ROWS = 2
 _LONG_ROW = 4 * _ON_CHIP_PART
 _MOST_PARTIALS = 1 << 19
+
+_Way = Callable[[Orientation, Additions], Candidate]
 
 
 def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
@@ -30,18 +34,41 @@ def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
     if stage.tiling != Tiling() or needs_patches(stage) or _is_small(stage):
         return found
     axes = orient(stage, False)
-    if axes.row is not None and can_turn(axes) and axes.row not in axes.stage.inner:
+    found |= {name: partial(way, axes) for name, way in _ways(axes, target)}
+    for shape, narrow in _narrow_tiles(axes):
+        found[shape] = partial(_if_narrow, _whole, narrow)
+        found |= {f"{name}, {shape}": partial(_if_narrow, way, narrow) for name, way in _ways(narrow, target)}
+    return found
+
+
+def _ways(axes: Orientation, target: Target) -> Iterator[tuple[str, _Way]]:
+    stage = axes.stage
+    if axes.row is not None and can_turn(axes) and axes.row not in stage.inner:
         is_short = bounds(axes.extent(axes.col))[0] <= _SHORT_ROW
         is_tall = bounds(axes.extent(axes.row))[1] > 2 * _SHORT_ROW
-        if is_short and is_tall and (axes.stage.inner or isinstance(axes.extent(axes.col), int)):
-            found["short rows as columns"] = partial(_transposed, axes)
-    if axes.stage.inner and bounds(product(axes.stage.extents[axis] for axis in axes.stage.inner))[1] > _SHORT_ROW:
-        most = target.vector_cores * (1 if axes.col in axes.stage.inner else STRIP_WIDTH)
-        if bounds(product(outer_extents(axes.stage)))[0] <= 2 * most and not _leaves_one_row(axes, target):
-            found["reduction split"] = partial(_shared_out, axes, None, 2 * most * target.vector_cores)
+        if is_short and is_tall and (axes.col in stage.inner or isinstance(axes.extent(axes.col), int)):
+            yield "short rows as columns", _transposed
+    if stage.down is not None and stage.down not in stage.inner:
+        return
+    if stage.inner and bounds(product(stage.extents[axis] for axis in stage.inner))[1] > _SHORT_ROW:
+        most = target.vector_cores * (1 if _axis_to_split(stage) == axes.col else STRIP_WIDTH)
+        if bounds(product(outer_extents(stage)))[0] <= 2 * most and not _leaves_one_row(axes, target):
+            yield "reduction split", partial(_shared_out, None, 2 * most * target.vector_cores)
     if _is_read_twice(axes) and bounds(axes.extent(axes.col))[1] > _LONG_ROW:
-        found["reduction split to stay on chip"] = partial(_shared_out, axes, _ON_CHIP_PART, _MOST_PARTIALS)
-    return found
+        yield "reduction split to stay on chip", partial(_shared_out, _ON_CHIP_PART, _MOST_PARTIALS)
+
+
+def _narrow_tiles(axes: Orientation) -> Iterator[tuple[str, Orientation]]:
+    """Rows of a repeat or less fill a tile only if there are many, which takes a known width and a long axis."""
+    stage, (narrowest, widest) = axes.stage, bounds(axes.extent(axes.col))
+    if not stage.inner or narrowest > _REPEAT or axes.transposes or not can_turn(axes):
+        return
+    if axes.reduces_columns and widest > _REPEAT:
+        yield "in narrow tiles", axes
+    if (height := bounds(axes.extent(axes.row))[0]) < MAX_ROWS:
+        for axis, extent in enumerate(stage.extents):
+            if axis not in (axes.row, axes.col) and bounds(extent)[1] > height:
+                yield f"in narrow tiles down axis {axis}", Orientation(replace(stage, down=axis), axis, axes.col)
 
 
 def _picks_elements(stage: s.VectorStage) -> bool:
@@ -54,18 +81,29 @@ def _is_small(stage: s.VectorStage) -> bool:
     return bounds(product(stage.extents))[1] <= (_FEW_PICKS if _picks_elements(stage) else _SMALL_STAGE)
 
 
-def _transposed(axes: Orientation, additions: Additions) -> Candidate:
+def _whole(axes: Orientation, _: Additions) -> Candidate:
+    return Candidate((axes.stage,))
+
+
+def _if_narrow(way: _Way, axes: Orientation, additions: Additions, most: int = _REPEAT) -> Candidate:
+    """For rows of up to `most` elements. The stage takes their width as a scalar whose range says so."""
     assert axes.col is not None
     width = axes.extent(axes.col)
-    extents = with_axis(axes.stage.extents, axes.col, additions.let("width", maximum(1, minimum(_SHORT_ROW, width))))
-    return Candidate(
-        (replace(axes.stage, extents=extents, transposed=True),), all_of(less(0, width), less_equal(width, _SHORT_ROW))
-    )
+    extents = with_axis(axes.stage.extents, axes.col, additions.let("width", maximum(1, minimum(most, width))))
+    found = way(replace(axes, stage=replace(axes.stage, extents=extents)), additions)
+    return found._replace(applies=all_of(found.applies, less(0, width), less_equal(width, most)))
 
 
-def _shared_out(axes: Orientation, longest: int | None, most_partials: int, additions: Additions) -> Candidate:
-    stage = axes.stage
-    axis = max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], -axis))
+def _transposed(axes: Orientation, additions: Additions) -> Candidate:
+    return _if_narrow(_whole, replace(axes, stage=replace(axes.stage, transposed=True)), additions, _SHORT_ROW)
+
+
+def _axis_to_split(stage: s.VectorStage) -> int:
+    return max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], axis == stage.down, -axis))
+
+
+def _shared_out(longest: int | None, most_partials: int, axes: Orientation, additions: Additions) -> Candidate:
+    stage, axis = axes.stage, _axis_to_split(axes.stage)
     unit = 1 if axis != axes.col else _FEW_PICKS // 2 if _picks_elements(stage) else L2_LINE_BYTES // 2
     split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
     return Candidate(split.steps(), split.applies)

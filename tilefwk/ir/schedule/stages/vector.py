@@ -41,6 +41,7 @@ class VectorStage(NestStage):
     location: Location | None = field(default=None, compare=False)
     transposed: bool = False  # Whether its rows are so short that tiles hold them as columns.
     cores: Expr = 1  # How many are worth starting for it, where it has a launch of its own.
+    down: int | None = None  # The axis that tiles go down, if the usual one is too short to fill them.
 
     core = Core.VECTOR
 
@@ -197,10 +198,11 @@ class VectorStage(NestStage):
     def reindexed(self, extents: Dims, inner: Iterable[int], restride: Callable[[Dims], Dims]) -> VectorStage:
         """The same work over other axes."""
         moved = self.map_indexing(lambda offset, strides: (offset, restride(strides)))
-        return replace(moved, extents=extents, inner=frozenset(inner))
+        return replace(moved, extents=extents, inner=frozenset(inner), down=None)
 
     def keeping(self, axes: Sequence[int], extents: Dims | None = None) -> VectorStage:
         """Over only `axes`, in that order."""
         inner = (position for position, axis in enumerate(axes) if axis in self.inner)
         kept = tuple((extents or self.extents)[axis] for axis in axes)
-        return self.reindexed(kept, inner, lambda strides: tuple(strides[axis] for axis in axes))
+        stage = self.reindexed(kept, inner, lambda strides: tuple(strides[axis] for axis in axes))
+        return replace(stage, down=axes.index(self.down)) if self.down in axes else stage
