@@ -189,7 +189,7 @@ def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
     rng = np.random.default_rng(0)
     weight, scale = rng.integers(-8, 8, (37, 384)).astype(dtype.numpy), rng.random((37, groups), np.float32) / 50
     program = tw.jit(nn.quantized_linear).compile(tw.Tensor(tw.float32, ["M", 384]), weight, scale)
-    for rows in (0, 1, 2, 12, 13, 70):
+    for rows in (0, 1, 2, 4, 16, 17, 70):
         x = rng.standard_normal((rows, 384), np.float32)
         x[1:2], x[:1, 5] = 0, 300  # A row of zeros, and an outlier.
         expected = x @ (weight.astype(np.float64) * scale.repeat(384 // groups, 1)).T

@@ -19,9 +19,8 @@ _BASE = 254  # Rounding leaves at most a half, so this many times what it leaves
 _LONGEST_SUM = 1 << 17  # Of products of int8 that an int32 holds.
 _SHORT_GROUP = 256  # Up to here, two digits lose less than rounding the weights to 16 bits does.
 _RUN = 512  # Weights of one row that are read together.
-_FEW_ROWS = 48  # With more, it is the products that take the time, and digits multiply those.
-_MORE_IF_LARGE = 16  # Making the digits is then less of the whole.
-_LARGE_LAYER = 28 << 20  # Weights. With short groups, so many of int4 repay the launches for one row's digits.
+_FEW_ROWS = 64  # With more, it is the products that take the time, and digits multiply those.
+_BYTES_FOR_A_SUM = 32  # Of widened weights, which take as long as one int32 sum does to be stored, loaded and scaled.
 
 
 def quantized_linear(
@@ -45,7 +44,7 @@ def quantized_linear(
     if bias is not None:
         bias = shaped("bias", bias, outputs=outputs)
 
-    few = _most_rows_for_digits(weight, inputs // groups)
+    few = _most_rows_for_digits(rows.dtype, weight.dtype, inputs // groups)
     out = tw.empty((rows.shape[0], outputs), rows.dtype)
     if 0 < rows.shape[0] <= few:
         total = _by_digits(rows[:few], weight, scale, zero_point)  # The slice bounds the workspace.
@@ -55,17 +54,14 @@ def quantized_linear(
     return out.reshape((*batch, outputs))
 
 
-def _most_rows_for_digits(weight: tw.Tensor, size: int) -> int:
-    """For each row and group, digits cost some sums in int32, where widening costs the group's weights in 16 bits."""
-    weights, is_packed = weight.shape.numel(), weight.dtype is tw.int4  # Digits gain less if they need it unpacked.
-    most = _FEW_ROWS + _MORE_IF_LARGE * (0 if is_packed else weights >= _LARGE_LAYER)
-    if _is_short(size):
-        most = min(most, weights * (1 if is_packed else 4) // _LARGE_LAYER)
-    return min(most, size // (64 if is_packed else 32)) if size < _LONGEST_SUM else 0
+def _most_rows_for_digits(dtype: tw.DataType, weight_dtype: tw.DataType, size: int) -> int:
+    """For each output and group, widening moves `size` weights, and digits move a sum for each digit of each row."""
+    saved = size * dtype.itemsize // (4 if weight_dtype is tw.int4 else 1)  # Digits too need int4 unpacked, through GM.
+    return min(_FEW_ROWS, saved // (_BYTES_FOR_A_SUM * _digit_count(dtype, size))) if size < _LONGEST_SUM else 0
 
 
-def _is_short(size: int) -> bool:
-    return is_static(size) and size <= _SHORT_GROUP
+def _digit_count(dtype: tw.DataType, size: int) -> int:
+    return 2 if is_static(size) and size <= _SHORT_GROUP and dtype is not tw.float32 else 3
 
 
 def _by_group(x: TensorLike) -> tw.Tensor:
@@ -84,36 +80,35 @@ def _dequantized(weight: tw.Tensor, scale: tw.Tensor, zero_point: tw.Tensor | No
 
 def _by_digits(rows: tw.Tensor, weight: tw.Tensor, scale: tw.Tensor, zero_point: tw.Tensor | None) -> tw.Tensor:
     (outputs, inputs), groups, count = weight.shape, scale.shape[1], rows.shape[0]
-    size = inputs // groups
-    values = wide(rows.reshape(count, groups, size))
+    values = _in_runs(wide(rows), groups)
+    runs, joined, _, length = values.shape
     first, unit = quantize(values)
     digits, rest = [first], values / unit[..., None]
-    for _ in range(1 if _is_short(size) and rows.dtype is not tw.float32 else 2):
+    for _ in range(_digit_count(rows.dtype, inputs // groups) - 1):
         rest = (rest - wide(digits[-1])) * _BASE
         digits.append(tw.astype(rest, tw.int8, rounding="rint"))
 
-    stacked = tw.stack(digits).reshape(len(digits) * count, groups, size)
-    sums = _group_products(stacked, to(weight, tw.int8)).reshape(groups, len(digits), count, outputs)
+    left = tw.stack(digits, axis=2).reshape(runs, joined * len(digits) * count, length)
+    right = tw.permute_dims(to(weight, tw.int8).reshape(outputs, runs, length), (1, 2, 0))
+    sums = tw.matmul(left, right).reshape(groups, len(digits), count, outputs)
     total = wide(sums[:, -1])
     for place in reversed(range(len(digits) - 1)):
         total = wide(sums[:, place]) + total * (1 / _BASE)
-    total = total * unit.mT[..., None]
+    total = total * unit.reshape(groups, count, 1)
     if zero_point is not None:
-        total = total - tw.sum(values, axis=-1).mT[..., None] * wide(zero_point).mT[:, None]
+        total = total - tw.sum(values, axis=-1).reshape(groups, count, 1) * wide(zero_point).mT[:, None]
     return tw.sum(total * wide(scale).mT[:, None], axis=0)
 
 
-def _group_products(left: tw.Tensor, weight: tw.Tensor) -> tw.Tensor:
-    """[rows, groups, size] by [outputs, groups * size], with a sum for each group: [groups, rows, outputs].
+def _in_runs(rows: tw.Tensor, groups: int) -> TensorLike:
+    """As [runs, groups in a run, rows, inputs in a run].
 
     Short groups share a product, so that it reads long runs of weights. Each has rows of its own, with zeros elsewhere.
     """
-    (count, groups, size), outputs = left.shape, weight.shape[0]
+    count, size = rows.shape[0], rows.shape[1] // groups
     joined = math.gcd(groups, max(1, _RUN // size)) if is_static(groups) and is_static(size) else 1
-    runs, length = groups // joined, joined * size
-    left = tw.permute_dims(left.reshape(count, runs, 1, length), (1, 2, 0, 3))
-    if joined > 1:
-        back = tw.arange(length) - size * tw.arange(joined)[:, None, None]
-        left = tw.where((back >= 0) & (back < size), left, 0)
-    right = tw.permute_dims(weight.reshape(outputs, runs, length), (1, 2, 0))
-    return tw.matmul(left.reshape(runs, joined * count, length), right).reshape(groups, count, outputs)
+    by_run = tw.permute_dims(rows.reshape(count, groups // joined, 1, joined * size), (1, 2, 0, 3))
+    if joined == 1:
+        return by_run
+    back = tw.arange(joined * size) - size * tw.arange(joined)[:, None, None]
+    return tw.where((back >= 0) & (back < size), by_run, 0)
