@@ -65,6 +65,12 @@ def every_plan(kernel, *specs, of=""):
         yield from ((name, checked(with_choices(program, {work: name}))) for name in names if of in work)
 
 
+def with_plan(program, name):
+    """The program with that candidate for its one piece of work."""
+    (work,) = (work for work, names in candidates(program.graph, program.tiles.target).items() if name in names)
+    return checked(with_choices(program, {work: name}))
+
+
 def launches_run(program, *arguments):
     return program.profile(*arguments).launches
 

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import instructions, launches, launches_run, verified, whole
+from tests.passes.support import instructions, launches, launches_run, verified, whole, with_plan
+from tilefwk.target.chips import TARGETS
 
 F16, F32 = tw.float16, tw.float32
 RAGGED = [(1, 1, 1), (64, 128, 200), (37, 301, 777), (128, 128, 0), (0, 5, 3), (16, 300, 64), (300, 17, 33)]
@@ -28,6 +31,18 @@ def test_rows_further_apart_than_one_transfer_can_step():
     a, b = whole(3, 70_001, dtype=np.float16), whole(5, 70_001, dtype=np.float16)
     result = tw.jit(lambda a, b: tw.matmul(a, b.T, out_dtype=F32))(a, b)
     assert_array_equal(result, a.astype(np.float32) @ b.T.astype(np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(F16, 1542), (tw.int8, 3100), (F32, 530)], ids=str)
+def test_strips_of_a_weight_drain_in_turn(monkeypatch, dtype, k):
+    """K ends inside a fractal. Each core takes several tiles, or one that has no second strip."""
+    monkeypatch.setitem(TARGETS, "910B2", replace(TARGETS["910B2"], cube_cores=2))
+    kernel = tw.jit(lambda a, w: tw.matmul(a, w.T, out_dtype=F32 if dtype.is_float else tw.int32))
+    program = with_plan(kernel.compile(tw.Tensor(dtype, ["M", k]), tw.Tensor(dtype, ["N", k])), "tiles of 128 x 256")
+    assert len({each.operands[1].slot for each in instructions(program) if each.name == "store"}) == 2
+    for m, n in ((250, 700), (3, 5)):
+        a, w = whole(m, k), whole(n, k, seed=1)
+        assert_array_equal(program(a.astype(dtype.numpy), w.astype(dtype.numpy)), a @ w.T)
 
 
 def test_many_rows_of_tiles():

@@ -7,10 +7,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import every_plan, instruction_names, instructions, launches, verified, whole
+from tests.passes.support import every_plan, instruction_names, instructions, launches, verified, whole, with_plan
 from tests.vendor.support import sim_and_emulator
 from tilefwk import nn, sim, tiles
 from tilefwk.target import Space
+from tilefwk.target.chips import TARGETS
 
 E4M3, E5M2, E2M1, SCALE = tw.float8_e4m3fn, tw.float8_e5m2, tw.float4_e2m1fn, tw.float8_e8m0fnu
 
@@ -91,6 +92,31 @@ def test_a_core_takes_several_tiles_that_start_on_any_fractal():
     """They are 240 x 112, and each loads its own scales."""
     arguments, expected = operands(1300, 1830, 160, (E5M2, E4M3))
     assert_array_equal(tw.jit(linear, target="950PR")(*arguments), expected)
+
+
+@pytest.fixture
+def on_two_cores(monkeypatch):
+    """So that each takes several tiles of a small product."""
+    monkeypatch.setitem(TARGETS, "950PR", replace(TARGETS["950PR"], cube_cores=2))
+    return tw.jit(linear, target="950PR")
+
+
+@pytest.mark.parametrize(("k", "dtype"), [(1024, E4M3), (4640, E2M1)], ids=str)
+def test_strips_drain_in_turn_while_the_next_scales_load(on_two_cores, k, dtype):
+    """The longer K has more scales than L1 holds at once. The smaller product has no second strip."""
+    specs = (tw.Tensor(each, [rows, cols]) for rows in ("M", "N") for each, cols in ((dtype, k), (SCALE, k // 32)))
+    program = with_plan(on_two_cores.compile(*specs), "tiles of 256 x 256")
+    assert sum(slot.space is Space.L0C for kernel in program.tiles.kernels for slot in kernel.slots) == 2
+    for n in (700, 5):
+        arguments, expected = operands(250, n, k, (dtype, dtype))
+        assert_array_equal(program(*arguments), expected)
+
+
+@pytest.mark.parametrize(("operand", "dtype"), [("A", E4M3), ("B", E2M1)], ids=str)
+def test_a_kept_operand_keeps_its_scales(on_two_cores, operand, dtype):
+    arguments, expected = operands(300, 530, 1120, (dtype, dtype))
+    program = with_plan(on_two_cores.compile(*arguments), f"tiles of 128 x 256, {operand} kept in L1")
+    assert_array_equal(program(*arguments), expected)
 
 
 def test_two_products_in_one_launch_keep_their_own_scales():

@@ -232,6 +232,7 @@ class CubePlan(Plan[CubeStage]):
     scale_depth: int = 0  # How much of K the block scales in L1 are for.
     strip: int = 0  # If not 0, L1 and L0B hold B for only this many columns at a time: half a tile.
     late_scales: bool = False  # Whether block scales load after the first chunk that needs them, and not before it.
+    staggered: bool = False  # Whether each strip drains while the cube works on the other.
 
     @property
     def shortest(self) -> int:
@@ -253,7 +254,7 @@ class CubePlan(Plan[CubeStage]):
 
     def summary(self) -> str:
         depths = f"K chunks of {self.a_depth} and {self.b_depth} in L1 and {self.k_l0} in L0"
-        depths += f", B in strips of {self.strip}" if self.strip else ""
+        depths += f", B in {'staggered ' * self.staggered}strips of {self.strip}" if self.strip else ""
         depths += f", scales for {self.scale_depth}" if self.scale_depth else ""
         tiles, kept = self.tiles, f", {self.tiles.kept.upper()} kept" if self.tiles.kept else ""
         return f"tiles of {tiles.m} x {tiles.n}, steps [{tiles.m_step}, {tiles.n_step}], {depths}{kept}"
@@ -273,6 +274,8 @@ class CubePlan(Plan[CubeStage]):
             yield f"steps of {tiles.m_step} and {tiles.n_step} are more than a tile of {tiles.m} x {tiles.n} holds"
         if self.shortest % self.k_l0 or max(self.a_depth, self.b_depth) % self.shortest:
             yield f"the K chunks {self.a_depth}, {self.b_depth} and {self.k_l0} do not nest"
+        if self.staggered and bounds(self.stage.k)[0] <= self.a_depth:
+            yield "staggered strips need a first chunk of K and a last"
 
 
 @frozen

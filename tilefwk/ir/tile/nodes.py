@@ -68,7 +68,7 @@ class Slot:
     # How many loops are around the place where it is made: its contents last from trip to trip of any loop deeper than
     # that. With None, it is made in the innermost block that holds all its uses.
     depth: int | None = None
-    copies: int | None = None  # As many as its ring is to have.
+    copies: int | None = None  # As many as its ring is to have. With 0 it has none: another's flags order its uses.
     # Rows keep their pitch, so the capacity of some of a tile's columns ends past the tile. It may by this many bytes,
     # which no instruction touches through this slot, and other slots may have.
     overhang: int = 0

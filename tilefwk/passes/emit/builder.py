@@ -97,6 +97,12 @@ class Builder:
         )
         return self.slots[-1].name
 
+    def turn(self, stem: str, count: int) -> Symbol:
+        """A variable that starts at 0, for the caller to step through `count` values."""
+        variable = Symbol(self.names.fresh(stem), 0, count - 1)
+        self._preamble.append(Assign(variable, 0))
+        return variable
+
     def lengthen(self, slot: str, size: int) -> None:
         self.slots = [replace(each, size=max(size, each.size)) if each.name == slot else each for each in self.slots]
 

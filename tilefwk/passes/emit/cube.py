@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Matrix
 from tilefwk.ir.schedule.plans import CubePlan, MovePlan, half_of, tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
-from tilefwk.ir.tile import Layout, Tile, Window
+from tilefwk.ir.tile import Assign, Layout, Tile, Window
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.symbolic import (
     Expr,
@@ -30,6 +31,7 @@ from tilefwk.symbolic import (
     minimum,
     not_equal,
     product,
+    select,
 )
 from tilefwk.target import Space, block_elements, square_fractal
 from tilefwk.target.isa.rules import COLS, ROWS
@@ -66,7 +68,7 @@ def _by_lines(builder: Builder, plan: CubePlan, counts: list[Expr], workers: Wor
     with builder.loop("line", first // maximum(1, along), ceil_div(last, maximum(1, along))) as line:
         *batch, own = (builder.let("index", index) for index in unflatten(line, [*batch_counts, lines]))
         span = (_rows if keeps_a else _cols)(builder, plan, own)
-        kept = {plan.tiles.kept: _whole_depth(builder, plan, batch, span)}
+        kept = _whole_depth(builder, plan, batch, span)
         with builder.loop("tile", maximum(0, first - line * along), minimum(along, last - line * along)) as tile:
             rows, cols = (span, _cols(builder, plan, tile)) if keeps_a else (_rows(builder, plan, tile), span)
             places = [(own, maximum(1, lines))] if workers.count != 1 else []
@@ -81,8 +83,8 @@ def _cols(builder: Builder, plan: CubePlan, tile: Expr) -> Span:
     return builder.span("col", tile * plan.tiles.n_step, plan.stage.n, plan.tiles.n_step)
 
 
-def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span) -> Tile:
-    """The kept operand's part for one line of tiles."""
+def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span) -> dict[str, _InL1]:
+    """The kept operand's part for one line of tiles, and its block scales."""
     stage, name = plan.stage, plan.tiles.kept
     matrix = getattr(stage, name)
     depth, along = align_up(max(1, int(bounds(stage.k)[1])), plan.k_l0), Span(0, maximum(1, stage.k))
@@ -90,7 +92,8 @@ def _whole_depth(builder: Builder, plan: CubePlan, batch: list[Expr], span: Span
     valid = rows.length, cols.length
     tile = builder.tile(f"{name}_kept", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
     _stage(builder, [(tile, matrix, rows, cols)], batch, less(0, stage.k), _is_ragged(stage.k, stage.k_unit))
-    return tile
+    scales = _scales_in_one_slot(builder, plan, {name: span}, along, depth) if stage.scales else {}
+    return {name: _InL1(tile, rows.start, cols.start), **scales}
 
 
 def emit_move(builder: Builder, plan: MovePlan, workers: Workers) -> None:
@@ -128,12 +131,12 @@ class _OutputTile:
     rows: Span
     cols: Span
     neighbours: list[tuple[Expr, Expr]]  # Its index among the tiles that share each operand, and their number.
-    kept: Mapping[str, Tile]  # Its rows of "a" or its columns of "b", if they are in L1 already.
+    kept: Mapping[str, _InL1]  # Its rows of "a" or its columns of "b", if they are in L1 already.
 
     def emit(self) -> None:
         builder, plan, stage = self.builder, self.plan, self.plan.stage
         if plan.strip:
-            self._emit_in_strips()
+            _Strips(self).emit()
             return
         m, n = self.rows.length, self.cols.length
         dtype, capacity = stage.sum_dtype, (plan.tiles.m, plan.tiles.n)
@@ -178,32 +181,6 @@ class _OutputTile:
             builder.emit("drain_halves", part(0, half), part(0, half), total)
         can_halve = out.dtype is total.dtype and 2 * half <= total.capacity[0]
         builder.choose(equal(self.rows.length, 2 * half) if can_halve else 0, at_once, in_turn)
-
-    def _emit_in_strips(self) -> None:
-        """A chunk of A meets that of B a strip of columns at a time. Each strip has its own part of L0C."""
-        builder, plan, stage = self.builder, self.plan, self.plan.stage
-        narrow, capacity = replace(plan, tiles=replace(plan.tiles, n=plan.strip)), (plan.tiles.m, plan.strip)
-        size = plan.tiles.m * plan.strip * stage.sum_dtype.itemsize
-        slot = builder.slot("acc", Space.L0C, 2 * size)
-
-        @contextmanager
-        def each_strip() -> Iterator[tuple[_OutputTile, Tile]]:
-            with builder.loop("strip", 0, ceil_div(self.cols.length, plan.strip), keep=True) as number:
-                own = builder.span("lane", number * plan.strip, self.cols.length, plan.strip)
-                valid = self.rows.length, own.length
-                total = Tile(slot, Space.L0C, stage.sum_dtype, capacity, valid, Layout.NZ, number * size)
-                yield replace(self, plan=narrow, cols=Span(self.cols.start + own.start, own.length)), total
-
-        depth = builder.let("depth", maximum(1, stage.k), 1)
-        chunks = builder.let("chunks", tile_count(depth, plan.a_depth), 1)
-        with builder.loop("chunk", 0, chunks) as chunk:
-            long = builder.span("k", self._in_turn(chunk, chunks) * plan.a_depth, depth, plan.a_depth)
-            staged = self._stage_operands(long, plan.a_depth, "a")
-            with each_strip() as (strip, total):
-                staged |= strip._stage_operands(long, plan.b_depth, "b")
-                strip._steps(total, None, long, staged, chunk)
-        with each_strip() as (strip, total):
-            strip._store(total)
 
     def _store(self, total: Tile) -> None:
         stage, (m, n), row_stride = self.plan.stage, total.valid, self.plan.stage.out.strides[-2]
@@ -286,31 +263,14 @@ class _OutputTile:
         return made
 
     def _stage_scales(self, k: Span) -> dict[str, _InL1]:
-        """Bring into L1 the block scales for a part of K. They share a slot, since the operands leave only one flag."""
-        builder, stage, tiles = self.builder, self.plan.stage, self.plan.tiles
-        assert stage.scales
-        along = Span(k.start // stage.block, _padded(k.length, stage.k_unit) // stage.block)
-        (left, right), room = stage.scales, self.plan.scale_depth // stage.block
-        sides = {
-            "a_scales": (left, (tiles.m, room), self.rows, along, Layout.ZZ, Layout.ND),
-            "b_scales": (right, (room, tiles.n), along, self.cols, Layout.NN, Layout.DN),
-        }
-        slot = builder.slot("scales_l1", Space.L1, (tiles.m + tiles.n) * room, copies=1, lasts=self.plan.late_scales)
-        staged: dict[str, _InL1] = {}
-        for name, (access, capacity, rows, cols, layout, plain) in sides.items():
-            (down, across), valid = access.strides, (rows.length, cols.length)
-            tile = Tile(slot, Space.L1, access.dtype, capacity, valid, layout, len(staged) * tiles.m * room)
-            corner, pitch = rows.start * down + cols.start * across, down if plain is Layout.ND else across
-            builder.emit("load", tile, builder.window(access, corner, valid, pitch, plain))
-            staged[name] = _InL1(tile, rows.start, cols.start)
-        return staged
+        lines = {name: span for name, span in (("a", self.rows), ("b", self.cols)) if name not in self.kept}
+        return _scales_in_one_slot(self.builder, self.plan, lines, k, self.plan.scale_depth)
 
     @property
     def _resident(self) -> dict[str, _InL1]:
         """The operands that are in L1 at their whole depth."""
         stage, depth = self.plan.stage, maximum(1, self.plan.stage.k)
-        corners = {"a": (self.rows.start, 0), "b": (0, self.cols.start)}
-        found = {name: _InL1(tile, *corners[name]) for name, tile in self.kept.items()}
+        found = dict(self.kept)
         for name, matrix, valid in (("a", stage.a, (stage.m, depth)), ("b", stage.b, (depth, stage.n))):
             if tile := self.builder.placed(matrix.access, valid):
                 if tile.layout is not matrix.staged_layout:  # A matrix in NZ is its transpose in ZN.
@@ -350,8 +310,20 @@ class _OutputTile:
                 tile = builder.tile(f"{name}_l1", Space.L1, matrix.access.dtype, capacity, valid, matrix.staged_layout)
                 loads[name] = tile, matrix, rows, cols
         is_ragged = all_of(*(_is_ragged(k, stage.k_unit) for k in (stage.k, along.length)))
-        _stage(builder, list(loads.values()), self.batch, self._has_depth, is_ragged)
+        tails = [self._tail_of(name, tile, size) for name, (tile, *_) in loads.items()]
+        _stage(builder, list(loads.values()), self.batch, self._has_depth, is_ragged, tails)
         return {name: _InL1(tile, rows.start, cols.start) for name, (tile, _, rows, cols) in loads.items()}
+
+    def _tail_of(self, name: str, tile: Tile, size: int) -> Tile:
+        """What of a ragged last chunk has to be padded. Where K is outermost in L1, that ends with K's last unit."""
+        stage = self.plan.stage
+        if not isinstance(stage.k, int) or tile.layout is not (Layout.NZ if name == "a" else Layout.ZN):
+            return tile
+        rest = stage.k % size
+        room, (rows, cols), valid = align_up(rest, stage.k_unit), tile.capacity, tile.valid
+        if name == "a":
+            return replace(tile, capacity=(rows, room), valid=(valid[ROWS], rest))
+        return replace(tile, capacity=(room, cols), valid=(rest, valid[COLS]))
 
     def _bias(self, access: Access) -> Tile:
         builder, valid = self.builder, (1, self.cols.length)
@@ -364,24 +336,159 @@ class _OutputTile:
         return bias
 
 
+class _Strips:
+    """A tile whose chunks of A meet those of B half the columns at a time. Each strip has its own part of L0C.
+
+    If they are staggered, the first and last chunks stand outside the loop. Each strip's sums are then a transaction of
+    their own, and drain while the cube works on the other's:
+
+        cube    ... left   right | left   right ...
+        drain              left    right
+    """
+
+    def __init__(self, tile: _OutputTile) -> None:
+        self.tile, self.builder, self.plan = tile, tile.builder, tile.plan
+        builder, plan = self.builder, self.plan
+        self.depth = builder.let("depth", maximum(1, plan.stage.k), 1)
+        self.chunks = builder.let("chunks", tile_count(self.depth, plan.a_depth), 1)
+        cols, unit = tile.cols.length, plan.stage.tile_units[COLS]
+        half = select(less(plan.strip, cols), ceil_div(cols, 2 * unit) * unit, cols)
+        self.widths = (left := builder.let("lanes", half, 1, plan.strip)), cols - left
+        size = plan.tiles.m * plan.strip * plan.stage.sum_dtype.itemsize
+        if plan.staggered:
+            self.sums = [(builder.slot("acc", Space.L0C, size), 0) for _ in range(2)]
+        else:
+            slot = builder.slot("acc", Space.L0C, 2 * size)
+            self.sums = [(slot, 0), (slot, size)]
+        if plan.stage.scales:
+            self.turn, self.room = builder.turn("scales_turn", 2), plan.scale_depth // plan.stage.block
+            self.sizes = {"a": plan.tiles.m * self.room, "b": 2 * plan.strip * self.room}
+            slot_for = partial(builder.slot, "scales_l1", Space.L1, pinned=True, copies=0)
+            self.scales = {name: slot_for(2 * size) for name, size in self.sizes.items()}
+
+    def emit(self) -> None:
+        outside = int(self.plan.staggered)
+        if outside:
+            self._chunk(0)
+        with self.builder.loop("chunk", outside, self.chunks - outside) as chunk:
+            self._chunk(chunk)
+        if outside:
+            self._chunk(self.chunks - 1, drains=True)
+        else:
+            for number in range(2):
+                self._drain(number)
+
+    def _chunk(self, chunk: Expr, drains: bool = False) -> None:
+        builder, plan = self.builder, self.plan
+        first, count = self._group_of(chunk)
+        start = (first + self.tile._in_turn(chunk - first, count)) * plan.a_depth
+        long = builder.span("k", start, self.depth, plan.a_depth)
+        staged = self.tile._stage_operands(long, plan.a_depth, "a")
+        if plan.stage.scales:
+            staged |= self._stage_scales(first, equal(chunk, first))
+        for number in range(2):
+            with self._strip(number) as (strip, total):
+                strip._steps(total, None, long, staged | strip._stage_operands(long, plan.b_depth, "b"), chunk)
+            if drains:
+                self._drain(number)
+
+    def _group_of(self, chunk: Expr) -> tuple[Expr, Expr]:
+        """The first of the chunks whose block scales are loaded together, and their number."""
+        size = self.plan.scale_depth // self.plan.a_depth
+        if not size or bounds(self.chunks)[1] <= size:
+            return 0, self.chunks
+        group = self.builder.span("group", chunk // size * size, self.chunks, size)
+        return group.start, group.length
+
+    def _stage_scales(self, first: Expr, is_first: Expr) -> dict[str, _InL1]:
+        """No flags are left for them, so they load within A's transaction, into each of two copies in turn.
+
+        A's ring has at most two. So the cube has finished the chunk before last, and all that used the older scales.
+        """
+        builder, plan, lines = self.builder, self.plan, {"a": self.tile.rows, "b": self.tile.cols}
+        k = builder.span("k", first * plan.a_depth, self.depth, plan.scale_depth)
+        wide = replace(plan, tiles=replace(plan.tiles, n=2 * plan.strip))  # An extract takes a whole strip's room.
+        parts = {
+            name: _scales_at(wide, name, line, k, self.room, self.scales[name], self.turn * self.sizes[name])
+            for name, line in lines.items()
+        }
+        with builder.when(is_first):
+            builder.add(Assign(self.turn, 1 - self.turn, builder.location))
+            for name, part in parts.items():
+                _load_scales(builder, plan, name, part)
+        return {f"{name}_scales": part for name, part in parts.items()}
+
+    def _drain(self, number: int) -> None:
+        with self._strip(number) as (strip, total):
+            strip._store(total)
+
+    @contextmanager
+    def _strip(self, number: int) -> Iterator[tuple[_OutputTile, Tile]]:
+        """In a loop of one trip or none, which keeps its part of B out of A's transaction."""
+        builder, plan, cols, (slot, offset) = self.builder, self.plan, self.tile.cols, self.sums[number]
+        with builder.loop("strip", 0, less(0, self.widths[number]), keep=True):
+            own = Span(number * self.widths[0], builder.let("lanes", self.widths[number], 1, plan.strip))
+            capacity, valid = (plan.tiles.m, plan.strip), (self.tile.rows.length, own.length)
+            total = Tile(slot, Space.L0C, plan.stage.sum_dtype, capacity, valid, Layout.NZ, offset)
+            narrow = replace(plan, tiles=replace(plan.tiles, n=plan.strip))
+            yield replace(self.tile, plan=narrow, cols=Span(cols.start + own.start, own.length)), total
+
+
 def _stage(
     builder: Builder,
     loads: list[tuple[Tile, Matrix, Span, Span]],
     batch: list[Expr],
     has_elements: Expr,
     is_ragged: Expr,
+    tails: Sequence[Tile] = (),
 ) -> None:
     """Load tiles of L1, or zero them. The cube takes K in whole fractals, and junk times zero can be NaN."""
     with builder.block() as loading:
         for load in loads:
             _load(builder, *load, batch)
         with builder.when(is_ragged):
-            for tile, *_ in loads:
+            for tile in tails or (tile for tile, *_ in loads):
                 builder.emit("zero_pad", tile)
     with builder.block() as zeros:
         for tile, *_ in loads:
             builder.emit("fill", tile, 0)
     builder.choose(builder.facts.simplify(has_elements), loading, zeros)
+
+
+def _scales_in_one_slot(
+    builder: Builder, plan: CubePlan, lines: Mapping[str, Span], k: Span, depth: int
+) -> dict[str, _InL1]:
+    """Those of both operands have one copy, since two operands that pass through leave only one flag."""
+    room, sides = depth // plan.stage.block, {"a": plan.tiles.m, "b": plan.tiles.n}
+    size, copies = sum(sides[name] for name in lines) * room, None if plan.tiles.kept else 1
+    slot = builder.slot("scales_l1", Space.L1, size, copies=copies, lasts=plan.late_scales)
+    staged: dict[str, _InL1] = {}
+    for name, line in lines.items():
+        part = _scales_at(plan, name, line, k, room, slot, len(staged) * plan.tiles.m * room)
+        _load_scales(builder, plan, name, part)
+        staged[f"{name}_scales"] = part
+    return staged
+
+
+def _scales_at(plan: CubePlan, name: str, line: Span, k: Span, room: int, slot: str, offset: Expr) -> _InL1:
+    """The block scales for a part of K, and for some rows of "a" or columns of "b"."""
+    stage = plan.stage
+    assert stage.scales
+    start, count = k.start // stage.block, _padded(k.length, stage.k_unit) // stage.block
+    tile = partial(Tile, slot, Space.L1, stage.scales[0].dtype, offset=offset)
+    if name == "a":
+        return _InL1(tile((plan.tiles.m, room), (line.length, count), Layout.ZZ), line.start, start)
+    return _InL1(tile((room, plan.tiles.n), (count, line.length), Layout.NN), start, line.start)
+
+
+def _load_scales(builder: Builder, plan: CubePlan, name: str, part: _InL1) -> None:
+    assert plan.stage.scales
+    access = plan.stage.scales[name == "b"]
+    down, across = access.strides
+    pitch, layout = (down, Layout.ND) if name == "a" else (across, Layout.DN)
+    builder.emit(
+        "load", part.tile, builder.window(access, part.row * down + part.col * across, part.tile.valid, pitch, layout)
+    )
 
 
 def _padded(extent: Expr, unit: int) -> Expr:

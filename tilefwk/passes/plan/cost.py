@@ -23,9 +23,8 @@ from tilefwk.ir.schedule.plans import CubePlan, Orientation
 from tilefwk.ir.schedule.runs import PATTERN_STEPS, DenseRun
 from tilefwk.ir.traversal import scalars_of
 from tilefwk.passes.plan.amounts import Amount, Reader, ceil_div, less, maximum, minimum, not_equal, select, times
-from tilefwk.passes.plan.budget import Budget
 from tilefwk.passes.plan.cores import LINE_CYCLES
-from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, kept_bytes, plan_cube, room_to_keep
+from tilefwk.passes.plan.cube import SUM_BYTES, block_tiles, hides_drains, plan_alone, room_to_keep
 from tilefwk.passes.plan.vector import (
     MAX_ROWS,
     STREAMING_ROWS,
@@ -37,7 +36,7 @@ from tilefwk.passes.plan.vector import (
     strip_width,
 )
 from tilefwk.passes.sync.pipeline import DEFAULT_COPIES
-from tilefwk.symbolic import Expr, Facts, bounds, product
+from tilefwk.symbolic import Expr, bounds, product
 from tilefwk.target import BLOCK_BYTES, FRACTAL_ROWS, L2_LINE_BYTES, REPEAT_BYTES, Space, Target, block_elements
 from tilefwk.target.isa.record import Cost, Traversal
 
@@ -164,14 +163,16 @@ class StageCosts:
                 loading += self._missing(transfer, each * maximum(1, sharers[name] // chunks))
                 first, moved = first + starting, moved + transfer.moved
 
-        for scales, side, order in zip(stage.scales or (), (rows, cols), (1, -1), strict=False):
+        for name, scales, side, order in zip("ab", stage.scales or (), (rows, cols), (1, -1), strict=False):
+            if name == plan.tiles.kept:
+                continue
             pitch, cold = scales.strides[::order][0], self.cold.get(scales.buffer, 0) // items
             runs, length = side * ceil_div(k, plan.scale_depth), ceil_div(minimum(k, plan.scale_depth), stage.block)
             transfer = self._transfer(scales, runs, length, pitch, self.target.rates.l1_fill_rate, cold)
             loading, fetched, moved = loading + transfer.cycles, fetched + transfer.fetched, moved + transfer.moved
 
         computing, draining = self._multiplying(plan, rows, cols, k), self._draining(rows, cols)
-        overlaps = DEFAULT_COPIES * plan.tiles.m * plan.tiles.n * SUM_BYTES <= self.target.memory(Space.L0C).size
+        overlaps = hides_drains(plan, self.target)
         cycles = let("cycles", maximum(loading, maximum(computing, draining) if overlaps else computing + draining))
         if not plan.tiles.kept:  # Finding a tile's place in a band takes two divisions.
             waiting = less(plan.band, row_tiles) * int(2 * self.target.rates.divide_cycles)
@@ -211,12 +212,9 @@ class StageCosts:
         return self.let("draining", int(rates.l0c_drain_cycles) + maximum(by_bytes, by_rows))
 
     def _planned(self, stage: s.CubeStage) -> CubePlan:
-        l1, l0c = (self.target.memory(space).size for space in (Space.L1, Space.L0C))
-        tiles = stage.tiles or block_tiles(stage, self.target, l0c // SUM_BYTES, room_to_keep(self.target))
-        budget = Budget(
-            self.target, False, False, 1, DEFAULT_COPIES, 0, l1 - int(kept_bytes(stage, tiles, self.target))
-        )
-        return plan_cube(replace(stage, tiles=tiles), Facts(), budget)
+        area = self.target.memory(Space.L0C).size // SUM_BYTES
+        tiles = stage.tiles or block_tiles(stage, self.target, area, room_to_keep(self.target))
+        return plan_alone(stage, tiles, self.target)
 
     def _operand(
         self, matrix: s.Matrix, runs_along_k: bool, side: Amount, k: Amount, depth: int, items: Amount

@@ -140,13 +140,22 @@ def plan_cube(stage: CubeStage, facts: Facts, budget: Budget) -> CubePlan:
     plan = _with_chunks(stage, budget)
     if isinstance(stage, SumOfProducts):
         return plan
-    if not stage.scales:
-        return min([plan, *_in_strips(plan, budget)], key=partial(_cycles_for_a_step, target=budget.target))
-    longest = max(plan.a_depth, plan.b_depth)
+    fastest = min([plan, *_in_strips(plan, budget)], key=partial(_cycles_for_a_step, target=budget.target))
+    return _with_scales(fastest, budget) if stage.scales else fastest
+
+
+def _with_scales(plan: CubePlan, budget: Budget) -> CubePlan:
+    stage, longest = plan.stage, max(plan.a_depth, plan.b_depth)
     depth = _at_most(max(longest, _SCALES_IN_A_ROW * stage.block), stage.k, longest)
-    # Scales have one copy, so their load waits for the cube to finish with the last, and holds up the loads behind it.
+    # With one copy, their load waits for the cube to finish with the last, and holds up the loads behind it.
     # Late ones keep their place in L1 for the whole of a kernel's loop, which a block's other stages cannot afford.
-    return replace(plan, scale_depth=depth, late_scales=not budget.in_block)
+    return replace(plan, scale_depth=depth, late_scales=not (budget.in_block or plan.tiles.kept or plan.strip))
+
+
+def plan_alone(stage: CubeStage, tiles: CubeTiles, target: Target) -> CubePlan:
+    """As it would be with a launch to itself."""
+    room = target.memory(Space.L1).size - int(min(kept_bytes(stage, tiles, target), room_to_keep(target)))
+    return plan_cube(replace(stage, tiles=tiles), Facts(), Budget(target, False, False, 1, DEFAULT_COPIES, 0, room))
 
 
 def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
@@ -155,11 +164,13 @@ def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
     is_plain = stage.tiling == Tiling() and not (tiles.kept or stage.bias or stage.summed)
     is_alone = not budget.in_block or (budget.matmuls == 1 and not (budget.is_mixed or budget.placed))
     strip = align_up(tiles.n // 2, side)
-    if is_plain and is_alone and stage.b.transposed and stage.b.format is TileOpFormat.ND and side < strip:
-        narrow = _with_chunks(replace(stage, tiles=replace(tiles, n=strip)), budget)
-        fits = 2 * strip * tiles.m * SUM_BYTES <= budget.target.memory(Space.L0C).size
-        if fits and narrow.shortest > plan.shortest and bounds(stage.k)[1] >= _FEWEST_CHUNKS * narrow.shortest:
-            yield replace(plan, a_depth=narrow.shortest, b_depth=narrow.shortest, k_l0=narrow.k_l0, strip=strip)
+    fits = side < strip and 2 * strip * tiles.m * SUM_BYTES <= budget.target.memory(Space.L0C).size
+    if is_plain and is_alone and fits and stage.b.transposed and stage.b.format is TileOpFormat.ND:
+        narrow, (least, most) = _with_chunks(stage, budget, strip), bounds(stage.k)
+        depth = narrow.shortest
+        staggered = budget.matmuls == 1 and least > depth  # Their two rings leave no room in L0C for another matmul's.
+        if staggered or (not stage.scales and depth > plan.shortest and most >= _FEWEST_CHUNKS * depth):
+            yield replace(narrow, a_depth=depth, b_depth=depth, strip=strip, staggered=staggered)
 
 
 def _cycles_for_a_step(plan: CubePlan, target: Target) -> float:
@@ -177,23 +188,30 @@ def _cycles_for_a_step(plan: CubePlan, target: Target) -> float:
     fractals = m * n * size / (FRACTAL_ROWS**2 * BLOCK_BYTES) * (rates.float32_cube_cycles if dtype is float32 else 1)
     a, b = plan.stage.a, plan.stage.b
     loads = loading(a, m, 1 if a.transposed else m / plan.a_depth) + loading(b, n, n / plan.b_depth)
-    return max(loads, extracting, fractals + strips * rates.matmul_cycles / plan.k_l0)
+    draining = m * n * SUM_BYTES / rates.l0c_drain_rate / max(1, bounds(plan.stage.k)[1])
+    waiting = 0 if hides_drains(plan, target) else draining
+    return max(loads, max(extracting, fractals + strips * rates.matmul_cycles / plan.k_l0) + waiting)
 
 
-def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
+def hides_drains(plan: CubePlan, target: Target) -> bool:
+    """Whether the cube goes on in one half of L0C while the other drains."""
+    return plan.staggered or DEFAULT_COPIES * plan.tiles.m * plan.tiles.n * SUM_BYTES <= target.memory(Space.L0C).size
+
+
+def _with_chunks(stage: CubeStage, budget: Budget, strip: int = 0) -> CubePlan:
     itemsize, side = stage.a.access.dtype.itemsize, square_fractal(stage.a.access.dtype)
     if stage.tiling.cube:
         m, n, k_l0 = map(align_up, stage.tiling.cube, (side, side, stage.k_unit))
         tiles = CubeTiles(m, n, m, n)
     else:
         assert stage.tiles is not None
-        tiles, k_l0 = stage.tiles, step_depth(stage, stage.tiles, budget.target)
-    scales = (tiles.m + tiles.n) * _SCALES_IN_A_ROW if stage.scales else 0  # One copy: they are seldom loaded.
-    room = (budget.l1_bytes - scales - (_BIAS_ROOM if stage.bias else 0)) // budget.copies // itemsize
+        tiles, k_l0 = stage.tiles, step_depth(stage, replace(stage.tiles, n=strip or stage.tiles.n), budget.target)
+    beside = _scale_bytes(stage, tiles, strip) + (_BIAS_ROOM if stage.bias else 0)
+    room = (budget.l1_bytes - beside) // budget.copies // itemsize
     if isinstance(stage, SumOfProducts):  # A short product takes a whole turn, so loads need more turns to run ahead.
         room //= 2
     m = 0 if tiles.kept == "a" or stage.a.access.buffer in budget.placed else tiles.m
-    n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else tiles.n
+    n = 0 if tiles.kept == "b" or stage.b.access.buffer in budget.placed else strip or tiles.n
     is_long = bounds(stage.k)[1] * itemsize > 2 * _LONG_BURST
     deepest = max(_MAX_DEPTH, _LONG_BURST // itemsize if is_long else 0)
 
@@ -224,6 +242,19 @@ def _with_chunks(stage: CubeStage, budget: Budget) -> CubePlan:
     if longer_a and longer_b:
         longer_a, longer_b = m >= n, m < n
     return CubePlan(stage, tiles, depth << longer_a, depth << longer_b, k_l0, ROWS_PER_BAND)
+
+
+def _scale_bytes(stage: CubeStage, tiles: CubeTiles, strip: int) -> int:
+    """Of L1. A kept operand's block scales stay with it. The other's then have two copies, as all do in strips."""
+    if not stage.scales:
+        return 0
+    if strip:
+        return DEFAULT_COPIES * (tiles.m + 2 * strip) * _SCALES_IN_A_ROW
+    if not tiles.kept:
+        return (tiles.m + tiles.n) * _SCALES_IN_A_ROW
+    kept, passing = (tiles.m, tiles.n) if tiles.kept == "a" else (tiles.n, tiles.m)
+    count = align_up(int(bounds(stage.k)[1]), _LONG_BURST) // stage.block
+    return kept * count + DEFAULT_COPIES * passing * min(count, _SCALES_IN_A_ROW)
 
 
 def _straddles_lines(stage: CubeStage, loads_a: bool, loads_b: bool) -> bool:

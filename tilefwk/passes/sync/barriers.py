@@ -28,7 +28,7 @@ def synchronise(kernel: Kernel, target: Target) -> Kernel:
         if a.pipe is not b.pipe or not (a.writes or b.writes) or a.pipe in arch.in_order_pipes:
             return False
         first, second = slots[a.slot], slots[b.slot]
-        if first is second and a.in_parts and b.in_parts:
+        if first is second and (first.copies == 0 or (a.in_parts and b.in_parts)):
             return False
         if first.ring or second.ring or first.space is not second.space:
             # The slots of a ring that share bytes are never in one transaction, and a flag says when a copy is free.

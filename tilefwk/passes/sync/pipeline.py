@@ -184,7 +184,7 @@ class _Pipeliner:
         for slot, uses in touched.items():
             if len(uses) < self.uses[slot] or self.slots[slot].outlasts(depth):
                 outer += [effect for _, effect in uses]
-            elif len({effect.pipe for _, effect in uses}) > 1:
+            elif len({effect.pipe for _, effect in uses}) > 1 and self.slots[slot].copies != 0:
                 _join(scanned.transactions, self.slots[slot], uses)
         for count, each in enumerate(scanned.transactions):
             inside = (inner for at, inner in nested if inner.pipes == each.pipes and each.first <= at <= each.last)
