@@ -8,6 +8,8 @@ import math
 import sys
 import time
 
+import numpy as np
+
 import tilefwk as tw
 from benchmarks.common import half, shuffled, single, store_rows
 from tilefwk import nn, sim
@@ -23,7 +25,16 @@ def causal(q, k, v):
     return nn.attention(q, k, v, causal=True)
 
 
+def packed(q, k, v, starts):
+    return nn.varlen_attention(q, k, v, starts, starts, causal=True)
+
+
+def experts(x, logits, up, down):
+    return nn.fused_experts(x, up, down, *nn.moe_route(logits, 8))
+
+
 LENGTHS = shuffled(96, 4000) + 1
+STARTS = np.cumsum([0, *LENGTHS[:20]], dtype=np.int32)
 CASES = {
     "attention 24x8192": (nn.attention, *[half(1, 24, 8192, 128)] * 3),
     "causal attention 24x8192": (causal, *[half(1, 24, 8192, 128)] * 3),
@@ -43,6 +54,7 @@ CASES = {
         shuffled(16384, 16384).reshape(512, 32),
         shuffled(512, 4000) + 1,
     ),
+    "packed attention of 20": (packed, half(int(STARTS[-1]), 16, 128), *[half(int(STARTS[-1]), 4, 128)] * 2, STARTS),
     "matmul 8192x8000x8192": (lambda a, b: a @ b, half(8192, 8000), half(8000, 8192)),
     "matmul 12289x4097x9001": (lambda a, b: a @ b, half(12289, 4097), half(4097, 9001)),
     "ragged grouped matmul": (
@@ -50,6 +62,18 @@ CASES = {
         half(int(LENGTHS[:16].sum()), 2048),
         half(16, 2048, 4096),
         LENGTHS[:16],
+    ),
+    "128 experts of 6000 tokens": (
+        experts,
+        half(6000, 2048),
+        np.random.default_rng(0).standard_normal((6000, 128), np.float32),
+        half(128, 1536, 2048),
+        half(128, 2048, 768),
+    ),
+    "convolution 6x192x384x384": (
+        lambda x, w: nn.silu(nn.conv2d(x, w, padding=1)),
+        half(6, 192, 384, 384),
+        half(192, 192, 3, 3),
     ),
     "softmax 400000x1000": (nn.softmax, half(400_000, 1000)),
     "add 32768x16384": (lambda x, y: x + y, *[single(32768, 16384)] * 2),
@@ -65,6 +89,13 @@ CASES = {
         shuffled(512 * 1024, 4093).reshape(512, 1024),
     ),
     "scatter of rows": (store_rows, half(300_000, 512), half(200_000, 512), shuffled(200_000, 300_000)),
+    "update of a KV cache": (
+        nn.update_kv_cache,
+        *[half(1500, 128, 4, 128)] * 2,
+        *[half(50_000, 4, 128)] * 2,
+        shuffled(50_000, 192_000),
+    ),
+    "rows in sorted order": (lambda x, keys: x[tw.argsort(keys)], half(100_000, 768), single(100_000)),
     "24 layers": (layers, half(4096, 2048), half(24, 2048, 2048)),
 }
 

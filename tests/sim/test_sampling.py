@@ -17,7 +17,7 @@ from tilefwk import nn, sim
 from tilefwk.dtypes import float32, int32
 from tilefwk.errors import BoundsError, TraceError
 from tilefwk.ir.tile import Assign, For, If, Read
-from tilefwk.sim.timing.sampling import LoopTraits, Spread, samples
+from tilefwk.sim.timing.sampling import LoopTraits, Spread, samples, samples_by_effort
 from tilefwk.sim.timing.steering import Steering
 from tilefwk.symbolic import Symbol, equal
 
@@ -38,6 +38,15 @@ def test_samples_stand_for_every_trip_once(traits, count, thinning):
     ends = [end for sample in chosen for end in sample[:2]]
     assert (ends[0], ends[-1], ends) == (0, count, sorted(ends))
     assert sum((stop - start) * weight for start, stop, weight in chosen) == pytest.approx(count)
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=7), st.floats(1, 1e6))
+def test_no_item_that_holds_much_of_a_loop_is_skipped_or_stands_for_others(efforts, thinning):
+    chosen = samples_by_effort(efforts, thinning)
+    ends = [end for sample in chosen for end in sample[:2]]
+    assert (ends[0], ends[-1], ends) == (0, len(efforts), sorted(ends))
+    alone = {at for start, stop, weight in chosen if weight == 1 for at in range(start, stop)}
+    assert alone >= {at for at, effort in enumerate(efforts) if effort > sum(efforts) / 2}
 
 
 def two_passes(x):
@@ -93,6 +102,31 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
+@pytest.mark.parametrize("largest", [200, 9000], ids=["like groups", "a few large groups"])
+def test_some_of_the_groups_that_a_loop_deals_out_stand_for_the_rest(largest):
+    sizes = np.minimum(np.random.default_rng(0).zipf(1.4, 100) * 50, largest).astype(np.int32)
+    program = tw.jit(nn.grouped_matmul).compile(half(int(sizes.sum()), 512), half(100, 512, 1024), sizes)
+    arrays = {program.tiles.signature.arguments[-1].name: sizes}
+    sampled, full = (sim.profile(program.tiles, {}, arrays, effort=each) for each in (50_000, math.inf))
+    assert sampled.time_us != full.time_us
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
+def test_a_launch_that_computes_steering_data_is_sampled_too():
+    def kernel(x, counts, out):
+        more = tw.empty_like(counts)
+        for row in tw.loop(x.shape[0], parallel=True):
+            x[row], more[row] = x[row] * 2, counts[row] + 1
+        for row in tw.loop(tw.get_tensor_data(more, [0])):
+            out[row] += 1
+
+    counts = np.ones(3000, np.int32)
+    tiles = tw.jit(kernel).compile(single(3000, 4096), counts, single(8, 64)).tiles
+    sampled, full = (sim.profile(tiles, {}, {"counts": counts}, effort=each) for each in (1, math.inf))
+    assert sampled.timeline[0].time_us != full.timeline[0].time_us
+    assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
+
+
 def test_lists_whose_lengths_are_data_are_not_taken_for_a_search():
     """A search keeps all its trips, which would leave too few for the lists within."""
     slots = shuffled(50_000, 70_000)
@@ -127,7 +161,7 @@ def test_an_inner_loop_whose_length_is_data_is_sampled():
     rows = For(row, 1, count, 1, (Read(width, "lengths", int32, row), load))
     kernel = memory.kernel([x, lengths], vector=[For(INDEX, 0, 1, 1, (Read(count, "lengths", int32, 0), rows))])
     tiles, data = program([kernel], [x, lengths], []), {"lengths": np.int32([200] + [8192] * 199)}
-    sampled, full = (sim.profile(tiles, {}, data, effort=effort) for effort in (5000, math.inf))
+    sampled, full = (sim.profile(tiles, {}, data, effort=effort) for effort in (2500, math.inf))
     assert len(sampled.timeline[0].events) < len(full.timeline[0].events) / 2
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 

@@ -19,6 +19,7 @@ from tilefwk.ir.tile import For, Read, Temporary
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.timing.cache import Cache, Residence, Windows
 from tilefwk.sim.timing.memory import Bandwidth
+from tilefwk.sim.timing.sampling import Passage
 from tilefwk.symbolic import Symbol
 from tilefwk.target import TARGETS
 
@@ -101,7 +102,7 @@ def test_the_cache_follows_bytes_across_different_tilings(size):
     cache, buffer = Cache(16384, {"x": size}), Residence(size >> 7)
 
     def touch(windows, start):
-        return cache.touch(windows, size // 2 - 2048 + start, buffer)
+        return cache.touch(windows, size // 2 - 2048 + start, buffer, Passage())
 
     rows, columns = Windows("x", Footprint.of(0, 1, 4096, 4096)), Windows("x", Footprint.of(0, 8, 256, 1024))
     assert touch(rows, 0)[1] == 1
@@ -116,14 +117,25 @@ def test_skipped_trips_do_not_push_out_a_buffer_that_each_of_them_writes():
     slot, rows = (Windows(name, Footprint.of(0, 1, 4096, 4096)) for name in ("ring", "x"))
 
     def missing_after_a_sample(start):
-        cache.touch(slot, 0, ring)
-        cache.touch(rows, start, stream, weight=10)
-        return cache.touch(slot, 0, ring)[1]
+        cache.touch(slot, 0, ring, Passage())
+        cache.touch(rows, start, stream, Passage(10, Passage(), is_over=True))
+        return cache.touch(slot, 0, ring, Passage())[1]
 
     cache.renew(ring)
     assert missing_after_a_sample(0) == 0
     cache.end_launch()
     assert missing_after_a_sample(4096) == 1
+
+
+@pytest.mark.parametrize("is_same_sample", [True, False])
+def test_skipped_trips_come_between_samples_and_not_between_the_windows_of_one(is_same_sample):
+    cache, buffer = Cache(16384, {"x": 1 << 20}), Residence(1 << 13)
+    rows, sample = Windows("x", Footprint.of(0, 1, 4096, 4096)), Passage(3, Passage())
+    cache.touch(rows, 0, buffer, sample)
+    sample.is_over = not is_same_sample
+    for start in (4096, 8192):
+        cache.touch(rows, start, buffer, sample if is_same_sample else Passage(3, Passage()))
+    assert cache.touch(rows, 0, buffer, Passage())[1] == (0 if is_same_sample else 1)
 
 
 def test_the_halves_of_the_calibration():

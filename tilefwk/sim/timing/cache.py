@@ -3,8 +3,11 @@
 Each sector of GM belongs to the group of the last window that used it, and the groups queue for eviction.
 
 A window that stands for several, in a sampled loop, takes up the room of them all. Which sectors the others would have
-brought in is not known, but how many is: once a whole buffer is accounted for, any window of it is a hit. That room
-must not push out a buffer which each trip writes anew, since the skipped trips would have kept it young.
+brought in is not known, but how many is: once a whole buffer is accounted for, any window of it is a hit.
+
+The skipped trips do not come between the trips of one sample, so their room must not part a window from its next use
+there. While its sample lasts, a window goes round the queue once for each trip that it stands for. Nor may that
+room push out a buffer which each trip writes anew, since the skipped trips would have kept it young.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ import numpy as np
 from tilefwk.dtypes import Array
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo
+from tilefwk.sim.timing.sampling import Passage
 from tilefwk.target import SECTOR_BYTES
 
 _OWNER_BYTES = 4
@@ -92,12 +96,19 @@ class Group:
     windows: Windows
     start: int
     used: int  # When it was last used, as a count of accesses.
+    passage: Passage  # The sample that used it last,
+    laps: int = 1  # and which time through the queue this is since then.
     size: int = 0
     held: int = 0  # How many sectors a later, different window has not taken over.
     room: float = 0  # The sectors of L2 that they take up, with those of the skipped trips that they stand for.
     kept: float = 1  # The fraction that has not been evicted.
     dirty: float = 0  # The fraction that HBM lacks.
     ready: float = 0  # When they arrive.
+
+    def room_for_next_lap(self) -> float:
+        """What it keeps at the head of the queue: its room within one trip of a sample that is still running."""
+        repeats = self.passage.repeats
+        return min(self.room, self.held * self.passage.weight / repeats) if self.laps < repeats else 0
 
 
 class Cache:
@@ -117,7 +128,7 @@ class Cache:
         self._owed: set[Group] = set()  # Those that have yet to take their sectors back,
         self._owed_since = math.inf  # from groups that are no older than this.
 
-    def touch(self, windows: Windows, start: int, buffer: Residence, weight: float = 1) -> tuple[Group, float, float]:
+    def touch(self, windows: Windows, start: int, buffer: Residence, passage: Passage) -> tuple[Group, float, float]:
         """The group that now holds a window, the fraction of it that was missing, and the bytes written back for it."""
         now, group = next(self._accesses), windows.groups.get(start)
         if group and group.used > self._evicted:
@@ -125,10 +136,11 @@ class Cache:
                 self._owed.add(group)
                 if group.used < self._owed_since:
                     self._owed_since = group.used
-            group.used = now
+            group.used, group.passage, group.laps = now, passage, 1
             self._queue.move_to_end(group.number)
             return group, 0, 0
-        group = windows.groups[start] = self._queue[now] = Group(now, buffer, windows, start, now)
+        group = windows.groups[start] = self._queue[now] = Group(now, buffer, windows, start, now, passage)
+        weight = passage.weight
         unseen = self._take_over(group) * weight
         missing = max(0, min(unseen, buffer.absent))
         if unseen - missing > _NOTHING:
@@ -200,19 +212,20 @@ class Cache:
             oldest = next(iter(self._queue.values()))
             if oldest.used >= self._owed_since:
                 self._settle()
-            if oldest.buffer in self._renewed and oldest.room > _NOTHING:
-                oldest.used = next(self._accesses)
-                self._queue.move_to_end(oldest.number)
-                continue
-            room = min(-self._free, oldest.room)
-            oldest.kept *= 1 - room / (oldest.room or 1)
+            stays = oldest.room if oldest.buffer in self._renewed else oldest.room_for_next_lap()
+            room = min(-self._free, oldest.room - stays)
+            if stays < _NOTHING:
+                oldest.kept *= 1 - room / (oldest.room or 1)
+                self._evicted = oldest.used
             oldest.room -= room
             oldest.buffer.absent += room
             self._free += room
-            self._evicted = oldest.used
             dirty += room * oldest.dirty
             if oldest.room < _NOTHING:
                 del self._queue[oldest.number]
+            elif oldest.room < stays + _NOTHING:
+                oldest.used, oldest.laps = next(self._accesses), oldest.laps + 1
+                self._queue.move_to_end(oldest.number)
         return dirty
 
 

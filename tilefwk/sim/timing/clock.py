@@ -20,7 +20,7 @@ from tilefwk.ir.tile import Read
 from tilefwk.sim.steps import Memo, Processor, Step
 from tilefwk.sim.timing.memory import Bandwidth, MemorySystem, Route
 from tilefwk.sim.timing.runs import BARRIER, CROSS_SET, READ, SET, STALL, TRANSFER, WAIT, WORK, StraightRun
-from tilefwk.sim.timing.sampling import LoopTraits, Sampler, Samples, TripRanges
+from tilefwk.sim.timing.sampling import Dealt, LoopTraits, Sampler, Samples, TripRanges
 from tilefwk.sim.walk import Channel, Launched, channels_of_set, choices_of_wait, outside
 from tilefwk.target import Core, Pipe
 
@@ -51,11 +51,11 @@ class LaunchClock:
     """Runs each block on the first core that is free, and always advances the core that is earliest."""
 
     def __init__(
-        self, launch: Launched, runs: CoreRuns, memory: MemorySystem, thinning: float, cube_share: float
+        self, launch: Launched, runs: CoreRuns, memory: MemorySystem, thinning: float, cube_share: float, dealt: Dealt
     ) -> None:
         self.launch, self.runs, self.memory, self.thinning = launch, runs, memory, thinning
         self.cube_share = cube_share
-        self.samples = Samples()
+        self.samples = Samples(dealt)
         self.counts: dict[StraightRun, float] = defaultdict(float)  # With those that the samples stand for.
         self.routes = Memo[Step, Route](lambda step: memory.route(step, launch.buffers))
         self.spans: list[list[Span]] = []
@@ -187,7 +187,8 @@ class _CoreClock(Sampler):
         port, timed_work, all_work = block.seat.port, 0.0, 0.0
         scalar, issued, effort = self._processor.lanes[Pipe.S], start, 0
         for run, offsets in clock.runs(block.index, self._processor, self.trips):
-            weight, windows = self.weight, iter(offsets)
+            passage, windows = self.passage, iter(offsets)
+            weight = passage.weight
             counts[run] += weight
             effort += run.effort
             timed_work += run.work
@@ -217,7 +218,7 @@ class _CoreClock(Sampler):
                         arrival = now + cost
                     else:
                         yield now
-                        free[lane], arrival = move(port, route, offset, now, cost, detail, weight)
+                        free[lane], arrival = move(port, route, offset, now, cost, detail, passage)
                     if code == READ:
                         free[lane] = issued = arrival
                     since = landed[lane] if landed[lane] > now else now

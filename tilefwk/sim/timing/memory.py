@@ -13,6 +13,7 @@ from tilefwk.ir.common import Signature
 from tilefwk.sim.geometry import Footprint
 from tilefwk.sim.steps import Memo, Step
 from tilefwk.sim.timing.cache import Cache, Residence, Windows
+from tilefwk.sim.timing.sampling import Passage
 from tilefwk.sim.walk import BufferRanges
 from tilefwk.target import SECTOR_BYTES, Pipe, Space, Target
 from tilefwk.target.isa.record import Role
@@ -69,7 +70,7 @@ class Route:
     moved: Memo[int, int]  # Bytes, by where the window starts within a piece.
     distinct: int  # The most that HBM sends: short bursts that lie close together share pieces.
     byte_cycles: float  # Of the core's pipe, on a hit.
-    written: set[int] = field(default_factory=set)  # Where the samples' windows have started.
+    written: set[int] = field(default_factory=set)  # Where its windows have started.
     busy: float = 0  # The cycles that they have taken so far,
     moved_bytes: float = 0  # what they have moved,
     fetched_bytes: float = 0  # and how much of that came from HBM.
@@ -126,19 +127,19 @@ class MemorySystem:
         )
 
     def transfer(
-        self, port: Bandwidth, route: Route, offset: int, now: float, least: float, own: float, weight: float
+        self, port: Bandwidth, route: Route, offset: int, now: float, least: float, own: float, passage: Passage
     ) -> tuple[float, float]:
-        """When the pipe is free for the next transfer, and when this one has landed. It stands for `weight` like it.
+        """When the pipe is free for the next transfer, and when this one has landed.
 
         It holds the pipe for `own` cycles and what its bytes take, or for `least` if that is more. This runs for every
         transfer, so it compares where `max` would be a call.
         """
-        start = route.base + offset
+        start, weight = route.base + offset, passage.weight
         moved, rates = route.moved[start % _LARGEST_PIECE], self._rates
         route.moved_bytes += moved * weight
         if route.residence is None:
             return self._bypass(route, start, moved, now, least, own, weight)
-        group, missing, written_back = self.cache.touch(route.windows, start, route.residence, weight)
+        group, missing, written_back = self.cache.touch(route.windows, start, route.residence, passage)
         fetched = min(moved, route.distinct) * missing if missing and route.reads else 0
         own += fetched / rates.miss_rate + (moved - fetched) * route.byte_cycles
         free = now + (own if own > least else least)

@@ -64,8 +64,8 @@ _CODES = {
     Kind.CROSS_WAIT: CROSS_WAIT,
 }
 # What these take to time, as a count of other entries. A window takes longer to follow through L2 if it is large, or
-# if it is new, as a vector core's mostly are.
-_CROSS_EFFORTS = {CROSS_SET: 5, CROSS_WAIT: 15}
+# if it is new, as a vector core's mostly are. Most reads stay in the scalar unit's cache.
+_EFFORTS = {READ: 6, CROSS_SET: 5, CROSS_WAIT: 15}
 _WINDOW_EFFORTS = {Core.CUBE: 18, Core.VECTOR: 45}
 _BYTES_PER_EFFORT = 10_000
 _LONGEST_LAG = 32
@@ -126,8 +126,9 @@ class _Path(dict[tuple[Any, ...], "_Path"]):
         entries, rates = self._entries, self._rates
         merged = _merge(entries)
         windows = [entry[-1].window.placement.nbytes for entry in merged if entry[-1].window]
-        effort = 2 + sum(_CROSS_EFFORTS.get(entry[0], 1) for entry in merged)
-        effort += _WINDOW_EFFORTS[self._core] * len(windows) + sum(windows) // _BYTES_PER_EFFORT
+        transfers = sum(entry[0] == TRANSFER for entry in merged)
+        effort = 2 + sum(_EFFORTS.get(entry[0], 1) for entry in merged)
+        effort += _WINDOW_EFFORTS[self._core] * transfers + sum(windows) // _BYTES_PER_EFFORT
         moving = sum(windows) / rates.miss_rate + len(windows) * rates.l2_latency
         work = self._rest + sum(issue + cost for _, _, issue, cost, _, _ in entries) + moving
         instructions = sum(bool(entry[-1].tiles) for entry in entries)

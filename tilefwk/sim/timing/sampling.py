@@ -14,9 +14,12 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import cycle
+from dataclasses import dataclass
+from itertools import cycle, groupby, pairwise
+from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
 _NO_TRIPS = range(0)
@@ -26,6 +29,7 @@ _LONG = 24  # An outermost loop with more trips has at least two strata, since L
 _MOST_STRATA = 16
 _SAVING = 1.25  # The least that sampling must save, for what it gets wrong.
 _SAVING_ON_LOOKUPS = 3  # Samples miss how far the scalar unit runs ahead, and which of its lines the next loop finds.
+_OUTLIER = 3  # An item of this many times the mean effort is too unlike the others to stand for them.
 _LINE_TRIPS = 16  # A line of the scalar unit's cache holds this many int32 indices.
 
 TripRanges: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
@@ -47,6 +51,15 @@ class LoopTraits(NamedTuple):
     spread: Spread = Spread.EVEN
     period: int = 1  # Trips after which its branches repeat.
     looks_up: bool = False  # It is an innermost loop of one core, and reads an index in each trip.
+
+    @property
+    def deals(self) -> bool:
+        """Whether it hands items of any size to the blocks, so that its samples have to go where the work is."""
+        return self.spread is Spread.SEARCH and self.period == 1 and not self.looks_up
+
+
+# For each loop that deals, by its traits and its number of trips: the effort that a survey found in each trip.
+Dealt: TypeAlias = dict[tuple[LoopTraits, int], list[float]]
 
 
 class Sample(NamedTuple):
@@ -80,6 +93,26 @@ def samples(traits: LoopTraits, count: int, thinning: float, shift: int = 0) -> 
     return [*found, Sample(head + middle, count, 1)]
 
 
+def samples_by_effort(efforts: Sequence[float], thinning: float) -> list[Sample]:
+    """Of a loop that deals. Its largest items are all taken, and thinned inside. The others are taken in stretches.
+
+    Items that follow each other reach all blocks alike, which items picked one by one would not.
+    """
+    usual = fmean(efforts)
+    weights = [float(effort > _OUTLIER * usual) for effort in efforts]
+    weights[0] = weights[-1] = 1
+    others = [at for at, weight in enumerate(weights) if not weight]
+    strata = min(max(_STRATUM, math.isqrt(int(len(others) / thinning))), _MOST_STRATA)
+    for low, high in pairwise(len(others) * end // strata for end in range(strata + 1)):
+        taken = others[low : low + math.ceil((high - low) / thinning)]
+        # An item that the surveyed blocks pass by may still be another's, so each counts for the usual effort too.
+        whole, part = (sum(efforts[at] + usual for at in trips) for trips in (others[low:high], taken))
+        for at in taken:
+            weights[at] = whole / part
+    runs = ((weight, list(trips)) for weight, trips in groupby(range(len(weights)), weights.__getitem__))
+    return [Sample(trips[0], trips[-1] + 1, weight) for weight, trips in runs if weight]
+
+
 class Samples:
     """The samples of one launch's loops, for all its cores.
 
@@ -87,17 +120,34 @@ class Samples:
     a trip always or never, so each visit to the loop takes them one trip further along the line.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dealt: Mapping[tuple[LoopTraits, int], Sequence[float]]) -> None:
+        self._dealt = dealt
         self._chosen: dict[tuple[LoopTraits, int, float, int], list[Sample]] = {}
         self._shifts = cycle(range(-_LINE_TRIPS // 2, _LINE_TRIPS // 2))
 
     def of(self, traits: LoopTraits, count: int, thinning: float) -> list[Sample]:
         shift = next(self._shifts) if traits.looks_up else 0
         if not (chosen := self._chosen.get((traits, count, thinning, shift))):
-            chosen = self._chosen[traits, count, thinning, shift] = samples(traits, count, thinning, shift)
+            efforts = self._dealt.get((traits, count))
+            chosen = samples_by_effort(efforts, thinning) if efforts else samples(traits, count, thinning, shift)
+            self._chosen[traits, count, thinning, shift] = chosen
             # The last blocks often have a trip less than the first, and still share data with them trip by trip.
             self._chosen.setdefault((traits, count - 1, thinning, shift), chosen)
         return chosen
+
+
+@dataclass(eq=False, slots=True)
+class Passage:
+    """One core's passage through one sample, inside those of the loops around it."""
+
+    weight: float = 1  # With theirs.
+    outer: Passage | None = None
+    is_over: bool = False
+
+    @property
+    def repeats(self) -> float:
+        """The weight of the innermost of these samples that the core is still in."""
+        return self.outer.repeats if self.is_over and self.outer else self.weight
 
 
 class Sampler:
@@ -107,7 +157,7 @@ class Sampler:
     """
 
     def __init__(self, thinning: float, samples: Samples, own_share: float = 1) -> None:
-        self.weight = 1.0  # Of the trip that is running.
+        self.passage = Passage()  # Of the trip that is running.
         self.resumes_lookups = False  # The trip before was skipped, and would have fetched this one's indices.
         self._thinning, self._samples, self._own_share = thinning, samples, own_share
 
@@ -122,50 +172,69 @@ class Sampler:
         return self._sampled(traits, trips, thinning)
 
     def _sampled(self, traits: LoopTraits, trips: range, thinning: float) -> Iterator[tuple[range, range]]:
-        weight, outer = self.weight, self._thinning
+        passage, outer = self.passage, self._thinning
         chosen = self._samples.of(traits, len(trips), thinning)
-        self._thinning *= sum(stop - start for start, stop, _ in chosen) / chosen[-1].stop
+        saving = fmean([each.weight for each in chosen], [each.stop - each.start for each in chosen])
         done = 0
         for start, stop, stands_for in chosen:
-            self.weight = weight * stands_for
-            self.resumes_lookups = traits.looks_up and start > done
+            self.passage = Passage(passage.weight * stands_for, passage)
+            self._thinning = outer / (stands_for if traits.deals else saving)
+            self.resumes_lookups = (traits.looks_up or traits.deals) and start > done
             with self.charging(stands_for - 1, traits):
                 yield trips[done:start], trips[start:stop]
-            done = stop
-        self.weight, self._thinning = weight, outer
+            self.passage.is_over, done = True, stop
+        self.passage, self._thinning = passage, outer
 
 
 class Audit(Sampler):
-    """Takes every trip whose length depends on data. It warms nothing, so three trips do for a short inner loop."""
+    """Takes every trip whose length depends on data. It warms nothing, so four trips do for a short inner loop."""
+
+    def __init__(self, thinning: float, samples: Samples) -> None:
+        super().__init__(thinning, samples)
+        self._visits = Counter[int]()
 
     def trips(self, traits: LoopTraits, trips: range) -> TripRanges:
-        if traits.uneven or len(trips) <= _STRATUM:
+        if traits.uneven or len(trips) <= _STRATUM + 1:
             return ((_NO_TRIPS, trips),)
         if self._thinning > 1 and len(trips) <= _LONG and traits.nested and traits.period == 1 and not traits.shared:
-            return self._ends_and_middle(trips)
+            return self._ends_and_a_pair(trips)
         return super().trips(traits, trips)
 
-    def _ends_and_middle(self, trips: range) -> Iterator[tuple[range, range]]:
-        weight, middle = self.weight, len(trips) // 2
+    def _ends_and_a_pair(self, trips: range) -> Iterator[tuple[range, range]]:
+        """The pair is symmetric, which is exact for work that grows evenly, and moves inwards at each visit."""
+        passage, inner = self.passage, len(trips) - 2
+        self._visits[inner] += 1
+        at = 1 + self._visits[inner] % (inner // 2)
         yield _NO_TRIPS, trips[:1]
-        self.weight = weight * (len(trips) - 2)
-        yield trips[1:middle], trips[middle : middle + 1]
-        self.weight = weight
-        yield trips[middle + 1 : -1], trips[-1:]
+        self.passage = Passage(passage.weight * inner / 2)
+        yield trips[1:at], trips[at : at + 1]
+        yield trips[at + 1 : -at - 1], trips[-at - 1 : -at]
+        self.passage = passage
+        yield trips[-at:-1], trips[-1:]
 
 
 class Survey:
-    """Takes one trip of each loop, `position` of the way through, to estimate how much there is to time."""
+    """Takes one trip of each loop, `position` of the way through, to estimate how much there is to time.
 
-    def __init__(self, position: float) -> None:
-        self.weight, self._position = 1, position
+    It takes every trip of a loop that deals, and adds what each one held to `dealt`.
+    """
+
+    def __init__(self, position: float, dealt: Dealt) -> None:
+        self.weight, self._position, self._dealt = 1, position, dealt
+        self.effort = 0  # Of the runs so far, with those that they stand for.
 
     def trips(self, traits: LoopTraits, trips: range) -> TripRanges:
-        if traits.spread is Spread.SEARCH and len(trips) <= Spread.SEARCH:
+        if traits.deals:
+            efforts = self._dealt.setdefault((traits, len(trips)), [0] * len(trips))
+            for at in range(len(trips)):
+                before = self.effort
+                yield _NO_TRIPS, trips[at : at + 1]
+                efforts[at] += self.effort - before
+        elif traits.spread is Spread.SEARCH and len(trips) <= Spread.SEARCH:
             yield _NO_TRIPS, trips
-            return
-        weight, at = self.weight, int(len(trips) * self._position)
-        self.weight *= len(trips)
-        yield trips[:at], trips[at : at + 1]
-        self.weight = weight
-        yield trips[at + 1 :], _NO_TRIPS
+        else:
+            weight, at = self.weight, int(len(trips) * self._position)
+            self.weight *= len(trips)
+            yield trips[:at], trips[at : at + 1]
+            self.weight = weight
+            yield trips[at + 1 :], _NO_TRIPS

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from tilefwk.sim.timing.memory import MemorySystem
 from tilefwk.sim.timing.profile import Profile
 from tilefwk.sim.timing.records import Activity, CallSizes, Event, LaunchProfile, Passed, called_at, cores_of_kind
 from tilefwk.sim.timing.runs import StraightRun, TimedKernel
-from tilefwk.sim.timing.sampling import Audit, LoopTraits, Samples, Survey, TripRanges
+from tilefwk.sim.timing.sampling import Audit, Dealt, LoopTraits, Samples, Survey, TripRanges
 from tilefwk.sim.timing.steering import Steering, SteeringData
 from tilefwk.sim.timing.tally import tally
 from tilefwk.sim.translate import blame
@@ -70,6 +70,15 @@ class _Pending:
     host_reads: int  # Before it.
     vectors_follow_cube: bool
     instructions: float = 0
+    dealt: Dealt = field(default_factory=dict)
+
+
+class _Findings(NamedTuple):
+    """What a survey expects of a launch that is timed in full."""
+
+    efforts: Counter[Core]
+    instructions: int
+    dealt: Dealt
 
 
 class _Timer:
@@ -88,7 +97,7 @@ class _Timer:
         self._data = SteeringData(self._steering, machine, self._extents, arrays)
         self._memory = MemorySystem(program.target, program.signature, self._extents)
         self._kernels: dict[tuple[str, frozenset[int]], TimedKernel] = {}
-        self._by_statement: dict[int, TimedKernel] = {}
+        self._by_statement: dict[tuple[int, bool], TimedKernel] = {}
         self._assignments = tuple(each for each in walk(program.host) if isinstance(each, Assign))
         self._timeline: list[LaunchProfile] = []
         self._busy_us = 0.0
@@ -102,11 +111,17 @@ class _Timer:
             if computes := self._data.computes(launch):
                 self._time_batch(batch, self._effort / 3)
                 batch = []
-            kernel = self._kernel(launch, is_computed=computes)
-            runs = self._runs(launch, kernel, self._data.run(launch) if computes else None)
+            seen = self._data.run(launch) if computes else None
+            kernel = self._kernel(launch, reads_all=False)
+            # A launch may have overwritten what it read. Then it is given the values that it saw, and none is skipped.
+            if replays := computes and any(
+                launch.buffers[name] in self._steering.computed for name in kernel.truly_read
+            ):
+                kernel = self._kernel(launch, reads_all=True)
+            runs = self._runs(launch, kernel, seen if replays else None)
             likeness = self._likeness(launch, kernel)
             pending = _Pending(launch, runs, likeness, len(self._data.host_reads), kernel.vectors_follow_cube)
-            if computes:
+            if replays:
                 pending.instructions = self._data.instructions
                 self._append(self._time(pending, thinning=1))
             else:
@@ -135,14 +150,14 @@ class _Timer:
 
         The cube's own loops have the whole budget to themselves. They live on reuse in L2, which samples see badly.
         """
-        surveys: dict[object, tuple[Counter[Core], int]] = {}
+        surveys: dict[object, _Findings] = {}
         for pending in batch:
             if pending.likeness not in surveys:
                 surveys[pending.likeness] = _survey(pending.launch, pending.runs)
-            pending.instructions = surveys[pending.likeness][1]
+            _, pending.instructions, pending.dealt = surveys[pending.likeness]
         needed, in_full = Counter[Core](), 0
         for likeness, count in Counter(pending.likeness for pending in batch).items():
-            efforts = surveys[likeness][0]
+            efforts = surveys[likeness].efforts
             needed.update({core: effort * min(count, _REPEATS) for core, effort in efforts.items()})
             in_full += efforts.total() * count
         thinning, cube_share = needed.total() / max(allowed, 1), needed[Core.CUBE] / max(needed.total(), 1)
@@ -181,7 +196,7 @@ class _Timer:
         overhead_us = target.rates.start_us(width * cores[Core.CUBE], width * cores[Core.VECTOR])
 
         before, begin = (memory.hbm_bytes, memory.hbm_cycles, memory.l2_cycles), self._clock
-        clock = LaunchClock(launch, pending.runs, memory, thinning, cube_share)
+        clock = LaunchClock(launch, pending.runs, memory, thinning, cube_share, pending.dealt)
         seats = clock.time(begin + overhead_us * mhz, width, traced)
         self._clock = max(ends := [seat.end for seat in seats])
         self._effort -= clock.effort
@@ -215,8 +230,8 @@ class _Timer:
             **place,
         )
 
-    def _kernel(self, launch: Launched, *, is_computed: bool) -> TimedKernel:
-        if id(launch.statement) not in self._by_statement:
+    def _kernel(self, launch: Launched, *, reads_all: bool) -> TimedKernel:
+        if (id(launch.statement), reads_all) not in self._by_statement:
             kernel, steering = launch.shape.kernel, self._steering
             variables = {core: steering.variables[kernel.name, core] for core in kernel.parts}
             true_reads = frozenset(
@@ -224,17 +239,17 @@ class _Timer:
                 for core, body in kernel.parts.items()
                 for read in walk(body)
                 if isinstance(read, Read)
-                and (is_computed or steering.is_true(read, launch.buffers[read.buffer], variables[core]))
+                and (reads_all or steering.is_true(read, launch.buffers[read.buffer], variables[core]))
             )
             if (key := (kernel.name, true_reads)) not in self._kernels:
                 self._kernels[key] = TimedKernel(launch.shape, variables, true_reads)
-            self._by_statement[id(launch.statement)] = self._kernels[key]
-        return self._by_statement[id(launch.statement)]
+            self._by_statement[id(launch.statement), reads_all] = self._kernels[key]
+        return self._by_statement[id(launch.statement), reads_all]
 
     def _runs(
         self, launch: Launched, kernel: TimedKernel, seen: Mapping[tuple[int, Processor], list[int]] | None
     ) -> CoreRuns:
-        """A launch that has been computed may have overwritten what it read, so it is given the values that it saw."""
+        """`seen` has the values of each core's reads, in order, to use in place of the data."""
         views: dict[int, Array] = {}  # By the statement's id. The data stays as it is until the launch has been timed.
 
         def read(statement: Read, offset: int) -> int:
@@ -254,17 +269,18 @@ class _Timer:
         return runs
 
 
-def _survey(launch: Launched, runs: CoreRuns) -> tuple[Counter[Core], int]:
-    """Estimates of the effort of timing a launch in full, by kind of core, and of its instructions."""
+def _survey(launch: Launched, runs: CoreRuns) -> _Findings:
     efforts, instructions = Counter[Core](), 0
+    dealt: Dealt = {}
     for number in range(_SURVEYED_BLOCKS):
         position = (number + 0.5) / _SURVEYED_BLOCKS
         for processor in launch.shape.processors:
-            survey = Survey(position)
+            survey = Survey(position, dealt)
             for run, _ in runs(int(position * launch.blocks), processor, survey.trips):
-                efforts[run.core] += run.effort * survey.weight * launch.blocks // _SURVEYED_BLOCKS
+                survey.effort += run.effort * survey.weight
                 instructions += run.instructions * survey.weight
-    return efforts, instructions * launch.blocks // _SURVEYED_BLOCKS
+            efforts[processor.core] += survey.effort * launch.blocks // _SURVEYED_BLOCKS
+    return _Findings(efforts, instructions * launch.blocks // _SURVEYED_BLOCKS, dealt)
 
 
 def _work(runs: Mapping[StraightRun, float]) -> float:
@@ -298,13 +314,13 @@ def _extrapolate(clock: LaunchClock, seats: list[Seat], *, vectors_follow_cube: 
         in_proportion = {run: count / cube_work for run, count in clock.counts.items() if run.core is Core.VECTOR}
 
     runs: _Counts = defaultdict(float)
-    samples, ends = Samples(), []
+    samples, ends = Samples({}), []
     for seat, pace in zip(seats, _paces(seats), strict=True):
         own: _Counts = defaultdict(float)
         for block, processor in product(seat.blocks, processors):
             audit = Audit(thinning, samples)
             for run, _ in clock.runs(block, processor, audit.trips):
-                own[run] += audit.weight
+                own[run] += audit.passage.weight
         audited = _work(own)
         own |= {run: share * audited for run, share in in_proportion.items()}
         for run, count in own.items():
