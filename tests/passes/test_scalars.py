@@ -20,6 +20,7 @@ KERNELS = {
     "broadcast": (tw.add, tw.Tensor(tw.float32, ["A", "B", "C"]), tw.Tensor(tw.float32, ["A", 1, "C"])),
     "softmax": (lambda x: nn.softmax(x), tw.Tensor(tw.float16, ["M", "N"])),
     "attention": (lambda q: nn.attention(q, q, q), tw.Tensor(tw.float16, ["B", "H", tw.symbol("S", min=17), 64])),
+    "top k": (lambda x: tw.topk(x, 50), tw.Tensor(tw.float32, ["B", tw.symbol("N", min=50, max=2000)])),
     "matmul": (lambda a, b: a @ b, tw.Tensor(tw.float16, ["B", "M", "K"]), tw.Tensor(tw.float16, ["B", "K", "N"])),
 }
 
@@ -105,6 +106,12 @@ def test_a_variable_that_is_set_early_as_a_stride_is_not_set_again():
     check_arithmetic([*loop, "let width: int[0..] = n * 2", "let total: int = total * width"])
 
 
+def test_a_range_that_holds_only_in_a_branch_does_not_keep_arithmetic_on_the_cores():
+    lets = ["let few: int[1..6] = n", "let share: int[0..] = 60 // few + few * m", "let total: int = total + share"]
+    (kernel,) = check_arithmetic(["if n > 0 and n < 7 {", *lets, "}"]).kernels
+    assert not any(divides_by_a_variable(formula) for each in kernel.statements() for formula in formulas_in(each))
+
+
 def check_arithmetic(body):
     """The expected values are those of the same text, run as it is written."""
     tile, scalars = "UB(a, int32[1, 8])", "n: int[0..], m: int[0..]"
@@ -120,3 +127,4 @@ def check_arithmetic(body):
     verify(tiles := optimise_scalars(written.tiles))
     for n, m in [(0, 0), (1, 4), (7, 1), (12, 3)]:
         assert tw.Program(tiles)(n, m)[0] == written(n, m)[0]
+    return tiles

@@ -33,7 +33,9 @@ from tilefwk.symbolic import (
     is_condition,
     known_factor,
     map_operands,
+    maximum,
     may_divide_by_zero,
+    minimum,
     parts_of,
     product,
     split_linear,
@@ -158,6 +160,8 @@ class Hoister:
         return replace(loop, body=self._block(loop.body, True, changing))
 
     def _let(self, let: Assign, here: int) -> None:
+        if self.is_kernel and not _can_move(let) and self._home(let.value, here) == 0:
+            let = _held_to_its_range(let)
         variable, value = let.variable, let.value
         if (known := self._known(value, here)) == variable:  # It was set where its value was first needed.
             return
@@ -259,6 +263,14 @@ def _can_move(let: Assign) -> bool:
     """A variable whose range says more than its value does stays where it is: elsewhere that may not be true."""
     (low, high), (least, most) = bounds(let.variable), bounds(let.value)
     return low <= least and most <= high and known_factor(let.value) % let.variable.multiple_of == 0
+
+
+def _held_to_its_range(let: Assign) -> Assign:
+    """The same wherever the kernel reaches it, and true to its range elsewhere. So the host can compute on from it."""
+    (low, high), (least, most), factor = bounds(let.variable), bounds(let.value), let.variable.multiple_of
+    value = maximum(let.value, int(low)) if least < low else let.value
+    value = minimum(value, int(high)) if high < most else value
+    return replace(let, value=value // factor * factor)
 
 
 def _is_copy(expr: Expr) -> bool:
