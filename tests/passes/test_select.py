@@ -140,3 +140,15 @@ def test_a_scaled_sum_is_one_instruction_with_the_same_bits(name):
     assert sum(instruction.name == "axpy" for instruction in instructions(program)) == count
     with np.errstate(all="ignore"):
         assert_array_equal(program(*arguments), function(*arguments), strict=True)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_int64_shifts_by_numbers_stay_on_the_vector_unit(narrow):
+    def kernel(x):
+        x = tw.astype(x, tw.int64) if isinstance(x, tw.Tensor) else x.astype(np.int64)
+        return [shift(x, count) for shift in (operator.lshift, operator.rshift) for count in (0, 1, 31, 32, 33, 63, 64)]
+
+    x = patterns(np.int32 if narrow else np.int64)
+    program = verified(tw.jit(kernel), x)
+    assert_array_equal(program(x), kernel(x))
+    assert not {"shl", "shr"} & set(instruction_names(program))

@@ -46,6 +46,8 @@ class Wide:
         return Wide(self.low * other.low, overflow + self.low * other.high + self.high * other.low)
 
     def shifted(self, count: Lane, left: bool) -> Wide:
+        if count.known is not None:
+            return self._shifted_by(int(count.known) & 63, left)
         within, is_far = count & 31, ~(count & 32).compare("eq", 0)
         back = count.like(31) - within
         if left:
@@ -56,6 +58,19 @@ class Wide:
             near = Wide(((self.low >> within) & kept) | ((self.high << 1) << back), self.high >> within)
             far = Wide(self.high >> within, self.high >> 31)
         return choose(is_far, far, near)
+
+    def _shifted_by(self, count: int, left: bool) -> Wide:
+        """Only a shift by a number runs on the vector unit. One by a tensor is a loop on the scalar unit."""
+        low, high, within = self.low, self.high, count % 32
+        if count >= 32:
+            if left:
+                return Wide(low.like(0), low << within if within else low)
+            return Wide(high >> within if within else high, high >> 31)
+        if count == 0:
+            return self
+        if left:
+            return Wide(low << count, (high << count) | low.shifted_in_zeros(32 - count))
+        return Wide(low.shifted_in_zeros(count) | (high << (32 - count)), high >> count)
 
     def equals(self, other: Wide) -> Test:
         if self.is_narrow and other.is_narrow:
