@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import instructions, launches, launches_run, verified, whole, with_plan
+from tilefwk import nn
 from tilefwk.target.chips import TARGETS
 
 F16, F32 = tw.float16, tw.float32
@@ -43,6 +45,22 @@ def test_strips_of_a_weight_drain_in_turn(monkeypatch, dtype, k):
     for m, n in ((250, 700), (3, 5)):
         a, w = whole(m, k), whole(n, k, seed=1)
         assert_array_equal(program(a.astype(dtype.numpy), w.astype(dtype.numpy)), a @ w.T)
+
+
+def test_ragged_groups_take_wide_or_tall_tiles_cut_evenly():
+    @tw.jit
+    def by_group(y, x, w, bias, edges):
+        for group in tw.loop(8, parallel=True):
+            start, end = (tw.get_tensor_data(edges, [group + side]) for side in (0, 1))
+            y[start:end] = nn.linear(x[start:end], w[group % 2], bias)
+
+    edges = np.cumsum([0, 130, 0, 1, 200, 273, 400, 129, 0], dtype=np.int32)
+    x, w, bias = (whole(*shape, dtype=np.float16) for shape in ((edges[-1], 1024), (2, 2048, 1024), (2048,)))
+    program = verified(by_group, y := np.zeros((edges[-1], 2048), np.float16), x, w, bias, edges)
+    assert len({each.operands[1].capacity for each in instructions(program) if each.name == "store"}) == 2
+    program(y, x, w, bias, edges)
+    for group, (start, end) in enumerate(pairwise(edges)):
+        assert_array_equal(y[start:end], np.float16(np.float32(x[start:end]) @ np.float32(w[group % 2]).T + bias))
 
 
 def test_many_rows_of_tiles():

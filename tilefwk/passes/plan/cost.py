@@ -76,7 +76,7 @@ class StageCosts:
         if isinstance(stage, s.ConvolutionStage):
             return self._windows(stage, cores)
         if isinstance(stage, s.CubeStage):
-            return self._matmul(stage, cores)
+            return self.matmul(self._planned(stage), cores)
         assert isinstance(stage, s.VectorStage)
         if stage.is_stencil and not scalars_of(stage):
             return self._windows(stage, cores)
@@ -121,9 +121,9 @@ class StageCosts:
 
     # The cube
 
-    def _matmul(self, stage: s.CubeStage, cores: Amount) -> Demand:
+    def matmul(self, plan: CubePlan, cores: Amount) -> Demand:
         """A piece is an output tile."""
-        let, plan = self.let, self._planned(stage)
+        let, stage = self.let, plan.stage
         m, n, k = map(self._size, (stage.m, stage.n, product(stage.extents[axis] for axis in stage.inner)))
         k += sum(self._size(other.stage.k) for other in plan.others)
         rows = let("side", minimum(self._size(plan.tiles.m_step), m))

@@ -56,6 +56,14 @@ def _squarest(stage: CubeStage, area: int) -> tuple[int, int]:
     return rows, area // rows
 
 
+def tile_pairs(stage: CubeStage, target: Target) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """Wide tiles that fill L0C, or nearly, to leave L1 room for longer rows. Each comes with its transpose."""
+    area, unit = target.memory(Space.L0C).size // SUM_BYTES, square_fractal(stage.a.access.dtype)
+    shorts = range(_SIDE, math.isqrt(area), unit)
+    sides = ((short, (area // short // unit - less) * unit) for short in shorts for less in range(2))
+    return [(_fitted(stage, short, long), _fitted(stage, long, short)) for short, long in sides if short < long]
+
+
 def half_tile(stage: CubeStage, target: Target) -> tuple[int, int]:
     """One that drains from L0C while the next fills."""
     return _fitted(stage, _SIDE, target.memory(Space.L0C).size // SUM_BYTES // 2 // _SIDE)
@@ -152,10 +160,11 @@ def _with_scales(plan: CubePlan, budget: Budget) -> CubePlan:
     return replace(plan, scale_depth=depth, late_scales=not (budget.in_block or plan.tiles.kept or plan.strip))
 
 
-def plan_alone(stage: CubeStage, tiles: CubeTiles, target: Target) -> CubePlan:
-    """As it would be with a launch to itself."""
-    room = target.memory(Space.L1).size - int(min(kept_bytes(stage, tiles, target), room_to_keep(target)))
-    return plan_cube(replace(stage, tiles=tiles), Facts(), Budget(target, False, False, 1, DEFAULT_COPIES, 0, room))
+def plan_alone(stage: CubeStage, tiles: CubeTiles, target: Target, matmuls: int = 1) -> CubePlan:
+    """As it would be with all of L1, in a launch of so many that take turns."""
+    room = target.memory(Space.L1).size - int(kept_bytes(stage, tiles, target))
+    budget = Budget(target, False, False, matmuls, DEFAULT_COPIES, 0, room)
+    return plan_cube(replace(stage, tiles=tiles), Facts(), replace(budget, in_block=matmuls > 1))
 
 
 def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:

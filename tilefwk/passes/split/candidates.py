@@ -63,6 +63,11 @@ class Probes:
         self.definitions, self.free = definitions, 0
         self._values: dict[Expr, list[int]] = {}
 
+    def sweep(self, symbol: Symbol) -> Symbol:
+        """Have it go through its whole range instead, in equal ratios."""
+        self._values[symbol] = np.resize(np.geomspace(*bounds(symbol), _USUAL_PROBES), _PROBES).astype(int).tolist()
+        return symbol
+
     def read(self, stem: str, amount: Amount) -> Amount:
         return np.array(self._of(amount), float) if isinstance(amount, Formula) else amount
 

@@ -7,36 +7,55 @@ cube [M, N, K]: y = a @ b     =>     for (p, i, j): cube: partial[p, i, j] = a[i
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from tilefwk.dtypes import TileOpFormat, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
-from tilefwk.ir.schedule.plans import tile_count
+from tilefwk.ir.schedule.plans import CubePlan, tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
 from tilefwk.numerics import Rounding
+from tilefwk.passes.plan.cost import StageCosts
 from tilefwk.passes.plan.cube import (
     ROWS_PER_BAND,
     SUM_BYTES,
     even_step,
     even_tiles,
     kept_bytes,
+    plan_alone,
     room_to_keep,
     step_units,
+    tile_pairs,
     tile_shapes,
 )
-from tilefwk.passes.split.candidates import Candidate, Candidates
-from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
-from tilefwk.symbolic import Expr, all_of, any_of, bounds, ceil_div, less, less_equal, maximum, not_equal, product
-from tilefwk.target import L2_LINE_BYTES, MIB, Space, Target, square_fractal
+from tilefwk.passes.split.candidates import TIE, Candidate, Candidates, Costs, Probes, at_every_probe, average
+from tilefwk.passes.split.rewrite import Additions, Cut, Items, StepBuilder
+from tilefwk.symbolic import (
+    Expr,
+    Symbol,
+    all_of,
+    any_of,
+    bounds,
+    ceil_div,
+    less,
+    less_equal,
+    maximum,
+    not_equal,
+    product,
+    symbols_in,
+)
+from tilefwk.target import FRACTAL_ROWS, L2_LINE_BYTES, MIB, Space, Target, square_fractal
 
 Shape = tuple[int, int]
 _SHARES = 2, 4, 8  # A small product is also tried on these fractions of the cores.
 # With fewer rows, HBM bounds a product in any case. With more, so many tiles share each miss that it costs them little.
 _PREFETCHED_ROWS = 64, 1024
 _LEAST_PREFETCHED = 8 * MIB
+_LONGEST_PROBED = 1024  # Of a side that is read from data. Past a few tiles, how it divides into them matters little.
 
 
 def matmul_candidates(stage: s.CubeStage, additions: Additions) -> Candidates:
@@ -87,6 +106,78 @@ def worth_keeping(stage: s.CubeStage, shape: Shape, target: Target) -> list[str]
 
 def tile_counts(stage: s.CubeStage, m: Expr, n: Expr) -> list[Expr]:
     return [*stage.result_extents[:-2], tile_count(stage.m, m), tile_count(stage.n, n)]
+
+
+# Sizes that are read from data
+
+
+def ragged_tiles(stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], head: StepBuilder) -> list[Items]:
+    """For a matmul in each of `trips`, whose size a core learns only from the `varying` scalars.
+
+    Tiles are cut evenly, since one of a few rows loads as much of B as a full one. No one shape suits every height, so
+    there may be a wide one and a tall one. `head` gets what the choice between them needs.
+    """
+    shapes = _ragged_shapes(stage, trips, varying, head.additions)
+    counts = [[head.let("tiles", count) for count in tile_counts(stage, *shape)] for shape in shapes]
+    loops = []
+    for shape, own in zip(shapes, counts, strict=True):
+        body = StepBuilder(head.additions, stage.location)
+        sizes = *[1] * len(stage.batch), *(body.let("step", step) for step in _even_steps(stage, shape, own))
+        index, part = body.index("item", product(own)), replace(stage, tiles=s.CubeTiles(*shape, *shape))
+        for axis, number in enumerate(unflatten(index, own)):
+            if own[axis] != 1:
+                part = part.part(axis, *body.part(stage.extents[axis], sizes[axis], number))
+        loops.append(body.loop(index, product(own), [part]))
+    return list(map(Items, loops, (_loads_less(stage, counts[0], counts[-1]), 1)))
+
+
+def _even_steps(stage: s.CubeStage, shape: Shape, counts: Sequence[Expr]) -> tuple[Expr, Expr]:
+    rows, cols = map(even_step, (stage.m, stage.n), counts[-2:], step_units(stage), shape)
+    return rows, cols
+
+
+def _loads_less(stage: s.CubeStage, counts: Sequence[Expr], others: Sequence[Expr]) -> Expr:
+    """Whether tiles of `counts` load no more lines than the others: B once for each row of them, A for each column."""
+    return less_equal(*(each[-2] * stage.n + each[-1] * stage.m for each in (counts, others)))
+
+
+def _ragged_shapes(
+    stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], additions: Additions
+) -> Sequence[Shape]:
+    """The one or two that cost least on average, at lengths from a fractal to several tiles."""
+    target, probes = additions.target, Probes(additions.definitions)
+
+    def swept(name: str, extent: Expr) -> Expr:
+        if symbols_in(extent).isdisjoint(varying):
+            return extent
+        most = int(min(_LONGEST_PROBED, max(1, bounds(extent)[1])))
+        return probes.sweep(Symbol(additions.names.fresh(name), min(FRACTAL_ROWS, most), most))
+
+    stage = replace(stage, m=swept("probed_rows", stage.m), n=swept("probed_cols", stage.n))
+    cold = {
+        matrix.access.buffer: probes.read("bytes", product((*stage.batch, *sides)) * matrix.access.dtype.itemsize)
+        for matrix, sides in stage.operands
+    }
+    costs, repeats = StageCosts(target, probes.read, cold), probes.read("trips", maximum(1, trips))
+
+    def planned(shape: Shape, matmuls: int) -> CubePlan:
+        steps = _even_steps(stage, shape, tile_counts(stage, *shape))
+        return plan_alone(stage, s.CubeTiles(*shape, *steps), target, matmuls)
+
+    def cycles(plan: CubePlan) -> Costs:
+        """Trips differ, so the last wave is half full on average."""
+        demand = costs.matmul(plan, 1)
+        return at_every_probe(np.maximum(1, repeats * demand.items / target.cube_cores + 0.5) * demand.cycles)
+
+    found: dict[Sequence[Shape], Costs] = {(shape,): cycles(planned(shape, 1)) for shape in tile_shapes(stage, target)}
+    for pair in dict.fromkeys(tile_pairs(stage, target)):
+        wide, tall = (planned(shape, 2) for shape in pair)
+        is_wide = probes.read("is_wide", _loads_less(stage, *(tile_counts(stage, *shape) for shape in pair)))
+        # They share their rings, which hold two copies of both only if they are alike.
+        is_alike = (wide.a_depth, wide.b_depth) == (tall.b_depth, tall.a_depth) and pair[0] == pair[1][::-1]
+        if is_alike and np.any(is_wide) and not np.all(is_wide):
+            found[pair] = np.where(is_wide, cycles(wide), cycles(tall))
+    return min(found, key=lambda shapes: average(np.log(found[shapes])) + TIE * len(shapes))
 
 
 # Prefetching
