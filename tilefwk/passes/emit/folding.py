@@ -22,8 +22,7 @@ from tilefwk.target.isa.record import Traversal
 COMBINING = {Reduction.SUM: "add", Reduction.PROD: "mul", Reduction.MAX: "max", Reduction.MIN: "min"}
 
 _MANY_ROWS = 32  # They share each wait.
-# Bytes. UB has room for so few of these that one is folded in place, though its last piece then meets a busy bank.
-_HUGE_ROW = 30 * KIB
+_LARGE_TILE = 30 * KIB  # UB has room for so few of these that one is first folded in place.
 # The least that a fold can reach: what it leaves over must be no wider than a half.
 _TRANSPOSED_BYTES = 4 * BLOCK_BYTES
 
@@ -157,18 +156,19 @@ def _fold_columns(
     with builder.block() as folding:
         if is_wide != 0:
             capacity = source.capacity[0], int(bounds(cut.piece(source.capacity[1], source))[1])
-            if is_spent and capacity[0] == 1 and source.nbytes > _HUGE_ROW:
-                folded = replace(source, capacity=capacity)
+            in_place = is_spent and source.nbytes > _LARGE_TILE and capacity[1] > enough
+            if in_place:
+                capacity = capacity[0], max(enough, int(bounds(cut.piece(capacity[1], source))[1]))
+            folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
+            if in_place:
+                width = _fold_twice(builder, combine, cut, source, folded)
             else:
-                folded = builder.tile("folded", Space.UB, source.dtype, capacity, (rows, capacity[1]))
-            width = _fold_once(builder, combine, cut, source, folded, width)
-            while (most := int(bounds(width)[1])) > enough:
+                width = _fold_once(builder, combine, cut, source, folded, width)
+            while bounds(width)[1] > enough:
                 with builder.block() as again:
                     _fold_once(builder, combine, cut, folded, folded, width)
-                goes_on = less(enough, width)
-                builder.choose(goes_on, again, ())
-                narrower = select(goes_on, cut.piece(width, source), width)
-                width = builder.let("cols", minimum(narrower, maximum(cut.piece(most, source), enough)), 1)
+                builder.choose(less(enough, width), again, ())
+                width = _width_after(builder, cut, source, width)
             narrow = capacity
             if capacity[0] == 1:
                 narrow = 1, align_up(int(bounds(width)[1]), block_elements(source.dtype))
@@ -179,23 +179,47 @@ def _fold_columns(
     builder.choose(is_wide, folding, at_once)
 
 
-def _fold_once(builder: Builder, combine: str, cut: _Cut, source: Tile, into: Tile, width: Expr) -> Expr:
-    """Gives the new width. What two pieces leave over joins the start of their sum."""
-    rows, unit, itemsize = source.valid[0], block_elements(source.dtype), source.dtype.itemsize
-    piece = builder.let("piece", cut.piece(width, source), 1, multiple_of=unit)
+def _width_after(builder: Builder, cut: _Cut, tile: Tile, width: Expr) -> Expr:
+    """After a fold that is skipped if the rows are narrow enough."""
+    enough, most = cut.narrow // tile.dtype.itemsize, int(bounds(width)[1])
+    narrower = select(less(enough, width), cut.piece(width, tile), width)
+    return builder.let("cols", minimum(narrower, maximum(cut.piece(most, tile), enough)), 1)
 
-    def part(tile: Tile, first: Expr, count: Expr) -> Tile:
-        """With several rows it keeps the pitch of its tile, so by its capacity it ends past the tile."""
-        capacity = (1, align_up(int(bounds(count)[1]), unit)) if tile.capacity[0] == 1 else tile.capacity
-        found = replace(
-            tile,
-            capacity=capacity,
-            valid=(1 if capacity[0] == 1 else rows, count),
-            offset=tile.offset + first * itemsize,
-        )
-        builder.let_overhang(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
-        return found
 
+def _fold_twice(builder: Builder, combine: str, cut: _Cut, source: Tile, into: Tile) -> Expr:
+    """First onto the source's second piece, whose neighbours are both in other banks. Gives the new width."""
+    width = _fold_once(builder, combine, cut, source, None, source.valid[1])
+    sums, enough = _columns_of(builder, source, width, width), cut.narrow // source.dtype.itemsize
+    is_wide = less(enough, width)
+    with builder.block() as again:
+        if is_wide != 0:
+            _fold_once(builder, combine, cut, sums, into, width)
+    with builder.block() as moving:
+        if is_wide != 1:
+            count = builder.let("cols", minimum(enough, width), 1)
+            builder.emit("move", _columns_of(builder, into, 0, count), _columns_of(builder, sums, 0, count))
+    builder.choose(is_wide, again, moving)
+    return _width_after(builder, cut, source, width)
+
+
+def _columns_of(builder: Builder, tile: Tile, first: Expr, count: Expr) -> Tile:
+    """With several rows it keeps the pitch of its tile, so by its capacity it ends past the tile."""
+    is_one_row, unit = tile.capacity[0] == 1, block_elements(tile.dtype)
+    found = replace(
+        tile,
+        capacity=(1, align_up(int(bounds(count)[1]), unit)) if is_one_row else tile.capacity,
+        valid=(1 if is_one_row else tile.valid[0], count),
+        offset=tile.offset + first * tile.dtype.itemsize,
+    )
+    builder.let_overhang(tile.slot, int(bounds(found.offset)[1]) + found.nbytes)
+    return found
+
+
+def _fold_once(builder: Builder, combine: str, cut: _Cut, source: Tile, into: Tile | None, width: Expr) -> Expr:
+    """Gives the new width. What two pieces leave over joins the start of their sum, which may replace the second."""
+    piece = builder.let("piece", cut.piece(width, source), 1, multiple_of=block_elements(source.dtype))
+    part = partial(_columns_of, builder)
+    into = into or part(source, piece, piece)
     builder.emit(combine, part(into, 0, piece), part(source, 0, piece), part(source, piece, piece))
     for first in (number * piece for number in range(2, cut.most_pieces)):
         if (is_left := less(first, width)) != 0:
