@@ -5,7 +5,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilefwk as tw
-from tests.passes.support import checked, every_plan, instructions, launches_run, normal, verified, whole, with_choices
+from tests.passes.support import (
+    checked,
+    every_plan,
+    instructions,
+    launches_run,
+    normal,
+    numpy_softmax,
+    verified,
+    whole,
+    with_choices,
+)
 from tests.vendor.support import needs_toolchain
 from tilefwk import nn
 from tilefwk.passes import candidates
@@ -202,3 +212,17 @@ def test_columns_of_a_height_known_at_run_time_take_each_row_once():
     for rows in range(1, 38):
         x = np.random.default_rng(rows).integers(1, 1 << 20, (rows, 41), np.int32)
         assert_array_equal(program(x), (x.sum(axis=0), x.min(axis=0)))
+
+
+def test_each_part_of_a_few_long_rows_may_combine_the_partials_itself():
+    def in_place(x, weight):
+        x[...] = nn.softmax(x) * weight
+
+    x, weight = normal(3, 20_011), normal(20_011)
+    x[1, :15_000], x[2, 7] = -np.inf, np.nan
+    plans = [each for each in every_plan(tw.jit(in_place), x, weight) if "two launches" in each[0]]
+    assert plans
+    for name, program in plans:
+        program(found := x.copy(), weight)
+        assert_allclose(found, numpy_softmax(x) * weight, rtol=1e-4, atol=1e-12, err_msg=name)
+        assert launches_run(program, x, weight) <= 2

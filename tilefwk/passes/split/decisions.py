@@ -104,7 +104,7 @@ class Planner:
             case (s.VectorStage() as stage,):
                 from tilefwk.passes.split.vectors import vector_candidates
 
-                return vector_candidates(stage, additions.target)
+                return vector_candidates(stage, additions)
         from tilefwk.passes.split.chains import chain_candidates
 
         return chain_candidates(work.steps, self._local(work), additions)

@@ -17,7 +17,7 @@ parts that are short enough to stay on chip halve the loads, however many rows t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -109,12 +109,21 @@ class ReductionSplit:
         # A store along the inner axes can overwrite nothing that the others need.
         for is_outer in (False, True):
             if stores := [store for store in stage.stores if bool(store.access.constant_axes) == is_outer]:
-                terms, moved = self._terms(store.term for store in stores)
-                kept = tuple(replace(store, term=moved[store.term]) for store in stores)
-                extents = self.outer if is_outer else stage.extents
-                last = s.VectorStage(extents, frozenset(), tuple(terms.items), kept, location=stage.location)
-                steps.append(last.squeezed())
+                steps.append(self._storing(stores, self.outer if is_outer else stage.extents).squeezed())
         return self.additions.fused(tuple(steps), (access.buffer for access in self.results.values()))
+
+    def in_two_launches(self, cores: Expr) -> s.Steps:
+        """For a stage of one round that stores only along its rows. Each part combines the partials for itself."""
+        loop, combining = self._round(*self.next_round(), cores)
+        (size, parts), body = self._shares(cores), StepBuilder(self.additions, self.stage.location)
+        index, last = body.index("part", parts), self._storing(self.stage.stores, self.stage.extents)
+        steps = combining, self._part(last, body, index, parts, size)
+        return loop, body.loop(index, parts, steps, [access.buffer for access in self.results.values()])
+
+    def _storing(self, stores: Sequence[s.Store], extents: Dims) -> s.VectorStage:
+        terms, moved = self._terms(store.term for store in stores)
+        kept = tuple(replace(store, term=moved[store.term]) for store in stores)
+        return s.VectorStage(extents, frozenset(), tuple(terms.items), kept, location=self.stage.location)
 
     def _needs_none_of(self, position: int, waiting: list[int]) -> bool:
         return set(waiting).isdisjoint(self.stage.needed_by(self.reductions[position].args, self.results.__contains__))
@@ -246,16 +255,18 @@ class ReductionSplit:
         combining = replace(stage, extents=extents, terms=tuple(across.items), stores=tuple(totals))
         return replace(stage, terms=tuple(within.items), stores=tuple(partials)), combining
 
-    def _round(self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links) -> s.Steps:
+    def _round(
+        self, ready: list[int], shifted: _Links, searches: _Links, centred: _Links, cores: Expr | None = None
+    ) -> s.Steps:
         """A loop in which each part reduces its own elements, and a stage that combines the parts."""
         stage, axis, pitch, additions = self.stage, self.axis, product(self.outer), self.additions
         part, combining = self.halves(ready, shifted, searches, centred)
-        extent, target = stage.extents[axis], additions.target
-        count = self.most_parts if self.longest else useful_cores([part], target, additions.let, target.vector_cores)
+        target = additions.target
+        count = self.most_parts if self.longest else cores
+        if count is None:
+            count = useful_cores([part], target, additions.let, target.vector_cores)
         rows, groups = (0, 1) if self.longest or shifted or searches or centred else self._groups(count)
-        size = maximum(1, ceil_div(extent, count // groups * self.unit)) * self.unit
-        size = additions.let("share", size, 1, self.longest or math.inf)
-        parts = additions.let("parts", maximum(1, ceil_div(extent, size)), 1, bounds(self.most_parts)[1])
+        size, parts = self._shares(count // groups)
         body = StepBuilder(additions, stage.location)
         item = body.index("part", parts * groups)
         index = body.let("number", item // groups, 0, bounds(parts)[1] - 1) if groups > 1 else item
@@ -267,6 +278,12 @@ class ReductionSplit:
             )
         loop = body.loop(item, parts * groups, [counted(self._part(part, body, index, parts, size))])
         return loop, replace(combining, extents=with_axis(self.outer, axis, parts)).squeezed()
+
+    def _shares(self, count: Expr) -> tuple[Expr, Expr]:
+        """The length of a part, and how many there are, which is at most `count`."""
+        extent, let = self.stage.extents[self.axis], self.additions.let
+        size = let("share", maximum(1, ceil_div(extent, count * self.unit)) * self.unit, 1, self.longest or math.inf)
+        return size, let("parts", maximum(1, ceil_div(extent, size)), 1, bounds(self.most_parts)[1])
 
     def _groups(self, cores: Expr) -> tuple[int, int]:
         """An outer axis, and how many groups of cores share it. Each then has fewer rows to fold, and longer ones."""

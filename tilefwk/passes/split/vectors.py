@@ -12,7 +12,7 @@ from tilefwk.ir.graph import Tiling
 from tilefwk.ir.schedule.plans import Orientation
 from tilefwk.passes.plan.vector import MAX_ROWS, STRIP_WIDTH, can_turn, needs_patches, orient
 from tilefwk.passes.split.candidates import Candidate, Candidates
-from tilefwk.passes.split.reductions import ReductionSplit, outer_extents
+from tilefwk.passes.split.reductions import ReductionSplit, outer_extents, takes_one_round
 from tilefwk.passes.split.rewrite import Additions
 from tilefwk.symbolic import all_of, bounds, less, less_equal, maximum, minimum, product
 from tilefwk.target import L2_LINE_BYTES, REPEAT_BYTES, Target
@@ -29,12 +29,15 @@ _MOST_PARTIALS = 1 << 19
 _Way = Callable[[Orientation, Additions], Candidate]
 
 
-def vector_candidates(stage: s.VectorStage, target: Target) -> Candidates:
+def vector_candidates(stage: s.VectorStage, additions: Additions) -> Candidates:
     found: Candidates = {"whole": lambda _: Candidate((stage,))}
     if stage.tiling != Tiling() or needs_patches(stage) or _is_small(stage):
         return found
-    axes = orient(stage, False)
+    axes, target = orient(stage, False), additions.target
     found |= {name: partial(way, axes) for name, way in _ways(axes, target)}
+    if "reduction split" in found and _may_combine_in_each_part(axes, additions):
+        for cores in (target.vector_cores * sixths // 6 for sixths in range(6, 1, -1)):
+            found[f"reduction split in two launches, on {cores} cores"] = partial(_in_two_launches, cores, axes)
     for shape, narrow in _narrow_tiles(axes):
         found[shape] = partial(_if_narrow, _whole, narrow)
         found |= {f"{name}, {shape}": partial(_if_narrow, way, narrow) for name, way in _ways(narrow, target)}
@@ -102,11 +105,29 @@ def _axis_to_split(stage: s.VectorStage) -> int:
     return max(stage.inner, key=lambda axis: (bounds(stage.extents[axis])[1], axis == stage.down, -axis))
 
 
-def _shared_out(longest: int | None, most_partials: int, axes: Orientation, additions: Additions) -> Candidate:
+def _split(axes: Orientation, longest: int | None, most_partials: int, additions: Additions) -> ReductionSplit:
     stage, axis = axes.stage, _axis_to_split(axes.stage)
     unit = 1 if axis != axes.col else _FEW_PICKS // 2 if _picks_elements(stage) else L2_LINE_BYTES // 2
-    split = ReductionSplit(stage, axis, unit, longest, most_partials, additions)
+    return ReductionSplit(stage, axis, unit, longest, most_partials, additions)
+
+
+def _shared_out(longest: int | None, most_partials: int, axes: Orientation, additions: Additions) -> Candidate:
+    split = _split(axes, longest, most_partials, additions)
     return Candidate(split.steps(), split.applies)
+
+
+def _may_combine_in_each_part(axes: Orientation, additions: Additions) -> bool:
+    """Every part repeats that for all the rows, so they must be known to be few, and too long for a tile."""
+    stage, rows = axes.stage, bounds(product(outer_extents(axes.stage)))[1]
+    if stage.inner != {axes.col} or any(access.constant_axes for access in stage.writes):
+        return False
+    is_long = bounds(axes.extent(axes.col))[0] > _LONG_ROW
+    return is_long and rows <= additions.target.vector_cores and takes_one_round(stage, additions)
+
+
+def _in_two_launches(cores: int, axes: Orientation, additions: Additions) -> Candidate:
+    split = _split(axes, None, _MOST_PARTIALS, additions)
+    return Candidate(split.in_two_launches(cores), split.applies)
 
 
 def _leaves_one_row(axes: Orientation, target: Target) -> bool:
