@@ -191,6 +191,17 @@ def test_reductions_along_different_short_axes_are_one_stage():
         assert len(launches(program)) == 1
 
 
+def test_a_chain_that_cannot_be_cut_shares_a_launch_at_the_sizes_where_it_is_small():
+    def centred(xp, x):
+        return (h := x - xp.sum(x, axis=0)) - xp.sum(h, axis=1, keepdims=True)
+
+    program = verified(tw.jit(lambda x: centred(tw, x)), tw.Tensor(F32, ["M", "N"]))
+    for shape in (0, 3), (3, 0), (1, 1), (11, 37), (700, 300):
+        assert_array_equal(program(x := whole(*shape)), centred(np, x))
+    assert program.profile(whole(11, 37)).launches == 1
+    assert max(launch.blocks for launch in program.profile(x).timeline) > 1
+
+
 def test_independent_stages_share_a_launch():
     def several(xp, a, b, c):
         return a + 1, xp.sum(b, axis=1), c * 2, a @ b, b @ c

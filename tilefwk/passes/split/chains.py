@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from tilefwk.ir import schedule as s
 from tilefwk.ir.common import Dims
@@ -23,7 +24,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import substitute_all
 from tilefwk.passes.plan.cores import useful_cores
 from tilefwk.passes.plan.cube import even_tiles, tile_shapes
-from tilefwk.passes.plan.vector import needs_patches
+from tilefwk.passes.plan.vector import collapse, needs_patches
 from tilefwk.passes.schedule.absorb import adding_as_it_stores
 from tilefwk.passes.split.candidates import Builder, Candidate, Candidates
 from tilefwk.passes.split.homes import homes_for, moved_home
@@ -37,6 +38,7 @@ from tilefwk.symbolic import (
     bounds,
     ceil_div,
     less,
+    less_equal,
     maximum,
     minimum,
     product,
@@ -45,6 +47,7 @@ from tilefwk.symbolic import (
 )
 from tilefwk.target import L2_LINE_BYTES
 
+_ON_ONE_BLOCK = "one launch, on one block"
 _ONE_BLOCK = 1 << 22  # Elements, or products. Past this, one block cannot beat a launch for each stage.
 _MOST_ACCESSES = 24  # A stage with more fills UB by itself, and finding a cut compares every two.
 _PART_ELEMENTS = 1 << 14  # About a tile, so that what passes between vector stages can stay in UB.
@@ -94,6 +97,8 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     stages = _nests(work)
     if not all(map(_runs_well_in_a_block, stages)) or not _is_connected(stages):
         return {}
+    if not (has_known_rows := all(map(_has_known_rows, stages))) and not _may_be_small(work):
+        return {}
     written = s.buffers_written_in(work)
     scalars = (each for step in s.walk(work) for each in s.reads_of(step) if each.is_index or isinstance(step, s.Fetch))
     if any(access.buffer in written for access in scalars):
@@ -103,8 +108,14 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     aligned = [_aligned(stage, stages) if isinstance(stage, s.VectorStage) else stage for stage in stages]
     chain = _Chain(_with_stages(work, aligned), lead, local)
     if not chain.cuts:
-        is_small = sum(bounds(product(stage.extents))[1] for stage in stages) <= _ONE_BLOCK
-        return {"one launch, on one block": chain.on_one_block} if is_small else {}
+        if sum(bounds(product(stage.extents))[1] for stage in stages) <= _ONE_BLOCK and has_known_rows:
+            return {_ON_ONE_BLOCK: chain.on_one_block}
+        # At other sizes it would take a launch for each stage, so no two of them may have a launch to share.
+        if _may_be_small(work) and not any(map(_can_be_cut, pairwise(stages))):
+            return {_ON_ONE_BLOCK: chain.on_one_block_if_small}
+        return {}
+    if not has_known_rows:
+        return {}
     if not isinstance(matmul := stages[lead], s.CubeStage):
         return {"one launch": chain.by_rows}
     shapes = tile_shapes(matmul, additions.target)
@@ -140,15 +151,31 @@ def _with_stages(steps: s.Steps, stages: Sequence[s.NestStage]) -> s.Steps:
 
 
 def _runs_well_in_a_block(stage: s.NestStage) -> bool:
-    """Only a launch of its own has variants for rows of unknown length.
-
-    A stencil or a transpose needs its tiles long both ways, and a part may leave one of them short.
-    """
+    """A stencil or a transpose needs its tiles long both ways, and a part may leave one of them short."""
     if isinstance(stage, s.VectorStage) and (needs_patches(stage) or stage.is_large_transpose):
         return False
-    is_bounded = all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
-    is_plain = stage.tiling == Tiling() and len(stage.reads) + len(stage.writes) <= _MOST_ACCESSES
-    return is_plain and (is_bounded or isinstance(stage, s.CubeStage))
+    return stage.tiling == Tiling() and len(stage.reads) + len(stage.writes) <= _MOST_ACCESSES
+
+
+def _has_known_rows(stage: s.NestStage) -> bool:
+    """Only a launch of its own has variants for rows of unknown length."""
+    return isinstance(stage, s.CubeStage) or all(static_upper(stage.extents[axis]) is not None for axis in stage.inner)
+
+
+def _may_be_small(work: s.Steps) -> bool:
+    """Whether it is vector stages whose size is for the call to say."""
+    if not all(isinstance(step, s.VectorStage) for step in work):
+        return False
+    least, most = bounds(_elements(_nests(work)))
+    return least <= _ONE_BLOCK < most
+
+
+def _elements(stages: Sequence[s.NestStage]) -> Expr:
+    return sum(product(stage.extents) for stage in stages)
+
+
+def _can_be_cut(stages: Sequence[s.NestStage]) -> bool:
+    return all(map(_has_known_rows, stages)) and bool(cuts_of(tuple(stages)))
 
 
 def _is_connected(stages: list[s.NestStage]) -> bool:
@@ -192,6 +219,13 @@ class _Chain:
     def on_one_block(self, additions: Additions) -> Candidate:
         body = StepBuilder(additions, self.lead.location)
         return self._looped(body, body.index("part", 1), 1, self.stages, [])
+
+    def on_one_block_if_small(self, additions: Additions) -> Candidate:
+        """Its temporaries stay where they are. A home of unknown size would be set aside for every block."""
+        body = StepBuilder(additions, self.lead.location)
+        stages = [collapse(step, False) for step in self.steps if isinstance(step, s.VectorStage)]
+        loop = body.loop(body.index("part", 1), 1, stages)
+        return Candidate((loop,), less_equal(_elements(self.stages), _ONE_BLOCK))
 
     def by_rows(self, additions: Additions) -> Candidate:
         """Along the longest axis that can be cut, in a part for each core, but none of more than about a tile."""
