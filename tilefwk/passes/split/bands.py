@@ -34,6 +34,7 @@ from tilefwk.passes.split.dimensions import Dimension, Excerpt
 from tilefwk.passes.split.reductions import counted, outer_extents, takes_one_round, with_partials
 from tilefwk.passes.split.rewrite import Additions, StepBuilder
 from tilefwk.symbolic import Expr, bounds, ceil_div, maximum, minimum, product, substitute, symbols_in
+from tilefwk.target import VECTORS_PER_CUBE
 
 _AXES = range(4)
 _RUN = 256  # Pixels. A row is cut into whole tiles of the cube's.
@@ -56,9 +57,11 @@ def band_candidates(work: s.Steps, local: Container[str], additions: Additions) 
     options = [sizes for sizes in options if chain.private_bytes(sizes, additions) <= room]
 
     def guess(handover: int, sizes: tuple[int, ...]) -> float:
-        """One more tick than a block has bands fills and drains the pipeline."""
-        ticks = math.ceil(_typical(product(chain.counts(sizes))) / target.cube_cores) + 1
-        return ticks * (chain.bytes_of_a_band(sizes) + handover)
+        """In bytes, at a block's share of HBM. One more tick than a block has bands fills and drains the pipeline."""
+        bands = _typical(product(chain.counts(sizes)))
+        blocks, ticks = min(bands, target.cube_cores), math.ceil(bands / target.cube_cores) + 1
+        starting = target.rates.start_us(blocks, VECTORS_PER_CUBE * blocks) * 1000 * target.rates.hbm_read_gbps
+        return ticks * (chain.bytes_of_a_band(sizes) + handover) + starting / target.cube_cores
 
     best = (min(options, key=partial(guess, handover)) for handover in _HANDOVERS if options)
     return {f"one launch, in bands of {' x '.join(map(str, sizes))}": partial(chain.in_bands, sizes) for sizes in best}

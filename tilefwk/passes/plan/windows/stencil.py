@@ -33,11 +33,11 @@ from tilefwk.target import (
     Target,
     block_elements,
 )
+from tilefwk.target.isa.record import Traversal
 
 _TYPICAL_ELEMENTS = 1 << 22  # Sizes that are not known yet are taken to share these evenly.
 _LONGEST_RUN = 2032  # A transpose has at most 255 repeats.
 _STARTUP = 40  # Of a vector instruction, on average.
-_TRANSPOSE_STARTUP, _TRANSPOSE_REPEAT = 48, 3
 _SPREAD_ROW = 14
 _ROW_BY_ROW = ("compare", "select")
 
@@ -99,21 +99,24 @@ def _ways(stage: VectorStage, sizes: list[int], budget: Budget) -> list[_Way]:
 class _Spent:
     """On one tile: the cycles of each pipe, and bytes of UB."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.transposing = target.arch.instructions.named("transpose")[0].cost
         self.loading = self.computing = self.storing = self.issuing = self.moved = 0.0
         self.passing = self.kept = 0  # In rings, and to the end of the tile.
         self.outgoing = self.largest_sheet = self.scratch = 0  # The largest of those that take turns.
 
-    def instruction(self, rows: int, cols: int, itemsize: int, by_rows: bool = False) -> None:
+    def instruction(self, rows: int, cols: int, itemsize: int, by_rows: bool = False, has_gaps: bool = False) -> None:
         strips = -(-cols * itemsize // REPEAT_BYTES)
-        is_flat = cols % FRACTAL_ROWS == 0 and not by_rows
+        is_flat = cols % FRACTAL_ROWS == 0 and not (by_rows or has_gaps)
         self.computing += _STARTUP + rows * (cols * itemsize / REPEAT_BYTES if is_flat else strips)
         self.issuing += 9 * (rows if by_rows else 2)
 
     def transpose(self, rows: int, cols: int, itemsize: int, has_gaps: bool = False) -> int:
         """Into that shape. Gives its bytes."""
         length = align_up(cols, FRACTAL_ROWS) * itemsize / REPEAT_BYTES
-        self.computing += _TRANSPOSE_STARTUP + _TRANSPOSE_REPEAT * rows * (math.ceil(length) if has_gaps else length)
+        cost = self.transposing  # On the 950 it is a gather for each row, however short.
+        repeats = math.ceil(length) if has_gaps or cost.traversal is Traversal.REGISTER_ROWS else length
+        self.computing += cost.startup + rows * (cost.per_row + cost.per_repeat * repeats)
         return int(rows * length * REPEAT_BYTES)
 
 
@@ -173,7 +176,7 @@ class _Way:
         return -(-tiles // cores)
 
     def spent(self, rows: int, cols: int, cores: int) -> _Spent:
-        spent = _Spent()
+        spent = _Spent(self.budget.target)
         valid = {self.axes.row: min(rows, self.height), self.axes.col: min(cols, self.width), None: 1}
         computed = valid | {self.axes.col: cols} if self.fills_rows else valid
         for patch in self.traffic.patches:
@@ -185,7 +188,7 @@ class _Way:
         # If the tiles of a row divide the cores, some core gets only those at its ragged end.
         is_ragged = not self.fills_rows and self.width % cols > 0 and cores % -(-self.width // cols) == 0
         for (itemsize, by_rows, converts), count in self.work.items():
-            one = _Spent()
+            one = _Spent(self.budget.target)
             one.instruction(
                 valid[self.axes.row], computed[self.axes.col], itemsize, by_rows or (converts and is_ragged)
             )
@@ -201,9 +204,11 @@ class _Way:
         spent.moved += lines * moved
         return max(rates.transfer_cycles, lines * (rates.row_cycles + moved / rate))
 
-    def _storing(self, spent: _Spent, access: Access, lines: int, length: int) -> None:
-        rates = self.budget.target.rates
-        merging = rates.ragged_store_cycles - rates.row_cycles if length * access.dtype.itemsize % BLOCK_BYTES else 0
+    def _storing(self, spent: _Spent, access: Access, lines: int, length: int, whole: int) -> None:
+        """Runs of `whole` elements are cut into those of `length`. Perhaps only the last ends inside a block."""
+        rates, block = self.budget.target.rates, block_elements(access.dtype)
+        ragged = 1 if length % block else (whole % block != 0) / math.ceil(whole / length)
+        merging = ragged * (rates.ragged_store_cycles - rates.row_cycles)
         spent.storing += self._moving(spent, access, lines, length, rates.ub_drain_rate) + lines * merging
 
     def _patch(self, spent: _Spent, patch: HaloPatch, valid: dict[int | None, int]) -> None:
@@ -234,7 +239,7 @@ class _Way:
             )
             rows, size = rows + max(row for _, row in taps), 0
             if course.turned and course.step > 1:
-                spent.instruction(rows, cols, itemsize)
+                spent.instruction(rows, cols, itemsize, has_gaps=True)
                 size = itemsize
             elif patch.is_transposed and not course.turned:
                 spent.transpose(rows, cols, itemsize)
@@ -254,25 +259,27 @@ class _Way:
         lines, length, itemsize = valid[course.line], valid[course.run], access.dtype.itemsize
         for _ in range(course.step):
             if course.turned:
-                spent.instruction(length, lines, itemsize)
+                spent.instruction(length, lines, itemsize, has_gaps=True)
             else:
                 spent.transpose(length, lines, itemsize, has_gaps=True)
         size = spent.transpose(lines, length * course.step, itemsize)
         spent.outgoing, spent.scratch = max(spent.outgoing, size), max(spent.scratch, 3 * size)
-        self._storing(spent, access, lines, length * course.step)
+        whole = 1 if course.run is None else self.sizes[course.run]
+        self._storing(spent, access, lines, length * course.step, whole * course.step)
 
     def _other(self, spent: _Spent, access: Access, valid: dict[int | None, int]) -> None:
         (down, across), itemsize = self.axes.steps(access.strides), access.dtype.itemsize
         lines, length = valid[self.axes.row if down != 0 else None], valid[self.axes.col if across != 0 else None]
+        whole = self.width
         if across != 1:
-            lines, length = length, lines
+            lines, length, whole = length, lines, self.height
         if across not in (0, 1):
             spent.scratch = max(spent.scratch, 2 * spent.transpose(lines, length, itemsize))
         spent.passing += lines * align_up(length * itemsize, BLOCK_BYTES)
         if (down if across == 1 else across) == length == block_elements(access.dtype):  # A strip is one run.
-            lines, length = 1, lines * length
+            lines, length, whole = 1, lines * length, lines * length
         if access in self.axes.stage.writes:
-            self._storing(spent, access, lines, length)
+            self._storing(spent, access, lines, length, whole)
         else:
             spent.loading += self._moving(spent, access, lines, length, self.budget.target.rates.ub_fill_rate)
 
