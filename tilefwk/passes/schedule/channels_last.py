@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilefwk.dtypes import bfloat16, float16, float32
 from tilefwk.ir.graph import Apply, Node, Value, ops
 from tilefwk.ir.graph.uses import operands_of
 from tilefwk.symbolic import bounds, product
@@ -62,12 +63,20 @@ def followers_of(value: Value, later: Sequence[Node], side_by_side: bool) -> Fol
                 unread.add(node.output)
             case Apply(ops.Cast()) if not is_pooled:
                 taps.add(node.output)
-            case Apply(ops.Map()) if len(read) == 2 and read <= taps:
+            case Apply() if read <= taps and _goes_on_pooling(node, read):
                 taps.add(node.output)
                 pooled = [*(each for each in pooled if each not in read), node.output]
             case _ if not read <= set(pooled):
                 return None
     return None if unread else Followers(whole, pooled)
+
+
+def _goes_on_pooling(node: Apply, taps: set[Value]) -> bool:
+    """Whether it combines two taps, or makes a rounded average of their sum, which has fewer bytes to transpose."""
+    if isinstance(node.op, ops.Cast):
+        return node.inputs[0].dtype is float32 and node.output.dtype in (float16, bfloat16)
+    is_average = node.op == ops.Map("divide") and node.inputs[0] in taps
+    return is_average or (isinstance(node.op, ops.Map) and len(taps) == 2)
 
 
 def _thins(node: Apply) -> bool:
