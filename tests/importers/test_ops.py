@@ -256,7 +256,7 @@ CASES = {
     "layer norm": (trained(nn.LayerNorm((5, 8))), X),
     "rms norm": (trained(nn.RMSNorm(8)), X),
     "group norm": (trained(nn.GroupNorm(2, 4)), IMAGE),
-    "large group norm": (trained(nn.GroupNorm(2, 18)), torch.randn(1, 18, 64, 64) + torch.arange(18.0)[:, None, None]),
+    "large group norm": (trained(nn.GroupNorm(2, 26)), torch.randn(1, 26, 61, 65) + torch.arange(26.0)[:, None, None]),
     "batch norm": (trained(nn.BatchNorm2d(4)), IMAGE),
     "instance norm": (trained(nn.InstanceNorm2d(4, affine=True)), IMAGE),
     "conv1d": (nn.Conv1d(5, 6, 3, padding="same"), X),
