@@ -150,6 +150,10 @@ add("grouped_matmul", nn.grouped_matmul, half(1200, 768), half(5, 768, 1024), np
 
 add("conv2d", lambda x, w: nn.conv2d(x, w, padding=1), half(3, 48, 150, 170), half(96, 48, 3, 3))
 add("depthwise conv2d", lambda x, w: nn.conv2d(x, w, padding=2, groups=200), half(2, 200, 90, 75), half(200, 1, 5, 5))
+add("dilated max_pool1d", lambda x: nn.max_pool1d(x, 3, 2, 1, 3), half(1, 30000, 128))
+add(
+    "norm over two axes", lambda x, w: (x - tw.mean(x, (2, 3), keepdims=True)) * w, half(20, 8, 12, 250), half(8, 12, 1)
+)
 add("bilinear", lambda x: nn.interpolate(x, scale_factor=2, mode="bilinear"), half(2, 24, 150, 70))
 add(
     "mean(gelu(conv2d))",

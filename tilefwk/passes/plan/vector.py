@@ -182,6 +182,10 @@ def _steps(axes: Orientation, rows: int, cols: int, may_shrink: bool) -> Dims:
         )
         unit *= L2_LINE_BYTES // SECTOR_BYTES if axis == axes.col and not stage.inner else 1
         steps[axis] = minimum(steps[axis], maximum(1, ceil_div(extent, pieces * unit)) * unit)
+    elif may_shrink and axes.row is not None and axes.row in spread and axes.col in stage.inner:
+        others = product(stage.extents[axis] for axis in spread if axis != axes.row)
+        pieces = maximum(1, stage.cores // maximum(1, others))
+        steps[axes.row] = minimum(rows, maximum(1, ceil_div(stage.extents[axes.row], pieces)))
     return tuple(steps.values())
 
 
@@ -244,16 +248,18 @@ def _halved_axis(axes: Orientation) -> int | None:
 
 
 def _has_short_columns(axes: Orientation) -> bool:
-    """Whether half a column would be a burst of at most half a sector, while half a row would be long."""
+    """Whether half a column would be a burst of less than a sector, while half a row would be long."""
     rows, cols = (bounds(axes.extent(axis))[1] for axis in (axes.row, axes.col))
-    return rows <= _sector(axes.stage) <= cols / 4
+    return rows / 2 < _sector(axes.stage) <= cols / 4
 
 
 def _width(axes: Orientation, elements: int, most_rows: float, most_cols: float, lanes: int, budget: Budget) -> int:
     inner, dma_rows = axes.stage.inner, budget.target.arch.max_dma_rows
     if axes.transposes:
         tallest = max(1, min(most_rows, _sector(axes.stage)) if _only_columns_align(axes) else most_rows)
-        widest = min(dma_rows, elements if axes.row is None else max(math.isqrt(elements), elements / tallest))
+        side = math.isqrt(elements)
+        side = side // _SHORT_ROW * _SHORT_ROW or side  # An op with a scalar takes whole repeats for each row.
+        widest = min(dma_rows, elements if axes.row is None else max(side, elements / tallest))
     elif axes.reduces_columns:
         widest = elements / (STREAMING_ROWS if most_rows * narrowest_strip(axes) > elements else max(1, most_rows))
     elif most_cols <= elements // lanes * lanes or axes.row is None:
