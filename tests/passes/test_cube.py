@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tilefwk as tw
 from tests.passes.support import instructions, launches, launches_run, verified, whole, with_plan
+from tests.vendor.support import sim_and_emulator
 from tilefwk import nn
 from tilefwk.target.chips import TARGETS
 
@@ -47,7 +48,16 @@ def test_strips_of_a_weight_drain_in_turn(monkeypatch, dtype, k):
         assert_array_equal(program(a.astype(dtype.numpy), w.astype(dtype.numpy)), a @ w.T)
 
 
-def test_ragged_groups_take_wide_or_tall_tiles_cut_evenly():
+@sim_and_emulator
+def test_each_strip_takes_its_part_of_a_bias(monkeypatch, backend):
+    monkeypatch.setitem(TARGETS, "950PR", replace(TARGETS["950PR"], cube_cores=2))
+    x, w, bias = (whole(*shape, dtype=np.float16) for shape in ((250, 1000), (700, 1000), (700,)))
+    program = with_plan(tw.jit(nn.linear, target="950PR", backend=backend).compile(x, w, bias), "tiles of 256 x 256")
+    assert len({each.operands[1].slot for each in instructions(program) if each.name == "store"}) == 2
+    assert_array_equal(program(x, w, bias), np.float16(np.float32(x) @ np.float32(w).T + bias))
+
+
+def test_ragged_groups_are_cut_into_even_tiles():
     @tw.jit
     def by_group(y, x, w, bias, edges):
         for group in tw.loop(8, parallel=True):
@@ -57,7 +67,6 @@ def test_ragged_groups_take_wide_or_tall_tiles_cut_evenly():
     edges = np.cumsum([0, 130, 0, 1, 200, 273, 400, 129, 0], dtype=np.int32)
     x, w, bias = (whole(*shape, dtype=np.float16) for shape in ((edges[-1], 1024), (2, 2048, 1024), (2048,)))
     program = verified(by_group, y := np.zeros((edges[-1], 2048), np.float16), x, w, bias, edges)
-    assert len({each.operands[1].capacity for each in instructions(program) if each.name == "store"}) == 2
     program(y, x, w, bias, edges)
     for group, (start, end) in enumerate(pairwise(edges)):
         assert_array_equal(y[start:end], np.float16(np.float32(x[start:end]) @ np.float32(w[group % 2]).T + bias))

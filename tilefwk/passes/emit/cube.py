@@ -351,6 +351,7 @@ class _Strips:
         builder, plan = self.builder, self.plan
         self.depth = builder.let("depth", maximum(1, plan.stage.k), 1)
         self.chunks = builder.let("chunks", tile_count(self.depth, plan.a_depth), 1)
+        self.wide = replace(plan, tiles=replace(plan.tiles, n=2 * plan.strip))  # For what both strips take parts of.
         cols, unit = tile.cols.length, plan.stage.tile_units[COLS]
         half = select(less(plan.strip, cols), ceil_div(cols, 2 * unit) * unit, cols)
         self.widths = (left := builder.let("lanes", half, 1, plan.strip)), cols - left
@@ -369,7 +370,8 @@ class _Strips:
     def emit(self) -> None:
         outside = int(self.plan.staggered)
         if outside:
-            self._chunk(0)
+            bias = self.plan.stage.bias
+            self._chunk(0, replace(self.tile, plan=self.wide)._bias(bias) if bias else None)
         with self.builder.loop("chunk", outside, self.chunks - outside) as chunk:
             self._chunk(chunk)
         if outside:
@@ -378,7 +380,7 @@ class _Strips:
             for number in range(2):
                 self._drain(number)
 
-    def _chunk(self, chunk: Expr, drains: bool = False) -> None:
+    def _chunk(self, chunk: Expr, bias: Tile | None = None, drains: bool = False) -> None:
         builder, plan = self.builder, self.plan
         first, count = self._group_of(chunk)
         start = (first + self.tile._in_turn(chunk - first, count)) * plan.a_depth
@@ -388,7 +390,9 @@ class _Strips:
             staged |= self._stage_scales(first, equal(chunk, first))
         for number in range(2):
             with self._strip(number) as (strip, total):
-                strip._steps(total, None, long, staged | strip._stage_operands(long, plan.b_depth, "b"), chunk)
+                start = number * self.widths[0] * plan.stage.sum_dtype.itemsize
+                own = bias and replace(bias, capacity=(1, plan.strip), valid=(1, strip.cols.length), offset=start)
+                strip._steps(total, own, long, staged | strip._stage_operands(long, plan.b_depth, "b"), chunk)
             if drains:
                 self._drain(number)
 
@@ -407,9 +411,8 @@ class _Strips:
         """
         builder, plan, lines = self.builder, self.plan, {"a": self.tile.rows, "b": self.tile.cols}
         k = builder.span("k", first * plan.a_depth, self.depth, plan.scale_depth)
-        wide = replace(plan, tiles=replace(plan.tiles, n=2 * plan.strip))  # An extract takes a whole strip's room.
         parts = {
-            name: _scales_at(wide, name, line, k, self.room, self.scales[name], self.turn * self.sizes[name])
+            name: _scales_at(self.wide, name, line, k, self.room, self.scales[name], self.turn * self.sizes[name])
             for name, line in lines.items()
         }
         with builder.when(is_first):

@@ -56,12 +56,11 @@ def _squarest(stage: CubeStage, area: int) -> tuple[int, int]:
     return rows, area // rows
 
 
-def tile_pairs(stage: CubeStage, target: Target) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-    """Wide tiles that fill L0C, or nearly, to leave L1 room for longer rows. Each comes with its transpose."""
+def wide_tiles(stage: CubeStage, target: Target) -> list[tuple[int, int]]:
+    """Those that fill L0C, and slightly narrower ones, which leave L1 room for a bias beside its longest rows."""
     area, unit = target.memory(Space.L0C).size // SUM_BYTES, square_fractal(stage.a.access.dtype)
-    shorts = range(_SIDE, math.isqrt(area), unit)
-    sides = ((short, (area // short // unit - less) * unit) for short in shorts for less in range(2))
-    return [(_fitted(stage, short, long), _fitted(stage, long, short)) for short, long in sides if short < long]
+    shapes = ((m, (area // m // unit - less) * unit) for m in range(_SIDE, math.isqrt(area), unit) for less in range(3))
+    return [_fitted(stage, m, n) for m, n in shapes if m < n]
 
 
 def half_tile(stage: CubeStage, target: Target) -> tuple[int, int]:
@@ -160,17 +159,16 @@ def _with_scales(plan: CubePlan, budget: Budget) -> CubePlan:
     return replace(plan, scale_depth=depth, late_scales=not (budget.in_block or plan.tiles.kept or plan.strip))
 
 
-def plan_alone(stage: CubeStage, tiles: CubeTiles, target: Target, matmuls: int = 1) -> CubePlan:
-    """As it would be with all of L1, in a launch of so many that take turns."""
+def plan_alone(stage: CubeStage, tiles: CubeTiles, target: Target) -> CubePlan:
+    """As it would be with a launch to itself."""
     room = target.memory(Space.L1).size - int(kept_bytes(stage, tiles, target))
-    budget = Budget(target, False, False, matmuls, DEFAULT_COPIES, 0, room)
-    return plan_cube(replace(stage, tiles=tiles), Facts(), replace(budget, in_block=matmuls > 1))
+    return plan_cube(replace(stage, tiles=tiles), Facts(), Budget(target, False, False, 1, DEFAULT_COPIES, 0, room))
 
 
 def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
     """If B runs along K, half its columns at a time leave room for longer rows. A then goes to L0A twice."""
     stage, tiles, side = plan.stage, plan.tiles, square_fractal(plan.stage.a.access.dtype)
-    is_plain = stage.tiling == Tiling() and not (tiles.kept or stage.bias or stage.summed)
+    is_plain = stage.tiling == Tiling() and not (tiles.kept or stage.summed)
     is_alone = not budget.in_block or (budget.matmuls == 1 and not (budget.is_mixed or budget.placed))
     strip = align_up(tiles.n // 2, side)
     fits = side < strip and 2 * strip * tiles.m * SUM_BYTES <= budget.target.memory(Space.L0C).size
@@ -178,7 +176,8 @@ def _in_strips(plan: CubePlan, budget: Budget) -> Iterator[CubePlan]:
         narrow, (least, most) = _with_chunks(stage, budget, strip), bounds(stage.k)
         depth = narrow.shortest
         staggered = budget.matmuls == 1 and least > depth  # Their two rings leave no room in L0C for another matmul's.
-        if staggered or (not stage.scales and depth > plan.shortest and most >= _FEWEST_CHUNKS * depth):
+        is_bare = not (stage.scales or stage.bias)
+        if staggered or (is_bare and depth > plan.shortest and most >= _FEWEST_CHUNKS * depth):
             yield replace(narrow, a_depth=depth, b_depth=depth, strip=strip, staggered=staggered)
 
 

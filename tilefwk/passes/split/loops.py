@@ -25,7 +25,7 @@ from tilefwk.ir.tile import Assign
 from tilefwk.passes.plan.cube import tile_shapes
 from tilefwk.passes.schedule.independence import is_independent, promise_of
 from tilefwk.passes.split.homes import homes_for, moved_home
-from tilefwk.passes.split.rewrite import Additions, Cut, Items, StepBuilder, cuts_of
+from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder, cuts_of
 from tilefwk.symbolic import Expr, Facts, Symbol, bounds, less_equal, maximum, product, symbols_in
 from tilefwk.target import Core
 
@@ -58,14 +58,11 @@ def spread(grid: tuple[s.LoopStep, ...], body: s.Steps, facts: Facts, additions:
         return _nest(tuple(replace(loop, parallel=None) for loop in grid), (*promise_of(grid), *prologue, inner))
     if (is_short := less_equal(trips, _COUNTS_READ)) == 0:
         return plain
-    ways = [Items(inner)]
     if len(work) == 1 and isinstance(work[0], s.CubeStage) and not inner.private:
         from tilefwk.passes.split.matmuls import ragged_tiles
 
-        head = StepBuilder(additions, inner.location)
-        ways = ragged_tiles(work[0], trips, s.variables_set_in((*grid, *prologue)), head)
-        prologue += tuple(head.steps)
-    dealt = _dealt(grid, prologue, ways, blocks, additions)
+        inner = ragged_tiles(work[0], trips, s.variables_set_in((*grid, *prologue)), additions)
+    dealt = _dealt(grid, prologue, inner, blocks, additions)
     if is_short == 1:
         return dealt
     own = {name: additions.names.fresh(name) for name in dealt.private}  # Each launch sizes its blocks' temporaries.
@@ -114,27 +111,16 @@ def _item_sizes(stages: list[s.NestStage], additions: Additions) -> list[tuple[C
 
 
 def _dealt(
-    grid: tuple[s.LoopStep, ...],
-    prologue: s.Steps,
-    ways: list[Items],
-    blocks: int,
-    additions: Additions,
+    grid: tuple[s.LoopStep, ...], prologue: s.Steps, inner: s.LoopStep, blocks: int, additions: Additions
 ) -> s.LoopStep:
-    where, names = ways[0].loop.location, additions.names
+    where, names = inner.location, additions.names
     block = Symbol(names.fresh("place"), 0, blocks - 1)
     dealt = Symbol(names.fresh("dealt"), 0, blocks - 1)
-
-    def share_of(inner: s.LoopStep) -> s.Steps:
-        item = Symbol(names.fresh("own"), 0)
-        start = Assign(inner.index, inner.start + item * inner.step, where)
-        own = replace(inner, index=item, start=(block - dealt + blocks) % blocks, stop=inner.trips, step=blocks)
-        own = replace(own, body=(start, *promise_of((*grid, inner)), *inner.body), parallel=None, independent=True)
-        return own, Assign(dealt, (dealt + inner.trips) % blocks, where)
-
-    share = share_of(ways[-1].loop)
-    for inner, condition in reversed(ways[:-1]):
-        share = (s.BranchStep(condition, share_of(inner), share, where),)
-    counted = (*prologue, *share)
+    item = Symbol(names.fresh("own"), 0)
+    start = Assign(inner.index, inner.start + item * inner.step, where)
+    own = replace(inner, index=item, start=(block - dealt + blocks) % blocks, stop=inner.trips, step=blocks)
+    own = replace(own, body=(start, *promise_of((*grid, inner)), *inner.body), parallel=None, independent=True)
+    counted = (*prologue, own, Assign(dealt, (dealt + inner.trips) % blocks, where))
     remarks = (Remark(Reason.DEALT, grid[0].location, (product(loop.trips for loop in grid),)),)
     reading = _nest(tuple(replace(loop, parallel=None, carried=(dealt,), remarks=remarks) for loop in grid), counted)
     body = Assign(dealt, 0, where), reading

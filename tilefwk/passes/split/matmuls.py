@@ -16,7 +16,7 @@ import numpy as np
 from tilefwk.dtypes import TileOpFormat, float32
 from tilefwk.ir import schedule as s
 from tilefwk.ir.graph import Tiling, ops
-from tilefwk.ir.schedule.plans import CubePlan, tile_count
+from tilefwk.ir.schedule.plans import tile_count
 from tilefwk.ir.schedule.tiling import place_in_band, unflatten
 from tilefwk.numerics import Rounding
 from tilefwk.passes.plan.cost import StageCosts
@@ -29,11 +29,11 @@ from tilefwk.passes.plan.cube import (
     plan_alone,
     room_to_keep,
     step_units,
-    tile_pairs,
     tile_shapes,
+    wide_tiles,
 )
-from tilefwk.passes.split.candidates import TIE, Candidate, Candidates, Costs, Probes, at_every_probe, average
-from tilefwk.passes.split.rewrite import Additions, Cut, Items, StepBuilder
+from tilefwk.passes.split.candidates import Candidate, Candidates, Probes, at_every_probe, average
+from tilefwk.passes.split.rewrite import Additions, Cut, StepBuilder
 from tilefwk.symbolic import (
     Expr,
     Symbol,
@@ -111,40 +111,28 @@ def tile_counts(stage: s.CubeStage, m: Expr, n: Expr) -> list[Expr]:
 # Sizes that are read from data
 
 
-def ragged_tiles(stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], head: StepBuilder) -> list[Items]:
-    """For a matmul in each of `trips`, whose size a core learns only from the `varying` scalars.
+def ragged_tiles(stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], additions: Additions) -> s.LoopStep:
+    """A loop over the tiles of a matmul in each of `trips`, whose size a core learns only from the `varying` scalars.
 
-    Tiles are cut evenly, since one of a few rows loads as much of B as a full one. No one shape suits every height, so
-    there may be a wide one and a tall one. `head` gets what the choice between them needs.
+    They are cut evenly, since a tile of a few rows loads as much of B as a full one.
     """
-    shapes = _ragged_shapes(stage, trips, varying, head.additions)
-    counts = [[head.let("tiles", count) for count in tile_counts(stage, *shape)] for shape in shapes]
-    loops = []
-    for shape, own in zip(shapes, counts, strict=True):
-        body = StepBuilder(head.additions, stage.location)
-        sizes = *[1] * len(stage.batch), *(body.let("step", step) for step in _even_steps(stage, shape, own))
-        index, part = body.index("item", product(own)), replace(stage, tiles=s.CubeTiles(*shape, *shape))
-        for axis, number in enumerate(unflatten(index, own)):
-            if own[axis] != 1:
-                part = part.part(axis, *body.part(stage.extents[axis], sizes[axis], number))
-        loops.append(body.loop(index, product(own), [part]))
-    return list(map(Items, loops, (_loads_less(stage, counts[0], counts[-1]), 1)))
+    shape, body = _ragged_shape(stage, trips, varying, additions), StepBuilder(additions, stage.location)
+    counts, part = tile_counts(stage, *shape), replace(stage, tiles=s.CubeTiles(*shape, *shape))
+    sizes = *[1] * len(stage.batch), *(body.let("step", step) for step in _even_steps(stage, shape))
+    index = body.index("item", product(counts))
+    for axis, number in enumerate(unflatten(index, counts)):
+        if counts[axis] != 1:
+            part = part.part(axis, *body.part(stage.extents[axis], sizes[axis], number))
+    return body.loop(index, product(counts), [part])
 
 
-def _even_steps(stage: s.CubeStage, shape: Shape, counts: Sequence[Expr]) -> tuple[Expr, Expr]:
-    rows, cols = map(even_step, (stage.m, stage.n), counts[-2:], step_units(stage), shape)
+def _even_steps(stage: s.CubeStage, shape: Shape) -> tuple[Expr, Expr]:
+    rows, cols = map(even_step, (stage.m, stage.n), tile_counts(stage, *shape)[-2:], step_units(stage), shape)
     return rows, cols
 
 
-def _loads_less(stage: s.CubeStage, counts: Sequence[Expr], others: Sequence[Expr]) -> Expr:
-    """Whether tiles of `counts` load no more lines than the others: B once for each row of them, A for each column."""
-    return less_equal(*(each[-2] * stage.n + each[-1] * stage.m for each in (counts, others)))
-
-
-def _ragged_shapes(
-    stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], additions: Additions
-) -> Sequence[Shape]:
-    """The one or two that cost least on average, at lengths from a fractal to several tiles."""
+def _ragged_shape(stage: s.CubeStage, trips: Expr, varying: Collection[Symbol], additions: Additions) -> Shape:
+    """The one that costs least on average, at lengths from a fractal to several tiles."""
     target, probes = additions.target, Probes(additions.definitions)
 
     def swept(name: str, extent: Expr) -> Expr:
@@ -160,24 +148,13 @@ def _ragged_shapes(
     }
     costs, repeats = StageCosts(target, probes.read, cold), probes.read("trips", maximum(1, trips))
 
-    def planned(shape: Shape, matmuls: int) -> CubePlan:
-        steps = _even_steps(stage, shape, tile_counts(stage, *shape))
-        return plan_alone(stage, s.CubeTiles(*shape, *steps), target, matmuls)
+    def score(shape: Shape) -> float:
+        demand = costs.matmul(plan_alone(stage, s.CubeTiles(*shape, *_even_steps(stage, shape)), target), 1)
+        waves = np.maximum(1, repeats * demand.items / target.cube_cores + 0.5)  # The last is half full on average.
+        in_hbm = repeats * demand.items * demand.fetched * target.clock_mhz / 1000 / target.rates.hbm_read_gbps
+        return average(np.log(at_every_probe(np.maximum(waves * demand.cycles, in_hbm))))
 
-    def cycles(plan: CubePlan) -> Costs:
-        """Trips differ, so the last wave is half full on average."""
-        demand = costs.matmul(plan, 1)
-        return at_every_probe(np.maximum(1, repeats * demand.items / target.cube_cores + 0.5) * demand.cycles)
-
-    found: dict[Sequence[Shape], Costs] = {(shape,): cycles(planned(shape, 1)) for shape in tile_shapes(stage, target)}
-    for pair in dict.fromkeys(tile_pairs(stage, target)):
-        wide, tall = (planned(shape, 2) for shape in pair)
-        is_wide = probes.read("is_wide", _loads_less(stage, *(tile_counts(stage, *shape) for shape in pair)))
-        # They share their rings, which hold two copies of both only if they are alike.
-        is_alike = (wide.a_depth, wide.b_depth) == (tall.b_depth, tall.a_depth) and pair[0] == pair[1][::-1]
-        if is_alike and np.any(is_wide) and not np.all(is_wide):
-            found[pair] = np.where(is_wide, cycles(wide), cycles(tall))
-    return min(found, key=lambda shapes: average(np.log(found[shapes])) + TIE * len(shapes))
+    return min(dict.fromkeys((*tile_shapes(stage, target), *wide_tiles(stage, target))), key=score)
 
 
 # Prefetching

@@ -134,13 +134,6 @@ class StepBuilder:
         return s.LoopStep(index, 0, count, 1, steps, (), tuple(private), location=self.location, independent=True)
 
 
-class Items(NamedTuple):
-    """One way to cut up some work, for when `condition` holds and that of no earlier way does."""
-
-    loop: s.LoopStep
-    condition: Expr = 1
-
-
 def squeezed(step: s.Step) -> s.Step:
     return step.squeezed() if isinstance(step, s.VectorStage) else step
 
