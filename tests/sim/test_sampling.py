@@ -105,7 +105,7 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
 @pytest.mark.parametrize("largest", [200, 9000], ids=["like groups", "a few large groups"])
 def test_some_of_the_groups_that_a_loop_deals_out_stand_for_the_rest(largest):
     sizes = np.minimum(np.random.default_rng(0).zipf(1.4, 100) * 50, largest).astype(np.int32)
-    program = tw.jit(nn.grouped_matmul).compile(half(int(sizes.sum()), 512), half(100, 512, 1024), sizes)
+    program = tw.jit(nn.grouped_matmul).compile(half(int(sizes.sum()), 1024), half(100, 1024, 1024), sizes)
     arrays = {program.tiles.signature.arguments[-1].name: sizes}
     sampled, full = (sim.profile(program.tiles, {}, arrays, effort=each) for each in (50_000, math.inf))
     assert sampled.time_us != full.time_us
