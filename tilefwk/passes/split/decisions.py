@@ -238,14 +238,13 @@ class Decision:
 
         schedule, read = self.planner.schedule, self.planner.probes.read
         estimate = self.planner.estimate(self.work, read)
-        by_plan = {
-            plan: at_every_probe(
-                np.where(
-                    read("applies", plan.applies), estimate.cycles(launches_of(plan.costed, schedule.target)), math.inf
-                )
-            )
-            for plan in dict.fromkeys(self._plans.values())
-        }
+
+        def cycles(plan: Candidate) -> Costs:
+            # A probe may put a loop's index past its end, where a tile's length and so its cost are negative.
+            estimated = np.maximum(1, estimate.cycles(launches_of(plan.costed, schedule.target)))
+            return at_every_probe(np.where(read("applies", plan.applies), estimated, math.inf))
+
+        by_plan = {plan: cycles(plan) for plan in dict.fromkeys(self._plans.values())}
         apart = {} if self.work.is_one_stage else {APART: self._apart + self._launching}
         return apart | {name: by_plan[plan] for name, plan in self._plans.items()}
 
