@@ -40,6 +40,7 @@ from tilefwk.ir.tile.expressions import variable_reader
 from tilefwk.ir.tile.instructions import effects_of, record_for
 from tilefwk.numerics import Rounding
 from tilefwk.passes.emit.dense import is_dense, joined
+from tilefwk.passes.emit.fills import with_fills_sunk
 from tilefwk.passes.memo import once_per_node
 from tilefwk.symbolic import Symbol
 from tilefwk.target import Architecture, Space, Target
@@ -64,7 +65,8 @@ _Reader: TypeAlias = Callable[[Statement], frozenset[Symbol]]
 
 @once_per_node
 def fuse_in_registers(kernel: Kernel, target: Target) -> Kernel:
-    branched = map_parts(kernel, partial(_around_branches, variable_reader(kernel.slots)))
+    reads = variable_reader(kernel.slots)
+    branched = map_parts(kernel, lambda body: _around_branches(reads, with_fills_sunk(body, reads)))
     return map_parts(branched, lambda body: _Fuser(kernel, target.arch, body).block(body))
 
 
