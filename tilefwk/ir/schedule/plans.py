@@ -30,7 +30,7 @@ def tile_count(extent: Expr, step: Expr) -> Expr:
 
 
 def half_of(extent: Expr) -> int:
-    """What each vector core of a block takes, in whole blocks of float32."""
+    """The most that each vector core of a block takes, in whole blocks of float32."""
     return align_up(-(-int(bounds(extent)[1]) // VECTORS_PER_CUBE), 8)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,11 +11,12 @@ from tilefwk.dtypes import DataType
 from tilefwk.errors import Location
 from tilefwk.frozen import frozen
 from tilefwk.ir.schedule import Access, Place, Private
+from tilefwk.ir.schedule.plans import half_of
 from tilefwk.ir.tile import BLOCK, Assign, Body, For, If, Instruction, Layout, Operand, Slot, Statement, Tile, Window
 from tilefwk.ir.tile.instructions import scratch_for
 from tilefwk.names import Names
 from tilefwk.passes.emit.dense import as_one_row
-from tilefwk.symbolic import Expr, Facts, Symbol, bounds, minimum
+from tilefwk.symbolic import Expr, Facts, Symbol, bounds, ceil_div, maximum, minimum
 from tilefwk.target import Architecture, Space
 
 
@@ -46,6 +47,7 @@ class Builder:
         self.buffers: set[str] = set()
         self.written: set[str] = set()  # By the kernel, so that the scalar unit's cache of them may be stale.
         self.location: Location | None = None
+        self.scalars: Collection[Symbol] = ()  # The kernel's own, which keep their values throughout.
         self.facts = Facts()  # What holds where statements are being added.
         self._statements: list[Statement] = []
         self._preamble: list[Statement] = []
@@ -200,6 +202,16 @@ class Builder:
     def take(self) -> Body:
         body, self._preamble, self._statements = (*self._preamble, *self._statements), [], []
         return body
+
+    def half(self, extent: Expr) -> Expr:
+        """Where the second vector core's part of an axis starts.
+
+        It follows the longest that the axis gets in this launch, and not its present length: a row that is kept in UB
+        has to stay with one core.
+        """
+        longest, most = Facts().upper_bound(extent, self.scalars), half_of(extent)
+        assert longest is not None
+        return most if isinstance(longest, int) else minimum(most, maximum(1, ceil_div(longest, 2 * 8)) * 8)
 
     def span(self, stem: str, start: Expr, extent: Expr, step: Expr) -> Span:
         """The span of at most `step` from `start`, a multiple of `step` that is below `extent`."""

@@ -65,7 +65,9 @@ def _by_lines(builder: Builder, plan: CubePlan, counts: list[Expr], workers: Wor
     stage, keeps_a, (*batch_counts, row_tiles, col_tiles) = plan.stage, plan.tiles.kept == "a", counts
     lines, along = (row_tiles, col_tiles) if keeps_a else (col_tiles, row_tiles)
     first, last = (builder.let("tile", product(counts) * (workers.index + end) // workers.count) for end in (0, 1))
-    with builder.loop("line", first // maximum(1, along), ceil_div(last, maximum(1, along))) as line:
+    every = product([*batch_counts, lines, minimum(1, along)])  # A lone core takes them all, and need not divide.
+    stop = every if workers.count == 1 else ceil_div(last, maximum(1, along))
+    with builder.loop("line", first // maximum(1, along), stop) as line:
         *batch, own = (builder.let("index", index) for index in unflatten(line, [*batch_counts, lines]))
         span = (_rows if keeps_a else _cols)(builder, plan, own)
         kept = _whole_depth(builder, plan, batch, span)
@@ -162,9 +164,10 @@ class _OutputTile:
 
     def _drain_out(self, total: Tile) -> None:
         """Each vector core gets those of the rows that are in its half."""
-        builder, out, half = self.builder, self.plan.stage.out, half_of(self.plan.stage.m)
+        builder, out = self.builder, self.plan.stage.out
+        half, most = builder.half(self.plan.stage.m), half_of(self.plan.stage.m)
         (slot, size), pitch = builder.on_chip[out.buffer], builder.private[out.buffer].ub_pitch
-        capacity, start = (min(half, total.capacity[0]), pitch), self.rows.start
+        capacity, start = (min(most, total.capacity[0]), pitch), self.rows.start
 
         def part(row: Expr, rows: Expr) -> Tile:
             offset = out.copy * size + (row * pitch + self.cols.start) * out.dtype.itemsize
@@ -179,7 +182,7 @@ class _OutputTile:
                     builder.emit("drain_out", part(first - top, rows), total, first - start, mode=mode)
         with builder.block() as at_once:
             builder.emit("drain_halves", part(0, half), part(0, half), total)
-        can_halve = out.dtype is total.dtype and 2 * half <= total.capacity[0]
+        can_halve = out.dtype is total.dtype and 2 * most <= total.capacity[0]
         builder.choose(equal(self.rows.length, 2 * half) if can_halve else 0, at_once, in_turn)
 
     def _store(self, total: Tile) -> None:

@@ -14,7 +14,7 @@ from tilefwk.ir.tile import BLOCK, BLOCKS, RESERVED_NAMES, SUBBLOCK, Assign, Bod
 from tilefwk.names import Names
 from tilefwk.passes.emit.builder import Builder, Workers
 from tilefwk.passes.memo import once_per_node
-from tilefwk.symbolic import Expr, Facts, product
+from tilefwk.symbolic import Expr, Facts, Symbol, product
 from tilefwk.target import VECTORS_PER_CUBE, Core, Target
 
 
@@ -50,6 +50,7 @@ def _emitter_of(plan: Plan[Any]) -> Callable[[Builder, Any, Workers], None]:
 def emit_kernel(task: s.Task, target: Target) -> Kernel:
     builder = Builder(target.arch, Names([*RESERVED_NAMES, *task.names]), task.private, task.places)
     builder.written = s.buffers_written_in(task.body)
+    builder.scalars = [each for each in task.scalars if isinstance(each, Symbol)]
     parts = {core: _Part(builder, task, core, _workers(task, core, target)).emit() for core in task.cores}
     buffers = tuple(name for name in task.buffers if name in builder.buffers)
     cube, vector = parts.get(Core.CUBE), parts.get(Core.VECTOR)

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 
 from tilefwk.dtypes import bool_
 from tilefwk.ir.schedule import Load, Ramp, ReduceTerm, Store, args_of
-from tilefwk.ir.schedule.plans import VectorPlan, half_of, tile_count
+from tilefwk.ir.schedule.plans import VectorPlan, tile_count
 from tilefwk.ir.schedule.tiling import unflatten
 from tilefwk.passes.emit.builder import Builder, Span, Workers
 from tilefwk.passes.emit.frame import Position
@@ -41,7 +41,7 @@ class _Nest:
         builder.location = self.stage.location
         self.steps = {axis: builder.let("stride", step, 1) for axis, step in enumerate(plan.steps)}
         if plan.halved is not None:
-            half = half_of(self.extents[plan.halved])
+            half = builder.half(self.extents[plan.halved])
             self.origin[plan.halved] = workers.index * half
             own = minimum(half, maximum(0, self.extents[plan.halved] - workers.index * half))
             self.extents[plan.halved], workers = builder.let("share", own), Workers()
