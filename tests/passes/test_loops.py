@@ -324,3 +324,74 @@ def test_a_limit_that_the_loop_implies_still_sizes_its_temporaries():
     program = tw.jit(sum_of_a_stretch).compile(x, ends)
     assert program.tiles.workspace_size < 2**16
     assert program(x, ends) == x[7:27].sum()
+
+
+def _triangle(a, b):
+    """Each block of rows sums its products with the blocks up to itself."""
+    out = tw.empty((*a.shape[:3], 32))
+    for n in tw.loop(a.shape[0]):
+        for top in tw.loop(0, a.shape[2], 32):
+            for h in tw.loop(a.shape[1]):
+                rows = a[n, h, top : top + 32]
+                total = tw.zeros((rows.shape[0], 32))
+                for j in tw.loop(top // 32 + 1):
+                    total = total + tw.abs(tw.matmul(rows, b[j % 3], out_dtype=tw.float32))
+                out[n, h, top : top + 32] = total
+    return out
+
+
+def test_trips_that_get_longer_are_each_dealt_once():
+    b = whole(3, 32, 32, dtype=np.float16)
+    program = verified(tw.jit(_triangle), tw.Tensor(F16, ["N", "H", "S", 32]), b)
+    for shape in ((1, 5, 330), (3, 7, 100), (2, 6, 128), (1, 1, 5), (0, 2, 40), (2, 0, 40), (2, 2, 0)):
+        a = whole(*shape, 32, dtype=np.float16, seed=1)
+        terms = (np.abs(np.float32(a) @ b[j % 3]) * (np.arange(shape[2]) >= 32 * j)[:, None] for j in range(11))
+        assert_array_equal(program(a, b), sum(terms))
+
+
+def test_trips_that_get_longer_are_shared_evenly():
+    def time_us(batch, heads, blocks):
+        arguments = tw.Tensor(F16, [batch, heads, blocks * 32, 32]), tw.Tensor(F16, [3, 32, 32])
+        return tw.jit(_triangle).compile(*arguments).profile(*arguments).time_us
+
+    # In order, two waves would give the last block 72 products where the mean is 49, and take 33 us.
+    assert time_us(1, 1, 48) < 28
+    # And here one block would get every longest trip, unless a wave is all of one length.
+    assert time_us(24, 1, 8) < 1.1 * time_us(1, 24, 8)
+
+
+@pytest.mark.parametrize("target", ["910B2", "950PR"])
+def test_a_row_stays_with_its_vector_core_while_the_number_of_rows_changes(target):
+    def kernel(a, b, height: int):
+        out, most = tw.zeros((a.shape[0], 4, 64, 32)), max(4, min(height, 64))
+        for n in tw.loop(a.shape[0]):
+            kept = tw.empty((64, 32))
+            for j in tw.loop(4):
+                rows = max(1, most - 9 * j)
+                product = tw.matmul(a[n, :rows], b[j], out_dtype=tw.float32)
+                if j == 0:
+                    kept[:rows] = product
+                else:
+                    kept[:rows] = tw.maximum(kept[:rows], product)
+                out[n, j, :rows] = kept[:rows]
+        return out
+
+    a, b = whole(3, 64, 32, dtype=np.float16), whole(4, 32, 32, dtype=np.float16, seed=1)
+    program = verified(tw.jit(kernel, target=target), a, b, 0)
+    for height in (64, 48, 37, 5):
+        is_written = np.arange(64) < np.maximum(1, height - 9 * np.arange(4))[:, None]
+        expected = np.maximum.accumulate(np.float32(a)[:, None] @ b, axis=1)
+        assert_array_equal(program(a, b, height), expected * is_written[..., None])
+
+
+def test_the_last_tiles_of_two_loops_on_the_host_can_be_costed():
+    def kernel(a, b):
+        length, total = a.shape[0], tw.zeros(())
+        for top in tw.loop(0, length, 32):
+            for left in tw.loop(0, length, min(1024, 512 + length // 1000)):
+                total = total + tw.sum(tw.matmul(a[top : top + 32], b[left : left + 512].T, out_dtype=tw.float32))
+        return total
+
+    a, b = whole(40, 128, dtype=np.float16), whole(40, 128, dtype=np.float16, seed=1)
+    program = tw.jit(kernel).compile(*[tw.Tensor(F16, ["S", 128])] * 2)
+    assert program(a, b) == (np.float32(a) @ b.T).sum()

@@ -23,7 +23,7 @@ from tilefwk.ir import schedule as s
 from tilefwk.ir.remarks import Reason, Remark
 from tilefwk.ir.tile import Assign
 from tilefwk.ir.traversal import renamed, substitute_all
-from tilefwk.passes.schedule.grid import with_own_loop
+from tilefwk.passes.schedule.grid import with_even_shares, with_own_loop
 from tilefwk.passes.schedule.independence import results_passed
 from tilefwk.passes.schedule.skew.nests import skewed_nest
 from tilefwk.passes.schedule.skew.stages import passes_scalars, pipeline_stages, stage_numbers
@@ -42,7 +42,7 @@ def skew(task: s.Task, target: Target) -> s.Task:
     def visit(steps: s.Steps) -> s.Steps:
         return tuple(each for step in steps for each in _pipelined(step, skewer) or [s.map_bodies(step, visit)])
 
-    return skewer.task_with(visit(task.body))
+    return with_even_shares(skewer.task_with(visit(task.body)), target)
 
 
 def _pipelined(step: s.Step, skewer: Skewer) -> s.Steps:

@@ -85,10 +85,14 @@ def skewed_nest(outermost: s.LoopStep, skewer: Skewer) -> s.Steps:
 
 
 def _costly_indices(items: s.LoopStep) -> s.Steps:
-    """The assignments that start a trip, if they divide. They are queued, not done again by each pipeline stage."""
+    """The assignments that start a trip, if they divide or build on each other.
+
+    They are queued, not done again by each pipeline stage.
+    """
     found = [*takewhile(lambda step: isinstance(step, Assign) and step.variable not in items.carried, items.body)]
-    values = (step.value for step in found if isinstance(step, Assign) and not isinstance(step.value, int))
-    return tuple(found) if any(map(divides_by_a_variable, values)) else ()
+    values = [step.value for step in found if isinstance(step, Assign) and not isinstance(step.value, int)]
+    is_chain = not s.variables_set_in(tuple(found)).isdisjoint(symbols_in(*values))
+    return tuple(found) if is_chain or any(map(divides_by_a_variable, values)) else ()
 
 
 def _is_mixed_loop(step: s.Step) -> bool:
