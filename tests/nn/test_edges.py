@@ -12,7 +12,6 @@ from tests.nn import sequences as seq
 from tests.nn.experts import mixed_experts, routed_by_groups
 from tests.passes.support import eager_and_sim, reads_on_the_host
 from tilefwk import nn
-from tilefwk.nn.attending import dense
 from tilefwk.testing import assert_close
 
 
@@ -91,13 +90,29 @@ def test_the_indexer_marks_hidden_keys_only_if_it_may_choose_them(topk, launches
     assert program.profile(q, k, weights).launches <= launches
 
 
-def test_large_blocks_are_as_accurate_as_torch(monkeypatch):
-    monkeypatch.setattr(dense, "cheapest_blocks", lambda *_: (208, 1024))  # The sizes that take them are slow to run.
+@pytest.fixture(scope="module")
+def plain_attention():
+    queries, keys = (tw.Tensor(tw.float16, ["B", "H", length, 128]) for length in "ST")
+    return tw.jit(nn.attention).compile(queries, keys, keys)
+
+
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(1, 3301, 2500), (2, 150, 600)], ids=["large", "usual"])
+def test_either_size_of_block_is_as_accurate_as_torch(plain_attention, heads, queries, keys):
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (2 * torch.randn(1, 2, rows, 128, generator=generator).half() for rows in (301, 2500, 2500))
-    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
-    ours, theirs = tw.jit(nn.attention)(q, k, v), F.scaled_dot_product_attention(q, k, v)
-    assert (ours - exact).norm() <= 1.05 * (theirs - exact).norm()
+    q, k, v = (2 * torch.randn(1, heads, rows, 128, generator=generator).half() for rows in (queries, keys, keys))
+    exact, theirs = (
+        F.scaled_dot_product_attention(q.double(), k.double(), v.double()),
+        F.scaled_dot_product_attention(q, k, v),
+    )
+    for ours in (plain_attention(q, k, v), tw.jit(nn.attention)(q, k, v)):
+        assert (ours - exact).norm() <= 1.05 * (theirs - exact).norm()
+
+
+def test_symbolic_sizes_get_the_blocks_that_static_ones_do(plain_attention):
+    arguments = [tw.Tensor(tw.float16, [1, 1, 3900, 128])] * 3
+    static = tw.jit(nn.attention).compile(*arguments)
+    assert len(static.tiles.kernels) == 1
+    assert plain_attention.profile(*arguments).time_us <= 1.05 * static.profile(*arguments).time_us
 
 
 def test_one_compile_of_attention_serves_every_size():

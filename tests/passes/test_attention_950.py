@@ -47,12 +47,18 @@ def test_it_gives_numpys_numbers(heads, lengths, dim, window):
     check(heads, lengths, dim, window)
 
 
-def test_every_other_sequence_takes_its_blocks_upwards():
+def test_causal_blocks_of_any_batch_and_length():
     program = tw.jit(causal, target="950PR").compile(*(half("B", heads, "S", 64) for heads in (2, 1, 1)))
     for batch, length in ((3, 265), (2, 100), (2, 0)):
         arguments = [normal(batch, n, length, 64, dtype=np.float16, seed=at) for at, n in enumerate((2, 1, 1))]
         expected = reference(*arguments, -1, 0) if length else arguments[0]
         assert_allclose(program(*arguments), expected, atol=3e-3)
+
+
+@pytest.mark.parametrize("length", [300, 350], ids=["rows for one core", "rows for both"])
+def test_the_sums_of_a_ragged_block_are_filled_in_the_function_that_adds_to_them(length):
+    program = tw.jit(causal, target="950PR").compile(*[half(2, 16, length, 128)] * 3)
+    assert "fill" not in instruction_names(program)
 
 
 @needs_toolchain

@@ -16,9 +16,9 @@ from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.random import Draws, gain_of
 from tilefwk.importers.aten.rule import Operands, rules
 from tilefwk.nn.attending.backward import gradients_in_blocks
+from tilefwk.nn.attending.blocks import KEY_BLOCK
 from tilefwk.nn.attending.dense import attend_in_blocks, edits_of, reach_of
 from tilefwk.nn.attending.keys import Dropout
-from tilefwk.nn.attending.running import KEY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, is_static, to, wide
 from tilefwk.nn.layers import moments

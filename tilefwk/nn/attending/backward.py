@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.nn.attending.blocks import KEY_BLOCK, QUERY_BLOCK
 from tilefwk.nn.attending.dense import checked, edits_of, first_position, score_by
 from tilefwk.nn.attending.keys import Dropout
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, scoring_of
 from tilefwk.nn.common import TensorLike, floats, shaped, to, wide
 

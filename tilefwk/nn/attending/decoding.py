@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tilefwk as tw
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, merged
+from tilefwk.nn.attending.blocks import KEY_BLOCK, QUERY_BLOCK
+from tilefwk.nn.attending.running import Running, merged
 from tilefwk.nn.common import is_static
 
 _MOST_PARTS = 32

@@ -6,20 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.nn.attending.blocks import QUERY_BLOCK, Blocks, BytesMoved, in_cheapest_blocks
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import Dropout, DroppedKeys, KeyRows
-from tilefwk.nn.attending.running import (
-    KEY_BLOCK,
-    QUERY_BLOCK,
-    Running,
-    Score,
-    attend,
-    block_sizes,
-    cheapest_blocks,
-    has_short_steps,
-)
+from tilefwk.nn.attending.running import Running, Score, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, Scoring, group_size, masked, scoring_of
-from tilefwk.nn.common import TensorLike, floats, is_static, shaped
+from tilefwk.nn.common import TensorLike, floats, shaped
 
 _FEW_QUERIES = 16
 _ALIGNMENTS = ("upper_left", "lower_right")
@@ -122,37 +114,29 @@ def attend_in_blocks(
     if dropout is None and (length == 1 or (not edits and 0 < length <= _FEW_QUERIES)):
         lse[...] = _few_queries(q, k, v, scoring, first, edits, least_total, out).reshape(lse.shape)
         return out, lse
-    height, step = block_sizes(v.shape[-1])
+
+    def attend_in(blocks: Blocks) -> None:
+        height, step = blocks
+        for b in tw.loop(batch):
+            for row in tw.loop(0, length, height):
+                for head in tw.loop(heads):
+                    rows, keys = (b, head, slice(row, row + height)), KeyRows(k[b, head // group], v[b, head // group])
+                    own = [(edit, operand[rows]) for edit, operand in edits]
+                    score = score_by(scoring, tw.arange(q[rows].shape[0]) + (first + row), own)
+                    start, stop = scoring.visible(first + row, min(row + height, length) - row, k.shape[2])
+                    if reach is not None:
+                        start = max(start, tw.get_tensor_data(reach, [0, row // QUERY_BLOCK]))
+                        stop = min(stop, tw.get_tensor_data(reach, [1, row // QUERY_BLOCK]))
+                    thinned = keys if dropout is None else DroppedKeys(keys, dropout.part(rows))
+                    running = attend(q[rows], thinned, start, stop, score, step)
+                    out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
+
     # Masks, wide values and float32 weights each take the room that the sums of more queries would need.
     is_plain = not edits and dropout is None and scoring[1:] == (None, None, None) and v.dtype.itemsize == 2
-    sizes = batch * heads, length, *k.shape[2:], v.shape[-1]
-    if is_plain and step == KEY_BLOCK and all(map(is_static, sizes)) and v.shape[-1] <= QUERY_BLOCK:
-        height, step = cheapest_blocks(*sizes)
-    # Causal blocks grow downwards, so cores take equal ones together. Where a wave has blocks of several sizes, its
-    # last cores get the longest. Going upwards in every other sequence gives those to the first.
-    alternates = has_short_steps() and scoring.right is not None and not (is_static(batch) and batch == 1)
-    promise = alternates or None  # The compiler cannot prove that blocks in that order are apart.
-    for b in tw.loop(batch, parallel=promise):
-        for top in tw.loop(0, length, height, parallel=promise):
-            for head in tw.loop(heads, parallel=promise):
-                row = _there_and_back(top // height, tw.ceil_div(length, height), b) * height if alternates else top
-                rows, keys = (b, head, slice(row, row + height)), KeyRows(k[b, head // group], v[b, head // group])
-                count = q[rows].shape[0]
-                own = [(edit, operand[rows]) for edit, operand in edits]
-                score = score_by(scoring, tw.arange(count) + (first + row), own)
-                start, stop = scoring.visible(first + row, count, k.shape[2])
-                if reach is not None:
-                    start = max(start, tw.get_tensor_data(reach, [0, row // QUERY_BLOCK]))
-                    stop = min(stop, tw.get_tensor_data(reach, [1, row // QUERY_BLOCK]))
-                thinned = keys if dropout is None else DroppedKeys(keys, dropout.part(rows))
-                running = attend(q[rows], thinned, start, stop, score, step)
-                out[rows], lse[rows] = running.result(least_total), running.log_sum_exp()
+    in_cheapest_blocks(
+        attend_in, BytesMoved(batch * heads, length, k.shape[2], k.shape[3], v.shape[3]), may_grow=is_plain
+    )
     return out, lse
-
-
-def _there_and_back(index: Any, count: Any, lap: Any) -> Any:
-    """`index`, counted from the end on odd laps. The clamp only tells the compiler its range."""
-    return max(0, min(count - 1, index + lap % 2 * (count - 1 - 2 * index)))
 
 
 def _few_queries(

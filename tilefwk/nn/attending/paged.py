@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.nn.attending.blocks import KEY_BLOCK, QUERY_BLOCK
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.dense import score_by
 from tilefwk.nn.attending.keys import KeyPages, KeyRows, Keys, ScaledPages
-from tilefwk.nn.attending.running import KEY_BLOCK, QUERY_BLOCK, Running, attend
+from tilefwk.nn.attending.running import Running, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, group_size, scoring_of
 from tilefwk.nn.common import TensorLike, floats, shaped, wide
 

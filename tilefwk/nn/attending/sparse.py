@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import tilefwk as tw
+from tilefwk.nn.attending.blocks import QUERY_BLOCK
 from tilefwk.nn.attending.decoding import decode
 from tilefwk.nn.attending.keys import ChosenKeys
 from tilefwk.nn.attending.latent import values_of
-from tilefwk.nn.attending.running import QUERY_BLOCK, Running, attend
+from tilefwk.nn.attending.running import Running, attend
 from tilefwk.nn.attending.scoring import NO_WINDOW, masked, scoring_of
 from tilefwk.nn.common import Constant, TensorLike, floats, is_static, shaped, wide
 
