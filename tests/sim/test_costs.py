@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import tilefwk as tw
 from benchmarks import schedules
 from tests.sim.programs import INDEX, UB
 from tests.tools.assembly import Memory, op, program, tensor, window
-from tilefwk import sim
+from tilefwk import sim, tiles
 from tilefwk.dtypes import float16, float32, int32
 from tilefwk.ir.tile import Assign, For, Layout, Read
 from tilefwk.symbolic import Symbol
@@ -33,6 +34,20 @@ def vector_cycles(name, rows, cols):
     if name == "row_expand":
         return cycles(memory, [op(name, matrix, column)])
     return cycles(memory, [op(name, row, matrix) if name[:3] == "col" else memory.with_scratch(name, column, matrix)])
+
+
+@pytest.mark.parametrize("dtype", [tw.uint8, float16, float32], ids=str)
+def test_the_950_transposes_along_the_shorter_side(dtype):
+    @tiles.kernel(target="950PR")
+    def turned(x, out):
+        tiles.store(out, tiles.transpose(tiles.load(x, "UB"), "UB"))
+
+    def busy_us(rows, cols):
+        arguments = tw.Tensor(dtype, [rows, cols]), tw.Tensor(dtype, [cols, rows])
+        return turned.compile(*arguments).profile(*arguments).timeline[0].busy_us["V"]
+
+    assert busy_us(32, 448) == pytest.approx(busy_us(448, 32))
+    assert busy_us(32, 448) < busy_us(64, 448)
 
 
 # PTO-ISA's fits for float32: the cycles for each row and for the whole instruction.

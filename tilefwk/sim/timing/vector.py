@@ -10,7 +10,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tilefwk.dtypes import float32
-from tilefwk.ir.tile import Instruction, Layout
+from tilefwk.ir.tile import Instruction, Layout, Tile
 from tilefwk.sim.geometry import Placement
 from tilefwk.sim.steps import Step
 from tilefwk.target import BLOCK_BYTES, REPEAT_BYTES, Rates
@@ -18,8 +18,9 @@ from tilefwk.target.isa.functions import LANES, short_row_registers
 from tilefwk.target.isa.record import Role, Traversal
 
 _MAX_REPEATS = 255  # Also the most blocks from one repeat to the next.
-_IN_REGISTERS = Traversal.REGISTERS, Traversal.REGISTER_ROWS, Traversal.LANES
+_IN_REGISTERS = Traversal.REGISTERS, Traversal.REGISTER_ROWS, Traversal.TRANSPOSING, Traversal.LANES
 _REGISTER_IN_A_ROW = 1.87  # The least cycles, where a loop over rows works out each address.
+_SHORT_INDICES = 1 << 16  # A tile of narrow elements that has more is transposed in squares.
 
 # UB has 16 groups of banks, a block wide each. Every 64 KiB of addresses uses another bank of each group.
 _GROUPS_BYTES = 16 * BLOCK_BYTES
@@ -45,6 +46,8 @@ def expand(step: Step) -> Expansion:
     if traversal is Traversal.LANES:
         rows, cols = max(matrix.shape for matrix in operands if not matrix.transposed)
         return Expansion(1, rows * -(-cols * float32.itemsize // REPEAT_BYTES), rows, 0, False)
+    if traversal is Traversal.TRANSPOSING:
+        return _transposing(step)
     widest = max(operands, key=lambda matrix: (not matrix.transposed, matrix.nbytes))
     rows, length = widest.rows, widest.cols * widest.dtype.itemsize
     whole, rest = divmod(length, REPEAT_BYTES)
@@ -75,6 +78,17 @@ def expand(step: Step) -> Expansion:
     if traversal is Traversal.ROWS_AND_TAIL:
         return by_rows._replace(instructions=rows * bool(whole) + (bands if can_stride else rows) * bool(rest))
     return by_rows
+
+
+def _transposing(step: Step) -> Expansion:
+    """The header scatters a wide source's rows, and gathers any other's columns. Bytes take lanes of 16 bits."""
+    assert isinstance(step.statement, Instruction)
+    tile, source = step.statement.operands[1], step.tiles[1].placement
+    assert isinstance(tile, Tile)
+    (rows, cols), size = tile.capacity, source.dtype.itemsize
+    is_wide = rows < cols and (size == 4 or rows * cols <= _SHORT_INDICES)
+    lines, length = source.shape if is_wide else source.shape[::-1]
+    return Expansion(1, lines * -(-length * max(2, size) // REPEAT_BYTES), lines, 0, False)
 
 
 def vector_cycles(step: Step, rates: Rates) -> float:

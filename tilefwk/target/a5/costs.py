@@ -21,7 +21,7 @@ _FLAT = (*_SLOW, "add", "sub", "mul", "max", "min", "and", "or", "not", "shl", "
 _OTHERS = {
     "fill": Cost(1, _STARTUP, _PER_ROW, Traversal.REGISTERS),
     "select": Cost(2.5, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
-    "transpose": Cost(4, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),  # A gather for each line.
+    "transpose": Cost(4, _STARTUP, _PER_ROW, Traversal.TRANSPOSING),  # A gather or a scatter for each register.
     "gather": Cost(4, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),
     "to_fractals": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTERS),
     "unpack_int4": Cost(2, _STARTUP, _PER_ROW, Traversal.REGISTER_ROWS),

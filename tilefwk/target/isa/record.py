@@ -97,6 +97,7 @@ class Traversal(enum.Enum):
     SCALAR = "scalar"  # Row by row, and the scalar unit waits for the result.
     REGISTERS = "registers"  # One hardware loop. It goes over rows as well, unless they are whole and have no gaps.
     REGISTER_ROWS = "register rows"  # The same, always over rows.
+    TRANSPOSING = "transposing"  # One hardware loop, over the lines of the source's shorter side, by its capacity.
     LANES = "lanes"  # A vector function: over rows, 64 elements at a time whatever their dtype.
 
 
