@@ -10,7 +10,6 @@ from tilefwk import nn
 from tilefwk.frontend.control.recompile import convert
 from tilefwk.frontend.ops.core import broadcast_shapes, call, dims
 from tilefwk.frontend.ops.elementwise import exponential
-from tilefwk.frontend.trace.recorder import traced_target
 from tilefwk.frozen import frozen
 from tilefwk.importers.aten.promotion import converted
 from tilefwk.importers.aten.random import Draws, gain_of
@@ -22,8 +21,8 @@ from tilefwk.nn.attending.keys import Dropout
 from tilefwk.nn.attending.scoring import NO_WINDOW, Edit, masked, scoring_of
 from tilefwk.nn.common import TensorLike, is_static, to, wide
 from tilefwk.nn.layers import moments
-from tilefwk.target import Space, get_target
 
+_LARGE_GROUP = 1 << 15  # Elements. Up to here a core takes whole groups, which saves two launches.
 _RMS_EPSILON = 2.0**-23  # That of float32, which torch computes the norm in.
 
 
@@ -82,19 +81,12 @@ def _by_channel(x: tw.Tensor, *vectors: TensorLike) -> list[Any]:
     return [None if v is None else wide(v).reshape((-1, *[1] * (x.ndim - 2))) for v in vectors]
 
 
-def _stays_on_chip(elements: Any) -> bool:
-    """Whether a vector core has room for them in float32."""
-    name = traced_target.get()
-    room = get_target(name).memory(Space.UB).size if name else 0
-    return is_static(elements) and elements * tw.float32.itemsize <= room
-
-
 def _group_norm(x: tw.Tensor, weight: Any, bias: Any, n: Any, c: int, area: Any, groups: int, eps: float) -> Any:
     """As in torch, the moments join each channel's weight and bias, which leaves two ops for an element."""
     shape = n, groups, (members := c // groups)
     weight, bias = (None if each is None else each.reshape(groups, members, 1) for each in (weight, bias))
-    if not _stays_on_chip(members * area):
-        # It is read again anyway. Each channel's moments come first, so that `x` may have any layout, and any reader.
+    if not is_static(members * area) or members * area > _LARGE_GROUP:
+        # Each channel's moments come first, so that `x` may have any layout, and any reader.
         means, variances = (each.reshape(*shape, 1) for each in moments(x.reshape(n, c, area), [-1])[1:])
         _, mean, between = moments(means, [-2])
         factor = tw.rsqrt(tw.mean(variances, -2, keepdims=True) + between + eps)
