@@ -202,6 +202,13 @@ def test_a_chain_that_cannot_be_cut_shares_a_launch_at_the_sizes_where_it_is_sma
     assert max(launch.blocks for launch in program.profile(x).timeline) > 1
 
 
+def test_a_chain_is_costed_with_the_short_rows_that_its_stages_keep_in_a_block():
+    kernel = tw.jit(lambda x, gate: x * (gate / tw.sum(gate, axis=1, keepdims=True))[:, :, None, None])
+    arguments = tw.Tensor(F32, [2, 320, 8, 8]), tw.Tensor(F32, [2, 320])
+    symbolic = kernel.compile(tw.Tensor(F32, ["N", 320, "H", "W"]), tw.Tensor(F32, ["N", 320]))
+    assert symbolic.profile(*arguments).time_us <= 2 * kernel.compile(*arguments).profile(*arguments).time_us
+
+
 def test_independent_stages_share_a_launch():
     def several(xp, a, b, c):
         return a + 1, xp.sum(b, axis=1), c * 2, a @ b, b @ c

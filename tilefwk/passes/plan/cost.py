@@ -80,7 +80,7 @@ class StageCosts:
         assert isinstance(stage, s.VectorStage)
         if stage.is_stencil and not scalars_of(stage):
             return self._windows(stage, cores)
-        return self._vector(_oriented(stage, self.target), cores)
+        return self._vector(_oriented(stage, self.target, self.in_block), cores)
 
     def _windows(self, stage: s.ConvolutionStage | s.VectorStage, cores: Amount) -> Demand:
         """A piece is all that one core does. Its own planner knows what that takes, once its operands are in L2."""
@@ -418,7 +418,7 @@ def _passes_needing(stage: s.VectorStage) -> Counter[int]:
 
 
 @lru_cache(256)
-def _oriented(stage: s.VectorStage, target: Target) -> Orientation:
+def _oriented(stage: s.VectorStage, target: Target, in_block: bool) -> Orientation:
     from tilefwk.passes.select.stages import select_stage
 
-    return orient(select_stage(stage, target.arch), False)
+    return orient(select_stage(stage, target.arch), in_block)

@@ -97,7 +97,8 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     stages = _nests(work)
     if not all(map(_runs_well_in_a_block, stages)) or not _is_connected(stages):
         return {}
-    if not (has_known_rows := all(map(_has_known_rows, stages))) and not _may_be_small(work):
+    has_known_rows = all(map(_has_known_rows, stages))
+    if not (has_known_rows or _may_be_small(work)):
         return {}
     written = s.buffers_written_in(work)
     scalars = (each for step in s.walk(work) for each in s.reads_of(step) if each.is_index or isinstance(step, s.Fetch))
@@ -108,7 +109,7 @@ def _in_one_launch(work: s.Steps, local: Container[str], additions: Additions) -
     aligned = [_aligned(stage, stages) if isinstance(stage, s.VectorStage) else stage for stage in stages]
     chain = _Chain(_with_stages(work, aligned), lead, local)
     if not chain.cuts:
-        if sum(bounds(product(stage.extents))[1] for stage in stages) <= _ONE_BLOCK and has_known_rows:
+        if has_known_rows and bounds(_elements(stages))[1] <= _ONE_BLOCK:
             return {_ON_ONE_BLOCK: chain.on_one_block}
         # At other sizes it would take a launch for each stage, so no two of them may have a launch to share.
         if _may_be_small(work) and not any(map(_can_be_cut, pairwise(stages))):
