@@ -199,6 +199,12 @@ def test_a_long_row_has_its_variance_however_far_its_start_is_from_its_mean(outl
     assert_close(tw.jit(nn.layer_norm)(x.half()), exact.half(), rtol=1e-3, atol=1e-4)
 
 
+def test_a_quantized_layer_with_no_inputs_gives_zeros():
+    weight, scale = np.zeros((3, 0), np.int8), np.ones(3, np.float32)
+    program = tw.jit(nn.quantized_linear).compile(tw.Tensor(tw.float32, ["M", 0]), weight, scale)
+    assert_close(program(np.zeros((2, 0), np.float32), weight, scale), np.zeros((2, 3), np.float32))
+
+
 @pytest.mark.parametrize("dtype, groups", [(tw.int8, 1), (tw.int4, 3)])
 def test_one_compile_of_quantized_linear_serves_every_row_count(dtype, groups):
     rng = np.random.default_rng(0)

@@ -106,7 +106,7 @@ def _in_runs(rows: tw.Tensor, groups: int) -> TensorLike:
     Short groups share a product, so that it reads long runs of weights. Each has rows of its own, with zeros elsewhere.
     """
     count, size = rows.shape[0], rows.shape[1] // groups
-    joined = math.gcd(groups, max(1, _RUN // size)) if is_static(groups) and is_static(size) else 1
+    joined = math.gcd(groups, max(1, _RUN // max(1, size))) if is_static(groups) and is_static(size) else 1
     by_run = tw.permute_dims(rows.reshape(count, groups // joined, 1, joined * size), (1, 2, 0, 3))
     if joined == 1:
         return by_run
