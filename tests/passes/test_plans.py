@@ -327,3 +327,15 @@ def test_a_transposing_copy_is_estimated_near_its_modelled_time(shape):
     schedule = schedule_after(program, "bypass")
     cycles = Planner(schedule).decide(Work(schedule.steps, ())).costs[0]
     assert cycles / schedule.target.clock_mhz == pytest.approx(program.profile(x).time_us, rel=0.25)
+
+
+def test_a_part_of_a_chain_joins_rows_of_unknown_length():
+    def scaled(xp, x, w):
+        return x * (w - xp.max(w, axis=1, keepdims=True))[..., None, None]
+
+    x, w = whole(2, 320, 8, 7), whole(2, 320)
+    program = verified(
+        tw.jit(lambda x, w: scaled(tw, x, w)), tw.Tensor(F32, ["N", 320, "H", "W"]), tw.Tensor(F32, ["N", 320])
+    )
+    assert_array_equal(program(x, w), scaled(np, x, w))
+    assert program.profile(x, w).time_us < 15
