@@ -57,7 +57,7 @@ def test_each_strip_takes_its_part_of_a_bias(monkeypatch, backend):
     assert_array_equal(program(x, w, bias), np.float16(np.float32(x) @ np.float32(w).T + bias))
 
 
-def test_ragged_groups_are_cut_into_even_tiles():
+def test_ragged_groups_of_any_height_take_a_bias():
     @tw.jit
     def by_group(y, x, w, bias, edges):
         for group in tw.loop(8, parallel=True):

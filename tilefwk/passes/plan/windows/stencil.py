@@ -114,9 +114,10 @@ class _Spent:
     def transpose(self, rows: int, cols: int, itemsize: int, has_gaps: bool = False) -> int:
         """Into that shape. Gives its bytes."""
         length = align_up(cols, FRACTAL_ROWS) * itemsize / REPEAT_BYTES
-        cost = self.transposing  # On the 950 it is a gather for each row, however short.
-        repeats = math.ceil(length) if has_gaps or cost.traversal is Traversal.REGISTER_ROWS else length
-        self.computing += cost.startup + rows * (cost.per_row + cost.per_repeat * repeats)
+        cost, lines, repeats = self.transposing, rows, math.ceil(length) if has_gaps else length
+        if cost.traversal is Traversal.TRANSPOSING:  # Whole registers, along the longer side.
+            lines, repeats = min(rows, cols), math.ceil(max(rows, cols) * itemsize / REPEAT_BYTES)
+        self.computing += cost.startup + lines * (cost.per_row + cost.per_repeat * repeats)
         return int(rows * length * REPEAT_BYTES)
 
 
