@@ -102,10 +102,17 @@ def test_a_few_ragged_trips_of_each_block_stand_for_the_rest():
     assert sampled.time_us == pytest.approx(full.time_us, rel=0.03)
 
 
-@pytest.mark.parametrize("largest", [200, 9000], ids=["like groups", "a few large groups"])
-def test_some_of_the_groups_that_a_loop_deals_out_stand_for_the_rest(largest):
-    sizes = np.minimum(np.random.default_rng(0).zipf(1.4, 100) * 50, largest).astype(np.int32)
-    program = tw.jit(nn.grouped_matmul).compile(half(int(sizes.sum()), 1024), half(100, 1024, 1024), sizes)
+GROUPS = {
+    "like groups": np.random.default_rng(0).integers(300, 600, 150),
+    "a few large groups": np.minimum(np.random.default_rng(0).zipf(1.4, 100) * 50, 9000),
+    "every other is empty": np.arange(300) % 2 * 500,
+}
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_some_of_the_groups_that_a_loop_deals_out_stand_for_the_rest(name):
+    sizes = GROUPS[name].astype(np.int32)
+    program = tw.jit(nn.grouped_matmul).compile(half(int(sizes.sum()), 512), half(len(sizes), 512, 1024), sizes)
     arrays = {program.tiles.signature.arguments[-1].name: sizes}
     sampled, full = (sim.profile(program.tiles, {}, arrays, effort=each) for each in (50_000, math.inf))
     assert sampled.time_us != full.time_us

@@ -30,6 +30,7 @@ _MOST_STRATA = 16
 _SAVING = 1.25  # The least that sampling must save, for what it gets wrong.
 _SAVING_ON_LOOKUPS = 3  # Samples miss how far the scalar unit runs ahead, and which of its lines the next loop finds.
 _OUTLIER = 3  # An item of this many times the mean effort is too unlike the others to stand for them.
+_LEAST_STRETCH = 25_000  # Of surveyed effort. With less, a block gets too few items for their loads to overlap.
 _LINE_TRIPS = 16  # A line of the scalar unit's cache holds this many int32 indices.
 
 TripRanges: TypeAlias = Iterable[tuple[range, range]]  # Trips to skip, and then trips to take.
@@ -96,19 +97,23 @@ def samples(traits: LoopTraits, count: int, thinning: float, shift: int = 0) -> 
 def samples_by_effort(efforts: Sequence[float], thinning: float) -> list[Sample]:
     """Of a loop that deals. Its largest items are all taken, and thinned inside. The others are taken in stretches.
 
-    Items that follow each other reach all blocks alike, which items picked one by one would not.
+    Items that follow each other reach all blocks alike, which items picked one by one would not. Those with no work
+    have stretches of their own, or a sample might hold nothing else.
     """
-    usual = fmean(efforts)
+    idle, usual = min(efforts), fmean(efforts)
     weights = [float(effort > _OUTLIER * usual) for effort in efforts]
     weights[0] = weights[-1] = 1
-    others = [at for at, weight in enumerate(weights) if not weight]
-    strata = min(max(_STRATUM, math.isqrt(int(len(others) / thinning))), _MOST_STRATA)
-    for low, high in pairwise(len(others) * end // strata for end in range(strata + 1)):
-        taken = others[low : low + math.ceil((high - low) / thinning)]
-        # An item that the surveyed blocks pass by may still be another's, so each counts for the usual effort too.
-        whole, part = (sum(efforts[at] + usual for at in trips) for trips in (others[low:high], taken))
-        for at in taken:
-            weights[at] = whole / part
+    for is_idle in (False, True):
+        alike = [at for at, effort in enumerate(efforts) if not weights[at] and (effort == idle) == is_idle]
+        strata = min(max(2, math.isqrt(int(len(alike) / thinning))), _MOST_STRATA)
+        for low, high in pairwise(len(alike) * end // strata for end in range(strata + 1)):
+            stratum = alike[low:high]
+            whole = sum(efforts[at] for at in stratum)
+            share = max(1 / thinning, _LEAST_STRETCH / max(whole, 1))
+            taken = stratum[: max(2, math.ceil(len(stratum) * share))]
+            part = sum(efforts[at] for at in taken)
+            for at in taken:
+                weights[at] = whole / part
     runs = ((weight, list(trips)) for weight, trips in groupby(range(len(weights)), weights.__getitem__))
     return [Sample(trips[0], trips[-1] + 1, weight) for weight, trips in runs if weight]
 
