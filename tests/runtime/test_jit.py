@@ -328,3 +328,12 @@ def test_a_first_compile_loads_only_the_passes_that_it_needs(body, most):
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True).stdout.split()
     assert [name for name in loaded if re.search(r"passes.*\.(windows|ordering|indexing\.|skew)|\.sim\b", name)] == []
     assert len(loaded) <= most
+
+
+@pytest.mark.parametrize("setup", ["pass", "gc.freeze()"])
+def test_a_first_compile_leaves_the_collector_as_it_found_it(setup):
+    code = (
+        f"import gc, tilefwk as tw; {setup}; state = lambda: (gc.get_threshold(), gc.get_freeze_count() > 0); "
+        "before = state(); tw.jit(lambda x: x + x).compile(tw.Tensor(tw.float16, [8])); assert state() == before"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

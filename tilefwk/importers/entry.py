@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilefwk.errors import BackendError
+from tilefwk.garbage import rare_collections
 from tilefwk.runtime.jit import Kernel
 from tilefwk.runtime.program import DEFAULT_TARGET, Options, Program
 
@@ -37,7 +38,6 @@ def from_torch(
     options = Options(target, backend, check, deterministic, propagate_nan)
     with needs_torch():
         from tilefwk.importers.exported import from_exported
-        from tilefwk.importers.garbage import rare_collections
 
     with rare_collections():
         program = from_exported(exported_program, options, weight_dtype)

@@ -15,6 +15,7 @@ from tilefwk.frontend.location import entry_point
 from tilefwk.frontend.trace.recorder import Trace, current, current_run, running
 from tilefwk.frontend.values.foreign import is_on_npu
 from tilefwk.frozen import frozen
+from tilefwk.garbage import loading
 from tilefwk.ir.common import Buffer, Require, Signature
 from tilefwk.ir.graph import Callee, Graph
 from tilefwk.ir.packing import pack
@@ -123,9 +124,9 @@ class Program:
     def tiles(self) -> TileProgram:
         """The tile IR; `str` gives its text."""
         if self._tiles is None:
-            from tilefwk.passes import lower
+            with self._lock, running(None), loading("tilefwk.passes"):
+                from tilefwk.passes import lower
 
-            with self._lock, running(None):
                 if self._tiles is None:
                     self._tiles = lower(self.graph, get_target(self.options.target))
         return self._tiles

@@ -13,13 +13,13 @@ from typing import Any
 from torch.fx import GraphModule
 
 import tilefwk as tw
+from tilefwk.garbage import rare_collections
 from tilefwk.importers import private
 from tilefwk.importers.decompose import decompositions
 from tilefwk.importers.dynamo.attention import WithFusedAttention
 from tilefwk.importers.dynamo.compiled import CompiledSegment, Observer
 from tilefwk.importers.dynamo.segments import host_module, view_the_arguments
 from tilefwk.importers.dynamo.training import FOR_TRAINING
-from tilefwk.importers.garbage import rare_collections
 from tilefwk.runtime.program import Options
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

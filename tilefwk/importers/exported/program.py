@@ -13,8 +13,8 @@ from tilefwk.frontend.ops.core import as_tensor
 from tilefwk.frontend.trace.recorder import Trace, current_run
 from tilefwk.frontend.values.foreign import host_array
 from tilefwk.frozen import frozen
+from tilefwk.garbage import rare_collections
 from tilefwk.importers.aten.random import fresh_seed
-from tilefwk.importers.garbage import rare_collections
 from tilefwk.importers.private import pytree
 from tilefwk.importers.sizes import example_strides
 from tilefwk.importers.writes import require_no_offset

@@ -1,8 +1,9 @@
-"""Keep Python's collector from walking torch's heap again and again."""
+"""Keep Python's collector from walking the heap again and again during a compile."""
 
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,3 +26,18 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+@contextmanager
+def loading(module: str) -> Iterator[None]:
+    """For work that may be the first to import `module`, and with it many others.
+
+    What they define lives to the end, so it goes straight to the oldest generation. Searching it for garbage on the way
+    there is a tenth of a first compile.
+    """
+    is_first = module not in sys.modules and not gc.get_freeze_count()  # What the user has frozen must stay so.
+    with rare_collections():
+        yield
+        if is_first:
+            gc.freeze()
+            gc.unfreeze()
