@@ -329,7 +329,7 @@ def test_a_transposing_copy_is_estimated_near_its_modelled_time(shape):
     assert cycles / schedule.target.clock_mhz == pytest.approx(program.profile(x).time_us, rel=0.25)
 
 
-def test_a_part_of_a_chain_joins_rows_of_unknown_length():
+def test_a_scale_by_channel_of_unknown_image_sizes_is_not_left_to_a_few_blocks():
     def scaled(xp, x, w):
         return x * (w - xp.max(w, axis=1, keepdims=True))[..., None, None]
 

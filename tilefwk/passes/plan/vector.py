@@ -48,9 +48,8 @@ def needs_patches(stage: VectorStage) -> bool:
 @once_per_node
 def orient(stage: VectorStage, keeps_rows: bool) -> Orientation:
     """If `keeps_rows`, a matrix is not flattened, since its neighbours or the author count on its rows."""
-    # Rows of unknown length may be short too, and no neighbour can keep them on chip.
-    may_be_short = len(stage.extents) > 2 and (static_upper(stage.extents[-1]) or 0) < _SHORT_ROW
-    stage = collapse(stage, (keeps_rows and not may_be_short) or stage.tiling.vec is not None)
+    has_short_rows = len(stage.extents) > 2 and bounds(stage.extents[-1])[1] < _SHORT_ROW
+    stage = collapse(stage, (keeps_rows and not has_short_rows) or stage.tiling.vec is not None)
     axes = range(len(stage.extents))
     if not axes:
         return Orientation(stage, None, None)
